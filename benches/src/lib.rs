@@ -1,0 +1,1 @@
+//! Benchmarks beside Go, HotSpot, BEAM and AsmJit.

@@ -1,0 +1,1 @@
+//! Walkable continuations on guarded stacks, with a work-stealing scheduler, channels and timers.

@@ -1,0 +1,1 @@
+//! Walks every stack of a runtime with green threads, each exactly once, while they run.
