@@ -1,0 +1,48 @@
+//! The registers in an aarch64 signal frame.
+
+use libc::mcontext_t;
+
+/// Linux lets no function keep data below the stack pointer.
+pub(super) const RED_ZONE: usize = 0;
+
+/// The kernel's `fpsimd_context`: the first record after the general registers.
+#[repr(C, align(16))]
+struct VectorRecord {
+    magic: u32,
+    _size_and_status: [u32; 3],
+    halves: [u64; 64],
+}
+
+const VECTOR_MAGIC: u32 = 0x4650_8001;
+const RECORDS_OFFSET: usize = (std::mem::offset_of!(mcontext_t, pstate) + 8).next_multiple_of(16);
+
+pub(super) fn pc(machine: &mcontext_t) -> usize {
+    machine.pc as usize
+}
+
+pub(super) fn sp(machine: &mcontext_t) -> usize {
+    machine.sp as usize
+}
+
+pub(super) fn fp(machine: &mcontext_t) -> usize {
+    machine.regs[29] as usize
+}
+
+pub(super) fn link_register(machine: &mcontext_t) -> Option<usize> {
+    Some(machine.regs[30] as usize)
+}
+
+/// X0 to X30, the stack pointer and the PC, then both halves of each vector register.
+///
+/// # Safety
+///
+/// `machine` must lie in a live signal frame.
+pub(super) unsafe fn registers(machine: &mcontext_t) -> impl Iterator<Item = usize> {
+    // SAFETY: the records fill the aligned 4 KiB that end `mcontext_t`, and the kernel wrote the
+    // first one.
+    let record =
+        unsafe { &*std::ptr::from_ref(machine).byte_add(RECORDS_OFFSET).cast::<VectorRecord>() };
+    let halves = if record.magic == VECTOR_MAGIC { &record.halves[..] } else { &[] };
+    let general = machine.regs.iter().chain([&machine.sp, &machine.pc]);
+    general.chain(halves).map(|&word| word as usize)
+}

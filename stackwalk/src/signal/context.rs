@@ -1,0 +1,55 @@
+//! The registers of an interrupted thread.
+
+use std::fmt;
+
+use super::arch;
+
+/// The registers of a thread at the instruction where a signal stopped it.
+#[derive(Clone, Copy)]
+pub struct Context<'a>(&'a libc::mcontext_t);
+
+impl<'a> Context<'a> {
+    /// How many bytes below [`sp`](Self::sp) may hold live data.
+    pub const RED_ZONE: usize = arch::RED_ZONE;
+
+    /// # Safety
+    ///
+    /// `frame` must be the third argument of a signal handler that does not return during `'a`.
+    pub(super) unsafe fn new(frame: *const libc::ucontext_t) -> Self {
+        // SAFETY: the caller keeps the frame alive, and nothing writes to it.
+        Context(unsafe { &(*frame).uc_mcontext })
+    }
+
+    /// The address of the next instruction.
+    pub fn pc(self) -> usize {
+        arch::pc(self.0)
+    }
+
+    /// The stack pointer.
+    pub fn sp(self) -> usize {
+        arch::sp(self.0)
+    }
+
+    /// The frame pointer register. Code built without frame pointers keeps anything there.
+    pub fn fp(self) -> usize {
+        arch::fp(self.0)
+    }
+
+    /// The link register, on an architecture that has one.
+    pub fn link_register(self) -> Option<usize> {
+        arch::link_register(self.0)
+    }
+
+    /// Every register that can hold an address: the general ones, the PC, and the low 128 bits of
+    /// the vector ones, to which compilers spill.
+    pub fn registers(self) -> impl Iterator<Item = usize> + 'a {
+        // SAFETY: `new` was given a frame that lives for `'a`.
+        unsafe { arch::registers(self.0) }
+    }
+}
+
+impl fmt::Debug for Context<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pc {:#x}, sp {:#x}, fp {:#x}", self.pc(), self.sp(), self.fp())
+    }
+}

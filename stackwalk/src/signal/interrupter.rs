@@ -1,0 +1,113 @@
+//! Interrupts by wall time, sent from a thread that does nothing else.
+
+use std::sync::{Arc, Weak};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::registration::Mailbox;
+use super::{Error, Interrupt, Registration, Signal, check_period};
+
+/// Interrupts each registered thread once a period, whether it is running or asleep.
+///
+/// Dropping it ends its thread. Registrations may outlive it; a signal that was already on its way
+/// still runs their callback.
+#[derive(Debug)]
+pub struct Interrupter {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Debug)]
+struct State {
+    period: Duration,
+    /// Weak, so that a thread unregisters or exits without taking the lock.
+    targets: Vec<Weak<Mailbox>>,
+    stopping: bool,
+}
+
+impl Interrupter {
+    /// Starts the thread that sends `signal`. It sleeps while nobody is registered.
+    pub fn start(signal: Signal, period: Duration) -> Result<Interrupter, Error> {
+        check_period(period)?;
+        let state = Mutex::new(State { period, targets: Vec::new(), stopping: false });
+        let shared = Arc::new(Shared { state, changed: Condvar::new() });
+        let for_thread = shared.clone();
+        let thread = thread::Builder::new()
+            .name("interrupter".into())
+            .spawn(move || for_thread.run(signal))
+            .map_err(|source| Error::System { call: "pthread_create", source })?;
+        Ok(Interrupter { shared, thread: Some(thread) })
+    }
+
+    /// Changes the period. The one under way starts again with the new length.
+    pub fn set_period(&self, period: Duration) -> Result<(), Error> {
+        check_period(period)?;
+        self.shared.state.lock().period = period;
+        self.shared.changed.notify_one();
+        Ok(())
+    }
+
+    /// Starts interrupting the calling thread.
+    ///
+    /// # Safety
+    ///
+    /// `callback` must keep [the callback contract](super#the-callback-contract).
+    pub unsafe fn register(
+        &self,
+        callback: impl FnMut(&Interrupt<'_>) + 'static,
+    ) -> Result<Registration, Error> {
+        Registration::new(Box::new(callback), |mailbox| {
+            let targets = &mut self.shared.state.lock().targets;
+            if targets.is_empty() {
+                self.shared.changed.notify_one();
+            }
+            // Rounds prune the list, but a long period must not let it grow meanwhile.
+            if targets.len() == targets.capacity() {
+                targets.retain(|target| target.strong_count() > 0);
+                targets.reserve(targets.len());
+            }
+            targets.push(Arc::downgrade(mailbox));
+            Ok(None)
+        })
+    }
+}
+
+impl Shared {
+    fn run(&self, signal: Signal) {
+        let mut state = self.state.lock();
+        while !state.stopping {
+            let period = state.period;
+            if state.targets.is_empty() {
+                self.changed.wait(&mut state);
+            } else if self.changed.wait_for(&mut state, period).timed_out() {
+                state.targets.retain(|target| {
+                    let Some(mailbox) = target.upgrade() else { return false };
+                    if mailbox.post(1) {
+                        // This fails if the thread has just exited or the kernel's queue is full.
+                        // The period stays due, and the next round tries again.
+                        let _ = signal.send(mailbox.thread.id());
+                    }
+                    true
+                });
+            }
+        }
+    }
+}
+
+impl Drop for Interrupter {
+    fn drop(&mut self) {
+        self.shared.state.lock().stopping = true;
+        self.shared.changed.notify_one();
+        if let Some(thread) = self.thread.take() {
+            thread.join().expect("the interrupter runs no code that can panic");
+        }
+    }
+}

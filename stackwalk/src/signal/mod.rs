@@ -1,0 +1,103 @@
+//! Reaching threads that do not cooperate: periodic interrupts, suspension and CPU sampling.
+//!
+//! | service | who sends the signal | what the thread does in the handler |
+//! | --- | --- | --- |
+//! | [`Interrupter`] | a thread of its own, every period of wall time | runs its callback |
+//! | [`Sampler`] | the kernel, every period of the thread's CPU time | runs its callback |
+//! | [`Thread::suspend`] | the caller | shows its registers and waits |
+//!
+//! All three are one mechanism. A sender marks work as due on a thread and then signals it; the
+//! handler does whatever is due. So a signal that merges with another loses nothing, and one that
+//! comes late finds nothing to do. Nothing happens until [`Signal::install`] is called.
+//!
+//! ```
+//! use std::sync::Arc;
+//! use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+//! use std::time::Duration;
+//! use stackwalk::signal::{Sampler, Signal};
+//!
+//! let last_pc = Arc::new(AtomicUsize::new(0));
+//! let sampler = Sampler::new(Signal::for_sampling()?, Duration::from_millis(1))?;
+//! let shared = last_pc.clone();
+//! // SAFETY: the callback only stores to an atomic.
+//! let _sampling = unsafe { sampler.register(move |at| shared.store(at.context.pc(), Relaxed)) }?;
+//! while last_pc.load(Relaxed) == 0 {}
+//! # Ok::<(), stackwalk::signal::Error>(())
+//! ```
+//!
+//! # The callback contract
+//!
+//! A callback runs in a signal handler, between any two instructions of its thread. It must not
+//! allocate or free, take a lock, pin an epoch, touch a thread-local that is initialised lazily,
+//! switch stacks, or call anything else that is not async-signal-safe. A panic aborts the process.
+//! It runs on the interrupted stack (see [`stack_room`]). It may change `errno`, and it is never
+//! re-entered.
+
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod arch;
+mod context;
+mod handler;
+mod interrupter;
+mod registration;
+mod sampler;
+mod suspend;
+
+use std::io;
+use std::time::Duration;
+
+pub use context::Context;
+pub use handler::{Counters, Signal, stack_room};
+pub use interrupter::Interrupter;
+pub use registration::{Disabled, Interrupt, Registration};
+pub use sampler::Sampler;
+pub use suspend::{Suspended, Thread};
+
+/// Why a thread could not be reached, or a service not started.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The operating system refused a call.
+    #[error("{call} failed: {source}")]
+    System {
+        /// The name of the call.
+        call: &'static str,
+        /// What it reported.
+        source: io::Error,
+    },
+    /// The number is no signal, cannot be caught, or is how the processor reports faults.
+    #[error("signal {0} cannot be used to interrupt threads")]
+    UnusableSignal(i32),
+    /// The period would leave a thread no time to run between two signals.
+    #[error("the period must be at least {MIN_PERIOD:?}")]
+    PeriodTooShort,
+    /// The thread has exited, or is running its last destructors.
+    #[error("the thread has exited")]
+    Exited,
+    /// The thread did not stop by the deadline. It may have the signal blocked.
+    #[error("the thread did not answer the signal in time")]
+    Unanswered,
+    /// The thread to suspend is the caller, so nobody would be left to resume it.
+    #[error("a thread cannot suspend itself")]
+    OwnThread,
+}
+
+/// The shortest period of an [`Interrupter`] or a [`Sampler`].
+pub const MIN_PERIOD: Duration = Duration::from_micros(10);
+
+fn check_period(period: Duration) -> Result<(), Error> {
+    if period < MIN_PERIOD { Err(Error::PeriodTooShort) } else { Ok(()) }
+}
+
+/// Turns the status of the C function `call` into a result.
+fn check(call: &'static str, status: impl Into<i64>) -> Result<(), Error> {
+    match status.into() {
+        -1 => Err(Error::System { call, source: io::Error::last_os_error() }),
+        _ => Ok(()),
+    }
+}
+
+fn timespec(duration: Duration) -> libc::timespec {
+    let tv_sec = duration.as_secs().try_into().unwrap_or(i64::MAX);
+    libc::timespec { tv_sec, tv_nsec: duration.subsec_nanos().into() }
+}

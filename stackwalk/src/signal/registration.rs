@@ -1,0 +1,226 @@
+//! What a thread does when one of our signals reaches it.
+//!
+//! A thread's callbacks belong to that thread alone: it changes them itself, runs them in its own
+//! handler, and drops those that are left when it exits. The only race is between the thread and
+//! its own handler, and a flag settles it.
+
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::mem::{self, ManuallyDrop};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+
+use super::sampler::Timer;
+use super::{Context, Error, Thread};
+
+/// What a callback is told.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Interrupt<'a> {
+    /// The kernel's id of the interrupted thread.
+    pub thread_id: i32,
+    /// Its registers.
+    pub context: Context<'a>,
+    /// How many periods this call stands for: more than one if signals could not keep up.
+    pub periods: u64,
+}
+
+type Callback = Box<dyn FnMut(&Interrupt<'_>)>;
+
+/// Names a listener among all that its thread has had, so a late signal cannot reach a successor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct ListenerId(pub(super) u32);
+
+impl ListenerId {
+    pub(super) const NONE: ListenerId = ListenerId(0);
+}
+
+/// The part of a listener that senders see. Its counts publish no other data.
+#[derive(Debug)]
+pub(super) struct Mailbox {
+    pub(super) id: ListenerId,
+    pub(super) thread: Thread,
+    due: AtomicU64,
+    disabled: AtomicUsize,
+}
+
+impl Mailbox {
+    /// Makes the callback due at the thread's next signal, unless it is disabled.
+    pub(super) fn post(&self, periods: u64) -> bool {
+        let enabled = self.disabled.load(Relaxed) == 0;
+        if enabled {
+            self.due.fetch_add(periods, Relaxed);
+        }
+        enabled
+    }
+
+    fn take(&self) -> u64 {
+        let periods = self.due.swap(0, Relaxed);
+        if self.disabled.load(Relaxed) == 0 { periods } else { 0 }
+    }
+}
+
+struct Listener {
+    mailbox: Arc<Mailbox>,
+    callback: Callback,
+    _timer: Option<Timer>,
+}
+
+#[derive(Default)]
+struct Local {
+    thread: Option<Thread>,
+    listeners: Vec<Listener>,
+    last_id: u32,
+}
+
+/// Ends the thread's registrations when it exits, whether or not they were dropped.
+struct AtExit;
+
+thread_local! {
+    // Constant and with no destructor, so the handler may read them at any point of a thread's life.
+    static IN_USE: AtomicBool = const { AtomicBool::new(false) };
+    static LOCAL: UnsafeCell<ManuallyDrop<Local>> = const {
+        UnsafeCell::new(ManuallyDrop::new(Local { thread: None, listeners: Vec::new(), last_id: 0 }))
+    };
+    static AT_EXIT: AtExit = const { AtExit };
+}
+
+/// Gives `None` if the code that this call interrupted is using the state.
+// Never inlined: a caller on a green stack may have been on another thread a moment ago.
+#[inline(never)]
+fn try_with_local<R>(f: impl FnOnce(&mut Local) -> R) -> Option<R> {
+    // Pairs with the Release below: a handler sees the state only between two whole changes.
+    if IN_USE.with(|in_use| in_use.swap(true, Acquire)) {
+        return None;
+    }
+    // SAFETY: the state is this thread's, and the flag keeps its handlers out.
+    let result = f(unsafe { &mut *LOCAL.with(UnsafeCell::get) });
+    IN_USE.with(|in_use| in_use.store(false, Release));
+    Some(result)
+}
+
+/// Callbacks must be dropped after this returns: their destructors may use this module.
+fn with_local<R>(f: impl FnOnce(&mut Local) -> R) -> R {
+    try_with_local(f).expect("a signal callback must not change its thread's registrations")
+}
+
+impl Drop for AtExit {
+    fn drop(&mut self) {
+        if let Some(thread) = with_local(mem::take).thread {
+            thread.note_exit();
+        }
+    }
+}
+
+pub(super) fn current_thread() -> Result<Thread, Error> {
+    AT_EXIT.try_with(|_| ()).map_err(|_| Error::Exited)?;
+    Ok(with_local(|local| local.thread.get_or_insert_with(Thread::describe_caller).clone()))
+}
+
+/// Does all that is due on this thread, after crediting `periods` to the listener `fired`. Gives
+/// whether there was anything to do.
+///
+/// # Safety
+///
+/// `frame` must be the third argument of the signal handler that calls this.
+pub(super) unsafe fn serve(
+    fired: ListenerId,
+    periods: u64,
+    frame: *const libc::ucontext_t,
+) -> bool {
+    // SAFETY: the handler outlasts this call.
+    let context = unsafe { Context::new(frame) };
+    let served = try_with_local(|local| {
+        let Some(thread) = &local.thread else { return false };
+        let mut served = false;
+        for Listener { mailbox, callback, .. } in &mut local.listeners {
+            if mailbox.id == fired {
+                mailbox.post(periods);
+            }
+            let periods = mailbox.take();
+            if periods > 0 {
+                callback(&Interrupt { thread_id: thread.id(), context, periods });
+                served = true;
+            }
+        }
+        // SAFETY: this is that thread, in the handler that owns `frame`.
+        served | unsafe { thread.freeze_if_asked(frame) }
+    });
+    served == Some(true)
+}
+
+/// A callback's place on its thread. Dropping it unregisters the callback; so does the thread's
+/// exit.
+///
+/// It cannot leave its thread:
+///
+/// ```compile_fail
+/// fn send(registration: stackwalk::signal::Registration) {
+///     std::thread::spawn(move || drop(registration));
+/// }
+/// ```
+#[derive(Debug)]
+#[must_use = "dropping a registration unregisters its callback"]
+pub struct Registration {
+    id: ListenerId,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl Registration {
+    /// Registers `callback` on this thread. `connect` arranges for its signals, and gives the timer
+    /// if one sends them.
+    pub(super) fn new(
+        callback: Callback,
+        connect: impl FnOnce(&Arc<Mailbox>) -> Result<Option<Timer>, Error>,
+    ) -> Result<Registration, Error> {
+        let thread = current_thread()?;
+        let id = with_local(|local| {
+            local.last_id = local.last_id.checked_add(1).unwrap_or(1);
+            ListenerId(local.last_id)
+        });
+        let mailbox = Arc::new(Mailbox { id, thread, due: 0.into(), disabled: 0.into() });
+        let listener = Listener { _timer: connect(&mailbox)?, mailbox, callback };
+        with_local(|local| local.listeners.push(listener));
+        Ok(Registration { id, on_this_thread: PhantomData })
+    }
+
+    /// Replaces the callback and the data that it captured. The old one does not run again.
+    ///
+    /// # Safety
+    ///
+    /// `callback` must keep [the callback contract](super#the-callback-contract).
+    pub unsafe fn update(&self, callback: impl FnMut(&Interrupt<'_>) + 'static) {
+        let mut callback: Callback = Box::new(callback);
+        self.with_listener(|listener| mem::swap(&mut listener.callback, &mut callback));
+    }
+
+    /// Keeps the callback from running until the guard is dropped. Guards nest, and the periods
+    /// that pass meanwhile are not made up for.
+    pub fn disable(&self) -> Disabled<'_> {
+        self.with_listener(|listener| listener.mailbox.disabled.fetch_add(1, Relaxed));
+        Disabled(self)
+    }
+
+    /// Does nothing once the thread's exit has removed the listener.
+    fn with_listener<R>(&self, f: impl FnOnce(&mut Listener) -> R) {
+        with_local(|local| local.listeners.iter_mut().find(|it| it.mailbox.id == self.id).map(f));
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        with_local(|local| local.listeners.extract_if(.., |it| it.mailbox.id == self.id).next());
+    }
+}
+
+/// Keeps a callback from running. See [`Registration::disable`].
+#[derive(Debug)]
+#[must_use = "dropping the guard enables the callback again"]
+pub struct Disabled<'a>(&'a Registration);
+
+impl Drop for Disabled<'_> {
+    fn drop(&mut self) {
+        self.0.with_listener(|listener| listener.mailbox.disabled.fetch_sub(1, Relaxed));
+    }
+}
