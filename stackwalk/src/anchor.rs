@@ -1,0 +1,108 @@
+//! Anchors: where the precise walker finds JIT frames among Rust frames.
+//!
+//! Rust functions need not keep a frame pointer, so the chain of frame records is whole only within
+//! a run of JIT frames. Whoever leaves JIT code pushes an anchor that says where its run begins.
+//!
+//! ```text
+//!   older   | Rust            |
+//!           | JIT   f         | <--+  frame pointers, while the return
+//!           | JIT   g         | ---+  address is in the code range
+//!           | Rust  helper    |  exit anchor: g's frame pointer, and the return address into g
+//!   younger | Rust  interpret |  marker anchor: a word of the embedder's
+//! ```
+
+use crate::slot::Slot;
+use crate::{ReturnAddr, StackAddr, arch};
+use std::cell::Cell;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+
+/// One link of a stack's list of anchors. It lives in a frame of that stack.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Anchor {
+    older: Cell<*const Anchor>,
+    /// Zero in a marker.
+    fp: StackAddr,
+    word: Cell<u64>,
+}
+
+impl Anchor {
+    /// The fields are read as this many words, in order, wherever the stack's bytes are now.
+    pub(crate) const WORDS: usize = 3;
+
+    /// JIT code whose frame pointer is `fp` has made a call that will return to `return_addr`.
+    #[inline]
+    pub fn exit(fp: StackAddr, return_addr: ReturnAddr) -> Self {
+        Self { older: Cell::new(ptr::null()), fp, word: Cell::new(return_addr.0 as u64) }
+    }
+
+    /// A frame with no machine code of its own, such as an interpreted one. The precise walker
+    /// reports it as [`Frame::Marker`](crate::Frame::Marker).
+    #[inline]
+    pub fn marker(word: u64) -> Self {
+        Self { older: Cell::new(ptr::null()), fp: StackAddr(0), word: Cell::new(word) }
+    }
+
+    /// Changes the word of a marker, as its frame moves on.
+    #[inline]
+    pub fn set_marker(&self, word: u64) {
+        debug_assert_eq!(self.fp, StackAddr(0), "only a marker's word can change");
+        self.word.set(word);
+    }
+}
+
+/// The anchors of one stack. It stays valid when the stack moves to another carrier.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct Anchors(NonNull<Slot>);
+
+// SAFETY: it is only an address; each use is `unsafe` and requires running on that stack.
+unsafe impl Send for Anchors {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Anchors {}
+
+impl Anchors {
+    #[inline]
+    pub(crate) fn of(slot: &Slot) -> Self {
+        Self(NonNull::from(slot))
+    }
+
+    /// Makes `anchor` the youngest.
+    ///
+    /// # Safety
+    /// The caller runs on this stack, and is not blocked. `anchor` lies on this stack, describes it
+    /// truly, and does not move until it is popped or the stack's frames are discarded.
+    #[inline(always)]
+    pub unsafe fn push(self, anchor: &Anchor) {
+        // SAFETY: the stack is mounted by this thread, so its slot is alive and ours.
+        let youngest = unsafe { &self.0.as_ref().youngest_anchor };
+        anchor.older.set(youngest.get());
+        // A sampler's signal handler on this thread must not find a link half made.
+        compiler_fence(SeqCst);
+        youngest.set(anchor);
+    }
+
+    /// Removes `anchor` and all that are younger.
+    ///
+    /// # Safety
+    /// The caller runs on this stack, is not blocked, and has pushed `anchor` on it.
+    #[inline(always)]
+    pub unsafe fn pop(self, anchor: &Anchor) {
+        // SAFETY: as in `push`.
+        unsafe { self.0.as_ref() }.youngest_anchor.set(anchor.older.get());
+        // Unlinked before its memory is reused, as a signal handler on this thread sees it.
+        compiler_fence(SeqCst);
+    }
+
+    /// Records where the stack's live part ends, just before a switch away from it. This is
+    /// [`Carrier::suspending`](crate::Carrier::suspending) without the thread-local read.
+    ///
+    /// # Safety
+    /// The caller runs on this stack, and is not blocked.
+    #[inline(always)]
+    pub unsafe fn note_suspension(self) {
+        // SAFETY: as in `push`.
+        unsafe { self.0.as_ref() }.sp.set(arch::stack_pointer());
+    }
+}

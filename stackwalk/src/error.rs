@@ -1,0 +1,42 @@
+//! What can go wrong.
+
+use crate::{CarrierId, MAX_STACKS};
+use std::io;
+use std::time::Duration;
+
+/// Why a thread or stack could not be registered, or a walk not finished.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A thread is a carrier of one registry at a time.
+    #[error("this thread is already attached to a registry")]
+    AlreadyAttached,
+
+    /// `attach` was called from inside a coroutine or on a signal stack.
+    #[error("a thread can attach only from its own native stack")]
+    NotOnNativeStack,
+
+    /// The registry holds [`MAX_STACKS`] stacks.
+    #[error("too many stacks: the limit is {MAX_STACKS}")]
+    TooManyStacks,
+
+    /// A carrier reached no safepoint by the walk's deadline. Nothing was visited.
+    #[error("{carrier} (thread `{thread}`) did not reach a safepoint within {deadline:?}")]
+    Unreachable {
+        /// The carrier.
+        carrier: CarrierId,
+        /// The name of its thread.
+        thread: String,
+        /// How long the walk waited.
+        deadline: Duration,
+    },
+
+    /// A system call failed.
+    #[error("{call} failed: {source}")]
+    Os {
+        /// The name of the call.
+        call: &'static str,
+        /// What it reported.
+        source: io::Error,
+    },
+}

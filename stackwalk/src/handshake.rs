@@ -1,0 +1,141 @@
+//! A carrier's side of a walk: answering, blocking and waking.
+//!
+//! A carrier copies out its own frames and goes on. It never waits for another carrier, and never
+//! runs the visitor.
+
+use crate::carrier::{Activity, CarrierRecord};
+use crate::carrier_word::{BLOCKED, CLAIMED, CarrierWord, Epoch, REQUESTED, STOP, TIMED};
+use crate::frames::Search;
+use crate::slot::Slot;
+use crate::sync::Ordering::{AcqRel, Acquire, Relaxed};
+use crate::visit::Report;
+use crate::{PauseKind, StackAddr, StackInfo, StackState};
+use std::time::Instant;
+
+/// What a carrier does once it has answered.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Then {
+    RunOn,
+    Block,
+}
+
+impl CarrierRecord {
+    /// Answers the open walk and, if that walk stops the world, waits it out. The caller is this
+    /// carrier's thread, has published its stack pointer, and is not `Running`.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn serve_walk(&self) {
+        if self.answer(Then::RunOn) == Then::Block {
+            self.unblock();
+        }
+    }
+
+    /// From here until `leave_blocked_region`, walkers read this thread's stacks above `sp`.
+    #[inline(never)]
+    pub(crate) fn enter_blocked_region(&self, sp: StackAddr) {
+        self.set_activity(Activity::Waiting);
+        self.top().sp.set(sp);
+        self.answer(Then::Block);
+    }
+
+    #[inline(never)]
+    pub(crate) fn leave_blocked_region(&self) {
+        self.unblock();
+        self.set_activity(Activity::Running);
+    }
+
+    /// Pays any handshake that is owed. A stopped world turns `RunOn` into `Block`.
+    fn answer(&self, wish: Then) -> Then {
+        loop {
+            let word = self.load_word();
+            let began = word.any(REQUESTED).then(Instant::now);
+            let roster = &self.registry.shared.roster;
+            if word.any(REQUESTED)
+                && let Some(search) = roster.search(word.epoch())
+            {
+                let mut reports = Vec::new();
+                // SAFETY: the chain is this thread's own, and its stack pointer is published.
+                unsafe { self.report_chain(word.epoch(), &search, &mut reports) };
+                roster.deliver(word.epoch(), reports);
+            }
+            let then = if word.any(STOP) { Then::Block } else { wish };
+            let next = word.without(REQUESTED).with(if then == Then::Block { BLOCKED } else { 0 });
+            // One step, so that a walk waits for no blocked carrier, and an answer to an abandoned
+            // walk cannot pass for one to the next. Pairs with the Acquire in `load_word` and in
+            // `Roster::open`: the walker sees our reports, our dirty bits and our frames.
+            if self.word.compare_exchange(word.0, next.0, AcqRel, Relaxed).is_ok() {
+                if let Some(began) = began.filter(|_| !word.any(STOP)) {
+                    self.report_pause(word, PauseKind::Handshake, began);
+                }
+                return then;
+            }
+        }
+    }
+
+    fn unblock(&self) {
+        let mut held = None;
+        // Pairs with the Releases in `Roster::open` and `Roster::close`: the walker's reads of our
+        // stacks are over, and we see every retirement before its walk.
+        while let Err(word) = self.word.fetch_update(Acquire, Relaxed, |word| {
+            (word & (CLAIMED | STOP) == 0).then_some(word & !BLOCKED)
+        }) {
+            held.get_or_insert_with(|| (CarrierWord(word), Instant::now()));
+            self.registry.shared.roster.await_release();
+        }
+        if let Some((word, began)) = held {
+            let kind = if word.any(STOP) { PauseKind::Stop } else { PauseKind::Claim };
+            self.report_pause(word, kind, began);
+        }
+    }
+
+    /// Reports a pause that ends now, if the walk that `word` announces is timed.
+    pub(crate) fn report_pause(&self, word: CarrierWord, kind: PauseKind, began: Instant) {
+        if word.any(TIMED) {
+            self.registry.report_pause(self.id, kind, began);
+        }
+    }
+
+    /// The stacks of this carrier's chain that walk `epoch` has yet to see, youngest first. Each
+    /// counts as seen once it has been yielded.
+    ///
+    /// # Safety
+    /// The caller is this carrier's thread, or holds that thread blocked or suspended.
+    pub(crate) unsafe fn unseen_stacks(
+        &self,
+        epoch: Epoch,
+    ) -> impl Iterator<Item = (&Slot, StackInfo)> {
+        // SAFETY: the chain cannot change, by the caller's promise.
+        let chain = unsafe { self.top().chain() };
+        let top_depth = chain.clone().count() - 1;
+        let top_state = match self.activity() {
+            Activity::Mounting => StackState::Mounting,
+            Activity::Unmounting => StackState::Unmounting,
+            Activity::Running | Activity::Waiting => StackState::Mounted,
+        };
+        chain.zip((0..=top_depth).rev()).filter(move |(slot, _)| slot.first_sight(epoch)).map(
+            move |(slot, depth)| {
+                let state = match depth {
+                    0 => StackState::Native,
+                    _ if depth == top_depth => top_state,
+                    _ => StackState::Mounted,
+                };
+                (slot, StackInfo { id: slot.own_word().id(), state, carrier: Some(self.id), depth })
+            },
+        )
+    }
+
+    /// Copies out the frames of those stacks.
+    ///
+    /// # Safety
+    /// As for `unseen_stacks`, and the top stack's pointer is published.
+    pub(crate) unsafe fn report_chain(&self, epoch: Epoch, search: &Search, out: &mut Vec<Report>) {
+        // SAFETY: passed on to the caller.
+        for (slot, stack) in unsafe { self.unseen_stacks(epoch) } {
+            let mut frames = Vec::new();
+            // SAFETY: the chain is ours, and each stack beneath the top published its pointer when
+            // it mounted the next.
+            unsafe { search.collect(slot, &mut frames) };
+            out.push(Report { stack, frames });
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Mounting and unmounting.
+//!
+//! Outside a walk these are plain loads and stores. That is enough because a walker claims parked
+//! stacks only after every carrier has answered it, and a carrier that has answered sees `BARRIER`
+//! and claims too.
+
+use crate::carrier::{Activity, CarrierRecord};
+use crate::carrier_word::{ALL_STACKS, BARRIER, CarrierWord, REQUESTED, STOP};
+use crate::frames::corrupt;
+use crate::slot::Slot;
+use crate::stack_word::StackWord;
+use crate::visit::Report;
+use crate::{Carrier, PauseKind, Stack, StackInfo, StackState, arch};
+use std::mem::ManuallyDrop;
+use std::time::Instant;
+
+/// A stack on this carrier's chain. Dropping it, as a panic does, is [`finish`](Self::finish).
+#[must_use = "call `unmount` or `finish` once the switch has come back"]
+pub struct Mounted<'a> {
+    record: &'a CarrierRecord,
+    slot: &'a Slot,
+    /// It belongs to the thread that mounted.
+    _carrier: Carrier,
+}
+
+impl Carrier {
+    /// Puts `stack` on top of this carrier's chain, just before a switch to it. It is a safepoint.
+    ///
+    /// # Safety
+    /// - `stack` is of this carrier's registry, and the caller runs on the top of the chain.
+    /// - The caller now switches to `stack`, which comes back to this frame, on this thread, either
+    ///   by ending or from inside [`suspending`](Self::suspending).
+    /// - The result is then consumed or dropped, before anything else is mounted or unmounted.
+    /// - Frames on `stack` run only between those two points, and not after they are discarded.
+    ///
+    /// # Panics
+    /// If the carrier is blocked.
+    #[inline(always)]
+    pub unsafe fn mount(self, stack: &mut Stack) -> Mounted<'_> {
+        let record = self.record();
+        assert!(record.activity() == Activity::Running, "a blocked carrier cannot mount a stack");
+        debug_assert!(record.registry == stack.registry, "{stack:?} is of another registry");
+        let slot = stack.slot();
+
+        record.set_activity(Activity::Mounting);
+        record.top().sp.set(arch::stack_pointer());
+        let word = record.load_word();
+        if word.any(BARRIER) {
+            record.mount_during_walk(slot, word);
+        } else {
+            // The last walk's claims ended before `BARRIER` was cleared, and the next one makes
+            // none until we have answered it.
+            slot.publish(record.registry.shared.stacks.mark_dirty(slot.own_word()).mounted());
+            record.push(slot);
+        }
+        record.set_activity(Activity::Running);
+        Mounted { record, slot, _carrier: self }
+    }
+}
+
+impl Mounted<'_> {
+    /// The stack has suspended itself: park it. It is a safepoint.
+    #[inline(always)]
+    pub fn unmount(self) {
+        let this = ManuallyDrop::new(self);
+        this.begin_leaving();
+        if this.record.load_word().any(REQUESTED | STOP) {
+            this.record.serve_walk();
+        }
+        this.leave(this.slot.own_word().parked());
+    }
+
+    /// The stack's last frame has gone. Its handle can serve a new coroutine.
+    #[inline(always)]
+    pub fn finish(self) {
+        drop(self);
+    }
+
+    #[inline(always)]
+    fn begin_leaving(&self) {
+        if self.record.activity() != Activity::Running {
+            corrupt(format_args!("a coroutine suspended while its carrier was blocked"));
+        }
+        debug_assert!(std::ptr::eq(self.record.top(), self.slot), "unmounted out of order");
+        self.record.set_activity(Activity::Unmounting);
+    }
+
+    #[inline(always)]
+    fn leave(&self, word: StackWord) {
+        self.record.set_top(self.slot.parent.get());
+        self.slot.publish(word);
+        self.record.set_activity(Activity::Running);
+    }
+}
+
+impl Drop for Mounted<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.begin_leaving();
+        self.slot.forget_frames();
+        // It stays dirty, so the next cycle gives up its summary (rule 9).
+        self.leave(self.slot.own_word().finished());
+    }
+}
+
+impl CarrierRecord {
+    #[inline(always)]
+    fn push(&self, slot: &Slot) {
+        slot.parent.set(self.top());
+        self.set_top(slot);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn mount_during_walk(&self, slot: &Slot, word: CarrierWord) {
+        let mut claim = self.registry.claim_own(slot);
+        // If we have yet to answer, the handshake below reports this stack with the rest.
+        if !word.any(REQUESTED) {
+            self.mount_barrier(slot, claim.word, word);
+        }
+        claim.mark_dirty(&self.registry.shared.stacks);
+        claim.word = claim.word.mounted();
+        drop(claim);
+        self.push(slot);
+        if word.any(REQUESTED | STOP) {
+            self.serve_walk();
+        }
+    }
+
+    /// The walker passes over a mounted stack, so whoever mounts one that it still needs reports it.
+    /// The caller's claim keeps the walker from passing until the report is delivered.
+    fn mount_barrier(&self, slot: &Slot, stack: StackWord, word: CarrierWord) {
+        let in_scope = stack.has_frames() && (stack.is_dirty() || word.any(ALL_STACKS));
+        if !(slot.first_sight(word.epoch()) && in_scope) {
+            return;
+        }
+        let began = Instant::now();
+        let roster = &self.registry.shared.roster;
+        let Some(search) = roster.search(word.epoch()) else { return };
+        let mut frames = Vec::new();
+        // SAFETY: the caller has claimed this parked stack.
+        unsafe { search.collect(slot, &mut frames) };
+        // SAFETY: the chain is this thread's own.
+        let depth = unsafe { self.top().chain() }.count();
+        let (id, state) = (stack.id(), StackState::Mounting);
+        let stack = StackInfo { id, state, carrier: Some(self.id), depth };
+        roster.deliver(word.epoch(), vec![Report { stack, frames }]);
+        self.report_pause(word, PauseKind::Barrier, began);
+    }
+}

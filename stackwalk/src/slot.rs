@@ -1,0 +1,144 @@
+//! The registry's record of one stack, and the claim that lets a thread read a parked one.
+
+use crate::anchor::Anchor;
+use crate::carrier_word::Epoch;
+use crate::stack_word::StackWord;
+use crate::sync::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::{AtomicU64, Backoff, Cell};
+use crate::table::StackTable;
+use crate::{StackAddr, StackBounds, StackId};
+use std::ptr;
+
+/// The cells belong to the stack's present owner:
+///
+/// - while it is mounted, to its carrier, or to the walker that holds that carrier (blocked or
+///   suspended);
+/// - while it is claimed, to the claimant;
+/// - while it has no frames, to the holder of its [`Stack`](crate::Stack): a walker that claims an
+///   empty stack touches no cell.
+#[repr(align(64))]
+pub(crate) struct Slot {
+    word: AtomicU64,
+    /// The last walk that has dealt with this slot.
+    seen: Cell<Epoch>,
+    pub(crate) bounds: Cell<StackBounds>,
+    /// Where the live part ends, unless the stack is running.
+    pub(crate) sp: Cell<StackAddr>,
+    pub(crate) youngest_anchor: Cell<*const Anchor>,
+    /// While mounted, the stack beneath. Null for a carrier's own.
+    pub(crate) parent: Cell<*const Slot>,
+    /// How far from home the live part has been copied.
+    pub(crate) copy_offset: Cell<isize>,
+}
+
+// SAFETY: the state word hands the cells from one owner to the next, as described above.
+unsafe impl Sync for Slot {}
+// SAFETY: the pointers in the cells are followed only by that owner, on whichever thread.
+unsafe impl Send for Slot {}
+
+#[must_use]
+pub(crate) enum Claim<'a> {
+    Won(ClaimGuard<'a>),
+    Mounted(StackId),
+}
+
+impl Slot {
+    pub(crate) fn new(index: usize) -> Self {
+        Self {
+            word: AtomicU64::new(StackWord::unused(index).0),
+            seen: Cell::new(Epoch::default()),
+            bounds: Cell::new(StackBounds { low: StackAddr(0), high: StackAddr(0) }),
+            sp: Cell::new(StackAddr(0)),
+            youngest_anchor: Cell::new(ptr::null()),
+            parent: Cell::new(ptr::null()),
+            copy_offset: Cell::new(0),
+        }
+    }
+
+    /// The word as its owner last left it, but for what a walker may be doing to it.
+    #[inline]
+    pub(crate) fn own_word(&self) -> StackWord {
+        StackWord(self.word.load(Relaxed))
+    }
+
+    /// Replaces the word of a stack that the caller owns.
+    #[inline]
+    pub(crate) fn publish(&self, word: StackWord) {
+        // Pairs with the Acquires in `claim`: our use of the frames and cells ends before the next
+        // owner's begins, and a report delivered at the mount barrier is there for the walker.
+        self.word.store(word.0, Release);
+    }
+
+    /// Takes the stack unless it is mounted. Another claim is waited out: none spans guest code.
+    pub(crate) fn claim(&self, mut on_wait: impl FnMut()) -> Claim<'_> {
+        let mut backoff = Backoff::default();
+        loop {
+            // Both Acquires pair with the Release in `publish`.
+            let word = StackWord(self.word.load(Acquire));
+            if word.is_mounted() {
+                return Claim::Mounted(word.id());
+            } else if word.is_claimed() {
+                on_wait();
+                backoff.snooze();
+            } else if self.word.compare_exchange(word.0, word.claimed().0, Acquire, Relaxed).is_ok()
+            {
+                return Claim::Won(ClaimGuard { slot: self, word });
+            }
+        }
+    }
+
+    /// Claims a stack whose handle the caller holds, so that nobody else can have mounted it.
+    pub(crate) fn claim_own(&self, on_wait: impl FnMut()) -> ClaimGuard<'_> {
+        match self.claim(on_wait) {
+            Claim::Won(guard) => guard,
+            Claim::Mounted(id) => crate::frames::corrupt(format_args!("{id} is still mounted")),
+        }
+    }
+
+    /// Records that walk `epoch` has dealt with this slot, and says whether it had not before.
+    pub(crate) fn first_sight(&self, epoch: Epoch) -> bool {
+        let first = self.seen.get() < epoch;
+        if first {
+            self.seen.set(epoch);
+        }
+        first
+    }
+
+    #[inline]
+    pub(crate) fn forget_frames(&self) {
+        self.youngest_anchor.set(ptr::null());
+        self.sp.set(self.bounds.get().high);
+    }
+
+    /// This mounted stack and those beneath it, youngest first.
+    ///
+    /// # Safety
+    /// The caller owns the whole chain for as long as it uses the result.
+    pub(crate) unsafe fn chain(&self) -> impl Iterator<Item = &Slot> + Clone {
+        // SAFETY: a parent stays mounted beneath its child, and slots live as long as their table.
+        std::iter::successors(Some(self), |slot| unsafe { slot.parent.get().as_ref() })
+    }
+}
+
+/// Proof of sole access to a stack that is not running. Dropping it publishes `word`.
+pub(crate) struct ClaimGuard<'a> {
+    slot: &'a Slot,
+    pub(crate) word: StackWord,
+}
+
+impl ClaimGuard<'_> {
+    pub(crate) fn mark_dirty(&mut self, table: &StackTable) {
+        self.word = table.mark_dirty(self.word);
+    }
+
+    /// The only way to clear the flag (rule 4).
+    pub(crate) fn mark_clean(&mut self, table: &StackTable) {
+        self.word = table.mark_clean(self.word);
+    }
+}
+
+impl Drop for ClaimGuard<'_> {
+    fn drop(&mut self) {
+        self.slot.publish(self.word);
+    }
+}

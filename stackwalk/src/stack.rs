@@ -1,0 +1,109 @@
+//! The handle of a registered coroutine stack.
+
+use crate::slot::Slot;
+use crate::{Anchors, Error, Registry, StackBounds, StackId};
+use std::fmt;
+use std::ptr::NonNull;
+
+/// A registered stack. Whoever holds it may [mount](crate::Carrier::mount) it.
+///
+/// Once its frames have gone it can serve another coroutine, which is cheaper than registering
+/// again. Dropping it discards its frames and unregisters it.
+pub struct Stack {
+    slot: NonNull<Slot>,
+    pub(crate) registry: Registry,
+}
+
+// SAFETY: `registry` keeps the slot alive, and a stack that is not mounted belongs to no thread.
+unsafe impl Send for Stack {}
+// SAFETY: the `&self` methods read only the atomic word.
+unsafe impl Sync for Stack {}
+
+impl Registry {
+    /// Registers the stack of a coroutine, before its first mount (rule 1).
+    ///
+    /// # Safety
+    /// Whenever the stack has frames, the memory from its stack pointer to `bounds.high` is readable:
+    /// drop the result, or discard its frames, before unmapping it.
+    pub unsafe fn register_stack(&self, bounds: StackBounds) -> Result<Stack, Error> {
+        let slot = NonNull::from(self.shared.stacks.allocate()?);
+        let mut stack = Stack { slot, registry: self.clone() };
+        // SAFETY: a fresh slot has no frames, and the caller vouches for the memory.
+        unsafe { stack.rebind(bounds) };
+        Ok(stack)
+    }
+}
+
+impl Stack {
+    #[inline]
+    pub(crate) fn slot(&self) -> &Slot {
+        // SAFETY: slots live as long as the registry, which `self` holds.
+        unsafe { self.slot.as_ref() }
+    }
+
+    /// The name under which walks report this stack. It changes when the stack's frames go.
+    #[inline]
+    pub fn id(&self) -> StackId {
+        self.slot().own_word().id()
+    }
+
+    /// The list that code running on this stack pushes its anchors on.
+    #[inline]
+    pub fn anchors(&self) -> Anchors {
+        Anchors::of(self.slot())
+    }
+
+    /// Points the handle at other memory.
+    ///
+    /// # Safety
+    /// The stack has no frames, and `bounds` is as [`Registry::register_stack`] requires.
+    #[inline]
+    pub unsafe fn rebind(&mut self, bounds: StackBounds) {
+        let slot = self.slot();
+        debug_assert!(!slot.own_word().has_frames(), "{} still has frames", self.id());
+        slot.bounds.set(bounds);
+        slot.sp.set(bounds.high);
+    }
+
+    /// Moves a parked stack's live bytes while no walker reads them. `copy` gives the distance from
+    /// their home to where they now are: zero once they are home again.
+    ///
+    /// # Safety
+    /// All the live bytes are readable at that distance, which is a multiple of the word size, until
+    /// the next call or until the frames are discarded. The stack is mounted only while at home.
+    /// `copy` reaches no safepoint and does not block.
+    pub unsafe fn relocate(&mut self, copy: impl FnOnce() -> isize) {
+        let slot = self.slot();
+        let _claim = self.registry.claim_own(slot);
+        slot.copy_offset.set(copy());
+    }
+
+    /// Tells walkers that the frames of this parked stack are gone, so that it holds no code.
+    ///
+    /// The next [mount](crate::Carrier::mount) must start a new coroutine.
+    pub fn discard_frames(&mut self) {
+        let slot = self.slot();
+        if !slot.own_word().has_frames() {
+            return;
+        }
+        let mut claim = self.registry.claim_own(slot);
+        slot.forget_frames();
+        slot.copy_offset.set(0);
+        // The next cycle finds it among the dirty, and gives up its summary (rule 9).
+        claim.mark_dirty(&self.registry.shared.stacks);
+        claim.word = claim.word.finished();
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        self.discard_frames();
+        self.registry.shared.stacks.release(self.slot());
+    }
+}
+
+impl fmt::Debug for Stack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.id().fmt(f)
+    }
+}

@@ -1,0 +1,238 @@
+//! The walker's side: `walk_all_stack_frames`.
+//!
+//! A walk has three stages, and can pause anywhere in them:
+//!
+//! 1. Every carrier answers a handshake with the frames of its chain.
+//! 2. Only then, one pass over the slots claims and walks the parked stacks. A mounted one has been
+//!    reported already, by a handshake or by the mount barrier.
+//! 3. The carriers' reports go to the visitor.
+//!
+//! Whoever deals with a stack stamps its slot with the walk's epoch, so none is visited twice, and
+//! no pass is needed to clear the stamps.
+
+use crate::carrier::CarrierRecord;
+use crate::carrier_word::{ALL_STACKS, Epoch, REQUESTED, TIMED};
+use crate::frames::Search;
+use crate::slot::Claim;
+use crate::sync::Ordering::Relaxed;
+use crate::sync::{Arc, Backoff};
+use crate::visit::Report;
+use crate::{Error, Frame, Registry, StackInfo, StackState, Visitor, WalkOptions, blocking};
+use std::fmt;
+use std::ops::{ControlFlow, Range};
+use std::time::Instant;
+
+/// How much work, in stacks plus frames, is done between two looks at the clock.
+const WORK_PER_CLOCK_READ: usize = if cfg!(loom) { 1 } else { 128 };
+
+impl Registry {
+    /// Visits every stack, exactly once, without stopping the world.
+    ///
+    /// That is each carrier's own stack, also beneath a mounted continuation; every mounted, nested
+    /// and parked continuation; and those in the middle of a mount or an unmount. Each is seen as it
+    /// was at some moment of the call. A stack that gains its first frame or loses its last during
+    /// the call is visited at most once.
+    ///
+    /// One walk is open at a time: this waits for any other, so a visitor must not start one.
+    #[doc(alias = "walkAllStackFrames")]
+    pub fn walk_all_stack_frames(
+        &self,
+        options: &WalkOptions,
+        mut visitor: impl FnMut(&StackInfo, &[Frame]) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        blocking(|| {
+            Walk::open(self, options, ALL_STACKS)
+                .walk_all_stack_frames(None, &mut visitor)
+                .map(drop)
+        })
+    }
+
+    /// The right to walk only the dirty stacks. It is given once: two holders would each clean
+    /// stacks that the other has not seen.
+    pub fn take_dirty_stacks(&self) -> Option<DirtyStacks> {
+        // Relaxed: the flag guards no data.
+        let taken = self.shared.dirty_stacks_taken.swap(true, Relaxed);
+        (!taken).then(|| DirtyStacks(self.clone()))
+    }
+}
+
+/// The right to walk only the stacks that have run since they were last walked while parked.
+#[derive(Debug)]
+pub struct DirtyStacks(Registry);
+
+impl DirtyStacks {
+    /// Opens a walk of the stacks on carriers and the dirty parked ones, after waiting for any other
+    /// walk.
+    ///
+    /// A stack visited as [`StackState::Parked`] becomes clean: its frames stay as the visitor saw
+    /// them, or gain only code entered since a later walk began, until it is visited again or
+    /// [superseded](Visitor::superseded). One visited in any other state stays dirty (rule 3).
+    pub fn begin_walk(&mut self, options: &WalkOptions) -> Walk {
+        blocking(|| Walk::open(&self.0, options, 0))
+    }
+}
+
+/// How far a call took a [`Walk`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Progress {
+    /// Every stack in its scope has been visited.
+    Finished,
+    /// The time ran out, or the visitor stopped it. The next call goes on from here.
+    Paused,
+}
+
+/// An open walk. It can move between threads, and other walks wait until it is dropped.
+pub struct Walk {
+    pub(crate) registry: Registry,
+    pub(crate) search: Search,
+    pub(crate) epoch: Epoch,
+    options: WalkOptions,
+    only_dirty: bool,
+    opened: Instant,
+    stage: Stage,
+    frames: Vec<Frame>,
+}
+
+enum Stage {
+    Handshakes { owing: Vec<Arc<CarrierRecord>> },
+    Slots(Range<usize>),
+    Reports(std::vec::IntoIter<Report>),
+}
+
+impl Walk {
+    /// The caller is blocked.
+    pub(crate) fn open(registry: &Registry, options: &WalkOptions, flags: u64) -> Self {
+        let search = options.search();
+        let timed = if options.report_pauses { TIMED } else { 0 };
+        let (epoch, owing) = registry.shared.roster.open(&search, flags | timed);
+        Self {
+            registry: registry.clone(),
+            search,
+            epoch,
+            options: options.clone(),
+            only_dirty: flags & ALL_STACKS == 0,
+            opened: Instant::now(),
+            stage: Stage::Handshakes { owing },
+            frames: Vec::new(),
+        }
+    }
+
+    /// Waits until every carrier has answered, or until `until`.
+    ///
+    /// [`walk_all_stack_frames`](Self::walk_all_stack_frames) begins with this; call it first only
+    /// to time the stages apart.
+    pub fn await_handshakes(&mut self, until: Option<Instant>) -> Result<Progress, Error> {
+        let Stage::Handshakes { owing } = &mut self.stage else { return Ok(Progress::Finished) };
+        let (opened, deadline) = (self.opened, self.options.deadline);
+        let progress = blocking(|| {
+            let mut backoff = Backoff::default();
+            loop {
+                // Read before the words, so that a walker that was itself held up blames nobody.
+                let now = Instant::now();
+                owing.retain(|carrier| carrier.load_word().any(REQUESTED));
+                let Some(straggler) = owing.first() else { return Ok(Progress::Finished) };
+                if now - opened >= deadline {
+                    let thread = straggler.thread_name.clone();
+                    return Err(Error::Unreachable { carrier: straggler.id, thread, deadline });
+                }
+                if until.is_some_and(|until| now >= until) {
+                    return Ok(Progress::Paused);
+                }
+                backoff.snooze();
+            }
+        })?;
+        if progress == Progress::Finished {
+            // A slot allocated after this is first mounted through the barrier, with no frames.
+            self.stage = Stage::Slots(0..self.registry.shared.stacks.len());
+        }
+        Ok(progress)
+    }
+
+    /// Visits the stacks of this walk that have not been visited yet, as
+    /// [`Registry::walk_all_stack_frames`] describes, until `until` if given. Once the carriers have
+    /// answered, each call makes some progress however early `until` is.
+    #[doc(alias = "walkAllStackFrames")]
+    pub fn walk_all_stack_frames(
+        &mut self,
+        until: Option<Instant>,
+        visitor: &mut impl Visitor,
+    ) -> Result<Progress, Error> {
+        blocking(|| {
+            if self.await_handshakes(until)? == Progress::Paused {
+                return Ok(Progress::Paused);
+            }
+            let mut work = 0;
+            while let Some(flow) = self.step(visitor) {
+                work += 1 + self.frames.len();
+                let look = work >= WORK_PER_CLOCK_READ;
+                if flow.is_break() || look && until.is_some_and(|until| Instant::now() >= until) {
+                    return Ok(Progress::Paused);
+                }
+                work = if look { 0 } else { work };
+            }
+            Ok(Progress::Finished)
+        })
+    }
+
+    /// Deals with one slot or report, unless none is left.
+    fn step(&mut self, visitor: &mut impl Visitor) -> Option<ControlFlow<()>> {
+        self.frames.clear();
+        if let Stage::Slots(rest) = &mut self.stage {
+            let next = match self.only_dirty {
+                true => self.registry.shared.stacks.next_dirty(rest.start, rest.end),
+                false => rest.clone().next(),
+            };
+            if let Some(index) = next {
+                rest.start = index + 1;
+                return Some(self.visit_slot(index, visitor));
+            }
+            // Each stack that the pass left to a barrier had been reported by the time it was left.
+            self.stage = Stage::Reports(self.registry.shared.roster.take_reports().into_iter());
+        }
+        let Stage::Reports(reports) = &mut self.stage else { return None };
+        let Report { stack, frames } = reports.next()?;
+        self.frames = frames;
+        Some(visitor.stack(&stack, &self.frames))
+    }
+
+    fn visit_slot(&mut self, index: usize, visitor: &mut impl Visitor) -> ControlFlow<()> {
+        let stacks = &self.registry.shared.stacks;
+        let slot = stacks.slot(index);
+        let (id, walked) = match slot.claim(|| ()) {
+            Claim::Mounted(id) => (id, false),
+            Claim::Won(mut claim) => {
+                let empty = !claim.word.has_frames();
+                let walked = !empty && slot.first_sight(self.epoch);
+                if walked {
+                    // SAFETY: the stack is parked, and we hold its claim.
+                    unsafe { self.search.collect(slot, &mut self.frames) };
+                }
+                if self.only_dirty && (walked || empty) {
+                    claim.mark_clean(stacks);
+                }
+                (claim.word.id(), walked)
+            }
+        };
+        if walked {
+            let stack = StackInfo { id, state: StackState::Parked, carrier: None, depth: 0 };
+            return visitor.stack(&stack, &self.frames);
+        }
+        if self.only_dirty {
+            visitor.superseded(id);
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+impl Drop for Walk {
+    fn drop(&mut self) {
+        self.registry.shared.roster.close();
+    }
+}
+
+impl fmt::Debug for Walk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Walk").field("options", &self.options).finish_non_exhaustive()
+    }
+}

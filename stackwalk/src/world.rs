@@ -1,0 +1,80 @@
+//! A walk during which the carriers stay stopped.
+
+use crate::carrier_word::{ALL_STACKS, BLOCKED, STOP};
+use crate::slot::Claim;
+use crate::{Error, Frame, Registry, StackId, StackInfo, Walk, WalkOptions, blocking};
+use std::collections::HashSet;
+use std::ops::ControlFlow;
+
+/// Proof that the world is stopped.
+#[derive(Debug)]
+pub struct World {
+    walk: Walk,
+    /// The stacks on the chains of the carriers that have stopped.
+    held: HashSet<StackId>,
+    frames: Vec<Frame>,
+}
+
+impl Registry {
+    /// Stops every carrier at its next safepoint, runs `inspect`, and lets them go on.
+    ///
+    /// A carrier that had to be interrupted runs on in its foreign code, and stops when it next
+    /// reaches a safepoint. `inspect` must not start a walk, nor wait for a lock that a carrier may
+    /// hold at a safepoint or while it leaves a blocked region.
+    pub fn stop_the_world<R>(
+        &self,
+        options: &WalkOptions,
+        inspect: impl FnOnce(&mut World) -> R,
+    ) -> Result<R, Error> {
+        blocking(|| {
+            let mut walk = Walk::open(self, options, ALL_STACKS | STOP);
+            let _finished = walk.await_handshakes(None)?;
+            let mut held = HashSet::new();
+            for carrier in self.shared.roster.carriers() {
+                if carrier.load_word().any(BLOCKED) {
+                    // SAFETY: `STOP` keeps a blocked carrier blocked, and attached.
+                    held.extend(unsafe { carrier.top().chain() }.map(|slot| slot.own_word().id()));
+                }
+            }
+            Ok(inspect(&mut World { walk, held, frames: Vec::new() }))
+        })
+    }
+}
+
+impl World {
+    /// As [`Registry::walk_all_stack_frames`]. A second call visits only what the first did not.
+    #[doc(alias = "walkAllStackFrames")]
+    pub fn walk_all_stack_frames(
+        &mut self,
+        mut visitor: impl FnMut(&StackInfo, &[Frame]) -> ControlFlow<()>,
+    ) {
+        let _progress = self
+            .walk
+            .walk_all_stack_frames(None, &mut visitor)
+            .expect("every carrier has answered already");
+    }
+
+    /// The frames of one stack, youngest first, read afresh and with no reliance on the registry's
+    /// own enumeration. A stack that has ended has none. Gives `None` if the stack is on a carrier
+    /// that was interrupted rather than stopped.
+    pub fn frames(&mut self, id: StackId) -> Option<&[Frame]> {
+        self.frames.clear();
+        let stacks = &self.walk.registry.shared.stacks;
+        if id.slot() >= stacks.len() {
+            return Some(&[]);
+        }
+        let slot = stacks.slot(id.slot());
+        let claim = slot.claim(|| ());
+        let readable = match &claim {
+            Claim::Won(claim) => claim.word.id() == id && claim.word.has_frames(),
+            Claim::Mounted(tenant) if *tenant != id => false,
+            Claim::Mounted(_) if self.held.contains(&id) => true,
+            Claim::Mounted(_) => return None,
+        };
+        if readable {
+            // SAFETY: the stack is claimed, or on a carrier that stays blocked while `self` lives.
+            unsafe { self.walk.search.collect(slot, &mut self.frames) };
+        }
+        Some(&self.frames)
+    }
+}
