@@ -1,1 +1,92 @@
 //! A JIT code cache that frees single functions while threads and coroutines are parked inside them.
+//!
+//! Write machine code into a [`Region`] and publish it under an [`Entry`]. Publishing another body
+//! there *retires* the first, and a cycle frees it once no stack will return into it.
+//!
+//! ```
+//! use codecache::{CodeCache, Config};
+//!
+//! # #[cfg(target_arch = "x86_64")]
+//! # fn returning(n: u8) -> [u8; 6] { [0xb8, n, 0, 0, 0, 0xc3] }
+//! # #[cfg(target_arch = "aarch64")]
+//! # fn returning(n: u8) -> [u8; 8] { (0xd65f03c0_52800000 | (n as u64) << 5).to_le_bytes() }
+//! let cache = CodeCache::new(Config::default())?;
+//! let answer = cache.entry::<extern "C" fn() -> u32>();
+//!
+//! for version in [41, 42] {
+//!     let code = returning(version); // your compiler
+//!     let mut region = cache.reserve(code.len(), 16)?;
+//!     region.write(0, &code)?;
+//!     // SAFETY: the code is a complete function of the entry's type.
+//!     unsafe { cache.publish(&answer, region) }?;
+//! }
+//!
+//! assert_eq!(cache.attach(|carrier| answer.call(carrier, ()))?, Some(42));
+//! assert_eq!(cache.reclaim()?.freed, 1);
+//! # Ok::<(), codecache::Error>(())
+//! ```
+//!
+//! Threads that run the code [attach](CodeCache::attach) to the cache, and coroutines register their
+//! stacks with its [`registry`](CodeCache::registry). The cost of a cycle follows the stacks that
+//! ran since the last one, not the stacks that exist. The cache starts no thread and installs no
+//! signal handler unless asked to.
+//!
+//! # The contract
+//!
+//! [Publishing](CodeCache::publish) is the one `unsafe` step. By it you promise:
+//!
+//! 1. The region holds code that is sound to call as the entry's type, with any arguments.
+//! 2. It runs only on carriers of this cache that are not blocked, on their own or registered stacks.
+//! 3. Its address is kept only in return addresses, under a [`Pin`], or in a body that has declared
+//!    it with [`Region::calls`]. One loaded from an [`EntryCell`] is called before the next
+//!    safepoint, block or switch.
+//! 4. Whatever else it refers to outlives it: see [`Region::calls_through`] and [`Region::attach`].
+//!    So does the cache, for as long as the code may run.
+//! 5. With [`Walker::Precise`], it keeps frame pointers, and each call out of the cache that may
+//!    reach a safepoint pushes an [anchor](stackwalk::Anchor).
+//!
+//! The numbered rules that comments cite are those of `docs/architecture.md`.
+
+mod allocator;
+#[cfg(not(loom))]
+mod arch;
+mod background;
+mod body;
+mod cache;
+mod condemn;
+mod config;
+mod cycle;
+mod entry;
+mod error;
+mod function;
+mod index;
+mod ledger;
+mod marker;
+mod memory;
+mod observer;
+mod pages;
+mod pin;
+mod publish;
+mod recency;
+mod region;
+mod retained;
+mod stats;
+mod summaries;
+mod symbol;
+
+pub use background::Background;
+pub use body::{BodyId, Location};
+pub use cache::CodeCache;
+pub use config::{Config, Reclaimer};
+pub use cycle::{Cycle, Slice};
+pub use entry::{Entry, EntryCell};
+pub use error::Error;
+pub use function::{Function, Untyped};
+pub use observer::{Body, Observer, Phase, PhaseKind};
+pub use pin::Pin;
+pub use publish::Batch;
+pub use region::Region;
+pub use retained::{Holder, Retained};
+pub use stackwalk::{self, Carrier, CodeAddr, Walker};
+pub use stats::Stats;
+pub use symbol::{LineRow, Symbol};

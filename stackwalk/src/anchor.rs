@@ -11,9 +11,11 @@
 //!   younger | Rust  interpret |  marker anchor: a word of the embedder's
 //! ```
 
+use crate::frames::Search;
 use crate::slot::Slot;
-use crate::{ReturnAddr, StackAddr, arch};
+use crate::{CodeAddr, Frame, ReturnAddr, StackAddr, Walker, arch};
 use std::cell::Cell;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
@@ -93,6 +95,29 @@ impl Anchors {
         unsafe { self.0.as_ref() }.youngest_anchor.set(anchor.older.get());
         // Unlinked before its memory is reused, as a signal handler on this thread sees it.
         compiler_fence(SeqCst);
+    }
+
+    /// Removes every anchor, before a jump past their frames.
+    ///
+    /// # Safety
+    /// The caller runs on this stack, is not blocked, and will not return into their frames.
+    #[inline]
+    pub unsafe fn clear(self) {
+        // SAFETY: as in `push`.
+        unsafe { self.0.as_ref() }.youngest_anchor.set(ptr::null());
+        // As in `pop`.
+        compiler_fence(SeqCst);
+    }
+
+    /// This stack's frames as the precise walker finds them, youngest first: a backtrace.
+    ///
+    /// # Safety
+    /// The stack is on the caller's chain: it runs on it, or on one mounted above it.
+    pub unsafe fn frames(self, code: Range<CodeAddr>) -> Vec<Frame> {
+        let mut frames = Vec::new();
+        // SAFETY: the chain is this thread's own, and a precise walk needs no stack pointer.
+        unsafe { Search { code, walker: Walker::Precise }.collect(self.0.as_ref(), &mut frames) };
+        frames
     }
 
     /// Records where the stack's live part ends, just before a switch away from it. This is

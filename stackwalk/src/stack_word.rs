@@ -36,6 +36,18 @@ impl StackId {
     pub fn generation(self) -> u32 {
         self.generation
     }
+
+    /// The id as one word, to keep in an atomic.
+    #[inline]
+    pub fn to_bits(self) -> u64 {
+        u64::from(self.generation) << 32 | u64::from(self.slot)
+    }
+
+    /// The inverse of [`to_bits`](Self::to_bits).
+    #[inline]
+    pub fn from_bits(bits: u64) -> Self {
+        Self { slot: bits as u32, generation: (bits >> 32) as u32 }
+    }
 }
 
 impl fmt::Display for StackId {

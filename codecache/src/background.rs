@@ -1,0 +1,95 @@
+//! Cycles on a thread of their own.
+
+use crate::{CodeCache, Error};
+use parking_lot::{Condvar, Mutex};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, JoinHandle};
+
+/// Whether a background cycle is wanted. It decides only when cycles run, so loom does not see it.
+#[derive(Default)]
+pub(crate) struct Demand {
+    state: Mutex<DemandState>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct DemandState {
+    wanted: bool,
+    threads: usize,
+}
+
+impl Demand {
+    /// Asks for a cycle, and says whether there is a thread to run it.
+    pub(crate) fn request(&self) -> bool {
+        let mut state = self.state.lock();
+        if state.threads > 0 && !std::mem::replace(&mut state.wanted, true) {
+            self.changed.notify_all();
+        }
+        state.threads > 0
+    }
+
+    /// Waits for a request, and gives false if `stop` is set first.
+    fn next(&self, stop: &AtomicBool) -> bool {
+        let mut state = self.state.lock();
+        // Relaxed: `stop` is set under the lock.
+        self.changed.wait_while(&mut state, |state| !state.wanted && !stop.load(Relaxed));
+        !stop.load(Relaxed) && std::mem::take(&mut state.wanted)
+    }
+}
+
+/// A thread that runs a cycle whenever one is [due](crate::Config::threshold). Dropping this waits
+/// for it to end.
+#[derive(Debug)]
+#[must_use = "the thread ends when this is dropped"]
+pub struct Background {
+    cache: CodeCache,
+    stop: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl CodeCache {
+    /// Starts a thread that runs the cycles which [`reserve`](Self::reserve) would otherwise run.
+    /// Attachments are dropped on it.
+    pub fn reclaim_in_background(&self) -> Result<Background, Error> {
+        self.shared.memory.ensure_not_forked()?;
+        let stop = Arc::new(AtomicBool::new(false));
+        let (cache, stopped) = (self.clone(), stop.clone());
+        let thread = thread::Builder::new().name("reclaimer".into()).spawn(move || {
+            while cache.shared.demand.next(&stopped) {
+                // A failed cycle is counted, a panic has been printed, and neither has a caller.
+                let _ = catch_unwind(AssertUnwindSafe(|| cache.reclaim()));
+            }
+        });
+        let thread = Some(thread.map_err(Error::os("pthread_create"))?);
+        self.shared.demand.state.lock().threads += 1;
+        Ok(Background { cache: self.clone(), stop, thread })
+    }
+}
+
+impl Background {
+    /// Asks for a cycle soon, due or not, without waiting for it.
+    pub fn request_cycle(&self) {
+        self.cache.shared.demand.request();
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let shared = &self.cache.shared;
+        if shared.memory.ensure_not_forked().is_err() {
+            // The thread did not come along, so there is nothing to join or detach.
+            return std::mem::forget(self.thread.take());
+        }
+        let mut state = shared.demand.state.lock();
+        state.threads -= 1;
+        self.stop.store(true, Relaxed);
+        shared.demand.changed.notify_all();
+        drop(state);
+        let thread = self.thread.take().filter(|it| it.thread().id() != thread::current().id());
+        // Its cycle may be waiting for this carrier (rule 7).
+        stackwalk::blocking(|| thread.map(JoinHandle::join));
+    }
+}

@@ -1,0 +1,85 @@
+//! How a cache is set up.
+
+use crate::Observer;
+use stackwalk::{WalkOptions, Walker};
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// How retired code is found to be dead.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reclaimer {
+    /// Handshakes with each carrier, and walks only the stacks that have run since the last cycle.
+    #[default]
+    Concurrent,
+    /// Stops all carriers and walks every stack.
+    StopTheWorld,
+    /// Never frees or evicts anything.
+    Off,
+}
+
+/// How a cache is set up. Start from the default, and set fields:
+///
+/// ```
+/// let mut config = codecache::Config::default();
+/// config.capacity = 1 << 20;
+/// ```
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// The most bytes of code held at once, current and retired together. 64 MiB by default. It is
+    /// only address space until code is written.
+    pub capacity: usize,
+    /// How retired code is found to be dead.
+    pub reclaimer: Reclaimer,
+    /// How frames are found on a stack.
+    pub walker: Walker,
+    /// A cycle is due once this many bytes have been retired since the last began. A
+    /// [`Background`](crate::Background) thread runs it, or else the next
+    /// [`reserve`](crate::CodeCache::reserve). 1 MiB by default. With `None`, only a full cache starts
+    /// a cycle unasked.
+    pub threshold: Option<usize>,
+    /// How long a carrier may take to answer before a cycle gives up and frees nothing.
+    pub deadline: Duration,
+    /// Keeps code in private memory, written through `/proc/self/mem`, so that a debugger can set
+    /// breakpoints in it. Installing is slower, and needs no `memfd_create`.
+    pub debuggable: bool,
+    /// Who hears of installs, frees, cycles and pauses.
+    pub observers: Vec<Arc<dyn Observer>>,
+}
+
+impl Config {
+    /// The smallest [`capacity`](Self::capacity).
+    pub const MIN_CAPACITY: usize = 1 << 10;
+    /// The largest [`capacity`](Self::capacity), which keeps all code within reach of a 32-bit
+    /// displacement.
+    pub const MAX_CAPACITY: usize = 1 << 30;
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            capacity: 64 << 20,
+            reclaimer: Reclaimer::default(),
+            walker: Walker::default(),
+            threshold: Some(1 << 20),
+            deadline: WalkOptions::DEFAULT_DEADLINE,
+            debuggable: false,
+            observers: Vec::new(),
+        }
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("capacity", &self.capacity)
+            .field("reclaimer", &self.reclaimer)
+            .field("walker", &self.walker)
+            .field("threshold", &self.threshold)
+            .field("deadline", &self.deadline)
+            .field("debuggable", &self.debuggable)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,296 @@
+//! A cycle of either reclaimer, whole or in slices.
+//!
+//! 1. The bodies retired so far become candidates, and then the walk is announced.
+//! 2. Every carrier answers, or stops.
+//! 3. The walk marks: the dirty stacks, or with the world stopped all of them.
+//! 4. The sweep frees the candidates that nothing reaches.
+
+use crate::body::{Attachment, CycleNumber};
+use crate::cache::Shared;
+use crate::marker::Marker;
+use crate::observer::HeldPanic;
+use crate::summaries::Summaries;
+use crate::{BodyId, CodeCache, Error, Phase, PhaseKind, Reclaimer};
+use stackwalk::{DirtyStacks, Progress, Visitor, Walk, blocking};
+use std::time::{Duration, Instant};
+
+/// How many suspects a slice sweeps between two looks at the clock.
+const SUSPECTS_PER_STEP: usize = if cfg!(loom) { 1 } else { 32 };
+
+/// What one cycle did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cycle {
+    /// How many bodies it freed.
+    pub freed: usize,
+    /// How many stacks it walked.
+    pub stacks_walked: usize,
+}
+
+/// How far [`CodeCache::advance`] took a cycle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Slice {
+    /// The cycle has ended. The next call begins another.
+    Finished(Cycle),
+    /// There is more to do.
+    Unfinished,
+}
+
+impl CodeCache {
+    /// Runs a whole cycle that begins after this call, while the calling thread counts as blocked.
+    ///
+    /// A body retired before the call is gone when it returns, unless during the cycle it had a
+    /// frame, a pin or a surviving caller, or a conservative walk took a stale word for a frame.
+    ///
+    /// # Errors
+    /// If a carrier cannot be reached by the [deadline](crate::Config::deadline), the error names it
+    /// and nothing is freed.
+    #[inline]
+    pub fn reclaim(&self) -> Result<Cycle, Error> {
+        self.shared.run_cycles(|run| {
+            let mut state = self.shared.cycles.lock();
+            if state.open.is_some() {
+                // It took its candidates before this call, so it cannot stand for ours.
+                let _earlier = run.advance(&mut state, None)?;
+            }
+            match run.advance(&mut state, None)? {
+                Slice::Finished(cycle) => Ok(cycle),
+                Slice::Unfinished => unreachable!("a slice with no time limit ends its cycle"),
+            }
+        })
+    }
+
+    /// Works on a cycle for about `budget`, beginning one if none is under way. Carriers mount and
+    /// unmount meanwhile, and any thread may take the next slice, which goes on where this one ends.
+    ///
+    /// A slice can overrun by one step: announcing the cycle, walking one stack, or freeing a few
+    /// bodies. [`Reclaimer::StopTheWorld`] marks in one step. If another thread is at work on a
+    /// cycle, this returns at once.
+    ///
+    /// Other walks of the [`registry`](Self::registry) wait while a cycle is marking, between its
+    /// slices too, so do not leave one unfinished for long.
+    pub fn advance(&self, budget: Duration) -> Result<Slice, Error> {
+        let until = Instant::now().checked_add(budget);
+        self.shared.run_cycles(|run| match self.shared.cycles.try_lock() {
+            Some(mut state) => run.advance(&mut state, until),
+            None => Ok(Slice::Unfinished),
+        })
+    }
+}
+
+/// What only the thread at work on a cycle may touch.
+pub(crate) struct CycleState {
+    dirty_stacks: DirtyStacks,
+    summaries: Summaries,
+    open: Option<OpenCycle>,
+}
+
+impl CycleState {
+    pub(crate) fn new(dirty_stacks: DirtyStacks) -> Self {
+        Self { dirty_stacks, summaries: Summaries::default(), open: None }
+    }
+}
+
+struct OpenCycle {
+    number: CycleNumber,
+    stage: Stage,
+    tally: Cycle,
+}
+
+enum Stage {
+    Handshaking(Walk),
+    Marking(Walk),
+    StoppingTheWorld,
+    Sweeping(Vec<BodyId>),
+    Done,
+}
+
+/// One call's work on cycles, and what it must put off until it holds no lock.
+struct Run<'a> {
+    cache: &'a Shared,
+    attachments: Vec<Attachment>,
+    panic: HeldPanic,
+}
+
+impl Shared {
+    #[inline]
+    fn run_cycles<T>(
+        &self,
+        work: impl FnOnce(&mut Run<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.memory.ensure_not_forked()?;
+        // Blocked before waiting for the lock (rule 7), and before any frame of ours holds the
+        // address of a candidate (rule 13).
+        let (result, run) = blocking(|| {
+            let mut run = Run { cache: self, attachments: Vec::new(), panic: HeldPanic::default() };
+            (work(&mut run), run)
+        });
+        let Run { attachments, mut panic, .. } = run;
+        for attachment in attachments {
+            panic.shield(|| drop(attachment));
+        }
+        panic.resume();
+        result
+    }
+}
+
+impl Run<'_> {
+    fn advance(&mut self, state: &mut CycleState, until: Option<Instant>) -> Result<Slice, Error> {
+        if self.cache.config.reclaimer == Reclaimer::Off {
+            return Ok(Slice::Finished(Cycle::default()));
+        }
+        let mut began = Instant::now();
+        let mut cycle = state.open.take().unwrap_or_else(|| self.begin(&mut state.dirty_stacks));
+        loop {
+            let step = self.step(&mut cycle, &mut state.summaries, until, &mut began);
+            // An error drops the walk. No stack has been cleaned yet, so nothing is lost (rule 6).
+            let progress =
+                step.inspect_err(|_| self.cache.ledger.lock().stats.failed_cycles += 1)?;
+            if matches!(cycle.stage, Stage::Done) {
+                return Ok(Slice::Finished(cycle.tally));
+            }
+            if progress == Progress::Paused {
+                state.open = Some(cycle);
+                return Ok(Slice::Unfinished);
+            }
+        }
+    }
+
+    fn begin(&self, dirty_stacks: &mut DirtyStacks) -> OpenCycle {
+        // The lock orders every retirement that makes a candidate before the announcement.
+        let number = {
+            let mut ledger = self.cache.ledger.lock();
+            ledger.cycle.0 += 1;
+            ledger.newly_retired = 0;
+            ledger.cycle
+        };
+        let stage = match self.cache.config.reclaimer {
+            Reclaimer::StopTheWorld => Stage::StoppingTheWorld,
+            _ => Stage::Handshaking(dirty_stacks.begin_walk(&self.cache.cycle_walk_options())),
+        };
+        OpenCycle { number, stage, tally: Cycle::default() }
+    }
+
+    /// Works on the present stage until it ends or the time is up.
+    fn step(
+        &mut self,
+        cycle: &mut OpenCycle,
+        summaries: &mut Summaries,
+        until: Option<Instant>,
+        began: &mut Instant,
+    ) -> Result<Progress, Error> {
+        let cache = self.cache;
+        let (kind, progress) = match &mut cycle.stage {
+            Stage::Handshaking(walk) => (PhaseKind::Handshake, walk.await_handshakes(until)?),
+            Stage::Marking(walk) => {
+                let mut marker = Marker::new(cache, Some(summaries));
+                let progress = walk.walk_all_stack_frames(until, &mut marker)?;
+                cycle.tally.stacks_walked += marker.stacks_walked;
+                (PhaseKind::Mark, progress)
+            }
+            Stage::StoppingTheWorld => {
+                let mut marker = Marker::new(cache, None);
+                let stopped =
+                    cache.registry.stop_the_world(&cache.cycle_walk_options(), |world| {
+                        let stopped = Instant::now();
+                        world.walk_all_stack_frames(|stack, frames| marker.stack(stack, frames));
+                        stopped
+                    })?;
+                // Told only now: an observer may want a lock that a stopped carrier holds.
+                self.end_phase(cycle.number, PhaseKind::Handshake, began, stopped);
+                cycle.tally.stacks_walked += marker.stacks_walked;
+                (PhaseKind::Mark, Progress::Finished)
+            }
+            Stage::Sweeping(suspects) => {
+                (PhaseKind::Sweep, self.sweep(suspects, until, &mut cycle.tally))
+            }
+            Stage::Done => return Ok(Progress::Finished),
+        };
+        if progress == Progress::Finished {
+            cycle.stage = match std::mem::replace(&mut cycle.stage, Stage::Done) {
+                Stage::Handshaking(walk) => Stage::Marking(walk),
+                Stage::Marking(_) | Stage::StoppingTheWorld => {
+                    Stage::Sweeping(std::mem::take(&mut cache.ledger.lock().suspects))
+                }
+                Stage::Sweeping(_) | Stage::Done => {
+                    let stats = &mut cache.ledger.lock().stats;
+                    stats.cycles += 1;
+                    stats.stacks_walked += cycle.tally.stacks_walked as u64;
+                    stats.summarised_stacks = summaries.len();
+                    Stage::Done
+                }
+            };
+        }
+        self.end_phase(cycle.number, kind, began, Instant::now());
+        Ok(progress)
+    }
+
+    fn end_phase(
+        &mut self,
+        cycle: CycleNumber,
+        kind: PhaseKind,
+        began: &mut Instant,
+        end: Instant,
+    ) {
+        let observers = &self.cache.config.observers;
+        if !observers.is_empty() {
+            let stats = self.cache.ledger.lock().stats();
+            let phase =
+                Phase { cycle: cycle.0, kind, began: *began, duration: end - *began, stats };
+            self.panic.tell(observers, |observer| observer.phase(&phase));
+        }
+        *began = end;
+    }
+
+    fn sweep(
+        &mut self,
+        suspects: &mut Vec<BodyId>,
+        until: Option<Instant>,
+        tally: &mut Cycle,
+    ) -> Progress {
+        while !suspects.is_empty() {
+            let rest = until.map_or(0, |_| suspects.len().saturating_sub(SUSPECTS_PER_STEP));
+            let dead = self.cache.ledger.lock().condemn(&suspects[rest..]);
+            suspects.truncate(rest);
+            if !dead.is_empty() {
+                tally.freed += self.free(&dead);
+            }
+            if rest > 0 && until.is_some_and(|until| Instant::now() >= until) {
+                return Progress::Paused;
+            }
+        }
+        Progress::Finished
+    }
+
+    /// Tells the observers, unindexes, fills with traps and only then reuses. Gives how many of
+    /// `dead` had been published.
+    fn free(&mut self, dead: &[BodyId]) -> usize {
+        let Shared { config, index, ledger, memory, .. } = self.cache;
+        if !config.observers.is_empty() {
+            // SAFETY: they are condemned, so nobody but this function will touch them.
+            let bodies = unsafe { self.cache.observed(dead) };
+            self.panic.tell(&config.observers, |observer| observer.freeing(&bodies));
+        }
+        index.remove(dead);
+
+        let extents: Vec<_> = {
+            let ledger = ledger.lock();
+            dead.iter().map(|id| ledger[id.slot].extent).collect()
+        };
+        for extent in extents {
+            // Traps only make a later bug loud. If they cannot be written, reuse is still safe.
+            // SAFETY: nothing reaches the body, and its extent is not yet free for others.
+            let _ = unsafe { memory.fill_with_traps(extent.range()) };
+            memory.flush(extent);
+        }
+
+        let mut ledger = ledger.lock();
+        let freed_before = ledger.stats.freed;
+        for id in dead {
+            self.attachments.append(&mut ledger.erase(id.slot));
+        }
+        ledger.release_empty_pages(memory);
+        (ledger.stats.freed - freed_before) as usize
+    }
+}

@@ -1,0 +1,63 @@
+//! What can go wrong.
+
+use crate::{BodyId, Config};
+use std::io;
+
+/// Why an operation on the cache failed. The cache is usable after any of these but `Forked`.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no room, even after reclaiming and evicting.
+    #[error("the code cache is full: no room for {requested} bytes among its {capacity}")]
+    Full {
+        /// The length asked for.
+        requested: usize,
+        /// The cache's capacity.
+        capacity: usize,
+    },
+
+    /// [`Config::capacity`] is out of range.
+    #[error(
+        "a code cache of {0} bytes is out of range: the limits are {min} KiB and {max} GiB",
+        min = Config::MIN_CAPACITY >> 10,
+        max = Config::MAX_CAPACITY >> 30
+    )]
+    Capacity(usize),
+
+    /// The alignment asked for is not a power of two, or is larger than 4096.
+    #[error("cannot align code to {0} bytes: use a power of two up to 4096")]
+    Alignment(usize),
+
+    /// The body has been freed, or is being freed.
+    #[error("{0} has been freed")]
+    Freed(BodyId),
+
+    /// The body is still being written.
+    #[error("{0} has not been published")]
+    Unpublished(BodyId),
+
+    /// The cache belongs to this process's parent. A forked child has none of its code.
+    #[error("this code cache was made before a fork, and belongs to the parent process")]
+    Forked,
+
+    /// A thread or stack could not be registered, or a carrier could not be reached. In the second
+    /// case the cycle freed nothing.
+    #[error(transparent)]
+    Stacks(#[from] stackwalk::Error),
+
+    /// A system call failed.
+    #[error("{call} failed: {source}")]
+    Os {
+        /// The name of the call.
+        call: &'static str,
+        /// What it reported.
+        source: io::Error,
+    },
+}
+
+impl Error {
+    /// For `map_err`: names the call that failed.
+    pub(crate) fn os(call: &'static str) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::Os { call, source }
+    }
+}

@@ -1,0 +1,53 @@
+//! The types that an entry can have.
+
+use stackwalk::CodeAddr;
+
+/// The type of an entry that only other machine code calls, through its
+/// [cell](crate::Entry::cell).
+#[derive(Debug)]
+pub enum Untyped {}
+
+/// A function pointer type that Rust can [call](crate::Entry::call) through an entry:
+/// `extern "C" fn` or `extern "C-unwind" fn`, with up to eight arguments.
+pub trait Function: sealed::Sealed {
+    /// Its arguments, as a tuple.
+    type Args;
+    /// Its result.
+    type Output;
+
+    #[doc(hidden)]
+    unsafe fn call(code: CodeAddr, args: Self::Args) -> Self::Output;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! function {
+    ($abi:literal; $($arg:ident)*) => {
+        impl<R, $($arg),*> sealed::Sealed for extern $abi fn($($arg),*) -> R {}
+
+        impl<R, $($arg),*> Function for extern $abi fn($($arg),*) -> R {
+            type Args = ($($arg,)*);
+            type Output = R;
+
+            #[inline(always)]
+            #[allow(non_snake_case)]
+            unsafe fn call(code: CodeAddr, ($($arg,)*): Self::Args) -> R {
+                let code = std::ptr::with_exposed_provenance::<()>(code.0);
+                // SAFETY: the caller vouches that a function of this type is there.
+                (unsafe { std::mem::transmute::<*const (), Self>(code) })($($arg),*)
+            }
+        }
+    };
+}
+
+macro_rules! functions {
+    ($($first:ident $($rest:ident)*)?) => {
+        function!("C"; $($first $($rest)*)?);
+        function!("C-unwind"; $($first $($rest)*)?);
+        $(functions!($($rest)*);)?
+    };
+}
+
+functions!(A B C D E F G H);

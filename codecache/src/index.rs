@@ -1,0 +1,162 @@
+//! From an address to its body, with no lock and no allocation, so that a signal handler can ask.
+//!
+//! Each granule of code names the slot of the last body that lay there, and each slot has a record
+//! that never moves. A reader checks the record's serial before and after, as with a sequence lock,
+//! and then that the address is in its range. So a free only has to clear the serial.
+//!
+//! These atomics are std's even under loom. They live in mapped memory, and the protocol relies
+//! only on the entry's store to publish them.
+
+use crate::allocator::GRANULE;
+use crate::body::BodySlot;
+use crate::{BodyId, Error, Location, Symbol};
+use crossbeam_epoch::{Atomic, Collector, Owned, Shared};
+use memmap2::{MmapOptions, MmapRaw};
+use stackwalk::CodeAddr;
+use std::num::NonZeroU64;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::{Arc, OnceLock};
+
+const RECORDS_PER_CHUNK: usize = if cfg!(loom) { 8 } else { 1024 };
+
+#[derive(Default)]
+struct Record {
+    /// Zero while the slot has no published body.
+    serial: AtomicU64,
+    offset: AtomicU32,
+    len: AtomicU32,
+    tag: AtomicU64,
+    symbol: Atomic<Arc<Symbol>>,
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        // SAFETY: `&mut self` shows that no reader is left.
+        drop(unsafe { std::mem::take(&mut self.symbol).try_into_owned() });
+    }
+}
+
+pub(crate) struct Index {
+    code: Range<CodeAddr>,
+    /// One `AtomicU32` slot number for each granule.
+    granules: MmapRaw,
+    records: Box<[OnceLock<Box<[Record]>>]>,
+    /// Keeps a symbol readable while its body is being freed. It is private so that other users of
+    /// crossbeam cannot delay it.
+    collector: Collector,
+}
+
+impl Index {
+    pub(crate) fn new(code: Range<CodeAddr>) -> Result<Self, Error> {
+        let granules = (code.end.0 - code.start.0).div_ceil(GRANULE);
+        let map = MmapOptions::new().len(granules * size_of::<u32>()).no_reserve_swap().map_anon();
+        Ok(Self {
+            code,
+            granules: map.map_err(Error::os("mmap"))?.into(),
+            records: (0..granules.div_ceil(RECORDS_PER_CHUNK)).map(|_| OnceLock::new()).collect(),
+            collector: Collector::new(),
+        })
+    }
+
+    #[inline]
+    fn granules(&self) -> &[AtomicU32] {
+        let len = self.granules.len() / size_of::<u32>();
+        // SAFETY: the mapping is page-aligned, starts as zeros, and is used only through this slice.
+        unsafe { std::slice::from_raw_parts(self.granules.as_mut_ptr().cast(), len) }
+    }
+
+    #[inline]
+    fn record(&self, slot: BodySlot) -> Option<&Record> {
+        let slot = slot.0 as usize;
+        self.records.get(slot / RECORDS_PER_CHUNK)?.get()?.get(slot % RECORDS_PER_CHUNK)
+    }
+
+    /// The caller owns the body's slot and extent.
+    pub(crate) fn insert(&self, location: Location, symbol: Option<Arc<Symbol>>) {
+        let Location { body, start, len, tag } = location;
+        let slot = body.slot.0 as usize;
+        let record = &self.records[slot / RECORDS_PER_CHUNK]
+            .get_or_init(|| (0..RECORDS_PER_CHUNK).map(|_| Record::default()).collect())
+            [slot % RECORDS_PER_CHUNK];
+        let offset = start.0 - self.code.start.0;
+        // Pairs with the fence in `locate`: a reader that sees a new field sees the old serial gone.
+        fence(Release);
+        record.offset.store(offset as u32, Relaxed);
+        record.len.store(len as u32, Relaxed);
+        record.tag.store(tag, Relaxed);
+        if let Some(symbol) = symbol {
+            // Pairs with the Acquire in `symbol`.
+            record.symbol.store(Owned::new(symbol), Release);
+        }
+        // Pairs with the Acquire in `locate`, which then sees the fields above.
+        record.serial.store(body.serial(), Release);
+        for granule in &self.granules()[offset / GRANULE..=(offset + len) / GRANULE] {
+            // Relaxed: a granule is only a hint of which record to check.
+            granule.store(body.slot.0, Relaxed);
+        }
+    }
+
+    pub(crate) fn remove(&self, bodies: &[BodyId]) {
+        let mut handle = None;
+        for record in bodies.iter().filter_map(|body| self.record(body.slot)) {
+            // The ledger's lock orders this before the fence of the slot's next `insert`.
+            record.serial.store(0, Relaxed);
+            if record.has_symbol() {
+                let guard = handle.get_or_insert_with(|| self.collector.register()).pin();
+                // Acquire, paired with the Release in `insert`: we may be the one to drop it.
+                let symbol = record.symbol.swap(Shared::null(), AcqRel, &guard);
+                // SAFETY: it is unlinked, and every reader pins this same collector.
+                unsafe { guard.defer_destroy(symbol) };
+            }
+        }
+        // Garbage is dropped two epochs later, and nobody else may come by to advance them.
+        for handle in std::iter::repeat_n(&handle, 3).flatten() {
+            handle.pin().flush();
+        }
+    }
+
+    /// The body that `pc` lies in or just past.
+    #[inline]
+    pub(crate) fn lookup(&self, pc: CodeAddr) -> Option<Location> {
+        let granule = self.granules().get(pc.0.wrapping_sub(self.code.start.0) / GRANULE)?;
+        let location = self.locate(BodySlot(granule.load(Relaxed)))?;
+        (pc.0.wrapping_sub(location.start.0) <= location.len).then_some(location)
+    }
+
+    /// The published body in `slot`.
+    #[inline]
+    pub(crate) fn locate(&self, slot: BodySlot) -> Option<Location> {
+        let record = self.record(slot)?;
+        // Pairs with the Release in `insert`.
+        let serial = NonZeroU64::new(record.serial.load(Acquire))?;
+        let location = Location {
+            body: BodyId { serial, slot },
+            start: CodeAddr(self.code.start.0 + record.offset.load(Relaxed) as usize),
+            len: record.len.load(Relaxed) as usize,
+            tag: record.tag.load(Relaxed),
+        };
+        // Pairs with the fence in `insert`.
+        fence(Acquire);
+        (record.serial.load(Relaxed) == serial.get()).then_some(location)
+    }
+
+    pub(crate) fn symbol(&self, body: BodyId) -> Option<Arc<Symbol>> {
+        let record = self.record(body.slot).filter(|record| record.has_symbol())?;
+        let handle = self.collector.register();
+        let guard = handle.pin();
+        // Pairs with the Release in `insert`. If it is the next tenant's, we then see a new serial.
+        let symbol = record.symbol.load(Acquire, &guard);
+        // SAFETY: `remove` defers its destruction past our guard.
+        let symbol = unsafe { symbol.as_ref() }?;
+        (record.serial.load(Relaxed) == body.serial()).then(|| symbol.clone())
+    }
+}
+
+impl Record {
+    fn has_symbol(&self) -> bool {
+        // SAFETY: the pointer is only compared with null.
+        !self.symbol.load(Relaxed, unsafe { crossbeam_epoch::unprotected() }).is_null()
+    }
+}

@@ -1,0 +1,82 @@
+//! The visitor through which both reclaimers mark.
+
+use crate::body::BodySlot;
+use crate::cache::Shared;
+use crate::summaries::Summaries;
+use stackwalk::{Frame, ReturnAddr, StackId, StackInfo, StackState, Visitor};
+use std::io::Write;
+use std::ops::ControlFlow;
+
+pub(crate) struct Marker<'a> {
+    cache: &'a Shared,
+    /// Absent when the world is stopped: every stack then counts for this cycle alone.
+    summaries: Option<&'a mut Summaries>,
+    bodies: Vec<BodySlot>,
+    last_marked: Vec<BodySlot>,
+    pub(crate) stacks_walked: usize,
+}
+
+impl<'a> Marker<'a> {
+    pub(crate) fn new(cache: &'a Shared, summaries: Option<&'a mut Summaries>) -> Self {
+        Self { cache, summaries, bodies: Vec::new(), last_marked: Vec::new(), stacks_walked: 0 }
+    }
+
+    /// A body found here stays in the index until this same cycle frees it, so its slot is stable.
+    fn find_bodies(&mut self, stack: &StackInfo, frames: &[Frame]) {
+        self.bodies.clear();
+        for &frame in frames {
+            match (frame.code().and_then(|pc| self.cache.index.lookup(pc)), frame) {
+                (Some(found), _) if self.bodies.last() == Some(&found.body.slot) => {}
+                (Some(found), _) => self.bodies.push(found.body.slot),
+                (None, Frame::Return(addr)) => invalid_return_address(addr, stack),
+                (None, Frame::Word(_) | Frame::Marker(_)) => {}
+            }
+        }
+        self.bodies.sort_unstable();
+        self.bodies.dedup();
+    }
+
+    fn mark_for_this_cycle(&mut self) {
+        if !self.bodies.is_empty() && self.bodies != self.last_marked {
+            let mut ledger = self.cache.ledger.lock();
+            self.bodies.iter().for_each(|&body| ledger.mark_used(body));
+            std::mem::swap(&mut self.bodies, &mut self.last_marked);
+        }
+    }
+}
+
+impl Visitor for Marker<'_> {
+    fn stack(&mut self, stack: &StackInfo, frames: &[Frame]) -> ControlFlow<()> {
+        self.stacks_walked += 1;
+        self.find_bodies(stack, frames);
+        match &mut self.summaries {
+            Some(summaries) if stack.state == StackState::Parked => {
+                summaries.set(stack.id, &self.bodies, &self.cache.ledger);
+            }
+            // A stack on a carrier is still changing, so it gets no summary (rule 3).
+            Some(summaries) => {
+                summaries.remove(stack.id, &self.cache.ledger);
+                self.mark_for_this_cycle();
+            }
+            None => self.mark_for_this_cycle(),
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn superseded(&mut self, current: StackId) {
+        if let Some(summaries) = &mut self.summaries {
+            summaries.remove_superseded(current, &self.cache.ledger);
+        }
+    }
+}
+
+/// A frame will return into code that is gone. Nothing that the process does next can be trusted.
+#[cold]
+fn invalid_return_address(addr: ReturnAddr, stack: &StackInfo) -> ! {
+    let what = format!("invalid JIT return address {addr} on {} ({:?})", stack.id, stack.state);
+    if cfg!(loom) {
+        panic!("{what}");
+    }
+    let _ = writeln!(std::io::stderr(), "codecache: {what}");
+    std::process::abort()
+}

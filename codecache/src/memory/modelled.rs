@@ -1,0 +1,55 @@
+//! For loom: addresses with nothing behind them. A model runs no machine code, and would spend most
+//! of its time mapping memory.
+
+use crate::Error;
+use crate::allocator::Extent;
+use stackwalk::CodeAddr;
+use std::io;
+use std::ops::Range;
+
+pub(crate) struct CodeMemory {
+    len: usize,
+}
+
+impl CodeMemory {
+    /// Not a canonical address, so no real pointer on a stack is taken for code.
+    const BASE: usize = if cfg!(target_arch = "x86_64") { 0xc0de << 48 } else { 0xc0de << 32 };
+
+    pub(crate) fn new(len: usize, _debuggable: bool) -> Result<Self, Error> {
+        Ok(Self { len })
+    }
+
+    pub(crate) fn range(&self) -> Range<CodeAddr> {
+        self.address(0)..self.address(self.len)
+    }
+
+    pub(crate) fn address(&self, offset: usize) -> CodeAddr {
+        CodeAddr(Self::BASE + offset)
+    }
+
+    pub(crate) fn ensure_not_forked(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    pub(crate) unsafe fn write(&self, _offset: usize, _bytes: &[u8]) -> Result<(), Error> {
+        Ok(())
+    }
+
+    pub(crate) unsafe fn fill_with_traps(&self, _range: Range<usize>) -> Result<(), Error> {
+        Ok(())
+    }
+
+    pub(crate) fn flush(&self, _extent: Extent) {}
+
+    pub(crate) fn serialise_cores(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    pub(crate) unsafe fn release(&self, _pages: Extent) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(crate) fn page_size() -> usize {
+    4096
+}

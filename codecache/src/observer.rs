@@ -1,0 +1,119 @@
+//! The one interface through which tools hear what the cache does.
+
+use crate::cache::Shared;
+use crate::{BodyId, Location, Stats, Symbol};
+use stackwalk::Pause;
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// Hears of every install and free, and of cycles and their pauses. List one in
+/// [`Config::observers`](crate::Config::observers).
+///
+/// All but `installed` are called from within a cycle, so they must not reserve, reclaim or wait for
+/// a thread that may. If one panics, the cache finishes the operation and then resumes the panic in
+/// its caller; a panic in `pause` is ignored.
+#[allow(unused_variables)]
+pub trait Observer: Send + Sync {
+    /// A body is complete and can be looked up, but no entry leads to it yet. Called by the thread
+    /// that publishes it.
+    fn installed(&self, body: &Body<'_>) {}
+
+    /// These bodies are about to be freed. They are still intact and can be looked up. Called by the
+    /// thread that runs the cycle, which counts as blocked. No walk is open, so this may start one.
+    fn freeing(&self, bodies: &[Body<'_>]) {}
+
+    /// The cache is being dropped with these bodies still in it. By default it is `freeing`.
+    fn closing(&self, bodies: &[Body<'_>]) {
+        self.freeing(bodies);
+    }
+
+    /// The thread that runs a cycle has finished a phase of it, or a slice of one.
+    fn phase(&self, phase: &Phase) {}
+
+    /// Reclamation kept a carrier from its work. Usually called by that carrier, so keep it brief.
+    fn pause(&self, pause: Pause) {}
+}
+
+/// A body, as an observer sees it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Body<'a> {
+    /// Where it is.
+    pub location: Location,
+    /// What [`Region::describe`](crate::Region::describe) said of it.
+    pub symbol: Option<Arc<Symbol>>,
+    /// Its machine code.
+    pub code: &'a [u8],
+}
+
+impl Shared {
+    /// The published ones among `bodies`.
+    ///
+    /// # Safety
+    /// None of them is written or freed while the result lives.
+    pub(crate) unsafe fn observed(&self, bodies: &[BodyId]) -> Vec<Body<'_>> {
+        let published = bodies.iter().filter_map(|id| self.index.locate(id.slot));
+        let observed = published.map(|location| {
+            let start = std::ptr::with_exposed_provenance(location.start.0);
+            // SAFETY: executable memory is readable, and the caller keeps this part as it is.
+            let code = unsafe { std::slice::from_raw_parts(start, location.len) };
+            Body { location, symbol: self.index.symbol(location.body), code }
+        });
+        observed.collect()
+    }
+}
+
+/// One stretch of a cycle's work.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Phase {
+    /// The cycle, numbered from 1.
+    pub cycle: u64,
+    /// What was done.
+    pub kind: PhaseKind,
+    /// From when.
+    pub began: Instant,
+    /// For how long.
+    pub duration: Duration,
+    /// The cache's counters at its end.
+    pub stats: Stats,
+}
+
+/// The phases of a cycle, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PhaseKind {
+    /// Waiting for each carrier to answer, or to stop.
+    Handshake,
+    /// Walking stacks.
+    Mark,
+    /// Freeing what nothing reaches.
+    Sweep,
+}
+
+/// Holds back the first panic of an embedder's code until the cache is in order again.
+#[derive(Default)]
+#[must_use]
+pub(crate) struct HeldPanic(Option<Box<dyn Any + Send>>);
+
+impl HeldPanic {
+    pub(crate) fn shield(&mut self, callback: impl FnOnce()) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(callback)) {
+            self.0.get_or_insert(panic);
+        }
+    }
+
+    pub(crate) fn tell(&mut self, observers: &[Arc<dyn Observer>], news: impl Fn(&dyn Observer)) {
+        for observer in observers {
+            self.shield(|| news(&**observer));
+        }
+    }
+
+    pub(crate) fn resume(self) {
+        if let Some(panic) = self.0 {
+            resume_unwind(panic);
+        }
+    }
+}

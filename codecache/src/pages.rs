@@ -1,0 +1,68 @@
+//! Which code pages are in use, and when the empty ones go back to the system.
+
+use crate::allocator::Extent;
+use std::ops::Range;
+
+/// Giving a page back and touching it again cost some twenty microseconds, so this much stays
+/// resident while empty, or an eighth of the pages in use if that is more.
+const KEPT_EMPTY_BYTES: usize = 64 << 10;
+
+pub(crate) struct Pages {
+    page_size: usize,
+    /// For each page ever used: how many extents touch it, or `None` if it is not resident.
+    tenants: Vec<Option<u16>>,
+    resident: usize,
+    empty: usize,
+}
+
+impl Pages {
+    pub(crate) fn new(page_size: usize) -> Self {
+        Self { page_size, tenants: Vec::new(), resident: 0, empty: 0 }
+    }
+
+    pub(crate) fn resident_bytes(&self) -> usize {
+        self.resident * self.page_size
+    }
+
+    fn touched_by(&self, extent: Extent) -> Range<usize> {
+        extent.offset / self.page_size..extent.range().end.div_ceil(self.page_size)
+    }
+
+    pub(crate) fn occupy(&mut self, extent: Extent) {
+        let pages = self.touched_by(extent);
+        if self.tenants.len() < pages.end {
+            self.tenants.resize(pages.end, None);
+        }
+        for tenants in &mut self.tenants[pages] {
+            self.resident += usize::from(tenants.is_none());
+            self.empty -= usize::from(*tenants == Some(0));
+            *tenants.get_or_insert(0) += 1;
+        }
+    }
+
+    pub(crate) fn vacate(&mut self, extent: Extent) {
+        let pages = self.touched_by(extent);
+        for tenants in self.tenants[pages].iter_mut().flatten() {
+            *tenants -= 1;
+            self.empty += usize::from(*tenants == 0);
+        }
+    }
+
+    /// If too many pages are empty, offers each run of them to `release`, which says whether the
+    /// system took it.
+    pub(crate) fn trim(&mut self, mut release: impl FnMut(Extent) -> bool) {
+        if self.empty <= (KEPT_EMPTY_BYTES / self.page_size).max((self.resident - self.empty) / 8) {
+            return;
+        }
+        let mut offset = 0;
+        for run in self.tenants.chunk_by_mut(|a, b| a == b) {
+            let size = run.len() * self.page_size;
+            if run[0] == Some(0) && release(Extent { offset, size }) {
+                run.fill(None);
+                self.resident -= run.len();
+                self.empty -= run.len();
+            }
+            offset += size;
+        }
+    }
+}

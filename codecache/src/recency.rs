@@ -1,0 +1,69 @@
+//! The order in which evictable bodies are evicted, kept at no cost to calls.
+//!
+//! Bodies queue as *warm*. When the warm ones outgrow their share, the oldest are *cooled*: their
+//! entries lead to the fallback, though the code stays. A call revives a cold body and sends it to
+//! the back of the warm queue. So the front of the cold queue has gone longest without a call.
+
+use crate::body::BodySlot;
+use std::collections::BTreeMap;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Warmth {
+    Cold,
+    Warm,
+}
+
+/// Lower ranks are evicted first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank {
+    pub(crate) warmth: Warmth,
+    turn: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Recency {
+    queue: BTreeMap<Rank, BodySlot>,
+    turns: u64,
+    warm_bytes: usize,
+    cold_bytes: usize,
+}
+
+impl Recency {
+    pub(crate) fn bytes(&self) -> usize {
+        self.warm_bytes + self.cold_bytes
+    }
+
+    fn bytes_of(&mut self, warmth: Warmth) -> &mut usize {
+        match warmth {
+            Warmth::Cold => &mut self.cold_bytes,
+            Warmth::Warm => &mut self.warm_bytes,
+        }
+    }
+
+    pub(crate) fn push(&mut self, body: BodySlot, size: usize, warmth: Warmth) -> Rank {
+        self.turns += 1;
+        let rank = Rank { warmth, turn: self.turns };
+        self.queue.insert(rank, body);
+        *self.bytes_of(warmth) += size;
+        rank
+    }
+
+    pub(crate) fn remove(&mut self, rank: Rank, size: usize) {
+        self.queue.remove(&rank);
+        *self.bytes_of(rank.warmth) -= size;
+    }
+
+    pub(crate) fn next_to_evict(&self) -> Option<BodySlot> {
+        self.queue.values().next().copied()
+    }
+
+    /// The oldest warm body, if the warm ones take more than half of the room that evictable code
+    /// could have. The youngest is never cooled: it has had no chance to be called.
+    pub(crate) fn next_to_cool(&self, free_bytes: usize) -> Option<BodySlot> {
+        if self.warm_bytes <= (self.bytes() + free_bytes) / 2 {
+            return None;
+        }
+        let mut warm = self.queue.range(Rank { warmth: Warmth::Warm, turn: 0 }..);
+        warm.next().filter(|_| warm.next().is_some()).map(|(_, &body)| body)
+    }
+}

@@ -1,0 +1,154 @@
+//! What each parked stack held when it was last walked.
+//!
+//! A million stacks hold only a few distinct sets of bodies, so each set is stored once and a stack
+//! costs eight bytes. Only the reclaimer touches any of this.
+
+use crate::body::BodySlot;
+use crate::ledger::Ledger;
+use stackwalk::StackId;
+use stackwalk::sync::Mutex;
+use std::collections::HashMap;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+const STACKS_PER_PAGE: usize = if cfg!(loom) { 4 } else { 512 };
+
+/// One more than an index into `Summaries::sets`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct SetId(NonZeroU32);
+
+impl SetId {
+    fn index(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
+
+/// Each of its bodies counts it in `BodyRecord::summaries`.
+struct Set {
+    bodies: Arc<[BodySlot]>,
+    stacks: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Summary {
+    set: SetId,
+    /// Which of the stacks that have had the slot it describes (rule 12).
+    generation: u32,
+}
+
+/// The summaries of a run of stack slots. It is dropped when it empties.
+struct Page {
+    summaries: [Option<Summary>; STACKS_PER_PAGE],
+    len: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Summaries {
+    pages: Vec<Option<Box<Page>>>,
+    len: usize,
+    sets: Vec<Set>,
+    vacant: Vec<SetId>,
+    ids: HashMap<Arc<[BodySlot]>, SetId>,
+    /// Neighbouring stacks tend to be alike, and this spares them the hash.
+    last_used: Option<SetId>,
+}
+
+impl Summaries {
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Replaces the summary in the slot of `stack` with `bodies`, which are sorted and distinct.
+    pub(crate) fn set(&mut self, stack: StackId, bodies: &[BodySlot], ledger: &Mutex<Ledger>) {
+        if bodies.is_empty() {
+            return self.remove(stack, ledger);
+        }
+        let summary = Summary { set: self.acquire(bodies, ledger), generation: stack.generation() };
+        let page = stack.slot() / STACKS_PER_PAGE;
+        if self.pages.len() <= page {
+            self.pages.resize_with(page + 1, || None);
+        }
+        let page =
+            self.pages[page].get_or_insert_with(|| Box::new(Page { summaries: [None; _], len: 0 }));
+        match page.summaries[stack.slot() % STACKS_PER_PAGE].replace(summary) {
+            Some(old) => self.release(old.set, ledger),
+            None => {
+                page.len += 1;
+                self.len += 1;
+            }
+        }
+    }
+
+    /// Drops whatever summary is in the slot of `stack`.
+    pub(crate) fn remove(&mut self, stack: StackId, ledger: &Mutex<Ledger>) {
+        self.remove_if(stack, |_| true, ledger);
+    }
+
+    /// Drops the summary in the slot of `current` if it describes an earlier stack.
+    pub(crate) fn remove_superseded(&mut self, current: StackId, ledger: &Mutex<Ledger>) {
+        self.remove_if(current, |old| old.generation != current.generation(), ledger);
+    }
+
+    fn remove_if(
+        &mut self,
+        stack: StackId,
+        stale: impl FnOnce(&mut Summary) -> bool,
+        ledger: &Mutex<Ledger>,
+    ) {
+        let Some(place) = self.pages.get_mut(stack.slot() / STACKS_PER_PAGE) else { return };
+        let Some(page) = place else { return };
+        let Some(old) = page.summaries[stack.slot() % STACKS_PER_PAGE].take_if(stale) else {
+            return;
+        };
+        page.len -= 1;
+        if page.len == 0 {
+            *place = None;
+        }
+        self.len -= 1;
+        self.release(old.set, ledger);
+        if self.len == 0 {
+            *self = Self::default();
+        }
+    }
+
+    fn acquire(&mut self, bodies: &[BodySlot], ledger: &Mutex<Ledger>) -> SetId {
+        let id = (self.last_used.filter(|id| *self.sets[id.index()].bodies == *bodies))
+            .or_else(|| self.ids.get(bodies).copied())
+            .unwrap_or_else(|| self.create(bodies, &mut ledger.lock()));
+        self.sets[id.index()].stacks += 1;
+        self.last_used = Some(id);
+        id
+    }
+
+    fn create(&mut self, bodies: &[BodySlot], ledger: &mut Ledger) -> SetId {
+        for &body in bodies {
+            ledger[body].summaries += 1;
+        }
+        let id = self.vacant.pop().unwrap_or_else(|| {
+            let id = SetId(NonZeroU32::MIN.saturating_add(self.sets.len() as u32));
+            self.sets.push(Set { bodies: Arc::default(), stacks: 0 });
+            id
+        });
+        let set = &mut self.sets[id.index()];
+        set.bodies = bodies.into();
+        self.ids.insert(set.bodies.clone(), id);
+        id
+    }
+
+    fn release(&mut self, id: SetId, ledger: &Mutex<Ledger>) {
+        let set = &mut self.sets[id.index()];
+        set.stacks -= 1;
+        if set.stacks > 0 {
+            return;
+        }
+        // Left empty, it can never match `last_used` again.
+        let bodies = std::mem::take(&mut set.bodies);
+        self.ids.remove(&bodies);
+        self.vacant.push(id);
+        let mut ledger = ledger.lock();
+        for &body in bodies.iter() {
+            ledger[body].summaries -= 1;
+            ledger.suspect(body);
+        }
+    }
+}

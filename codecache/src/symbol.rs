@@ -1,0 +1,37 @@
+//! What debuggers, profilers and backtraces are told about a body.
+
+/// A description of a body for people and tools. The cache itself never reads it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Symbol {
+    /// The function's name.
+    pub name: String,
+    /// The path of its source file, if it has one.
+    pub file: Option<String>,
+    /// Its line table, in order of offset.
+    pub lines: Vec<LineRow>,
+    /// A complete `.eh_frame` section for it, with absolute addresses, or nothing.
+    pub eh_frame: Vec<u8>,
+}
+
+/// From `offset` up to the next row, the code comes from `line`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LineRow {
+    /// Bytes from the start of the body.
+    pub offset: u32,
+    /// The source line, from 1.
+    pub line: u32,
+}
+
+impl Symbol {
+    /// A symbol with only a name.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+
+    /// The source line of the code `offset` bytes into the body.
+    pub fn line_at(&self, offset: usize) -> Option<u32> {
+        let rows_before = self.lines.partition_point(|row| row.offset as usize <= offset);
+        self.lines[..rows_before].last().map(|row| row.line)
+    }
+}
