@@ -1,0 +1,104 @@
+//! Where the live bytes of a compact stack wait while another task has its home.
+
+use std::alloc::{self, Layout};
+use std::ptr::NonNull;
+
+use crate::slab::{Magazine, Slab};
+use crate::{Error, Result};
+
+/// Cell sizes rise in fine steps up to here, which covers a task parked a few calls deep.
+const FINE_LIMIT: usize = 1024;
+const FINE_STEP: usize = 32;
+const COARSE_STEP: usize = 128;
+/// Longer copies come from the global allocator, as do all of a model's.
+const SLAB_LIMIT: usize = if cfg!(loom) { 0 } else { 4096 };
+/// That of a stack pointer, so that a walker finds the words of a copy aligned as they were.
+const ALIGNMENT: usize = 16;
+
+/// Memory for one copy. Only [`Buffers::free`] releases it.
+#[derive(Clone, Copy)]
+pub(super) struct Buffer {
+    pub(super) start: NonNull<u8>,
+    pub(super) len: usize,
+}
+
+/// One carrier's supply of buffers.
+pub(super) struct Buffers {
+    by_size: Vec<Magazine>,
+}
+
+impl Buffers {
+    pub(super) fn new() -> Self {
+        let fine = (FINE_STEP..=FINE_LIMIT).step_by(FINE_STEP);
+        let coarse = (FINE_LIMIT + COARSE_STEP..).step_by(COARSE_STEP);
+        let sizes = fine.chain(coarse).take_while(|&size| size <= SLAB_LIMIT);
+        Self { by_size: sizes.map(Magazine::new).collect() }
+    }
+
+    pub(super) fn allocate(&mut self, slab: &Slab, len: usize) -> Result<Buffer> {
+        if let Some(magazine) = self.magazine(len) {
+            return Ok(Buffer { start: magazine.take(slab)?, len });
+        }
+        slab.budget().spend(len)?;
+        // SAFETY: a suspended stack is never empty.
+        let Some(start) = NonNull::new(unsafe { alloc::alloc(layout(len)) }) else {
+            slab.budget().refund(len);
+            return Err(Error::System {
+                call: "malloc",
+                cause: std::io::ErrorKind::OutOfMemory.into(),
+            });
+        };
+        Ok(Buffer { start, len })
+    }
+
+    /// # Safety
+    /// The buffer was allocated with this `slab`, and no walker can still read it.
+    pub(super) unsafe fn free(&mut self, slab: &Slab, Buffer { start, len }: Buffer) {
+        if let Some(magazine) = self.magazine(len) {
+            // SAFETY: the same length chose a magazine of the same size in `allocate`.
+            unsafe { magazine.give(slab, start) };
+        } else {
+            // SAFETY: the same length chose the global allocator in `allocate`.
+            unsafe { alloc::dealloc(start.as_ptr(), layout(len)) };
+            slab.budget().refund(len);
+        }
+    }
+
+    pub(super) fn flush(&mut self, slab: &Slab) {
+        self.by_size.iter_mut().for_each(|magazine| magazine.flush(slab));
+    }
+
+    fn magazine(&mut self, len: usize) -> Option<&mut Magazine> {
+        let index = match len.checked_sub(FINE_LIMIT + 1) {
+            None => (len - 1) / FINE_STEP,
+            Some(beyond) => FINE_LIMIT / FINE_STEP + beyond / COARSE_STEP,
+        };
+        self.by_size.get_mut(index)
+    }
+}
+
+fn layout(len: usize) -> Layout {
+    Layout::from_size_align(len, ALIGNMENT).expect("a copy is no larger than its stack")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::slab::Budget;
+
+    #[test]
+    fn neighbouring_buffers_of_every_length_are_disjoint_and_aligned() {
+        let slab = Slab::new(Budget::new(usize::MAX));
+        let mut buffers = Buffers::new();
+        for len in (8..SLAB_LIMIT + 256).step_by(8) {
+            let pair = [(); 2].map(|()| buffers.allocate(&slab, len).unwrap());
+            let [first, second] = pair.each_ref().map(|buffer| buffer.start.addr().get());
+            assert!(first.abs_diff(second) >= len, "buffers of {len} bytes overlap");
+            assert!(first.is_multiple_of(ALIGNMENT));
+            for buffer in pair {
+                // SAFETY: just allocated, and never shown to a walker.
+                unsafe { buffers.free(&slab, buffer) };
+            }
+        }
+    }
+}

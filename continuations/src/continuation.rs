@@ -1,0 +1,228 @@
+//! Continuations that the embedder resumes itself.
+
+use std::cell::Cell;
+use std::ops::{Deref, DerefMut};
+use std::rc::Rc;
+use std::{fmt, panic};
+
+use stackwalk::{Anchors, Carrier, StackBounds, StackId};
+
+use crate::fiber::{Exit, Fiber, Remains, Switch};
+use crate::memory::StackMemory;
+use crate::pool::Dedicated;
+use crate::{Result, StackPool};
+
+type Body<In, Out> = Box<dyn FnOnce(&Suspender<In, Out>, In) -> Out>;
+
+/// How [`Continuation::resume`] ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resumed<Out> {
+    /// It called [`Suspender::suspend`], and can be resumed again.
+    Suspended(Out),
+    /// Its body returned.
+    Returned(Out),
+}
+
+/// A computation on a dedicated stack, which takes an `In` each time it is resumed and gives an `Out`
+/// each time it stops.
+///
+/// Continuations nest: a body may resume another. [`StackConfig`](crate::StackConfig) says what
+/// dropping a suspended one does. Its stack may hold anything, so it stays on its thread unless it is
+/// made [`Portable`]:
+///
+/// ```compile_fail
+/// fn send(continuation: continuations::Continuation<(), ()>) {
+///     std::thread::spawn(move || drop(continuation));
+/// }
+/// ```
+pub struct Continuation<In, Out> {
+    /// The only owner: unlike a `Box`, it lets the body hold a reference meanwhile.
+    suspender: Rc<Suspender<In, Out>>,
+    /// `None` once the fiber is dismantled.
+    memory: Option<StackMemory>,
+    /// Whether it waits for an input. Not so when it has ended, nor if the task that was inside of
+    /// it has been abandoned.
+    resumable: bool,
+    pool: StackPool,
+}
+
+/// A continuation, as its own body sees it. Its address does not change.
+pub struct Suspender<In, Out> {
+    fiber: Fiber,
+    input: Cell<Option<In>>,
+    output: Cell<Option<Out>>,
+    body: Cell<Option<Body<In, Out>>>,
+    bounds: StackBounds,
+}
+
+impl<In: 'static, Out: 'static> Continuation<In, Out> {
+    /// Takes a stack from `pool`. The first [`resume`](Self::resume) calls `body` on it.
+    pub fn new(
+        pool: &StackPool,
+        body: impl FnOnce(&Suspender<In, Out>, In) -> Out + 'static,
+    ) -> Result<Self> {
+        let Dedicated { stack, memory } = pool.take()?;
+        let bounds = memory.bounds();
+        let suspender = Rc::<Suspender<In, Out>>::new_cyclic(|this| {
+            let this = this.as_ptr();
+            // SAFETY: only `resume` runs the fiber, and it holds the `Rc`.
+            let entry = move || unsafe { &*this }.run_body();
+            Suspender {
+                // SAFETY: the pool bound this stack to its memory, and the `Rc` does not move.
+                fiber: unsafe { Fiber::new(stack, bounds, entry) },
+                input: Cell::new(None),
+                output: Cell::new(None),
+                body: Cell::new(Some(Box::new(body))),
+                bounds,
+            }
+        });
+        Ok(Self { suspender, memory: Some(memory), resumable: true, pool: pool.clone() })
+    }
+}
+
+impl<In, Out> Continuation<In, Out> {
+    /// Runs it here until it suspends or returns. It is a safepoint.
+    ///
+    /// If the caller is a task and the continuation waits on a channel, sleeps or yields, both park,
+    /// and this call may return on another carrier.
+    ///
+    /// # Panics
+    /// If the body does; if it has finished; or if `carrier` is blocked or of another registry.
+    #[inline(always)]
+    pub fn resume(&mut self, carrier: Carrier, input: In) -> Resumed<Out> {
+        assert!(self.resumable, "the continuation has finished");
+        assert!(
+            carrier.is_running_in(self.pool.registry()),
+            "a continuation is resumed by a running carrier of its own registry"
+        );
+        self.resumable = false;
+        self.suspender.input.set(Some(input));
+        // SAFETY: `&mut self` makes us the owner, and the assertions cover the rest.
+        match unsafe { self.suspender.fiber.resume(carrier) } {
+            Exit::Left(_) => {
+                self.resumable = true;
+                Resumed::Suspended(self.take_output())
+            }
+            Exit::Returned => {
+                self.release_stack(Remains::Reusable);
+                Resumed::Returned(self.take_output())
+            }
+            Exit::Panicked(payload) => {
+                self.release_stack(Remains::Reusable);
+                panic::resume_unwind(payload)
+            }
+        }
+    }
+
+    /// Whether its body has returned or panicked. Its stack is then back in the pool.
+    pub fn is_finished(&self) -> bool {
+        self.memory.is_none()
+    }
+
+    /// The name under which walks report its stack, until it has finished.
+    pub fn stack_id(&self) -> Option<StackId> {
+        // SAFETY: running it takes `&mut self`, and with the memory it still has its stack.
+        self.memory.as_ref().map(|_| unsafe { self.suspender.fiber.stack_id() })
+    }
+
+    #[inline(always)]
+    fn take_output(&self) -> Out {
+        self.suspender.output.take().expect("a continuation leaves an output when it stops")
+    }
+
+    #[cold]
+    fn release_stack(&mut self, remains: Remains) {
+        let memory = self.memory.take().expect("a stack is released once");
+        // SAFETY: we are the owner, and without the memory nothing uses the fiber again.
+        let stack = unsafe { self.suspender.fiber.dismantle() };
+        self.pool.give(Dedicated { stack, memory }, remains);
+    }
+}
+
+impl<In, Out> Drop for Continuation<In, Out> {
+    fn drop(&mut self) {
+        if !self.is_finished() {
+            let fiber = &self.suspender.fiber;
+            // SAFETY: we are the owner, and a dedicated stack is always at home.
+            let remains = unsafe { fiber.abandon(self.pool.on_drop(), self.pool.registry()) };
+            self.release_stack(remains);
+        }
+    }
+}
+
+impl<In, Out> Suspender<In, Out> {
+    /// Makes the pending [`Continuation::resume`] give `output`, and returns the input of the next.
+    #[inline(always)]
+    pub fn suspend(&self, output: Out) -> In {
+        self.output.set(Some(output));
+        // SAFETY: only the body has this reference, and it cannot lend it to a nested continuation,
+        // whose body and input are `'static`, nor to another thread.
+        unsafe { self.fiber.leave(Switch::Suspend) };
+        self.take_input()
+    }
+
+    /// The list that code on this stack pushes its anchors on.
+    pub fn anchors(&self) -> Anchors {
+        self.fiber.anchors()
+    }
+
+    /// The memory of this stack.
+    pub fn bounds(&self) -> StackBounds {
+        self.bounds
+    }
+
+    #[inline(always)]
+    fn take_input(&self) -> In {
+        self.input.take().expect("a continuation is resumed with an input")
+    }
+
+    fn run_body(&self) {
+        let body = self.body.take().expect("a continuation starts once");
+        self.output.set(Some(body(self, self.take_input())));
+    }
+}
+
+/// A [`Continuation`] that may be resumed, or dropped, on any carrier of its registry.
+#[derive(Debug)]
+pub struct Portable<In, Out>(Continuation<In, Out>);
+
+// SAFETY: the contract of `new`.
+unsafe impl<In: Send, Out: Send> Send for Portable<In, Out> {}
+
+impl<In, Out> Portable<In, Out> {
+    /// # Safety
+    /// The body is `Send`, and whenever it is suspended its frames hold nothing that belongs to a
+    /// thread: no `Rc` shared with the outside, lock guard or reference to a thread-local. A
+    /// function that is on the stack across a suspension reads thread-locals only through calls that
+    /// are never inlined, since the compiler may reuse their addresses. The same goes for any
+    /// continuation that is later put in its place.
+    pub unsafe fn new(continuation: Continuation<In, Out>) -> Self {
+        Self(continuation)
+    }
+}
+
+impl<In, Out> Deref for Portable<In, Out> {
+    type Target = Continuation<In, Out>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<In, Out> DerefMut for Portable<In, Out> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+impl<In, Out> fmt::Debug for Continuation<In, Out> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Continuation").field("stack", &self.stack_id()).finish()
+    }
+}
+
+impl<In, Out> fmt::Debug for Suspender<In, Out> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Suspender").field("bounds", &self.bounds).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,84 @@
+//! Why a stack, a task or a scheduler could not be made.
+
+use std::io;
+use std::ops::RangeInclusive;
+
+/// The result of an operation that needs a resource.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A limit that was reached, or a system call that failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Every stack that [`StackConfig::max_stacks`](crate::StackConfig::max_stacks) allows is in use.
+    #[error("no memory for a stack: the limit of {limit} stacks is reached")]
+    TooManyStacks {
+        /// The configured limit.
+        limit: usize,
+    },
+    /// The kernel refused to map or guard another stack.
+    #[error(
+        "no memory for a stack: {call} failed: {cause}; \
+         stacks are limited by vm.max_map_count and by the address space (ulimit -v)"
+    )]
+    StackRefused {
+        /// The system call.
+        call: &'static str,
+        /// What it reported.
+        cause: io::Error,
+    },
+    /// The scheduler has as many live tasks as it may.
+    #[error("the limit of {limit} live tasks is reached")]
+    TooManyTasks {
+        /// The configured limit.
+        limit: usize,
+    },
+    /// Task records and the copies of compact stacks have used up their allowance.
+    #[error("the limit of {limit} bytes for tasks and their parked stacks is reached")]
+    MemoryLimit {
+        /// The configured limit, in bytes.
+        limit: usize,
+    },
+    /// A setting lies outside its range.
+    #[error("{setting} must be from {} to {}, not {value}", .allowed.start(), .allowed.end())]
+    OutOfRange {
+        /// The setting's name.
+        setting: &'static str,
+        /// What was asked for.
+        value: usize,
+        /// What may be asked for.
+        allowed: RangeInclusive<usize>,
+    },
+    /// Some other system call failed.
+    #[error("{call} failed: {cause}")]
+    System {
+        /// The system call.
+        call: &'static str,
+        /// What it reported.
+        cause: io::Error,
+    },
+    /// The hook that runs as each carrier starts panicked.
+    #[error("the start hook of carrier {index} panicked")]
+    StartHookPanicked {
+        /// The carrier's number.
+        index: usize,
+    },
+    /// The scheduler has been stopped and takes no more tasks.
+    #[error("the scheduler has stopped")]
+    Stopped,
+    /// The registry refused a stack or a carrier.
+    #[error(transparent)]
+    Registry(#[from] stackwalk::Error),
+}
+
+pub(crate) fn check_range(
+    setting: &'static str,
+    value: usize,
+    allowed: RangeInclusive<usize>,
+) -> Result<()> {
+    if allowed.contains(&value) {
+        Ok(())
+    } else {
+        Err(Error::OutOfRange { setting, value, allowed })
+    }
+}

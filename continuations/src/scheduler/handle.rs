@@ -1,0 +1,189 @@
+//! What tasks and other threads can ask of a scheduler.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, thread};
+
+use super::clock::deadline_after;
+use super::job::Job;
+use super::task::{Status, TaskRef};
+use super::{Shared, TaskInfo, WaitError, Worker};
+use crate::fiber::{Fiber, Switch};
+use crate::local::Local;
+use crate::slab::Magazine;
+use crate::{Error, Result};
+
+/// A reference to a [`Scheduler`](super::Scheduler), for its tasks and for any other thread.
+///
+/// Clones share one counter, so where speed matters let the tasks borrow a handle.
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) shared: Arc<Shared>,
+}
+
+impl Handle {
+    /// Starts a task. `label` is the embedder's own, and comes back in reports. A closure of up to
+    /// 64 bytes needs no allocation.
+    ///
+    /// # Safety
+    /// A task may move to another thread whenever it waits, sleeps or yields, together with the
+    /// continuations that it is inside of. So their frames then meet the conditions of
+    /// [`Portable::new`](crate::Portable::new), and no other kind of coroutine lies among them.
+    /// What `body` borrows lasts until it is done with it, or the scheduler has been dropped.
+    #[inline]
+    pub unsafe fn spawn(&self, label: u64, body: impl FnOnce() + Send) -> Result<()> {
+        let job = Job::new(body);
+        let Some(worker) = self.worker() else { return self.spawn_from_outside(label, job) };
+        let task = self.shared.allocate(&mut worker.records.borrow_mut())?;
+        // SAFETY: just allocated.
+        unsafe { task.start(label, job) };
+        worker.lane().counters.spawned.increment();
+        worker.push(task);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn spawn_from_outside(&self, label: u64, job: Job) -> Result<()> {
+        let mut outside = self.shared.outside.lock();
+        // Under the lock, so that the scheduler's drop finds every task that got past it.
+        if self.is_stopped() {
+            return Err(Error::Stopped);
+        }
+        let task = self.shared.allocate(&mut outside.records)?;
+        // SAFETY: just allocated.
+        unsafe { task.start(label, job) };
+        outside.spawned += 1;
+        drop(outside);
+        self.shared.make_runnable(task, None);
+        Ok(())
+    }
+
+    /// Lets the other runnable tasks of this carrier go first. Outside a task, it yields the thread.
+    ///
+    /// Tasks are preempted by calling this whenever
+    /// [`Carrier::take_yield_request`](stackwalk::Carrier::take_yield_request) says so.
+    #[inline(always)]
+    pub fn yield_now(&self) {
+        if self.task().is_some() {
+            // SAFETY: the caller is a task.
+            unsafe { Fiber::leave_innermost(Switch::Yield) };
+        } else {
+            stackwalk::blocking(thread::yield_now);
+        }
+    }
+
+    /// Parks the calling task for at least `duration`. Outside a task, it is [`block`](Self::block).
+    #[inline]
+    pub fn sleep(&self, duration: Duration) -> Result<(), WaitError> {
+        match self.task() {
+            None => return self.block(duration),
+            Some(_) if duration.is_zero() => self.yield_now(),
+            Some(task) => {
+                self.set_timer(task, duration);
+                // SAFETY: the caller is a task.
+                unsafe { Fiber::leave_innermost(Switch::Park) };
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn set_timer(&self, task: TaskRef, duration: Duration) {
+        task.set_status(Status::Sleeping);
+        self.shared.clock.wake_at(deadline_after(duration), task);
+    }
+
+    /// Sleeps while holding the thread, which counts as blocked if it is a carrier. Fails as soon
+    /// as the scheduler stops.
+    pub fn block(&self, duration: Duration) -> Result<(), WaitError> {
+        if let Some(worker) = self.worker() {
+            worker.share_work();
+        }
+        let deadline = deadline_after(duration);
+        stackwalk::blocking(|| self.shared.idle.block_until(&self.shared, deadline))
+    }
+
+    /// Runs `main` with the calling native thread counted as part of the program.
+    ///
+    /// When every such thread waits on a channel, no task can run and none sleeps, their waits fail
+    /// with [`WaitError::Deadlock`]. The tasks stay as they are, to be listed. Threads that have not
+    /// entered are assumed never to help, and never see that error.
+    pub fn enter<R>(&self, main: impl FnOnce() -> R) -> R {
+        struct Entered<'a>(&'a Shared);
+        impl Drop for Entered<'_> {
+            fn drop(&mut self) {
+                self.0.idle.leave(self.0);
+            }
+        }
+
+        // A task is counted already.
+        let _entered = self.worker().is_none().then(|| {
+            self.shared.idle.enter();
+            Entered(&self.shared)
+        });
+        main()
+    }
+
+    /// Stops the scheduler, and does not wait for it.
+    ///
+    /// Running tasks are asked to yield, and no task is resumed again. Native threads that wait, or
+    /// would wait, get [`WaitError::Stopped`].
+    pub fn stop(&self) {
+        self.shared.stop();
+    }
+
+    /// Whether the scheduler has been stopped.
+    #[inline]
+    pub fn is_stopped(&self) -> bool {
+        self.shared.is_stopped()
+    }
+
+    /// The number, from 0, of the carrier that runs the caller, if it is one of this scheduler's.
+    #[inline]
+    pub fn carrier_index(&self) -> Option<usize> {
+        self.worker().map(|worker| worker.index)
+    }
+
+    /// How many tasks have been spawned so far.
+    pub fn tasks_spawned(&self) -> u64 {
+        let by_tasks: u64 = self.shared.lanes.iter().map(|lane| lane.counters.spawned.get()).sum();
+        by_tasks + self.shared.outside.lock().spawned
+    }
+
+    /// Visits every live task, in no particular order, with no lock held.
+    ///
+    /// The list is exact while the world is stopped, after a deadlock, and once the carriers have
+    /// been joined. At other times, a task that changes meanwhile may be missed or misdescribed.
+    pub fn for_each_task(&self, visit: impl FnMut(TaskInfo)) {
+        self.shared.records().filter_map(TaskRef::describe).for_each(visit);
+    }
+
+    /// The caller's carrier, if it is this scheduler's. It must not be kept across a switch.
+    #[inline(always)]
+    pub(super) fn worker(&self) -> Option<&Worker> {
+        // SAFETY: the pointer is set only while the worker's loop, which runs the caller, lasts.
+        let worker = unsafe { Local::current().worker.get().as_ref() };
+        worker.filter(|worker| Arc::ptr_eq(&worker.shared, &self.shared))
+    }
+
+    #[inline(always)]
+    fn task(&self) -> Option<TaskRef> {
+        self.worker()?.task()
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("Handle")
+            .field("carriers", &self.shared.lanes.len())
+            .field("stopped", &self.is_stopped())
+            .finish_non_exhaustive()
+    }
+}
+
+/// What threads that are not carriers share in order to spawn.
+pub(super) struct Outside {
+    pub(super) records: Magazine,
+    pub(super) spawned: u64,
+}

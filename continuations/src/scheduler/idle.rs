@@ -1,0 +1,264 @@
+//! Who is asleep: idle carriers, and native threads that wait on a channel or in a sleep.
+//!
+//! One lock covers both, so whoever falls asleep last can tell that nothing is left to wake anyone.
+//!
+//! A carrier is running tasks, *searching* for some, or asleep. Nobody is woken while somebody
+//! searches, which makes a burst of new tasks cost one wake-up at a time and not one each.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicUsize, fence};
+use std::thread::{self, ThreadId};
+use std::time::Instant;
+
+use crossbeam_utils::CachePadded;
+use parking_lot::{Condvar, Mutex};
+
+use super::{Shared, WaitError};
+
+#[derive(Default)]
+struct Sleepers {
+    /// The most recent last: it is woken first, while its cache is warm.
+    carriers: Vec<usize>,
+    /// The native threads inside [`Handle::enter`](super::Handle::enter), once for each call.
+    entered: Vec<ThreadId>,
+    /// How many of those calls belong to a thread that waits on a channel.
+    entered_waiting: usize,
+    deadlocks: u64,
+}
+
+pub(super) struct Idle {
+    sleepers: CachePadded<Mutex<Sleepers>>,
+    /// The length of `Sleepers::carriers`, for those who do not hold the lock.
+    asleep: AtomicUsize,
+    searching: AtomicUsize,
+    carrier_alarms: Box<[Condvar]>,
+    channel_alarm: Condvar,
+    stop_alarm: Condvar,
+}
+
+/// Why a carrier's sleep ended. Either way it counts as searching again.
+#[derive(PartialEq, Eq)]
+pub(super) enum Awakening {
+    Called,
+    TimedOut,
+}
+
+impl Idle {
+    pub(super) fn new(carriers: usize) -> Self {
+        Self {
+            sleepers: CachePadded::default(),
+            asleep: AtomicUsize::new(0),
+            searching: AtomicUsize::new(0),
+            carrier_alarms: (0..carriers).map(|_| Condvar::new()).collect(),
+            channel_alarm: Condvar::new(),
+            stop_alarm: Condvar::new(),
+        }
+    }
+
+    pub(super) fn all_asleep(&self) -> bool {
+        self.asleep.load(SeqCst) == self.carrier_alarms.len()
+    }
+
+    /// Gives the number of other carriers that are searching.
+    pub(super) fn begin_search(&self) -> usize {
+        self.searching.fetch_add(1, SeqCst)
+    }
+
+    /// The searcher has found a task. Whatever else was queued meanwhile woke nobody, so the last
+    /// searcher passes the duty on.
+    pub(super) fn end_search(&self, shared: &Shared) {
+        if self.searching.fetch_sub(1, SeqCst) == 1 && self.is_help_asleep() {
+            // Pairs with the fence in `wake_one`.
+            fence(SeqCst);
+            if shared.has_queued_tasks() {
+                self.call_carrier();
+            }
+        }
+    }
+
+    /// Makes sure that some carrier will look at what the caller has just queued.
+    pub(super) fn wake_one(&self) {
+        // Pairs with the fences in `sleep` and `end_search`: either we see that the searcher has
+        // given up, or it sees the task.
+        fence(SeqCst);
+        self.offer_work();
+    }
+
+    /// As [`wake_one`](Self::wake_one), but it may miss a carrier that is just falling asleep. That
+    /// suits a task in the queue of a carrier that is awake: the next tick makes up for it.
+    #[inline]
+    pub(super) fn offer_work(&self) {
+        if self.is_help_asleep() {
+            self.call_carrier();
+        }
+    }
+
+    #[inline]
+    fn is_help_asleep(&self) -> bool {
+        self.searching.load(SeqCst) == 0 && self.asleep.load(SeqCst) > 0
+    }
+
+    #[cold]
+    fn call_carrier(&self) {
+        let mut sleepers = self.sleepers.lock();
+        if self.searching.load(SeqCst) == 0
+            && let Some(index) = sleepers.carriers.pop()
+        {
+            self.note_awake();
+            drop(sleepers);
+            self.carrier_alarms[index].notify_one();
+        }
+    }
+
+    fn note_awake(&self) {
+        self.searching.fetch_add(1, SeqCst);
+        self.asleep.fetch_sub(1, SeqCst);
+    }
+
+    /// Puts a searching carrier, whose own queues are empty, to sleep.
+    pub(super) fn sleep(&self, shared: &Shared, index: usize, until: Option<Instant>) -> Awakening {
+        let mut sleepers = self.sleepers.lock();
+        sleepers.carriers.push(index);
+        self.asleep.fetch_add(1, SeqCst);
+        self.searching.fetch_sub(1, SeqCst);
+        // Pairs with the fence in `wake_one`.
+        fence(SeqCst);
+        let mut awakening = Awakening::Called;
+        if shared.injector.is_empty() {
+            self.report_deadlock(&mut sleepers, shared);
+            while sleepers.carriers.contains(&index) && !shared.is_stopped() {
+                let alarm = &self.carrier_alarms[index];
+                match until {
+                    None => alarm.wait(&mut sleepers),
+                    Some(deadline) if alarm.wait_until(&mut sleepers, deadline).timed_out() => {
+                        awakening = Awakening::TimedOut;
+                        break;
+                    }
+                    Some(_) => {}
+                }
+            }
+        }
+        let Some(place) = sleepers.carriers.iter().position(|&other| other == index) else {
+            return Awakening::Called;
+        };
+        sleepers.carriers.remove(place);
+        self.note_awake();
+        awakening
+    }
+
+    /// Wakes everyone, once the scheduler is marked as stopped.
+    pub(super) fn wake_all(&self) {
+        let _sleepers = self.sleepers.lock();
+        for alarm in self.carrier_alarms.iter().chain([&self.channel_alarm, &self.stop_alarm]) {
+            alarm.notify_all();
+        }
+    }
+
+    fn report_deadlock(&self, sleepers: &mut Sleepers, shared: &Shared) {
+        // Timers before the injector, since that is the way a task moves.
+        if sleepers.entered_waiting > 0
+            && sleepers.entered_waiting == sleepers.entered.len()
+            && self.all_asleep()
+            && !shared.clock.has_timers()
+            && shared.injector.is_empty()
+        {
+            sleepers.deadlocks += 1;
+            self.channel_alarm.notify_all();
+        }
+    }
+
+    pub(super) fn enter(&self) {
+        self.sleepers.lock().entered.push(thread::current().id());
+    }
+
+    pub(super) fn leave(&self, shared: &Shared) {
+        let mut sleepers = self.sleepers.lock();
+        let this_thread = thread::current().id();
+        if let Some(place) = sleepers.entered.iter().position(|&id| id == this_thread) {
+            sleepers.entered.swap_remove(place);
+        }
+        self.report_deadlock(&mut sleepers, shared);
+    }
+
+    /// Blocks the thread until `deadline`, or until the scheduler stops.
+    pub(super) fn block_until(&self, shared: &Shared, deadline: Instant) -> Result<(), WaitError> {
+        let mut sleepers = self.sleepers.lock();
+        while !shared.is_stopped() {
+            if self.stop_alarm.wait_until(&mut sleepers, deadline).timed_out() {
+                return Ok(());
+            }
+        }
+        Err(WaitError::Stopped)
+    }
+
+    /// Blocks the thread until `latch` is opened. After an error the latch may be awaited again.
+    pub(super) fn await_latch(&self, shared: &Shared, latch: &Latch) -> Result<(), WaitError> {
+        let mut sleepers = self.sleepers.lock();
+        // The Acquire pairs with the update in `open_latch`.
+        if latch.state.compare_exchange(SHUT, ASLEEP, Relaxed, Acquire).is_err() {
+            return Ok(());
+        }
+        let this_thread = thread::current().id();
+        latch.entries.set(sleepers.entered.iter().filter(|&&id| id == this_thread).count());
+        sleepers.entered_waiting += latch.entries.get();
+        let deadlocks = sleepers.deadlocks;
+        self.report_deadlock(&mut sleepers, shared);
+        while latch.state.load(Relaxed) != OPEN {
+            let error = if shared.is_stopped() {
+                Some(WaitError::Stopped)
+            } else {
+                let deadlocked = sleepers.deadlocks != deadlocks && latch.entries.get() > 0;
+                deadlocked.then_some(WaitError::Deadlock)
+            };
+            // The exchange fails if an opener is on its way to the lock, and will touch the latch.
+            if let Some(error) = error
+                && latch.state.compare_exchange(ASLEEP, SHUT, Relaxed, Relaxed).is_ok()
+            {
+                sleepers.entered_waiting -= latch.entries.get();
+                return Err(error);
+            }
+            self.channel_alarm.wait(&mut sleepers);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// `latch` is valid until it is open, and nobody else opens it.
+    pub(super) unsafe fn open_latch(&self, latch: *const Latch) {
+        // SAFETY: the latch is not open yet.
+        let state = unsafe { &(*latch).state };
+        let next = |state| if state == SHUT { OPEN } else { OPENING };
+        // Pairs with the Acquire in `is_open` and `await_latch`: publishes the value handed over.
+        if state.update(AcqRel, Relaxed, next) == ASLEEP {
+            let mut sleepers = self.sleepers.lock();
+            // SAFETY: its owner sleeps until it has seen `OPEN` under the lock.
+            sleepers.entered_waiting -= unsafe { (*latch).entries.get() };
+            state.store(OPEN, Release);
+            drop(sleepers);
+            self.channel_alarm.notify_all();
+        }
+    }
+}
+
+const SHUT: u8 = 0;
+const ASLEEP: u8 = 1;
+/// The opener found the owner asleep, and has yet to take the lock.
+const OPENING: u8 = 2;
+const OPEN: u8 = 3;
+
+/// What a native thread waits behind. It lies on that thread's stack, so opening it must be the
+/// last thing that anyone else does with it.
+#[derive(Default)]
+pub(super) struct Latch {
+    state: AtomicU8,
+    /// The owner's share of `Sleepers::entered_waiting`, under the same lock.
+    entries: Cell<usize>,
+}
+
+impl Latch {
+    pub(super) fn is_open(&self) -> bool {
+        // Pairs with the update in `open_latch`.
+        self.state.load(Acquire) == OPEN
+    }
+}

@@ -1,0 +1,64 @@
+//! A task's closure, kept in its record until it first runs.
+
+use std::mem::{ManuallyDrop, MaybeUninit};
+
+type Storage = MaybeUninit<[usize; 8]>;
+
+struct Operations {
+    call: unsafe fn(*const Storage),
+    drop: unsafe fn(*mut Storage),
+}
+
+/// A `Box<dyn FnOnce()>` that needs no allocation for a closure of up to 64 bytes.
+pub(super) struct Job {
+    operations: &'static Operations,
+    closure: Storage,
+}
+
+impl Job {
+    #[inline]
+    pub(super) fn new<F: FnOnce()>(closure: F) -> Self {
+        if size_of::<F>() <= size_of::<Storage>() && align_of::<F>() <= align_of::<Storage>() {
+            // SAFETY: just checked.
+            unsafe { Self::inline(closure) }
+        } else {
+            // SAFETY: a box is one word.
+            unsafe { Self::inline(Box::new(closure)) }
+        }
+    }
+
+    /// # Safety
+    /// `F` fits the storage in size and alignment.
+    #[inline]
+    unsafe fn inline<F: FnOnce()>(closure: F) -> Self {
+        let operations = &Operations {
+            // SAFETY: the storage holds an `F`, and `Job::call` gives it up.
+            call: |storage| unsafe { storage.cast::<F>().read()() },
+            // SAFETY: the storage holds an `F`, and the job is being dropped.
+            drop: |storage| unsafe { storage.cast::<F>().drop_in_place() },
+        };
+        let mut storage = Storage::uninit();
+        // SAFETY: the caller's promise.
+        unsafe { storage.as_mut_ptr().cast::<F>().write(closure) };
+        Self { operations, closure: storage }
+    }
+
+    /// Runs the closure straight from where it lies, so that no copy of the storage stays beneath
+    /// it on the task's stack. `job` may go away as soon as the closure has started.
+    ///
+    /// # Safety
+    /// `job` is valid, and is not used again.
+    #[inline]
+    pub(super) unsafe fn call(job: *const ManuallyDrop<Self>) {
+        let job = job.cast::<Self>();
+        // SAFETY: the operations were made for this closure, and the caller gives it up.
+        unsafe { ((*job).operations.call)(&raw const (*job).closure) }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        // SAFETY: the operations were made for this closure, which has not been called.
+        unsafe { (self.operations.drop)(&raw mut self.closure) }
+    }
+}

@@ -1,0 +1,272 @@
+//! Runs many tasks on a few carriers.
+//!
+//! | module | its job |
+//! | --- | --- |
+//! | [`handle`] | spawn, yield, sleep: what the embedder calls |
+//! | [`worker`] | a carrier's loop |
+//! | [`queue`] | which task runs next, and stealing |
+//! | [`lodging`] | the stack that it runs on |
+//! | [`idle`] | sleeping carriers and native threads, and deadlock |
+//! | [`clock`] | timers and time slices |
+//!
+//! Spawning, switching and finishing a task touch only the carrier's own data, the task's home and
+//! the channel in use. No lock is held across a switch or a safepoint.
+
+mod channel;
+mod clock;
+mod config;
+mod handle;
+mod idle;
+mod job;
+mod lodging;
+mod queue;
+mod task;
+mod waiter;
+mod worker;
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{fmt, mem};
+
+use crossbeam_deque::Injector;
+use crossbeam_utils::CachePadded;
+use parking_lot::Mutex;
+use stackwalk::Registry;
+
+pub use self::channel::{Channel, CloseError, WaitError};
+use self::clock::Clock;
+pub use self::config::{Failure, SchedulerConfig};
+pub use self::handle::Handle;
+use self::handle::Outside;
+use self::idle::Idle;
+use self::lodging::{Lodging, Stacks};
+use self::queue::{Lane, RunQueue};
+use self::task::{Status, Task, TaskRef};
+pub use self::task::{TaskInfo, TaskState};
+pub(crate) use self::worker::Worker;
+use crate::slab::{BATCH, Budget, Magazine, Slab};
+use crate::{Error, Result};
+
+/// An M:N work-stealing scheduler: its carriers, its clock, and the stacks of its tasks.
+///
+/// Dropping it [joins](Self::join) the threads, and then drops the tasks that are left as their
+/// [`StackConfig`](crate::StackConfig) says. If one of its own tasks drops it, it only stops, and
+/// the tasks are leaked.
+///
+/// ```
+/// use continuations::{Channel, Scheduler, SchedulerConfig};
+/// use std::sync::Arc;
+///
+/// let scheduler = Scheduler::start(&stackwalk::Registry::new(), SchedulerConfig::default())?;
+/// let squares = Arc::new(Channel::new(scheduler.handle(), 0));
+/// for n in 1..=3 {
+///     let squares = Arc::clone(&squares);
+///     // SAFETY: the task holds nothing that belongs to a thread.
+///     unsafe { scheduler.handle().spawn(n, move || squares.send(n * n).unwrap()) }?;
+/// }
+/// assert_eq!(squares.recv()? + squares.recv()? + squares.recv()?, 14);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Scheduler {
+    handle: Handle,
+    stacks: Arc<Stacks>,
+    carriers: Vec<JoinHandle<()>>,
+    clock: Option<JoinHandle<()>>,
+}
+
+impl Scheduler {
+    /// Starts the carriers, attached to `registry`, and one more thread for timers and time slices.
+    /// Returns once every carrier has run its start hook.
+    pub fn start(registry: &Registry, config: SchedulerConfig) -> Result<Self> {
+        config.check()?;
+        let budget = Budget::new(config.memory_limit);
+        let (queues, lanes): (Vec<_>, Vec<_>) =
+            (0..config.carriers).map(|_| RunQueue::new()).unzip();
+        let stacks = Arc::new(Stacks::new(registry, &config, Arc::clone(&budget))?);
+        let shared = Arc::new(Shared::new(&config, lanes, budget));
+        let handle = Handle { shared: Arc::clone(&shared) };
+        let mut scheduler = Self { handle, stacks, carriers: Vec::new(), clock: None };
+
+        let config = Arc::new(config);
+        let (started, outcomes) = mpsc::channel();
+        for (index, queue) in queues.into_iter().enumerate() {
+            let (shared, stacks) = (Arc::clone(&shared), Arc::clone(&scheduler.stacks));
+            let (registry, config, started) =
+                (registry.clone(), Arc::clone(&config), started.clone());
+            scheduler.carriers.push(spawn_thread(format!("carrier-{index}"), move || {
+                carry(&Worker::new(shared, index, queue), &registry, &config, stacks, &started);
+            })?);
+        }
+        stackwalk::blocking(|| outcomes.iter().take(config.carriers).collect::<Result<()>>())?;
+        scheduler.clock =
+            Some(spawn_thread("clock".to_owned(), move || shared.clock.run(&shared))?);
+        Ok(scheduler)
+    }
+
+    /// The way to spawn tasks and make channels.
+    pub fn handle(&self) -> &Handle {
+        &self.handle
+    }
+
+    /// [Stops](Handle::stop) the scheduler and waits for its threads, counted as blocked. That takes
+    /// as long as the running tasks need to reach a yield. The tasks that are left stay as they are,
+    /// so a process that is about to exit need not pay for dropping them.
+    pub fn join(&mut self) {
+        self.handle.stop();
+        let this_thread = thread::current().id();
+        let carriers = self.carriers.extract_if(.., |carrier| carrier.thread().id() != this_thread);
+        stackwalk::blocking(|| {
+            // The panic of a thread has been reported, and changes nothing now.
+            carriers.for_each(|carrier| drop(carrier.join()));
+            // Last, so that it goes on asking any task that missed the first request to yield.
+            self.handle.shared.clock.quit();
+            self.clock.take().map(JoinHandle::join);
+        });
+    }
+}
+
+impl Drop for Scheduler {
+    fn drop(&mut self) {
+        self.join();
+        if !self.carriers.is_empty() {
+            return mem::forget(Arc::clone(&self.stacks));
+        }
+        let shared = &self.handle.shared;
+        // Waits for a spawn from outside that began before the stop.
+        drop(shared.outside.lock());
+        let mut lodging = Lodging::new(Arc::clone(&self.stacks));
+        for task in shared.records().filter(|task| task.describe().is_some()) {
+            // SAFETY: it is live, and the carriers are gone. A destructor that panics has said so
+            // itself, and the other tasks must still be dropped.
+            let _ = panic::catch_unwind(AssertUnwindSafe(|| unsafe { lodging.abandon(task) }));
+            // The record is not reused, because a channel may still link to it.
+            task.set_status(Status::Free);
+        }
+    }
+}
+
+impl fmt::Debug for Scheduler {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_tuple("Scheduler").field(&self.handle).finish()
+    }
+}
+
+fn spawn_thread(name: String, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let thread = thread::Builder::new().name(name).spawn(body);
+    thread.map_err(|cause| Error::System { call: "pthread_create", cause })
+}
+
+/// The body of a carrier's thread. It sends one message to `started`.
+fn carry(
+    worker: &Worker,
+    registry: &Registry,
+    config: &SchedulerConfig,
+    stacks: Arc<Stacks>,
+    started: &mpsc::Sender<Result<()>>,
+) {
+    let index = worker.index;
+    let outcome = registry.attach(|carrier| {
+        worker.lane().carrier.get_or_init(|| carrier.handle());
+        let hook = AssertUnwindSafe(|| (config.on_carrier_start)(index, carrier));
+        let _guard = panic::catch_unwind(hook).map_err(|_| Error::StartHookPanicked { index })?;
+        // Nobody listens once another carrier has failed.
+        let _ = started.send(Ok(()));
+        worker.run(carrier, config, Lodging::new(stacks));
+        Ok(())
+    });
+    if let Err(error) = outcome.map_err(Error::from).flatten() {
+        let _ = started.send(Err(error));
+    }
+}
+
+/// What the carriers, the clock, handles and channels all hold.
+struct Shared {
+    stopped: AtomicBool,
+    lanes: Box<[Lane]>,
+    /// Tasks made runnable by threads that are not carriers.
+    injector: Injector<TaskRef>,
+    idle: Idle,
+    clock: CachePadded<Clock>,
+    records: CachePadded<Slab>,
+    outside: CachePadded<Mutex<Outside>>,
+    time_slice: Duration,
+    max_tasks: usize,
+}
+
+impl Shared {
+    fn new(config: &SchedulerConfig, lanes: Vec<Lane>, budget: Arc<Budget>) -> Self {
+        let outside = Outside { records: Magazine::new(size_of::<Task>()), spawned: 0 };
+        Self {
+            stopped: AtomicBool::new(false),
+            idle: Idle::new(lanes.len()),
+            lanes: lanes.into(),
+            injector: Injector::new(),
+            clock: CachePadded::default(),
+            records: Slab::new(budget).into(),
+            outside: Mutex::new(outside).into(),
+            time_slice: config.time_slice,
+            max_tasks: config.max_tasks,
+        }
+    }
+
+    #[inline]
+    fn is_stopped(&self) -> bool {
+        // Pairs with the Release in `stop`: whoever sees the stop sees the reason recorded for it.
+        self.stopped.load(Acquire)
+    }
+
+    fn stop(&self) {
+        self.stopped.store(true, Release);
+        self.lanes.iter().for_each(Lane::expire_slice);
+        self.idle.wake_all();
+    }
+
+    /// Queues a task that the caller has just taken from where it waited.
+    #[inline]
+    fn make_runnable(&self, task: TaskRef, worker: Option<&Worker>) {
+        task.set_status(Status::Runnable);
+        match worker {
+            Some(worker) => worker.push(task),
+            None => self.inject(task),
+        }
+    }
+
+    #[inline(never)]
+    fn inject(&self, task: TaskRef) {
+        self.injector.push(task);
+        self.idle.wake_one();
+    }
+
+    fn has_queued_tasks(&self) -> bool {
+        !self.injector.is_empty() || self.lanes.iter().any(|lane| lane.queued() > 0)
+    }
+
+    /// A free record.
+    #[inline]
+    fn allocate(&self, magazine: &mut Magazine) -> Result<TaskRef> {
+        if magazine.is_empty() {
+            self.check_task_limit()?;
+        }
+        // SAFETY: the magazine serves this slab.
+        magazine.take(&self.records).map(|cell| unsafe { TaskRef::from_raw(cell) })
+    }
+
+    #[cold]
+    fn check_task_limit(&self) -> Result<()> {
+        let in_magazines = 2 * BATCH * (self.lanes.len() + 1);
+        if self.records.cells_lent().saturating_sub(in_magazines) >= self.max_tasks {
+            return Err(Error::TooManyTasks { limit: self.max_tasks });
+        }
+        Ok(())
+    }
+
+    /// Every live task, among some free records.
+    fn records(&self) -> impl Iterator<Item = TaskRef> {
+        // SAFETY: they are cells of this slab, and callers describe one before anything else.
+        self.records.cells(size_of::<Task>()).map(|cell| unsafe { TaskRef::from_raw(cell) })
+    }
+}

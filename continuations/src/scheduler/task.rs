@@ -1,0 +1,224 @@
+//! A task's record. Who may touch what:
+//!
+//! 1. A live task is in exactly one place: a run queue, a channel, the timers, a home's queue, or the
+//!    hands of a carrier. Whoever takes it out may put it somewhere else.
+//! 2. A task queues itself in a channel or the timers *before* it switches out, so a carrier that
+//!    takes it from a run queue must wait until `on_carrier` is clear.
+//! 3. After that, `body` and `granted` are that carrier's, except as the rules of compact stacks
+//!    give a tenant to the holder of its home's key.
+//! 4. The atomics of [`Outline`] may be read by anyone at any time, even in a record that is free.
+
+use std::cell::{Cell, UnsafeCell};
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+
+use crossbeam_utils::atomic::AtomicCell;
+use stackwalk::StackId;
+
+use super::job::Job;
+use super::waiter::Waiter;
+use crate::compact::{HomeId, Tenant};
+use crate::fiber::Fiber;
+use crate::memory::StackMemory;
+
+/// What a task is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum TaskState {
+    /// It waits for a carrier, or for its home.
+    Runnable,
+    /// A carrier runs it.
+    Running,
+    /// It waits for a timer.
+    Sleeping,
+    /// It waits for a channel to take its value.
+    Sending {
+        /// The tag that the channel is open under.
+        tag: u64,
+    },
+    /// It waits for a value from a channel.
+    Receiving {
+        /// The tag that the channel is open under.
+        tag: u64,
+    },
+}
+
+/// One live task, as [`Handle::for_each_task`](super::Handle::for_each_task) found it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TaskInfo {
+    /// What it was spawned with.
+    pub label: u64,
+    /// What it is doing.
+    pub state: TaskState,
+    /// Its own stack, once it has first run. Continuations that it has resumed have theirs.
+    pub stack: Option<StackId>,
+}
+
+/// [`TaskState`] in one byte. Zeroed memory is a free record.
+#[derive(Clone, Copy)]
+pub(super) enum Status {
+    Free = 0,
+    Runnable,
+    Running,
+    Sleeping,
+    Sending,
+    Receiving,
+}
+
+/// Aligned so that it can be one atomic word.
+#[derive(Clone, Copy)]
+#[repr(align(8))]
+struct AlignedId(StackId);
+
+const _: () = assert!(AtomicCell::<AlignedId>::is_lock_free());
+
+/// A description for reports. It orders nothing: a reader that needs it exact stops the world.
+struct Outline {
+    label: AtomicU64,
+    awaited_tag: AtomicU64,
+    /// Meaningless without `has_stack`.
+    stack: AtomicCell<AlignedId>,
+    has_stack: AtomicBool,
+    status: AtomicU8,
+    on_carrier: AtomicBool,
+}
+
+/// It has no destructor, so that a record can be overwritten.
+pub(super) enum Body {
+    Unstarted(ManuallyDrop<Job>),
+    Dedicated(Fiber, ManuallyDrop<StackMemory>),
+    Compact(Tenant),
+}
+
+#[repr(C, align(64))]
+pub(super) struct Task {
+    /// First, so that a queued waiter leads to its task, and the slab's link spares the outline.
+    waiter: Waiter,
+    outline: Outline,
+    /// The home whose key was passed to it while it waited.
+    granted: Cell<Option<HomeId>>,
+    body: UnsafeCell<Body>,
+}
+
+/// The address of a record in the scheduler's slab, which stays mapped for as long as any handle,
+/// channel or carrier of that scheduler exists. Only they hold one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct TaskRef(NonNull<Task>);
+
+// SAFETY: the module's rules hand a task from thread to thread, as `Handle::spawn` allows.
+unsafe impl Send for TaskRef {}
+
+impl TaskRef {
+    /// # Safety
+    /// `cell` is a cell of the slab of records. If it is free, it is only started or described.
+    #[inline]
+    pub(super) unsafe fn from_raw(cell: NonNull<u8>) -> Self {
+        Self(cell.cast())
+    }
+
+    #[inline]
+    pub(super) fn into_raw(self) -> NonNull<u8> {
+        self.0.cast()
+    }
+
+    /// Makes a runnable task of a free record.
+    ///
+    /// # Safety
+    /// The caller has just taken the cell from a magazine.
+    #[inline]
+    pub(super) unsafe fn start(self, label: u64, job: Job) {
+        let task = self.0.as_ptr();
+        // SAFETY: the cell is ours, but for the outline (rule 4).
+        unsafe {
+            (&raw mut (*task).waiter).write(Waiter::for_task());
+            (&raw mut (*task).granted).write(Cell::new(None));
+            self.body().write(Body::Unstarted(ManuallyDrop::new(job)));
+        }
+        let outline = self.outline();
+        outline.label.store(label, Relaxed);
+        outline.has_stack.store(false, Relaxed);
+        outline.on_carrier.store(false, Relaxed);
+        self.set_status(Status::Runnable);
+    }
+
+    #[inline]
+    fn outline(&self) -> &Outline {
+        // SAFETY: the record is mapped, and its atomics are valid even when zeroed (rule 4).
+        unsafe { &(*self.0.as_ptr()).outline }
+    }
+
+    #[inline]
+    pub(super) fn waiter(&self) -> &Waiter {
+        // SAFETY: `start` wrote it.
+        unsafe { &(*self.0.as_ptr()).waiter }
+    }
+
+    #[inline]
+    pub(super) fn as_waiter(self) -> NonNull<Waiter> {
+        self.0.cast()
+    }
+
+    #[inline]
+    pub(super) fn granted(&self) -> &Cell<Option<HomeId>> {
+        // SAFETY: `start` wrote it.
+        unsafe { &(*self.0.as_ptr()).granted }
+    }
+
+    #[inline]
+    pub(super) fn body(self) -> *mut Body {
+        // SAFETY: the record is mapped.
+        UnsafeCell::raw_get(unsafe { &raw const (*self.0.as_ptr()).body })
+    }
+
+    #[inline]
+    pub(super) fn is_on_carrier(self) -> bool {
+        // Pairs with the Release in `set_on_carrier`.
+        self.outline().on_carrier.load(Acquire)
+    }
+
+    #[inline]
+    pub(super) fn set_on_carrier(self, on_carrier: bool) {
+        // Pairs with the Acquire in `is_on_carrier`: publishes the parked stack and the body.
+        self.outline().on_carrier.store(on_carrier, Release);
+    }
+
+    #[inline]
+    pub(super) fn set_status(self, status: Status) {
+        self.outline().status.store(status as u8, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn set_waiting(self, status: Status, tag: u64) {
+        self.outline().awaited_tag.store(tag, Relaxed);
+        self.set_status(status);
+    }
+
+    #[inline]
+    pub(super) fn set_stack(self, stack: StackId) {
+        self.outline().stack.store(AlignedId(stack));
+        self.outline().has_stack.store(true, Relaxed);
+    }
+
+    /// `None` for a free record.
+    pub(super) fn describe(self) -> Option<TaskInfo> {
+        let outline = self.outline();
+        let (status, tag) = (outline.status.load(Relaxed), outline.awaited_tag.load(Relaxed));
+        let states = [
+            (Status::Runnable, TaskState::Runnable),
+            (Status::Running, TaskState::Running),
+            (Status::Sleeping, TaskState::Sleeping),
+            (Status::Sending, TaskState::Sending { tag }),
+            (Status::Receiving, TaskState::Receiving { tag }),
+        ];
+        let (_, state) = states.into_iter().find(|&(candidate, _)| candidate as u8 == status)?;
+        let stack = outline.has_stack.load(Relaxed).then(|| outline.stack.load().0);
+        Some(TaskInfo { label: outline.label.load(Relaxed), state, stack })
+    }
+}
+
+// A million parked tasks pay for every word.
+#[cfg(not(any(loom, feature = "sanitizer")))]
+const _: () = assert!(size_of::<Task>() <= 192);
