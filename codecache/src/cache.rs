@@ -123,6 +123,10 @@ impl Shared {
     fn walk_options(&self) -> WalkOptions {
         let mut options = WalkOptions::new(self.memory.range(), self.config.walker);
         options.deadline = self.config.deadline;
+        #[cfg(not(loom))]
+        {
+            options.interrupts = self.config.interrupts;
+        }
         options
     }
 

@@ -42,6 +42,9 @@ pub struct Config {
     pub threshold: Option<usize>,
     /// How long a carrier may take to answer before a cycle gives up and frees nothing.
     pub deadline: Duration,
+    /// Lets a cycle reach, by signal, a carrier that comes to no safepoint. Off by default.
+    #[cfg(not(loom))]
+    pub interrupts: Option<stackwalk::Interrupts>,
     /// Keeps code in private memory, written through `/proc/self/mem`, so that a debugger can set
     /// breakpoints in it. Installing is slower, and needs no `memfd_create`.
     pub debuggable: bool,
@@ -65,6 +68,8 @@ impl Default for Config {
             walker: Walker::default(),
             threshold: Some(1 << 20),
             deadline: WalkOptions::DEFAULT_DEADLINE,
+            #[cfg(not(loom))]
+            interrupts: None,
             debuggable: false,
             observers: Vec::new(),
         }

@@ -43,6 +43,9 @@ pub(crate) struct CarrierRecord {
     activity: Cell<Activity>,
     pub(crate) id: CarrierId,
     pub(crate) thread_name: String,
+    /// `None` if the thread attached among its last destructors, when it can take no signal.
+    #[cfg(not(loom))]
+    pub(crate) thread: Option<crate::signal::Thread>,
     pub(crate) registry: Registry,
 }
 
@@ -59,6 +62,8 @@ impl CarrierRecord {
             activity: Cell::new(Activity::Waiting),
             id,
             thread_name: std::thread::current().name().unwrap_or("unnamed").to_owned(),
+            #[cfg(not(loom))]
+            thread: crate::signal::Thread::current().ok(),
             registry: registry.clone(),
         }
     }

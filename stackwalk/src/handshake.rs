@@ -119,7 +119,8 @@ impl CarrierRecord {
                     _ if depth == top_depth => top_state,
                     _ => StackState::Mounted,
                 };
-                (slot, StackInfo { id: slot.own_word().id(), state, carrier: Some(self.id), depth })
+                let (id, carrier) = (slot.own_word().id(), Some(self.id));
+                (slot, StackInfo { id, state, carrier, depth, interrupted: false })
             },
         )
     }

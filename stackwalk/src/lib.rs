@@ -36,6 +36,8 @@ compile_error!("Exuvia runs on x86-64 and aarch64 Linux only");
 mod addr;
 mod anchor;
 mod arch;
+#[cfg(not(loom))]
+mod capture;
 mod carrier;
 mod carrier_word;
 mod error;
@@ -45,6 +47,8 @@ mod mount;
 mod pause;
 mod registry;
 mod roster;
+#[cfg(not(loom))]
+pub mod signal;
 mod slot;
 mod stack;
 mod stack_word;
@@ -57,6 +61,8 @@ mod world;
 
 pub use addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds};
 pub use anchor::{Anchor, Anchors};
+#[cfg(not(loom))]
+pub use capture::Interrupts;
 pub use carrier::{Carrier, CarrierHandle, CarrierId, POLL_MASK, blocking};
 pub use error::Error;
 pub use frames::{Frame, Walker};

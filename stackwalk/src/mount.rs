@@ -143,7 +143,7 @@ impl CarrierRecord {
         // SAFETY: the chain is this thread's own.
         let depth = unsafe { self.top().chain() }.count();
         let (id, state) = (stack.id(), StackState::Mounting);
-        let stack = StackInfo { id, state, carrier: Some(self.id), depth };
+        let stack = StackInfo { id, state, carrier: Some(self.id), depth, interrupted: false };
         roster.deliver(word.epoch(), vec![Report { stack, frames }]);
         self.report_pause(word, PauseKind::Barrier, began);
     }

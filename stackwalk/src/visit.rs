@@ -15,6 +15,9 @@ pub struct WalkOptions {
     pub walker: Walker,
     /// How long a carrier may take to answer before the walk fails. Five seconds by default.
     pub deadline: Duration,
+    /// How to reach a carrier that does not answer. With `None`, the default, no signal is sent.
+    #[cfg(not(loom))]
+    pub interrupts: Option<crate::Interrupts>,
     /// Whether the registry's pause observer hears of this walk. Off by default.
     pub report_pauses: bool,
 }
@@ -25,7 +28,14 @@ impl WalkOptions {
 
     /// Options to find frames of `code` with `walker`.
     pub fn new(code: Range<CodeAddr>, walker: Walker) -> Self {
-        Self { code, walker, deadline: Self::DEFAULT_DEADLINE, report_pauses: false }
+        Self {
+            code,
+            walker,
+            deadline: Self::DEFAULT_DEADLINE,
+            #[cfg(not(loom))]
+            interrupts: None,
+            report_pauses: false,
+        }
     }
 
     pub(crate) fn search(&self) -> Search {
@@ -60,6 +70,9 @@ pub struct StackInfo {
     pub carrier: Option<CarrierId>,
     /// How many stacks lay beneath it on that carrier.
     pub depth: usize,
+    /// Whether a signal caught that carrier away from any safepoint, so that the frames were found
+    /// conservatively.
+    pub interrupted: bool,
 }
 
 /// Receives the stacks of a walk. It is called only on the walking thread, which counts as blocked

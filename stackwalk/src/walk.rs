@@ -92,6 +92,8 @@ pub struct Walk {
     opened: Instant,
     stage: Stage,
     frames: Vec<Frame>,
+    #[cfg(not(loom))]
+    capture: crate::capture::Capture,
 }
 
 enum Stage {
@@ -115,10 +117,13 @@ impl Walk {
             opened: Instant::now(),
             stage: Stage::Handshakes { owing },
             frames: Vec::new(),
+            #[cfg(not(loom))]
+            capture: Default::default(),
         }
     }
 
-    /// Waits until every carrier has answered, or until `until`.
+    /// Waits until every carrier has answered, or until `until`. An attempt to interrupt a carrier can
+    /// overrun that by two milliseconds.
     ///
     /// [`walk_all_stack_frames`](Self::walk_all_stack_frames) begins with this; call it first only
     /// to time the stages apart.
@@ -131,10 +136,27 @@ impl Walk {
                 // Read before the words, so that a walker that was itself held up blames nobody.
                 let now = Instant::now();
                 owing.retain(|carrier| carrier.load_word().any(REQUESTED));
-                let Some(straggler) = owing.first() else { return Ok(Progress::Finished) };
+                if owing.is_empty() {
+                    return Ok(Progress::Finished);
+                }
+                #[cfg(not(loom))]
+                if let Some(interrupts) = self.options.interrupts
+                    && now - opened >= interrupts.patience
+                    && self.capture.interrupt_one(
+                        owing,
+                        interrupts.signal,
+                        self.epoch,
+                        &self.search,
+                    )?
+                {
+                    match until {
+                        Some(until) if now >= until => return Ok(Progress::Paused),
+                        _ => continue,
+                    }
+                }
                 if now - opened >= deadline {
-                    let thread = straggler.thread_name.clone();
-                    return Err(Error::Unreachable { carrier: straggler.id, thread, deadline });
+                    let (carrier, thread) = (owing[0].id, owing[0].thread_name.clone());
+                    return Err(Error::Unreachable { carrier, thread, deadline });
                 }
                 if until.is_some_and(|until| now >= until) {
                     return Ok(Progress::Paused);
@@ -215,7 +237,8 @@ impl Walk {
             }
         };
         if walked {
-            let stack = StackInfo { id, state: StackState::Parked, carrier: None, depth: 0 };
+            let state = StackState::Parked;
+            let stack = StackInfo { id, state, carrier: None, depth: 0, interrupted: false };
             return visitor.stack(&stack, &self.frames);
         }
         if self.only_dirty {

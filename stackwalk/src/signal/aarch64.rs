@@ -2,6 +2,8 @@
 
 use libc::mcontext_t;
 
+use super::context::Caller;
+
 /// Linux lets no function keep data below the stack pointer.
 pub(super) const RED_ZONE: usize = 0;
 
@@ -28,8 +30,24 @@ pub(super) fn fp(machine: &mcontext_t) -> usize {
     machine.regs[29] as usize
 }
 
-pub(super) fn link_register(machine: &mcontext_t) -> Option<usize> {
-    Some(machine.regs[30] as usize)
+/// # Safety
+///
+/// The instruction at the PC must be readable.
+pub(super) unsafe fn caller(machine: &mcontext_t) -> Caller {
+    const PUSH_RECORD: u32 = 0xa9bf_7bfd;
+    const MOV_FP_SP: u32 = 0x9100_03fd;
+    const RET: u32 = 0xd65f_03c0;
+    const BTI_C: u32 = 0xd503_245f;
+    const PACIASP: u32 = 0xd503_233f;
+    const AUTIASP: u32 = 0xd503_23bf;
+
+    // SAFETY: the caller vouches for it, and instructions are aligned.
+    match unsafe { (pc(machine) as *const u32).read_volatile() } {
+        BTI_C | PACIASP | PUSH_RECORD | MOV_FP_SP | AUTIASP | RET => {
+            Caller::Frameless(machine.regs[30] as usize)
+        }
+        _ => Caller::Record(fp(machine)),
+    }
 }
 
 /// X0 to X30, the stack pointer and the PC, then both halves of each vector register.

@@ -8,6 +8,15 @@ use super::arch;
 #[derive(Clone, Copy)]
 pub struct Context<'a>(&'a libc::mcontext_t);
 
+/// How to find the caller of an interrupted function. Its frame record is incomplete for the first
+/// instructions of its prologue, and gone at its `ret`.
+pub(super) enum Caller {
+    /// In the frame record at this address.
+    Record(usize),
+    /// The frame pointer is still, or again, the caller's, and this is the return address.
+    Frameless(usize),
+}
+
 impl<'a> Context<'a> {
     /// How many bytes below [`sp`](Self::sp) may hold live data.
     pub const RED_ZONE: usize = arch::RED_ZONE;
@@ -35,9 +44,15 @@ impl<'a> Context<'a> {
         arch::fp(self.0)
     }
 
-    /// The link register, on an architecture that has one.
-    pub fn link_register(self) -> Option<usize> {
-        arch::link_register(self.0)
+    /// Where the caller of the interrupted function is recorded, if that function keeps a frame
+    /// pointer in the usual way.
+    ///
+    /// # Safety
+    ///
+    /// The word at the stack pointer must be readable.
+    pub(super) unsafe fn caller(self) -> Caller {
+        // SAFETY: the thread was running the code at its PC, so that code is mapped too.
+        unsafe { arch::caller(self.0) }
     }
 
     /// Every register that can hold an address: the general ones, the PC, and the low 128 bits of

@@ -8,7 +8,7 @@ use std::{mem, ptr};
 use parking_lot::Mutex;
 
 use super::registration::{self, ListenerId};
-use super::{Error, check};
+use super::{Context, Error, check};
 
 /// Signals that report a fault of the running instruction. Blocking one makes it fatal.
 const FAULTS: [c_int; 6] =
@@ -200,7 +200,8 @@ extern "C" fn handle(number: c_int, info: *mut libc::siginfo_t, frame: *mut c_vo
     match unsafe { info.cast::<Info>().as_ref() }.and_then(Info::decode) {
         Some((listener, periods)) => {
             // SAFETY: `frame` is this handler's third argument.
-            let served = unsafe { registration::serve(listener, periods, frame.cast()) };
+            let served =
+                registration::serve(listener, periods, unsafe { Context::new(frame.cast()) });
             if served { &line.own } else { &line.dropped }.fetch_add(1, Relaxed);
         }
         None => {

@@ -36,6 +36,7 @@
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod arch;
+mod backtrace;
 mod context;
 mod handler;
 mod interrupter;
@@ -51,6 +52,7 @@ pub use handler::{Counters, Signal, stack_room};
 pub use interrupter::Interrupter;
 pub use registration::{Disabled, Interrupt, Registration};
 pub use sampler::Sampler;
+pub(crate) use suspend::{ATTEMPT, suspend_any};
 pub use suspend::{Suspended, Thread};
 
 /// Why a thread could not be reached, or a service not started.

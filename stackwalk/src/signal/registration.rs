@@ -120,17 +120,7 @@ pub(super) fn current_thread() -> Result<Thread, Error> {
 
 /// Does all that is due on this thread, after crediting `periods` to the listener `fired`. Gives
 /// whether there was anything to do.
-///
-/// # Safety
-///
-/// `frame` must be the third argument of the signal handler that calls this.
-pub(super) unsafe fn serve(
-    fired: ListenerId,
-    periods: u64,
-    frame: *const libc::ucontext_t,
-) -> bool {
-    // SAFETY: the handler outlasts this call.
-    let context = unsafe { Context::new(frame) };
+pub(super) fn serve(fired: ListenerId, periods: u64, context: Context<'_>) -> bool {
     let served = try_with_local(|local| {
         let Some(thread) = &local.thread else { return false };
         let mut served = false;
@@ -144,8 +134,7 @@ pub(super) unsafe fn serve(
                 served = true;
             }
         }
-        // SAFETY: this is that thread, in the handler that owns `frame`.
-        served | unsafe { thread.freeze_if_asked(frame) }
+        served | thread.freeze_if_asked(context)
     });
     served == Some(true)
 }

@@ -28,9 +28,12 @@ const EXITED: u32 = 3;
 /// both wait for ever; with one suspender in the process at a time, a suspender is never frozen.
 static SUSPENDER: ReentrantMutex<()> = ReentrantMutex::new(());
 
+/// Changes when a thread that was asked has frozen or exited. The one suspender sleeps on it.
+static DOORBELL: AtomicU32 = AtomicU32::new(0);
+
 /// How long one request stands. Then other suspenders get a turn, and the signal is sent again in
 /// case it merged with a foreign one or found the thread changing its registrations.
-const ATTEMPT: Duration = Duration::from_millis(5);
+pub(crate) const ATTEMPT: Duration = Duration::from_millis(2);
 
 /// A thread that others can suspend. The handle may outlive it.
 #[derive(Clone, Debug)]
@@ -40,10 +43,15 @@ pub struct Thread(Arc<Shared>);
 struct Shared {
     id: libc::pid_t,
     state: AtomicU32,
-    /// The thread's signal frame, while it is `FROZEN`.
-    frame: AtomicPtr<libc::ucontext_t>,
+    /// Points into the thread's handler, while it is `FROZEN`.
+    stop: AtomicPtr<Stop<'static>>,
     /// How many [`Suspended`] exist. Guarded by [`SUSPENDER`].
     depth: AtomicUsize,
+}
+
+struct Stop<'a> {
+    context: Context<'a>,
+    since: Instant,
 }
 
 impl Thread {
@@ -53,8 +61,8 @@ impl Thread {
     }
 
     pub(super) fn describe_caller() -> Thread {
-        let (state, frame, depth) = (RUNNING.into(), AtomicPtr::default(), 0.into());
-        Thread(Arc::new(Shared { id: caller_id(), state, frame, depth }))
+        let (state, stop, depth) = (RUNNING.into(), AtomicPtr::default(), 0.into());
+        Thread(Arc::new(Shared { id: caller_id(), state, stop, depth }))
     }
 
     /// The kernel's id of the thread.
@@ -68,58 +76,67 @@ impl Thread {
     /// The thread may be stopped inside the allocator or holding any lock. Until it is resumed,
     /// allocating, locking or printing can deadlock.
     pub fn suspend(&self, signal: Signal, deadline: Instant) -> Result<Suspended<'_>, Error> {
-        if self.0.state.load(Relaxed) != EXITED && self.id() == caller_id() {
+        if self.is_caller() {
             return Err(Error::OwnThread);
         }
         loop {
-            let turn = SUSPENDER.try_lock_until(deadline).ok_or(Error::Unanswered)?;
-            let give_up = deadline.min(Instant::now() + ATTEMPT);
-            if self.0.depth.load(Relaxed) > 0 || self.ask(signal, give_up)? {
-                self.0.depth.fetch_add(1, Relaxed);
-                return Ok(Suspended { thread: &self.0, _turn: turn });
-            }
-            ReentrantMutexGuard::unlock_fair(turn);
-            if Instant::now() >= deadline {
-                return Err(Error::Unanswered);
+            match suspend_any(&[self], signal, deadline.min(Instant::now() + ATTEMPT)) {
+                Err(Error::Unanswered) if Instant::now() < deadline => {}
+                outcome => return outcome.map(|(_, suspended)| suspended),
             }
         }
     }
 
-    /// Gives whether the thread froze. If not, the request has been withdrawn.
-    fn ask(&self, signal: Signal, give_up: Instant) -> Result<bool, Error> {
-        let state = &self.0.state;
+    pub(crate) fn is_caller(&self) -> bool {
+        self.state() != EXITED && self.id() == caller_id()
+    }
+
+    fn state(&self) -> u32 {
+        // Pairs with the Release in `freeze_if_asked`: we see all that the thread wrote before.
+        self.0.state.load(Acquire)
+    }
+
+    fn ask(&self, signal: Signal) -> Result<(), Error> {
         // Pairs with the Acquire in `freeze_if_asked`: a thread that has not yet noticed its last
         // resumption takes this for it.
-        state.compare_exchange(RUNNING, ASKED, Release, Relaxed).map_err(|_| Error::Exited)?;
-        let sent = signal.send(self.id());
-        while sent.is_ok()
-            && state.load(Relaxed) == ASKED
-            && let Some(left) = give_up.checked_duration_since(Instant::now())
-        {
-            futex_wait(state, ASKED, Some(left));
-        }
-        // Pairs with the Release in `freeze_if_asked`: we see all that the thread wrote before.
-        match state.compare_exchange(ASKED, RUNNING, Acquire, Acquire) {
-            Ok(_) => sent.map(|()| false),
-            Err(FROZEN) => Ok(true),
-            Err(_) => Err(Error::Exited),
+        match self.0.state.compare_exchange(RUNNING, ASKED, Release, Relaxed) {
+            Ok(_) => signal.send(self.id()).or_else(|error| match self.state() {
+                EXITED => Ok(()),
+                _ => Err(error),
+            }),
+            // It has exited, or the caller holds it already.
+            Err(_) => Ok(()),
         }
     }
 
-    /// Waits out a suspension, if one has been asked for. Gives whether it had.
-    ///
-    /// # Safety
-    ///
-    /// Only this thread may call it, from the signal handler whose third argument is `frame`.
-    pub(super) unsafe fn freeze_if_asked(&self, frame: *const libc::ucontext_t) -> bool {
+    /// Withdraws a request, or ends a suspension, unless a [`Suspended`] still stands for it.
+    fn release(&self) {
+        if self.0.depth.load(Relaxed) > 0 {
+            return;
+        }
+        // Pairs with the Acquire in `freeze_if_asked`: our reads of the thread's signal frame and
+        // stacks end before it overwrites them.
+        let run_on = |state| (state != EXITED).then_some(RUNNING);
+        if self.0.state.fetch_update(Release, Relaxed, run_on) == Ok(FROZEN) {
+            futex_wake(&self.0.state);
+        }
+    }
+
+    /// Waits out a suspension, if one has been asked for. Gives whether it had. Only this thread
+    /// calls it, from the signal handler that `context` belongs to.
+    pub(super) fn freeze_if_asked(&self, context: Context<'_>) -> bool {
         let state = &self.0.state;
-        self.0.frame.store(frame.cast_mut(), Relaxed);
-        // Pairs with the Acquire in `ask`: publishes the frame and the thread's stacks.
+        if state.load(Relaxed) != ASKED {
+            return false;
+        }
+        let stop = Stop { context, since: Instant::now() };
+        self.0.stop.store(ptr::from_ref(&stop).cast_mut().cast(), Relaxed);
+        // Pairs with the Acquire in `state`: publishes `stop` and the thread's stacks.
         if state.compare_exchange(ASKED, FROZEN, Release, Relaxed).is_err() {
             return false;
         }
-        futex_wake(state);
-        // Pairs with the Release in `Suspended::drop`.
+        ring_suspender();
+        // Pairs with the Releases in `release` and `ask`.
         while state.load(Acquire) == FROZEN {
             futex_wait(state, FROZEN, None);
         }
@@ -127,16 +144,62 @@ impl Thread {
     }
 
     pub(super) fn note_exit(&self) {
-        self.0.state.store(EXITED, Relaxed);
-        futex_wake(&self.0.state);
+        if self.0.state.swap(EXITED, Relaxed) == ASKED {
+            ring_suspender();
+        }
     }
+}
+
+/// Asks all of `threads` to stop, once, and keeps the first that does. Gives its index. With more
+/// threads than cores, asking one at a time would wait for a round of the scheduler each time.
+pub(crate) fn suspend_any<'a>(
+    threads: &[&'a Thread],
+    signal: Signal,
+    deadline: Instant,
+) -> Result<(usize, Suspended<'a>), Error> {
+    let turn = SUSPENDER.try_lock_until(deadline).ok_or(Error::Unanswered)?;
+    let first = threads
+        .iter()
+        .try_for_each(|thread| thread.ask(signal))
+        .and_then(|()| await_first(threads, deadline))
+        .inspect(|&index| _ = threads[index].0.depth.fetch_add(1, Relaxed));
+    threads.iter().for_each(|thread| thread.release());
+    match first {
+        Ok(index) => Ok((index, Suspended { thread: threads[index], _turn: turn })),
+        Err(error) => {
+            ReentrantMutexGuard::unlock_fair(turn);
+            Err(error)
+        }
+    }
+}
+
+fn await_first(threads: &[&Thread], deadline: Instant) -> Result<usize, Error> {
+    loop {
+        // Pairs with the Release in `ring_suspender`: an answer is either seen below or ends the
+        // wait.
+        let rings = DOORBELL.load(Acquire);
+        if let Some(index) = threads.iter().position(|thread| thread.state() == FROZEN) {
+            return Ok(index);
+        }
+        if threads.iter().all(|thread| thread.state() == EXITED) {
+            return Err(Error::Exited);
+        }
+        let left = deadline.checked_duration_since(Instant::now()).ok_or(Error::Unanswered)?;
+        futex_wait(&DOORBELL, rings, Some(left));
+    }
+}
+
+fn ring_suspender() {
+    // Pairs with the Acquire in `await_first`.
+    DOORBELL.fetch_add(1, Release);
+    futex_wake(&DOORBELL);
 }
 
 /// A thread that is stopped. Dropping the last of these resumes it.
 #[derive(Debug)]
 #[must_use = "dropping this resumes the thread"]
 pub struct Suspended<'a> {
-    thread: &'a Shared,
+    thread: &'a Thread,
     /// Released only after the thread is resumed, since unlocking may need a lock that it holds.
     _turn: ReentrantMutexGuard<'static, ()>,
 }
@@ -144,19 +207,24 @@ pub struct Suspended<'a> {
 impl Suspended<'_> {
     /// The registers with which the thread stopped.
     pub fn context(&self) -> Context<'_> {
-        // SAFETY: the thread stays in the handler that stored this frame while `self` lives.
-        unsafe { Context::new(self.thread.frame.load(Relaxed)) }
+        self.stop().context
+    }
+
+    /// When it stopped.
+    pub fn since(&self) -> Instant {
+        self.stop().since
+    }
+
+    fn stop(&self) -> &Stop<'_> {
+        // SAFETY: while `self` lives, the thread stays in the call that stored this pointer.
+        unsafe { &*self.thread.0.stop.load(Relaxed) }
     }
 }
 
 impl Drop for Suspended<'_> {
     fn drop(&mut self) {
-        if self.thread.depth.fetch_sub(1, Relaxed) == 1 {
-            // Pairs with the Acquire in `freeze_if_asked`: our reads of the thread's frame and
-            // stacks end before it overwrites them.
-            self.thread.state.store(RUNNING, Release);
-            futex_wake(&self.thread.state);
-        }
+        self.thread.0.depth.fetch_sub(1, Relaxed);
+        self.thread.release();
     }
 }
 

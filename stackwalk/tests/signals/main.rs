@@ -4,10 +4,14 @@
 
 #![cfg(not(loom))]
 
+mod backtrace;
+mod capture;
 mod failures;
 mod foreign;
+mod green;
 mod interrupter;
 mod sampler;
+mod stress;
 mod suspension;
 
 use std::sync::Arc;
