@@ -55,6 +55,8 @@ mod body;
 mod cache;
 mod condemn;
 mod config;
+#[cfg(feature = "cranelift")]
+pub mod cranelift;
 mod cycle;
 mod entry;
 mod error;
@@ -73,6 +75,7 @@ mod retained;
 mod stats;
 mod summaries;
 mod symbol;
+pub mod tools;
 
 pub use background::Background;
 pub use body::{BodyId, Location};

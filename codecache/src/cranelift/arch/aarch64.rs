@@ -1,0 +1,88 @@
+//! AArch64 relocations, stubs and veneers. The ABI leaves `x16` free between a call and its callee.
+
+use cranelift_codegen::binemit::Reloc;
+use cranelift_codegen::isa::CallConv;
+use cranelift_module::ModuleReloc;
+use gimli::AArch64;
+use gimli::write::{CallFrameInstruction, FrameDescriptionEntry};
+
+use super::{BadRelocation, VENEER_LEN};
+
+/// How far a relative call reaches.
+pub(crate) const NEAR: usize = 1 << 27;
+
+/// `brk #0`.
+pub(crate) const TRAP: [u8; 4] = 0xd420_0000_u32.to_le_bytes();
+
+const LDR_X16_AT_X16: [u8; 4] = 0xf940_0210_u32.to_le_bytes();
+const BR_X16: [u8; 4] = 0xd61f_0200_u32.to_le_bytes();
+
+/// `ldr x16` of the literal that lies this many bytes after the instruction.
+const fn ldr_x16_literal(distance: u32) -> [u8; 4] {
+    (0x5800_0010 | (distance / 4) << 5).to_le_bytes()
+}
+
+/// A jump to the address in `cell` that leaves every argument in place.
+pub(crate) fn stub(cell: usize, _: CallConv) -> Vec<u8> {
+    let code = [ldr_x16_literal(16), LDR_X16_AT_X16, BR_X16, TRAP];
+    [code.as_flattened(), &cell.to_le_bytes()].concat()
+}
+
+pub(crate) fn veneer(target: usize) -> [u8; VENEER_LEN] {
+    let mut code = [0; VENEER_LEN];
+    code[..8].copy_from_slice([ldr_x16_literal(8), BR_X16].as_flattened());
+    code[8..].copy_from_slice(&target.to_le_bytes());
+    code
+}
+
+/// Whether `reloc` only transfers control to the start of its target, so that a veneer can stand
+/// in for that.
+pub(crate) fn is_call(_: &[u8], reloc: &ModuleReloc) -> bool {
+    reloc.kind == Reloc::Arm64Call && reloc.addend == 0
+}
+
+pub(super) fn relocate(
+    kind: Reloc,
+    field: &mut [u8; 4],
+    place: u64,
+    target: u64,
+) -> Result<(), BadRelocation> {
+    let (mask, immediate) = match kind {
+        Reloc::Arm64Call => {
+            let instructions = target.wrapping_sub(place).cast_signed() >> 2;
+            (0x03ff_ffff, signed(instructions, 26)?)
+        }
+        Reloc::Aarch64AdrPrelPgHi21 => {
+            // `adrp` counts in 4 KiB whatever the page size, and splits its immediate in two.
+            let pages = signed((target >> 12).wrapping_sub(place >> 12).cast_signed(), 21)?;
+            (0x60ff_ffe0, (pages & 3) << 29 | (pages >> 2) << 5)
+        }
+        Reloc::Aarch64AddAbsLo12Nc => (0x003f_fc00, (target as u32 & 0xfff) << 10),
+        _ => return Err(BadRelocation::Unsupported),
+    };
+    *field = (u32::from_le_bytes(*field) & !mask | immediate).to_le_bytes();
+    Ok(())
+}
+
+/// `value` as a two's complement number of `bits` bits.
+fn signed(value: i64, bits: u32) -> Result<u32, BadRelocation> {
+    match value >> (bits - 1) {
+        0 | -1 => Ok(value as u32 & ((1 << bits) - 1)),
+        _ => Err(BadRelocation::OutOfRange),
+    }
+}
+
+/// Cranelift describes only the prologue. Between reloading the frame pointer and `ret` that
+/// description skips the caller, and a debugger stepping there loses its place.
+pub(crate) fn describe_epilogues(code: &[u8], frame: &mut FrameDescriptionEntry) {
+    // ldp x29, x30, [sp], #16; ret
+    const EPILOGUE: [[u8; 4]; 2] = [0xa8c1_7bfd_u32.to_le_bytes(), 0xd65f_03c0_u32.to_le_bytes()];
+    let pairs = code.as_chunks().0.windows(2);
+    for (ret, _) in (4..).step_by(4).zip(pairs).filter(|(_, pair)| *pair == EPILOGUE) {
+        frame.add_instruction(ret, CallFrameInstruction::RememberState);
+        frame.add_instruction(ret, CallFrameInstruction::Cfa(AArch64::SP, 0));
+        frame.add_instruction(ret, CallFrameInstruction::SameValue(AArch64::X29));
+        frame.add_instruction(ret, CallFrameInstruction::SameValue(AArch64::X30));
+        frame.add_instruction(ret + 4, CallFrameInstruction::RestoreState);
+    }
+}

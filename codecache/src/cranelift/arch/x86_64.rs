@@ -1,0 +1,71 @@
+//! x86-64 relocations, stubs and veneers.
+
+use cranelift_codegen::binemit::Reloc;
+use cranelift_codegen::isa::CallConv;
+use cranelift_module::ModuleReloc;
+use gimli::X86_64;
+use gimli::write::{CallFrameInstruction, FrameDescriptionEntry};
+
+use super::{BadRelocation, VENEER_LEN};
+
+/// How far a relative call reaches.
+pub(crate) const NEAR: usize = 1 << 31;
+
+/// `int3`, four times.
+pub(crate) const TRAP: [u8; 4] = [0xcc; 4];
+
+/// A jump to the address in `cell` that leaves every argument in place.
+pub(crate) fn stub(cell: usize, convention: CallConv) -> Vec<u8> {
+    let cell = &cell.to_le_bytes()[..];
+    if convention == CallConv::PreserveAll {
+        // No register is free: push rax; mov rax, [cell]; xchg [rsp], rax; ret
+        [&[0x50, 0x48, 0xa1], cell, &[0x48, 0x87, 0x04, 0x24, 0xc3]].concat()
+    } else {
+        // mov r11, cell; jmp [r11]
+        [&[0x49, 0xbb], cell, &[0x41, 0xff, 0x23]].concat()
+    }
+}
+
+pub(crate) fn veneer(target: usize) -> [u8; VENEER_LEN] {
+    // jmp [rip + 2]; int3; int3; the target
+    let mut code = [0xff, 0x25, 2, 0, 0, 0, 0xcc, 0xcc, 0, 0, 0, 0, 0, 0, 0, 0];
+    code[8..].copy_from_slice(&target.to_le_bytes());
+    code
+}
+
+/// Whether `reloc` only transfers control to the start of its target, so that a veneer can stand
+/// in for that.
+pub(crate) fn is_call(code: &[u8], reloc: &ModuleReloc) -> bool {
+    // Taking a near address has the same kind. Its `lea` ends in a ModRM byte below 0x40.
+    let opcode = (reloc.offset as usize).checked_sub(1).and_then(|before| code.get(before));
+    matches!(reloc.kind, Reloc::X86CallPCRel4 | Reloc::X86CallPLTRel4)
+        && reloc.addend == -4
+        && matches!(opcode, Some(0xe8 | 0xe9))
+}
+
+pub(super) fn relocate(
+    kind: Reloc,
+    field: &mut [u8; 4],
+    place: u64,
+    target: u64,
+) -> Result<(), BadRelocation> {
+    let (Reloc::X86PCRel4 | Reloc::X86CallPCRel4 | Reloc::X86CallPLTRel4) = kind else {
+        return Err(BadRelocation::Unsupported);
+    };
+    let distance = target.wrapping_sub(place).cast_signed();
+    *field = i32::try_from(distance).map_err(|_| BadRelocation::OutOfRange)?.to_le_bytes();
+    Ok(())
+}
+
+/// Cranelift describes only the prologue. Between `pop rbp` and `ret` that description skips the
+/// caller, and a debugger stepping there loses its place.
+pub(crate) fn describe_epilogues(code: &[u8], frame: &mut FrameDescriptionEntry) {
+    // mov rsp, rbp; pop rbp; ret. Should these bytes lie inside another instruction, the new rule
+    // covers one byte at which no instruction starts.
+    const EPILOGUE: [u8; 5] = [0x48, 0x89, 0xec, 0x5d, 0xc3];
+    for (ret, _) in (4..).zip(code.windows(EPILOGUE.len())).filter(|(_, code)| *code == EPILOGUE) {
+        frame.add_instruction(ret, CallFrameInstruction::RememberState);
+        frame.add_instruction(ret, CallFrameInstruction::Cfa(X86_64::RSP, 8));
+        frame.add_instruction(ret + 1, CallFrameInstruction::RestoreState);
+    }
+}

@@ -1,0 +1,117 @@
+//! What a module is made from: a cache, a target, and the host's symbols.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::CString;
+
+use cranelift_codegen::ir::LibCall;
+use cranelift_codegen::isa::OwnedTargetIsa;
+use cranelift_codegen::settings::{self, Configurable};
+use cranelift_module::{ModuleError, ModuleResult};
+
+use super::{arch, error};
+use crate::CodeCache;
+
+type LibCallNames = Box<dyn Fn(LibCall) -> String + Send + Sync>;
+type SymbolLookup = Box<dyn Fn(&str) -> Option<*const u8> + Send>;
+
+/// The settings of a [`CacheModule`](super::CacheModule): `JITBuilder`, with a cache to put the
+/// code in. Any number of modules can share one cache.
+pub struct CacheBuilder {
+    pub(super) cache: CodeCache,
+    pub(super) isa: OwnedTargetIsa,
+    pub(super) host: HostSymbols,
+}
+
+impl CacheBuilder {
+    /// Compiles for this machine with Cranelift's default flags. `libcall_names` is usually
+    /// [`cranelift_module::default_libcall_names`].
+    pub fn new(cache: &CodeCache, libcall_names: LibCallNames) -> ModuleResult<Self> {
+        Self::with_flags(cache, &[], libcall_names)
+    }
+
+    /// Compiles for this machine with the given Cranelift flags, such as `("opt_level", "speed")`.
+    /// `is_pic` is always off.
+    pub fn with_flags(
+        cache: &CodeCache,
+        flags: &[(&str, &str)],
+        libcall_names: LibCallNames,
+    ) -> ModuleResult<Self> {
+        let mut settings = settings::builder();
+        for (name, value) in flags.iter().chain(&[("is_pic", "false")]) {
+            settings.set(name, value)?;
+        }
+        let isa = cranelift_native::builder().map_err(error::backend)?;
+        Ok(Self::with_isa(cache, isa.finish(settings::Flags::new(settings))?, libcall_names))
+    }
+
+    /// Compiles with `isa`, which must describe this machine.
+    ///
+    /// # Panics
+    ///
+    /// If `isa` has the flag `is_pic` set.
+    pub fn with_isa(cache: &CodeCache, isa: OwnedTargetIsa, libcall_names: LibCallNames) -> Self {
+        assert!(!isa.flags().is_pic(), "a CacheModule has no offset table: turn `is_pic` off");
+        let host = HostSymbols { known: RefCell::default(), lookups: Vec::new(), libcall_names };
+        Self { cache: cache.clone(), isa, host }
+    }
+
+    /// Gives the address of a host function or object, which may lie at any distance from the
+    /// cache. A later address for the same name replaces an earlier one.
+    pub fn symbol<K: Into<String>>(&mut self, name: K, address: *const u8) -> &mut Self {
+        self.host.known.get_mut().insert(name.into(), address.expose_provenance());
+        self
+    }
+
+    /// Calls [`symbol`](Self::symbol) for each pair.
+    pub fn symbols<I, K>(&mut self, symbols: I) -> &mut Self
+    where
+        I: IntoIterator<Item = (K, *const u8)>,
+        K: Into<String>,
+    {
+        symbols.into_iter().fold(self, |builder, (name, address)| builder.symbol(name, address))
+    }
+
+    /// Adds a way to find the names that [`symbol`](Self::symbol) did not give. The one added last
+    /// is asked first, and `dlsym` after them all.
+    pub fn symbol_lookup_fn(&mut self, lookup: SymbolLookup) -> &mut Self {
+        self.host.lookups.push(lookup);
+        self
+    }
+
+    /// Whether a relative call reaches from any body of the cache to any other.
+    pub(super) fn all_code_is_near(&self) -> bool {
+        self.cache.capacity() <= arch::NEAR
+    }
+}
+
+/// Resolves the names that a module declares but does not define.
+pub(super) struct HostSymbols {
+    known: RefCell<HashMap<String, usize>>,
+    lookups: Vec<SymbolLookup>,
+    libcall_names: LibCallNames,
+}
+
+impl HostSymbols {
+    pub(super) fn find(&self, name: &str) -> Option<usize> {
+        if let Some(&address) = self.known.borrow().get(name) {
+            return Some(address);
+        }
+        let found = self.lookups.iter().rev().find_map(|lookup| lookup(name));
+        let address = found.or_else(|| dlsym(name))?.expose_provenance();
+        self.known.borrow_mut().insert(name.to_owned(), address);
+        Some(address)
+    }
+
+    pub(super) fn libcall(&self, libcall: LibCall) -> ModuleResult<usize> {
+        let name = (self.libcall_names)(libcall);
+        self.find(&name).ok_or(ModuleError::Undeclared(name))
+    }
+}
+
+fn dlsym(name: &str) -> Option<*const u8> {
+    let name = CString::new(name).ok()?;
+    // SAFETY: `name` is a C string that outlives the call.
+    let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
+    (!address.is_null()).then_some(address.cast_const().cast())
+}

@@ -1,0 +1,229 @@
+//! The names and ids of a module, and what stands behind each.
+//!
+//! Cranelift's `ModuleDeclarations` can neither drop nor rename a declaration. So it is trusted
+//! only for signatures: names and linkage are kept here, and a freed id serves the next function
+//! that has the same signature.
+
+use std::cell::{Cell, OnceCell};
+use std::collections::HashMap;
+
+use cranelift_codegen::entity::EntityRef;
+use cranelift_codegen::ir::Signature;
+use cranelift_module::{
+    DataId, FuncId, FuncOrDataId, Linkage, ModuleDeclarations, ModuleError, ModuleResult,
+};
+
+use crate::{BodyId, CodeAddr, CodeCache, Entry};
+
+/// A declared function or data object.
+pub(super) struct Item<T> {
+    pub(super) name: Option<String>,
+    linkage: Linkage,
+    pub(super) state: T,
+}
+
+#[derive(Default)]
+pub(super) struct Function {
+    pub(super) entry: OnceCell<Entry>,
+    pub(super) stub: OnceCell<Placed>,
+    /// Whether its entry leads somewhere: it has had a body, or the front end supplied the entry.
+    pub(super) callable: Cell<bool>,
+}
+
+impl Function {
+    /// The front end's entry, or else one that must not be called while it has no body.
+    pub(super) fn entry(&self, cache: &CodeCache) -> &Entry {
+        extern "C" fn no_body() -> ! {
+            eprintln!("codecache: compiled code called a function that has no body");
+            std::process::abort()
+        }
+        self.entry.get_or_init(|| {
+            let entry = cache.entry();
+            // SAFETY: it reads no argument and never returns, so it can stand for any function.
+            unsafe { entry.set_fallback(CodeAddr((no_body as *const ()).expose_provenance())) };
+            entry
+        })
+    }
+}
+
+/// A stub or a data object: something at a fixed address, which lasts as long as `body`.
+#[derive(Clone)]
+pub(super) struct Placed {
+    pub(super) address: usize,
+    pub(super) len: usize,
+    pub(super) body: BodyId,
+    /// Nothing calls it. It keeps `body` current.
+    pub(super) entry: Entry,
+}
+
+impl<T: Default> Item<T> {
+    fn new(name: Option<&str>, linkage: Linkage) -> Self {
+        Self { name: name.map(str::to_owned), linkage, state: T::default() }
+    }
+
+    pub(super) fn label(&self) -> &str {
+        self.name.as_deref().unwrap_or("(anonymous)")
+    }
+
+    pub(super) fn is_definable(&self) -> bool {
+        self.linkage.is_definable()
+    }
+
+    /// Whether its address is null, and no error, when nobody defines it.
+    pub(super) fn is_weak(&self) -> bool {
+        self.linkage == Linkage::Preemptible
+    }
+
+    fn redeclare(&mut self, linkage: Linkage) {
+        use Linkage::{Export, Hidden, Import, Local, Preemptible};
+        let strength =
+            |of| [Import, Local, Hidden, Preemptible, Export].iter().position(|&l| l == of);
+        if strength(linkage) > strength(self.linkage) {
+            self.linkage = linkage;
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Declarations {
+    pub(super) cranelift: ModuleDeclarations,
+    names: HashMap<String, FuncOrDataId>,
+    functions: Vec<Option<Item<Function>>>,
+    data: Vec<Option<Item<OnceCell<Placed>>>>,
+    /// Freed, but perhaps still named by a pending definition, which must not meet a successor.
+    freed: Vec<FuncOrDataId>,
+    spare_functions: HashMap<Signature, Vec<FuncId>>,
+    spare_data: Vec<DataId>,
+}
+
+impl Declarations {
+    pub(super) fn find(&self, name: &str) -> Option<FuncOrDataId> {
+        self.names.get(name).copied()
+    }
+
+    pub(super) fn signature(&self, id: FuncId) -> &Signature {
+        &self.cranelift.get_function_decl(id).signature
+    }
+
+    pub(super) fn function(&self, id: FuncId) -> ModuleResult<&Item<Function>> {
+        self.functions.get(id.index()).and_then(Option::as_ref).ok_or_else(|| undeclared(id))
+    }
+
+    pub(super) fn function_mut(&mut self, id: FuncId) -> ModuleResult<&mut Item<Function>> {
+        self.functions.get_mut(id.index()).and_then(Option::as_mut).ok_or_else(|| undeclared(id))
+    }
+
+    pub(super) fn data(&self, id: DataId) -> ModuleResult<&Item<OnceCell<Placed>>> {
+        self.data.get(id.index()).and_then(Option::as_ref).ok_or_else(|| undeclared(id))
+    }
+
+    pub(super) fn data_mut(&mut self, id: DataId) -> ModuleResult<&mut Item<OnceCell<Placed>>> {
+        self.data.get_mut(id.index()).and_then(Option::as_mut).ok_or_else(|| undeclared(id))
+    }
+
+    pub(super) fn declare_function(
+        &mut self,
+        name: Option<&str>,
+        linkage: Linkage,
+        signature: &Signature,
+    ) -> ModuleResult<FuncId> {
+        if let Some((name, known)) = name.and_then(|name| Some((name, self.find(name)?))) {
+            let FuncOrDataId::Func(id) = known else {
+                return Err(ModuleError::IncompatibleDeclaration(name.to_owned()));
+            };
+            if self.signature(id) != signature {
+                let (old, new) = (self.signature(id).clone(), signature.clone());
+                return Err(ModuleError::IncompatibleSignature(name.to_owned(), old, new));
+            }
+            if self.cranelift.get_name(name) == Some(known) {
+                self.cranelift.declare_function(name, linkage, signature)?;
+            }
+            self.function_mut(id)?.redeclare(linkage);
+            return Ok(id);
+        }
+
+        let spare = self.spare_functions.get_mut(signature).and_then(Vec::pop);
+        let id = match (spare, self.new_to_cranelift(name)) {
+            (Some(id), _) => id,
+            (None, Some(name)) => self.cranelift.declare_function(name, linkage, signature)?.0,
+            (None, None) => self.cranelift.declare_anonymous_function(signature)?,
+        };
+        *slot(&mut self.functions, id) = Some(Item::new(name, linkage));
+        self.names.extend(name.map(|name| (name.to_owned(), FuncOrDataId::Func(id))));
+        Ok(id)
+    }
+
+    pub(super) fn declare_data(
+        &mut self,
+        name: Option<&str>,
+        linkage: Linkage,
+        writable: bool,
+    ) -> ModuleResult<DataId> {
+        if let Some((name, known)) = name.and_then(|name| Some((name, self.find(name)?))) {
+            let FuncOrDataId::Data(id) = known else {
+                return Err(ModuleError::IncompatibleDeclaration(name.to_owned()));
+            };
+            if self.cranelift.get_name(name) == Some(known) {
+                self.cranelift.declare_data(name, linkage, writable, false)?;
+            }
+            self.data_mut(id)?.redeclare(linkage);
+            return Ok(id);
+        }
+
+        let id = match (self.spare_data.pop(), self.new_to_cranelift(name)) {
+            (Some(id), _) => id,
+            (None, Some(name)) => self.cranelift.declare_data(name, linkage, writable, false)?.0,
+            (None, None) => self.cranelift.declare_anonymous_data(writable, false)?,
+        };
+        *slot(&mut self.data, id) = Some(Item::new(name, linkage));
+        self.names.extend(name.map(|name| (name.to_owned(), FuncOrDataId::Data(id))));
+        Ok(id)
+    }
+
+    fn new_to_cranelift<'a>(&self, name: Option<&'a str>) -> Option<&'a str> {
+        name.filter(|name| self.cranelift.get_name(name).is_none())
+    }
+
+    /// Forgets an item and its name, and drops the handles that kept it current.
+    pub(super) fn free(&mut self, id: FuncOrDataId) -> ModuleResult<()> {
+        let name = match id {
+            FuncOrDataId::Func(id) => {
+                take_name(&mut self.functions, id).ok_or_else(|| undeclared(id))?
+            }
+            FuncOrDataId::Data(id) => {
+                take_name(&mut self.data, id).ok_or_else(|| undeclared(id))?
+            }
+        };
+        if let Some(name) = name {
+            self.names.remove(&name);
+        }
+        self.freed.push(id);
+        Ok(())
+    }
+
+    /// Lets new declarations take the freed ids. No definition may be pending.
+    pub(super) fn recycle(&mut self) {
+        while let Some(id) = self.freed.pop() {
+            match id {
+                FuncOrDataId::Func(id) => {
+                    self.spare_functions.entry(self.signature(id).clone()).or_default().push(id);
+                }
+                FuncOrDataId::Data(id) => self.spare_data.push(id),
+            }
+        }
+    }
+}
+
+fn slot<T>(items: &mut Vec<Option<T>>, id: impl EntityRef) -> &mut Option<T> {
+    items.resize_with(items.len().max(id.index() + 1), || None);
+    &mut items[id.index()]
+}
+
+/// Empties a slot, and gives the name of the item that was in it.
+fn take_name<T>(items: &mut [Option<Item<T>>], id: impl EntityRef) -> Option<Option<String>> {
+    Some(items.get_mut(id.index())?.take()?.name)
+}
+
+fn undeclared(id: impl ToString) -> ModuleError {
+    ModuleError::Undeclared(id.to_string())
+}

@@ -1,0 +1,151 @@
+//! A compiled function on its way into the cache, and what the tools will be told about it.
+
+use cranelift_codegen::ir::SourceLoc;
+use cranelift_codegen::isa::TargetIsa;
+use cranelift_codegen::isa::unwind::{UnwindInfo, systemv};
+use cranelift_codegen::{CodegenError, Context};
+use cranelift_module::{FuncId, ModuleError, ModuleReloc, ModuleResult};
+use gimli::write::{Address, EhFrame, EndianVec, FrameDescriptionEntry, FrameTable};
+
+use super::{arch, error};
+use crate::{Entry, LineRow, Region, Symbol};
+
+/// A function body that is defined but not yet finalized; see
+/// [`CacheModule::definition`](super::CacheModule::definition).
+pub struct Definition {
+    pub(super) code: Vec<u8>,
+    pub(super) alignment: usize,
+    pub(super) relocs: Vec<ModuleReloc>,
+    cells_loaded: Vec<Entry>,
+    unwind: Option<systemv::UnwindInfo>,
+    symbol: Symbol,
+    first_line: Option<u32>,
+    tag: u64,
+    attachments: Vec<Box<dyn Send>>,
+}
+
+impl Definition {
+    /// The name that debuggers and profilers show, in place of the declared one.
+    pub fn name(&mut self, name: impl Into<String>) -> &mut Self {
+        self.symbol.name = name.into();
+        self
+    }
+
+    /// The source file, and the line on which the function starts. Its other lines come from the
+    /// instructions: each `SourceLoc` is read as a line number.
+    pub fn source(&mut self, file: impl Into<String>, first_line: u32) -> &mut Self {
+        self.symbol.file = Some(file.into());
+        self.first_line = Some(first_line);
+        self
+    }
+
+    /// As [`Region::tag`].
+    pub fn tag(&mut self, tag: u64) -> &mut Self {
+        self.tag = tag;
+        self
+    }
+
+    /// As [`Region::attach`]: `data` is dropped when this body is freed.
+    pub fn attach(&mut self, data: impl Send + 'static) -> &mut Self {
+        self.attachments.push(Box::new(data));
+        self
+    }
+
+    /// As [`Region::calls_through`], for code that loads the cell of `entry` itself. The module
+    /// sees to every function and data object that the code names.
+    pub fn calls_through<F>(&mut self, entry: &Entry<F>) -> &mut Self {
+        self.cells_loaded.push(entry.untyped());
+        self
+    }
+
+    pub(super) fn from_bytes(
+        isa: &dyn TargetIsa,
+        name: &str,
+        alignment: u64,
+        code: &[u8],
+        relocs: Vec<ModuleReloc>,
+    ) -> Self {
+        Self {
+            code: code.to_vec(),
+            alignment: alignment.max(isa.function_alignment().minimum.into()) as usize,
+            relocs,
+            cells_loaded: Vec::new(),
+            unwind: None,
+            symbol: Symbol::new(name),
+            first_line: None,
+            tag: 0,
+            attachments: Vec::new(),
+        }
+    }
+
+    /// Takes the function that `context` has just compiled.
+    pub(super) fn from_compiled(
+        isa: &dyn TargetIsa,
+        name: &str,
+        id: FuncId,
+        context: &Context,
+    ) -> ModuleResult<Self> {
+        let compiled = context.compiled_code().expect("the caller has compiled the function");
+        let buffer = &compiled.buffer;
+        let relocs = buffer.relocs().iter();
+        let relocs = relocs.map(|reloc| ModuleReloc::from_mach_reloc(reloc, &context.func, id));
+        let mut definition =
+            Self::from_bytes(isa, name, buffer.alignment.into(), buffer.data(), relocs.collect());
+        definition.symbol.lines =
+            line_table(buffer.get_srclocs_sorted().iter().map(|range| (range.start, range.loc)));
+        if isa.flags().unwind_info()
+            && let Some(UnwindInfo::SystemV(unwind)) = compiled.create_unwind_info(isa)?
+        {
+            definition.unwind = Some(unwind);
+        }
+        Ok(definition)
+    }
+
+    /// Moves the relocated code, and all that goes with it, into `region`.
+    pub(super) fn fill(mut self, isa: &dyn TargetIsa, region: &mut Region) -> ModuleResult<()> {
+        if let Some(unwind) = self.unwind {
+            let mut frame = unwind.to_fde(Address::Constant(region.address().0 as u64));
+            arch::describe_epilogues(&self.code, &mut frame);
+            self.symbol.eh_frame = eh_frame(isa, frame)?;
+        }
+        // The prologue has no location of its own.
+        if let Some(line) = self.first_line
+            && self.symbol.lines.first().is_none_or(|row| row.offset > 0)
+        {
+            self.symbol.lines.insert(0, LineRow { offset: 0, line });
+        }
+        region.write(0, &self.code).map_err(error::from_cache)?;
+        region.describe(self.symbol);
+        region.tag(self.tag);
+        if !self.attachments.is_empty() {
+            region.attach(self.attachments);
+        }
+        for entry in &self.cells_loaded {
+            region.calls_through(entry);
+        }
+        Ok(())
+    }
+}
+
+/// The offsets at which the line changes. Instructions with no location continue the line before.
+fn line_table(locations: impl Iterator<Item = (u32, SourceLoc)>) -> Vec<LineRow> {
+    let known = locations.filter(|(_, location)| !location.is_default());
+    let mut lines: Vec<_> =
+        known.map(|(offset, location)| LineRow { offset, line: location.bits() }).collect();
+    lines.dedup_by_key(|row| row.line);
+    lines
+}
+
+/// A complete `.eh_frame` section that holds only `frame`.
+pub(super) fn eh_frame(isa: &dyn TargetIsa, frame: FrameDescriptionEntry) -> ModuleResult<Vec<u8>> {
+    let unsupported = || CodegenError::Unsupported("System V unwind information".to_owned());
+    let mut table = FrameTable::default();
+    let common = table.add_cie(isa.create_systemv_cie().ok_or_else(unsupported)?);
+    table.add_fde(common, frame);
+    let mut section = EhFrame(EndianVec::new(gimli::LittleEndian));
+    table.write_eh_frame(&mut section).map_err(|error| ModuleError::Backend(error.into()))?;
+    let mut bytes = section.0.into_vec();
+    // An entry of length zero ends the section.
+    bytes.extend([0; 4]);
+    Ok(bytes)
+}

@@ -1,0 +1,202 @@
+//! The GDB JIT interface, which lldb reads too.
+//!
+//! The process keeps a list of ELF objects under a well-known symbol, and calls a well-known
+//! function after each change. A debugger has a breakpoint on that function, and reads the whole
+//! list when it attaches.
+//!
+//! Another JIT in the program shares both symbols with us, but not our lock. So our nodes lie
+//! between two permanent, empty ones, and after placing those we write no link that it writes:
+//!
+//! ```text
+//! descriptor.first ─► theirs ⇄ opening ⇄ ours ⇄ ours ⇄ closing ⇄ theirs
+//! ```
+
+use std::arch::global_asm;
+use std::collections::HashMap;
+use std::ptr::{self, NonNull};
+
+use parking_lot::Mutex;
+
+use super::elf;
+use crate::{Body, BodyId, Observer};
+
+/// Shows bodies to gdb and lldb: name, source lines and unwind information.
+///
+/// For breakpoints to work, also set [`Config::debuggable`](crate::Config::debuggable).
+#[derive(Default)]
+pub struct GdbJit {
+    registered: Mutex<HashMap<BodyId, Registration>>,
+}
+
+impl GdbJit {
+    /// An observer for [`Config::observers`](crate::Config::observers).
+    pub fn new() -> Self {
+        Self::default()
+    }
+}
+
+impl Observer for GdbJit {
+    fn installed(&self, body: &Body<'_>) {
+        if let Some(symbol) = &body.symbol {
+            let object =
+                elf::describe(symbol, body.location.start.0 as u64, body.location.len as u64);
+            let registration = Registration::new(object);
+            self.registered.lock().insert(body.location.body, registration);
+        }
+    }
+
+    fn freeing(&self, bodies: &[Body<'_>]) {
+        let mut registered = self.registered.lock();
+        let removed =
+            bodies.iter().filter_map(|body| registered.remove(&body.location.body)).count();
+        // gdb takes its breakpoints out of a withdrawn object only when the next object arrives,
+        // by writing back the bytes it saved. Make that happen before other code lies there.
+        if removed > 0 {
+            drop(Registration::new(elf::empty()));
+        }
+    }
+}
+
+#[repr(C)]
+struct Descriptor {
+    version: u32,
+    action: u32,
+    relevant: *mut Node,
+    first: *mut Node,
+}
+
+#[repr(C)]
+struct Node {
+    next: *mut Node,
+    previous: *mut Node,
+    object: *mut u8,
+    object_len: usize,
+}
+
+#[derive(Clone, Copy)]
+enum Action {
+    Register = 1,
+    Unregister = 2,
+}
+
+// Weak, so that another JIT's definitions win and the program still links. Stable Rust can say
+// that only in assembly. Link-time optimization may join two copies of this block in one file.
+global_asm!(
+    ".ifndef __jit_debug_descriptor",
+    ".pushsection .text.__jit_debug_register_code, \"ax\", %progbits",
+    ".balign 4",
+    ".weak __jit_debug_register_code",
+    ".type __jit_debug_register_code, %function",
+    "__jit_debug_register_code:",
+    ".cfi_startproc",
+    "ret",
+    ".cfi_endproc",
+    ".size __jit_debug_register_code, . - __jit_debug_register_code",
+    ".popsection",
+    ".pushsection .data.__jit_debug_descriptor, \"aw\", %progbits",
+    ".balign 8",
+    ".weak __jit_debug_descriptor",
+    ".type __jit_debug_descriptor, %object",
+    "__jit_debug_descriptor:",
+    ".4byte 1, 0",
+    ".8byte 0, 0",
+    ".size __jit_debug_descriptor, 24",
+    ".popsection",
+    ".endif",
+);
+
+unsafe extern "C" {
+    static mut __jit_debug_descriptor: Descriptor;
+    fn __jit_debug_register_code();
+}
+
+/// Our stretch of the list. The interface makes it one per process.
+static LIST: Mutex<Option<List>> = Mutex::new(None);
+
+struct List {
+    opening: NonNull<Node>,
+}
+
+// SAFETY: the nodes are touched only under `LIST`.
+unsafe impl Send for List {}
+
+impl List {
+    fn new() -> Self {
+        let [closing, opening] = [Node::leak(elf::empty()), Node::leak(elf::empty())];
+        for node in [closing, opening].map(NonNull::as_ptr) {
+            // SAFETY: the node is ours and is never freed, and the interface keeps `first` valid.
+            unsafe {
+                (*node).next = __jit_debug_descriptor.first;
+                if let Some(next) = NonNull::new((*node).next) {
+                    (*next.as_ptr()).previous = node;
+                }
+                __jit_debug_descriptor.first = node;
+            }
+        }
+        Self { opening }
+    }
+
+    fn notify(&mut self, action: Action, node: *mut Node) {
+        // SAFETY: `&mut self` shows that we hold `LIST`. The function does nothing.
+        unsafe {
+            __jit_debug_descriptor.relevant = node;
+            __jit_debug_descriptor.action = action as u32;
+            __jit_debug_register_code();
+            __jit_debug_descriptor.action = 0;
+            __jit_debug_descriptor.relevant = ptr::null_mut();
+        }
+    }
+}
+
+impl Node {
+    fn leak(object: Vec<u8>) -> NonNull<Self> {
+        let (object_len, object) = (object.len(), Box::into_raw(object.into_boxed_slice()).cast());
+        let (next, previous) = (ptr::null_mut(), ptr::null_mut());
+        Box::leak(Box::new(Self { next, previous, object, object_len })).into()
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        // SAFETY: `leak` made these two fields from a box.
+        drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.object, self.object_len)) });
+    }
+}
+
+/// An object that debuggers know of until this is dropped. Both steps take constant time.
+struct Registration(NonNull<Node>);
+
+// SAFETY: the node is touched only under `LIST`.
+unsafe impl Send for Registration {}
+
+impl Registration {
+    fn new(object: Vec<u8>) -> Self {
+        let registration = Node::leak(object);
+        let mut list = LIST.lock();
+        let list = list.get_or_insert_with(List::new);
+        let (node, opening) = (registration.as_ptr(), list.opening.as_ptr());
+        // SAFETY: we hold `LIST`, and the node after the opening one is always ours.
+        unsafe {
+            ((*node).previous, (*node).next) = (opening, (*opening).next);
+            (*(*node).next).previous = node;
+            (*opening).next = node;
+        }
+        list.notify(Action::Register, node);
+        Self(registration)
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let node = self.0.as_ptr();
+        let mut list = LIST.lock();
+        // SAFETY: we hold `LIST`, and both neighbours are ours.
+        unsafe {
+            (*(*node).previous).next = (*node).next;
+            (*(*node).next).previous = (*node).previous;
+        }
+        list.get_or_insert_with(List::new).notify(Action::Unregister, node);
+        // SAFETY: it came from `Node::leak`, and neither the list nor a debugger refers to it now.
+        drop(unsafe { Box::from_raw(node) });
+    }
+}

@@ -1,0 +1,24 @@
+//! [`Observer`](crate::Observer)s that tell debuggers, profilers and the unwinder about bodies.
+//!
+//! Each works from the [`Symbol`](crate::Symbol) that a body was described with, whichever compiler
+//! made it, and passes over bodies that have none.
+//!
+//! | observer | feature | what it gives |
+//! | --- | --- | --- |
+//! | [`Unwinder`] | | panics and `std::backtrace` pass through compiled frames |
+//! | `GdbJit` | `gdb` | names, lines, backtraces and breakpoints in gdb and lldb |
+//! | `JitDump` | `jitdump` | names and lines in `perf report` |
+
+#[cfg(feature = "gdb")]
+mod elf;
+#[cfg(feature = "gdb")]
+mod gdb;
+#[cfg(feature = "jitdump")]
+mod jitdump;
+mod unwinder;
+
+#[cfg(feature = "gdb")]
+pub use gdb::GdbJit;
+#[cfg(feature = "jitdump")]
+pub use jitdump::JitDump;
+pub use unwinder::Unwinder;
