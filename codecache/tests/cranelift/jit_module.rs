@@ -196,10 +196,8 @@ fn a_function_has_one_address_everywhere_and_across_redefinitions() {
         assert_eq!(world.call(address, 0), version);
         assert_eq!(world.call(module.get_finalized_function(taker), 0), address.addr() as i64);
         // SAFETY: the table is one aligned word.
-        assert_eq!(
-            unsafe { module.get_finalized_data(table).0.cast::<*const u8>().read() },
-            address
-        );
+        let in_table = unsafe { module.get_finalized_data(table).0.cast::<*const u8>().read() };
+        assert_eq!(in_table, address);
     }
 }
 
@@ -209,22 +207,28 @@ fn stubs_serve_every_calling_convention() {
         let world = World::new();
         let mut module = world.module();
         let mut signature = signature(&module);
-        signature.call_conv = convention;
-        let callee = module.declare_anonymous_function(&signature).unwrap();
-        define(&mut module, callee, |code, x| code.add(x, x));
+        (signature.call_conv, signature.returns) = (convention, Vec::new());
+        let (callee, word) = (
+            module.declare_anonymous_function(&signature).unwrap(),
+            define_word(&mut module, "word", 0),
+        );
+        define(&mut module, callee, |code, x| {
+            let address = code.data_address(word);
+            code.builder.ins().store(MemFlagsData::trusted(), x, address, 0);
+            x
+        });
         let caller = declare(&mut module, "caller");
-        // So many values are live across the call that every register holds one.
         define(&mut module, caller, |code, x| {
+            // So many values are live across the call that every register holds one.
             let live: Vec<_> = (1..=40).map(|n| code.builder.ins().iadd_imm_s(x, n)).collect();
-            let result = code.call(callee, x);
-            live.into_iter().fold(result, |sum, value| code.add(sum, value))
+            let (callee, word) = (code.function(callee), code.data_address(word));
+            code.builder.ins().call(callee, &[x]);
+            let stored = code.load(word);
+            live.into_iter().fold(stored, |sum, value| code.add(sum, value))
         });
         module.finalize_definitions().unwrap();
-        assert_eq!(
-            world.call(module.get_finalized_function(caller), 1),
-            2 + 40 + 820,
-            "{convention}"
-        );
+        let result = world.call(module.get_finalized_function(caller), 1);
+        assert_eq!(result, 1 + (2..=41).sum::<i64>(), "{convention}");
     }
 }
 

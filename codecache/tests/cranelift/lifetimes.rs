@@ -41,10 +41,6 @@ fn define_chain(module: &mut CacheModule) -> [FuncOrDataId; 4] {
     [Func(main), Func(reader), Data(table), Data(word)]
 }
 
-fn main_of(module: &CacheModule) -> *const u8 {
-    module.get_address(&module.get_name("main").unwrap().into())
-}
-
 #[test]
 fn parked_frame_finishes_in_the_old_definition() {
     let world = World::new();
@@ -52,13 +48,13 @@ fn parked_frame_finishes_in_the_old_definition() {
     let id = declare(&mut module, "f");
     define_parking(&mut module, id, 1);
     module.finalize_definitions().unwrap();
-    let mut parked = world.park_in(module.get_finalized_function(id));
+    let mut parked = world.park_in(&module, "f");
 
     for version in [2, 3] {
         define_constant(&mut module, id, version);
         module.finalize_definitions().unwrap();
     }
-    assert_eq!(world.survivors(), ["f", "f", "stub_to_f"]);
+    assert_eq!(world.survivors(), ["f", "f"]);
     assert_eq!(world.call(module.get_finalized_function(id), 0), 3);
     assert_eq!(parked.resume(), Some(1));
     assert_eq!(world.survivors(), ["f", "stub_to_f"]);
@@ -69,7 +65,7 @@ fn parked_frame_keeps_every_freed_item_that_it_can_reach() {
     let world = World::new();
     let mut module = world.module();
     let items = define_chain(&mut module);
-    let mut parked = world.park_in(main_of(&module));
+    let mut parked = world.park_in(&module, "main");
     for item in items {
         match item {
             FuncOrDataId::Func(id) => module.free_function(id).unwrap(),
@@ -91,7 +87,7 @@ fn parked_frame_outlives_its_module() {
     let world = World::new();
     let mut module = world.module();
     define_chain(&mut module);
-    let mut parked = world.park_in(main_of(&module));
+    let mut parked = world.park_in(&module, "main");
     drop(module);
     assert_eq!(world.survivors(), ["data", "data", "main", "reader", "stub_to_reader"]);
     assert_eq!(parked.resume(), Some(42));
@@ -184,7 +180,7 @@ fn attached_data_is_dropped_with_its_body() {
     define_parking(&mut module, id, 1);
     module.definition(id).unwrap().attach(Arc::clone(&data));
     module.finalize_definitions().unwrap();
-    let mut parked = world.park_in(module.get_finalized_function(id));
+    let mut parked = world.park_in(&module, "f");
     module.free_function(id).unwrap();
     assert_eq!((world.survivors().len(), Arc::strong_count(&data)), (1, 2));
     parked.resume();
@@ -246,7 +242,7 @@ fn full_cache_is_an_error_that_changes_nothing() {
         define_constant(module, id, 2);
         define_word(module, "word", 0);
         module.define_function_bytes(bigger, 4, &[0; CAPACITY / 2], &[]).unwrap();
-        module.finalize_definitions().map_err(Box::new)
+        module.finalize_definitions()
     };
     assert!(is_full(&grow(&mut module).unwrap_err()));
     assert_eq!(world.survivors(), ["big", "f", "stub_to_f"]);

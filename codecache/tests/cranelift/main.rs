@@ -1,5 +1,7 @@
 //! `CacheModule` and the tools, through real compiled code.
 
+#![allow(clippy::result_large_err, reason = "`Module` dictates the error type")]
+
 mod heap;
 mod jit_module;
 mod lifetimes;

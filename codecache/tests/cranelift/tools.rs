@@ -73,7 +73,8 @@ fn panic_passes_through_compiled_frames_also_at_a_reused_address() {
 fn unwinding_a_coroutine_parked_in_retired_code_runs_its_destructors() {
     let world = World::with(|config| config.observers.push(Arc::new(Unwinder::new())));
     let (mut module, local) = (world.module(), Arc::new(()));
-    let parked = world.park_with(as_function(define_nested(&mut module, "park")), local.clone());
+    define_nested(&mut module, "park");
+    let parked = world.park_with(&module, "outer", local.clone());
     drop(module);
     assert_eq!(world.survivors(), ["inner", "outer", "stub_to_inner"]);
     parked.unwind();

@@ -1,6 +1,7 @@
 //! A cache, a module and a tiny front end. Every function takes and returns one `i64`.
 
 use std::collections::HashMap;
+use std::ptr;
 use std::sync::Arc;
 
 use codecache::cranelift::{CacheBuilder, CacheModule};
@@ -11,7 +12,9 @@ use corosensei::{Coroutine, Yielder};
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{AbiParam, FuncRef, InstBuilder, MemFlagsData, Signature, Value};
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext};
-use cranelift_module::{DataDescription, DataId, FuncId, Linkage, Module, default_libcall_names};
+use cranelift_module::{
+    DataDescription, DataId, FuncId, FuncOrDataId, Linkage, Module, default_libcall_names,
+};
 use parking_lot::Mutex;
 
 pub(crate) type Function = extern "C-unwind" fn(i64) -> i64;
@@ -73,20 +76,28 @@ impl World {
         names
     }
 
-    /// Calls `address` on a coroutine, and leaves it inside `park`.
-    pub(crate) fn park_in(&self, address: *const u8) -> Parked {
-        self.park_with(as_function(address), ())
+    /// Calls `name` on a coroutine, and leaves it inside `park`.
+    pub(crate) fn park_in(&self, module: &CacheModule, name: &str) -> Parked {
+        self.park_with(module, name, ())
     }
 
     /// The same, with `local` held in a frame older than the call.
-    pub(crate) fn park_with(&self, function: Function, local: impl Sized + 'static) -> Parked {
+    pub(crate) fn park_with(
+        &self,
+        module: &CacheModule,
+        name: &str,
+        local: impl Sized + 'static,
+    ) -> Parked {
+        let Some(FuncOrDataId::Func(id)) = module.get_name(name) else { panic!("no `{name}`") };
+        // Not by its stub, whose address might or might not linger on the stack and keep it.
+        let function = as_function(ptr::with_exposed_provenance(module.entry(id).cell().load().0));
         let memory = DefaultStack::new(256 << 10).unwrap();
         let (low, high) = (StackAddr(memory.limit().get()), StackAddr(memory.base().get()));
         // SAFETY: `Parked` drops the registration before the memory.
         let stack = unsafe { self.cache.registry().register_stack(StackBounds { low, high }) };
         let coroutine = Coroutine::with_stack(memory, move |yielder: &Yielder<(), ()>, ()| {
             let _local = local;
-            function(std::ptr::from_ref(yielder).expose_provenance() as i64)
+            function(ptr::from_ref(yielder).expose_provenance() as i64)
         });
         let mut parked = Parked { stack: stack.unwrap(), coroutine, cache: self.cache.clone() };
         assert_eq!(parked.resume(), None, "the function did not call `park`");
@@ -137,6 +148,14 @@ impl Parked {
     }
 }
 
+impl Drop for Parked {
+    /// After a failed assertion, unwinding through compiled frames would abort and hide it.
+    fn drop(&mut self) {
+        // SAFETY: nothing on the stack needs its destructor for soundness.
+        unsafe { self.coroutine.force_reset() }
+    }
+}
+
 pub(crate) fn signature(module: &impl Module) -> Signature {
     let mut signature = module.make_signature();
     signature.params.push(AbiParam::new(I64));
@@ -166,7 +185,8 @@ pub(crate) fn define(
     code.builder.switch_to_block(block);
     let argument = code.builder.block_params(block)[0];
     let result = body(&mut code, argument);
-    code.builder.ins().return_(&[result]);
+    let results = code.builder.func.signature.returns.len();
+    code.builder.ins().return_(&[result][..results]);
     code.builder.seal_all_blocks();
     code.builder.finalize(code.module.target_config());
     module.define_function(id, &mut context).unwrap();
