@@ -1,1 +1,13 @@
-//! Whole-system tests: the `exuvia` command and library, used as their users do.
+//! Tests of the whole system, through the `exuvia` command and library.
+
+mod builtins;
+mod cache;
+mod command;
+mod examples;
+mod language;
+mod library;
+mod limits;
+mod runtime_errors;
+mod scheduling;
+mod source_errors;
+mod support;

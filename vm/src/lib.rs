@@ -1,1 +1,52 @@
-//! A small VM that recompiles and frees its code under a million green threads.
+//! A small virtual machine that recompiles and frees its code while green threads are parked in it.
+//!
+//! ```
+//! use exuvia::{Options, Program, Vm};
+//!
+//! let source = r#"
+//!     fn square(out, n) { send(out, n * n); }
+//!     fn main(n) {
+//!         let out = chan(0);
+//!         spawn square(out, n);
+//!         print(n, "squared is", recv(out));
+//!     }
+//! "#;
+//! let vm = Vm::new(Program::parse("square.exu", source)?, Options::default())?;
+//! let mut output = Vec::new();
+//! vm.run(&[12], &mut output)?;
+//! assert_eq!(output, b"12 squared is 144\n");
+//! assert_eq!(vm.stats().tasks_spawned, 1);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Several VMs can live in one process. Dropping one leaves no thread or mapping behind.
+
+mod arch;
+mod backtrace;
+mod bytecode;
+mod deadlock;
+mod ending;
+mod error;
+mod frames;
+mod front;
+mod functions;
+mod interpreter;
+mod jit;
+pub mod limits;
+mod machine;
+mod memory;
+mod options;
+mod runtime;
+mod setup;
+mod stats;
+mod verify;
+mod vm;
+
+pub use backtrace::GuestBacktrace;
+pub use error::{Error, RuntimeError};
+pub use frames::GuestFrame;
+pub use front::{Program, SourceError};
+pub use memory::available_memory;
+pub use options::{Jit, Options, Reclaim};
+pub use stats::Stats;
+pub use vm::Vm;

@@ -1,0 +1,92 @@
+//! Programs with more code than the cache holds.
+
+use crate::support::{Script, repeated};
+
+#[test]
+fn ten_thousand_functions_run_in_a_tenth_of_their_size_and_hot_ones_stay() {
+    const FUNCTIONS: usize = 10_000;
+    const GROUP: usize = 50;
+    let functions = repeated(FUNCTIONS, |i| format!("fn f{i}(x) {{ return x * 3 + {i}; }}\n"));
+    let groups = repeated(FUNCTIONS / GROUP, |group| {
+        format!("sum += group(f{}, {GROUP});\n", group * GROUP)
+    });
+    // Handles of functions are consecutive, which spares the test ten thousand call sites.
+    let script = Script::new(format!(
+        "{functions}
+         fn hot(x) {{ return x + 1; }}
+         fn group(first, count) {{
+            let sum = 0;
+            for i in 0..count {{ let f = first + i; sum += hot(f(1)); }}
+            return sum;
+         }}
+         fn main(limit) {{
+            if limit {{ print(group(f0, limit)); return; }}
+            let sum = 0;
+            {groups}
+            print(sum);
+         }}"
+    ));
+
+    // A twentieth of the functions, with room to spare, gives the size of all.
+    let (_, sample) = script.run_with_stats(&format!("{} --jit eager", FUNCTIONS / 20));
+    let (_, base) = script.run_with_stats("1 --jit eager");
+    let tenth = 2 * (sample["code_bytes_peak"] - base["code_bytes_peak"]);
+
+    let (run, stats) = script.run_with_stats(&format!("0 --jit eager --code-cache {tenth}"));
+    run.printed(&format!("{}\n", (0..FUNCTIONS).map(|i| i + 4).sum::<usize>()));
+    assert!(stats["code_bytes_peak"] <= tenth.next_multiple_of(64 << 10), "{stats:?}");
+    assert!(stats["bodies_freed"] > FUNCTIONS as u64 * 3 / 4, "{stats:?}");
+    // `main`, `group` and `hot` too, once each: the last two were never evicted.
+    assert_eq!(stats["bodies_compiled"], FUNCTIONS as u64 + 3);
+}
+
+#[test]
+fn full_cache_interprets_until_there_is_room_again() {
+    let padding = repeated(100, |i| format!("if x == {} {{ print(x); }}", i + 1));
+    Script::new(format!(
+        "fn work(x) {{ {padding} return suspend(0) + 1; }}
+         fn main() {{
+            let held = chan(1000);
+            let count = 0;
+            while recompile(work) {{
+                let k = cont work(0);
+                resume(k, 0);
+                send(held, k);
+                count += 1;
+            }}
+            let k = cont work(0);
+            resume(k, 0);
+            print(count > 1, versions(work) == count, resume(k, 1));
+            for i in 0..count {{ assert(resume(recv(held), i) == i + 1); }}
+            print(compile(work));
+         }}"
+    ))
+    .run("--code-cache 64KiB --verify")
+    .printed("1 1 2\n1\n");
+}
+
+#[test]
+fn function_larger_than_the_cache_is_interpreted() {
+    let body = repeated(2500, |i| format!("if x == {i} {{ print(x); }}"));
+    let (run, stats) = Script::new(format!(
+        "fn huge(x) {{ {body} }} fn main() {{ for i in -20..1 {{ huge(i); }} print(versions(huge)); }}"
+    ))
+    .run_with_stats("--code-cache 64KiB --jit eager");
+    run.printed("0\n0\n");
+    assert_eq!(stats["bodies_compiled"], 1);
+}
+
+#[test]
+fn retired_code_is_freed_in_the_background() {
+    let padding = repeated(100, |i| format!("if x == {i} {{ print(x); }}"));
+    Script::new(format!(
+        "fn work(x) {{ {padding} }}
+         fn main() {{
+            let compiled = 0;
+            while versions(work) == compiled {{ compiled += recompile(work); sleep(1); }}
+            print(versions(work) < compiled);
+         }}"
+    ))
+    .run("--code-cache 256KiB")
+    .printed("1\n");
+}

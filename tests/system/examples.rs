@@ -1,0 +1,90 @@
+//! The programs in `examples/`.
+
+use crate::support::{Script, examples};
+
+/// Programs that are too big for a debug build as they stand, with a smaller argument and its
+/// answer. In a release build they run at full size.
+const SMALLER: [(&str, &str, &str); 4] = [
+    ("fib", "25", "75025\n"),
+    ("parked", "20000", "200050000\n"),
+    ("pingpong", "20000", "20000\n"),
+    ("skynet", "10000", "49995000\n"),
+];
+
+fn every_example_meets_its_expectations(options: &str) {
+    let mut checked = 0;
+    for file in std::fs::read_dir(examples()).unwrap() {
+        let path = file.unwrap().path();
+        if path.extension().is_none_or(|extension| extension != "exu") {
+            continue;
+        }
+        let source = std::fs::read_to_string(&path).unwrap();
+        let header = |key| -> String {
+            source.split_inclusive('\n').filter_map(|line| line.strip_prefix(key)).collect()
+        };
+        let (args, expected) = match SMALLER
+            .iter()
+            .find(|small| path.file_stem().unwrap() == small.0)
+        {
+            Some(&(_, args, expected)) if cfg!(debug_assertions) => (args.into(), expected.into()),
+            _ => (header("// args: "), header("// expect: ")),
+        };
+        // `unload` prints timings, and has a test of its own.
+        if path.ends_with("unload.exu") {
+            continue;
+        }
+        Script::new(&source).run(&format!("{args} {options}")).printed(&expected);
+        checked += 1;
+    }
+    assert!(checked >= 6, "only {checked} examples were found");
+}
+
+#[test]
+fn examples_print_what_they_expect() {
+    every_example_meets_its_expectations("");
+}
+
+#[test]
+fn examples_print_what_they_expect_with_two_homes() {
+    every_example_meets_its_expectations("--homes 2");
+}
+
+#[test]
+fn examples_print_what_they_expect_under_stop_the_world() {
+    every_example_meets_its_expectations("--reclaim stop-the-world");
+}
+
+#[test]
+fn unload_walks_the_parked_tasks_once_and_not_in_every_cycle() {
+    for options in ["", "--homes 2"] {
+        let (run, stats) = Script::example("unload").run_with_stats(&format!("20000 {options}"));
+        assert_eq!(
+            run.success().lines().filter(|line| line.starts_with("unload_ns ")).count(),
+            101
+        );
+        assert_eq!(stats["bodies_freed"], 101);
+        assert!((20_000..60_000).contains(&stats["stacks_walked"]), "{stats:?}");
+    }
+}
+
+fn skynet_is_exact_under_churn(reclaim: &str) {
+    let leaves: u64 = if cfg!(debug_assertions) { 100_000 } else { 1_000_000 };
+    for carriers in [1, 2, 112] {
+        let (run, stats) = Script::example("skynet").run_with_stats(&format!(
+            "{leaves} --recompile-every 1ms --verify --reclaim {reclaim} --carriers {carriers}"
+        ));
+        run.printed(&format!("{}\n", leaves * (leaves - 1) / 2));
+        assert_eq!(stats["tasks_spawned"], (10 * leaves - 1) / 9);
+        assert!(stats["bodies_retired"] > 0, "{stats:?}");
+    }
+}
+
+#[test]
+fn skynet_is_exact_under_churn_with_the_concurrent_reclaimer() {
+    skynet_is_exact_under_churn("concurrent");
+}
+
+#[test]
+fn skynet_is_exact_under_churn_with_stop_the_world() {
+    skynet_is_exact_under_churn("stop-the-world");
+}

@@ -1,0 +1,113 @@
+//! At a limit a program runs; past it, the refusal names the limit.
+
+use std::os::unix::process::CommandExt;
+
+use exuvia::limits;
+
+use crate::support::{Finished, Script, repeated};
+
+/// Asserts that the program for `limit` prints `expected`, and that the one for one more is refused.
+#[track_caller]
+fn holds_at(limit: usize, program: impl Fn(usize) -> String, expected: &str) {
+    for mode in ["--jit off", "--jit eager"] {
+        Script::new(program(limit)).run(mode).printed(expected);
+    }
+    Script::new(program(limit + 1)).run("").failed(2, &format!("limit of {limit}"));
+}
+
+#[test]
+fn nesting() {
+    let nest =
+        |open: &'static str, middle: &'static str, close: &'static str, end: &'static str| {
+            move |depth| {
+                let nest = format!("{}{middle}{}{end}", open.repeat(depth), close.repeat(depth));
+                format!("fn id(x) {{ return x; }} fn main() {{ {nest} print(1); }}")
+            }
+        };
+    holds_at(limits::NESTING, nest("(", "1", ")", ";"), "1\n");
+    holds_at(limits::NESTING, nest("-", "1", "", ";"), "1\n");
+    holds_at(limits::NESTING, nest("id(", "1", ")", ";"), "1\n");
+    holds_at(limits::NESTING, nest("for i in 0..1 {", "", "}", ""), "1\n");
+    holds_at(
+        limits::NESTING,
+        nest("1 || 1 && 1 == 1 | 1 ^ 1 & 1 << 1 + 1 * (", "1", ")", ";"),
+        "1\n",
+    );
+    Script::new(nest("(", "", "", "")(1_000_000)).run("").failed(2, "nested deeper");
+}
+
+#[test]
+fn parameters() {
+    let program =
+        |count| format!("fn f({}) {{}} fn main() {{}}", repeated(count, |i| format!("p{i},")));
+    holds_at(limits::PARAMETERS, program, "");
+}
+
+#[test]
+fn locals() {
+    let program =
+        |count| format!("fn main() {{ {} }}", repeated(count, |i| format!("let v{i} = 1;")));
+    holds_at(limits::LOCALS, program, "");
+}
+
+#[test]
+fn source_size() {
+    let script = Script::new("");
+    let file = std::fs::File::create(script.path("test.exu")).unwrap();
+    file.set_len(100 * limits::SOURCE_BYTES as u64).unwrap();
+    script.run("").failed(2, "larger than the limit of 64 MiB");
+}
+
+#[test]
+fn long_expressions_and_else_if_chains_are_not_nesting() {
+    let terms = " + x".repeat(5000);
+    let chain = repeated(1000, |i| format!("if x == {i} {{ print({i}); }} else "));
+    let script = Script::new(format!("fn main(x) {{ print(0{terms}); {chain} {{}} }}"));
+    for mode in ["--jit off", "--jit eager"] {
+        script.run(&format!("999 {mode}")).printed("4995000\n999\n");
+    }
+}
+
+#[test]
+fn largest_channel_costs_nothing_until_it_is_filled() {
+    let script =
+        Script::new("fn main(n) { let c = chan(n); send(c, 1); sleep(50); print(recv(c)); }");
+    script.run(&format!("{} --max-memory 100MiB", limits::CHANNEL_CAPACITY)).printed("1\n");
+    script.run(&format!("{}", limits::CHANNEL_CAPACITY + 1)).failed(1, "outside the limits");
+}
+
+const RUNAWAYS: [&str; 4] = [
+    "fn stuck(c) { recv(c); } fn main() { let c = chan(0); while 1 { spawn stuck(c); } }",
+    "fn bomb() { while 1 { spawn bomb(); } } fn main() { bomb(); }",
+    "fn main() { while 1 { chan(0); } }",
+    "fn main() { resume(cont main(), 0); }",
+];
+
+#[test]
+fn runaway_program_ends_at_the_memory_limit() {
+    for source in RUNAWAYS {
+        Script::new(source).run("--max-memory 64MiB").failed(1, "limit");
+    }
+}
+
+fn with_address_space(script: &Script, args: &str, bytes: u64) -> Finished {
+    let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
+    // SAFETY: `limit` is valid for the read.
+    let restrict = move || match unsafe { libc::setrlimit(libc::RLIMIT_AS, &raw const limit) } {
+        0 => Ok(()),
+        _ => Err(std::io::Error::last_os_error()),
+    };
+    let mut command = script.command(&format!("{args} --carriers 2"));
+    // SAFETY: `setrlimit` may be called between `fork` and `exec`.
+    unsafe { command.pre_exec(restrict) };
+    Finished::of(&mut command)
+}
+
+#[test]
+fn small_address_space_runs_programs_and_refuses_runaways() {
+    with_address_space(&Script::example("skynet"), "10000", 1 << 30).printed("49995000\n");
+    for source in RUNAWAYS {
+        with_address_space(&Script::new(source), "", 1 << 30).failed(1, "error: ");
+    }
+    with_address_space(&Script::example("fib"), "10", 100 << 20).failed(1, "error: ");
+}

@@ -1,0 +1,148 @@
+//! Preemption, deadlock and the end of the program.
+
+use crate::support::{MODES, Script, prints_in_all_modes};
+
+#[test]
+fn neither_loops_nor_recursion_starve_other_tasks() {
+    let script = Script::new(
+        "fn looper() { while 1 {} }
+         fn tree(n) { if n { tree(n - 1); tree(n - 1); } }
+         fn nested() { resume(cont looper(), 0); }
+         fn answer(out) { sleep(1); yield(); send(out, 42); }
+         fn main() {
+            let out = chan(0);
+            spawn looper();
+            spawn tree(100);
+            spawn nested();
+            sleep(20);
+            spawn answer(out);
+            print(recv(out));
+         }",
+    );
+    for mode in MODES {
+        script.run(&format!("--carriers 1 {mode}")).printed("42\n");
+    }
+}
+
+#[test]
+fn preempted_loop_keeps_its_registers() {
+    let sum = "fn sum(seed, out) {
+        let a = seed; let b = 1; let c = 2; let d = 3; let e = 4; let f = 5; let g = 6;
+        let h = 7; let j = 8; let k = 9; let l = 10; let m = 11; let n = 12;
+        for i in 0..20_000_000 {
+            a += i; b += a; c += b; d += c; e += d; f += e; g += f;
+            h += g; j += h; k += j; l += k; m += l; n += m;
+        }
+        send(out, n);
+    }";
+    let main = "fn main() {
+        let out = chan(1);
+        sum(1, out);
+        let expected = recv(out);
+        for i in 0..3 { spawn sum(1, out); }
+        for i in 0..3 { print(recv(out) == expected); }
+    }";
+    let script = Script::new(format!("{sum}{main}"));
+    script.run("--carriers 2 --homes 2 --recompile-every 5ms").printed("1\n1\n1\n");
+}
+
+#[test]
+fn cycle_reaches_a_task_that_only_loops() {
+    let script = Script::new(
+        "fn looper(ready) { send(ready, 0); while 1 {} }
+         fn other() {}
+         fn main() {
+            let ready = chan(1);
+            spawn looper(ready);
+            recv(ready);
+            compile(other);
+            recompile(looper);
+            recompile(other);
+            print(reclaim(), versions(looper));
+         }",
+    );
+    script.run("--verify").printed("1 2\n");
+    script.run("--verify --reclaim stop-the-world").printed("1 2\n");
+}
+
+#[test]
+fn program_ends_with_main_whatever_the_tasks_do() {
+    let script = Script::new(
+        "fn busy(how, ready) {
+            send(ready, 0);
+            if how == 0 { while 1 {} }
+            if how == 1 { recv(chan(0)); }
+            if how == 2 { sleep(9223372036854775807); }
+            if how == 3 { block(9223372036854775807); }
+            if how == 4 { spin(9223372036854775807); }
+         }
+         fn main() {
+            let ready = chan(5);
+            for how in 0..5 { spawn busy(how, ready); }
+            for how in 0..5 { recv(ready); }
+            print(1);
+            return 7;
+         }",
+    );
+    for mode in MODES {
+        script.run(&format!("--carriers 4 {mode}")).printed("1\n");
+    }
+}
+
+#[test]
+fn lines_from_many_tasks_stay_whole() {
+    prints_in_all_modes(
+        r#"fn talk(out) { for i in 0..50 { print("a", 1, "b", 2); } send(out, 0); }
+           fn main() {
+            let out = chan(0);
+            for i in 0..8 { spawn talk(out); }
+            for i in 0..8 { recv(out); }
+           }"#,
+        &"a 1 b 2\n".repeat(400),
+    );
+}
+
+#[test]
+fn deadlock_says_what_each_task_waits_for() {
+    let script = Script::new(
+        "fn giver(c) { sleep(5); send(c, 1); }
+         fn taker(c) { resume(cont take(c), 0); }
+         fn take(c) { recv(c); }
+         fn main() {
+            let a = chan(0); let b = chan(0); let c = chan(0);
+            spawn giver(a);
+            for i in 0..3 { spawn taker(b); }
+            recv(c);
+         }",
+    );
+    for mode in MODES {
+        script.run(mode).failed(
+            1,
+            "error: deadlock: every task is waiting
+main waits to receive from channel 3
+  at main (test.exu:8)
+1 task of `giver` waits to send on channel 1
+3 tasks of `taker` wait to receive from channel 2\n",
+        );
+    }
+}
+
+#[test]
+fn main_can_deadlock_alone_or_after_the_last_task_ends() {
+    for source in [
+        "fn main() { send(chan(0), 1); }",
+        "fn brief() { block(5); } fn main() { spawn brief(); recv(chan(1)); }",
+    ] {
+        Script::new(source).run("").failed(1, "deadlock");
+    }
+}
+
+#[test]
+fn deadlock_of_many_tasks_fits_a_screen() {
+    let run = Script::new(
+        "fn stuck() { recv(chan(0)); } fn main() { for i in 0..5000 { spawn stuck(); } stuck(); }",
+    )
+    .run("");
+    run.failed(1, "4984 tasks of `stuck` wait to receive from other channels");
+    assert!(run.stderr.lines().count() < 25, "{}", run.stderr);
+}

@@ -1,0 +1,155 @@
+//! x86-64. The pinned register is `r15`.
+
+use std::arch::{asm, naked_asm};
+use std::mem::offset_of;
+
+use super::Call;
+use crate::jit::helpers::{self, Helper};
+use crate::runtime::Guest;
+
+/// `rsp`, `rbx` and `rbp` at [`enter`]: the registers that inline assembly cannot declare clobbered.
+pub(crate) type Landing = [usize; 3];
+
+/// # Safety
+///
+/// As for [`call`]. `guest` must not have been entered before.
+#[inline(always)]
+pub(crate) unsafe fn enter(guest: &Guest, target: usize, call: Call<'_>) -> i64 {
+    let value;
+    // SAFETY: a C call, which may also come back through `escape`; that restores the three
+    // registers saved here, and the other callee-saved ones are declared clobbered.
+    unsafe {
+        asm!(
+            "mov [r15 + {landing}], rsp",
+            "mov [r15 + {landing} + 8], rbx",
+            "mov [r15 + {landing} + 16], rbp",
+            "call rax",
+            landing = const offset_of!(Guest, landing),
+            inout("rax") target => value,
+            in("rdi") call.function,
+            in("rsi") call.words[0],
+            in("rdx") call.words[1],
+            in("rcx") call.words[2],
+            in("r8") call.words[3],
+            in("r9") call.words[4],
+            inout("r15") guest => _,
+            lateout("r12") _,
+            lateout("r13") _,
+            lateout("r14") _,
+            clobber_abi("C"),
+        );
+    }
+    value
+}
+
+/// # Safety
+///
+/// `guest` must be the running stack's, and `target` what the function's entry has held since the
+/// last safepoint. The arguments must be as many as the function takes.
+#[inline(always)]
+pub(crate) unsafe fn call(guest: &Guest, target: usize, call: Call<'_>) -> i64 {
+    let value;
+    // SAFETY: a C call, with the pinned register set as compiled code expects.
+    unsafe {
+        asm!(
+            "call rax",
+            inout("rax") target => value,
+            in("rdi") call.function,
+            in("rsi") call.words[0],
+            in("rdx") call.words[1],
+            in("rcx") call.words[2],
+            in("r8") call.words[3],
+            in("r9") call.words[4],
+            in("r15") guest,
+            clobber_abi("C"),
+        );
+    }
+    value
+}
+
+/// Makes [`enter`] return 0.
+///
+/// # Safety
+///
+/// `guest` must be the running stack's, and no frame younger than `enter` may need dropping.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn escape(guest: &Guest) -> ! {
+    naked_asm!(
+        "mov rbx, [rdi + {landing} + 8]",
+        "mov rbp, [rdi + {landing} + 16]",
+        "mov rcx, [rdi + {landing}]",
+        "xor eax, eax",
+        // The return address that `enter` pushed is still there.
+        "lea rsp, [rcx - 8]",
+        "ret",
+        landing = const offset_of!(Guest, landing),
+    )
+}
+
+/// Jumps rather than calls, so that it adds no frame to a parked stack.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn shim<H: Helper>() {
+    naked_asm!(
+        ".cfi_startproc",
+        "mov rcx, r15",
+        "mov r8, rbp",
+        "mov r9, [rsp]",
+        "jmp {helper}",
+        ".cfi_endproc",
+        helper = sym helpers::from_compiled::<H>,
+    )
+}
+
+/// Builds a frame around `$body` that keeps the argument registers, which lie in order at `rsp`.
+macro_rules! with_registers_saved {
+    ($($body:literal),* $(,)?) => {
+        concat!(
+            "push rbp\n .cfi_def_cfa_offset 16\n .cfi_offset rbp, -16\n",
+            "mov rbp, rsp\n .cfi_def_cfa_register rbp\n",
+            "push r9\n push r8\n push rcx\n push rdx\n push rsi\n push rdi\n",
+            $($body, "\n",)*
+            "pop rdi\n pop rsi\n pop rdx\n pop rcx\n pop r8\n pop r9\n",
+            "pop rbp\n .cfi_def_cfa rsp, 8\n .cfi_restore rbp\n",
+        )
+    };
+}
+
+/// Guest code has no use for vector registers, so these are not kept.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn preserving_shim<H: Helper>() {
+    naked_asm!(
+        ".cfi_startproc",
+        with_registers_saved!(
+            "push rax\n push rax\n push r10\n push r11",
+            "mov rcx, r15",
+            "mov r8, [rbp]",
+            "mov r9, [rbp + 8]",
+            "call {helper}",
+            "pop r11\n pop r10\n pop rax\n pop rax",
+        ),
+        "ret",
+        ".cfi_endproc",
+        helper = sym helpers::from_compiled::<H>,
+    )
+}
+
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn fallback() {
+    naked_asm!(
+        ".cfi_startproc",
+        with_registers_saved!(
+            "mov rdi, rsp",
+            "mov rsi, r15",
+            "mov rdx, [rbp]",
+            "mov rcx, [rbp + 8]",
+            "call {without_body}",
+            "mov r11, rdx",
+        ),
+        "test r11, r11",
+        "jz 2f",
+        "jmp r11",
+        "2: ret",
+        ".cfi_endproc",
+        without_body = sym helpers::call_without_body,
+    )
+}

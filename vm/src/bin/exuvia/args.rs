@@ -1,0 +1,88 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use exuvia::{Jit, Options, Reclaim};
+
+/// Runs programs whose machine code is recompiled and freed under their green threads.
+#[derive(clap::Parser)]
+#[command(name = "exuvia", version)]
+pub(crate) enum Command {
+    /// Run a program
+    Run(Box<Run>),
+    /// Report the first error in a program, without running it
+    Check {
+        /// The program's source
+        file: PathBuf,
+    },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Run {
+    /// The program's source
+    pub(crate) file: PathBuf,
+
+    /// The arguments of `main`
+    #[arg(value_name = "INT", allow_negative_numbers = true)]
+    pub(crate) args: Vec<i64>,
+
+    /// Threads that run tasks [default: the CPU count]
+    #[arg(long, value_name = "N")]
+    carriers: Option<usize>,
+
+    /// When functions are compiled
+    #[arg(long, value_name = "MODE", value_enum, default_value_t)]
+    jit: Jit,
+
+    /// How retired code is freed
+    #[arg(long, value_name = "MODE", value_enum, default_value_t)]
+    reclaim: Reclaim,
+
+    /// The size of the code cache, such as 64KiB [default: 64MiB]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    code_cache: Option<usize>,
+
+    /// Recompile one function this often, such as every 1ms, and run a cycle after each
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    recompile_every: Option<Duration>,
+
+    /// Before each batch of frees, stop the world and check it against every stack
+    #[arg(long)]
+    verify: bool,
+
+    /// Stacks that the tasks share; parked tasks beyond this many are copied to the heap
+    #[arg(long, value_name = "N")]
+    homes: Option<usize>,
+
+    /// End with an error on reaching this much memory [default: 3/4 of what is available]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    max_memory: Option<usize>,
+
+    /// Print a summary on standard error
+    #[arg(long)]
+    pub(crate) stats: bool,
+
+    /// Write the summary to a file as JSON
+    #[arg(long, value_name = "FILE")]
+    pub(crate) stats_json: Option<PathBuf>,
+}
+
+fn size(text: &str) -> Result<usize, parse_size::Error> {
+    parse_size::parse_size(text).map(|bytes| bytes as usize)
+}
+
+impl Run {
+    pub(crate) fn options(&self) -> Options {
+        let mut options = Options::default();
+        options.carriers = self.carriers.unwrap_or(options.carriers);
+        options.jit = self.jit;
+        options.reclaim = self.reclaim;
+        options.code_cache = self.code_cache.unwrap_or(options.code_cache);
+        options.recompile_every = self.recompile_every;
+        options.verify = self.verify;
+        options.homes = self.homes;
+        options.max_memory = self.max_memory.or_else(|| Some(exuvia::available_memory() / 4 * 3));
+        options
+    }
+}

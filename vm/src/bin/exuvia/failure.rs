@@ -1,0 +1,60 @@
+//! What the command says, and its exit status, when it does not succeed.
+
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+
+use exuvia::{Error, SourceError};
+use signal_hook::consts::SIGPIPE;
+
+pub(crate) struct Failure {
+    status: u8,
+    /// Whole lines, or nothing.
+    text: String,
+}
+
+impl Failure {
+    /// The program failed.
+    pub(crate) fn run(message: impl std::fmt::Display) -> Self {
+        Self { status: 1, text: format!("error: {message}\n") }
+    }
+
+    /// The program could not be started as asked.
+    pub(crate) fn usage(message: impl std::fmt::Display) -> Self {
+        Self { status: 2, ..Self::run(message) }
+    }
+
+    /// Silent, with the status that a shell reports for a process killed by `signal`.
+    pub(crate) fn signal(signal: i32) -> Self {
+        Self { status: 128 + signal as u8, text: String::new() }
+    }
+
+    /// Keeps what each has to say, and the status of the first that failed.
+    pub(crate) fn both(first: Result<(), Self>, second: Result<(), Self>) -> Result<(), Self> {
+        match (first, second) {
+            (Err(first), Err(second)) => Err(Self { text: first.text + &second.text, ..first }),
+            (first, second) => first.and(second),
+        }
+    }
+
+    pub(crate) fn report(self) -> ExitCode {
+        // If standard error is closed too, the status is all that can be said.
+        _ = io::stderr().write_all(self.text.as_bytes());
+        ExitCode::from(self.status)
+    }
+}
+
+impl From<SourceError> for Failure {
+    fn from(error: SourceError) -> Self {
+        Self { status: 2, text: format!("{error}\n") }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Output(cause) if cause.kind() == ErrorKind::BrokenPipe => Self::signal(SIGPIPE),
+            Error::OutOfRange { .. } | Error::Arguments { .. } => Self::usage(error),
+            _ => Self::run(error),
+        }
+    }
+}

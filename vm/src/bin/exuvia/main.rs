@@ -1,0 +1,96 @@
+//! The `exuvia` command.
+
+mod args;
+mod failure;
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::{Arc, OnceLock};
+
+use args::{Command, Run};
+use clap::Parser;
+use exuvia::{Error, Program, Vm, limits};
+use failure::Failure;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Run(args) => run(&args),
+        Command::Check { file } => load(&file).map(drop),
+    };
+    result.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+}
+
+fn load(path: &Path) -> Result<Program, Failure> {
+    // One byte past the limit is enough to be refused, however long the file is.
+    let mut source = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(limits::SOURCE_BYTES as u64 + 1).read_to_end(&mut source))
+        .map_err(|error| Failure::usage(format!("cannot read {}: {error}", path.display())))?;
+    Ok(Program::parse(&path.to_string_lossy(), source)?)
+}
+
+/// A file for results. It is created before the run, so that a bad path costs no run.
+struct Report<'a> {
+    path: &'a Path,
+    file: File,
+}
+
+impl<'a> Report<'a> {
+    fn create(path: &'a Path) -> Result<Self, Failure> {
+        let file = File::create(path).map_err(|error| Failure::usage(unwritable(path, &error)))?;
+        Ok(Self { path, file })
+    }
+
+    fn write(mut self, contents: &[u8]) -> Result<(), Failure> {
+        self.file.write_all(contents).map_err(|error| Failure::run(unwritable(self.path, &error)))
+    }
+}
+
+fn unwritable(path: &Path, error: &io::Error) -> String {
+    format!("cannot write {}: {error}", path.display())
+}
+
+fn run(args: &Run) -> Result<(), Failure> {
+    let program = load(&args.file)?;
+    program.check_arguments(&args.args)?;
+    // Exiting is quicker than dropping a million parked tasks one by one.
+    let vm: &Vm = Box::leak(Box::new(Vm::new(program, args.options())?));
+    let stats_json = args.stats_json.as_deref().map(Report::create).transpose()?;
+    let signal = interrupt_on_signal(vm)
+        .map_err(|error| Failure::run(format!("cannot listen for signals: {error}")))?;
+
+    let ran = match vm.run(&args.args, &mut io::stdout()) {
+        Ok(_) => Ok(()),
+        Err(Error::Interrupted) => Err(Failure::signal(*signal.wait())),
+        Err(error) => Err(error.into()),
+    };
+
+    let stats = vm.stats();
+    if args.stats {
+        _ = writeln!(io::stderr(), "{stats}");
+    }
+    let json = serde_json::to_string_pretty(&stats).expect("integers always serialise") + "\n";
+    let reported = stats_json.map_or(Ok(()), |report| report.write(json.as_bytes()));
+    Failure::both(ran, reported)
+}
+
+/// The first Ctrl-C or `SIGTERM` ends the program, and is recorded. A second ends the process, for
+/// when even that is stuck behind output that nobody reads.
+fn interrupt_on_signal(vm: &'static Vm) -> io::Result<Arc<OnceLock<i32>>> {
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let first = Arc::new(OnceLock::new());
+    let recorded = first.clone();
+    std::thread::Builder::new().name("exuvia-signals".to_owned()).spawn(move || {
+        for signal in &mut signals {
+            match recorded.set(signal) {
+                Ok(()) => vm.interrupt(),
+                Err(_) => _ = signal_hook::low_level::emulate_default_handler(signal),
+            }
+        }
+    })?;
+    Ok(first)
+}

@@ -1,0 +1,429 @@
+//! Bytecode to Cranelift IR, in one pass.
+//!
+//! A path checks the stack and polls just before its first call, and polls on each back edge. So a
+//! leaf path pays nothing, and no path runs long or deep without a check.
+
+use std::mem::offset_of;
+
+use cranelift_codegen::ir::condcodes::IntCC;
+use cranelift_codegen::ir::types::{I8, I64};
+use cranelift_codegen::ir::{
+    self, AbiParam, Block, InstBuilder, InstructionData, MemFlagsData, SigRef, Signature,
+    SourceLoc, StackSlot, StackSlotData, StackSlotKind, TrapCode, Value,
+};
+use cranelift_codegen::isa::{CallConv, TargetFrontendConfig};
+use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
+
+use super::helpers::{self, Helper};
+use crate::arch::{self, REGISTER_ARGS};
+use crate::bytecode::{Args, BinaryOp, Definition, Op, Slot, Target, UnaryOp};
+use crate::functions::{Function, Functions};
+use crate::runtime::Guest;
+
+/// SSA construction and register allocation cost about variables times blocks. To keep that linear,
+/// later slots live in the frame, and in a long function all of them do.
+const VARIABLES: usize = 48;
+const LONG_FUNCTION_OPS: usize = 2000;
+
+/// The callee and as many argument words as fit in registers.
+const MOST_WORDS: usize = 1 + REGISTER_ARGS;
+
+/// The signature of a C function of `words` integers.
+fn signature(words: usize) -> Signature {
+    let mut signature = Signature::new(CallConv::SystemV);
+    signature.params.resize(words, AbiParam::new(I64));
+    signature.returns.push(AbiParam::new(I64));
+    signature
+}
+
+pub(super) fn guest_signature(arity: usize) -> Signature {
+    signature(1 + if arity > REGISTER_ARGS { 1 } else { arity })
+}
+
+/// Fills `output`, which must be empty. The code points into `functions` and `definition`.
+pub(super) fn translate(
+    functions: &Functions,
+    definition: &Definition,
+    output: &mut ir::Function,
+    scratch: &mut FunctionBuilderContext,
+    target: TargetFrontendConfig,
+) {
+    output.signature = guest_signature(definition.arity);
+    let mut translator =
+        Translator::new(functions, definition, FunctionBuilder::new(output, scratch));
+    translator.parameters();
+    for (index, (&op, &line)) in definition.ops.iter().zip(&definition.lines).enumerate() {
+        translator.builder.set_srcloc(SourceLoc::new(line));
+        translator.arrive_at(index);
+        if translator.path != Path::Unreachable {
+            translator.operation(op);
+        }
+    }
+    translator.builder.seal_all_blocks();
+    translator.builder.finalize(target);
+}
+
+/// What is known on every way to a point. Where ways join, the least holds.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Path {
+    Unchecked,
+    /// The stack has been checked and the carrier polled since the function began.
+    Checked,
+    Unreachable,
+}
+
+#[derive(Clone, Copy)]
+struct Label {
+    block: Option<Block>,
+    path: Path,
+    starts_loop: bool,
+}
+
+struct Translator<'a> {
+    functions: &'a Functions,
+    definition: &'a Definition,
+    builder: FunctionBuilder<'a>,
+    variables: Vec<Variable>,
+    /// The slots that are not variables.
+    frame: StackSlot,
+    /// Arguments that are passed by address.
+    outgoing: StackSlot,
+    /// One for each operation.
+    labels: Vec<Label>,
+    path: Path,
+    signatures: [Option<SigRef>; MOST_WORDS + 1],
+    poll_signature: SigRef,
+}
+
+impl<'a> Translator<'a> {
+    fn new(
+        functions: &'a Functions,
+        definition: &'a Definition,
+        mut builder: FunctionBuilder<'a>,
+    ) -> Self {
+        let unused = Label { block: None, path: Path::Unreachable, starts_loop: false };
+        let mut labels = vec![unused; definition.ops.len()];
+        for op in &definition.ops {
+            if let Op::Loop { target } = *op {
+                labels[target as usize].starts_loop = true;
+            }
+        }
+        let is_long = definition.ops.len() > LONG_FUNCTION_OPS;
+        let variables = if is_long { 0 } else { definition.slots.min(VARIABLES) };
+        let words = |count| StackSlotData::new(StackSlotKind::ExplicitSlot, 8 * count as u32, 3);
+        Self {
+            functions,
+            definition,
+            variables: (0..variables).map(|_| builder.declare_var(I64)).collect(),
+            frame: builder.create_sized_stack_slot(words(definition.slots - variables)),
+            outgoing: builder.create_sized_stack_slot(words(0)),
+            labels,
+            path: Path::Unchecked,
+            signatures: [None; _],
+            poll_signature: builder.import_signature(Signature::new(CallConv::PreserveAll)),
+            builder,
+        }
+    }
+
+    fn parameters(&mut self) {
+        let entry = self.builder.create_block();
+        self.builder.append_block_params_for_function_params(entry);
+        self.continue_in(entry);
+        self.builder.set_srcloc(SourceLoc::new(self.definition.first_line));
+        let words = self.builder.block_params(entry)[1..].to_vec();
+        for index in 0..self.definition.arity {
+            let value = match self.definition.arity {
+                ..=REGISTER_ARGS => words[index],
+                _ => self.load(words[0], 8 * index),
+            };
+            self.set(Slot(index as u16), value);
+        }
+    }
+
+    fn operation(&mut self, op: Op) {
+        let (dst, value) = match op {
+            Op::Const { dst, value } => (dst, self.constant(value)),
+            Op::Function { dst, function } => (dst, self.constant(function.handle())),
+            Op::Move { dst, src } => (dst, self.get(src)),
+            Op::Unary { op, dst, src } => (dst, self.unary(op, src)),
+            Op::Binary { op, dst, lhs, rhs } => (dst, self.binary(op, lhs, rhs)),
+            Op::Jump { target } => return self.jump(target),
+            Op::Branch { condition, when, target } => return self.branch(condition, when, target),
+            Op::Loop { target } => {
+                self.poll();
+                self.jump(target);
+                let head = self.label(target);
+                return self.builder.seal_block(head);
+            }
+            Op::Call { dst, function, args } => {
+                self.check_before_call();
+                let function = self.functions.get(function);
+                let (callee, cell) = (self.address(function), self.constant(function.cell as i64));
+                (dst, self.call_guest(callee, cell, args))
+            }
+            Op::CallValue { dst, callee, args } => {
+                self.check_before_call();
+                let words = [self.get(callee), self.constant(args.count.into())];
+                let callee = self.helper::<helpers::Resolve>(&words);
+                let cell = self.load(callee, offset_of!(Function, cell));
+                (dst, self.call_guest(callee, cell, args))
+            }
+            Op::Spawn { callee, args } => {
+                self.deferred::<helpers::Spawn>(callee, args);
+                return;
+            }
+            Op::Cont { dst, callee, args } => (dst, self.deferred::<helpers::Cont>(callee, args)),
+            Op::Builtin { dst, builtin, args } => {
+                let words: Vec<_> = args.slots().map(|slot| self.get(slot)).collect();
+                let shim = self.constant(helpers::builtin_shim(builtin) as i64);
+                (dst, self.call(shim, &words))
+            }
+            Op::Print { template, args } => {
+                let words = [self.template(template), self.by_address(args)];
+                self.helper::<helpers::Print>(&words);
+                return;
+            }
+            Op::Assert { condition, template } => {
+                let holds = self.get(condition);
+                return self.fail_unless::<helpers::AssertionFailed>(holds, Some(template));
+            }
+            Op::Return { src } => {
+                let value = self.get(src);
+                self.builder.ins().return_(&[value]);
+                self.path = Path::Unreachable;
+                return;
+            }
+        };
+        self.set(dst, value);
+    }
+
+    // Values.
+
+    fn get(&mut self, slot: Slot) -> Value {
+        match slot.index().checked_sub(self.variables.len()) {
+            None => self.builder.use_var(self.variables[slot.index()]),
+            Some(word) => self.builder.ins().stack_load(I64, I64, self.frame, 8 * word as i32),
+        }
+    }
+
+    fn set(&mut self, slot: Slot, value: Value) {
+        match slot.index().checked_sub(self.variables.len()) {
+            None => self.builder.def_var(self.variables[slot.index()], value),
+            Some(word) => {
+                _ = self.builder.ins().stack_store(I64, value, self.frame, 8 * word as i32)
+            }
+        }
+    }
+
+    fn constant(&mut self, value: i64) -> Value {
+        self.builder.ins().iconst(I64, value)
+    }
+
+    fn address<T>(&mut self, referent: &T) -> Value {
+        self.constant(std::ptr::from_ref(referent) as i64)
+    }
+
+    fn template(&mut self, index: u32) -> Value {
+        self.address(&self.definition.templates[index as usize])
+    }
+
+    fn load(&mut self, base: Value, offset: usize) -> Value {
+        self.builder.ins().load(I64, MemFlagsData::trusted(), base, offset as i32)
+    }
+
+    fn guest_field(&mut self, offset: usize) -> Value {
+        let guest = self.builder.ins().get_pinned_reg(I64);
+        self.load(guest, offset)
+    }
+
+    fn known_constant(&self, value: Value) -> Option<i64> {
+        let dfg = &self.builder.func.dfg;
+        match dfg.insts[dfg.value_def(value).inst()?] {
+            InstructionData::UnaryImm { imm, .. } => Some(imm.bits()),
+            _ => None,
+        }
+    }
+
+    fn compare(&mut self, condition: IntCC, lhs: Value, rhs: Value) -> Value {
+        let holds = self.builder.ins().icmp(condition, lhs, rhs);
+        self.builder.ins().uextend(I64, holds)
+    }
+
+    fn unary(&mut self, op: UnaryOp, src: Slot) -> Value {
+        let (value, zero) = (self.get(src), self.constant(0));
+        match op {
+            UnaryOp::Negate => self.builder.ins().ineg(value),
+            UnaryOp::Not => self.compare(IntCC::Equal, value, zero),
+            UnaryOp::Truth => self.compare(IntCC::NotEqual, value, zero),
+        }
+    }
+
+    fn binary(&mut self, op: BinaryOp, lhs: Slot, rhs: Slot) -> Value {
+        let (lhs, rhs) = (self.get(lhs), self.get(rhs));
+        let is_safe_divisor = self.known_constant(rhs).is_some_and(|divisor| divisor > 0);
+        if matches!(op, BinaryOp::Div | BinaryOp::Rem) && !is_safe_divisor {
+            self.fail_unless::<helpers::DivisionByZero>(rhs, None);
+        }
+        let ins = self.builder.ins();
+        match op {
+            BinaryOp::Mul => ins.imul(lhs, rhs),
+            BinaryOp::Div if is_safe_divisor => ins.sdiv(lhs, rhs),
+            BinaryOp::Div => self.wrapping_div(lhs, rhs),
+            BinaryOp::Rem => ins.srem(lhs, rhs),
+            BinaryOp::Add => ins.iadd(lhs, rhs),
+            BinaryOp::Sub => ins.isub(lhs, rhs),
+            BinaryOp::Shl => ins.ishl(lhs, rhs),
+            BinaryOp::Shr => ins.sshr(lhs, rhs),
+            BinaryOp::And => ins.band(lhs, rhs),
+            BinaryOp::Xor => ins.bxor(lhs, rhs),
+            BinaryOp::Or => ins.bor(lhs, rhs),
+            BinaryOp::Eq => self.compare(IntCC::Equal, lhs, rhs),
+            BinaryOp::Ne => self.compare(IntCC::NotEqual, lhs, rhs),
+            BinaryOp::Lt => self.compare(IntCC::SignedLessThan, lhs, rhs),
+            BinaryOp::Le => self.compare(IntCC::SignedLessThanOrEqual, lhs, rhs),
+            BinaryOp::Gt => self.compare(IntCC::SignedGreaterThan, lhs, rhs),
+            BinaryOp::Ge => self.compare(IntCC::SignedGreaterThanOrEqual, lhs, rhs),
+        }
+    }
+
+    /// `sdiv` traps on `MIN / -1`, so a division by -1 becomes the negation divided by 1.
+    fn wrapping_div(&mut self, lhs: Value, rhs: Value) -> Value {
+        let by_minus_one = self.builder.ins().icmp_imm_s(IntCC::Equal, rhs, -1);
+        let (negated, one) = (self.builder.ins().ineg(lhs), self.constant(1));
+        let lhs = self.builder.ins().select(by_minus_one, negated, lhs);
+        let rhs = self.builder.ins().select(by_minus_one, one, rhs);
+        self.builder.ins().sdiv(lhs, rhs)
+    }
+
+    // Control flow.
+
+    /// Moves to a block whose predecessors have all been emitted.
+    fn continue_in(&mut self, block: Block) {
+        self.builder.switch_to_block(block);
+        self.builder.seal_block(block);
+    }
+
+    /// The block of `target`, for a jump from here.
+    fn label(&mut self, target: Target) -> Block {
+        let label = &mut self.labels[target as usize];
+        label.path = label.path.min(self.path);
+        *label.block.get_or_insert_with(|| self.builder.create_block())
+    }
+
+    fn arrive_at(&mut self, index: usize) {
+        let Label { block, starts_loop, .. } = self.labels[index];
+        if (block.is_some() || starts_loop) && self.path != Path::Unreachable {
+            self.jump(index as Target);
+        }
+        if let Label { block: Some(block), path, .. } = self.labels[index] {
+            self.builder.switch_to_block(block);
+            self.path = path;
+            if !starts_loop {
+                self.builder.seal_block(block);
+            }
+        }
+    }
+
+    fn jump(&mut self, target: Target) {
+        let block = self.label(target);
+        self.builder.ins().jump(block, &[]);
+        self.path = Path::Unreachable;
+    }
+
+    fn branch(&mut self, condition: Slot, when: bool, target: Target) {
+        let condition = self.get(condition);
+        let (taken, next) = (self.label(target), self.builder.create_block());
+        let (if_true, if_false) = if when { (taken, next) } else { (next, taken) };
+        self.builder.ins().brif(condition, if_true, &[], if_false, &[]);
+        self.continue_in(next);
+    }
+
+    fn cold_block(&mut self) -> Block {
+        let block = self.builder.create_block();
+        self.builder.set_cold_block(block);
+        block
+    }
+
+    /// `Failure` is a helper that never returns.
+    fn fail_unless<Failure: Helper>(&mut self, holds: Value, template: Option<u32>) {
+        let (next, failed) = (self.builder.create_block(), self.cold_block());
+        self.builder.ins().brif(holds, next, &[], failed, &[]);
+        self.continue_in(failed);
+        let template = template.map(|index| self.template(index));
+        self.helper::<Failure>(template.as_slice());
+        self.builder.ins().trap(TrapCode::unwrap_user(1));
+        self.continue_in(next);
+    }
+
+    /// The slow path keeps every register, so that the fast one need save none on its account.
+    fn poll(&mut self) {
+        let word = self.guest_field(offset_of!(Guest, poll_word));
+        let bits = self.builder.ins().load(I8, MemFlagsData::trusted(), word, 0);
+        let requests = self.builder.ins().band_imm_u(bits, i64::from(stackwalk::POLL_MASK));
+        let (requested, next) = (self.cold_block(), self.builder.create_block());
+        self.builder.ins().brif(requests, requested, &[], next, &[]);
+        self.continue_in(requested);
+        let shim = self.constant(arch::preserving_shim::<helpers::Safepoint> as *const () as i64);
+        self.builder.ins().call_indirect(self.poll_signature, shim, &[]);
+        self.builder.ins().jump(next, &[]);
+        self.continue_in(next);
+    }
+
+    // Calls.
+
+    fn check_before_call(&mut self) {
+        if self.path == Path::Unchecked {
+            let limit = self.guest_field(offset_of!(Guest, stack_limit));
+            let sp = self.builder.ins().get_stack_pointer(I64);
+            let has_room = self.builder.ins().icmp(IntCC::UnsignedGreaterThan, sp, limit);
+            self.fail_unless::<helpers::StackOverflow>(has_room, None);
+            self.poll();
+            self.path = Path::Checked;
+        }
+    }
+
+    fn call(&mut self, target: Value, words: &[Value]) -> Value {
+        let signature = *self.signatures[words.len()]
+            .get_or_insert_with(|| self.builder.import_signature(signature(words.len())));
+        let call = self.builder.ins().call_indirect(signature, target, words);
+        let result = self.builder.inst_results(call)[0];
+        // Cranelift makes a constant afresh once in each block. Within one, it would keep it across
+        // the call in a callee-saved register, which every activation then pays to save.
+        let next = self.builder.create_block();
+        self.builder.ins().jump(next, &[]);
+        self.continue_in(next);
+        result
+    }
+
+    fn helper<H: Helper>(&mut self, words: &[Value]) -> Value {
+        let shim = self.constant(helpers::shim::<H>() as i64);
+        self.call(shim, words)
+    }
+
+    fn by_address(&mut self, args: Args) -> Value {
+        let size = &mut self.builder.func.sized_stack_slots[self.outgoing].size;
+        *size = (*size).max(8 * u32::from(args.count));
+        for (word, slot) in args.slots().enumerate() {
+            let value = self.get(slot);
+            self.builder.ins().stack_store(I64, value, self.outgoing, 8 * word as i32);
+        }
+        self.builder.ins().stack_addr(I64, self.outgoing, 0)
+    }
+
+    fn call_guest(&mut self, callee: Value, cell: Value, args: Args) -> Value {
+        let mut words = vec![callee];
+        if usize::from(args.count) > REGISTER_ARGS {
+            words.push(self.by_address(args));
+        } else {
+            words.extend(args.slots().map(|slot| self.get(slot)));
+        }
+        // No safepoint lies between this load and the call, so the body cannot be freed between.
+        let target = self.load(cell, 0);
+        self.call(target, &words)
+    }
+
+    fn deferred<H: Helper>(&mut self, callee: Slot, args: Args) -> Value {
+        let words = [self.get(callee), self.by_address(args), self.constant(args.count.into())];
+        self.helper::<H>(&words)
+    }
+}

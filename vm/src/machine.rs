@@ -1,0 +1,46 @@
+//! What all the threads and tasks of one VM share.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use codecache::CodeCache;
+use continuations::{Channel, Handle, StackPool};
+use parking_lot::Mutex;
+
+use crate::ending::Ending;
+use crate::functions::Functions;
+use crate::jit::Compiler;
+use crate::runtime::{ContinuationSlot, Output, Table};
+use crate::{Error, Options};
+
+/// Tasks point at it without counting, so the [`Vm`](crate::Vm) keeps it until they have all gone.
+pub(crate) struct Machine {
+    pub(crate) functions: Functions,
+    pub(crate) channels: Table<Channel<i64>>,
+    pub(crate) continuations: Table<ContinuationSlot>,
+    pub(crate) scheduler: Handle,
+    /// The dedicated stacks of continuations.
+    pub(crate) stacks: StackPool,
+    pub(crate) cache: CodeCache,
+    pub(crate) compiler: Mutex<Compiler>,
+    pub(crate) ending: Arc<Ending>,
+    pub(crate) output: Output,
+    pub(crate) options: Options,
+    /// The name of the source file.
+    pub(crate) file: Arc<str>,
+    pub(crate) started: Instant,
+}
+
+impl Machine {
+    /// The number that the guest knows the caller's carrier by: 0 for that of `main`.
+    #[inline]
+    pub(crate) fn carrier_number(&self) -> usize {
+        self.scheduler.carrier_index().map_or(0, |index| index + 1)
+    }
+
+    /// Ends the program with `result`, unless it has ended already. It does not wait.
+    pub(crate) fn end(&self, result: Result<i64, Error>) {
+        self.ending.declare(result);
+        self.scheduler.stop();
+    }
+}

@@ -1,3 +1,0 @@
-//! The `exuvia` command.
-
-fn main() {}

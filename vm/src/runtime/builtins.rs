@@ -1,0 +1,251 @@
+//! The built-in functions, shared by the interpreter and compiled code.
+//!
+//! Those that park are inlined into their helper: each call level above a switch costs a parked
+//! task stack space, and a mispredicted return when it wakes.
+
+use std::ptr::NonNull;
+use std::time::{Duration, Instant};
+
+use continuations::{Channel, CloseError};
+use smallvec::SmallVec;
+
+use super::continuation::Link;
+use super::{ContinuationSlot, Fault, Guest, Kind, Outcome, Shown, Wait};
+use crate::bytecode::Template;
+use crate::functions::Function;
+use crate::machine::Machine;
+use crate::{Error, limits};
+
+/// A call that a task or a continuation makes when it first runs. It holds the function and not a
+/// body, so it picks the version then.
+pub(super) struct Deferred {
+    machine: NonNull<Machine>,
+    function: NonNull<Function>,
+    args: SmallVec<[i64; 4]>,
+}
+
+// SAFETY: both pointers stand for shared references to `Sync` types.
+unsafe impl Send for Deferred {}
+
+impl Deferred {
+    #[inline]
+    fn new(guest: &Guest, function: &Function, args: &[i64]) -> Self {
+        let (machine, function) = (guest.machine().into(), function.into());
+        Self { machine, function, args: SmallVec::from_slice(args) }
+    }
+
+    /// # Safety
+    ///
+    /// This must be a fresh stack of the machine, which must still be running guest code.
+    #[inline(always)]
+    pub(super) unsafe fn start(self, link: Option<&Link>) -> i64 {
+        if self.args.spilled() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.start_wide(link) };
+        }
+        // SAFETY: the machine owns the function, and `Guest::callee` has checked the count.
+        unsafe { Guest::start(self.machine.as_ref(), link, self.function.as_ref(), &self.args) }
+    }
+
+    /// Moves the arguments off the heap, where they would stay if this stack were abandoned.
+    #[inline(never)]
+    unsafe fn start_wide(self, link: Option<&Link>) -> i64 {
+        let mut on_stack = [0; limits::PARAMETERS];
+        let args = &mut on_stack[..self.args.len()];
+        args.copy_from_slice(&self.args);
+        drop(self.args);
+        // SAFETY: as in `start`.
+        unsafe { Guest::start(self.machine.as_ref(), link, self.function.as_ref(), args) }
+    }
+}
+
+#[inline]
+pub(crate) fn spawn(guest: &Guest, callee: i64, args: &[i64]) -> Outcome {
+    let function = guest.callee(callee, args.len())?;
+    let call = Deferred::new(guest, function, args);
+    // SAFETY: a task starts on a fresh stack, and the scheduler is joined before the machine goes.
+    let task = move || _ = unsafe { call.start(None) };
+    // SAFETY: guest frames keep nothing of a thread's across a switch, and nothing reads a parked
+    // task's stack.
+    match unsafe { guest.machine().scheduler.spawn(function.id.0.into(), task) } {
+        Ok(()) => Ok(0),
+        Err(error) => Err(Fault::other(format!("cannot spawn: {error}"))),
+    }
+}
+
+pub(crate) fn cont(guest: &Guest, callee: i64, args: &[i64]) -> Outcome {
+    let call = Deferred::new(guest, guest.callee(callee, args.len())?, args);
+    let machine = guest.machine();
+    let (handle, slot) = (machine.continuations)
+        .allocate(machine.carrier_number(), ContinuationSlot::default)
+        .ok_or_else(|| too_many(Kind::Continuation, limits::CONTINUATIONS))?;
+    slot.open(handle, machine, call)?;
+    Ok(handle)
+}
+
+#[cold]
+fn too_many(kind: Kind, limit: usize) -> Fault {
+    Fault::other(format!("more live {kind}s than the limit of {limit}"))
+}
+
+pub(crate) fn print(guest: &Guest, template: &Template, values: &[i64]) -> Outcome {
+    guest.check_running()?;
+    if let Err(error) = guest.machine().output.write(&template.fill(values)) {
+        guest.machine().end(Err(Error::Output(error)));
+        return Err(Fault::Ended);
+    }
+    Ok(0)
+}
+
+// Channels.
+
+pub(crate) fn chan(guest: &Guest, capacity: i64) -> Outcome {
+    let limit = limits::CHANNEL_CAPACITY;
+    if !(0..=limit as i64).contains(&capacity) {
+        let message =
+            format!("a channel's capacity is {capacity}, outside the limits of 0 to {limit}");
+        return Err(Fault::other(message));
+    }
+    let machine = guest.machine();
+    let (handle, channel) = (machine.channels)
+        .allocate(machine.carrier_number(), || Channel::closed(&machine.scheduler))
+        .ok_or_else(|| too_many(Kind::Channel, limits::CHANNELS))?;
+    channel.open(handle.cast_unsigned(), capacity as usize);
+    Ok(handle)
+}
+
+#[inline(always)]
+fn channel(guest: &Guest, handle: i64) -> Result<&Channel<i64>, Fault> {
+    guest.machine().channels.get(handle).ok_or(Fault::NotA(Kind::Channel, handle))
+}
+
+#[cfg_attr(not(debug_assertions), inline(always))]
+pub(crate) fn send(guest: &Guest, handle: i64, value: i64) -> Outcome {
+    let sent = channel(guest, handle)?.send_tagged(handle.cast_unsigned(), value);
+    guest.after_switch();
+    sent.map(|()| 0).map_err(|error| Fault::of_channel(error, Wait::Send, handle))
+}
+
+#[cfg_attr(not(debug_assertions), inline(always))]
+pub(crate) fn recv(guest: &Guest, handle: i64) -> Outcome {
+    let received = channel(guest, handle)?.recv_tagged(handle.cast_unsigned());
+    guest.after_switch();
+    received.map_err(|error| Fault::of_channel(error, Wait::Receive, handle))
+}
+
+pub(crate) fn free(guest: &Guest, handle: i64) -> Outcome {
+    let machine = guest.machine();
+    if Kind::Channel.index(handle).is_some() {
+        channel(guest, handle)?.close(handle.cast_unsigned()).map_err(|error| match error {
+            CloseError::HasWaiters => Fault::other("cannot free a channel that has waiters"),
+            _ => Fault::NotA(Kind::Channel, handle),
+        })?;
+        machine.channels.release(machine.carrier_number(), handle);
+    } else if Kind::Continuation.index(handle).is_some() {
+        continuation(guest, handle)?.close(handle)?;
+        machine.continuations.release(machine.carrier_number(), handle);
+    } else {
+        return Err(Fault::other(format!(
+            "{} is not a live channel or continuation",
+            Shown(handle)
+        )));
+    }
+    Ok(0)
+}
+
+// Time and scheduling.
+
+fn milliseconds(ms: i64) -> Duration {
+    /// For ever, to a program, and still an `Instant` when added to now.
+    const CENTURY_MS: i64 = 100 * 365 * 24 * 3600 * 1000;
+    Duration::from_millis(ms.clamp(0, CENTURY_MS).cast_unsigned())
+}
+
+#[inline]
+pub(crate) fn r#yield(guest: &Guest) -> Outcome {
+    guest.machine().scheduler.yield_now();
+    guest.after_switch();
+    Ok(0)
+}
+
+#[inline]
+pub(crate) fn sleep(guest: &Guest, ms: i64) -> Outcome {
+    let slept = guest.machine().scheduler.sleep(milliseconds(ms));
+    guest.after_switch();
+    slept.map(|()| 0).map_err(|_| Fault::Ended)
+}
+
+pub(crate) fn block(guest: &Guest, ms: i64) -> Outcome {
+    guest.machine().scheduler.block(milliseconds(ms)).map(|()| 0).map_err(|_| Fault::Ended)
+}
+
+pub(crate) fn spin(guest: &Guest, ms: i64) -> Outcome {
+    let until = Instant::now() + milliseconds(ms);
+    while Instant::now() < until {
+        guest.check_running()?;
+        std::hint::spin_loop();
+    }
+    Ok(0)
+}
+
+pub(crate) fn nanos(guest: &Guest) -> Outcome {
+    Ok(guest.machine().started.elapsed().as_nanos() as i64)
+}
+
+pub(crate) fn carrier(guest: &Guest) -> Outcome {
+    Ok(guest.machine().carrier_number() as i64)
+}
+
+// Continuations.
+
+#[inline]
+fn continuation(guest: &Guest, handle: i64) -> Result<&ContinuationSlot, Fault> {
+    guest.machine().continuations.get(handle).ok_or(Fault::NotA(Kind::Continuation, handle))
+}
+
+#[inline]
+pub(crate) fn resume(guest: &Guest, handle: i64, value: i64) -> Outcome {
+    continuation(guest, handle)?.resume(guest, handle, value)
+}
+
+#[inline]
+pub(crate) fn suspend(guest: &Guest, value: i64) -> Outcome {
+    let link = guest.link().ok_or_else(|| Fault::other("`suspend` outside a continuation"))?;
+    let value = link.suspend(value);
+    guest.after_switch();
+    Ok(value)
+}
+
+pub(crate) fn done(guest: &Guest, handle: i64) -> Outcome {
+    Ok(continuation(guest, handle)?.is_finished(handle)?.into())
+}
+
+// Code.
+
+pub(crate) fn compile(guest: &Guest, function: i64) -> Outcome {
+    Ok(guest.machine().compile(guest.function(function)?).into())
+}
+
+pub(crate) fn recompile(guest: &Guest, function: i64) -> Outcome {
+    Ok(guest.machine().recompile(guest.function(function)?, None).into())
+}
+
+pub(crate) fn redefine(guest: &Guest, function: i64, source: i64) -> Outcome {
+    let (function, source) = (guest.function(function)?, guest.function(source)?);
+    if function.arity != source.arity {
+        return Err(Fault::other(format!(
+            "cannot redefine `{}`, of arity {}, as `{}`, of arity {}",
+            function.name, function.arity, source.name, source.arity
+        )));
+    }
+    Ok(guest.machine().recompile(function, Some(source.written)).into())
+}
+
+/// A cycle that could not reach a carrier has freed nothing.
+pub(crate) fn reclaim(guest: &Guest) -> Outcome {
+    Ok(guest.machine().cache.reclaim().map_or(0, |cycle| cycle.freed as i64))
+}
+
+pub(crate) fn versions(guest: &Guest, function: i64) -> Outcome {
+    Ok(guest.function(function)?.entry.versions() as i64)
+}

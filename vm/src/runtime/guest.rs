@@ -1,0 +1,205 @@
+//! The context of one stack that runs guest code.
+
+use std::cell::{Cell, UnsafeCell};
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::sync::atomic::{Ordering::Acquire, fence};
+
+use stackwalk::{Anchor, Anchors, Carrier, POLL_MASK};
+
+use super::continuation::Link;
+use super::{Fault, Kind};
+use crate::arch::{self, Call, Landing};
+use crate::functions::Function;
+use crate::machine::Machine;
+use crate::{GuestFrame, interpreter};
+
+/// The size of the stack of `main`, of a task and of a continuation. Pages cost nothing until used.
+pub(crate) const STACK_BYTES: usize = 16 << 20;
+
+/// What is left beyond the limit. The check comes before a call, so this must hold the largest
+/// frame of a callee, then a built-in or the compiler, then a signal handler.
+const RESERVE_BYTES: usize = 1 << 20;
+
+/// It lives in the stack's oldest frame. Compiled code finds it in the pinned register.
+#[repr(C)]
+pub(crate) struct Guest {
+    pub(crate) stack_limit: usize,
+    /// The current carrier's. Whatever may have switched stacks calls [`Self::after_switch`].
+    pub(crate) poll_word: Cell<*const u8>,
+    pub(crate) landing: UnsafeCell<MaybeUninit<Landing>>,
+    machine: NonNull<Machine>,
+    anchors: Anchors,
+    /// Set if this is a continuation's stack.
+    link: Option<NonNull<Link>>,
+}
+
+#[inline(always)]
+fn carrier() -> Carrier {
+    Carrier::current().expect("guest code runs on carriers")
+}
+
+impl Guest {
+    /// Calls `function` as the oldest guest frame of the current stack. After a runtime error, or
+    /// once the program has ended, the value is meaningless.
+    ///
+    /// # Safety
+    ///
+    /// The stack must be registered with `machine`, be [`STACK_BYTES`] long and hold no other guest
+    /// frames. `function` must take this many arguments.
+    #[inline(always)]
+    pub(crate) unsafe fn start(
+        machine: &Machine,
+        link: Option<&Link>,
+        function: &Function,
+        args: &[i64],
+    ) -> i64 {
+        let carrier = carrier();
+        let guest = Self {
+            stack_limit: carrier.stack_bounds().low.0 + RESERVE_BYTES,
+            poll_word: Cell::new(carrier.poll_word()),
+            landing: UnsafeCell::new(MaybeUninit::uninit()),
+            machine: machine.into(),
+            anchors: carrier.anchors(),
+            link: link.map(NonNull::from),
+        };
+        // SAFETY: the context is new and this stack's, and the target has just been loaded.
+        unsafe { arch::enter(&guest, function.target(), Call::new(function, args)) }
+    }
+
+    /// Calls the current version of `function`.
+    ///
+    /// # Safety
+    ///
+    /// `function` must take this many arguments.
+    #[inline]
+    pub(crate) unsafe fn call(&self, function: &Function, args: &[i64]) -> i64 {
+        match function.body().or_else(|| self.machine().body_for_call(function)) {
+            // SAFETY: a `Guest` is used only on its own stack, and the body has just been loaded.
+            Some(body) => unsafe { arch::call(self, body, Call::new(function, args)) },
+            None => interpreter::run(self, function, args),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn machine(&self) -> &Machine {
+        // SAFETY: `start` borrows the machine for as long as `self` exists.
+        unsafe { self.machine.as_ref() }
+    }
+
+    pub(super) fn link(&self) -> Option<&Link> {
+        // SAFETY: `start` borrows the link for as long as `self` exists.
+        self.link.map(|link| unsafe { link.as_ref() })
+    }
+
+    /// Runs `work` with `anchor` shown to walkers.
+    ///
+    /// # Safety
+    ///
+    /// `anchor` must lie in the caller's frame and describe the stack truly.
+    #[inline(always)]
+    pub(crate) unsafe fn anchored<R>(&self, anchor: &Anchor, work: impl FnOnce() -> R) -> R {
+        // SAFETY: this is our own stack. Only `raise` skips the pop, and it drops every anchor.
+        unsafe { self.anchors.push(anchor) };
+        let result = work();
+        // SAFETY: it was pushed above.
+        unsafe { self.anchors.pop(anchor) };
+        result
+    }
+
+    /// The function that `handle` names, if it takes `count` arguments.
+    #[inline]
+    pub(crate) fn callee(&self, handle: i64, count: usize) -> Result<&Function, Fault> {
+        let function = self.function(handle)?;
+        if function.arity != count {
+            return Err(Fault::other(crate::front::wrong_count(
+                &function.name,
+                function.arity,
+                count,
+            )));
+        }
+        Ok(function)
+    }
+
+    #[inline]
+    pub(crate) fn function(&self, handle: i64) -> Result<&Function, Fault> {
+        self.machine().functions.by_handle(handle).ok_or(Fault::NotA(Kind::Function, handle))
+    }
+
+    #[inline(always)]
+    pub(crate) fn after_switch(&self) {
+        self.poll_word.set(carrier().poll_word());
+    }
+
+    /// The interpreter's twin of the checks that compiled code makes.
+    #[inline]
+    pub(crate) fn check_before_call(&self) -> Result<(), Fault> {
+        let here = 0u8;
+        if (&raw const here as usize) < self.stack_limit {
+            return Err(Fault::StackOverflow);
+        }
+        self.poll()
+    }
+
+    #[inline]
+    pub(crate) fn poll(&self) -> Result<(), Fault> {
+        // SAFETY: the word is this carrier's, which is attached. As in compiled code, the load only
+        // decides whether to look again with the proper ordering.
+        let requests = unsafe { self.poll_word.get().read_volatile() } & POLL_MASK;
+        if requests == 0 { Ok(()) } else { self.safepoint() }
+    }
+
+    /// Answers a walk, gives up the carrier if the time slice is over, and notices the program's end.
+    #[inline(never)]
+    pub(crate) fn safepoint(&self) -> Result<(), Fault> {
+        carrier().safepoint();
+        if carrier().take_yield_request() {
+            // Pairs with the fence in `Ending::declare`.
+            fence(Acquire);
+            self.machine().scheduler.yield_now();
+            self.after_switch();
+        }
+        self.check_running()
+    }
+
+    #[inline]
+    pub(crate) fn check_running(&self) -> Result<(), Fault> {
+        if self.machine().ending.has_come() { Err(Fault::Ended) } else { Ok(()) }
+    }
+
+    /// Ends the program with `fault`, unless it has ended already, and abandons this stack's guest
+    /// frames: [`Self::start`] returns. A continuation's resumer then finds the program ended.
+    ///
+    /// # Safety
+    ///
+    /// No frame younger than `start` may own anything that needs dropping.
+    #[cold]
+    #[inline(never)]
+    pub(crate) unsafe fn raise(&self, fault: Fault) -> ! {
+        self.record(fault);
+        // SAFETY: this is our own stack, and every anchor on it lies in a frame that is about to go.
+        unsafe { self.anchors.clear() };
+        // SAFETY: the caller vouches for the frames, and `record` has dropped the fault.
+        unsafe { arch::escape(self) }
+    }
+
+    #[inline(never)]
+    fn record(&self, fault: Fault) {
+        let machine = self.machine();
+        if !machine.ending.has_come() {
+            machine.end(Err(fault.into_error(machine, self.backtrace())));
+        }
+    }
+
+    /// The frames of this stack and of those that resumed it, youngest first.
+    fn backtrace(&self) -> Vec<GuestFrame> {
+        let machine = self.machine();
+        let mut frames = Vec::new();
+        for guest in std::iter::successors(Some(self), |guest| guest.link().map(Link::resumer)) {
+            // SAFETY: all these stacks are mounted on this carrier.
+            let found = unsafe { guest.anchors.frames(machine.cache.code_range()) };
+            frames.extend(found.into_iter().filter_map(|frame| machine.decode(frame)));
+        }
+        frames
+    }
+}

@@ -1,0 +1,64 @@
+//! From [`Options`] to the settings of the libraries.
+
+use std::sync::Arc;
+
+use codecache::{Config, Observer, Reclaimer};
+use continuations::{Failure, SchedulerConfig, StackConfig};
+use stackwalk::signal::Signal;
+use stackwalk::{Interrupts, Walker};
+
+use crate::ending::Ending;
+use crate::runtime::STACK_BYTES;
+use crate::verify::Verifier;
+use crate::{Error, Options, Reclaim, limits, memory};
+
+pub(crate) fn cache(options: &Options, observers: Vec<Arc<dyn Observer>>) -> Result<Config, Error> {
+    let mut config = Config::default();
+    config.capacity = options.code_cache;
+    config.reclaimer = match options.reclaim {
+        Reclaim::Concurrent => Reclaimer::Concurrent,
+        Reclaim::StopTheWorld => Reclaimer::StopTheWorld,
+        Reclaim::Off => Reclaimer::Off,
+    };
+    config.walker = Walker::Precise;
+    // Early enough that a small cache is cleared in the background, before a compile finds it full.
+    config.threshold = config.threshold.map(|bytes| bytes.min(options.code_cache / 4));
+    config.observers = observers;
+    if options.interrupts {
+        config.interrupts = Some(Interrupts::new(Signal::for_interrupts().map_err(Error::system)?));
+    }
+    Ok(config)
+}
+
+pub(crate) fn stacks() -> StackConfig {
+    let stacks = StackConfig::default().size(STACK_BYTES).max_stacks(limits::CONTINUATIONS);
+    // SAFETY: guest frames own nothing, and nothing refers to them once they are parked for good.
+    unsafe { stacks.discard_on_drop() }
+}
+
+pub(crate) fn scheduler(
+    options: &Options,
+    ending: Arc<Ending>,
+    verifier: Arc<Verifier>,
+) -> SchedulerConfig {
+    let address_space = memory::address_space_limit().unwrap_or(usize::MAX);
+    // Enough that carriers seldom want the same one, in at most an eighth of the address space.
+    let homes = (8 * options.carriers).max(256).min(address_space / 8 / STACK_BYTES).max(2);
+    let memory = options.max_memory.unwrap_or_else(memory::available_memory);
+
+    let config = SchedulerConfig::default()
+        .carriers(options.carriers)
+        .stacks(stacks())
+        .max_tasks(limits::TASKS)
+        .memory_limit(memory.min(address_space / 4))
+        .on_carrier_start(move |index, carrier| verifier.add_carrier(index + 1, carrier.stack_id()))
+        .on_failure(move |_, failure| {
+            ending.declare(Err(match failure {
+                Failure::NoStack(error) => Error::OutOfMemory(error.to_string()),
+                _ => Error::system("a task panicked inside the VM"),
+            }));
+        });
+    // SAFETY: channels and continuations live in the machine's tables. A continuation points at the
+    // task that resumed it, but follows that pointer only while both are running.
+    unsafe { config.compact_stacks(options.homes.unwrap_or(homes)) }
+}

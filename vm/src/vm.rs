@@ -1,0 +1,198 @@
+//! A VM's life: its parts are made, its threads run the program, and all of it goes.
+
+use std::fmt;
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, Scope};
+use std::time::{Duration, Instant};
+
+use codecache::{Background, CodeCache, Observer};
+use continuations::{Scheduler, StackPool};
+
+use crate::bytecode::FunctionId;
+use crate::ending::Ending;
+use crate::functions::{Function, Functions};
+use crate::jit::Compiler;
+use crate::machine::Machine;
+use crate::runtime::{Guest, Kind, Output, STACK_BYTES, Table};
+use crate::stats::Pauses;
+use crate::verify::Verifier;
+use crate::{Error, Options, Program, Reclaim, Stats, limits, memory, setup};
+
+/// How often the process's memory is compared with its limits.
+const MEMORY_CHECK_PERIOD: Duration = Duration::from_millis(10);
+
+/// One program with its carriers and its code cache.
+///
+/// It runs once. Other threads may [interrupt](Self::interrupt) it and read its
+/// [counters](Self::stats) meanwhile.
+pub struct Vm {
+    // Dropped in this order: the threads and the tasks go before the machine that they point at.
+    _background_cycles: Option<Background>,
+    _scheduler: Scheduler,
+    machine: Arc<Machine>,
+    main: FunctionId,
+    pauses: Arc<Pauses>,
+    verifier: Arc<Verifier>,
+    has_run: AtomicBool,
+}
+
+impl Vm {
+    /// Maps the code cache and starts the carriers.
+    ///
+    /// # Errors
+    ///
+    /// If an option is out of range, or the system refuses a mapping or a thread.
+    pub fn new(program: Program, options: Options) -> Result<Self, Error> {
+        options.check()?;
+        let (pauses, verifier) = (Arc::new(Pauses::new()), Arc::<Verifier>::default());
+        let mut observers: Vec<Arc<dyn Observer>> = vec![pauses.clone()];
+        if options.verify {
+            observers.push(verifier.clone());
+        }
+        let cache = CodeCache::new(setup::cache(&options, observers)?).map_err(Error::system)?;
+        let background_cycles = (options.reclaim != Reclaim::Off)
+            .then(|| cache.reclaim_in_background().map_err(Error::system))
+            .transpose()?;
+
+        let ending = Arc::<Ending>::default();
+        let config = setup::scheduler(&options, ending.clone(), verifier.clone());
+        let scheduler = Scheduler::start(cache.registry(), config).map_err(Error::system)?;
+
+        let functions = Functions::default();
+        let (main, _) = functions.load(&cache, program.definitions)[program.main.0 as usize];
+        let with_main = options.carriers + 1;
+        let machine = Arc::new(Machine {
+            functions,
+            channels: Table::new(Kind::Channel, limits::CHANNELS, with_main),
+            continuations: Table::new(Kind::Continuation, limits::CONTINUATIONS, with_main),
+            scheduler: scheduler.handle().clone(),
+            stacks: StackPool::new(cache.registry(), setup::stacks()).map_err(Error::system)?,
+            compiler: Compiler::new(&cache)?.into(),
+            cache,
+            ending,
+            output: Output::default(),
+            options,
+            file: program.file,
+            started: Instant::now(),
+        });
+        verifier.watch(Arc::downgrade(&machine));
+
+        Ok(Self {
+            _background_cycles: background_cycles,
+            _scheduler: scheduler,
+            machine,
+            main,
+            pauses,
+            verifier,
+            has_run: AtomicBool::new(false),
+        })
+    }
+
+    /// Calls `main` with `args` on a thread of its own, and gives its value. Each `print` is one
+    /// call of `write_all` on `output`. When this returns, the tasks that are left have been told
+    /// to stop, and print no more.
+    ///
+    /// # Errors
+    ///
+    /// Whatever ended the program, if `main` did not return first.
+    pub fn run(&self, args: &[i64], output: &mut (impl Write + Send)) -> Result<i64, Error> {
+        let machine = &*self.machine;
+        let main = machine.functions.get(self.main);
+        Error::check_arguments(main.arity, args)?;
+        // Relaxed: the flag guards no data.
+        if self.has_run.swap(true, Relaxed) {
+            return Err(Error::AlreadyRun);
+        }
+        machine.output.lend(output, || {
+            thread::scope(|scope| {
+                self.start_thread(scope, "exuvia-main", || self.call_main(main, args));
+                if let Some(period) = machine.options.recompile_every {
+                    self.start_thread(scope, "exuvia-churn", move || self.churn(period));
+                }
+                self.supervise();
+            });
+        });
+        machine.ending.take_result().expect("the supervisor has waited for the end")
+    }
+
+    /// Makes [`Self::run`] return [`Error::Interrupted`] soon, unless the program has ended.
+    pub fn interrupt(&self) {
+        self.machine.end(Err(Error::Interrupted));
+    }
+
+    /// The counters as they are now.
+    pub fn stats(&self) -> Stats {
+        Stats::gather(&self.machine, &self.pauses)
+    }
+
+    fn start_thread<'scope>(
+        &self,
+        scope: &'scope Scope<'scope, '_>,
+        name: &str,
+        work: impl FnOnce() + Send + 'scope,
+    ) {
+        let thread = thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES);
+        if let Err(error) = thread.spawn_scoped(scope, work) {
+            self.machine.end(Err(Error::system(format!("pthread_create failed: {error}"))));
+        }
+    }
+
+    /// The thread of carrier 0.
+    fn call_main(&self, main: &Function, args: &[i64]) {
+        let machine = &*self.machine;
+        let attached = machine.cache.attach(|carrier| {
+            self.verifier.add_carrier(0, carrier.stack_id());
+            machine.ending.set_main(carrier.handle());
+            if !machine.ending.has_come() {
+                // SAFETY: the thread's stack is fresh, of that size and attached, and `run` has
+                // counted the arguments.
+                let start = || unsafe { Guest::start(machine, None, main, args) };
+                machine.scheduler.enter(|| machine.end(Ok(start())));
+            }
+        });
+        if let Err(error) = attached {
+            machine.end(Err(Error::system(error)));
+        }
+    }
+
+    /// Recompiles the functions that have bodies, one in each period, with a cycle after each.
+    fn churn(&self, period: Duration) {
+        let Machine { functions, cache, ending, .. } = &*self.machine;
+        let (mut next, mut spent) = (0, Duration::ZERO);
+        // Even after a slow round, leave the compiler's lock to the program for a moment.
+        while !ending.wait(period.saturating_sub(spent).max(Duration::from_micros(50))) {
+            let began = Instant::now();
+            let mut in_turn = (next..functions.len()).chain(0..next);
+            let function = |index| functions.get(FunctionId(index as u32));
+            if let Some(index) = in_turn.find(|&index| function(index).entry.has_body()) {
+                self.machine.refresh(function(index));
+                // A cycle that fails is counted, and leaves its bodies to the next.
+                _ = cache.reclaim();
+                next = index + 1;
+            }
+            spent = began.elapsed();
+        }
+    }
+
+    /// Watches the memory until the program ends.
+    fn supervise(&self) {
+        let machine = &*self.machine;
+        while !machine.ending.wait(MEMORY_CHECK_PERIOD) {
+            if let Err(error) = memory::check(machine.options.max_memory) {
+                machine.end(Err(error));
+            }
+        }
+        // The scheduler's own failure hook can declare the end, but has no handle to stop it with.
+        machine.scheduler.stop();
+    }
+}
+
+impl fmt::Debug for Vm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Machine { file, options, .. } = &*self.machine;
+        f.debug_struct("Vm").field("file", file).field("options", options).finish_non_exhaustive()
+    }
+}
