@@ -14,7 +14,6 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 
-use crossbeam_utils::atomic::AtomicCell;
 use stackwalk::StackId;
 
 use super::job::Job;
@@ -68,19 +67,12 @@ pub(super) enum Status {
     Receiving,
 }
 
-/// Aligned so that it can be one atomic word.
-#[derive(Clone, Copy)]
-#[repr(align(8))]
-struct AlignedId(StackId);
-
-const _: () = assert!(AtomicCell::<AlignedId>::is_lock_free());
-
 /// A description for reports. It orders nothing: a reader that needs it exact stops the world.
 struct Outline {
     label: AtomicU64,
     awaited_tag: AtomicU64,
     /// Meaningless without `has_stack`.
-    stack: AtomicCell<AlignedId>,
+    stack: AtomicU64,
     has_stack: AtomicBool,
     status: AtomicU8,
     on_carrier: AtomicBool,
@@ -198,7 +190,7 @@ impl TaskRef {
 
     #[inline]
     pub(super) fn set_stack(self, stack: StackId) {
-        self.outline().stack.store(AlignedId(stack));
+        self.outline().stack.store(stack.to_bits(), Relaxed);
         self.outline().has_stack.store(true, Relaxed);
     }
 
@@ -214,7 +206,8 @@ impl TaskRef {
             (Status::Receiving, TaskState::Receiving { tag }),
         ];
         let (_, state) = states.into_iter().find(|&(candidate, _)| candidate as u8 == status)?;
-        let stack = outline.has_stack.load(Relaxed).then(|| outline.stack.load().0);
+        let stack = StackId::from_bits(outline.stack.load(Relaxed));
+        let stack = outline.has_stack.load(Relaxed).then_some(stack);
         Some(TaskInfo { label: outline.label.load(Relaxed), state, stack })
     }
 }

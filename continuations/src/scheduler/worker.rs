@@ -131,6 +131,7 @@ impl Driver<'_> {
             self.await_switch(task);
         }
         self.lane.note_switch();
+        self.is_tidy = false;
         self.worker.task.set(Some(task));
         // SAFETY: it came from a run queue, and has left its last carrier.
         let turn = unsafe { self.lodging.run(task, self.carrier, self.local) };
@@ -212,10 +213,9 @@ impl Driver<'_> {
         stackwalk::blocking(|| self.worker.queue.end_slice(injector, others));
     }
 
-    fn begin_slice(&mut self) {
+    fn begin_slice(&self) {
         self.carrier.take_yield_request();
         self.lane.begin_slice();
-        self.is_tidy = false;
     }
 
     fn tidy(&mut self) {
@@ -231,7 +231,6 @@ impl Driver<'_> {
     fn find_work(&mut self) -> Option<TaskRef> {
         let Shared { idle, injector, clock, .. } = self.shared;
         if let Some(task) = self.worker.queue.take_injected(injector) {
-            self.is_tidy = false;
             return Some(task);
         }
         // One carrier that keeps looking is enough, and others may need its processor.
@@ -249,7 +248,7 @@ impl Driver<'_> {
             if awakening == Awakening::TimedOut {
                 // Not while it counts as searching, which would keep the others asleep.
                 idle.end_search(self.shared);
-                self.lane.begin_slice();
+                self.begin_slice();
                 self.tidy();
                 break;
             }

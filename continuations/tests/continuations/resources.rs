@@ -1,0 +1,208 @@
+//! Guards, limits, and giving memory back.
+
+use std::sync::{Arc, mpsc};
+use std::{fs, io, ptr};
+
+use continuations::{Continuation, Error, Failure, Resumed, SchedulerConfig, StackPool, WaitError};
+use stackwalk::{Carrier, Registry};
+
+use crate::support::{
+    Runtime, compact, dedicated, descend, eventually, in_every_setting, in_own_process, run, stacks,
+};
+
+fn is_readable(address: usize) -> bool {
+    // SAFETY: the kernel checks the address, which it reads as a path.
+    let outcome =
+        unsafe { libc::syscall(libc::SYS_faccessat, libc::AT_FDCWD, address, libc::F_OK) };
+    outcome == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
+}
+
+fn page_size() -> usize {
+    // SAFETY: no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+fn is_resident(address: usize) -> bool {
+    let (page, mut state) = (ptr::without_provenance_mut(address & !(page_size() - 1)), 0);
+    // SAFETY: it writes one byte for one page.
+    assert_eq!(unsafe { libc::mincore(page, 1, &raw mut state) }, 0);
+    state & 1 != 0
+}
+
+/// Goes deep, and gives an address that it used there.
+fn dive() -> u64 {
+    descend(10_000, 1, &mut || {
+        let local = 0_u8;
+        let address = ptr::from_ref(std::hint::black_box(&local)).addr();
+        assert!(is_resident(address));
+        address as u64
+    })
+}
+
+fn resident_bytes() -> usize {
+    let sizes = fs::read_to_string("/proc/self/statm").unwrap();
+    sizes.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * page_size()
+}
+
+/// Runs `test`, and gives the error with which some task was refused a stack.
+fn stack_refusal(config: SchedulerConfig, test: impl FnOnce(&Runtime)) -> String {
+    let (report, reports) = mpsc::channel();
+    run(config.on_failure(move |_, failure| report.send(failure).unwrap()), |runtime| {
+        test(runtime);
+        assert_eq!(runtime.channel(0).recv(), Err(WaitError::Stopped));
+    });
+    let Ok(Failure::NoStack(error)) = reports.try_recv() else { panic!("no stack was refused") };
+    error.to_string()
+}
+
+/// Has a task start `count` more, which park for good, `depth` frames deep.
+fn park_tasks(runtime: &Runtime, count: usize, depth: usize) {
+    let never = runtime.channel(0);
+    runtime.go(move |runtime| {
+        for _ in 0..count {
+            let never = Arc::clone(&never);
+            runtime.go(move |_| _ = descend(depth, 1, &mut || never.recv()));
+        }
+    });
+}
+
+#[test]
+fn every_task_has_a_guard() {
+    in_every_setting(|runtime| {
+        let answer = runtime.ask(|_| {
+            let low = Carrier::current().unwrap().stack_bounds().low.0;
+            u64::from(is_readable(low) && !is_readable(low - 1) && !is_readable(low - (64 << 10)))
+        });
+        assert_eq!(answer.recv(), Ok(1));
+    });
+}
+
+#[test]
+fn spawning_for_ever_ends_at_the_task_limit() {
+    run(compact(1, 2).max_tasks(1000), |runtime| {
+        let answer = runtime.ask(|runtime| {
+            let error = std::iter::repeat_with(|| runtime.try_go(0, |_| {})).find_map(Result::err);
+            assert_eq!(error.unwrap().to_string(), "the limit of 1000 live tasks is reached");
+            runtime.tasks_spawned()
+        });
+        let live = answer.recv().unwrap();
+        assert!((1000..=1000 + 2 * 96).contains(&live), "refused at {live} tasks");
+        eventually("they finish", || runtime.count(|_| true) == 0);
+        assert_eq!(runtime.ask(|_| 1).recv(), Ok(1));
+    });
+}
+
+#[test]
+fn spawning_for_ever_ends_at_the_memory_limit() {
+    run(compact(1, 2).memory_limit(1 << 20), |runtime| {
+        let answer = runtime.ask(|runtime| {
+            let error = std::iter::repeat_with(|| runtime.try_go(0, |_| {})).find_map(Result::err);
+            u64::from(matches!(error, Some(Error::MemoryLimit { limit: 0x10_0000 })))
+        });
+        assert_eq!(answer.recv(), Ok(1));
+    });
+}
+
+#[test]
+fn copies_count_against_the_memory_limit() {
+    let config = compact(2, 2).memory_limit(1 << 20);
+    assert_eq!(
+        stack_refusal(config, |runtime| park_tasks(runtime, 200, 200)),
+        "the limit of 1048576 bytes for tasks and their parked stacks is reached"
+    );
+}
+
+#[test]
+fn running_out_of_dedicated_stacks_names_the_limit() {
+    let config = dedicated(1).stacks(stacks().max_stacks(10));
+    assert_eq!(
+        stack_refusal(config, |runtime| park_tasks(runtime, 11, 0)),
+        "no memory for a stack: the limit of 10 stacks is reached"
+    );
+}
+
+#[test]
+#[cfg_attr(feature = "sanitizer", ignore = "needs the address space that the sanitizer takes")]
+fn full_address_space_is_an_error_or_fewer_homes() {
+    const GIB: usize = 1 << 30;
+    let reserve = |len| memmap2::MmapOptions::new().len(len).no_reserve_swap().map_anon().ok();
+    in_own_process(|| {
+        let huge = stacks().size(GIB);
+        let room_for_one = reserve(GIB + GIB / 2);
+        let mut reserved = Vec::new();
+        for shift in (30..56).rev() {
+            reserved.extend(std::iter::from_fn(|| reserve(1 << shift)));
+        }
+        for config in [dedicated(1), compact(1, 8)] {
+            let error = stack_refusal(config.stacks(huge), |runtime| park_tasks(runtime, 1, 0));
+            assert!(error.contains("mmap failed") && error.contains("ulimit -v"), "{error}");
+        }
+        drop(room_for_one);
+        run(compact(1, 8).stacks(huge), |runtime| {
+            park_tasks(runtime, 20, 0);
+            runtime.await_channel_waiters(20);
+        });
+    });
+}
+
+#[test]
+fn deep_stack_gives_back_its_pages() {
+    let deep = stacks().size(16 << 20);
+    let registry = Registry::new();
+    let pool = StackPool::new(&registry, deep).unwrap();
+    let mut diver = Continuation::new(&pool, |_, ()| dive()).unwrap();
+    let outcome = registry.attach(|carrier| diver.resume(carrier, ())).unwrap();
+    assert!(matches!(outcome, Resumed::Returned(address) if !is_resident(address as usize)));
+
+    for config in [dedicated(1), compact(1, 2)] {
+        run(config.stacks(deep), |runtime| {
+            let address = runtime.ask(|_| dive()).recv().unwrap();
+            eventually("its pages go", || !is_resident(address as usize));
+        });
+    }
+}
+
+#[test]
+#[cfg_attr(feature = "sanitizer", ignore = "needs an allocator that reuses memory at once")]
+fn memory_comes_back_after_the_tasks_finish() {
+    const TASKS: usize = 40_000;
+    in_own_process(|| {
+        run(compact(2, 16), |runtime| {
+            let before = resident_bytes();
+            let peaks = [(); 2].map(|()| {
+                let gate = runtime.channel(0);
+                for _ in 0..TASKS {
+                    let gate = Arc::clone(&gate);
+                    runtime.go(move |_| _ = descend(4, 1, &mut || gate.recv()));
+                }
+                runtime.await_channel_waiters(TASKS);
+                let peak = resident_bytes() - before;
+                (0..TASKS).for_each(|_| gate.send(0).unwrap());
+                eventually("most of it is back", || resident_bytes() < before + peak / 2);
+                eventually("they finish", || runtime.count(|_| true) == 0);
+                peak
+            });
+            // Memory is taken up to a huge page at a time, for records and for copies.
+            assert!(peaks[1] <= peaks[0] + (6 << 20), "{peaks:?}");
+        });
+    });
+}
+
+#[test]
+#[cfg_attr(feature = "sanitizer", ignore = "needs an allocator that reuses memory at once")]
+fn dropped_scheduler_leaves_no_thread_or_stack() {
+    let threads = || fs::read_dir("/proc/self/task").unwrap().count();
+    in_own_process(|| {
+        let before = threads();
+        for config in [dedicated(3), compact(3, 2)] {
+            let low = run(config, |runtime| {
+                park_tasks(runtime, 10, 0);
+                runtime.await_channel_waiters(10);
+                let low = runtime.ask(|_| Carrier::current().unwrap().stack_bounds().low.0 as u64);
+                low.recv().unwrap()
+            });
+            assert!(!is_readable(low as usize));
+            eventually("the threads are gone", || threads() == before);
+        }
+    });
+}

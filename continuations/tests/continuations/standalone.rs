@@ -1,0 +1,209 @@
+//! Continuations without a scheduler.
+
+use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe};
+use std::rc::Rc;
+use std::thread;
+
+use continuations::{Continuation, Error, Portable, Resumed, StackConfig, StackPool};
+use stackwalk::{Carrier, Registry};
+
+use crate::support::{Drops, descend};
+
+fn with_pool(config: StackConfig, test: impl FnOnce(&StackPool, Carrier)) {
+    let registry = Registry::new();
+    let pool = StackPool::new(&registry, config).unwrap();
+    registry.attach(|carrier| test(&pool, carrier)).unwrap();
+}
+
+/// A continuation that is suspended with a token on its stack, and the address of a word there.
+fn parked(pool: &StackPool, carrier: Carrier, drops: &Drops) -> (Continuation<(), usize>, usize) {
+    let token = drops.token();
+    let mut continuation = Continuation::new(pool, move |suspender, ()| {
+        let (_token, word) = (token, 0x5eed_usize);
+        suspender.suspend((&raw const word).expose_provenance());
+        0
+    })
+    .unwrap();
+    let Resumed::Suspended(address) = continuation.resume(carrier, ()) else { panic!("returned") };
+    (continuation, address)
+}
+
+#[test]
+fn owned_values_pass_both_ways() {
+    with_pool(StackConfig::default(), |pool, carrier| {
+        let mut join = Continuation::new(pool, |suspender, first: String| {
+            let second = suspender.suspend(first.to_uppercase());
+            first + &second
+        })
+        .unwrap();
+        assert_eq!(join.resume(carrier, "ex".into()), Resumed::Suspended("EX".into()));
+        assert!(!join.is_finished() && join.stack_id().is_some());
+        assert_eq!(join.resume(carrier, "uvia".into()), Resumed::Returned("exuvia".into()));
+        assert!(join.is_finished() && join.stack_id().is_none());
+    });
+}
+
+#[test]
+fn suspend_leaves_only_the_innermost() {
+    with_pool(StackConfig::default(), |pool, carrier| {
+        let mut inner =
+            Continuation::new(pool, |suspender, x: u32| suspender.suspend(x + 1) * 2).unwrap();
+        let mut outer = Continuation::new(pool, move |suspender, x: u32| {
+            assert_eq!(inner.resume(carrier, x), Resumed::Suspended(2));
+            assert_eq!(inner.resume(carrier, suspender.suspend(100)), Resumed::Returned(14));
+            200
+        })
+        .unwrap();
+        assert_eq!(outer.resume(carrier, 1), Resumed::Suspended(100));
+        assert_eq!(outer.resume(carrier, 7), Resumed::Returned(200));
+    });
+}
+
+#[test]
+fn portable_continuation_reads_the_carrier_that_resumed_it() {
+    let registry = Registry::new();
+    let pool = StackPool::new(&registry, StackConfig::default()).unwrap();
+    let body = Continuation::new(&pool, |suspender, ()| {
+        let carrier = Carrier::current().unwrap();
+        (0..3).for_each(|_| suspender.suspend(carrier.id()));
+        carrier.id()
+    });
+    // SAFETY: it holds only a `Carrier`, which is made to migrate.
+    let mut traveller = unsafe { Portable::new(body.unwrap()) };
+    for _ in 0..4 {
+        let mut visit = |carrier: Carrier| {
+            let (Resumed::Suspended(seen) | Resumed::Returned(seen)) =
+                traveller.resume(carrier, ());
+            assert_eq!(seen, carrier.id());
+        };
+        thread::scope(|scope| drop(scope.spawn(|| registry.attach(&mut visit).unwrap())));
+    }
+    assert!(traveller.is_finished());
+}
+
+#[test]
+fn panic_reaches_the_resumer_and_frees_the_stack() {
+    with_pool(StackConfig::default().max_stacks(1), |pool, carrier| {
+        let mut faulty = Continuation::<(), ()>::new(pool, |_, ()| panic::panic_any(17)).unwrap();
+        let payload = panic::catch_unwind(AssertUnwindSafe(|| faulty.resume(carrier, ())));
+        assert_eq!(payload.unwrap_err().downcast_ref(), Some(&17));
+        let mut next = Continuation::new(pool, |_, ()| 5).unwrap();
+        assert_eq!(next.resume(carrier, ()), Resumed::Returned(5));
+    });
+}
+
+#[test]
+#[should_panic = "the continuation has finished"]
+fn resuming_a_finished_continuation_panics() {
+    with_pool(StackConfig::default(), |pool, carrier| {
+        let mut once = Continuation::new(pool, |_, ()| ()).unwrap();
+        once.resume(carrier, ());
+        once.resume(carrier, ());
+    });
+}
+
+#[test]
+#[should_panic = "its own registry"]
+fn carrier_of_another_registry_is_refused() {
+    let foreign = StackPool::new(&Registry::new(), StackConfig::default()).unwrap();
+    with_pool(StackConfig::default(), |_, carrier| {
+        Continuation::new(&foreign, |_, ()| ()).unwrap().resume(carrier, ());
+    });
+}
+
+#[test]
+fn dropping_an_unstarted_continuation_drops_its_body() {
+    with_pool(StackConfig::default().max_stacks(1), |pool, _| {
+        let drops = Drops::default();
+        for _ in 0..3 {
+            let token = drops.token();
+            Continuation::new(pool, move |_, ()| drop(token)).unwrap();
+        }
+        assert_eq!(drops.count(), 3);
+    });
+}
+
+#[test]
+fn by_default_a_dropped_stack_is_never_reused_or_unmapped() {
+    let (drops, mut address) = (Drops::default(), 0);
+    with_pool(StackConfig::default().max_stacks(1), |pool, carrier| {
+        address = parked(pool, carrier, &drops).1;
+        let error = Continuation::new(pool, |_, ()| ()).unwrap_err();
+        assert_eq!(error.to_string(), "no memory for a stack: the limit of 1 stacks is reached");
+    });
+    assert_eq!(drops.count(), 0);
+    // SAFETY: this is the promise under test, on which a scoped thread would rely.
+    assert_eq!(unsafe { *std::ptr::with_exposed_provenance::<usize>(address) }, 0x5eed);
+}
+
+#[test]
+fn discarding_reuses_the_stack_without_destructors() {
+    // SAFETY: the address that leaves the stack is not used.
+    with_pool(
+        unsafe { StackConfig::default().max_stacks(1).discard_on_drop() },
+        |pool, carrier| {
+            let drops = Drops::default();
+            let addresses = [(); 2].map(|()| parked(pool, carrier, &drops).1);
+            assert_eq!((addresses[0], drops.count()), (addresses[1], 0));
+        },
+    );
+}
+
+#[test]
+fn unwinding_runs_destructors_on_any_thread() {
+    let (registry, drops) = (Registry::new(), Drops::default());
+    let config = StackConfig::default().max_stacks(1).unwind_on_drop();
+    let pool = StackPool::new(&registry, config).unwrap();
+    registry.attach(|carrier| drop(parked(&pool, carrier, &drops))).unwrap();
+    assert_eq!(drops.count(), 1);
+    let outside_any_carrier = registry.attach(|carrier| parked(&pool, carrier, &drops)).unwrap();
+    drop(outside_any_carrier);
+    assert_eq!(drops.count(), 2);
+}
+
+#[test]
+fn destructor_that_suspends_during_unwinding_does_not_abort() {
+    struct Stubborn<'a>(&'a continuations::Suspender<(), ()>, Rc<Cell<bool>>);
+    impl Drop for Stubborn<'_> {
+        fn drop(&mut self) {
+            self.1.set(true);
+            self.0.suspend(());
+        }
+    }
+
+    // The unwinding never ends, so this thread counts as panicking from then on.
+    let test = thread::spawn(|| {
+        with_pool(StackConfig::default().max_stacks(1).unwind_on_drop(), |pool, carrier| {
+            let began = Rc::new(Cell::new(false));
+            let flag = Rc::clone(&began);
+            let mut continuation = Continuation::new(pool, move |suspender, ()| {
+                let _stubborn = Stubborn(suspender, flag);
+                suspender.suspend(());
+            })
+            .unwrap();
+            continuation.resume(carrier, ());
+            drop(continuation);
+            assert!(began.get());
+            assert!(matches!(
+                Continuation::new(pool, |_, ()| ()),
+                Err(Error::TooManyStacks { .. })
+            ));
+        });
+    });
+    test.join().unwrap();
+}
+
+#[test]
+fn stack_is_as_deep_as_configured() {
+    with_pool(StackConfig::default().size(16 << 20), |pool, carrier| {
+        let mut deep = Continuation::new(pool, |suspender, ()| {
+            let bounds = suspender.bounds();
+            assert_eq!(bounds.high.0 - bounds.low.0, 16 << 20);
+            descend(10_000, 1, &mut || suspender.suspend(()));
+        })
+        .unwrap();
+        assert_eq!(deep.resume(carrier, ()), Resumed::Suspended(()));
+        assert_eq!(deep.resume(carrier, ()), Resumed::Returned(()));
+    });
+}
