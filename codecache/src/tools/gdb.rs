@@ -23,7 +23,7 @@ use crate::{Body, BodyId, Observer};
 /// Shows bodies to gdb and lldb: name, source lines and unwind information.
 ///
 /// For breakpoints to work, also set [`Config::debuggable`](crate::Config::debuggable).
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct GdbJit {
     registered: Mutex<HashMap<BodyId, Registration>>,
 }
@@ -164,6 +164,7 @@ impl Drop for Node {
 }
 
 /// An object that debuggers know of until this is dropped. Both steps take constant time.
+#[derive(Debug)]
 struct Registration(NonNull<Node>);
 
 // SAFETY: the node is touched only under `LIST`.

@@ -28,6 +28,7 @@ enum Record {
 ///
 /// perf allows one such file per process and directory, so caches that run at the same time should
 /// share one `JitDump`.
+#[derive(Debug)]
 pub struct JitDump {
     path: PathBuf,
     log: Mutex<Log>,
@@ -35,6 +36,7 @@ pub struct JitDump {
     _marker: Mmap,
 }
 
+#[derive(Debug)]
 struct Log {
     file: File,
     bodies: u64,

@@ -19,7 +19,7 @@ unsafe extern "C" {
 /// The host functions on both sides must be `extern "C-unwind"`. Before version 13, libgcc keeps
 /// what is registered in a list, so freeing a body and the first panic after an install take time
 /// in proportion to the number of bodies.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Unwinder {
     registered: Mutex<HashMap<BodyId, Registration>>,
 }
@@ -48,6 +48,7 @@ impl Observer for Unwinder {
 }
 
 /// Keeps a section alive for as long as the unwinder points into it.
+#[derive(Debug)]
 struct Registration {
     symbol: Arc<Symbol>,
     /// The offset of the first frame description. libgcc reads on from there to the end of the

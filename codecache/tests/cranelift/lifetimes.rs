@@ -283,6 +283,15 @@ fn churn_of_unique_names_leaves_ids_and_heap_flat() {
     assert_eq!(module.declarations().get_data_objects().count(), 1);
 }
 
+/// Lets a spinning thread end, also when an assertion fails.
+struct SetOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
 #[test]
 fn running_threads_never_meet_a_half_linked_batch() {
     let world = World::with(|config| config.capacity = 64 << 10);
@@ -303,6 +312,7 @@ fn running_threads_never_meet_a_half_linked_batch() {
                 }
             })
         });
+        let _stop = SetOnDrop(&stop);
         for version in 1..=200 {
             // Its id is higher than its caller's, and it is freed as soon as it is published.
             let helper = declare(&mut module, "helper");
@@ -315,7 +325,6 @@ fn running_threads_never_meet_a_half_linked_batch() {
                 thread::yield_now();
             }
         }
-        stop.store(true, Relaxed);
     });
     assert_eq!(world.survivors(), ["front", "helper", "stub_to_front", "stub_to_helper"]);
 }

@@ -8,6 +8,7 @@ use std::{fs, ptr, slice};
 use codecache::cranelift::CacheModule;
 use codecache::tools::{GdbJit, JitDump, Unwinder};
 use codecache::{LineRow, Location, Symbol};
+use continuations::{Continuation, Resumed, StackConfig, StackPool, Suspender};
 use cranelift_codegen::ir::SourceLoc;
 use cranelift_module::{FuncId, Module};
 use gimli::UnwindSection;
@@ -80,6 +81,39 @@ fn unwinding_a_coroutine_parked_in_retired_code_runs_its_destructors() {
     parked.unwind();
     assert_eq!(Arc::strong_count(&local), 1);
     assert_eq!(world.survivors(), [""; 0]);
+}
+
+#[test]
+fn dropping_a_parked_continuation_unwinds_it_only_when_asked_to() {
+    extern "C-unwind" fn suspend(suspender: *const Suspender<(), i64>) -> i64 {
+        // SAFETY: compiled code passes on the argument that the continuation gave it.
+        unsafe { &*suspender }.suspend(0);
+        0
+    }
+    for unwind in [false, true] {
+        let unwinder = unwind.then(|| Arc::new(Unwinder::new()) as _);
+        let world = World::with(|config| config.observers.extend(unwinder));
+        let mut builder = world.builder();
+        builder.symbol("suspend", suspend as *const u8);
+        let mut module = CacheModule::new(builder);
+        let outer = as_function(define_nested(&mut module, "suspend"));
+
+        let config = StackConfig::default();
+        let config = if unwind { config.unwind_on_drop() } else { config };
+        let stacks = StackPool::new(world.cache.registry(), config).unwrap();
+        let local = Arc::new(());
+        let moved = local.clone();
+        let mut continuation = Continuation::new(&stacks, move |suspender, ()| {
+            let _local = moved;
+            outer(ptr::from_ref(suspender).expose_provenance() as i64)
+        })
+        .unwrap();
+        let resumed = world.cache.attach(|carrier| continuation.resume(carrier, ()));
+        assert_eq!(resumed.unwrap(), Resumed::Suspended(0));
+        drop((continuation, module));
+        assert_eq!(Arc::strong_count(&local), if unwind { 1 } else { 2 });
+        assert_eq!(world.survivors(), [""; 0]);
+    }
 }
 
 #[test]
