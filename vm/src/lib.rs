@@ -43,6 +43,7 @@ mod verify;
 mod vm;
 
 pub use backtrace::GuestBacktrace;
+pub use codecache::tools::JitDump;
 pub use error::{Error, RuntimeError};
 pub use frames::GuestFrame;
 pub use front::{Program, SourceError};

@@ -1,6 +1,9 @@
 //! How a VM is set up.
 
+use std::sync::Arc;
 use std::time::Duration;
+
+use codecache::tools::JitDump;
 
 use crate::{Error, limits};
 
@@ -55,6 +58,11 @@ pub struct Options {
     pub homes: Option<usize>,
     /// End the program with an error once the whole process holds this many bytes.
     pub max_memory: Option<usize>,
+    /// Show compiled code to gdb and lldb. It is then not optimized, and since they see no
+    /// interpreted frame, [`Jit::Auto`] means [`Jit::Eager`].
+    pub debug_info: bool,
+    /// Log compiled code for perf.
+    pub jitdump: Option<Arc<JitDump>>,
 }
 
 impl Default for Options {
@@ -70,6 +78,8 @@ impl Default for Options {
             interrupts: true,
             homes: None,
             max_memory: None,
+            debug_info: false,
+            jitdump: None,
         }
     }
 }

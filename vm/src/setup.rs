@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use codecache::tools::GdbJit;
 use codecache::{Config, Observer, Reclaimer};
 use continuations::{Failure, SchedulerConfig, StackConfig};
 use stackwalk::signal::Signal;
@@ -24,6 +25,11 @@ pub(crate) fn cache(options: &Options, observers: Vec<Arc<dyn Observer>>) -> Res
     // Early enough that a small cache is cleared in the background, before a compile finds it full.
     config.threshold = config.threshold.map(|bytes| bytes.min(options.code_cache / 4));
     config.observers = observers;
+    config.observers.extend(options.jitdump.clone().map(|dump| dump as _));
+    if options.debug_info {
+        config.observers.push(Arc::new(GdbJit::new()));
+        config.debuggable = true;
+    }
     if options.interrupts {
         config.interrupts = Some(Interrupts::new(Signal::for_interrupts().map_err(Error::system)?));
     }

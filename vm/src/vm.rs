@@ -70,7 +70,7 @@ impl Vm {
             continuations: Table::new(Kind::Continuation, limits::CONTINUATIONS, with_main),
             scheduler: scheduler.handle().clone(),
             stacks: StackPool::new(cache.registry(), setup::stacks()).map_err(Error::system)?,
-            compiler: Compiler::new(&cache)?.into(),
+            compiler: Compiler::new(&cache, options.debug_info)?.into(),
             cache,
             ending,
             output: Output::default(),

@@ -32,12 +32,13 @@ pub(crate) struct Compiler {
 }
 
 impl Compiler {
-    pub(crate) fn new(cache: &CodeCache) -> Result<Self, Error> {
+    pub(crate) fn new(cache: &CodeCache, debug_info: bool) -> Result<Self, Error> {
         let flags = [
-            ("opt_level", "speed"),
+            // The optimizer moves instructions between lines, and removes lines altogether.
+            ("opt_level", if debug_info { "none" } else { "speed" }),
             ("enable_pinned_reg", "true"),
             ("preserve_frame_pointers", "true"),
-            ("unwind_info", "false"),
+            ("unwind_info", if debug_info { "true" } else { "false" }),
             // Other threads write the poll word and the entries, so each load of them must stay.
             ("enable_alias_analysis", "false"),
             ("enable_verifier", if cfg!(debug_assertions) { "true" } else { "false" }),
@@ -111,7 +112,7 @@ impl Machine {
         if function.entry.revive().is_none() {
             let is_due = match function.heat.count_call() {
                 Temperature::Refused => false,
-                _ if self.options.jit == Jit::Eager => true,
+                _ if self.options.jit == Jit::Eager || self.options.debug_info => true,
                 // A loop might never come back for a second call.
                 _ if self.functions.current_source(function).has_loop => true,
                 // Interpreting gets further than queueing behind another's compile.

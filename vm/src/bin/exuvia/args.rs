@@ -59,6 +59,14 @@ pub(crate) struct Run {
     #[arg(long, value_name = "SIZE", value_parser = size)]
     max_memory: Option<usize>,
 
+    /// Let gdb and lldb see guest functions, which are then compiled at once and not optimized
+    #[arg(long)]
+    debug_info: bool,
+
+    /// Write jit-PID.dump for `perf inject --jit`, here or in DIR
+    #[arg(long, value_name = "DIR", num_args = 0..=1, require_equals = true, default_missing_value = ".")]
+    pub(crate) jitdump: Option<PathBuf>,
+
     /// Print a summary on standard error
     #[arg(long)]
     pub(crate) stats: bool,
@@ -81,6 +89,7 @@ impl Run {
         options.code_cache = self.code_cache.unwrap_or(options.code_cache);
         options.recompile_every = self.recompile_every;
         options.verify = self.verify;
+        options.debug_info = self.debug_info;
         options.homes = self.homes;
         options.max_memory = self.max_memory.or_else(|| Some(exuvia::available_memory() / 4 * 3));
         options

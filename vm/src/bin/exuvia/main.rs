@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 use args::{Command, Run};
 use clap::Parser;
-use exuvia::{Error, Program, Vm, limits};
+use exuvia::{Error, JitDump, Program, Vm, limits};
 use failure::Failure;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -57,8 +57,12 @@ fn unwritable(path: &Path, error: &io::Error) -> String {
 fn run(args: &Run) -> Result<(), Failure> {
     let program = load(&args.file)?;
     program.check_arguments(&args.args)?;
+    let jitdump = args.jitdump.as_ref().map(JitDump::create).transpose();
+    let jitdump = jitdump.map_err(|error| Failure::usage(error.to_string()))?.map(Arc::new);
+    let mut options = args.options();
+    options.jitdump = jitdump.clone();
     // Exiting is quicker than dropping a million parked tasks one by one.
-    let vm: &Vm = Box::leak(Box::new(Vm::new(program, args.options())?));
+    let vm: &Vm = Box::leak(Box::new(Vm::new(program, options)?));
     let stats_json = args.stats_json.as_deref().map(Report::create).transpose()?;
     let signal = interrupt_on_signal(vm)
         .map_err(|error| Failure::run(format!("cannot listen for signals: {error}")))?;
@@ -68,6 +72,9 @@ fn run(args: &Run) -> Result<(), Failure> {
         Err(Error::Interrupted) => Err(Failure::signal(*signal.wait())),
         Err(error) => Err(error.into()),
     };
+
+    let dumped = jitdump.map_or(Ok(()), |dump| dump.status());
+    let ran = Failure::both(ran, dumped.map_err(|error| Failure::run(error.to_string())));
 
     let stats = vm.stats();
     if args.stats {
