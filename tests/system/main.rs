@@ -3,6 +3,7 @@
 mod builtins;
 mod cache;
 mod command;
+mod debuggers;
 mod examples;
 mod language;
 mod library;

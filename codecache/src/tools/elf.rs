@@ -19,6 +19,9 @@ const MACHINE: elf::Machine =
 
 const ENCODING: Encoding = Encoding { format: Format::Dwarf32, version: 4, address_size: 8 };
 
+/// The cache follows every body with at least one trap instruction, which never runs.
+const PADDING: u64 = if cfg!(target_arch = "x86_64") { 1 } else { 4 };
+
 type Section = (&'static str, Vec<u8>);
 
 /// Describes the `len` bytes of code at `start`.
@@ -69,13 +72,21 @@ fn dwarf(
         row.prologue_end = index == 1;
         program.generate_row();
     }
-    program.end_sequence(len);
+    // A breakpoint on a line with no code goes to the next line that has some, in whatever function.
+    // That is wrong when the line's own function is not compiled yet, or no longer. So such a
+    // breakpoint is given an earlier place to go: a row for the line before ours, in the padding.
+    if let Some(first) = lines.iter().map(|row| row.line).min().filter(|&first| first > 1) {
+        let row = program.row();
+        (row.address_offset, row.line) = (len, u64::from(first) - 1);
+        program.generate_row();
+    }
+    program.end_sequence(len + PADDING);
 
     let mut dwarf = DwarfUnit::new(ENCODING);
     dwarf.unit.line_program = program;
     let root = dwarf.unit.root();
     let function = dwarf.unit.add(root, gimli::DW_TAG_subprogram);
-    for (id, name) in [(root, file), (function, name)] {
+    for (id, name, len) in [(root, file, len + PADDING), (function, name, len)] {
         let entry = dwarf.unit.get_mut(id);
         entry.set(gimli::DW_AT_name, AttributeValue::String(name.into()));
         entry.set(gimli::DW_AT_low_pc, AttributeValue::Address(Address::Constant(start)));
@@ -85,7 +96,12 @@ fn dwarf(
     unit.set(gimli::DW_AT_comp_dir, AttributeValue::String(directory));
     // lldb ignores the functions of a language that it does not know.
     unit.set(gimli::DW_AT_language, AttributeValue::Language(gimli::DW_LANG_C));
-    dwarf.unit.get_mut(function).set(gimli::DW_AT_external, AttributeValue::Flag(true));
+    let function = dwarf.unit.get_mut(function);
+    function.set(gimli::DW_AT_external, AttributeValue::Flag(true));
+    if let Some(first) = lines.first() {
+        function.set(gimli::DW_AT_decl_file, AttributeValue::FileIndex(Some(file_id)));
+        function.set(gimli::DW_AT_decl_line, AttributeValue::Udata(first.line.into()));
+    }
 
     let mut written = Sections::new(EndianVec::new(LittleEndian));
     dwarf.write(&mut written)?;
@@ -141,7 +157,7 @@ fn object(
         p_vaddr: start,
         p_paddr: start,
         p_filesz: 0,
-        p_memsz: len,
+        p_memsz: len + PADDING,
         p_align: 1,
     });
     for (_, contents) in sections {
@@ -168,7 +184,7 @@ fn object(
         sh_type: elf::SHT_NOBITS,
         sh_flags: elf::SHF_ALLOC | elf::SHF_EXECINSTR,
         sh_addr: start,
-        sh_size: len,
+        sh_size: len + PADDING,
         sh_addralign: 1,
         ..SectionHeader::default()
     });
