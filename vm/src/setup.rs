@@ -1,6 +1,7 @@
 //! From [`Options`] to the settings of the libraries.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use codecache::tools::GdbJit;
 use codecache::{Config, Observer, Reclaimer};
@@ -29,9 +30,14 @@ pub(crate) fn cache(options: &Options, observers: Vec<Arc<dyn Observer>>) -> Res
     if options.debug_info {
         config.observers.push(Arc::new(GdbJit::new()));
         config.debuggable = true;
+        // A carrier does not answer while it sits at a breakpoint.
+        config.deadline = Duration::from_hours(24);
     }
     if options.interrupts {
-        config.interrupts = Some(Interrupts::new(Signal::for_interrupts().map_err(Error::system)?));
+        // lldb stops at the usual signal. Like gdb, it passes on the sampler's in silence.
+        let install =
+            if options.debug_info { Signal::for_sampling } else { Signal::for_interrupts };
+        config.interrupts = Some(Interrupts::new(install().map_err(Error::system)?));
     }
     Ok(config)
 }
