@@ -68,7 +68,7 @@ impl<In: 'static, Out: 'static> Continuation<In, Out> {
             // SAFETY: only `resume` runs the fiber, and it holds the `Rc`.
             let entry = move || unsafe { &*this }.run_body();
             Suspender {
-                // SAFETY: the pool bound this stack to its memory, and the `Rc` does not move.
+                // SAFETY: the pool bound this stack to its memory.
                 fiber: unsafe { Fiber::new(stack, bounds, entry) },
                 input: Cell::new(None),
                 output: Cell::new(None),
@@ -109,7 +109,7 @@ impl<In, Out> Continuation<In, Out> {
             }
             Exit::Panicked(payload) => {
                 self.release_stack(Remains::Reusable);
-                panic::resume_unwind(payload)
+                panic::resume_unwind(*payload)
             }
         }
     }
@@ -157,13 +157,14 @@ impl<In, Out> Suspender<In, Out> {
         self.output.set(Some(output));
         // SAFETY: only the body has this reference, and it cannot lend it to a nested continuation,
         // whose body and input are `'static`, nor to another thread.
-        unsafe { self.fiber.leave(Switch::Suspend) };
+        unsafe { self.fiber.root().leave(Switch::Suspend) };
         self.take_input()
     }
 
     /// The list that code on this stack pushes its anchors on.
     pub fn anchors(&self) -> Anchors {
-        self.fiber.anchors()
+        // SAFETY: a dedicated stack is always at home.
+        unsafe { self.fiber.root() }.anchors()
     }
 
     /// The memory of this stack.
@@ -192,7 +193,8 @@ unsafe impl<In: Send, Out: Send> Send for Portable<In, Out> {}
 impl<In, Out> Portable<In, Out> {
     /// # Safety
     /// The body is `Send`, and whenever it is suspended its frames hold nothing that belongs to a
-    /// thread: no `Rc` shared with the outside, lock guard or reference to a thread-local. A
+    /// thread: no `Rc` shared with the outside, lock guard, reference to a thread-local or panic
+    /// that is unwinding. A
     /// function that is on the stack across a suspension reads thread-locals only through calls that
     /// are never inlined, since the compiler may reuse their addresses. The same goes for any
     /// continuation that is later put in its place.

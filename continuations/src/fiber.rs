@@ -7,23 +7,30 @@
 //! the [`resume`](Fiber::resume) that ran it unmounts it and leaves its own fiber in turn; and so on
 //! out to the scheduler. Waking retraces those steps, so each mount is undone by the frame and the
 //! thread that made it.
+//!
+//! ```text
+//! +------------------+ <- bounds.high
+//! | Root             |    how code on the fiber leaves it
+//! +------------------+ <- the base that corosensei is given
+//! | corosensei's own |
+//! | frames           |
+//! +------------------+ <- the stack pointer of a fiber that has left
+//! ```
 
 use std::any::Any;
 use std::cell::{Cell, UnsafeCell};
 use std::mem::ManuallyDrop;
 use std::panic::{self, AssertUnwindSafe};
-use std::ptr;
+use std::ptr::{self, NonNull};
 
 use corosensei::stack::StackPointer;
 use corosensei::{CoroutineResult, Yielder};
 use stackwalk::{Anchors, Carrier, Registry, Stack, StackBounds, StackId};
 
-use crate::local::Local;
-
 /// What a panic carries.
 pub(crate) type Payload = Box<dyn Any + Send>;
 
-type Coroutine = corosensei::Coroutine<(), Switch, Option<Payload>, Borrowed>;
+type Coroutine = corosensei::Coroutine<(), Switch, Option<Box<Payload>>, Borrowed>;
 
 /// Why a fiber left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +49,8 @@ pub(crate) enum Switch {
 pub(crate) enum Exit {
     Left(Switch),
     Returned,
-    Panicked(Payload),
+    /// Boxed again, so that an exit fits in registers.
+    Panicked(Box<Payload>),
 }
 
 /// What becomes of the frames of a fiber that will never be resumed.
@@ -68,6 +76,8 @@ struct Cancelled;
 /// Stack memory that somebody else owns.
 struct Borrowed {
     base: StackPointer,
+    /// Nothing else asks for it, and a million tasks would each pay a word.
+    #[cfg(feature = "sanitizer")]
     limit: StackPointer,
 }
 
@@ -80,59 +90,118 @@ unsafe impl corosensei::stack::Stack for Borrowed {
 
     #[inline]
     fn limit(&self) -> StackPointer {
-        self.limit
+        #[cfg(feature = "sanitizer")]
+        return self.limit;
+        #[cfg(not(feature = "sanitizer"))]
+        return self.base;
     }
 }
 
-/// It has no destructor: [`dismantle`](Self::dismantle) ends it.
-///
-/// Code on the fiber uses the `Cell`s and `anchors`. The rest belongs to its *owner*: the one thread
-/// that may run it next, which the `unsafe` methods require the caller to be.
-pub(crate) struct Fiber {
-    coroutine: UnsafeCell<ManuallyDrop<Coroutine>>,
-    stack: UnsafeCell<ManuallyDrop<Stack>>,
-    /// Null until it has started.
-    yielder: Cell<*const Yielder<(), Switch>>,
+/// A fiber as its own code sees it. It lies at the base of the stack, where the registry's bounds
+/// lead to it, so that a resume has no thread-local to keep up to date.
+#[repr(align(16))]
+pub(crate) struct Root {
+    /// Set when the fiber starts. The owner takes it away to have the fiber unwind.
+    yielder: Cell<Option<NonNull<Yielder<(), Switch>>>>,
     anchors: Anchors,
-    cancelled: Cell<bool>,
 }
 
-impl Fiber {
-    /// # Safety
-    /// `stack` has no frames and is bound to `bounds`: guarded memory, aligned to 16 bytes, that is
-    /// the fiber's own whenever it runs, and now. The fiber does not move once it has run, and what
-    /// `entry` borrows lasts until it has used it.
+impl Root {
     #[inline]
-    pub(crate) unsafe fn new(
-        stack: Stack,
-        bounds: StackBounds,
-        entry: impl FnOnce() + Copy,
-    ) -> Self {
-        let pointer = |address| StackPointer::new(address).expect("a stack is mapped");
-        let memory = Borrowed { base: pointer(bounds.high.0), limit: pointer(bounds.low.0) };
-        let root = move |yielder: &Yielder<(), Switch>, ()| {
-            // SAFETY: `run` has just made this fiber the innermost.
-            unsafe { &*Local::current().innermost.get() }.yielder.set(yielder);
-            panic::catch_unwind(AssertUnwindSafe(entry)).err()
-        };
-        Self {
-            // SAFETY: the caller vouches for what `entry` borrows.
-            coroutine: UnsafeCell::new(ManuallyDrop::new(unsafe {
-                Coroutine::with_stack_unchecked(memory, root)
-            })),
-            anchors: stack.anchors(),
-            stack: UnsafeCell::new(ManuallyDrop::new(stack)),
-            yielder: Cell::new(ptr::null()),
-            cancelled: Cell::new(false),
-        }
+    fn of(bounds: StackBounds) -> *mut Self {
+        ptr::with_exposed_provenance_mut(bounds.high.0 - size_of::<Self>())
+    }
+
+    /// # Safety
+    /// The caller runs on a fiber, and uses the result only there.
+    #[inline]
+    pub(crate) unsafe fn innermost<'a>(carrier: Carrier) -> &'a Self {
+        // SAFETY: the stack that the carrier mounted last is that fiber's.
+        unsafe { &*Self::of(carrier.stack_bounds()) }
     }
 
     pub(crate) fn anchors(&self) -> Anchors {
         self.anchors
     }
 
+    /// Switches back to whoever ran the fiber, and returns when it is run again.
+    ///
+    /// # Safety
+    /// The caller runs on this fiber.
+    #[inline(always)]
+    pub(crate) unsafe fn leave(&self, switch: Switch) {
+        let yielder = self.yielder.get();
+        // SAFETY: the caller runs on this stack, so the fiber has started and its yielder is there.
+        unsafe {
+            self.anchors.note_suspension();
+            yielder.unwrap_unchecked().as_ref().suspend(switch);
+        }
+        if self.yielder.get().is_none() {
+            // Destructors may park.
+            self.yielder.set(yielder);
+            unwind();
+        }
+    }
+}
+
+#[cold]
+fn unwind() -> ! {
+    panic::resume_unwind(Box::new(Cancelled))
+}
+
+/// It has no destructor: [`dismantle`](Self::dismantle) ends it.
+///
+/// It belongs to its *owner*: the one thread that may run it next.
+pub(crate) struct Fiber {
+    coroutine: UnsafeCell<ManuallyDrop<Coroutine>>,
+    stack: UnsafeCell<ManuallyDrop<Stack>>,
+    root: *const Root,
+}
+
+impl Fiber {
+    /// # Safety
+    /// `stack` has no frames and is bound to `bounds`: guarded memory, aligned to 16 bytes, that is
+    /// the fiber's own whenever it runs, and now. What `entry` borrows lasts until it has used it.
+    #[inline(always)]
+    pub(crate) unsafe fn new(
+        stack: Stack,
+        bounds: StackBounds,
+        entry: impl FnOnce() + Copy,
+    ) -> Self {
+        let root = Root::of(bounds);
+        // SAFETY: the memory is the fiber's.
+        unsafe { root.write(Root { yielder: Cell::new(None), anchors: stack.anchors() }) };
+        let pointer = |address| StackPointer::new(address).expect("a stack is mapped");
+        let memory = Borrowed {
+            base: pointer(root.addr()),
+            #[cfg(feature = "sanitizer")]
+            limit: pointer(bounds.low.0),
+        };
+        let start = move |yielder: &Yielder<(), Switch>, ()| {
+            // SAFETY: written above.
+            unsafe { &*root }.yielder.set(Some(yielder.into()));
+            panic::catch_unwind(AssertUnwindSafe(entry)).err().map(Box::new)
+        };
+        // SAFETY: the caller vouches for what `entry` borrows.
+        let coroutine = unsafe { Coroutine::with_stack_unchecked(memory, start) };
+        Self {
+            coroutine: UnsafeCell::new(ManuallyDrop::new(coroutine)),
+            stack: UnsafeCell::new(ManuallyDrop::new(stack)),
+            root,
+        }
+    }
+
+    /// # Safety
+    /// The fiber's bytes are at home.
+    #[inline(always)]
+    pub(crate) unsafe fn root(&self) -> &Root {
+        // SAFETY: `new` wrote it.
+        unsafe { &*self.root }
+    }
+
     /// # Safety
     /// The caller is the owner, and the fiber is not running.
+    #[inline]
     pub(crate) unsafe fn stack_id(&self) -> StackId {
         // SAFETY: the caller's promise.
         unsafe { &*self.stack.get() }.id()
@@ -141,18 +210,15 @@ impl Fiber {
     /// Mounts the fiber, runs it until it leaves or ends, and unmounts it.
     ///
     /// # Safety
-    /// The caller is the owner, and runs on a carrier of the stack's registry, whose thread `local`
-    /// is of. The fiber has not ended, and its bytes are at home.
+    /// The caller is the owner, and runs on a carrier of the stack's registry. The fiber has not
+    /// ended, and its bytes are at home.
     #[inline(always)]
-    pub(crate) unsafe fn run(&self, carrier: Carrier, local: &Local) -> Exit {
+    pub(crate) unsafe fn run(&self, carrier: Carrier) -> Exit {
         // SAFETY: both are the owner's.
         let (coroutine, stack) = unsafe { (&mut *self.coroutine.get(), &mut *self.stack.get()) };
         // SAFETY: we switch at once. It comes back to this frame, through `leave` or by ending.
         let mounted = unsafe { carrier.mount(stack) };
-        let outer = local.innermost.replace(self);
-        let outcome = coroutine.resume(());
-        local.innermost.set(outer);
-        match outcome {
+        match coroutine.resume(()) {
             CoroutineResult::Yield(switch) => {
                 mounted.unmount();
                 Exit::Left(switch)
@@ -172,45 +238,14 @@ impl Fiber {
     pub(crate) unsafe fn resume(&self, carrier: Carrier) -> Exit {
         loop {
             // SAFETY: the caller's promise. A task migrates only among carriers of one registry.
-            match unsafe { self.run(carrier, Local::current()) } {
+            match unsafe { self.run(carrier) } {
                 // SAFETY: only code inside a task leaves in these ways, so the caller is inside it.
                 Exit::Left(switch @ (Switch::Park | Switch::Yield)) => unsafe {
-                    Self::leave_innermost(switch);
+                    Root::innermost(carrier).leave(switch);
                 },
                 exit => return exit,
             }
         }
-    }
-
-    /// Switches back to whoever ran the fiber, and returns when it is run again.
-    ///
-    /// # Safety
-    /// The caller runs on this fiber.
-    #[inline(always)]
-    pub(crate) unsafe fn leave(&self, switch: Switch) {
-        // SAFETY: the caller runs on this stack, whose root holds the yielder.
-        unsafe {
-            self.anchors.note_suspension();
-            (*self.yielder.get()).suspend(switch);
-        }
-        if self.cancelled.get() {
-            self.unwind();
-        }
-    }
-
-    /// # Safety
-    /// The caller runs on some fiber.
-    #[inline(always)]
-    pub(crate) unsafe fn leave_innermost(switch: Switch) {
-        // SAFETY: the fiber that the caller runs on is the innermost.
-        unsafe { (*Local::current().innermost.get()).leave(switch) }
-    }
-
-    #[cold]
-    fn unwind(&self) -> ! {
-        // Destructors may park.
-        self.cancelled.set(false);
-        panic::resume_unwind(Box::new(Cancelled))
     }
 
     /// Deals with the frames of a fiber that has not ended and will not be resumed. A panic of one
@@ -220,12 +255,16 @@ impl Fiber {
     /// The caller is the owner, and the stack is of `registry`. To be unwound, its bytes are at home.
     pub(crate) unsafe fn abandon(&self, policy: OnDrop, registry: &Registry) -> Remains {
         let unwind = |carrier| {
-            self.cancelled.set(true);
             // SAFETY: the caller's promise, on a carrier of `registry`.
-            !matches!(unsafe { self.resume(carrier) }, Exit::Left(_))
+            unsafe {
+                self.root().yielder.take();
+                !matches!(self.resume(carrier), Exit::Left(_))
+            }
         };
+        // SAFETY: it is the owner's.
+        let has_started = unsafe { &*self.coroutine.get() }.started();
         let is_clear = match policy {
-            _ if self.yielder.get().is_null() => true,
+            _ if !has_started => true,
             OnDrop::Discard => true,
             OnDrop::Unwind if cfg!(panic = "unwind") => match Carrier::current() {
                 Some(carrier) => carrier.is_running_in(registry) && unwind(carrier),
@@ -240,7 +279,7 @@ impl Fiber {
     ///
     /// # Safety
     /// The caller is the owner, the memory is still mapped, and the fiber is not used again.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn dismantle(&self) -> Stack {
         // SAFETY: both are the owner's, and are taken once.
         let (mut coroutine, mut stack) = unsafe {
@@ -268,6 +307,7 @@ impl Fiber {
     ///
     /// # Safety
     /// The caller is the owner, and the fiber has left.
+    #[inline]
     pub(crate) unsafe fn live_bytes(&self, bounds: StackBounds) -> std::ops::Range<usize> {
         const WORDS: usize = size_of::<Coroutine>() / size_of::<usize>();
         // SAFETY: the pinned version of corosensei has only word-sized fields, so no padding.

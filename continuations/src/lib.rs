@@ -33,7 +33,6 @@ mod compact;
 mod continuation;
 mod error;
 mod fiber;
-mod local;
 mod memory;
 #[cfg(loom)]
 pub mod model;

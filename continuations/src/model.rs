@@ -6,8 +6,7 @@
 use stackwalk::{Carrier, Registry};
 
 use crate::compact::{HomeId, Homes, Key, Mover, Tenant, Vacancies};
-use crate::fiber::{Exit, Fiber, Switch};
-use crate::local::Local;
+use crate::fiber::{Exit, Root, Switch};
 use crate::memory::GRANULE;
 use crate::slab::{Budget, Slab};
 
@@ -77,21 +76,23 @@ impl House {
         let Some(key) = key else { return Turn::Queued };
         let body = lodger.body;
         // SAFETY: only the body is given this function.
-        let entry = move || body(|| unsafe { Fiber::leave_innermost(Switch::Park) });
+        let entry = move || {
+            body(|| unsafe { Root::innermost(Carrier::current().unwrap()).leave(Switch::Park) })
+        };
         // SAFETY: we hold the key, the box keeps the tenant in place, and the caller vouches for the rest.
         unsafe {
             let tenant = slot.get_or_insert_with(|| {
                 Box::new(mover.create(&key, &self.registry, &self.copies, entry).unwrap())
             });
             mover.admit(&key, &self.copies, tenant).unwrap();
-            match tenant.fiber.run(carrier, Local::current()) {
+            match tenant.fiber.run(carrier) {
                 Exit::Left(_) => Turn::Parked(self.leave(key)),
                 Exit::Returned => {
                     mover.remove(&key, &self.copies, tenant);
                     *slot = None;
                     Turn::Finished(self.leave(key))
                 }
-                Exit::Panicked(payload) => std::panic::resume_unwind(payload),
+                Exit::Panicked(payload) => std::panic::resume_unwind(*payload),
             }
         }
     }

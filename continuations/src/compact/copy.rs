@@ -8,19 +8,12 @@ use crate::{Error, Result};
 
 /// Cell sizes rise in fine steps up to here, which covers a task parked a few calls deep.
 const FINE_LIMIT: usize = 1024;
-const FINE_STEP: usize = 32;
+const FINE_STEP: usize = 16;
 const COARSE_STEP: usize = 128;
 /// Longer copies come from the global allocator, as do all of a model's.
 const SLAB_LIMIT: usize = if cfg!(loom) { 0 } else { 4096 };
 /// That of a stack pointer, so that a walker finds the words of a copy aligned as they were.
 const ALIGNMENT: usize = 16;
-
-/// Memory for one copy. Only [`Buffers::free`] releases it.
-#[derive(Clone, Copy)]
-pub(super) struct Buffer {
-    pub(super) start: NonNull<u8>,
-    pub(super) len: usize,
-}
 
 /// One carrier's supply of buffers.
 pub(super) struct Buffers {
@@ -35,9 +28,10 @@ impl Buffers {
         Self { by_size: sizes.map(Magazine::new).collect() }
     }
 
-    pub(super) fn allocate(&mut self, slab: &Slab, len: usize) -> Result<Buffer> {
+    #[inline]
+    pub(super) fn allocate(&mut self, slab: &Slab, len: usize) -> Result<NonNull<u8>> {
         if let Some(magazine) = self.magazine(len) {
-            return Ok(Buffer { start: magazine.take(slab)?, len });
+            return magazine.take(slab);
         }
         slab.budget().spend(len)?;
         // SAFETY: a suspended stack is never empty.
@@ -48,12 +42,13 @@ impl Buffers {
                 cause: std::io::ErrorKind::OutOfMemory.into(),
             });
         };
-        Ok(Buffer { start, len })
+        Ok(start)
     }
 
     /// # Safety
-    /// The buffer was allocated with this `slab`, and no walker can still read it.
-    pub(super) unsafe fn free(&mut self, slab: &Slab, Buffer { start, len }: Buffer) {
+    /// The buffer was allocated with this `slab` and `len`, and no walker can still read it.
+    #[inline]
+    pub(super) unsafe fn free(&mut self, slab: &Slab, start: NonNull<u8>, len: usize) {
         if let Some(magazine) = self.magazine(len) {
             // SAFETY: the same length chose a magazine of the same size in `allocate`.
             unsafe { magazine.give(slab, start) };
@@ -68,6 +63,7 @@ impl Buffers {
         self.by_size.iter_mut().for_each(|magazine| magazine.flush(slab));
     }
 
+    #[inline]
     fn magazine(&mut self, len: usize) -> Option<&mut Magazine> {
         let index = match len.checked_sub(FINE_LIMIT + 1) {
             None => (len - 1) / FINE_STEP,
@@ -92,12 +88,12 @@ mod tests {
         let mut buffers = Buffers::new();
         for len in (8..SLAB_LIMIT + 256).step_by(8) {
             let pair = [(); 2].map(|()| buffers.allocate(&slab, len).unwrap());
-            let [first, second] = pair.each_ref().map(|buffer| buffer.start.addr().get());
+            let [first, second] = pair.map(|buffer| buffer.addr().get());
             assert!(first.abs_diff(second) >= len, "buffers of {len} bytes overlap");
             assert!(first.is_multiple_of(ALIGNMENT));
             for buffer in pair {
                 // SAFETY: just allocated, and never shown to a walker.
-                unsafe { buffers.free(&slab, buffer) };
+                unsafe { buffers.free(&slab, buffer, len) };
             }
         }
     }

@@ -30,7 +30,7 @@ const STAGGERS: usize = 11;
 
 /// Which home.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct HomeId(u32);
+pub(crate) struct HomeId(pub(crate) u32);
 
 #[repr(align(128))]
 struct Home {

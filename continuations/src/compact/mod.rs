@@ -13,12 +13,12 @@ mod copy;
 mod homes;
 
 use std::ops::Range;
-use std::ptr;
+use std::ptr::{self, NonNull};
 
 use stackwalk::sync::Cell;
 use stackwalk::{Registry, Stack};
 
-use self::copy::{Buffer, Buffers};
+use self::copy::Buffers;
 pub(crate) use self::homes::{HomeId, Homes, Key, Vacancies};
 use crate::Result;
 use crate::fiber::Fiber;
@@ -31,8 +31,8 @@ const SPARE_STACKS: usize = 128;
 pub(crate) struct Tenant {
     pub(crate) fiber: Fiber,
     pub(crate) home: HomeId,
-    /// `None` while it is the resident.
-    copy: Cell<Option<Buffer>>,
+    /// Its live bytes, unless it is the resident.
+    copy: Cell<Option<NonNull<u8>>>,
 }
 
 /// What one carrier needs to move tenants in and out. It serves one registry and one slab.
@@ -51,7 +51,7 @@ impl Mover {
     /// # Safety
     /// As for [`Fiber::new`]. The tenant is put in its final place and admitted under this key, and
     /// is later [removed](Self::remove). Nothing points into its stack while it is parked.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn create(
         &mut self,
         key: &Key<'_>,
@@ -80,7 +80,7 @@ impl Mover {
     ///
     /// # Safety
     /// The key is that of its home. It runs before the key is given up, unless it has run before.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn admit(
         &mut self,
         key: &Key<'_>,
@@ -102,13 +102,16 @@ impl Mover {
     ///
     /// # Safety
     /// The key is that of its home, and the tenant is not used again.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn remove(&mut self, key: &Key<'_>, copies: &Slab, tenant: &Tenant) {
-        // SAFETY: the key makes us the owner (rule 1).
+        // SAFETY: the key makes us the owner (rule 1), and a tenant with a copy has left.
+        let copy =
+            tenant.copy.get().map(|copy| (copy, unsafe { tenant.fiber.live_bytes(key.bounds()) }));
+        // SAFETY: we are the owner.
         let stack = unsafe { tenant.fiber.dismantle() };
-        match tenant.copy.take() {
+        match copy {
             // SAFETY: the stack has no frames any more, so no walker reads the copy.
-            Some(copy) => unsafe { self.buffers.free(copies, copy) },
+            Some((copy, live)) => unsafe { self.buffers.free(copies, copy, live.len()) },
             None => key.resident().set(ptr::null()),
         }
         if self.spare_stacks.len() < SPARE_STACKS {
@@ -135,7 +138,7 @@ impl Mover {
         // SAFETY: we hold the key, so the resident has run and left (rule 1).
         let live = unsafe { resident.fiber.live_bytes(key.bounds()) };
         let copy = self.buffers.allocate(copies, live.len())?;
-        let (home, away) = (unpoisoned(&live), copy.start.as_ptr());
+        let (home, away) = (unpoisoned(&live), copy.as_ptr());
         // SAFETY: the copy holds all the live bytes, until `restore` or `remove`.
         unsafe {
             resident.fiber.relocate(|| {
@@ -151,18 +154,19 @@ impl Mover {
     /// # Safety
     /// The home is vacant and `tenant`'s, and `copy` is the one it had.
     #[inline(never)]
-    unsafe fn restore(&mut self, key: &Key<'_>, copies: &Slab, tenant: &Tenant, copy: Buffer) {
-        let base = key.bounds().high.0;
-        let home = unpoisoned(&(base - copy.len..base));
+    unsafe fn restore(&mut self, key: &Key<'_>, copies: &Slab, tenant: &Tenant, copy: NonNull<u8>) {
+        // SAFETY: we hold the key, and a tenant with a copy has left.
+        let live = unsafe { tenant.fiber.live_bytes(key.bounds()) };
+        let home = unpoisoned(&live);
         // SAFETY: the bytes go back where they came from.
         unsafe {
             tenant.fiber.relocate(|| {
-                home.copy_from_nonoverlapping(copy.start.as_ptr(), copy.len);
+                home.copy_from_nonoverlapping(copy.as_ptr(), live.len());
                 0
             });
         }
         // SAFETY: walkers read the home again (rule 2).
-        unsafe { self.buffers.free(copies, copy) };
+        unsafe { self.buffers.free(copies, copy, live.len()) };
     }
 }
 

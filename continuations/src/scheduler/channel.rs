@@ -1,21 +1,26 @@
 //! Channels between tasks, the continuations they resume, and native threads.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::marker::PhantomData;
-use std::ptr::NonNull;
+use std::time::{Duration, Instant};
+use std::{fmt, hint, thread};
 
-use crossbeam_utils::Backoff;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::Handle;
 use super::task::{Status, TaskRef};
-use super::waiter::{Dequeued, NativeWaiter, Party, WaitQueue, Word};
+use super::waiter::{Dequeued, Link, NativeWaiter, Party, WaitQueue, Word};
 use super::worker::Worker;
-use crate::fiber::{Fiber, Switch};
+use crate::fiber::{Root, Switch};
 
 /// The most buffer space, in values, that a closed channel keeps for its next use.
 const KEPT_BUFFER: usize = 16;
+/// How long a native thread spins before it sleeps, in case the other side is about to come.
+const SPIN: Duration = Duration::from_micros(5);
+/// On a channel with at least this capacity it naps instead, unannounced. The other side then moves
+/// many values with no system call, where it would otherwise wake the thread for each one.
+const BATCHING_CAPACITY: usize = 64;
+const NAP: Duration = Duration::from_micros(20);
 
 /// Why a send, a receive or a sleep gave up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -173,7 +178,8 @@ impl State {
 /// the frames that did the work are not part of a parked stack.
 enum Progress {
     Done(Word),
-    Queued(TaskRef),
+    /// With the fiber that the caller is on.
+    Queued(TaskRef, *const Root),
     Failed(WaitError),
 }
 
@@ -183,9 +189,9 @@ impl Progress {
         match self {
             Self::Done(word) => Ok(word),
             Self::Failed(error) => Err(error),
-            Self::Queued(task) => {
-                // SAFETY: only a task is queued this way.
-                unsafe { Fiber::leave_innermost(Switch::Park) };
+            Self::Queued(task, root) => {
+                // SAFETY: the caller is on that fiber.
+                unsafe { (*root).leave(Switch::Park) };
                 Ok(task.waiter().value.get())
             }
         }
@@ -201,7 +207,8 @@ struct Core {
 impl Core {
     #[inline(never)]
     fn send(&self, tag: u64, word: Word) -> Progress {
-        let worker = self.scheduler.worker();
+        // SAFETY: this function is never inlined, and does not switch.
+        let worker = unsafe { self.scheduler.worker_inlined() };
         let mut state = match self.lock(tag, worker) {
             Ok(state) => state,
             Err(error) => return Progress::Failed(error),
@@ -220,7 +227,8 @@ impl Core {
 
     #[inline(never)]
     fn recv(&self, tag: u64) -> Progress {
-        let worker = self.scheduler.worker();
+        // SAFETY: this function is never inlined, and does not switch.
+        let worker = unsafe { self.scheduler.worker_inlined() };
         let mut state = match self.lock(tag, worker) {
             Ok(state) => state,
             Err(error) => return Progress::Failed(error),
@@ -267,7 +275,7 @@ impl Core {
         role: Role,
         worker: Option<&Worker>,
     ) -> Progress {
-        let Some(task) = worker.and_then(Worker::task) else {
+        let Some((worker, task)) = worker.and_then(|worker| Some((worker, worker.task()?))) else {
             return self.block(state, role).map_or_else(Progress::Failed, Progress::Done);
         };
         match role {
@@ -278,25 +286,31 @@ impl Core {
             Role::Receiver => task.set_waiting(Status::Receiving, tag),
         }
         // SAFETY: a running task is in no queue, and its record lasts as long as `self.scheduler`.
-        unsafe { state.queue(role).push(task.as_waiter()) };
-        Progress::Queued(task)
+        unsafe { state.queue(role).push(Link::to_task(task)) };
+        drop(state);
+        // SAFETY: the caller is a task.
+        Progress::Queued(task, unsafe { worker.innermost() })
     }
 
     #[cold]
     fn block(&self, mut state: MutexGuard<'_, State>, role: Role) -> Result<Word, WaitError> {
         let native = NativeWaiter::new();
-        let waiter = NonNull::from(&native).cast();
+        let waiter = Link::to_thread(&native);
         if let Role::Sender(word) = role {
             native.waiter.value.set(word);
         }
         // SAFETY: we do not return before the latch is open or the waiter is removed.
         unsafe { state.queue(role).push(waiter) };
+        let capacity = state.capacity;
         drop(state);
 
-        // The other side is often a few hundred nanoseconds away, and a sleep costs many thousands.
-        let backoff = Backoff::new();
-        while !native.latch.is_open() && !backoff.is_completed() {
-            backoff.snooze();
+        if capacity >= BATCHING_CAPACITY {
+            stackwalk::blocking(|| thread::sleep(NAP));
+        } else {
+            let began = Instant::now();
+            while !native.latch.is_open() && began.elapsed() < SPIN {
+                hint::spin_loop();
+            }
         }
         let shared = &self.scheduler.shared;
         while !native.latch.is_open() {

@@ -5,11 +5,9 @@ use std::time::Duration;
 use std::{fmt, thread};
 
 use super::clock::deadline_after;
-use super::job::Job;
 use super::task::{Status, TaskRef};
 use super::{Shared, TaskInfo, WaitError, Worker};
-use crate::fiber::{Fiber, Switch};
-use crate::local::Local;
+use crate::fiber::{Root, Switch};
 use crate::slab::Magazine;
 use crate::{Error, Result};
 
@@ -32,18 +30,17 @@ impl Handle {
     /// What `body` borrows lasts until it is done with it, or the scheduler has been dropped.
     #[inline]
     pub unsafe fn spawn(&self, label: u64, body: impl FnOnce() + Send) -> Result<()> {
-        let job = Job::new(body);
-        let Some(worker) = self.worker() else { return self.spawn_from_outside(label, job) };
+        let Some(worker) = self.worker() else { return self.spawn_from_outside(label, body) };
         let task = self.shared.allocate(&mut worker.records.borrow_mut())?;
         // SAFETY: just allocated.
-        unsafe { task.start(label, job) };
+        unsafe { task.start(label, body) };
         worker.lane().counters.spawned.increment();
         worker.push(task);
         Ok(())
     }
 
     #[inline(never)]
-    fn spawn_from_outside(&self, label: u64, job: Job) -> Result<()> {
+    fn spawn_from_outside(&self, label: u64, body: impl FnOnce()) -> Result<()> {
         let mut outside = self.shared.outside.lock();
         // Under the lock, so that the scheduler's drop finds every task that got past it.
         if self.is_stopped() {
@@ -51,7 +48,7 @@ impl Handle {
         }
         let task = self.shared.allocate(&mut outside.records)?;
         // SAFETY: just allocated.
-        unsafe { task.start(label, job) };
+        unsafe { task.start(label, body) };
         outside.spawned += 1;
         drop(outside);
         self.shared.make_runnable(task, None);
@@ -64,33 +61,29 @@ impl Handle {
     /// [`Carrier::take_yield_request`](stackwalk::Carrier::take_yield_request) says so.
     #[inline(always)]
     pub fn yield_now(&self) {
-        if self.task().is_some() {
-            // SAFETY: the caller is a task.
-            unsafe { Fiber::leave_innermost(Switch::Yield) };
-        } else {
-            stackwalk::blocking(thread::yield_now);
+        match self.innermost() {
+            // SAFETY: the caller is on that fiber.
+            Some(root) => unsafe { root.leave(Switch::Yield) },
+            None => stackwalk::blocking(thread::yield_now),
         }
     }
 
     /// Parks the calling task for at least `duration`. Outside a task, it is [`block`](Self::block).
     #[inline]
     pub fn sleep(&self, duration: Duration) -> Result<(), WaitError> {
-        match self.task() {
-            None => return self.block(duration),
-            Some(_) if duration.is_zero() => self.yield_now(),
-            Some(task) => {
-                self.set_timer(task, duration);
-                // SAFETY: the caller is a task.
-                unsafe { Fiber::leave_innermost(Switch::Park) };
-            }
-        }
+        let Some(root) = self.innermost() else { return self.block(duration) };
+        let switch = if duration.is_zero() { Switch::Yield } else { self.set_timer(duration) };
+        // SAFETY: the caller is on that fiber.
+        unsafe { root.leave(switch) };
         Ok(())
     }
 
     #[inline(never)]
-    fn set_timer(&self, task: TaskRef, duration: Duration) {
+    fn set_timer(&self, duration: Duration) -> Switch {
+        let task = self.worker().and_then(Worker::task).expect("the caller is a task");
         task.set_status(Status::Sleeping);
         self.shared.clock.wake_at(deadline_after(duration), task);
+        Switch::Park
     }
 
     /// Sleeps while holding the thread, which counts as blocked if it is a carrier. Fails as soon
@@ -159,16 +152,27 @@ impl Handle {
     }
 
     /// The caller's carrier, if it is this scheduler's. It must not be kept across a switch.
-    #[inline(always)]
-    pub(super) fn worker(&self) -> Option<&Worker> {
-        // SAFETY: the pointer is set only while the worker's loop, which runs the caller, lasts.
-        let worker = unsafe { Local::current().worker.get().as_ref() };
-        worker.filter(|worker| Arc::ptr_eq(&worker.shared, &self.shared))
+    #[inline(never)]
+    fn worker(&self) -> Option<&Worker> {
+        // SAFETY: as the attribute says.
+        unsafe { self.worker_inlined() }
     }
 
+    /// # Safety
+    /// As for [`Worker::current`].
     #[inline(always)]
-    fn task(&self) -> Option<TaskRef> {
-        self.worker()?.task()
+    pub(super) unsafe fn worker_inlined(&self) -> Option<&Worker> {
+        // SAFETY: the caller's promise.
+        unsafe { Worker::current() }.filter(|worker| Arc::ptr_eq(&worker.shared, &self.shared))
+    }
+
+    /// The fiber that the caller is on, if it is inside a task.
+    #[inline(never)]
+    fn innermost(&self) -> Option<&Root> {
+        // SAFETY: this function is never inlined, and does not switch.
+        let worker = unsafe { self.worker_inlined() }?;
+        // SAFETY: the caller is a task.
+        worker.task().map(|_| unsafe { worker.innermost() })
     }
 }
 

@@ -16,31 +16,37 @@ pub(super) struct Job {
 }
 
 impl Job {
+    /// A place for [`fill`](Self::fill).
     #[inline]
-    pub(super) fn new<F: FnOnce()>(closure: F) -> Self {
+    pub(super) fn empty() -> Self {
+        Self { operations: &Operations { call: |_| {}, drop: |_| {} }, closure: Storage::uninit() }
+    }
+
+    /// Puts `closure` in an empty job. Moving a job that has just been made would stall the
+    /// processor, so it is made where it stays.
+    #[inline(always)]
+    pub(super) fn fill<F: FnOnce()>(&mut self, closure: F) {
         if size_of::<F>() <= size_of::<Storage>() && align_of::<F>() <= align_of::<Storage>() {
             // SAFETY: just checked.
-            unsafe { Self::inline(closure) }
+            unsafe { self.store(closure) }
         } else {
             // SAFETY: a box is one word.
-            unsafe { Self::inline(Box::new(closure)) }
+            unsafe { self.store(Box::new(closure)) }
         }
     }
 
     /// # Safety
     /// `F` fits the storage in size and alignment.
-    #[inline]
-    unsafe fn inline<F: FnOnce()>(closure: F) -> Self {
-        let operations = &Operations {
+    #[inline(always)]
+    unsafe fn store<F: FnOnce()>(&mut self, closure: F) {
+        self.operations = &Operations {
             // SAFETY: the storage holds an `F`, and `Job::call` gives it up.
             call: |storage| unsafe { storage.cast::<F>().read()() },
             // SAFETY: the storage holds an `F`, and the job is being dropped.
             drop: |storage| unsafe { storage.cast::<F>().drop_in_place() },
         };
-        let mut storage = Storage::uninit();
         // SAFETY: the caller's promise.
-        unsafe { storage.as_mut_ptr().cast::<F>().write(closure) };
-        Self { operations, closure: storage }
+        unsafe { self.closure.as_mut_ptr().cast::<F>().write(closure) };
     }
 
     /// Runs the closure straight from where it lies, so that no copy of the storage stays beneath

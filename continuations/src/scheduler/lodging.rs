@@ -7,10 +7,9 @@ use stackwalk::{Carrier, Registry};
 
 use super::SchedulerConfig;
 use super::job::Job;
-use super::task::{Body, Status, TaskRef};
+use super::task::{Body, TaskRef};
 use crate::compact::{Homes, Key, Mover, Vacancies};
-use crate::fiber::{Exit, Fiber, OnDrop, Remains};
-use crate::local::Local;
+use crate::fiber::{Fiber, OnDrop, Remains};
 use crate::pool::Dedicated;
 use crate::slab::{Budget, Slab};
 use crate::{Result, StackPool};
@@ -41,90 +40,70 @@ impl Stacks {
     }
 }
 
-/// What came of offering a task a turn.
+/// The place where a task runs, from [`Lodging::seat`] until it has left or ended.
 #[must_use]
-pub(super) struct Turn {
-    /// `None` if it has to wait for a home. After any but `Exit::Left` its body is gone.
-    pub(super) exit: Option<Exit>,
-    /// A task that has been passed the key of the home, and must be made runnable.
-    pub(super) successor: Option<TaskRef>,
+pub(super) struct Seat<'a> {
+    pub(super) fiber: &'a Fiber,
+    /// `None` on a dedicated stack.
+    key: Option<Key<'a>>,
 }
 
 /// One thread's use of the [`Stacks`].
-pub(super) struct Lodging {
-    stacks: Arc<Stacks>,
+pub(super) struct Lodging<'a> {
+    stacks: &'a Stacks,
     spare: Vec<Dedicated>,
     mover: Mover,
     vacancies: Vacancies,
+    /// The job of the task that is about to start, whose fiber has taken its place in the record.
+    starting: MaybeUninit<ManuallyDrop<Job>>,
 }
 
-impl Lodging {
-    pub(super) fn new(stacks: Arc<Stacks>) -> Self {
-        Self { stacks, spare: Vec::new(), mover: Mover::new(), vacancies: Vacancies::default() }
+impl<'a> Lodging<'a> {
+    pub(super) fn new(stacks: &'a Stacks) -> Self {
+        let (mover, vacancies) = (Mover::new(), Vacancies::default());
+        Self { stacks, spare: Vec::new(), mover, vacancies, starting: MaybeUninit::uninit() }
     }
 
-    /// Runs `task` until it leaves or ends, if it can have its stack now. `on_carrier` stays set if
-    /// it ran. After an error the task is as it was, and the scheduler must stop.
+    /// Readies `task` to run, or else queues it for a home. After an error the task can still be
+    /// abandoned, and the scheduler must stop.
     ///
     /// # Safety
-    /// The caller has taken the task from a run queue and seen it off its last carrier. `carrier`
-    /// and `local` are this thread's.
+    /// The caller has taken the task from a run queue and seen it off its last carrier. It runs the
+    /// fiber next, before it uses or moves `self` again.
     #[inline(always)]
-    pub(super) unsafe fn run(
-        &mut self,
-        task: TaskRef,
-        carrier: Carrier,
-        local: &Local,
-    ) -> Result<Turn> {
-        let Stacks { pool, homes, copies } = &*self.stacks;
-        // The job moves here, because the fiber takes its place in the record.
-        let mut job = MaybeUninit::<ManuallyDrop<Job>>::uninit();
-        let job = job.as_mut_ptr();
-        // SAFETY: `install` fills `job`, and the fiber starts before this frame ends.
+    pub(super) unsafe fn seat(&mut self, task: TaskRef) -> Result<Option<Seat<'a>>> {
+        let Stacks { pool, homes, copies } = self.stacks;
+        let job = self.starting.as_mut_ptr();
+        // SAFETY: `install` fills `job`, and the fiber starts next.
         let entry = move || unsafe { Job::call(job) };
-        let run = |fiber: &Fiber| {
-            task.set_on_carrier(true);
-            task.set_status(Status::Running);
-            // SAFETY: the task is ours, and its bytes are at home.
-            unsafe { fiber.run(carrier, local) }
-        };
-        // SAFETY: the task is ours. The reference is not used after `install`.
-        let body = unsafe { &*task.body() };
+        // SAFETY: the task is ours. No result is kept across `install`.
+        let body = || unsafe { &*task.body() };
 
         let Some(homes) = homes else {
-            if let Body::Unstarted(_) = body {
-                let Dedicated { stack, memory } =
-                    self.spare.pop().map_or_else(|| pool.take(), Ok)?;
+            if let Body::Unstarted(_) = body() {
+                let Dedicated { stack, memory } = match self.spare.pop() {
+                    Some(spare) => spare,
+                    None => pool.take()?,
+                };
                 task.set_stack(stack.id());
-                // SAFETY: the pool bound the stack to this memory, and records do not move.
+                // SAFETY: the pool bound the stack to this memory.
                 unsafe {
                     let fiber = Fiber::new(stack, memory.bounds(), entry);
                     install(task, Body::Dedicated(fiber, ManuallyDrop::new(memory)), job);
                 }
             }
-            // SAFETY: the task is ours.
-            let Body::Dedicated(fiber, _) = (unsafe { &*task.body() }) else { unreachable!() };
-            let exit = run(fiber);
-            if !matches!(exit, Exit::Left(_)) {
-                // SAFETY: it has ended.
-                let dedicated = unsafe { take_dedicated(task) };
-                if self.spare.len() < SPARE_STACKS {
-                    self.spare.push(dedicated);
-                } else {
-                    pool.give(dedicated, Remains::Reusable);
-                }
-            }
-            return Ok(Turn { exit: Some(exit), successor: None });
+            let Body::Dedicated(fiber, _) = body() else { unreachable!() };
+            return Ok(Some(Seat { fiber, key: None }));
         };
 
-        let key = match (task.granted().take(), body) {
+        let key = match (task.take_grant(), body()) {
             // SAFETY: `leave` granted it, before the task was queued.
             (Some(home), _) => Some(unsafe { homes.claim(home) }),
             (None, Body::Compact(tenant)) => homes.enter(tenant.home, task),
             (None, _) => homes.enter_any(&mut self.vacancies, task)?,
         };
-        let Some(key) = key else { return Ok(Turn { exit: None, successor: None }) };
-        if let Body::Unstarted(_) = body {
+        let Some(key) = key else { return Ok(None) };
+        if let Body::Unstarted(_) = body() {
             // SAFETY: records do not move, and `compact_stacks` has the embedder's promise.
             unsafe {
                 let tenant = self.mover.create(&key, pool.registry(), copies, entry)?;
@@ -132,23 +111,47 @@ impl Lodging {
                 install(task, Body::Compact(tenant), job);
             }
         }
-        // SAFETY: the task is ours.
-        let Body::Compact(tenant) = (unsafe { &*task.body() }) else { unreachable!() };
+        let Body::Compact(tenant) = body() else { unreachable!() };
         // SAFETY: this is the key of its home, and it runs next.
         unsafe { self.mover.admit(&key, copies, tenant)? };
-        let exit = run(&tenant.fiber);
-        if !matches!(exit, Exit::Left(_)) {
-            // SAFETY: it has ended.
-            unsafe { self.mover.remove(&key, copies, tenant) };
+        Ok(Some(Seat { fiber: &tenant.fiber, key: Some(key) }))
+    }
+
+    /// The task has left. Gives the one that was passed its home, which must be made runnable.
+    #[inline(always)]
+    #[must_use]
+    pub(super) fn vacate(&self, seat: Seat<'a>) -> Option<TaskRef> {
+        leave(self.stacks.homes.as_ref()?, seat.key?)
+    }
+
+    /// As [`vacate`](Self::vacate), for a task that has ended.
+    ///
+    /// # Safety
+    /// The seat is that task's, and its body is not used again.
+    #[inline(always)]
+    #[must_use]
+    pub(super) unsafe fn retire(&mut self, task: TaskRef, seat: Seat<'a>) -> Option<TaskRef> {
+        // SAFETY: the task is the caller's.
+        if let (Body::Compact(tenant), Some(key)) = (unsafe { &*task.body() }, &seat.key) {
+            // SAFETY: the caller's promise.
+            unsafe { self.mover.remove(key, &self.stacks.copies, tenant) };
             self.vacancies.note(key.id());
+        } else {
+            // SAFETY: the caller's promise.
+            let dedicated = unsafe { take_dedicated(task) };
+            if self.spare.len() < SPARE_STACKS {
+                self.spare.push(dedicated);
+            } else {
+                self.stacks.pool.give(dedicated, Remains::Reusable);
+            }
         }
-        Ok(Turn { exit: Some(exit), successor: leave(homes, key) })
+        self.vacate(seat)
     }
 
     /// Gives back what finished tasks have left behind. `resume` gets each task that was passed a
     /// key meanwhile.
     pub(super) fn tidy(&mut self, carrier: Carrier, mut resume: impl FnMut(TaskRef)) {
-        let Stacks { pool, homes, copies } = &*self.stacks;
+        let Stacks { pool, homes, copies } = self.stacks;
         self.spare.drain(..).for_each(|stack| pool.give(stack, Remains::Reusable));
         self.mover.flush(copies);
         stackwalk::blocking(|| copies.trim());
@@ -165,7 +168,7 @@ impl Lodging {
     /// # Safety
     /// The task is live, every carrier has exited, and this is the only `Lodging` in use.
     pub(super) unsafe fn abandon(&mut self, task: TaskRef) {
-        let Stacks { pool, homes, copies } = &*self.stacks;
+        let Stacks { pool, homes, copies } = self.stacks;
         let policy = pool.on_drop();
         // SAFETY: the caller's promise makes every task and every key ours.
         unsafe {
@@ -191,7 +194,7 @@ impl Lodging {
 #[inline]
 fn leave(homes: &Homes<TaskRef>, key: Key<'_>) -> Option<TaskRef> {
     let home = key.id();
-    homes.leave(key).inspect(|successor| successor.granted().set(Some(home)))
+    homes.leave(key).inspect(|successor| successor.grant(home))
 }
 
 /// Moves the job of an unstarted task to `job`, and puts `body` in its place.

@@ -47,7 +47,7 @@ use self::lodging::{Lodging, Stacks};
 use self::queue::{Lane, RunQueue};
 use self::task::{Status, Task, TaskRef};
 pub use self::task::{TaskInfo, TaskState};
-pub(crate) use self::worker::Worker;
+use self::worker::Worker;
 use crate::slab::{BATCH, Budget, Magazine, Slab};
 use crate::{Error, Result};
 
@@ -98,7 +98,13 @@ impl Scheduler {
             let (registry, config, started) =
                 (registry.clone(), Arc::clone(&config), started.clone());
             scheduler.carriers.push(spawn_thread(format!("carrier-{index}"), move || {
-                carry(&Worker::new(shared, index, queue), &registry, &config, stacks, &started);
+                let outcome = registry.attach(|carrier| {
+                    carry(&Worker::new(shared, index, queue, carrier), &config, &stacks, &started)
+                });
+                if let Err(error) = outcome.map_err(Error::from).flatten() {
+                    // Nobody listens once another carrier has failed.
+                    let _ = started.send(Err(error));
+                }
             })?);
         }
         stackwalk::blocking(|| outcomes.iter().take(config.carriers).collect::<Result<()>>())?;
@@ -138,7 +144,7 @@ impl Drop for Scheduler {
         let shared = &self.handle.shared;
         // Waits for a spawn from outside that began before the stop.
         drop(shared.outside.lock());
-        let mut lodging = Lodging::new(Arc::clone(&self.stacks));
+        let mut lodging = Lodging::new(&self.stacks);
         for task in shared.records().filter(|task| task.describe().is_some()) {
             // SAFETY: it is live, and the carriers are gone. A destructor that panics has said so
             // itself, and the other tasks must still be dropped.
@@ -160,27 +166,20 @@ fn spawn_thread(name: String, body: impl FnOnce() + Send + 'static) -> Result<Jo
     thread.map_err(|cause| Error::System { call: "pthread_create", cause })
 }
 
-/// The body of a carrier's thread. It sends one message to `started`.
+/// The life of a carrier. It tells `started` that it has begun, or else gives an error.
 fn carry(
     worker: &Worker,
-    registry: &Registry,
     config: &SchedulerConfig,
-    stacks: Arc<Stacks>,
+    stacks: &Stacks,
     started: &mpsc::Sender<Result<()>>,
-) {
-    let index = worker.index;
-    let outcome = registry.attach(|carrier| {
-        worker.lane().carrier.get_or_init(|| carrier.handle());
-        let hook = AssertUnwindSafe(|| (config.on_carrier_start)(index, carrier));
-        let _guard = panic::catch_unwind(hook).map_err(|_| Error::StartHookPanicked { index })?;
-        // Nobody listens once another carrier has failed.
-        let _ = started.send(Ok(()));
-        worker.run(carrier, config, Lodging::new(stacks));
-        Ok(())
-    });
-    if let Err(error) = outcome.map_err(Error::from).flatten() {
-        let _ = started.send(Err(error));
-    }
+) -> Result<()> {
+    let (index, carrier) = (worker.index, worker.carrier);
+    worker.lane().carrier.get_or_init(|| carrier.handle());
+    let hook = AssertUnwindSafe(|| (config.on_carrier_start)(index, carrier));
+    let _guard = panic::catch_unwind(hook).map_err(|_| Error::StartHookPanicked { index })?;
+    started.send(Ok(())).map_err(|_| Error::Stopped)?;
+    worker.run(config, stacks);
+    Ok(())
 }
 
 /// What the carriers, the clock, handles and channels all hold.

@@ -8,11 +8,11 @@
 //!    give a tenant to the holder of its home's key.
 //! 4. The atomics of [`Outline`] may be read by anyone at any time, even in a record that is free.
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
 use stackwalk::StackId;
 
@@ -67,7 +67,7 @@ pub(super) enum Status {
     Receiving,
 }
 
-/// A description for reports. It orders nothing: a reader that needs it exact stops the world.
+/// Only `on_carrier` orders anything: a reader that needs an exact description stops the world.
 struct Outline {
     label: AtomicU64,
     awaited_tag: AtomicU64,
@@ -76,7 +76,11 @@ struct Outline {
     has_stack: AtomicBool,
     status: AtomicU8,
     on_carrier: AtomicBool,
+    /// The home whose key was passed to it while it waited, or [`NO_HOME`].
+    granted: AtomicU32,
 }
+
+const NO_HOME: u32 = u32::MAX;
 
 /// It has no destructor, so that a record can be overwritten.
 pub(super) enum Body {
@@ -90,8 +94,6 @@ pub(super) struct Task {
     /// First, so that a queued waiter leads to its task, and the slab's link spares the outline.
     waiter: Waiter,
     outline: Outline,
-    /// The home whose key was passed to it while it waited.
-    granted: Cell<Option<HomeId>>,
     body: UnsafeCell<Body>,
 }
 
@@ -120,19 +122,21 @@ impl TaskRef {
     ///
     /// # Safety
     /// The caller has just taken the cell from a magazine.
-    #[inline]
-    pub(super) unsafe fn start(self, label: u64, job: Job) {
+    #[inline(always)]
+    pub(super) unsafe fn start(self, label: u64, closure: impl FnOnce()) {
         let task = self.0.as_ptr();
         // SAFETY: the cell is ours, but for the outline (rule 4).
         unsafe {
-            (&raw mut (*task).waiter).write(Waiter::for_task());
-            (&raw mut (*task).granted).write(Cell::new(None));
-            self.body().write(Body::Unstarted(ManuallyDrop::new(job)));
+            (&raw mut (*task).waiter).write(Waiter::new());
+            self.body().write(Body::Unstarted(ManuallyDrop::new(Job::empty())));
+            let Body::Unstarted(job) = &mut *self.body() else { unreachable!() };
+            job.fill(closure);
         }
         let outline = self.outline();
         outline.label.store(label, Relaxed);
         outline.has_stack.store(false, Relaxed);
         outline.on_carrier.store(false, Relaxed);
+        outline.granted.store(NO_HOME, Relaxed);
         self.set_status(Status::Runnable);
     }
 
@@ -149,14 +153,17 @@ impl TaskRef {
     }
 
     #[inline]
-    pub(super) fn as_waiter(self) -> NonNull<Waiter> {
-        self.0.cast()
+    pub(super) fn grant(self, home: HomeId) {
+        self.outline().granted.store(home.0, Relaxed);
     }
 
     #[inline]
-    pub(super) fn granted(&self) -> &Cell<Option<HomeId>> {
-        // SAFETY: `start` wrote it.
-        unsafe { &(*self.0.as_ptr()).granted }
+    pub(super) fn take_grant(self) -> Option<HomeId> {
+        let home = self.outline().granted.load(Relaxed);
+        (home != NO_HOME).then(|| {
+            self.outline().granted.store(NO_HOME, Relaxed);
+            HomeId(home)
+        })
     }
 
     #[inline]
@@ -214,4 +221,4 @@ impl TaskRef {
 
 // A million parked tasks pay for every word.
 #[cfg(not(any(loom, feature = "sanitizer")))]
-const _: () = assert!(size_of::<Task>() <= 192);
+const _: () = assert!(size_of::<Task>() == 128);

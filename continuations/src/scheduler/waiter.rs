@@ -13,17 +13,16 @@ pub(super) type Word = MaybeUninit<u64>;
 /// The first field of a task's record and of a [`NativeWaiter`].
 ///
 /// While it is queued, the channel's lock guards it. Whoever takes it out owns it until they wake it.
-#[repr(C)]
 pub(super) struct Waiter {
-    next: Cell<Option<NonNull<Waiter>>>,
+    next: Cell<Option<Link>>,
     /// What a sender offers, or what a receiver is given.
     pub(super) value: Cell<Word>,
-    is_task: bool,
 }
 
 impl Waiter {
-    pub(super) fn for_task() -> Self {
-        Self { next: Cell::new(None), value: Cell::new(Word::uninit()), is_task: true }
+    #[inline]
+    pub(super) fn new() -> Self {
+        Self { next: Cell::new(None), value: Cell::new(Word::uninit()) }
     }
 }
 
@@ -36,7 +35,29 @@ pub(super) struct NativeWaiter {
 
 impl NativeWaiter {
     pub(super) fn new() -> Self {
-        Self { waiter: Waiter { is_task: false, ..Waiter::for_task() }, latch: Latch::default() }
+        Self { waiter: Waiter::new(), latch: Latch::default() }
+    }
+}
+
+/// The address of a task's record, or that of a [`NativeWaiter`] with its lowest bit set.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Link(NonNull<u8>);
+
+impl Link {
+    const NATIVE: usize = 1;
+
+    #[inline]
+    pub(super) fn to_task(task: TaskRef) -> Self {
+        Self(task.into_raw())
+    }
+
+    pub(super) fn to_thread(native: &NativeWaiter) -> Self {
+        Self(NonNull::from(native).cast().map_addr(|address| address | Self::NATIVE))
+    }
+
+    #[inline]
+    fn waiter(self) -> *const Waiter {
+        self.0.as_ptr().map_addr(|address| address & !Self::NATIVE).cast()
     }
 }
 
@@ -48,21 +69,23 @@ pub(super) enum Party {
 
 /// A waiter that has left its queue and has yet to be woken.
 #[must_use]
-pub(super) struct Dequeued(NonNull<Waiter>);
+pub(super) struct Dequeued(Link);
 
 impl Dequeued {
+    #[inline]
     pub(super) fn value(&self) -> &Cell<Word> {
         // SAFETY: it waits until it is woken, which takes `into_party`.
-        unsafe { &self.0.as_ref().value }
+        unsafe { &(*self.0.waiter()).value }
     }
 
+    #[inline]
     pub(super) fn into_party(self) -> Party {
-        // SAFETY: it is still waiting, and `is_task` says which record it begins.
+        let Self(link) = self;
+        // SAFETY: it is still waiting, and the bit says which record it begins.
         unsafe {
-            if self.0.as_ref().is_task {
-                Party::Task(TaskRef::from_raw(self.0.cast()))
-            } else {
-                Party::Native(&raw const (*self.0.cast::<NativeWaiter>().as_ptr()).latch)
+            match link.0.addr().get() & Link::NATIVE {
+                0 => Party::Task(TaskRef::from_raw(link.0)),
+                _ => Party::Native(&raw const (*link.waiter().cast::<NativeWaiter>()).latch),
             }
         }
     }
@@ -71,9 +94,9 @@ impl Dequeued {
 /// First in, first out.
 #[derive(Default)]
 pub(super) struct WaitQueue {
-    first: Option<NonNull<Waiter>>,
+    first: Option<Link>,
     /// Meaningless while `first` is `None`.
-    last: Option<NonNull<Waiter>>,
+    last: Option<Link>,
 }
 
 // SAFETY: queued waiters may be used by any thread that holds the queue.
@@ -85,27 +108,28 @@ impl WaitQueue {
     }
 
     /// # Safety
-    /// `waiter` points to a whole task record or [`NativeWaiter`] that is in no queue, and stays
-    /// valid until it has been woken or removed.
-    pub(super) unsafe fn push(&mut self, waiter: NonNull<Waiter>) {
+    /// `waiter` is in no queue, and stays valid until it has been woken or removed.
+    #[inline]
+    pub(super) unsafe fn push(&mut self, waiter: Link) {
         // SAFETY: the caller's promise.
-        unsafe { waiter.as_ref() }.next.set(None);
+        unsafe { &*waiter.waiter() }.next.set(None);
         match self.first.and(self.last.replace(waiter)) {
             // SAFETY: it is queued.
-            Some(last) => unsafe { last.as_ref() }.next.set(Some(waiter)),
+            Some(last) => unsafe { &*last.waiter() }.next.set(Some(waiter)),
             None => self.first = Some(waiter),
         }
     }
 
+    #[inline]
     pub(super) fn pop(&mut self) -> Option<Dequeued> {
         let waiter = self.first?;
         // SAFETY: it is queued.
-        self.first = unsafe { waiter.as_ref() }.next.get();
+        self.first = unsafe { &*waiter.waiter() }.next.get();
         Some(Dequeued(waiter))
     }
 
     /// Takes out a waiter that gives up, and says whether it was still here.
-    pub(super) fn remove(&mut self, waiter: NonNull<Waiter>) -> bool {
+    pub(super) fn remove(&mut self, waiter: Link) -> bool {
         let mut rest = std::mem::take(self);
         let mut found = false;
         while let Some(Dequeued(other)) = rest.pop() {

@@ -10,12 +10,11 @@ use stackwalk::Carrier;
 use stackwalk::sync::Backoff;
 
 use super::idle::Awakening;
-use super::lodging::Lodging;
+use super::lodging::{Lodging, Stacks};
 use super::queue::{Lane, RunQueue};
 use super::task::{Status, Task, TaskRef};
 use super::{Failure, SchedulerConfig, Shared};
-use crate::fiber::{Exit, Switch};
-use crate::local::Local;
+use crate::fiber::{Exit, Root, Switch};
 use crate::slab::Magazine;
 
 /// How long a carrier looks for work before it sleeps: about what waking it would cost.
@@ -25,19 +24,47 @@ const TIDY_AFTER_SLEEPING: Duration = Duration::from_millis(50);
 /// How often a carrier that never sleeps that long does so.
 const TIDY_WHILE_BUSY: Duration = Duration::from_secs(1);
 
+thread_local!(static CURRENT: Cell<*const Worker> = const { Cell::new(ptr::null()) });
+
 /// The part of a carrier that the tasks on it use too.
-pub(crate) struct Worker {
+pub(super) struct Worker {
     pub(super) shared: Arc<Shared>,
     pub(super) index: usize,
     pub(super) records: RefCell<Magazine>,
     queue: RunQueue,
     task: Cell<Option<TaskRef>>,
+    pub(super) carrier: Carrier,
 }
 
 impl Worker {
-    pub(super) fn new(shared: Arc<Shared>, index: usize, queue: RunQueue) -> Self {
+    pub(super) fn new(
+        shared: Arc<Shared>,
+        index: usize,
+        queue: RunQueue,
+        carrier: Carrier,
+    ) -> Self {
         let records = RefCell::new(Magazine::new(size_of::<Task>()));
-        Self { shared, index, records, queue, task: Cell::new(None) }
+        Self { shared, index, records, queue, task: Cell::new(None), carrier }
+    }
+
+    /// This thread's worker.
+    ///
+    /// # Safety
+    /// The compiler takes a thread-local's address for a constant, and would keep it across a
+    /// migration. So the caller is never inlined and does not switch, and nobody keeps the result
+    /// across a switch.
+    #[inline(always)]
+    pub(super) unsafe fn current<'a>() -> Option<&'a Self> {
+        // SAFETY: the pointer is set only while `run` lasts, and that runs the caller.
+        unsafe { CURRENT.get().as_ref() }
+    }
+
+    /// # Safety
+    /// The caller is the running task, and uses the result only on the fiber that it is on now.
+    #[inline(always)]
+    pub(super) unsafe fn innermost<'a>(&self) -> &'a Root {
+        // SAFETY: only fibers nest inside a task, as `Handle::spawn` requires.
+        unsafe { Root::innermost(self.carrier) }
     }
 
     /// The task that is running, unless the caller is a hook.
@@ -70,32 +97,27 @@ impl Worker {
     }
 
     /// Runs tasks until the scheduler stops.
-    pub(super) fn run(&self, carrier: Carrier, config: &SchedulerConfig, lodging: Lodging) {
-        struct Installed<'a>(&'a Local);
-        impl Drop for Installed<'_> {
+    pub(super) fn run(&self, config: &SchedulerConfig, stacks: &Stacks) {
+        struct Installed;
+        impl Drop for Installed {
             fn drop(&mut self) {
-                self.0.worker.set(ptr::null());
+                CURRENT.set(ptr::null());
             }
         }
 
-        let local = Local::current();
-        local.worker.set(self);
-        let _installed = Installed(local);
-        let shared = &*self.shared;
-        let lane = self.lane();
-        let tidied = Instant::now();
-        Driver {
+        CURRENT.set(self);
+        let _installed = Installed;
+        let mut driver = Driver {
             worker: self,
-            shared,
-            lane,
-            carrier,
-            local,
+            shared: &self.shared,
+            lane: self.lane(),
+            carrier: self.carrier,
             config,
-            lodging,
-            tidied,
+            lodging: Lodging::new(stacks),
+            tidied: Instant::now(),
             is_tidy: true,
-        }
-        .run();
+        };
+        driver.run();
     }
 }
 
@@ -105,16 +127,16 @@ struct Driver<'a> {
     shared: &'a Shared,
     lane: &'a Lane,
     carrier: Carrier,
-    local: &'a Local,
     config: &'a SchedulerConfig,
-    lodging: Lodging,
+    lodging: Lodging<'a>,
     tidied: Instant,
     /// Whether no task has run here since then.
     is_tidy: bool,
 }
 
 impl Driver<'_> {
-    fn run(mut self) {
+    /// The switch is inlined here: after it, each return would be mispredicted.
+    fn run(&mut self) {
         while !self.shared.is_stopped() {
             if self.lane.is_slice_over() {
                 self.end_slice();
@@ -132,30 +154,38 @@ impl Driver<'_> {
         }
         self.lane.note_switch();
         self.is_tidy = false;
-        self.worker.task.set(Some(task));
-        // SAFETY: it came from a run queue, and has left its last carrier.
-        let turn = unsafe { self.lodging.run(task, self.carrier, self.local) };
-        self.worker.task.set(None);
-        let turn = match turn {
-            Ok(turn) => turn,
+        // SAFETY: it came from a run queue, has left its last carrier, and runs next.
+        let seat = match unsafe { self.lodging.seat(task) } {
+            Ok(Some(seat)) => seat,
+            // Nothing was mounted, so nothing has been a safepoint.
+            Ok(None) => return self.carrier.safepoint(),
             Err(error) => {
                 self.report(task, Failure::NoStack(error));
                 return self.shared.stop();
             }
         };
-        match turn.exit {
-            Some(Exit::Left(Switch::Yield)) => self.requeue(task),
-            Some(Exit::Left(_)) => task.set_on_carrier(false),
-            Some(Exit::Returned) => self.free(task),
-            Some(Exit::Panicked(payload)) => {
-                self.report(task, Failure::Panic(payload));
-                self.free(task);
+        task.set_on_carrier(true);
+        task.set_status(Status::Running);
+        self.worker.task.set(Some(task));
+        // SAFETY: the seat makes us the owner, with the bytes at home.
+        let exit = unsafe { seat.fiber.run(self.carrier) };
+        self.worker.task.set(None);
+
+        if let Exit::Left(switch) = exit {
+            let successor = self.lodging.vacate(seat);
+            task.set_on_carrier(false);
+            successor.inspect(|&successor| self.worker.push(successor));
+            if switch == Switch::Yield {
+                self.requeue(task);
             }
-            // Nothing was mounted, so nothing has been a safepoint.
-            None => self.carrier.safepoint(),
-        }
-        if let Some(successor) = turn.successor {
-            self.worker.push(successor);
+        } else {
+            // SAFETY: it has ended.
+            let successor = unsafe { self.lodging.retire(task, seat) };
+            successor.inspect(|&successor| self.worker.push(successor));
+            if let Exit::Panicked(payload) = exit {
+                self.report(task, Failure::Panic(*payload));
+            }
+            self.free(task);
         }
     }
 
@@ -172,7 +202,6 @@ impl Driver<'_> {
 
     fn requeue(&self, task: TaskRef) {
         task.set_status(Status::Runnable);
-        task.set_on_carrier(false);
         if self.lane.is_slice_over() {
             self.line_up();
         }
