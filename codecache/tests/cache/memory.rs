@@ -1,0 +1,124 @@
+//! The memory that code lives in.
+
+use crate::support::*;
+use codecache::{CodeAddr, CodeCache, Error};
+
+fn read(start: CodeAddr, len: usize) -> Vec<u8> {
+    // SAFETY: callers pass part of a live cache's range, which is readable.
+    unsafe { std::slice::from_raw_parts(start.0 as *const u8, len) }.to_vec()
+}
+
+/// The lines of `/proc/self/smaps` for the mapping that holds the cache's code.
+fn mapping(cache: &CodeCache) -> Vec<String> {
+    let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let spans_code = |line: &str| {
+        let (low, high) = line.split(' ').next()?.split_once('-')?;
+        let span = usize::from_str_radix(low, 16).ok()?..usize::from_str_radix(high, 16).ok()?;
+        Some(span.contains(&cache.code_range().start.0))
+    };
+    smaps.lines().skip_while(|line| spans_code(line) != Some(true)).map(String::from).collect()
+}
+
+/// As the kernel counts them.
+fn resident_bytes(cache: &CodeCache) -> usize {
+    // SAFETY: it only reads a constant.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let (start, len) = (cache.code_range().start.0, cache.capacity());
+    let mut pages = vec![0; len.div_ceil(page)];
+    // SAFETY: the range is mapped, and `pages` has a byte for each of its pages.
+    assert_eq!(unsafe { libc::mincore(start as *mut _, len, pages.as_mut_ptr()) }, 0);
+    pages.iter().filter(|&&state| state & 1 == 1).count() * page
+}
+
+/// Emulators do not write through `/proc/self/mem` as the kernel does, and map code as they please.
+#[test]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    ignore = "needs a real kernel, and CI emulates this target"
+)]
+fn code_runs_from_memory_that_is_not_writable() {
+    for (debuggable, permissions) in [(false, " r-xs "), (true, " r-xp ")] {
+        let cache = cache_with(|config| config.debuggable = debuggable);
+        let entry = defined(&cache);
+        let mut ran = false;
+        cache.attach(|_| inside(&entry, || ran = true)).unwrap();
+        assert!(ran);
+        assert!(mapping(&cache)[0].contains(permissions), "{}", mapping(&cache)[0]);
+    }
+}
+
+#[test]
+fn padding_and_freed_code_are_traps() {
+    let cache = cache();
+    let entry = defined(&cache);
+    let start = entry.cell().load();
+    assert_eq!(read(start, 64)[40..], code::TRAP.repeat(6));
+    entry.retire();
+    assert!(read(start, 64).starts_with(code::UP_TO_THE_CALL));
+    assert_eq!(freed(&cache), 1);
+    assert_eq!(read(start, 64), code::TRAP.repeat(16));
+}
+
+#[test]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    ignore = "needs a real kernel, and CI emulates this target"
+)]
+fn empty_pages_go_back_to_the_system() {
+    for debuggable in [false, true] {
+        let cache = cache_with(|config| config.debuggable = debuggable);
+        let filler = code::NOP.repeat(4000 / code::NOP.len());
+        let entries = (0..1000).map(|_| {
+            let (mut body, entry) = (host_region(&cache, 4090).unwrap(), cache.entry());
+            body.write(64, &filler).unwrap();
+            publish(&cache, &entry, body);
+            entry
+        });
+        let mut entries: Vec<_> = entries.collect();
+        assert!(resident_bytes(&cache) >= 4_000_000);
+        let kept = entries.swap_remove(500);
+        drop(entries);
+        assert_eq!(freed(&cache), 999);
+        assert!(resident_bytes(&cache) <= 128 << 10, "{}", resident_bytes(&cache));
+        assert_eq!(cache.stats().resident_bytes, resident_bytes(&cache));
+        cache.attach(|_| inside(&kept, || ())).unwrap();
+    }
+}
+
+#[test]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    ignore = "needs a real kernel, and CI emulates this target"
+)]
+fn forked_child_cannot_change_the_parents_code() {
+    for debuggable in [false, true] {
+        let cache = cache_with(|config| config.debuggable = debuggable);
+        let (entry, mut unpublished) = (defined(&cache), region(&cache));
+        let start = cache.code_range().start;
+        let before = read(start, 256);
+
+        // SAFETY: the child takes no lock, and leaves by `_exit`.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let refused = matches!(unpublished.write(0, &code::TRAP), Err(Error::Forked))
+                && matches!(cache.reserve(8, 16), Err(Error::Forked))
+                && matches!(cache.reclaim(), Err(Error::Forked));
+            // SAFETY: at worst it makes the cache's own view writable.
+            let unmapped = unsafe { libc::mprotect(start.0 as *mut _, 1, libc::PROT_WRITE) } != 0;
+            drop((entry, unpublished));
+            // SAFETY: it ends the child.
+            unsafe { libc::_exit(i32::from(!(refused && unmapped))) };
+        }
+        let mut status = -1;
+        // SAFETY: the child is ours.
+        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+        assert_eq!(read(start, 256), before);
+        cache.attach(|_| inside(&entry, || ())).unwrap();
+    }
+}
+
+#[test]
+#[should_panic(expected = "do not fit a region of 40")]
+fn write_past_the_region_is_refused() {
+    let _ = region(&cache()).write(37, &[0; 4]);
+}

@@ -1,0 +1,88 @@
+//! Cycles in slices, and on a background thread.
+
+use crate::support::*;
+use codecache::{CodeCache, Cycle, Slice};
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+fn slice(cache: &CodeCache) -> Option<Cycle> {
+    match cache.advance(Duration::ZERO).unwrap() {
+        Slice::Finished(cycle) => Some(cycle),
+        Slice::Unfinished => None,
+    }
+}
+
+#[test]
+fn slices_resume_on_any_thread_and_walk_each_stack_once_while_mounts_go_on() {
+    const STACKS: usize = 600;
+    let cache = cache();
+    let (held, dead) = (defined(&cache), defined(&cache));
+    let start = |_| {
+        let greens = (0..STACKS).map(|_| {
+            let held = held.clone();
+            let mut green = Green::new(&cache, move |park| {
+                inside(&held, || {
+                    loop {
+                        park()
+                    }
+                })
+            });
+            assert!(!green.resume());
+            green
+        });
+        greens.collect::<Vec<_>>()
+    };
+    let mut greens = cache.attach(start).unwrap();
+    held.retire();
+    dead.retire();
+
+    let mut slices = 0;
+    let cycle = loop {
+        slices += 1;
+        if let Some(cycle) = thread::scope(|scope| scope.spawn(|| slice(&cache)).join().unwrap()) {
+            break cycle;
+        }
+        let both_ends = [slices, STACKS - slices];
+        cache.attach(|_| both_ends.map(|index| assert!(!greens[index].resume()))).unwrap();
+    };
+    assert!(slices > 5, "{slices} slices");
+    assert_eq!((cycle.stacks_walked, cycle.freed, held.versions()), (STACKS, 1, 1));
+}
+
+#[test]
+fn body_retired_between_slices_waits_for_the_next_cycle_which_reclaim_runs() {
+    let cache = cache();
+    let entry = cache.entry();
+    for _ in 0..200 {
+        define(&cache, &entry);
+    }
+    assert_eq!(slice(&cache), None);
+    entry.retire();
+    assert_eq!((freed(&cache), cache.stats().freed, cache.stats().cycles), (1, 200, 2));
+}
+
+#[test]
+fn pin_that_comes_and_goes_between_slices_counts_for_that_cycle() {
+    let cache = cache();
+    let entry = cache.entry();
+    let oldest = define(&cache, &entry);
+    for _ in 0..200 {
+        define(&cache, &entry);
+    }
+    assert_eq!(slice(&cache), None);
+    drop(cache.pin(oldest).unwrap());
+    let cycle = std::iter::repeat_with(|| slice(&cache)).flatten().next().unwrap();
+    assert_eq!((cycle.freed, freed(&cache)), (199, 1));
+}
+
+#[test]
+fn background_thread_runs_the_cycles_that_are_due() {
+    let cache = cache_with(|config| config.threshold = Some(1));
+    let _background = cache.reclaim_in_background().unwrap();
+    let (dropped, on_thread) = mpsc::channel();
+    let mut body = region(&cache);
+    body.attach(OnDrop(move || dropped.send(thread::current().name().map(String::from)).unwrap()));
+    publish(&cache, &cache.entry(), body);
+    assert_eq!(on_thread.recv().unwrap().as_deref(), Some("reclaimer"));
+}
