@@ -25,14 +25,6 @@
 //! This crate knows nothing of code lifetimes, and switches no stack itself. The numbered rules that
 //! its comments cite are those of `docs/architecture.md`.
 
-#[cfg(not(all(
-    target_os = "linux",
-    target_endian = "little",
-    target_pointer_width = "64",
-    any(target_arch = "x86_64", target_arch = "aarch64")
-)))]
-compile_error!("Exuvia runs on x86-64 and aarch64 Linux only");
-
 mod addr;
 mod anchor;
 mod arch;
