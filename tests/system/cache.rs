@@ -5,39 +5,28 @@ use crate::support::{Script, repeated};
 #[test]
 fn ten_thousand_functions_run_in_a_tenth_of_their_size_and_hot_ones_stay() {
     const FUNCTIONS: usize = 10_000;
-    const GROUP: usize = 50;
     let functions = repeated(FUNCTIONS, |i| format!("fn f{i}(x) {{ return x * 3 + {i}; }}\n"));
-    let groups = repeated(FUNCTIONS / GROUP, |group| {
-        format!("sum += group(f{}, {GROUP});\n", group * GROUP)
-    });
     // Handles of functions are consecutive, which spares the test ten thousand call sites.
     let script = Script::new(format!(
         "{functions}
          fn hot(x) {{ return x + 1; }}
-         fn group(first, count) {{
+         fn visit(f) {{ return hot(f(1)); }}
+         fn main(count) {{
             let sum = 0;
-            for i in 0..count {{ let f = first + i; sum += hot(f(1)); }}
-            return sum;
-         }}
-         fn main(limit) {{
-            if limit {{ print(group(f0, limit)); return; }}
-            let sum = 0;
-            {groups}
+            for i in 0..count {{ sum += visit(f0 + i); }}
             print(sum);
          }}"
     ));
 
-    // A twentieth of the functions, with room to spare, gives the size of all.
-    let (_, sample) = script.run_with_stats(&format!("{} --jit eager", FUNCTIONS / 20));
-    let (_, base) = script.run_with_stats("1 --jit eager");
-    let tenth = 2 * (sample["code_bytes_peak"] - base["code_bytes_peak"]);
-
-    let (run, stats) = script.run_with_stats(&format!("0 --jit eager --code-cache {tenth}"));
+    let size = |count| script.run_with_stats(&format!("{count} --jit eager")).1["code_bytes_peak"];
+    let tenth = 10 * (size(1 + FUNCTIONS / 100) - size(1));
+    let (run, stats) =
+        script.run_with_stats(&format!("{FUNCTIONS} --jit eager --code-cache {tenth}"));
     run.printed(&format!("{}\n", (0..FUNCTIONS).map(|i| i + 4).sum::<usize>()));
-    assert!(stats["code_bytes_peak"] <= tenth.next_multiple_of(64 << 10), "{stats:?}");
+    assert!(stats["code_bytes_peak"] <= tenth, "{stats:?}");
     assert!(stats["bodies_freed"] > FUNCTIONS as u64 * 3 / 4, "{stats:?}");
-    // `main`, `group` and `hot` too, once each: the last two were never evicted.
-    assert_eq!(stats["bodies_compiled"], FUNCTIONS as u64 + 3);
+    // With `main`, `visit` and `hot`, once each: the last two were never evicted.
+    assert_eq!(stats["bodies_compiled"], FUNCTIONS as u64 + 3, "{stats:?}");
 }
 
 #[test]

@@ -67,25 +67,15 @@ fn cycle_reaches_a_task_that_only_loops() {
 
 #[test]
 fn program_ends_with_main_whatever_the_tasks_do() {
-    let script = Script::new(
-        "fn busy(how, ready) {
-            send(ready, 0);
-            if how == 0 { while 1 {} }
-            if how == 1 { recv(chan(0)); }
-            if how == 2 { sleep(9223372036854775807); }
-            if how == 3 { block(9223372036854775807); }
-            if how == 4 { spin(9223372036854775807); }
-         }
-         fn main() {
-            let ready = chan(5);
-            for how in 0..5 { spawn busy(how, ready); }
-            for how in 0..5 { recv(ready); }
-            print(1);
-            return 7;
-         }",
-    );
-    for mode in MODES {
-        script.run(&format!("--carriers 4 {mode}")).printed("1\n");
+    let for_ever = ["sleep", "block", "spin"].map(|wait| format!("{wait}({});", i64::MAX));
+    for busy in for_ever.iter().map(String::as_str).chain(["while 1 {}", "recv(chan(0));"]) {
+        prints_in_all_modes(
+            &format!(
+                "fn busy(ready) {{ send(ready, 0); {busy} }}
+                 fn main() {{ let ready = chan(1); spawn busy(ready); print(recv(ready)); return 7; }}"
+            ),
+            "0\n",
+        );
     }
 }
 

@@ -26,7 +26,7 @@ pub(crate) const PLACES: [&str; 3] = [
 ];
 
 /// A run that takes this long has hung. It is killed, so that its test fails.
-const HANG_SECONDS: u32 = 240;
+const HANG_SECONDS: u32 = 120;
 
 /// A program saved as `test.exu` in a directory of its own, which is where it runs.
 pub(crate) struct Script {

@@ -16,6 +16,8 @@ pub const CHANNEL_CAPACITY: usize = 1 << 30;
 pub const CHANNELS: usize = 1 << 26;
 /// Continuations that have been made and not freed.
 pub const CONTINUATIONS: usize = 1 << 24;
+/// Continuations that run inside one another.
+pub const CONTINUATION_DEPTH: usize = 1 << 16;
 /// Tasks that have been spawned and have not returned.
 pub const TASKS: usize = 1 << 24;
 /// Scheduler threads.

@@ -93,9 +93,7 @@ impl<'a> Lexer<'a> {
 
     fn stray_character(&self, rest: &str) -> Problem {
         let stray = rest.chars().next().unwrap_or_default();
-        let hint = if stray == '\0' { ": source must be UTF-8 text, not UTF-16" } else { "" };
-        Span::new(self.offset, stray.len_utf8())
-            .problem(format!("unexpected character {stray:?}{hint}"))
+        Span::new(self.offset, stray.len_utf8()).problem(format!("unexpected character {stray:?}"))
     }
 }
 

@@ -48,6 +48,10 @@ impl Program {
             let problem = Span::new(error.valid_up_to(), 0).problem("the source is not UTF-8 text");
             SourceError::new(file, &String::from_utf8_lossy(source), problem)
         })?;
+        if let Some(nul) = text.find('\0') {
+            let message = "the source is not UTF-8 text: it has a NUL byte, as UTF-16 does";
+            return Err(SourceError::new(file, &text[..nul], Span::new(nul, 0).problem(message)));
+        }
         let (definitions, main) =
             translate(text).map_err(|problem| SourceError::new(file, text, problem))?;
         Ok(Self { file: file.into(), definitions, main })

@@ -9,6 +9,7 @@ use stackwalk::{Carrier, StackId};
 
 use super::builtins::Deferred;
 use super::{Fault, Guest, Kind, Outcome};
+use crate::limits;
 use crate::machine::Machine;
 
 /// What a resume passes in.
@@ -24,6 +25,8 @@ unsafe impl Send for Resumption {}
 pub(crate) struct Link {
     suspender: NonNull<Suspender<Resumption, i64>>,
     resumer: Cell<NonNull<Guest>>,
+    /// How many continuations are running on this chain, with this one.
+    depth: Cell<usize>,
 }
 
 impl Link {
@@ -36,9 +39,20 @@ impl Link {
     pub(super) fn suspend(&self, value: i64) -> i64 {
         // SAFETY: the suspender outlives the continuation's body, which owns this link.
         let Resumption { value, resumer } = unsafe { self.suspender.as_ref() }.suspend(value);
-        self.resumer.set(resumer);
+        self.resumed_by(resumer);
         value
     }
+
+    #[inline]
+    fn resumed_by(&self, resumer: NonNull<Guest>) {
+        self.resumer.set(resumer);
+        self.depth.set(depth(self.resumer()) + 1);
+    }
+}
+
+#[inline]
+fn depth(guest: &Guest) -> usize {
+    guest.link().map_or(0, |link| link.depth.get())
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -76,7 +90,8 @@ impl ContinuationSlot {
     /// Makes this vacant slot the continuation that `handle` names.
     pub(super) fn open(&self, handle: i64, machine: &Machine, call: Deferred) -> Result<(), Fault> {
         let body = move |suspender: &Suspender<_, _>, Resumption { resumer, .. }| {
-            let link = Link { suspender: suspender.into(), resumer: Cell::new(resumer) };
+            let link = Link { suspender: suspender.into(), resumer: resumer.into(), depth: 0.into() };
+            link.resumed_by(resumer);
             // SAFETY: this is a fresh stack of the machine's pool, resumed by its guest code.
             unsafe { call.start(Some(&link)) }
         };
@@ -96,7 +111,13 @@ impl ContinuationSlot {
     }
 
     #[inline(never)]
-    fn claim(&self, handle: i64) -> Result<(), Fault> {
+    fn claim(&self, guest: &Guest, handle: i64) -> Result<(), Fault> {
+        // A resume is a call too: a program can recurse by nothing else.
+        guest.poll()?;
+        let limit = limits::CONTINUATION_DEPTH;
+        if depth(guest) == limit {
+            return Err(Fault::other(format!("stack overflow: the limit is {limit} nested continuations")));
+        }
         let mut status = self.status(handle)?;
         match status.phase {
             Phase::Resumed => Err(in_use("resume")),
@@ -110,7 +131,7 @@ impl ContinuationSlot {
 
     #[inline]
     pub(super) fn resume(&self, guest: &Guest, handle: i64, value: i64) -> Outcome {
-        self.claim(handle)?;
+        self.claim(guest, handle)?;
         // SAFETY: the claim has made the continuation ours.
         let continuation = unsafe { &mut *self.continuation.get() };
         let continuation = continuation.as_mut().expect("a ready slot is full");

@@ -154,10 +154,14 @@ impl Guest {
     pub(crate) fn safepoint(&self) -> Result<(), Fault> {
         carrier().safepoint();
         if carrier().take_yield_request() {
-            // Pairs with the fence in `Ending::declare`.
-            fence(Acquire);
             self.machine().scheduler.yield_now();
             self.after_switch();
+            if self.link.is_some() {
+                // Mounting a deep chain again can use up the new slice, with no guest code run.
+                carrier().take_yield_request();
+            }
+            // Pairs with the fence in `Ending::declare`.
+            fence(Acquire);
         }
         self.check_running()
     }

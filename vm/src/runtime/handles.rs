@@ -72,51 +72,56 @@ impl FunctionId {
     }
 }
 
-/// Handles move between a carrier's free list and the shared one this many at a time.
+/// Slots are made, and handles move between a carrier's free list and the shared one, this many at
+/// a time. So neighbours in memory mostly belong to one carrier.
 const BATCH: usize = 64;
-
-/// A cache line of its own, since neighbours belong to different carriers.
-#[repr(align(64))]
-struct Slot<T>(T);
 
 /// Each `T` checks the handles presented to it against the one that it was last opened with.
 pub(crate) struct Table<T> {
     kind: Kind,
     limit: usize,
-    slots: boxcar::Vec<Slot<T>>,
+    batches: boxcar::Vec<Box<[T; BATCH]>>,
     /// Unused handles, by carrier number. Only that carrier takes the lock.
     local: Box<[CachePadded<Mutex<Vec<i64>>>]>,
-    shared: Mutex<Vec<i64>>,
+    shared: CachePadded<Mutex<Vec<i64>>>,
 }
 
 impl<T> Table<T> {
     pub(crate) fn new(kind: Kind, limit: usize, carriers: usize) -> Self {
         let local = (0..carriers).map(|_| CachePadded::default()).collect();
-        Self { kind, limit, slots: boxcar::Vec::new(), local, shared: Mutex::default() }
+        Self { kind, limit, batches: boxcar::Vec::new(), local, shared: CachePadded::default() }
     }
 
     #[inline]
     pub(crate) fn get(&self, handle: i64) -> Option<&T> {
-        self.slots.get(self.kind.index(handle)?).map(|slot| &slot.0)
+        let index = self.kind.index(handle)?;
+        Some(&self.batches.get(index / BATCH)?[index % BATCH])
     }
 
+    /// Every slot, vacant or not, with its index.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (usize, &T)> {
-        self.slots.iter().map(|(index, slot)| (index, &slot.0))
+        self.batches.iter().flat_map(|(batch, slots)| (batch * BATCH..).zip(slots.iter()))
     }
 
     /// An unused handle and its slot, or `None` at the limit.
-    pub(crate) fn allocate(&self, carrier: usize, vacant: impl FnOnce() -> T) -> Option<(i64, &T)> {
+    pub(crate) fn allocate(&self, carrier: usize, vacant: impl Fn() -> T) -> Option<(i64, &T)> {
         let mut local = self.local[carrier].lock();
         if local.is_empty() {
-            let mut shared = self.shared.lock();
-            if shared.is_empty() && self.slots.count() < self.limit {
-                shared.push(self.kind.first_handle(self.slots.push(Slot(vacant()))));
-            }
-            let rest = shared.len().saturating_sub(BATCH);
-            local.extend(shared.drain(rest..));
+            self.refill(&mut local, vacant);
         }
         let handle = local.pop()?;
         Some((handle, self.get(handle)?))
+    }
+
+    #[cold]
+    fn refill(&self, local: &mut Vec<i64>, vacant: impl Fn() -> T) {
+        let mut shared = self.shared.lock();
+        if let Some(rest) = shared.len().checked_sub(BATCH) {
+            local.extend(shared.drain(rest..));
+        } else if self.batches.count() * BATCH < self.limit {
+            let first = BATCH * self.batches.push(Box::new(std::array::from_fn(|_| vacant())));
+            local.extend((first..first + BATCH).rev().map(|index| self.kind.first_handle(index)));
+        }
     }
 
     /// Offers the slot for reuse. It must already refuse `handle`.
@@ -146,9 +151,8 @@ mod tests {
 
     #[test]
     fn full_table_refuses() {
-        let table = Table::new(Kind::Channel, 1, 1);
-        assert!(table.allocate(0, || ()).is_some());
-        assert!(table.allocate(0, || ()).is_none());
+        let table = Table::new(Kind::Channel, BATCH, 1);
+        assert_eq!(std::iter::from_fn(|| table.allocate(0, || ())).count(), BATCH);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! The `exuvia` command.
 
+mod allocator;
 mod args;
 mod failure;
 

@@ -1,0 +1,45 @@
+//! Makes a failed allocation an error with exit status 1, where Rust would abort. The VM watches
+//! its memory, but under `ulimit -v` one large request can fail between two looks.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+
+#[global_allocator]
+static ALLOCATOR: ExitWhenFull = ExitWhenFull;
+
+struct ExitWhenFull;
+
+#[inline]
+fn or_exit(memory: *mut u8) -> *mut u8 {
+    const MESSAGE: &str = "error: out of memory: an allocation failed at the process's limit\n";
+    if memory.is_null() {
+        // SAFETY: the message is valid for the read. Neither call allocates or takes a lock.
+        unsafe {
+            libc::write(libc::STDERR_FILENO, MESSAGE.as_ptr().cast(), MESSAGE.len());
+            libc::_exit(1);
+        }
+    }
+    memory
+}
+
+// SAFETY: each method is `System`'s, under the same contract.
+unsafe impl GlobalAlloc for ExitWhenFull {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        or_exit(unsafe { System.alloc(layout) })
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        or_exit(unsafe { System.alloc_zeroed(layout) })
+    }
+
+    unsafe fn realloc(&self, memory: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        or_exit(unsafe { System.realloc(memory, layout, size) })
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(memory, layout) }
+    }
+}
