@@ -8,6 +8,7 @@ mod examples;
 mod language;
 mod library;
 mod limits;
+mod profile;
 mod runtime_errors;
 mod scheduling;
 mod source_errors;

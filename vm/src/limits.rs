@@ -26,3 +26,5 @@ pub const CARRIERS: usize = 1024;
 pub const HOMES: usize = 1 << 14;
 /// Bytes in the code cache.
 pub const CODE_CACHE_BYTES: usize = 1 << 30;
+/// Samples per second of CPU time, in a profile.
+pub const PROFILE_RATE: usize = 10_000;

@@ -61,6 +61,9 @@ pub struct Options {
     /// Show compiled code to gdb and lldb. It is then not optimized, and since they see no
     /// interpreted frame, [`Jit::Auto`] means [`Jit::Eager`].
     pub debug_info: bool,
+    /// Sample each carrier this many times per second of its CPU time, for
+    /// [`Vm::profile`](crate::Vm::profile). It installs a handler for `SIGPROF`.
+    pub profile_rate: Option<usize>,
     /// Log compiled code for perf.
     pub jitdump: Option<Arc<JitDump>>,
 }
@@ -79,6 +82,7 @@ impl Default for Options {
             homes: None,
             max_memory: None,
             debug_info: false,
+            profile_rate: None,
             jitdump: None,
         }
     }
@@ -88,6 +92,7 @@ impl Options {
     pub(crate) fn check(&self) -> Result<(), Error> {
         let settings = [
             ("the number of carriers", Some(self.carriers), 1, limits::CARRIERS),
+            ("the profile rate", self.profile_rate, 1, limits::PROFILE_RATE),
             ("the number of homes", self.homes, 2, limits::HOMES),
             (
                 "the code cache's size in bytes",

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use codecache::tools::GdbJit;
-use codecache::{Config, Observer, Reclaimer};
+use codecache::{CodeCache, Config, Observer, Reclaimer};
 use continuations::{Failure, SchedulerConfig, StackConfig};
 use stackwalk::signal::Signal;
 use stackwalk::{Interrupts, Walker};
 
 use crate::ending::Ending;
+use crate::profile::Recorder;
 use crate::runtime::STACK_BYTES;
 use crate::verify::Verifier;
 use crate::{Error, Options, Reclaim, limits, memory};
@@ -52,18 +53,23 @@ pub(crate) fn scheduler(
     options: &Options,
     ending: Arc<Ending>,
     verifier: Arc<Verifier>,
+    profiling: Option<(Arc<Recorder>, CodeCache)>,
 ) -> SchedulerConfig {
     let address_space = memory::address_space_limit().unwrap_or(usize::MAX);
     // Enough that carriers seldom want the same one, in at most an eighth of the address space.
     let homes = (8 * options.carriers).max(256).min(address_space / 8 / STACK_BYTES).max(2);
     let memory = options.max_memory.unwrap_or_else(memory::available_memory);
 
+    let at_start = ending.clone();
     let config = SchedulerConfig::default()
         .carriers(options.carriers)
         .stacks(stacks())
         .max_tasks(limits::TASKS)
         .memory_limit(memory.min(address_space / 4))
-        .on_carrier_start(move |index, carrier| verifier.add_carrier(index + 1, carrier.stack_id()))
+        .on_carrier_start(move |index, carrier| {
+            verifier.add_carrier(index + 1, carrier.stack_id());
+            profiling.as_ref().map(|(recorder, cache)| recorder.sample(cache, &at_start))
+        })
         .on_failure(move |_, failure| {
             ending.declare(Err(match failure {
                 Failure::NoStack(error) => Error::OutOfMemory(error.to_string()),

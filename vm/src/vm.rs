@@ -16,10 +16,11 @@ use crate::ending::Ending;
 use crate::functions::{Function, Functions};
 use crate::jit::Compiler;
 use crate::machine::Machine;
+use crate::profile::Recorder;
 use crate::runtime::{Guest, Kind, Output, STACK_BYTES, Table};
 use crate::stats::Pauses;
 use crate::verify::Verifier;
-use crate::{Error, Options, Program, Reclaim, Stats, limits, memory, setup};
+use crate::{Error, Options, Profile, Program, Reclaim, Stats, limits, memory, setup};
 
 /// How often the process's memory is compared with its limits.
 const MEMORY_CHECK_PERIOD: Duration = Duration::from_millis(10);
@@ -36,6 +37,7 @@ pub struct Vm {
     main: FunctionId,
     pauses: Arc<Pauses>,
     verifier: Arc<Verifier>,
+    recorder: Option<Arc<Recorder>>,
     has_run: AtomicBool,
 }
 
@@ -52,13 +54,17 @@ impl Vm {
         if options.verify {
             observers.push(verifier.clone());
         }
+        let recorder =
+            options.profile_rate.map(|rate| Recorder::new(&program.file, rate)).transpose()?;
+        observers.extend(recorder.clone().map(|recorder| recorder as _));
         let cache = CodeCache::new(setup::cache(&options, observers)?).map_err(Error::system)?;
         let background_cycles = (options.reclaim != Reclaim::Off)
             .then(|| cache.reclaim_in_background().map_err(Error::system))
             .transpose()?;
 
         let ending = Arc::<Ending>::default();
-        let config = setup::scheduler(&options, ending.clone(), verifier.clone());
+        let profiling = recorder.clone().map(|recorder| (recorder, cache.clone()));
+        let config = setup::scheduler(&options, ending.clone(), verifier.clone(), profiling);
         let scheduler = Scheduler::start(cache.registry(), config).map_err(Error::system)?;
 
         let functions = Functions::default();
@@ -87,6 +93,7 @@ impl Vm {
             main,
             pauses,
             verifier,
+            recorder,
             has_run: AtomicBool::new(false),
         })
     }
@@ -128,6 +135,11 @@ impl Vm {
         Stats::gather(&self.machine, &self.pauses)
     }
 
+    /// Where the CPU time has gone so far, if [`Options::profile_rate`] was set.
+    pub fn profile(&self) -> Option<Profile> {
+        self.recorder.as_ref().map(|recorder| recorder.profile(&self.machine))
+    }
+
     fn start_thread<'scope>(
         &self,
         scope: &'scope Scope<'scope, '_>,
@@ -145,6 +157,8 @@ impl Vm {
         let machine = &*self.machine;
         let attached = machine.cache.attach(|carrier| {
             self.verifier.add_carrier(0, carrier.stack_id());
+            let _sampling =
+                self.recorder.as_ref().map(|it| it.sample(&machine.cache, &machine.ending));
             machine.ending.set_main(carrier.handle());
             if !machine.ending.has_come() {
                 // SAFETY: the thread's stack is fresh, of that size and attached, and `run` has
@@ -177,13 +191,14 @@ impl Vm {
         }
     }
 
-    /// Watches the memory until the program ends.
+    /// Watches the memory, and collects samples, until the program ends.
     fn supervise(&self) {
         let machine = &*self.machine;
         while !machine.ending.wait(MEMORY_CHECK_PERIOD) {
             if let Err(error) = memory::check(machine.options.max_memory) {
                 machine.end(Err(error));
             }
+            self.recorder.iter().for_each(|recorder| recorder.collect(machine));
         }
         // The scheduler's own failure hook can declare the end, but has no handle to stop it with.
         machine.scheduler.stop();

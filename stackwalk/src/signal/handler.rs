@@ -49,7 +49,7 @@ pub struct Counters {
 
 impl Signal {
     /// Installs the handler for `SIGURG`, the usual choice for interrupts and suspension: few
-    /// programs use it, and debuggers pass it on in silence.
+    /// programs use it, and gdb passes it on in silence. lldb stops at it, but not at `SIGPROF`.
     pub fn for_interrupts() -> Result<Signal, Error> {
         Signal::install(libc::SIGURG)
     }

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use exuvia::{Jit, Options, Reclaim};
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use exuvia::{Jit, Options, ProfileFormat, Reclaim};
 
 /// Runs programs whose machine code is recompiled and freed under their green threads.
 #[derive(clap::Parser)]
@@ -67,6 +68,14 @@ pub(crate) struct Run {
     #[arg(long, value_name = "DIR", num_args = 0..=1, require_equals = true, default_missing_value = ".")]
     pub(crate) jitdump: Option<PathBuf>,
 
+    /// Write a CPU profile: pprof (.pb.gz), folded stacks (.folded) or a flame graph (.svg)
+    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(profile))]
+    pub(crate) profile: Option<(PathBuf, ProfileFormat)>,
+
+    /// Samples per second of each carrier's CPU time
+    #[arg(long, value_name = "HZ", default_value_t = 100, requires = "profile")]
+    profile_rate: usize,
+
     /// Print a summary on standard error
     #[arg(long)]
     pub(crate) stats: bool,
@@ -80,6 +89,11 @@ fn size(text: &str) -> Result<usize, parse_size::Error> {
     parse_size::parse_size(text).map(|bytes| bytes as usize)
 }
 
+fn profile(path: PathBuf) -> Result<(PathBuf, ProfileFormat), &'static str> {
+    let format = ProfileFormat::of(&path).ok_or("the name must end in .pb.gz, .folded or .svg")?;
+    Ok((path, format))
+}
+
 impl Run {
     pub(crate) fn options(&self) -> Options {
         let mut options = Options::default();
@@ -90,6 +104,7 @@ impl Run {
         options.recompile_every = self.recompile_every;
         options.verify = self.verify;
         options.debug_info = self.debug_info;
+        options.profile_rate = self.profile.is_some().then_some(self.profile_rate);
         options.homes = self.homes;
         options.max_memory = self.max_memory.or_else(|| Some(exuvia::available_memory() / 4 * 3));
         options

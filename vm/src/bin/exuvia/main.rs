@@ -65,6 +65,7 @@ fn run(args: &Run) -> Result<(), Failure> {
     // Exiting is quicker than dropping a million parked tasks one by one.
     let vm: &Vm = Box::leak(Box::new(Vm::new(program, options)?));
     let stats_json = args.stats_json.as_deref().map(Report::create).transpose()?;
+    let profile_file = args.profile.as_ref().map(|(path, _)| Report::create(path)).transpose()?;
     let signal = interrupt_on_signal(vm)
         .map_err(|error| Failure::run(format!("cannot listen for signals: {error}")))?;
 
@@ -76,6 +77,16 @@ fn run(args: &Run) -> Result<(), Failure> {
 
     let dumped = jitdump.map_or(Ok(()), |dump| dump.status());
     let ran = Failure::both(ran, dumped.map_err(|error| Failure::run(error.to_string())));
+
+    let mut profiled = Ok(());
+    if let (Some(file), Some(profile), Some((_, format))) =
+        (profile_file, vm.profile(), &args.profile)
+    {
+        let mut bytes = Vec::new();
+        profile.write(*format, &mut bytes).expect("writing to memory cannot fail");
+        profiled = file.write(&bytes);
+    }
+    let ran = Failure::both(ran, profiled);
 
     let stats = vm.stats();
     if args.stats {
