@@ -35,7 +35,8 @@
 //!
 //! [Publishing](CodeCache::publish) is the one `unsafe` step. By it you promise:
 //!
-//! 1. The region holds code that is sound to call as the entry's type, with any arguments.
+//! 1. The region holds code that is sound to call as the entry's type, with any arguments. Any
+//!    [unwind information](Symbol::eh_frame) describes it truly.
 //! 2. It runs only on carriers of this cache that are not blocked, on their own or registered stacks.
 //! 3. Its address is kept only in return addresses, under a [`Pin`], or in a body that has declared
 //!    it with [`Region::calls`]. One loaded from an [`EntryCell`] is called before the next

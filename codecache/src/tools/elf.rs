@@ -75,7 +75,9 @@ fn dwarf(
     // A breakpoint on a line with no code goes to the next line that has some, in whatever function.
     // That is wrong when the line's own function is not compiled yet, or no longer. So such a
     // breakpoint is given an earlier place to go: a row for the line before ours, in the padding.
-    if let Some(first) = lines.iter().map(|row| row.line).min().filter(|&first| first > 1) {
+    if let Some(first @ 2..) = lines.iter().map(|row| row.line).min()
+        && len.is_multiple_of(PADDING)
+    {
         let row = program.row();
         (row.address_offset, row.line) = (len, u64::from(first) - 1);
         program.generate_row();
@@ -94,7 +96,7 @@ fn dwarf(
     }
     let unit = dwarf.unit.get_mut(root);
     unit.set(gimli::DW_AT_comp_dir, AttributeValue::String(directory));
-    // lldb ignores the functions of a language that it does not know.
+    // The language in which a function's name is taken as it stands.
     unit.set(gimli::DW_AT_language, AttributeValue::Language(gimli::DW_LANG_C));
     let function = dwarf.unit.get_mut(function);
     function.set(gimli::DW_AT_external, AttributeValue::Flag(true));

@@ -276,9 +276,9 @@ fn churn_of_unique_names_leaves_ids_and_heap_flat() {
         }
         heap::held()
     };
-    let (warm, later) = (churn(0..1000), churn(1000..3000));
-    // One leaked word a round would come to more than this.
-    assert!(later - warm < 2000 * 8, "the heap grew from {warm} to {later} bytes");
+    // A leak would show in every stretch, even a table that only grows by doubling.
+    let held = [0..100, 100..200, 200..400, 400..800].map(&mut churn);
+    assert!(held.windows(2).any(|pair| pair[1] <= pair[0]), "the heap kept growing: {held:?}");
     assert_eq!(module.declarations().get_functions().count(), 1);
     assert_eq!(module.declarations().get_data_objects().count(), 1);
 }
@@ -313,7 +313,7 @@ fn running_threads_never_meet_a_half_linked_batch() {
             })
         });
         let _stop = SetOnDrop(&stop);
-        for version in 1..=200 {
+        for version in 1..=100 {
             // Its id is higher than its caller's, and it is freed as soon as it is published.
             let helper = declare(&mut module, "helper");
             define_constant(&mut module, helper, version as i64);

@@ -1,6 +1,6 @@
 //! A cache, a module and a tiny front end. Every function takes and returns one `i64`.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ptr;
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ pub(crate) type Function = extern "C-unwind" fn(i64) -> i64;
 
 /// The names of the bodies that the cache holds. A keeper has none, and shows as `data`.
 #[derive(Default)]
-struct Census(Mutex<HashMap<BodyId, String>>);
+struct Census(Mutex<BTreeMap<BodyId, String>>);
 
 impl Observer for Census {
     fn installed(&self, body: &Body) {
