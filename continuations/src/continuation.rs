@@ -1,13 +1,14 @@
 //! Continuations that the embedder resumes itself.
 
 use std::cell::Cell;
+use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 use std::{fmt, panic};
 
 use stackwalk::{Anchors, Carrier, StackBounds, StackId};
 
-use crate::fiber::{Exit, Fiber, Remains, Switch};
+use crate::fiber::{Exit, Fiber, Remains, Root, Switch};
 use crate::memory::StackMemory;
 use crate::pool::Dedicated;
 use crate::{Result, StackPool};
@@ -36,6 +37,7 @@ pub enum Resumed<Out> {
 /// }
 /// ```
 pub struct Continuation<In, Out> {
+    fiber: Fiber,
     /// The only owner: unlike a `Box`, it lets the body hold a reference meanwhile.
     suspender: Rc<Suspender<In, Out>>,
     /// `None` once the fiber is dismantled.
@@ -48,11 +50,33 @@ pub struct Continuation<In, Out> {
 
 /// A continuation, as its own body sees it. Its address does not change.
 pub struct Suspender<In, Out> {
-    fiber: Fiber,
-    input: Cell<Option<In>>,
-    output: Cell<Option<Out>>,
+    root: *const Root,
+    input: Handoff<In>,
+    output: Handoff<Out>,
     body: Cell<Option<Body<In, Out>>>,
     bounds: StackBounds,
+}
+
+/// Holds a value for the length of a switch.
+struct Handoff<T>(Cell<MaybeUninit<T>>);
+
+impl<T> Handoff<T> {
+    fn new() -> Self {
+        Self(Cell::new(MaybeUninit::uninit()))
+    }
+
+    #[inline(always)]
+    fn put(&self, value: T) {
+        self.0.set(MaybeUninit::new(value));
+    }
+
+    /// # Safety
+    /// A value has been put since the last was taken.
+    #[inline(always)]
+    unsafe fn take(&self) -> T {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.as_ptr().read().assume_init() }
+    }
 }
 
 impl<In: 'static, Out: 'static> Continuation<In, Out> {
@@ -63,20 +87,19 @@ impl<In: 'static, Out: 'static> Continuation<In, Out> {
     ) -> Result<Self> {
         let Dedicated { stack, memory } = pool.take()?;
         let bounds = memory.bounds();
-        let suspender = Rc::<Suspender<In, Out>>::new_cyclic(|this| {
-            let this = this.as_ptr();
-            // SAFETY: only `resume` runs the fiber, and it holds the `Rc`.
-            let entry = move || unsafe { &*this }.run_body();
-            Suspender {
-                // SAFETY: the pool bound this stack to its memory.
-                fiber: unsafe { Fiber::new(stack, bounds, entry) },
-                input: Cell::new(None),
-                output: Cell::new(None),
-                body: Cell::new(Some(Box::new(body))),
-                bounds,
-            }
+        let suspender = Rc::new(Suspender {
+            root: Root::of(bounds),
+            input: Handoff::new(),
+            output: Handoff::new(),
+            body: Cell::new(Some(Box::new(body))),
+            bounds,
         });
-        Ok(Self { suspender, memory: Some(memory), resumable: true, pool: pool.clone() })
+        let inside = Rc::as_ptr(&suspender);
+        // SAFETY: only `resume` starts the fiber, and it has put an input and holds the `Rc`.
+        let entry = move || unsafe { (*inside).run_body() };
+        // SAFETY: the pool bound this stack to its memory.
+        let fiber = unsafe { Fiber::new(stack, bounds, entry) };
+        Ok(Self { fiber, suspender, memory: Some(memory), resumable: true, pool: pool.clone() })
     }
 }
 
@@ -96,16 +119,18 @@ impl<In, Out> Continuation<In, Out> {
             "a continuation is resumed by a running carrier of its own registry"
         );
         self.resumable = false;
-        self.suspender.input.set(Some(input));
+        self.suspender.input.put(input);
         // SAFETY: `&mut self` makes us the owner, and the assertions cover the rest.
-        match unsafe { self.suspender.fiber.resume(carrier) } {
+        match unsafe { self.fiber.resume(carrier) } {
             Exit::Left(_) => {
                 self.resumable = true;
-                Resumed::Suspended(self.take_output())
+                // SAFETY: `suspend` put it.
+                Resumed::Suspended(unsafe { self.suspender.output.take() })
             }
             Exit::Returned => {
                 self.release_stack(Remains::Reusable);
-                Resumed::Returned(self.take_output())
+                // SAFETY: `run_body` put it.
+                Resumed::Returned(unsafe { self.suspender.output.take() })
             }
             Exit::Panicked(payload) => {
                 self.release_stack(Remains::Reusable);
@@ -122,19 +147,14 @@ impl<In, Out> Continuation<In, Out> {
     /// The name under which walks report its stack, until it has finished.
     pub fn stack_id(&self) -> Option<StackId> {
         // SAFETY: running it takes `&mut self`, and with the memory it still has its stack.
-        self.memory.as_ref().map(|_| unsafe { self.suspender.fiber.stack_id() })
-    }
-
-    #[inline(always)]
-    fn take_output(&self) -> Out {
-        self.suspender.output.take().expect("a continuation leaves an output when it stops")
+        self.memory.as_ref().map(|_| unsafe { self.fiber.stack_id() })
     }
 
     #[cold]
     fn release_stack(&mut self, remains: Remains) {
         let memory = self.memory.take().expect("a stack is released once");
         // SAFETY: we are the owner, and without the memory nothing uses the fiber again.
-        let stack = unsafe { self.suspender.fiber.dismantle() };
+        let stack = unsafe { self.fiber.dismantle() };
         self.pool.give(Dedicated { stack, memory }, remains);
     }
 }
@@ -142,7 +162,7 @@ impl<In, Out> Continuation<In, Out> {
 impl<In, Out> Drop for Continuation<In, Out> {
     fn drop(&mut self) {
         if !self.is_finished() {
-            let fiber = &self.suspender.fiber;
+            let fiber = &self.fiber;
             // SAFETY: we are the owner, and a dedicated stack is always at home.
             let remains = unsafe { fiber.abandon(self.pool.on_drop(), self.pool.registry()) };
             self.release_stack(remains);
@@ -154,17 +174,18 @@ impl<In, Out> Suspender<In, Out> {
     /// Makes the pending [`Continuation::resume`] give `output`, and returns the input of the next.
     #[inline(always)]
     pub fn suspend(&self, output: Out) -> In {
-        self.output.set(Some(output));
+        self.output.put(output);
         // SAFETY: only the body has this reference, and it cannot lend it to a nested continuation,
         // whose body and input are `'static`, nor to another thread.
-        unsafe { self.fiber.root().leave(Switch::Suspend) };
-        self.take_input()
+        unsafe { (*self.root).leave(Switch::Suspend) };
+        // SAFETY: `resume` put it. A drop makes `leave` unwind instead.
+        unsafe { self.input.take() }
     }
 
     /// The list that code on this stack pushes its anchors on.
     pub fn anchors(&self) -> Anchors {
         // SAFETY: a dedicated stack is always at home.
-        unsafe { self.fiber.root() }.anchors()
+        unsafe { &*self.root }.anchors()
     }
 
     /// The memory of this stack.
@@ -172,14 +193,12 @@ impl<In, Out> Suspender<In, Out> {
         self.bounds
     }
 
-    #[inline(always)]
-    fn take_input(&self) -> In {
-        self.input.take().expect("a continuation is resumed with an input")
-    }
-
-    fn run_body(&self) {
+    /// # Safety
+    /// An input has been put.
+    unsafe fn run_body(&self) {
         let body = self.body.take().expect("a continuation starts once");
-        self.output.set(Some(body(self, self.take_input())));
+        // SAFETY: the caller's promise.
+        self.output.put(body(self, unsafe { self.input.take() }));
     }
 }
 

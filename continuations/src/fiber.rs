@@ -107,8 +107,9 @@ pub(crate) struct Root {
 }
 
 impl Root {
+    /// Where the root of a fiber with these bounds is, while its bytes are at home.
     #[inline]
-    fn of(bounds: StackBounds) -> *mut Self {
+    pub(crate) fn of(bounds: StackBounds) -> *mut Self {
         ptr::with_exposed_provenance_mut(bounds.high.0 - size_of::<Self>())
     }
 
@@ -192,14 +193,6 @@ impl Fiber {
     }
 
     /// # Safety
-    /// The fiber's bytes are at home.
-    #[inline(always)]
-    pub(crate) unsafe fn root(&self) -> &Root {
-        // SAFETY: `new` wrote it.
-        unsafe { &*self.root }
-    }
-
-    /// # Safety
     /// The caller is the owner, and the fiber is not running.
     #[inline]
     pub(crate) unsafe fn stack_id(&self) -> StackId {
@@ -257,7 +250,7 @@ impl Fiber {
         let unwind = |carrier| {
             // SAFETY: the caller's promise, on a carrier of `registry`.
             unsafe {
-                self.root().yielder.take();
+                (*self.root).yielder.take();
                 !matches!(self.resume(carrier), Exit::Left(_))
             }
         };

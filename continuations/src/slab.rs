@@ -255,9 +255,17 @@ impl Magazine {
     #[inline]
     pub(crate) fn take(&mut self, slab: &Slab) -> Result<NonNull<u8>> {
         if self.cells.is_empty() {
-            slab.lend(self.cell_size, self.batch, &mut self.cells)?;
+            self.refill(slab)?;
         }
         Ok(self.cells.pop().expect("the slab lent a cell"))
+    }
+
+    #[cold]
+    fn refill(&mut self, slab: &Slab) -> Result<()> {
+        slab.lend(self.cell_size, self.batch, &mut self.cells)?;
+        // Fresh cells then go out in the order of their addresses, which the processor prefetches.
+        self.cells.reverse();
+        Ok(())
     }
 
     /// # Safety

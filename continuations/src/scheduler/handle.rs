@@ -26,7 +26,8 @@ impl Handle {
     /// # Safety
     /// A task may move to another thread whenever it waits, sleeps or yields, together with the
     /// continuations that it is inside of. So their frames then meet the conditions of
-    /// [`Portable::new`](crate::Portable::new), and no other kind of coroutine lies among them.
+    /// [`Portable::new`](crate::Portable::new), and no other kind of coroutine or
+    /// [blocked region](stackwalk::blocking) lies among them.
     /// What `body` borrows lasts until it is done with it, or the scheduler has been dropped.
     #[inline]
     pub unsafe fn spawn(&self, label: u64, body: impl FnOnce() + Send) -> Result<()> {

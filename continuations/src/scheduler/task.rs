@@ -4,7 +4,7 @@
 //!    hands of a carrier. Whoever takes it out may put it somewhere else.
 //! 2. A task queues itself in a channel or the timers *before* it switches out, so a carrier that
 //!    takes it from a run queue must wait until `on_carrier` is clear.
-//! 3. After that, `body` and `granted` are that carrier's, except as the rules of compact stacks
+//! 3. After that, `body` and the grant are that carrier's, except as the rules of compact stacks
 //!    give a tenant to the holder of its home's key.
 //! 4. The atomics of [`Outline`] may be read by anyone at any time, even in a record that is free.
 
