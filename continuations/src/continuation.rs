@@ -212,11 +212,10 @@ unsafe impl<In: Send, Out: Send> Send for Portable<In, Out> {}
 impl<In, Out> Portable<In, Out> {
     /// # Safety
     /// The body is `Send`, and whenever it is suspended its frames hold nothing that belongs to a
-    /// thread: no `Rc` shared with the outside, lock guard, reference to a thread-local or panic
-    /// that is unwinding. A
-    /// function that is on the stack across a suspension reads thread-locals only through calls that
-    /// are never inlined, since the compiler may reuse their addresses. The same goes for any
-    /// continuation that is later put in its place.
+    /// thread: no `Rc` shared with the outside, lock guard, reference to a thread-local, or panic
+    /// that is unwinding. A function that is on the stack across a suspension reads thread-locals
+    /// only through calls that are never inlined, since the compiler may reuse their addresses. The
+    /// same goes for any continuation that is later put in its place.
     pub unsafe fn new(continuation: Continuation<In, Out>) -> Self {
         Self(continuation)
     }

@@ -39,6 +39,16 @@ pub enum Error {
         /// The configured limit, in bytes.
         limit: usize,
     },
+    /// The system has no memory for a task's record or for the copy of its stack.
+    #[error(
+        "no memory for a task: {call} failed: {cause}; the address space may be limited (ulimit -v)"
+    )]
+    OutOfMemory {
+        /// The call that failed.
+        call: &'static str,
+        /// What it reported.
+        cause: io::Error,
+    },
     /// A setting lies outside its range.
     #[error("{setting} must be from {} to {}, not {value}", .allowed.start(), .allowed.end())]
     OutOfRange {

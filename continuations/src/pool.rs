@@ -50,7 +50,8 @@ impl StackConfig {
     ///
     /// Every frame on it must have unwind information, or the process aborts. It is leaked after
     /// all if it suspends again, if panics abort, or if the dropping thread cannot run as a carrier
-    /// of its registry.
+    /// of its registry. If it was a destructor that suspended, the thread goes on counting as
+    /// panicking.
     pub fn unwind_on_drop(self) -> Self {
         Self { on_drop: OnDrop::Unwind, ..self }
     }

@@ -111,7 +111,7 @@ impl Blocks {
 
     fn map_chunk(&mut self) -> Result<()> {
         let mut chunk = MmapMut::map_anon(CHUNK + HUGE_PAGE)
-            .map_err(|cause| Error::System { call: "mmap", cause })?;
+            .map_err(|cause| Error::OutOfMemory { call: "mmap", cause })?;
         let address = chunk.as_mut_ptr().expose_provenance();
         let start = address.next_multiple_of(HUGE_PAGE);
         // Page faults are most of the cost of a million tasks, but a small program should stay

@@ -37,7 +37,7 @@ impl Buffers {
         // SAFETY: a suspended stack is never empty.
         let Some(start) = NonNull::new(unsafe { alloc::alloc(layout(len)) }) else {
             slab.budget().refund(len);
-            return Err(Error::System {
+            return Err(Error::OutOfMemory {
                 call: "malloc",
                 cause: std::io::ErrorKind::OutOfMemory.into(),
             });

@@ -11,6 +11,7 @@ use crate::error::check_range;
 use crate::{Error, Result, StackConfig};
 
 const MAX_CARRIERS: usize = 4096;
+const MIN_HOMES: usize = 2;
 const MAX_HOMES: usize = 1 << 16;
 
 type StartHook = dyn Fn(usize, Carrier) -> Box<dyn Any> + Send + Sync;
@@ -76,6 +77,7 @@ impl SchedulerConfig {
     /// the pool is exhausted, a parked task's live bytes are copied away while another uses its home.
     ///
     /// No more tasks than homes can run at once, and a task waits while another runs in its home.
+    /// Under `ulimit -v` the pool shrinks to a quarter of the address space.
     ///
     /// # Safety
     /// From the moment a task parks or yields until it runs again, nothing may use an address on its
@@ -125,9 +127,15 @@ impl SchedulerConfig {
         check_range("the time slice in microseconds", slice, 50..=60_000_000)?;
         check_range("the number of carriers", self.carriers, 1..=MAX_CARRIERS)?;
         if let Some(homes) = self.homes {
-            check_range("the number of homes", homes, 2..=MAX_HOMES)?;
+            check_range("the number of homes", homes, MIN_HOMES..=MAX_HOMES)?;
         }
         self.stacks.check()
+    }
+
+    /// How many homes to use, if any. They must leave room for the copies, and for the heap.
+    pub(super) fn affordable_homes(&self) -> Option<u32> {
+        let affordable = address_space_limit() / 4 / self.stacks.size;
+        self.homes.map(|homes| homes.min(affordable).max(MIN_HOMES) as u32)
     }
 }
 
@@ -143,6 +151,13 @@ impl fmt::Debug for SchedulerConfig {
             .field("memory_limit", &self.memory_limit)
             .finish_non_exhaustive()
     }
+}
+
+fn address_space_limit() -> usize {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: it writes only to `limit`, which says "no limit" if the call fails.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &raw mut limit) };
+    limit.rlim_cur as usize
 }
 
 fn physical_memory() -> Option<usize> {

@@ -34,7 +34,7 @@ impl Stacks {
     ) -> Result<Self> {
         Ok(Self {
             pool: StackPool::new(registry, config.stacks)?,
-            homes: config.homes.map(|count| Homes::new(count as u32, config.stacks.size)),
+            homes: config.affordable_homes().map(|count| Homes::new(count, config.stacks.size)),
             copies: Slab::new(budget),
         })
     }

@@ -35,7 +35,7 @@ use std::{fmt, mem};
 use crossbeam_deque::Injector;
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
-use stackwalk::Registry;
+use stackwalk::{Carrier, Registry};
 
 pub use self::channel::{Channel, CloseError, WaitError};
 use self::clock::Clock;
@@ -144,13 +144,16 @@ impl Drop for Scheduler {
         let shared = &self.handle.shared;
         // Waits for a spawn from outside that began before the stop.
         drop(shared.outside.lock());
-        let mut lodging = Lodging::new(&self.stacks);
+        let (mut lodging, carrier) = (Lodging::new(&self.stacks), Carrier::current());
         for task in shared.records().filter(|task| task.describe().is_some()) {
             // SAFETY: it is live, and the carriers are gone. A destructor that panics has said so
             // itself, and the other tasks must still be dropped.
             let _ = panic::catch_unwind(AssertUnwindSafe(|| unsafe { lodging.abandon(task) }));
             // The record is not reused, because a channel may still link to it.
             task.set_status(Status::Free);
+            if let Some(carrier) = carrier {
+                carrier.safepoint();
+            }
         }
     }
 }

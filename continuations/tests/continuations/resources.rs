@@ -146,6 +146,20 @@ fn full_address_space_is_an_error_or_fewer_homes() {
 }
 
 #[test]
+#[cfg_attr(feature = "sanitizer", ignore = "needs the address space that the sanitizer takes")]
+fn homes_leave_room_in_a_limited_address_space() {
+    in_own_process(|| {
+        let limit = libc::rlimit { rlim_cur: 2 << 30, rlim_max: 2 << 30 };
+        // SAFETY: it only reads `limit`.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &raw const limit) }, 0);
+        run(compact(1, 1024).stacks(stacks().size(8 << 20)), |runtime| {
+            park_tasks(runtime, 2000, 0);
+            runtime.await_channel_waiters(2000);
+        });
+    });
+}
+
+#[test]
 fn deep_stack_gives_back_its_pages() {
     let deep = stacks().size(16 << 20);
     let registry = Registry::new();
