@@ -1,6 +1,7 @@
 //! What signals do for the VM: cycles that get past `spin`, and `--profile`.
 
 use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use crate::support::{Finished, Script};
@@ -243,4 +244,19 @@ fn bad_profile_options_are_refused_before_the_run() {
         finished.failed(2, message);
         assert_eq!(finished.stdout, "");
     }
+}
+
+#[test]
+fn refused_timer_is_an_error_that_names_the_call() {
+    let forbid_timers = || {
+        let none = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: the pointer is valid for the call. Each timer counts as a pending signal.
+        unsafe { libc::setrlimit(libc::RLIMIT_SIGPENDING, &none) };
+        Ok(())
+    };
+    let script = Script::new("fn main() {}");
+    let mut command = script.command("--profile out.svg");
+    // SAFETY: `setrlimit` may be called between `fork` and `exec`.
+    unsafe { command.pre_exec(forbid_timers) };
+    Finished::of(&mut command).failed(1, "timer_create failed");
 }

@@ -5,9 +5,9 @@ use std::ops::{ControlFlow, Range};
 use std::rc::Rc;
 
 use stackwalk::signal::Interrupter;
-use stackwalk::{Anchor, Carrier, CodeAddr, Frame, Registry, ReturnAddr, StackAddr};
+use stackwalk::{Anchor, CodeAddr, Frame, Registry, ReturnAddr, StackAddr};
 
-use super::green::Green;
+use super::green::{Green, anchored};
 use super::*;
 
 // Stands in for JIT code. `outer` calls `inner` until a flag is set, so most instructions belong to
@@ -55,15 +55,6 @@ macro_rules! label {
 
 fn code() -> Range<CodeAddr> {
     CodeAddr(label!(outer))..CodeAddr(label!(code_end))
-}
-
-fn anchored(anchor: Anchor, work: impl FnOnce()) {
-    let anchors = Carrier::current().unwrap().anchors();
-    // SAFETY: the anchor stays in this frame until it is popped. Only samplers read it.
-    unsafe { anchors.push(&anchor) };
-    work();
-    // SAFETY: it was pushed above.
-    unsafe { anchors.pop(&anchor) };
 }
 
 fn beneath_jit_frame(work: Work<'_>) {

@@ -6,7 +6,7 @@ use std::ops::{ControlFlow, Range};
 use corosensei::stack::{DefaultStack, Stack as _};
 use corosensei::{Coroutine, CoroutineResult};
 use stackwalk::{
-    Carrier, CodeAddr, Error, Frame, Interrupts, Registry, Stack, StackAddr, StackBounds,
+    Anchor, Carrier, CodeAddr, Error, Frame, Interrupts, Registry, Stack, StackAddr, StackBounds,
     StackInfo, WalkOptions, Walker,
 };
 
@@ -23,6 +23,15 @@ pub(super) fn holding<R>(n: usize, work: impl FnOnce() -> R) -> R {
     let result = work();
     black_box(&word);
     result
+}
+
+pub(super) fn anchored(anchor: Anchor, work: impl FnOnce()) {
+    let anchors = Carrier::current().unwrap().anchors();
+    // SAFETY: the anchor stays in this frame until it is popped. Only samplers follow it.
+    unsafe { anchors.push(&anchor) };
+    work();
+    // SAFETY: it was pushed above.
+    unsafe { anchors.pop(&anchor) };
 }
 
 /// Options with which a carrier is interrupted at once.

@@ -2,16 +2,44 @@
 
 use std::collections::HashSet;
 use std::hint::black_box;
+use std::ops::ControlFlow;
 use std::sync::Mutex;
 
 use stackwalk::signal::{Interrupter, Sampler};
-use stackwalk::{PauseKind, Registry};
+use stackwalk::{Anchor, Frame, PauseKind, Registry};
 
-use super::green::{CODE, Green, holding, interrupting, walk};
+use super::green::{CODE, Green, anchored, holding, interrupting, walk};
 use super::*;
 
-/// Emulation is about ten times slower.
-const SUSPENSIONS: u64 = if cfg!(target_arch = "aarch64") { 10_000 } else { 100_000 };
+/// Emulation is many times slower.
+const SLOWDOWN: u32 = if cfg!(target_arch = "aarch64") { 20 } else { 1 };
+const INTERRUPTS: u64 = 100_000 / SLOWDOWN as u64;
+/// At least this many of the interrupts suspend a carrier for a walk. The rest run a callback.
+const SUSPENSIONS: u64 = INTERRUPTS / 4;
+/// How many green stacks a carrier nests.
+const LEVELS: u64 = 3;
+
+static SUSPENDED: AtomicU64 = AtomicU64::new(0);
+static CALLED_BACK: AtomicU64 = AtomicU64::new(0);
+static WRONG_BACKTRACES: AtomicU64 = AtomicU64::new(0);
+static FINISHED: AtomicBool = AtomicBool::new(false);
+
+fn is_done() -> bool {
+    let (suspended, called_back) = (SUSPENDED.load(SeqCst), CALLED_BACK.load(SeqCst));
+    FINISHED.load(SeqCst) || suspended >= SUSPENSIONS && suspended + called_back >= INTERRUPTS
+}
+
+/// Each stack's marker counts the levels above it, so from any of them they run up to [`LEVELS`].
+fn check_backtrace(at: &Interrupt<'_>) {
+    let (mut last, mut whole) = (None, true);
+    at.walk_frames(&CODE, |frame| {
+        let Frame::Marker(levels) = frame else { return ControlFlow::Continue(()) };
+        whole &= last.replace(levels).is_none_or(|younger| levels == younger + 1);
+        ControlFlow::Continue(())
+    });
+    WRONG_BACKTRACES.fetch_add((!whole || last.is_some_and(|last| last != LEVELS)).into(), SeqCst);
+    CALLED_BACK.fetch_add(1, SeqCst);
+}
 
 /// One of the two runtimes under test.
 struct Runtime {
@@ -20,26 +48,19 @@ struct Runtime {
     /// The addresses that some frame holds now. None is held twice.
     held: Mutex<HashSet<usize>>,
     next_address: AtomicUsize,
-    /// How often a walk has suspended a carrier of either runtime.
-    suspensions: Tally,
 }
 
 impl Runtime {
-    fn new(suspensions: &Tally) -> Arc<Runtime> {
-        let tally = suspensions.clone();
+    fn new() -> Arc<Runtime> {
+        let period = SLOWDOWN * Duration::from_micros(200);
         Arc::new(Runtime {
-            registry: Registry::with_pause_observer(move |pause| {
-                tally.0.fetch_add((pause.kind == PauseKind::Interrupt).into(), SeqCst);
+            registry: Registry::with_pause_observer(|pause| {
+                SUSPENDED.fetch_add((pause.kind == PauseKind::Interrupt).into(), SeqCst);
             }),
-            interrupter: Interrupter::start(shared_signal(), MILLISECOND).unwrap(),
+            interrupter: Interrupter::start(shared_signal(), period).unwrap(),
             held: Mutex::default(),
             next_address: 0.into(),
-            suspensions: suspensions.clone(),
         })
-    }
-
-    fn is_done(&self) -> bool {
-        self.suspensions.get() >= SUSPENSIONS
     }
 
     fn frame(&self, work: impl FnOnce()) {
@@ -52,12 +73,12 @@ impl Runtime {
     }
 
     /// Allocates, and switches among green stacks nested `levels` deep.
-    fn churn(self: &Arc<Self>, levels: u32, seed: u64, suspend: &dyn Fn()) {
+    fn churn(self: &Arc<Self>, levels: u64, seed: u64, suspend: &dyn Fn()) {
         let (mut random, runtime) = (fastrand::Rng::with_seed(seed), self.clone());
         let mut child = levels.checked_sub(1).map(|levels| {
             Green::new(&self.registry, move |suspend| runtime.churn(levels, seed + 1, suspend))
         });
-        self.frame(|| {
+        let work = || {
             for _ in 0..8 {
                 // Usually none, so that many signals meet a switch.
                 for _ in 0..random.u32(..400).saturating_sub(300) {
@@ -71,25 +92,27 @@ impl Runtime {
                 }
             }
             while child.as_mut().is_some_and(Green::resume) {}
-        });
+        };
+        anchored(Anchor::marker(levels), || self.frame(work));
     }
 
     /// A short-lived carrier that is also sampled and interrupted, and never unregisters.
     fn carrier(self: &Arc<Self>, seed: u64) -> i32 {
         let sampler = Sampler::new(shared_signal(), MILLISECOND).unwrap();
-        let callback =
-            |at: &Interrupt<'_>| at.walk_frames(&CODE, |_| std::ops::ControlFlow::Continue(()));
-        // SAFETY: `walk_frames` keeps the contract.
+        // SAFETY: the callback uses only `walk_frames` and atomics.
         let registrations = unsafe {
-            [sampler.register(callback).unwrap(), self.interrupter.register(callback).unwrap()]
+            [
+                sampler.register(check_backtrace).unwrap(),
+                self.interrupter.register(check_backtrace).unwrap(),
+            ]
         };
         std::mem::forget(registrations);
-        self.registry.attach(|_| self.churn(3, seed, &|| ())).unwrap();
+        self.registry.attach(|_| self.churn(LEVELS, seed, &|| ())).unwrap();
         Thread::current().unwrap().id()
     }
 
     fn start_carriers(self: &Arc<Self>, first_seed: u64) {
-        for seed in (first_seed..).step_by(4).take_while(|_| !self.is_done()) {
+        for seed in (first_seed..).step_by(4).take_while(|_| !is_done()) {
             let runtime = self.clone();
             let id = thread::spawn(move || runtime.carrier(seed)).join().unwrap();
             assert_eq!(timers_of(id), 0);
@@ -101,7 +124,7 @@ impl Runtime {
         let mut options = interrupting(shared_signal());
         options.report_pauses = true;
         let mut checked = 0;
-        while !self.is_done() {
+        while !is_done() {
             let before = self.held.lock().unwrap().clone();
             let seen = walk(&self.registry, &options, checked % 4 == 3).unwrap();
             let after = self.held.lock().unwrap().clone();
@@ -123,20 +146,19 @@ impl Runtime {
 #[test]
 fn interrupts_on_two_registries_never_hang_or_miss_a_frame() {
     /// Lets the other threads end if one fails.
-    struct Finish<'a>(&'a Tally);
-    impl Drop for Finish<'_> {
+    struct Finish;
+    impl Drop for Finish {
         fn drop(&mut self) {
-            self.0.0.fetch_add(SUSPENSIONS, SeqCst);
+            FINISHED.store(true, SeqCst);
         }
     }
 
-    let suspensions = &Tally::default();
-    let runtimes = [Runtime::new(suspensions), Runtime::new(suspensions)];
+    let runtimes = [Runtime::new(), Runtime::new()];
     thread::scope(|scope| {
         for (index, runtime) in runtimes.iter().enumerate() {
             let other = &runtimes[1 - index];
             scope.spawn(move || {
-                let _finish = Finish(suspensions);
+                let _finish = Finish;
                 assert!(runtime.keep_walking(other) > 0, "no frame outlived a walk");
             });
             for seed in [index as u64, index as u64 + 2] {
@@ -144,4 +166,5 @@ fn interrupts_on_two_registries_never_hang_or_miss_a_frame() {
             }
         }
     });
+    assert_eq!(WRONG_BACKTRACES.load(SeqCst), 0);
 }

@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{self, Write};
+use std::time::Duration;
 
 use super::samples::{Profile, SiteId, Tier};
 
@@ -95,11 +96,11 @@ impl<W: Write> Page<'_, W> {
         )?;
         let Profile { file, period, duration, .. } = self.profile;
         self.text(MARGIN, 18.0, "title", &shorten(file, GRAPH_WIDTH / 1.5))?;
-        let (total, cpu) = (self.total, self.profile.cpu_time(self.total));
+        let (total, cpu) = (self.total, self.cpu_time(self.total));
         let summary = match total {
             0 => format!("No samples: no carrier ran for {period:.1?} of CPU time"),
             _ => {
-                format!("{cpu:.2?} of CPU time in {duration:.2?}; {total} samples of {period:.1?}")
+                format!("{cpu} of CPU time in {}, sampled every {period:.1?}", rounded(*duration))
             }
         };
         self.text(MARGIN, 40.0, "note", &summary)?;
@@ -119,8 +120,8 @@ impl<W: Write> Page<'_, W> {
         for (&(name, tier), node) in &caller.callees {
             let (width, share) = (width(node.samples, self.total), self.share(node.samples));
             if width >= NARROWEST_BOX {
-                let cpu = self.profile.cpu_time(node.samples);
-                write!(self.out, "<g><title>{} ({}): {cpu:.2?}, {share}", Xml(name), tier.name())?;
+                let cpu = self.cpu_time(node.samples);
+                write!(self.out, "<g><title>{} ({}): {cpu}, {share}", Xml(name), tier.name())?;
                 for (line, samples) in largest(&node.by_line, LINES_IN_TOOLTIP) {
                     write!(self.out, "\nline {line}: {}", self.share(samples))?;
                 }
@@ -147,13 +148,17 @@ impl<W: Write> Page<'_, W> {
             let site = self.profile.site(site);
             let line = site.line.map(|line| format!(":{line}")).unwrap_or_default();
             self.text(MARGIN, y, "name", &(shorten(&site.function, 240.0) + &line))?;
-            let cpu = format!("{:.2?}", self.profile.cpu_time(samples));
+            let cpu = self.cpu_time(samples);
             self.text(BAR_LEFT - 80.0, y, "note end", &cpu)?;
             self.text(BAR_LEFT - 12.0, y, "end", &self.share(samples))?;
             let length = (PAGE_WIDTH - MARGIN - BAR_LEFT) * samples as f64 / self.total as f64;
             self.rectangle(BAR_LEFT, y, length, &colour(&site.function, site.tier))?;
         }
         Ok(())
+    }
+
+    fn cpu_time(&self, samples: u64) -> String {
+        rounded(self.profile.cpu_time(samples))
     }
 
     fn share(&self, samples: u64) -> String {
@@ -173,6 +178,10 @@ impl<W: Write> Page<'_, W> {
         let baseline = y + 15.0;
         write!(self.out, r#"<text x="{x:.1}" y="{baseline}" class="{class}">{}</text>"#, Xml(text))
     }
+}
+
+fn rounded(time: Duration) -> String {
+    if time < Duration::from_secs(1) { format!("{time:.0?}") } else { format!("{time:.2?}") }
 }
 
 fn width(samples: u64, total: u64) -> f64 {
@@ -220,8 +229,6 @@ impl fmt::Display for Xml<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
     use crate::profile::samples::tests::example;
 
@@ -235,7 +242,7 @@ mod tests {
     fn box_is_as_wide_as_its_share_and_lists_its_lines() {
         let svg = svg(&example("a.exu"));
         let page = roxmltree::Document::parse(&svg).unwrap();
-        let tooltip = "work (compiled): 600.00ms, 60.0%\nline 12: 50.0%\nline 13: 10.0%";
+        let tooltip = "work (compiled): 600ms, 60.0%\nline 12: 50.0%\nline 13: 10.0%";
         let title = page.descendants().find(|node| node.text() == Some(tooltip)).unwrap();
         let width: f64 = title.next_sibling().unwrap().attribute("width").unwrap().parse().unwrap();
         assert_eq!((width + 1.0).round(), (0.6 * GRAPH_WIDTH).round());

@@ -90,7 +90,8 @@ impl ContinuationSlot {
     /// Makes this vacant slot the continuation that `handle` names.
     pub(super) fn open(&self, handle: i64, machine: &Machine, call: Deferred) -> Result<(), Fault> {
         let body = move |suspender: &Suspender<_, _>, Resumption { resumer, .. }| {
-            let link = Link { suspender: suspender.into(), resumer: resumer.into(), depth: 0.into() };
+            let link =
+                Link { suspender: suspender.into(), resumer: resumer.into(), depth: 0.into() };
             link.resumed_by(resumer);
             // SAFETY: this is a fresh stack of the machine's pool, resumed by its guest code.
             unsafe { call.start(Some(&link)) }
@@ -116,7 +117,9 @@ impl ContinuationSlot {
         guest.poll()?;
         let limit = limits::CONTINUATION_DEPTH;
         if depth(guest) == limit {
-            return Err(Fault::other(format!("stack overflow: the limit is {limit} nested continuations")));
+            return Err(Fault::other(format!(
+                "stack overflow: the limit is {limit} nested continuations"
+            )));
         }
         let mut status = self.status(handle)?;
         match status.phase {
