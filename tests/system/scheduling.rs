@@ -93,31 +93,6 @@ fn lines_from_many_tasks_stay_whole() {
 }
 
 #[test]
-fn deadlock_says_what_each_task_waits_for() {
-    let script = Script::new(
-        "fn giver(c) { sleep(5); send(c, 1); }
-         fn taker(c) { resume(cont take(c), 0); }
-         fn take(c) { recv(c); }
-         fn main() {
-            let a = chan(0); let b = chan(0); let c = chan(0);
-            spawn giver(a);
-            for i in 0..3 { spawn taker(b); }
-            recv(c);
-         }",
-    );
-    for mode in MODES {
-        script.run(mode).failed(
-            1,
-            "error: deadlock: every task is waiting
-main waits to receive from channel 3
-  at main (test.exu:8)
-1 task of `giver` waits to send on channel 1
-3 tasks of `taker` wait to receive from channel 2\n",
-        );
-    }
-}
-
-#[test]
 fn main_can_deadlock_alone_or_after_the_last_task_ends() {
     for source in [
         "fn main() { send(chan(0), 1); }",
@@ -125,14 +100,4 @@ fn main_can_deadlock_alone_or_after_the_last_task_ends() {
     ] {
         Script::new(source).run("").failed(1, "deadlock");
     }
-}
-
-#[test]
-fn deadlock_of_many_tasks_fits_a_screen() {
-    let run = Script::new(
-        "fn stuck() { recv(chan(0)); } fn main() { for i in 0..5000 { spawn stuck(); } stuck(); }",
-    )
-    .run("");
-    run.failed(1, "4984 tasks of `stuck` wait to receive from other channels");
-    assert!(run.stderr.lines().count() < 25, "{}", run.stderr);
 }

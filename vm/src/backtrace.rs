@@ -13,20 +13,37 @@ const LINES_AT_EACH_END: usize = 20;
 const RUNAWAY_FRAMES: usize = 32;
 
 /// The guest frames of one task, through all the continuations that it has resumed.
+///
+/// The alternate form, `{:#}`, also shows the version of each.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GuestBacktrace {
     file: Arc<str>,
     frames: Vec<GuestFrame>,
+    /// The frames that are resuming a continuation, as indices in order. Only dumps list them.
+    resumers: Vec<usize>,
     overflowed: bool,
 }
 
-fn place(frame: &GuestFrame) -> (&str, u32) {
-    (&frame.function, frame.line)
+fn place(frame: &GuestFrame) -> (&str, u32, bool) {
+    (&frame.function, frame.line, frame.outdated)
 }
 
 impl GuestBacktrace {
     pub(crate) fn new(file: Arc<str>, frames: Vec<GuestFrame>) -> Self {
-        Self { file, frames, overflowed: false }
+        Self { file, frames, resumers: Vec::new(), overflowed: false }
+    }
+
+    /// Each of `stacks` has been resumed by the next.
+    pub(crate) fn of_chain<'a>(
+        file: Arc<str>,
+        stacks: impl Iterator<Item = &'a [GuestFrame]>,
+    ) -> Self {
+        let mut backtrace = Self::new(file, Vec::new());
+        for frames in stacks {
+            backtrace.resumers.extend(Some(backtrace.frames.len()).filter(|&younger| younger > 0));
+            backtrace.frames.extend_from_slice(frames);
+        }
+        backtrace
     }
 
     /// How deep a stack gets, and which call finds it full, depend on the sizes of frames. So this
@@ -45,7 +62,7 @@ impl GuestBacktrace {
             frames.truncate(last + 1);
         }
         frames.reverse();
-        Self { file, frames, overflowed: true }
+        Self { overflowed: true, ..Self::new(file, frames) }
     }
 
     /// The frames, youngest first. After a stack overflow, each place appears once.
@@ -53,19 +70,43 @@ impl GuestBacktrace {
         &self.frames
     }
 
-    fn describe(&self, repeats: &[GuestFrame]) -> String {
-        let GuestFrame { function, line, .. } = &repeats[0];
-        let file = &self.file;
-        match repeats.len() {
-            1 => format!("  at {function} ({file}:{line})"),
-            times => format!("  at {function} ({file}:{line}), {times} times"),
+    fn describe(&self, repeats: &[Row<'_>]) -> String {
+        let Row { place: (function, line, outdated), version, resumes } = repeats[0];
+        let text = if outdated { " before a reload" } else { "" };
+        let mut row = format!("  at {function} ({}:{line}{text})", self.file);
+        match version {
+            Some(Some(version)) => row += &format!(", version {version}"),
+            Some(None) => row += ", interpreted",
+            None => {}
         }
+        if resumes {
+            row += ", resuming the continuation above";
+        }
+        if repeats.len() > 1 {
+            row += &format!(", {} times", repeats.len());
+        }
+        row
     }
+}
+
+/// What is shown of a frame. Equal neighbours share a line.
+#[derive(Clone, Copy, PartialEq)]
+struct Row<'a> {
+    place: (&'a str, u32, bool),
+    /// `None` if versions are not shown.
+    version: Option<Option<u32>>,
+    resumes: bool,
 }
 
 impl fmt::Display for GuestBacktrace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let runs: Vec<_> = self.frames.chunk_by(|a, b| place(a) == place(b)).collect();
+        let row = |(index, frame): (usize, _)| Row {
+            place: place(frame),
+            version: f.alternate().then_some(frame.version),
+            resumes: self.resumers.binary_search(&index).is_ok(),
+        };
+        let rows: Vec<_> = self.frames.iter().enumerate().map(row).collect();
+        let runs: Vec<_> = rows.chunk_by(Row::eq).collect();
         let (younger, rest) = runs.split_at(runs.len().min(LINES_AT_EACH_END));
         let (hidden, older) = rest.split_at(rest.len().saturating_sub(LINES_AT_EACH_END));
 

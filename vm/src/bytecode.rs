@@ -11,6 +11,24 @@ use std::sync::Arc;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct FunctionId(pub(crate) u32);
 
+/// Which text of the program a definition came from. The first is 0, and a reload takes a number
+/// that no definition has any more.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Revision(pub(crate) u16);
+
+impl Revision {
+    /// As many as fit in 32 bits beside a [`FunctionId`].
+    pub(crate) const COUNT: usize = (1 << 32) / crate::limits::FUNCTIONS;
+
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        (0..Self::COUNT as u16).map(Self)
+    }
+
+    pub(crate) fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
 /// One word of a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Slot(pub(crate) u16);
@@ -262,4 +280,5 @@ pub(crate) struct Definition {
     pub(crate) first_line: u32,
     pub(crate) templates: Box<[Template]>,
     pub(crate) has_loop: bool,
+    pub(crate) revision: Revision,
 }

@@ -1,8 +1,9 @@
 //! Why a VM could not start, or a program did not finish.
 
 use std::io;
+use std::sync::Arc;
 
-use crate::GuestBacktrace;
+use crate::{Dump, GuestBacktrace};
 
 /// Why a VM could not start, or a program did not finish.
 #[derive(Debug, thiserror::Error)]
@@ -40,9 +41,22 @@ pub enum Error {
     #[error(transparent)]
     Runtime(#[from] RuntimeError),
 
-    /// Nothing could run any more. The text says what each task waits for.
+    /// Nothing could run any more. The dump says what each task waits for.
     #[error("deadlock: every task is waiting\n{0}")]
-    Deadlock(String),
+    Deadlock(Dump),
+
+    /// A [reload](crate::Vm::reload) would change how many parameters a function has. Running
+    /// frames would go on calling it with the old number.
+    #[error("the arity of `{function}` cannot change from {old} to {new} while the program runs")]
+    #[non_exhaustive]
+    Arity {
+        /// The function.
+        function: Arc<str>,
+        /// How many parameters it has.
+        old: usize,
+        /// How many the new source gives it.
+        new: usize,
+    },
 
     /// The process came near to a limit on its memory. The text names the limit.
     #[error("out of memory: {0}")]

@@ -7,16 +7,28 @@ use std::sync::Arc;
 
 use stackwalk::Frame;
 
-use crate::bytecode::FunctionId;
+use crate::bytecode::{FunctionId, Revision};
+use crate::functions::SourceId;
+use crate::limits;
 use crate::machine::Machine;
 
-/// The word that an interpreted frame shows to walkers: its function above its line.
+/// The upper half of a marker or a tag.
+fn pack(function: FunctionId, revision: Revision) -> u64 {
+    ((revision.index() * limits::FUNCTIONS) as u64 | u64::from(function.0)) << 32
+}
+
+fn unpack(word: u64) -> (FunctionId, Revision) {
+    let upper = (word >> 32) as usize;
+    (FunctionId((upper % limits::FUNCTIONS) as u32), Revision((upper / limits::FUNCTIONS) as u16))
+}
+
+/// The word that an interpreted frame shows to walkers: its revision and function above its line.
 #[derive(Clone, Copy)]
 pub(crate) struct Marker(u64);
 
 impl Marker {
-    pub(crate) fn new(function: FunctionId) -> Self {
-        Self(u64::from(function.0) << 32)
+    pub(crate) fn new(function: FunctionId, revision: Revision) -> Self {
+        Self(pack(function, revision))
     }
 
     pub(crate) fn at(self, line: u32) -> u64 {
@@ -25,7 +37,11 @@ impl Marker {
 
     /// The function and the line.
     pub(crate) fn decode(word: u64) -> (FunctionId, u32) {
-        (FunctionId((word >> 32) as u32), word as u32)
+        (unpack(word).0, word as u32)
+    }
+
+    pub(crate) fn revision(word: u64) -> Revision {
+        unpack(word).1
     }
 }
 
@@ -33,17 +49,19 @@ impl Marker {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tag {
     pub(crate) function: FunctionId,
+    pub(crate) revision: Revision,
     /// Counts the function's bodies from 1.
     pub(crate) version: u32,
 }
 
 impl Tag {
     pub(crate) fn encode(self) -> u64 {
-        u64::from(self.function.0) << 32 | u64::from(self.version)
+        pack(self.function, self.revision) | u64::from(self.version)
     }
 
     pub(crate) fn decode(word: u64) -> Self {
-        Self { function: FunctionId((word >> 32) as u32), version: word as u32 }
+        let (function, revision) = unpack(word);
+        Self { function, revision, version: word as u32 }
     }
 }
 
@@ -57,21 +75,34 @@ pub struct GuestFrame {
     pub line: u32,
     /// Which of the function's bodies it is running, counted from 1, or `None` if it is interpreted.
     pub version: Option<u32>,
+    /// Whether a [reload](crate::Vm::reload) has since changed, moved or deleted the function, so
+    /// that `line` counts in an earlier text of the file.
+    pub outdated: bool,
 }
 
 impl Machine {
     /// Gives `None` for an address that is in no body. The frame's stack must not have run since it
     /// was walked, or its body may have been replaced by another.
-    pub(crate) fn decode(&self, frame: Frame) -> Option<GuestFrame> {
-        let (function, line, version) = if let Frame::Marker(word) = frame {
+    ///
+    /// # Safety
+    ///
+    /// The caller is a running carrier, or has stopped the world.
+    pub(crate) unsafe fn decode(&self, frame: Frame) -> Option<GuestFrame> {
+        let (function, revision, line, version) = if let Frame::Marker(word) = frame {
             let (function, line) = Marker::decode(word);
-            (function, line, None)
+            (function, Marker::revision(word), line, None)
         } else {
             let pc = frame.code()?;
             let body = self.cache.lookup(pc)?;
-            let Tag { function, version } = Tag::decode(body.tag);
-            (function, self.cache.symbol(body.body)?.line_at(pc.0 - body.start.0)?, Some(version))
+            let Tag { function, revision, version } = Tag::decode(body.tag);
+            let line = self.cache.symbol(body.body)?.line_at(pc.0 - body.start.0)?;
+            (function, revision, line, Some(version))
         };
-        Some(GuestFrame { function: self.functions.get(function).name.clone(), line, version })
+        let function = self.functions.get(function);
+        // SAFETY: no reload's walk can get past the caller.
+        let is_of = |source: SourceId| unsafe { source.get() }.revision == revision;
+        let outdated =
+            function.is_deleted() || !(is_of(function.written()) || is_of(function.current()));
+        Some(GuestFrame { function: function.name.clone(), line, version, outdated })
     }
 }

@@ -1,12 +1,15 @@
 //! The function table. It can grow, and a function can be given other source, while code runs.
-//! Nothing is ever removed, so frames and compiled code may point at functions and definitions.
+//! No function is ever removed, so frames and compiled code may point at them. They point at their
+//! definition too, which only a [reload](crate::reload) frees.
 
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use codecache::{CodeCache, Entry};
 use dashmap::DashMap;
+use parking_lot::Mutex;
 use stackwalk::CodeAddr;
 
 use crate::arch;
@@ -14,9 +17,25 @@ use crate::bytecode::{Definition, FunctionId, Op};
 use crate::jit::Heat;
 use crate::runtime::Kind;
 
-/// A definition's place in the table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct SourceId(usize);
+/// The address of a definition that [`Functions`] owns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SourceId(*mut Definition);
+
+// SAFETY: it stands for a shared reference to a `Sync` type.
+unsafe impl Send for SourceId {}
+
+impl SourceId {
+    /// # Safety
+    ///
+    /// No reload frees it while the result is in use. For a source just read from a function, any of
+    /// these ensures that: holding the reload lock or the compiler's; being a running carrier, until
+    /// its next safepoint; being a frame that shows its revision to walkers.
+    #[inline]
+    pub(crate) unsafe fn get<'a>(self) -> &'a Definition {
+        // SAFETY: the caller's promise.
+        unsafe { &*self.0 }
+    }
+}
 
 pub(crate) struct Function {
     pub(crate) id: FunctionId,
@@ -27,9 +46,11 @@ pub(crate) struct Function {
     pub(crate) cell: usize,
     pub(crate) heat: Heat,
     /// The source that the function was written with.
-    pub(crate) written: SourceId,
+    written: AtomicPtr<Definition>,
     /// The source that calls run.
-    current: AtomicUsize,
+    current: AtomicPtr<Definition>,
+    /// Whether the latest reload left it out. Relaxed: it guards no data.
+    is_deleted: AtomicBool,
 }
 
 impl Function {
@@ -50,8 +71,27 @@ impl Function {
 
     /// The caller must hold the compiler's lock and retire the function's body under it.
     pub(crate) fn set_source(&self, source: SourceId) {
-        // Pairs with the Acquire in `current_source`, which goes on to read the definition.
+        // Pairs with the Acquire in `current`, whose caller goes on to read the definition.
         self.current.store(source.0, Release);
+    }
+
+    #[inline]
+    pub(crate) fn current(&self) -> SourceId {
+        // Pairs with the Release in `set_source`.
+        SourceId(self.current.load(Acquire))
+    }
+
+    pub(crate) fn written(&self) -> SourceId {
+        // Pairs with the Release in `Functions::rewrite`.
+        SourceId(self.written.load(Acquire))
+    }
+
+    pub(crate) fn is_deleted(&self) -> bool {
+        self.is_deleted.load(Relaxed)
+    }
+
+    pub(crate) fn set_deleted(&self, is_deleted: bool) {
+        self.is_deleted.store(is_deleted, Relaxed);
     }
 }
 
@@ -62,44 +102,84 @@ fn fallback() -> CodeAddr {
 #[derive(Default)]
 pub(crate) struct Functions {
     table: boxcar::Vec<Function>,
-    definitions: boxcar::Vec<Definition>,
+    definitions: Mutex<HashMap<SourceId, Arc<Definition>>>,
     ids: DashMap<Arc<str>, FunctionId>,
 }
 
 impl Functions {
-    /// Links a program's definitions to the table by name, and adds the functions that are new to
-    /// it. One that is there already keeps its source until [`Function::set_source`]. Gives each
-    /// definition's function and place. Calls of this must not overlap.
-    pub(crate) fn load(
-        &self,
-        cache: &CodeCache,
-        definitions: Vec<Definition>,
-    ) -> Vec<(FunctionId, SourceId)> {
+    /// The table of a program, in which each function has the id that the front end gave it.
+    pub(crate) fn new(cache: &CodeCache, definitions: Vec<Definition>) -> Self {
+        let functions = Self::default();
+        definitions.into_iter().for_each(|definition| functions.add(cache, definition));
+        functions
+    }
+
+    /// Makes the definitions of another program refer to this table's functions, by name. Gives
+    /// each with its function's id: for a new name, the one it gets if all are added in order.
+    pub(crate) fn link(&self, mut definitions: Vec<Definition>) -> Vec<(FunctionId, Definition)> {
         let mut unused_ids = (self.len() as u32..).map(FunctionId);
         let ids: Vec<_> = (definitions.iter())
             .filter_map(|definition| self.named(&definition.name).or_else(|| unused_ids.next()))
             .collect();
+        for op in definitions.iter_mut().flat_map(|definition| &mut definition.ops) {
+            if let Op::Function { function, .. } | Op::Call { function, .. } = op {
+                *function = ids[function.0 as usize];
+            }
+        }
+        ids.into_iter().zip(definitions).collect()
+    }
 
-        let link = |(mut definition, &id): (Definition, &FunctionId)| {
-            for op in &mut definition.ops {
-                if let Op::Function { function, .. } | Op::Call { function, .. } = op {
-                    *function = ids[function.0 as usize];
-                }
-            }
-            let (name, arity) = (definition.name.clone(), definition.arity);
-            let written = SourceId(self.definitions.push(definition));
-            if self.ids.insert(name.clone(), id).is_none() {
-                let entry = cache.entry();
-                // SAFETY: the fallback serves a call of any guest function.
-                unsafe { entry.set_fallback(fallback()) };
-                entry.set_evictable(true);
-                let (cell, current) = (entry.cell().address() as usize, written.0.into());
-                let heat = Heat::default();
-                self.table.push(Function { id, name, arity, entry, cell, heat, written, current });
-            }
-            (id, written)
-        };
-        definitions.into_iter().zip(&ids).map(link).collect()
+    /// Adds a function of a new name. Calls of this must not overlap.
+    pub(crate) fn add(&self, cache: &CodeCache, definition: Definition) {
+        let (id, name) = (FunctionId(self.len() as u32), definition.name.clone());
+        let (arity, source) = (definition.arity, self.own(definition));
+        let entry = cache.entry();
+        // SAFETY: the fallback serves a call of any guest function.
+        unsafe { entry.set_fallback(fallback()) };
+        entry.set_evictable(true);
+        self.ids.insert(name.clone(), id);
+        self.table.push(Function {
+            id,
+            name,
+            arity,
+            cell: entry.cell().address() as usize,
+            entry,
+            heat: Heat::default(),
+            written: source.0.into(),
+            current: source.0.into(),
+            is_deleted: false.into(),
+        });
+    }
+
+    /// Changes what `function` counts as written with, though not yet what calls run. Gives the old
+    /// source and the new.
+    pub(crate) fn rewrite(&self, function: &Function, new: Definition) -> (SourceId, SourceId) {
+        let new = self.own(new);
+        // Pairs with the Acquire in `Function::written`.
+        (SourceId(function.written.swap(new.0, Release)), new)
+    }
+
+    fn own(&self, definition: Definition) -> SourceId {
+        let definition = Arc::new(definition);
+        let source = SourceId(Arc::as_ptr(&definition).cast_mut());
+        self.definitions.lock().insert(source, definition);
+        source
+    }
+
+    /// # Safety
+    ///
+    /// No function has `source`, and nothing uses it.
+    pub(crate) unsafe fn free(&self, source: SourceId) {
+        self.definitions.lock().remove(&source);
+    }
+
+    #[cfg(test)]
+    pub(crate) fn definitions_kept(&self) -> usize {
+        self.definitions.lock().len()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Function> {
+        self.table.iter().map(|(_, function)| function)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -119,11 +199,5 @@ impl Functions {
     pub(crate) fn by_handle(&self, handle: i64) -> Option<&Function> {
         let function = self.table.get(Kind::Function.index(handle)?)?;
         (function.id.handle() == handle).then_some(function)
-    }
-
-    #[inline]
-    pub(crate) fn current_source(&self, function: &Function) -> &Definition {
-        // Pairs with the Release in `set_source`.
-        &self.definitions[function.current.load(Acquire)]
     }
 }

@@ -12,7 +12,8 @@ use crate::runtime::{Fault, Guest, Outcome, builtins};
 /// Interprets the current source of `function`, which must take this many arguments.
 #[inline]
 pub(crate) fn run(guest: &Guest, function: &Function, args: &[i64]) -> i64 {
-    let definition = guest.machine().functions.current_source(function);
+    // SAFETY: no safepoint comes before the frame has anchored its marker.
+    let definition = unsafe { function.current().get() };
     // Rust has no frames of variable size, so there is a function for each size class.
     let in_frame = match definition.slots {
         ..=8 => in_frame::<8>,
@@ -24,7 +25,7 @@ pub(crate) fn run(guest: &Guest, function: &Function, args: &[i64]) -> i64 {
         1025..=4096 => in_frame::<4096>,
         _ => in_frame::<{ limits::LOCALS }>,
     };
-    in_frame(guest, Marker::new(function.id), definition, args)
+    in_frame(guest, Marker::new(function.id, definition.revision), definition, args)
 }
 
 #[inline(never)]

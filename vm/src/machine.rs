@@ -7,9 +7,12 @@ use codecache::CodeCache;
 use continuations::{Channel, Handle, StackPool};
 use parking_lot::Mutex;
 
+use crate::carriers::Carriers;
 use crate::ending::Ending;
 use crate::functions::Functions;
+use crate::inspection::Inspections;
 use crate::jit::Compiler;
+use crate::reload::Reloads;
 use crate::runtime::{ContinuationSlot, Output, Table};
 use crate::{Error, Options};
 
@@ -24,6 +27,9 @@ pub(crate) struct Machine {
     pub(crate) cache: CodeCache,
     pub(crate) compiler: Mutex<Compiler>,
     pub(crate) ending: Arc<Ending>,
+    pub(crate) carriers: Arc<Carriers>,
+    pub(crate) inspections: Inspections,
+    pub(crate) reloads: Reloads,
     pub(crate) output: Output,
     pub(crate) options: Options,
     /// The name of the source file.

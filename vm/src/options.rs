@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use codecache::tools::JitDump;
+use codecache::tools::{JitDump, Trace};
 
 use crate::{Error, limits};
 
@@ -66,6 +66,8 @@ pub struct Options {
     pub profile_rate: Option<usize>,
     /// Log compiled code for perf.
     pub jitdump: Option<Arc<JitDump>>,
+    /// Write a timeline of cycles, pauses, compiles and frees. Call [`Trace::finish`] after the run.
+    pub trace: Option<Arc<Trace>>,
 }
 
 impl Default for Options {
@@ -84,6 +86,7 @@ impl Default for Options {
             debug_info: false,
             profile_rate: None,
             jitdump: None,
+            trace: None,
         }
     }
 }

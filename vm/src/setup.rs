@@ -9,10 +9,10 @@ use continuations::{Failure, SchedulerConfig, StackConfig};
 use stackwalk::signal::Signal;
 use stackwalk::{Interrupts, Walker};
 
+use crate::carriers::Carriers;
 use crate::ending::Ending;
 use crate::profile::Recorder;
 use crate::runtime::STACK_BYTES;
-use crate::verify::Verifier;
 use crate::{Error, Options, Reclaim, limits, memory};
 
 pub(crate) fn cache(options: &Options, observers: Vec<Arc<dyn Observer>>) -> Result<Config, Error> {
@@ -28,6 +28,7 @@ pub(crate) fn cache(options: &Options, observers: Vec<Arc<dyn Observer>>) -> Res
     config.threshold = config.threshold.map(|bytes| bytes.min(options.code_cache / 4));
     config.observers = observers;
     config.observers.extend(options.jitdump.clone().map(|dump| dump as _));
+    config.observers.extend(options.trace.clone().map(|trace| trace as _));
     if options.debug_info {
         config.observers.push(Arc::new(GdbJit::new()));
         config.debuggable = true;
@@ -52,7 +53,7 @@ pub(crate) fn stacks() -> StackConfig {
 pub(crate) fn scheduler(
     options: &Options,
     ending: Arc<Ending>,
-    verifier: Arc<Verifier>,
+    carriers: Arc<Carriers>,
     profiling: Option<(Arc<Recorder>, CodeCache)>,
 ) -> SchedulerConfig {
     let address_space = memory::address_space_limit().unwrap_or(usize::MAX);
@@ -67,7 +68,7 @@ pub(crate) fn scheduler(
         .max_tasks(limits::TASKS)
         .memory_limit(memory.min(address_space / 4))
         .on_carrier_start(move |index, carrier| {
-            verifier.add_carrier(index + 1, carrier.stack_id());
+            carriers.add(index + 1, carrier);
             profiling.as_ref().map(|(recorder, cache)| recorder.sample(cache, &at_start))
         })
         .on_failure(move |_, failure| {

@@ -10,11 +10,11 @@ use std::sync::{OnceLock, Weak};
 use std::time::Duration;
 
 use codecache::{Body, Observer};
-use parking_lot::Mutex;
 use stackwalk::{Frame, StackId, World};
 
 use crate::Error;
 use crate::bytecode::FunctionId;
+use crate::carriers::Numbered;
 use crate::frames::Tag;
 use crate::machine::Machine;
 
@@ -34,17 +34,11 @@ enum Owner {
 pub(crate) struct Verifier {
     /// Weak, since the machine's cache holds its observers.
     machine: OnceLock<Weak<Machine>>,
-    carriers: Mutex<Vec<(usize, StackId)>>,
 }
 
 impl Verifier {
     pub(crate) fn watch(&self, machine: Weak<Machine>) {
         self.machine.get_or_init(|| machine);
-    }
-
-    /// Each carrier calls this before it runs guest code.
-    pub(crate) fn add_carrier(&self, number: usize, stack: StackId) {
-        self.carriers.lock().push((number, stack));
     }
 
     fn check(&self, machine: &Machine, world: &mut World, doomed: &[Body<'_>]) {
@@ -61,7 +55,7 @@ impl Verifier {
             }
         };
 
-        for &(number, stack) in self.carriers.lock().iter() {
+        for Numbered { number, stack, .. } in machine.carriers.list() {
             check_stack(Owner::Carrier(number), stack);
         }
         machine.scheduler.for_each_task(|task| {
@@ -110,7 +104,7 @@ impl fmt::Display for Violation<'_> {
         }
         match self.body {
             Some(Body { location, .. }) => {
-                let Tag { function, version } = Tag::decode(location.tag);
+                let Tag { function, version, .. } = Tag::decode(location.tag);
                 let (body, name) = (location.body, name(function));
                 write!(
                     f,

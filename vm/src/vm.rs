@@ -12,23 +12,28 @@ use codecache::{Background, CodeCache, Observer};
 use continuations::{Scheduler, StackPool};
 
 use crate::bytecode::FunctionId;
+use crate::carriers::{Carriers, MAIN};
 use crate::ending::Ending;
 use crate::functions::{Function, Functions};
+use crate::inspection::Inspections;
 use crate::jit::Compiler;
 use crate::machine::Machine;
 use crate::profile::Recorder;
+use crate::reload::Reloads;
 use crate::runtime::{Guest, Kind, Output, STACK_BYTES, Table};
 use crate::stats::Pauses;
 use crate::verify::Verifier;
-use crate::{Error, Options, Profile, Program, Reclaim, Stats, limits, memory, setup};
+use crate::{
+    Dump, Error, Options, Profile, Program, Reclaim, Reload, Stats, limits, memory, setup,
+};
 
 /// How often the process's memory is compared with its limits.
 const MEMORY_CHECK_PERIOD: Duration = Duration::from_millis(10);
 
 /// One program with its carriers and its code cache.
 ///
-/// It runs once. Other threads may [interrupt](Self::interrupt) it and read its
-/// [counters](Self::stats) meanwhile.
+/// It runs once. Other threads may [interrupt](Self::interrupt) it, read its
+/// [counters](Self::stats), [dump](Self::dump) its stacks and [reload](Self::reload) it meanwhile.
 pub struct Vm {
     // Dropped in this order: the threads and the tasks go before the machine that they point at.
     _background_cycles: Option<Background>,
@@ -36,7 +41,6 @@ pub struct Vm {
     machine: Arc<Machine>,
     main: FunctionId,
     pauses: Arc<Pauses>,
-    verifier: Arc<Verifier>,
     recorder: Option<Arc<Recorder>>,
     has_run: AtomicBool,
 }
@@ -62,16 +66,15 @@ impl Vm {
             .then(|| cache.reclaim_in_background().map_err(Error::system))
             .transpose()?;
 
+        let carriers = Arc::new(Carriers::new(options.trace.clone()));
         let ending = Arc::<Ending>::default();
         let profiling = recorder.clone().map(|recorder| (recorder, cache.clone()));
-        let config = setup::scheduler(&options, ending.clone(), verifier.clone(), profiling);
+        let config = setup::scheduler(&options, ending.clone(), carriers.clone(), profiling);
         let scheduler = Scheduler::start(cache.registry(), config).map_err(Error::system)?;
 
-        let functions = Functions::default();
-        let (main, _) = functions.load(&cache, program.definitions)[program.main.0 as usize];
         let with_main = options.carriers + 1;
         let machine = Arc::new(Machine {
-            functions,
+            functions: Functions::new(&cache, program.definitions),
             channels: Table::new(Kind::Channel, limits::CHANNELS, with_main),
             continuations: Table::new(Kind::Continuation, limits::CONTINUATIONS, with_main),
             scheduler: scheduler.handle().clone(),
@@ -79,6 +82,9 @@ impl Vm {
             compiler: Compiler::new(&cache, options.debug_info)?.into(),
             cache,
             ending,
+            carriers,
+            inspections: Inspections::default(),
+            reloads: Reloads::default(),
             output: Output::default(),
             options,
             file: program.file,
@@ -90,9 +96,8 @@ impl Vm {
             _background_cycles: background_cycles,
             _scheduler: scheduler,
             machine,
-            main,
+            main: program.main,
             pauses,
-            verifier,
             recorder,
             has_run: AtomicBool::new(false),
         })
@@ -119,7 +124,7 @@ impl Vm {
                 if let Some(period) = machine.options.recompile_every {
                     self.start_thread(scope, "exuvia-churn", move || self.churn(period));
                 }
-                self.supervise();
+                self.supervise(scope);
             });
         });
         machine.ending.take_result().expect("the supervisor has waited for the end")
@@ -135,9 +140,37 @@ impl Vm {
         Stats::gather(&self.machine, &self.pauses)
     }
 
+    /// What `main` and every task are doing now, and which retired code they hold. The program
+    /// stands still meanwhile, for a time that grows with the number of its tasks.
+    ///
+    /// # Errors
+    ///
+    /// If a carrier cannot be reached.
+    pub fn dump(&self) -> Result<Dump, Error> {
+        self.machine.dump(None)
+    }
+
+    /// Takes the functions of `program`, a new text of the source, by name. From one moment on,
+    /// calls run the new code. Frames that exist finish in the old, which is then freed.
+    ///
+    /// A function that the new text leaves out stays for those frames to call.
+    ///
+    /// # Errors
+    ///
+    /// If a function's [arity](Error::Arity) would change, there would be too many functions, or a
+    /// carrier cannot be reached. Nothing has changed then.
+    pub fn reload(&self, program: Program) -> Result<Reload, Error> {
+        self.machine.reload(program)
+    }
+
     /// Where the CPU time has gone so far, if [`Options::profile_rate`] was set.
     pub fn profile(&self) -> Option<Profile> {
         self.recorder.as_ref().map(|recorder| recorder.profile(&self.machine))
+    }
+
+    #[cfg(test)]
+    pub(crate) fn machine(&self) -> &Machine {
+        &self.machine
     }
 
     fn start_thread<'scope>(
@@ -156,7 +189,7 @@ impl Vm {
     fn call_main(&self, main: &Function, args: &[i64]) {
         let machine = &*self.machine;
         let attached = machine.cache.attach(|carrier| {
-            self.verifier.add_carrier(0, carrier.stack_id());
+            machine.carriers.add(MAIN, carrier);
             let _sampling =
                 self.recorder.as_ref().map(|it| it.sample(&machine.cache, &machine.ending));
             machine.ending.set_main(carrier.handle());
@@ -192,13 +225,17 @@ impl Vm {
     }
 
     /// Watches the memory, and collects samples, until the program ends.
-    fn supervise(&self) {
+    fn supervise<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>) {
         let machine = &*self.machine;
+        let mut after_reloads = Some(|| machine.reclaim_reloaded());
         while !machine.ending.wait(MEMORY_CHECK_PERIOD) {
             if let Err(error) = memory::check(machine.options.max_memory) {
                 machine.end(Err(error));
             }
             self.recorder.iter().for_each(|recorder| recorder.collect(machine));
+            if let Some(reclaim) = after_reloads.take_if(|_| machine.reloads.any()) {
+                self.start_thread(scope, "exuvia-reload", reclaim);
+            }
         }
         // The scheduler's own failure hook can declare the end, but has no handle to stop it with.
         machine.scheduler.stop();

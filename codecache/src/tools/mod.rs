@@ -1,13 +1,14 @@
 //! [`Observer`](crate::Observer)s that tell debuggers, profilers and the unwinder about bodies.
 //!
 //! Each works from the [`Symbol`](crate::Symbol) that a body was described with, whichever compiler
-//! made it, and passes over bodies that have none.
+//! made it, and all but `Trace` pass over bodies that have none.
 //!
 //! | observer | feature | what it gives |
 //! | --- | --- | --- |
 //! | [`Unwinder`] | | panics and `std::backtrace` pass through compiled frames |
 //! | `GdbJit` | `gdb` | names, lines, backtraces and breakpoints in gdb and lldb |
 //! | `JitDump` | `jitdump` | names and lines in `perf report` |
+//! | `Trace` | `trace` | a timeline of cycles, pauses, installs and frees, for Perfetto |
 
 #[cfg(feature = "gdb")]
 mod elf;
@@ -15,10 +16,14 @@ mod elf;
 mod gdb;
 #[cfg(feature = "jitdump")]
 mod jitdump;
+#[cfg(feature = "trace")]
+mod trace;
 mod unwinder;
 
 #[cfg(feature = "gdb")]
 pub use gdb::GdbJit;
 #[cfg(feature = "jitdump")]
 pub use jitdump::JitDump;
+#[cfg(feature = "trace")]
+pub use trace::Trace;
 pub use unwinder::Unwinder;

@@ -7,10 +7,10 @@ use std::{fmt, hint, thread};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::Handle;
 use super::task::{Status, TaskRef};
 use super::waiter::{Dequeued, Link, NativeWaiter, Party, WaitQueue, Word};
 use super::worker::Worker;
+use super::{Handle, TaskState};
 use crate::fiber::{Root, Switch};
 
 /// The most buffer space, in values, that a closed channel keeps for its next use.
@@ -276,7 +276,7 @@ impl Core {
         worker: Option<&Worker>,
     ) -> Progress {
         let Some((worker, task)) = worker.and_then(|worker| Some((worker, worker.task()?))) else {
-            return self.block(state, role).map_or_else(Progress::Failed, Progress::Done);
+            return self.block(state, tag, role).map_or_else(Progress::Failed, Progress::Done);
         };
         match role {
             Role::Sender(word) => {
@@ -293,7 +293,12 @@ impl Core {
     }
 
     #[cold]
-    fn block(&self, mut state: MutexGuard<'_, State>, role: Role) -> Result<Word, WaitError> {
+    fn block(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        tag: u64,
+        role: Role,
+    ) -> Result<Word, WaitError> {
         let native = NativeWaiter::new();
         let waiter = Link::to_thread(&native);
         if let Role::Sender(word) = role {
@@ -302,6 +307,10 @@ impl Core {
         // SAFETY: we do not return before the latch is open or the waiter is removed.
         unsafe { state.queue(role).push(waiter) };
         let capacity = state.capacity;
+        let waiting = match role {
+            Role::Sender(_) => TaskState::Sending { tag },
+            Role::Receiver => TaskState::Receiving { tag },
+        };
         drop(state);
 
         if capacity >= BATCHING_CAPACITY {
@@ -315,7 +324,7 @@ impl Core {
         let shared = &self.scheduler.shared;
         while !native.latch.is_open() {
             if let Err(error) =
-                stackwalk::blocking(|| shared.idle.await_latch(shared, &native.latch))
+                stackwalk::blocking(|| shared.idle.await_latch(shared, &native.latch, waiting))
                 && self.state.lock().queue(role).remove(waiter)
             {
                 return Err(error);

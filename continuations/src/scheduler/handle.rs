@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, thread};
 
+use stackwalk::CarrierId;
+
 use super::clock::deadline_after;
 use super::task::{Status, TaskRef};
-use super::{Shared, TaskInfo, WaitError, Worker};
+use super::{Shared, TaskInfo, TaskState, WaitError, Worker};
 use crate::fiber::{Root, Switch};
 use crate::slab::Magazine;
 use crate::{Error, Result};
@@ -150,6 +152,12 @@ impl Handle {
     /// been joined. At other times, a task that changes meanwhile may be missed or misdescribed.
     pub fn for_each_task(&self, visit: impl FnMut(TaskInfo)) {
         self.shared.records().filter_map(TaskRef::describe).for_each(visit);
+    }
+
+    /// What the thread of `carrier` is waiting for, if anything: it is in [`block`](Self::block), or
+    /// it sleeps or waits on a channel outside a task.
+    pub fn carrier_wait(&self, carrier: CarrierId) -> Option<TaskState> {
+        self.shared.idle.carrier_wait(carrier)
     }
 
     /// The caller's carrier, if it is this scheduler's. It must not be kept across a switch.

@@ -12,9 +12,10 @@ use std::thread::{self, ThreadId};
 use std::time::Instant;
 
 use crossbeam_utils::CachePadded;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use stackwalk::{Carrier, CarrierId};
 
-use super::{Shared, WaitError};
+use super::{Shared, TaskState, WaitError};
 
 #[derive(Default)]
 struct Sleepers {
@@ -25,6 +26,21 @@ struct Sleepers {
     /// How many of those calls belong to a thread that waits on a channel.
     entered_waiting: usize,
     deadlocks: u64,
+    /// The carriers whose very thread waits, on a channel or in a sleep.
+    waits: Vec<(CarrierId, TaskState)>,
+}
+
+/// Runs `wait` with the caller, if it is a carrier, listed as being in `state`.
+fn listed<R>(
+    sleepers: &mut MutexGuard<'_, Sleepers>,
+    state: TaskState,
+    wait: impl FnOnce(&mut MutexGuard<'_, Sleepers>) -> R,
+) -> R {
+    let carrier = Carrier::current().map(Carrier::id);
+    sleepers.waits.extend(carrier.map(|carrier| (carrier, state)));
+    let result = wait(sleepers);
+    sleepers.waits.retain(|&(other, _)| Some(other) != carrier);
+    result
 }
 
 pub(super) struct Idle {
@@ -181,11 +197,18 @@ impl Idle {
         self.report_deadlock(&mut sleepers, shared);
     }
 
+    pub(super) fn carrier_wait(&self, carrier: CarrierId) -> Option<TaskState> {
+        self.sleepers.lock().waits.iter().find(|&&(id, _)| id == carrier).map(|&(_, state)| state)
+    }
+
     /// Blocks the thread until `deadline`, or until the scheduler stops.
     pub(super) fn block_until(&self, shared: &Shared, deadline: Instant) -> Result<(), WaitError> {
         let mut sleepers = self.sleepers.lock();
         while !shared.is_stopped() {
-            if self.stop_alarm.wait_until(&mut sleepers, deadline).timed_out() {
+            let wait = listed(&mut sleepers, TaskState::Sleeping, |sleepers| {
+                self.stop_alarm.wait_until(sleepers, deadline)
+            });
+            if wait.timed_out() {
                 return Ok(());
             }
         }
@@ -193,7 +216,12 @@ impl Idle {
     }
 
     /// Blocks the thread until `latch` is opened. After an error the latch may be awaited again.
-    pub(super) fn await_latch(&self, shared: &Shared, latch: &Latch) -> Result<(), WaitError> {
+    pub(super) fn await_latch(
+        &self,
+        shared: &Shared,
+        latch: &Latch,
+        state: TaskState,
+    ) -> Result<(), WaitError> {
         let mut sleepers = self.sleepers.lock();
         // The Acquire pairs with the update in `open_latch`.
         if latch.state.compare_exchange(SHUT, ASLEEP, Relaxed, Acquire).is_err() {
@@ -218,7 +246,7 @@ impl Idle {
                 sleepers.entered_waiting -= latch.entries.get();
                 return Err(error);
             }
-            self.channel_alarm.wait(&mut sleepers);
+            listed(&mut sleepers, state, |sleepers| self.channel_alarm.wait(sleepers));
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::diagnostic::{Problem, Span};
 use super::outline::Header;
-use crate::bytecode::{Definition, Op, Slot, Target, Template};
+use crate::bytecode::{Definition, Op, Revision, Slot, Target, Template};
 use crate::limits;
 
 /// A forward jump whose target is not known yet.
@@ -129,6 +129,7 @@ impl<'a> Emitter<'a> {
             lines: self.lines.into(),
             first_line: header.name.line,
             templates: self.templates.into(),
+            revision: Revision::default(),
         }
     }
 }

@@ -212,7 +212,7 @@ impl<'a> Parser<'a> {
             args.count += 1;
         }
         match arity {
-            Some(arity) if arity != args.count.into() => {
+            Some(arity) if arity != usize::from(args.count) => {
                 Err(callee.span.problem(super::wrong_count(callee.text, arity, args.count.into())))
             }
             _ => Ok(args),

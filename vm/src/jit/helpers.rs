@@ -86,11 +86,11 @@ helpers! {
         Ok(std::ptr::from_ref(guest.callee(handle, count as usize)?) as i64)
     };
     AssertionFailed(_, message) => {
-        // SAFETY: the word is the address of a template, and those last as long as the machine.
+        // SAFETY: the word is the address of a template, which the calling frame keeps alive.
         Err(Fault::other(unsafe { &*(message as *const Template) }.fill(&[])))
     };
     Print(guest, template, values) => {
-        // SAFETY: the word is the address of a template, and those last as long as the machine.
+        // SAFETY: the word is the address of a template, which the calling frame keeps alive.
         let template = unsafe { &*(template as *const Template) };
         // SAFETY: the calling frame holds a value for each gap.
         let values = unsafe { slice::from_raw_parts(values as *const i64, template.gaps()) };

@@ -8,6 +8,7 @@ pub(crate) mod helpers;
 mod translate;
 
 use std::collections::HashMap;
+use std::time::Instant;
 
 use codecache::CodeCache;
 use codecache::cranelift::{CacheBuilder, CacheModule, is_full};
@@ -19,7 +20,7 @@ use heat::Temperature;
 
 use crate::bytecode::FunctionId;
 use crate::frames::Tag;
-use crate::functions::{Function, SourceId};
+use crate::functions::Function;
 use crate::machine::Machine;
 use crate::{Error, Jit};
 
@@ -54,7 +55,9 @@ impl Compiler {
         if machine.options.jit == Jit::Off {
             return false;
         }
+        let began = Instant::now();
         let result = self.define(machine, function);
+        machine.options.trace.iter().for_each(|trace| trace.compiled(&*function.name, began));
         function.heat.note_compile(result.is_ok());
         match result {
             Ok(()) => return true,
@@ -82,13 +85,18 @@ impl Compiler {
             }
         };
 
-        let source = machine.functions.current_source(function);
+        // SAFETY: we hold the compiler's lock. The body's frames show the revision in its tag.
+        let source = unsafe { function.current().get() };
         let target = module.target_config();
         module.clear_context(context);
         translate::translate(&machine.functions, source, &mut context.func, scratch, target);
         module.define_function(id, context)?;
 
-        let tag = Tag { function: function.id, version: versions.wrapping_add(1) };
+        let tag = Tag {
+            function: function.id,
+            revision: source.revision,
+            version: versions.wrapping_add(1),
+        };
         let body = module.definition(id).expect("it was just defined");
         body.name(&*function.name).source(&*machine.file, source.first_line).tag(tag.encode());
         module.finalize_definitions()?;
@@ -98,7 +106,7 @@ impl Compiler {
 }
 
 impl Machine {
-    fn with_compiler<R>(&self, work: impl FnOnce(&mut Compiler) -> R) -> R {
+    pub(crate) fn with_compiler<R>(&self, work: impl FnOnce(&mut Compiler) -> R) -> R {
         stackwalk::blocking(|| work(&mut self.compiler.lock()))
     }
 
@@ -114,7 +122,8 @@ impl Machine {
                 Temperature::Refused => false,
                 _ if self.options.jit == Jit::Eager || self.options.debug_info => true,
                 // A loop might never come back for a second call.
-                _ if self.functions.current_source(function).has_loop => true,
+                // SAFETY: the caller is a running carrier.
+                _ if unsafe { function.current().get() }.has_loop => true,
                 // Interpreting gets further than queueing behind another's compile.
                 Temperature::Hot => !self.compiler.is_locked(),
                 Temperature::Cold => false,
@@ -134,11 +143,11 @@ impl Machine {
             })
     }
 
-    /// Retires the body of `function` and compiles it again, from `source` if that is given.
-    pub(crate) fn recompile(&self, function: &Function, source: Option<SourceId>) -> bool {
+    /// Retires the body of `function` and compiles it again, as `source` is written if given.
+    pub(crate) fn recompile(&self, function: &Function, source: Option<&Function>) -> bool {
         self.with_compiler(|compiler| {
             if let Some(source) = source {
-                function.set_source(source);
+                function.set_source(source.written());
             }
             function.entry.retire();
             compiler.install(self, function)

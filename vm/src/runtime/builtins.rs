@@ -183,6 +183,7 @@ pub(crate) fn spin(guest: &Guest, ms: i64) -> Outcome {
     let until = Instant::now() + milliseconds(ms);
     while Instant::now() < until {
         guest.check_running()?;
+        guest.machine().inspections.answer();
         std::hint::spin_loop();
     }
     Ok(0)
@@ -238,7 +239,7 @@ pub(crate) fn redefine(guest: &Guest, function: i64, source: i64) -> Outcome {
             function.name, function.arity, source.name, source.arity
         )));
     }
-    Ok(guest.machine().recompile(function, Some(source.written)).into())
+    Ok(guest.machine().recompile(function, Some(source)).into())
 }
 
 /// A cycle that could not reach a carrier has freed nothing.

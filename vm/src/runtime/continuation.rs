@@ -71,6 +71,15 @@ struct Status {
     handle: i64,
     phase: Phase,
     stack: Option<StackId>,
+    /// The stack that resumed it last.
+    resumer: Option<StackId>,
+}
+
+/// Where a continuation's frames belong in a dump.
+pub(crate) enum Standing {
+    Gone,
+    Ready(StackId),
+    Resumed { stack: StackId, resumer: StackId },
 }
 
 /// The continuation stays here while it runs, so that it is dropped with the table even if its
@@ -99,7 +108,8 @@ impl ContinuationSlot {
         let continuation = Continuation::new(&machine.stacks, body)
             .map_err(|error| Fault::other(error.to_string()))?;
         let mut status = self.status.lock();
-        *status = Status { handle, phase: Phase::Ready, stack: continuation.stack_id() };
+        *status =
+            Status { handle, phase: Phase::Ready, stack: continuation.stack_id(), resumer: None };
         // SAFETY: we hold the lock. Guest frames keep nothing of a thread's across a switch.
         unsafe { *self.continuation.get() = Some(Portable::new(continuation)) };
         Ok(())
@@ -127,6 +137,7 @@ impl ContinuationSlot {
             Phase::Finished => Err(Fault::other("cannot resume a continuation that has finished")),
             _ => {
                 status.phase = Phase::Resumed;
+                status.resumer = Carrier::current().map(Carrier::stack_id);
                 Ok(())
             }
         }
@@ -167,6 +178,15 @@ impl ContinuationSlot {
         drop(status);
         drop(continuation);
         Ok(())
+    }
+
+    pub(crate) fn standing(&self) -> Standing {
+        let Status { phase, stack, resumer, .. } = *self.status.lock();
+        match (phase, stack, resumer) {
+            (Phase::Ready, Some(stack), _) => Standing::Ready(stack),
+            (Phase::Resumed, Some(stack), Some(resumer)) => Standing::Resumed { stack, resumer },
+            _ => Standing::Gone,
+        }
     }
 
     pub(crate) fn stack(&self) -> Option<StackId> {

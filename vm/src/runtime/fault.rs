@@ -1,6 +1,6 @@
 //! Runtime errors on their way to [`Guest::raise`](super::Guest::raise).
 
-use continuations::WaitError;
+use continuations::{TaskState, WaitError};
 
 use super::Kind;
 use crate::Error;
@@ -26,7 +26,7 @@ pub(crate) enum Fault {
     Ended,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Wait {
     Send,
     Receive,
@@ -61,12 +61,14 @@ impl Fault {
                 return RuntimeError { message, backtrace }.into();
             }
             Self::Deadlock(wait, channel) => {
-                return crate::deadlock::report(
-                    machine,
-                    wait,
-                    channel,
-                    &GuestBacktrace::new(file, frames),
-                );
+                let tag = channel.cast_unsigned();
+                let main = match wait {
+                    Wait::Send => TaskState::Sending { tag },
+                    Wait::Receive => TaskState::Receiving { tag },
+                };
+                let unlisted =
+                    |error| Error::system(format!("deadlock, and no dump of it: {error}"));
+                return machine.dump(Some(main)).map_or_else(unlisted, Error::Deadlock);
             }
             Self::Ended => return Error::Interrupted,
         };

@@ -202,7 +202,8 @@ impl Guest {
         for guest in std::iter::successors(Some(self), |guest| guest.link().map(Link::resumer)) {
             // SAFETY: all these stacks are mounted on this carrier.
             let found = unsafe { guest.anchors.frames(machine.cache.code_range()) };
-            frames.extend(found.into_iter().filter_map(|frame| machine.decode(frame)));
+            // SAFETY: this carrier is running.
+            frames.extend(found.into_iter().filter_map(|frame| unsafe { machine.decode(frame) }));
         }
         frames
     }

@@ -7,7 +7,7 @@ mod guest;
 mod handles;
 mod output;
 
-pub(crate) use continuation::ContinuationSlot;
+pub(crate) use continuation::{ContinuationSlot, Standing};
 pub(crate) use fault::{Fault, Outcome, Wait};
 pub(crate) use guest::{Guest, STACK_BYTES};
 pub(crate) use handles::{Kind, Shown, Table};

@@ -76,6 +76,14 @@ pub(crate) struct Run {
     #[arg(long, value_name = "HZ", default_value_t = 100, requires = "profile")]
     profile_rate: usize,
 
+    /// Write a timeline of cycles, pauses, compiles and frees, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    pub(crate) trace: Option<PathBuf>,
+
+    /// Whenever the source is saved, redefine its changed functions and add its new ones
+    #[arg(long)]
+    pub(crate) watch: bool,
+
     /// Print a summary on standard error
     #[arg(long)]
     pub(crate) stats: bool,

@@ -3,6 +3,7 @@
 mod allocator;
 mod args;
 mod failure;
+mod watch;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -12,9 +13,9 @@ use std::sync::{Arc, OnceLock};
 
 use args::{Command, Run};
 use clap::Parser;
-use exuvia::{Error, JitDump, Program, Vm, limits};
+use exuvia::{Error, JitDump, Program, Trace, Vm, limits};
 use failure::Failure;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 fn main() -> ExitCode {
@@ -25,13 +26,17 @@ fn main() -> ExitCode {
     result.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }
 
-fn load(path: &Path) -> Result<Program, Failure> {
+fn load(path: &Path) -> Result<(Program, Vec<u8>), Failure> {
+    let source = read_source(path)
+        .map_err(|error| Failure::usage(format!("cannot read {}: {error}", path.display())))?;
+    Ok((Program::parse(&path.to_string_lossy(), &source)?, source))
+}
+
+fn read_source(path: &Path) -> io::Result<Vec<u8>> {
     // One byte past the limit is enough to be refused, however long the file is.
     let mut source = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(limits::SOURCE_BYTES as u64 + 1).read_to_end(&mut source))
-        .map_err(|error| Failure::usage(format!("cannot read {}: {error}", path.display())))?;
-    Ok(Program::parse(&path.to_string_lossy(), source)?)
+    File::open(path)?.take(limits::SOURCE_BYTES as u64 + 1).read_to_end(&mut source)?;
+    Ok(source)
 }
 
 /// A file for results. It is created before the run, so that a bad path costs no run.
@@ -56,18 +61,43 @@ fn unwritable(path: &Path, error: &io::Error) -> String {
 }
 
 fn run(args: &Run) -> Result<(), Failure> {
-    let program = load(&args.file)?;
+    if args.watch {
+        watch::check(&args.file)?;
+    }
+    let (program, source) = load(&args.file)?;
     program.check_arguments(&args.args)?;
+    let watched = args.watch.then_some(source);
+    let Some(path) = &args.trace else { return execute(args, program, watched, None) };
+
+    let trace = Trace::new(Report::create(path)?.file)
+        .map_err(|error| Failure::run(format!("cannot start tracing: {error}")))?;
+    let trace = Arc::new(trace);
+    let ran = execute(args, program, watched, Some(trace.clone()));
+    Failure::both(ran, trace.finish().map_err(|error| Failure::run(unwritable(path, &error))))
+}
+
+/// `watched` is the program's source, if its file is to be watched.
+fn execute(
+    args: &Run,
+    program: Program,
+    watched: Option<Vec<u8>>,
+    trace: Option<Arc<Trace>>,
+) -> Result<(), Failure> {
     let jitdump = args.jitdump.as_ref().map(JitDump::create).transpose();
     let jitdump = jitdump.map_err(|error| Failure::usage(error.to_string()))?.map(Arc::new);
     let mut options = args.options();
     options.jitdump = jitdump.clone();
+    options.trace = trace;
     // Exiting is quicker than dropping a million parked tasks one by one.
     let vm: &Vm = Box::leak(Box::new(Vm::new(program, options)?));
     let stats_json = args.stats_json.as_deref().map(Report::create).transpose()?;
     let profile_file = args.profile.as_ref().map(|(path, _)| Report::create(path)).transpose()?;
-    let signal = interrupt_on_signal(vm)
+    let signal = dump_on_signal(vm)
+        .and_then(|()| interrupt_on_signal(vm))
         .map_err(|error| Failure::run(format!("cannot listen for signals: {error}")))?;
+    watched
+        .map_or(Ok(()), |source| watch::start(vm, args.file.clone(), source))
+        .map_err(|error| Failure::run(format!("cannot start watching: {error}")))?;
 
     let ran = match vm.run(&args.args, &mut io::stdout()) {
         Ok(_) => Ok(()),
@@ -95,6 +125,26 @@ fn run(args: &Run) -> Result<(), Failure> {
     let json = serde_json::to_string_pretty(&stats).expect("integers always serialise") + "\n";
     let reported = stats_json.map_or(Ok(()), |report| report.write(json.as_bytes()));
     Failure::both(ran, reported)
+}
+
+/// Each `SIGQUIT` prints a dump. It has a thread of its own, so that a long one does not hold up Ctrl-C.
+fn dump_on_signal(vm: &'static Vm) -> io::Result<()> {
+    let mut signals = Signals::new([SIGQUIT])?;
+    std::thread::Builder::new().name("exuvia-dump".to_owned()).spawn(move || {
+        for _ in &mut signals {
+            say(&match vm.dump() {
+                Ok(dump) => format!("dump of all stacks:\n{dump}\n"),
+                Err(error) => format!("error: cannot dump the stacks: {error}"),
+            });
+        }
+    })?;
+    Ok(())
+}
+
+/// Tells the user something while the program runs. One write keeps it whole beside other output.
+fn say(text: &str) {
+    // With standard error closed there is nobody to tell, and the program should go on.
+    _ = io::stderr().write_all(format!("{text}\n").as_bytes());
 }
 
 /// The first Ctrl-C or `SIGTERM` ends the program, and is recorded. A second ends the process, for
