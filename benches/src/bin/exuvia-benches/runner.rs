@@ -1,0 +1,136 @@
+//! Builds the programs, and runs a benchmark's jobs in turn.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::BufWriter;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use indicatif::ProgressBar;
+
+use crate::job::{Benchmark, Job, Program, STATS_FILE};
+use crate::peers::Peer;
+use crate::process;
+use crate::sample::Sample;
+
+/// Unless the user gives a number, this is where repeating a quick job ends.
+const MOST_REPETITIONS: usize = 21;
+const TIMEOUT: Duration = Duration::from_secs(300);
+
+/// The programs that jobs run.
+pub(crate) struct Programs {
+    this: PathBuf,
+    exuvia: PathBuf,
+    /// Where Cargo builds.
+    pub(crate) target_dir: PathBuf,
+    /// The peers that were built, with their versions.
+    pub(crate) peers: BTreeMap<Peer, String>,
+}
+
+/// The runs of one job, or why they stopped.
+pub(crate) struct Runs<'a> {
+    pub(crate) job: &'a Job,
+    pub(crate) samples: Result<Vec<Sample>>,
+}
+
+impl Programs {
+    /// Builds `exuvia` in the profile of this binary, and those of `peers` that are installed.
+    pub(crate) fn build(peers: impl IntoIterator<Item = Peer>) -> Result<Self> {
+        let this = std::env::current_exe()?;
+        let target_dir =
+            this.ancestors().nth(2).context("run this through `cargo run`")?.to_owned();
+        let (profile, folder) =
+            if cfg!(debug_assertions) { ("dev", "debug") } else { ("release", "release") };
+        let status = Command::new("cargo")
+            .args(["build", "--package", "exuvia", "--profile", profile, "--target-dir"])
+            .arg(&target_dir)
+            .current_dir(crate::workspace())
+            .status();
+        ensure!(status.context("cannot start cargo")?.success(), "cannot build exuvia");
+
+        let exuvia = target_dir.join(folder).join("exuvia");
+        let mut programs = Self { this, exuvia, target_dir, peers: BTreeMap::new() };
+        let out = programs.peers_dir();
+        fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
+        for peer in peers {
+            let Some(version) = peer.version(&out) else {
+                eprintln!("{peer} is missing, so its figures are left out: {}", peer.how_to_get());
+                continue;
+            };
+            eprintln!("Building for {peer} ({version})");
+            peer.build(&out).with_context(|| format!("cannot build for {peer}"))?;
+            programs.peers.insert(peer, version);
+        }
+        Ok(programs)
+    }
+
+    fn peers_dir(&self) -> PathBuf {
+        self.target_dir.join("peers")
+    }
+
+    /// Runs each job once a round, until it has had its `repetitions` or else used its allowance.
+    pub(crate) fn run<'a>(
+        &self,
+        benchmark: &'a Benchmark,
+        repetitions: Option<usize>,
+        progress: &ProgressBar,
+    ) -> Vec<Runs<'a>> {
+        let mut all: Vec<_> = (benchmark.jobs().into_iter())
+            .filter(|job| job.peer().is_none_or(|peer| self.peers.contains_key(&peer)))
+            .map(|job| Runs { job, samples: Ok(Vec::new()) })
+            .collect();
+        for round in 1..=repetitions.unwrap_or(MOST_REPETITIONS) {
+            for runs in &mut all {
+                let Ok(samples) = &mut runs.samples else { continue };
+                let used: Duration = samples.iter().map(|sample| sample.wall_time).sum();
+                if repetitions.is_none() && used >= benchmark.allowance {
+                    continue;
+                }
+                progress.set_message(format!("round {round}: {}", runs.job));
+                match self.run_once(runs.job) {
+                    Ok(sample) => samples.push(sample),
+                    Err(error) => runs.samples = Err(error),
+                }
+            }
+            // So that no job always runs in the wake of the same one.
+            all.reverse();
+        }
+        all
+    }
+
+    fn run_once(&self, job: &Job) -> Result<Sample> {
+        let scratch = tempfile::tempdir()?;
+        let guest = |file: PathBuf| {
+            let mut command = Command::new(&self.exuvia);
+            command.arg("run").arg(file);
+            command
+        };
+        let mut command = match job.program {
+            Program::Guest(file) => guest(crate::workspace().join(file)),
+            Program::Generated(source) => {
+                let file = scratch.path().join(source.to_string());
+                source.write(BufWriter::new(File::create(&file)?))?;
+                guest(file)
+            }
+            Program::Probe => {
+                let mut command = Command::new(&self.this);
+                command.arg("probe");
+                command
+            }
+            Program::Peer(peer) => peer.command(&self.peers_dir()),
+        };
+        let finished = process::measure(command.args(&job.args).current_dir(&scratch), TIMEOUT)?;
+
+        let mut sample = Sample::new(&finished, job.answer)?;
+        let read = |file| fs::read_to_string(scratch.path().join(file)).context(file);
+        if job.args.iter().any(|arg| arg == STATS_FILE) {
+            sample.add_stats(&read(STATS_FILE)?)?;
+        }
+        if let Some(file) = job.writes {
+            ensure!(!read(file)?.is_empty(), "{file} is empty");
+        }
+        Ok(sample)
+    }
+}
