@@ -18,6 +18,7 @@ use std::fs;
 use std::io::{self, Write};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -74,13 +75,20 @@ fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the package is in the workspace")
 }
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
     let options = Options::parse();
-    match &options.command {
+    let result = match &options.command {
         Some(Command::Redraw { results }) => redraw(results),
         Some(Command::Probe(probe)) => probe.run(),
         None => run(&options),
-    }
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
 }
 
 fn redraw(results: &Path) -> Result<()> {
@@ -118,7 +126,8 @@ fn run(options: &Options) -> Result<()> {
         report.add(name, benchmark, &runs);
         // After each, so that an interrupted run keeps what it has.
         report.write(&out)?;
-        progress.suspend(|| eprintln!("Ran {name} ({} s so far)", progress.elapsed().as_secs()));
+        let seconds = progress.elapsed().as_secs();
+        progress.suspend(|| eprintln!("Ran {name} ({seconds} s so far)"));
         progress.inc(1);
     }
     progress.finish_and_clear();
