@@ -220,7 +220,7 @@ fn unload(most: u64) -> Benchmark {
         .line("BEAM", Pen::SecondPeer, |tasks| on(Beam, tasks))
         .line("Exuvia, stop-the-world", Pen::Baseline, stopping)
         .line("Exuvia, first cycle", Pen::OursDashed, first)
-        .line("Exuvia", Pen::Ours, concurrent);
+        .line("Exuvia, concurrent", Pen::Ours, concurrent);
     Benchmark::new(2, rows).with(curve)
 }
 

@@ -28,8 +28,8 @@ pub(crate) fn curve(curve: &CurveResult) -> Option<String> {
         curve.counts.iter().map(|&count| (count as f64).max(least / 10.0)).collect();
     let x = Axis::spanning(places.iter().copied(), LEFT..RIGHT)?;
     let summaries = curve.lines.iter().flat_map(|line| line.nanoseconds.iter().flatten());
-    let y =
-        Axis::spanning(summaries.flat_map(|s| [s.lower_quartile, s.upper_quartile]), BOTTOM..TOP)?;
+    let quartiles = summaries.flat_map(|summary| [summary.lower_quartile, summary.upper_quartile]);
+    let y = Axis::spanning(quartiles, BOTTOM..TOP)?.in_whole_decades();
 
     let title = format!("{}, against {}", curve.title, curve.counted);
     let subtitle = "Lower is better. Medians and quartiles; both axes are logarithmic.";

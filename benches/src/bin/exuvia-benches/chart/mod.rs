@@ -4,7 +4,7 @@ mod curve;
 mod ratios;
 
 use std::fmt::Display;
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 
 pub(crate) use curve::curve;
 pub(crate) use ratios::ratios;
@@ -73,27 +73,32 @@ impl Svg {
     }
 }
 
-/// A logarithmic axis from one power of ten to another.
+/// A logarithmic axis.
 struct Axis {
-    exponents: RangeInclusive<i32>,
+    exponents: Range<f64>,
     pixels: Range<f64>,
 }
 
 impl Axis {
-    /// The shortest that holds all of `values`, if there are any. They must be positive.
+    /// The shortest, of a decade or more, that holds all of `values`. They must be positive.
     fn spanning(values: impl Iterator<Item = f64> + Clone, pixels: Range<f64>) -> Option<Self> {
-        let low = values.clone().reduce(f64::min)?.log10().floor() as i32;
-        let high = values.reduce(f64::max)?.log10().ceil() as i32;
-        Some(Self { exponents: low..=high.max(low + 1), pixels })
+        let low = values.clone().reduce(f64::min)?.log10();
+        let high = values.reduce(f64::max)?.log10();
+        Some(Self { exponents: low..high.max(low + 1.0), pixels })
+    }
+
+    fn in_whole_decades(self) -> Self {
+        Self { exponents: self.exponents.start.floor()..self.exponents.end.ceil(), ..self }
     }
 
     fn at(&self, value: f64) -> f64 {
-        let (low, high) = (f64::from(*self.exponents.start()), f64::from(*self.exponents.end()));
+        let Range { start: low, end: high } = self.exponents;
         let along = (value.log10() - low) / (high - low);
         self.pixels.start + along * (self.pixels.end - self.pixels.start)
     }
 
     fn ticks(&self) -> impl Iterator<Item = f64> {
-        self.exponents.clone().map(|exponent| 10f64.powi(exponent))
+        let exponents = self.exponents.start.ceil() as i32..=self.exponents.end.floor() as i32;
+        exponents.map(|exponent| 10f64.powi(exponent))
     }
 }

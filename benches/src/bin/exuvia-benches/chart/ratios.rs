@@ -6,7 +6,7 @@ use crate::job::{Target, Unit};
 use crate::report::RowResult;
 
 const LEFT: f64 = 372.0;
-const RIGHT: f64 = WIDTH - 152.0;
+const RIGHT: f64 = WIDTH - 168.0;
 const TOP: f64 = 68.0;
 const BAR_PITCH: f64 = 22.0;
 /// Above the first bar of each workload.
@@ -73,7 +73,7 @@ impl<'a> Bar<'a> {
             (_, true) => "smaller",
             (_, false) => "larger",
         };
-        svg.text((LEFT - 10.0, y), INK, END, self.peer);
+        svg.text((LEFT - 14.0, y), INK, END, self.peer);
         svg.line(&[(x.at(1.0), y), (x.at(self.advantage), y)], colour, r#"stroke-width="12""#);
 
         let mut end = x.at(self.advantage.max(1.0));
@@ -82,7 +82,7 @@ impl<'a> Bar<'a> {
             svg.line(&[(at, y - 10.0), (at, y + 10.0)], INK, r#"stroke-width="2.5""#);
             end = end.max(at);
         }
-        let missed = if self.row.met == Some(false) { ", target missed" } else { "" };
+        let missed = if self.row.met == Some(false) { " (missed)" } else { "" };
         svg.text((end + 8.0, y), colour, START, &format!("{}× {how}{missed}", significant(times)));
     }
 }
