@@ -18,6 +18,8 @@ pub struct Definition {
     pub(super) relocs: Vec<ModuleReloc>,
     cells_loaded: Vec<Entry>,
     unwind: Option<systemv::UnwindInfo>,
+    /// The offset of each `ret` that follows an epilogue, if there is unwind information.
+    returns: Vec<u32>,
     symbol: Symbol,
     first_line: Option<u32>,
     tag: u64,
@@ -58,6 +60,12 @@ impl Definition {
         self
     }
 
+    /// The machine code before relocation, for a last pass over it. That pass must move no
+    /// instruction and leave the frame as it is, or the lines and unwind information will be wrong.
+    pub fn code_mut(&mut self) -> &mut [u8] {
+        &mut self.code
+    }
+
     pub(super) fn from_bytes(
         isa: &dyn TargetIsa,
         name: &str,
@@ -71,6 +79,7 @@ impl Definition {
             relocs,
             cells_loaded: Vec::new(),
             unwind: None,
+            returns: Vec::new(),
             symbol: Symbol::new(name),
             first_line: None,
             tag: 0,
@@ -97,6 +106,7 @@ impl Definition {
             && let Some(UnwindInfo::SystemV(unwind)) = compiled.create_unwind_info(isa)?
         {
             definition.unwind = Some(unwind);
+            definition.returns = arch::returns(&definition.code).collect();
         }
         Ok(definition)
     }
@@ -105,13 +115,14 @@ impl Definition {
     pub(super) fn fill(mut self, isa: &dyn TargetIsa, region: &mut Region) -> ModuleResult<()> {
         if let Some(unwind) = self.unwind {
             let mut frame = unwind.to_fde(Address::Constant(region.address().0 as u64));
-            arch::describe_epilogues(&self.code, &mut frame);
+            for offset in self.returns {
+                arch::describe_return(offset, &mut frame);
+            }
             self.symbol.eh_frame = eh_frame(isa, frame)?;
         }
-        // The prologue has no location of its own.
-        if let Some(line) = self.first_line
-            && self.symbol.lines.first().is_none_or(|row| row.offset > 0)
-        {
+        // The prologue has no location of its own. It gets a row even if it is empty, since a
+        // breakpoint by name goes to the second.
+        if let Some(line) = self.first_line {
             self.symbol.lines.insert(0, LineRow { offset: 0, line });
         }
         region.write(0, &self.code).map_err(error::from_cache)?;

@@ -106,6 +106,20 @@ fn raw_bytes_reach_the_host_through_a_veneer() {
 }
 
 #[test]
+fn a_last_pass_over_the_code_is_published_and_relocated() {
+    let world = World::new();
+    let mut module = module_with_double(&world);
+    let (host, id) = (import(&mut module, "double"), declare(&mut module, "jump"));
+    let (code, reloc) = jump_to(host.into());
+    let mut backwards = code.to_vec();
+    backwards.reverse();
+    module.define_function_bytes(id, 4, &backwards, &[reloc]).unwrap();
+    module.definition(id).unwrap().code_mut().reverse();
+    module.finalize_definitions().unwrap();
+    assert_eq!(world.call(module.get_finalized_function(id), 21), 42);
+}
+
+#[test]
 fn the_largest_cache_links_though_an_aarch64_call_cannot_span_it() {
     let world = World::with(|config| config.capacity = Config::MAX_CAPACITY);
     let mut module = world.module();

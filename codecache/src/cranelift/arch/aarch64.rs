@@ -72,17 +72,20 @@ fn signed(value: i64, bits: u32) -> Result<u32, BadRelocation> {
     }
 }
 
-/// Cranelift describes only the prologue. Between reloading the frame pointer and `ret` that
-/// description skips the caller, and a debugger stepping there loses its place.
-pub(crate) fn describe_epilogues(code: &[u8], frame: &mut FrameDescriptionEntry) {
+/// The offset of each `ret` that follows an epilogue.
+pub(crate) fn returns(code: &[u8]) -> impl Iterator<Item = u32> {
     // ldp x29, x30, [sp], #16; ret
     const EPILOGUE: [[u8; 4]; 2] = [0xa8c1_7bfd_u32.to_le_bytes(), 0xd65f_03c0_u32.to_le_bytes()];
-    let pairs = code.as_chunks().0.windows(2);
-    for (ret, _) in (4..).step_by(4).zip(pairs).filter(|(_, pair)| *pair == EPILOGUE) {
-        frame.add_instruction(ret, CallFrameInstruction::RememberState);
-        frame.add_instruction(ret, CallFrameInstruction::Cfa(AArch64::SP, 0));
-        frame.add_instruction(ret, CallFrameInstruction::SameValue(AArch64::X29));
-        frame.add_instruction(ret, CallFrameInstruction::SameValue(AArch64::X30));
-        frame.add_instruction(ret + 4, CallFrameInstruction::RestoreState);
-    }
+    let pairs = (4..).step_by(4).zip(code.as_chunks().0.windows(2));
+    pairs.filter_map(|(ret, pair)| (pair == EPILOGUE).then_some(ret))
+}
+
+/// Cranelift describes only the prologue. At a `ret` that description skips the caller, and a
+/// debugger stepping there loses its place.
+pub(crate) fn describe_return(ret: u32, frame: &mut FrameDescriptionEntry) {
+    frame.add_instruction(ret, CallFrameInstruction::RememberState);
+    frame.add_instruction(ret, CallFrameInstruction::Cfa(AArch64::SP, 0));
+    frame.add_instruction(ret, CallFrameInstruction::SameValue(AArch64::X29));
+    frame.add_instruction(ret, CallFrameInstruction::SameValue(AArch64::X30));
+    frame.add_instruction(ret + 4, CallFrameInstruction::RestoreState);
 }

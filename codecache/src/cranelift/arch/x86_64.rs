@@ -57,15 +57,20 @@ pub(super) fn relocate(
     Ok(())
 }
 
-/// Cranelift describes only the prologue. Between `pop rbp` and `ret` that description skips the
-/// caller, and a debugger stepping there loses its place.
-pub(crate) fn describe_epilogues(code: &[u8], frame: &mut FrameDescriptionEntry) {
-    // mov rsp, rbp; pop rbp; ret. Should these bytes lie inside another instruction, the new rule
-    // covers one byte at which no instruction starts.
+/// The offset of each `ret` that follows an epilogue.
+pub(crate) fn returns(code: &[u8]) -> impl Iterator<Item = u32> {
+    // mov rsp, rbp; pop rbp; ret. Should these bytes lie inside another instruction, the result is
+    // an offset at which no instruction starts, and its description is never used.
     const EPILOGUE: [u8; 5] = [0x48, 0x89, 0xec, 0x5d, 0xc3];
-    for (ret, _) in (4..).zip(code.windows(EPILOGUE.len())).filter(|(_, code)| *code == EPILOGUE) {
-        frame.add_instruction(ret, CallFrameInstruction::RememberState);
-        frame.add_instruction(ret, CallFrameInstruction::Cfa(X86_64::RSP, 8));
-        frame.add_instruction(ret + 1, CallFrameInstruction::RestoreState);
-    }
+    let windows = (4..).zip(code.windows(EPILOGUE.len()));
+    windows.filter_map(|(ret, code)| (code == EPILOGUE).then_some(ret))
+}
+
+/// Cranelift describes only the prologue. At a `ret` that description skips the caller, and a
+/// debugger stepping there loses its place.
+pub(crate) fn describe_return(ret: u32, frame: &mut FrameDescriptionEntry) {
+    frame.add_instruction(ret, CallFrameInstruction::RememberState);
+    frame.add_instruction(ret, CallFrameInstruction::Cfa(X86_64::RSP, 8));
+    frame.add_instruction(ret, CallFrameInstruction::SameValue(X86_64::RBP));
+    frame.add_instruction(ret + 1, CallFrameInstruction::RestoreState);
 }
