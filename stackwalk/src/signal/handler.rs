@@ -144,14 +144,14 @@ impl Signal {
 }
 
 /// The bytes that a stack must have free at every instruction for our handler to run on it: the
-/// kernel's signal frame on this processor, and 4 KiB for the handler. Add what a callback uses.
+/// kernel's signal frame on this processor, and 8 KiB for the handler. Add what a callback uses.
 pub fn stack_room() -> usize {
     const AT_MINSIGSTKSZ: libc::c_ulong = 51;
     // Kernels that do not report the size predate the register sets that need more than this.
     const SMALLEST_FRAME: usize = 5 << 10;
     // SAFETY: `getauxval` has no preconditions.
     let frame = unsafe { libc::getauxval(AT_MINSIGSTKSZ) } as usize;
-    frame.max(SMALLEST_FRAME) + (4 << 10)
+    frame.max(SMALLEST_FRAME) + (8 << 10)
 }
 
 /// The kernel's `siginfo_t`, as laid out for timers and queued signals.

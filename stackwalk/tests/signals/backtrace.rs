@@ -161,3 +161,23 @@ fn wild_frame_pointer_ends_only_its_own_run() {
         });
     }
 }
+
+#[test]
+fn handler_and_its_walk_fit_in_the_stack_room() {
+    let (enough, deepest) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));
+    let shared = (enough.clone(), deepest.clone());
+    let callback = move |at: &Interrupt<'_>| {
+        at.walk_frames(&code(), |frame| {
+            let here = std::hint::black_box(0u8);
+            shared.1.fetch_max(at.context.sp() - (&raw const here).addr(), SeqCst);
+            shared.0.fetch_or(matches!(frame, Frame::Return(_)), SeqCst);
+            ControlFlow::Continue(())
+        })
+    };
+    let interrupter = Interrupter::start(shared_signal(), MILLISECOND).unwrap();
+    // SAFETY: the callback uses only `walk_frames` and atomics.
+    let _registration = unsafe { interrupter.register(callback) }.unwrap();
+    Registry::new().attach(|_| beneath_jit_frame(&|| outer(&enough))).unwrap();
+    let (used, room) = (deepest.load(SeqCst), stackwalk::signal::stack_room());
+    assert!(used <= room, "{used} bytes used of {room}");
+}

@@ -181,19 +181,3 @@ fn callback_is_not_re_entered() {
     spin_until(|| deepest.load(SeqCst) > 0);
     assert_eq!(deepest.load(SeqCst), 1);
 }
-
-#[test]
-fn handler_fits_in_the_stack_room() {
-    let interrupter = interrupter();
-    let deepest = Arc::new(AtomicUsize::new(0));
-    let shared = deepest.clone();
-    let callback = move |at: &Interrupt<'_>| {
-        let here = std::hint::black_box(0u8);
-        shared.fetch_max(at.context.sp() - (&raw const here).addr(), SeqCst);
-    };
-    // SAFETY: the callback only stores to an atomic.
-    let _registration = unsafe { interrupter.register(callback) }.unwrap();
-    spin_until(|| deepest.load(SeqCst) > 0);
-    let (used, room) = (deepest.load(SeqCst), stackwalk::signal::stack_room());
-    assert!(used <= room, "{used} bytes used of {room}");
-}
