@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use codecache::{Background, CodeCache, Observer};
 use continuations::{Scheduler, StackPool};
 
+use crate::arch::Call;
 use crate::bytecode::FunctionId;
 use crate::carriers::{Carriers, MAIN};
 use crate::ending::Ending;
@@ -196,7 +197,7 @@ impl Vm {
             if !machine.ending.has_come() {
                 // SAFETY: the thread's stack is fresh, of that size and attached, and `run` has
                 // counted the arguments.
-                let start = || unsafe { Guest::start(machine, None, main, args) };
+                let start = || unsafe { Guest::start(machine, None, Call::new(main, args)) };
                 machine.scheduler.enter(|| machine.end(Ok(start())));
             }
         });

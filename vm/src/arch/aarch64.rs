@@ -3,9 +3,13 @@
 use std::arch::{asm, naked_asm};
 use std::mem::offset_of;
 
+use cranelift_codegen::isa::CallConv;
+
 use super::Call;
 use crate::jit::helpers::{self, Helper};
 use crate::runtime::Guest;
+
+pub(crate) const GUEST_CONVENTION: CallConv = CallConv::SystemV;
 
 /// `sp`, the address to go on from, `x19` and `x29` at [`enter`]. Inline assembly cannot declare
 /// the last two clobbered.

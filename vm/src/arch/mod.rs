@@ -2,7 +2,8 @@
 //!
 //! Compiled code keeps the running stack's [`Guest`](crate::runtime::Guest) in Cranelift's pinned
 //! register. That register is callee-saved in the C convention, so helpers and stack switches
-//! preserve it. A guest function is a C function of a [`Call`]'s words, as many as it needs.
+//! preserve it. A guest function takes as many of a [`Call`]'s words as it needs, in the C
+//! argument registers.
 //!
 //! | item | direction | job |
 //! | --- | --- | --- |
@@ -17,7 +18,9 @@
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod native;
 
-pub(crate) use native::{Landing, call, enter, escape, fallback, preserving_shim, shim};
+pub(crate) use native::{
+    GUEST_CONVENTION, Landing, call, enter, escape, fallback, preserving_shim, shim,
+};
 
 use crate::functions::Function;
 
@@ -35,9 +38,17 @@ pub(crate) struct Call<'a> {
 impl<'a> Call<'a> {
     #[inline(always)]
     pub(crate) fn new(function: &'a Function, args: &'a [i64]) -> Self {
-        let word = |index| args.get(index).copied().unwrap_or(0);
-        let first = if args.len() > REGISTER_ARGS { args.as_ptr() as i64 } else { word(0) };
-        Self { function, words: [first, word(1), word(2), word(3), word(4)] }
+        let mut words = Self::first_words(args);
+        if args.len() > REGISTER_ARGS {
+            words[0] = args.as_ptr() as i64;
+        }
+        Self { function, words }
+    }
+
+    /// As many of `args` as fit in registers, padded with zeros.
+    #[inline(always)]
+    pub(crate) fn first_words(args: &[i64]) -> [i64; REGISTER_ARGS] {
+        std::array::from_fn(|index| args.get(index).copied().unwrap_or(0))
     }
 
     /// # Safety

@@ -3,9 +3,16 @@
 use std::arch::{asm, naked_asm};
 use std::mem::offset_of;
 
+use cranelift_codegen::isa::CallConv;
+
 use super::Call;
 use crate::jit::helpers::{self, Helper};
 use crate::runtime::Guest;
+
+/// The C convention with no callee-saved registers but `rbp` and the pinned one. Cranelift saves
+/// those in the prologue, for all paths; this way a leaf path saves none, and a frame holds only
+/// what is live across its guest calls.
+pub(crate) const GUEST_CONVENTION: CallConv = CallConv::Winch;
 
 /// `rsp`, `rbx` and `rbp` at [`enter`]: the registers that inline assembly cannot declare clobbered.
 pub(crate) type Landing = [usize; 3];
@@ -16,14 +23,15 @@ pub(crate) type Landing = [usize; 3];
 #[inline(always)]
 pub(crate) unsafe fn enter(guest: &Guest, target: usize, call: Call<'_>) -> i64 {
     let value;
-    // SAFETY: a C call, which may also come back through `escape`; that restores the three
-    // registers saved here, and the other callee-saved ones are declared clobbered.
+    // SAFETY: whether the call returns or escapes, the three registers saved here are restored, and
+    // all others are declared clobbered.
     unsafe {
         asm!(
             "mov [r15 + {landing}], rsp",
             "mov [r15 + {landing} + 8], rbx",
             "mov [r15 + {landing} + 16], rbp",
             "call rax",
+            "mov rbx, [r15 + {landing} + 8]",
             landing = const offset_of!(Guest, landing),
             inout("rax") target => value,
             in("rdi") call.function,
@@ -48,11 +56,25 @@ pub(crate) unsafe fn enter(guest: &Guest, target: usize, call: Call<'_>) -> i64 
 /// last safepoint. The arguments must be as many as the function takes.
 #[inline(always)]
 pub(crate) unsafe fn call(guest: &Guest, target: usize, call: Call<'_>) -> i64 {
+    /// Inline assembly could save `rbx` only by moving `rsp` behind an unwinder's back.
+    #[unsafe(naked)]
+    unsafe extern "C" fn keeping_rbx() {
+        naked_asm!(
+            ".cfi_startproc",
+            "push rbx\n .cfi_def_cfa_offset 16\n .cfi_offset rbx, -16",
+            "call rax",
+            "pop rbx\n .cfi_def_cfa_offset 8\n .cfi_restore rbx",
+            "ret",
+            ".cfi_endproc",
+        )
+    }
+
     let value;
-    // SAFETY: a C call, with the pinned register set as compiled code expects.
+    // SAFETY: `rbx`, `rbp` and the pinned register are kept, and all others declared clobbered.
     unsafe {
         asm!(
-            "call rax",
+            "call {keeping_rbx}",
+            keeping_rbx = sym keeping_rbx,
             inout("rax") target => value,
             in("rdi") call.function,
             in("rsi") call.words[0],
@@ -61,6 +83,9 @@ pub(crate) unsafe fn call(guest: &Guest, target: usize, call: Call<'_>) -> i64 {
             in("r8") call.words[3],
             in("r9") call.words[4],
             in("r15") guest,
+            lateout("r12") _,
+            lateout("r13") _,
+            lateout("r14") _,
             clobber_abi("C"),
         );
     }
@@ -75,7 +100,7 @@ pub(crate) unsafe fn call(guest: &Guest, target: usize, call: Call<'_>) -> i64 {
 #[unsafe(naked)]
 pub(crate) unsafe extern "C" fn escape(guest: &Guest) -> ! {
     naked_asm!(
-        "mov rbx, [rdi + {landing} + 8]",
+        "mov r15, rdi",
         "mov rbp, [rdi + {landing} + 16]",
         "mov rcx, [rdi + {landing}]",
         "xor eax, eax",

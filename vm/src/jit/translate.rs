@@ -3,6 +3,7 @@
 //! A path checks the stack and polls just before its first call, and polls on each back edge. So a
 //! leaf path pays nothing, and no path runs long or deep without a check.
 
+use std::collections::HashMap;
 use std::mem::offset_of;
 
 use cranelift_codegen::ir::condcodes::IntCC;
@@ -15,7 +16,7 @@ use cranelift_codegen::isa::{CallConv, TargetFrontendConfig};
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
 
 use super::helpers::{self, Helper};
-use crate::arch::{self, REGISTER_ARGS};
+use crate::arch::{self, GUEST_CONVENTION, REGISTER_ARGS};
 use crate::bytecode::{Args, BinaryOp, Definition, Op, Slot, Target, UnaryOp};
 use crate::functions::{Function, Functions};
 use crate::runtime::Guest;
@@ -25,19 +26,15 @@ use crate::runtime::Guest;
 const VARIABLES: usize = 48;
 const LONG_FUNCTION_OPS: usize = 2000;
 
-/// The callee and as many argument words as fit in registers.
-const MOST_WORDS: usize = 1 + REGISTER_ARGS;
-
-/// The signature of a C function of `words` integers.
-fn signature(words: usize) -> Signature {
-    let mut signature = Signature::new(CallConv::SystemV);
+fn signature(convention: CallConv, words: usize) -> Signature {
+    let mut signature = Signature::new(convention);
     signature.params.resize(words, AbiParam::new(I64));
     signature.returns.push(AbiParam::new(I64));
     signature
 }
 
 pub(super) fn guest_signature(arity: usize) -> Signature {
-    signature(1 + if arity > REGISTER_ARGS { 1 } else { arity })
+    signature(GUEST_CONVENTION, 1 + if arity > REGISTER_ARGS { 1 } else { arity })
 }
 
 /// Fills `output`, which must be empty. The code points into `functions` and `definition`.
@@ -91,7 +88,7 @@ struct Translator<'a> {
     /// One for each operation.
     labels: Vec<Label>,
     path: Path,
-    signatures: [Option<SigRef>; MOST_WORDS + 1],
+    signatures: HashMap<(CallConv, usize), SigRef>,
     poll_signature: SigRef,
 }
 
@@ -119,7 +116,7 @@ impl<'a> Translator<'a> {
             outgoing: builder.create_sized_stack_slot(words(0)),
             labels,
             path: Path::Unchecked,
-            signatures: [None; _],
+            signatures: HashMap::new(),
             poll_signature: builder.import_signature(Signature::new(CallConv::PreserveAll)),
             builder,
         }
@@ -176,7 +173,7 @@ impl<'a> Translator<'a> {
             Op::Builtin { dst, builtin, args } => {
                 let words: Vec<_> = args.slots().map(|slot| self.get(slot)).collect();
                 let shim = self.constant(helpers::builtin_shim(builtin) as i64);
-                (dst, self.call(shim, &words))
+                (dst, self.call(CallConv::SystemV, shim, &words))
             }
             Op::Print { template, args } => {
                 let words = [self.template(template), self.by_address(args)];
@@ -382,13 +379,13 @@ impl<'a> Translator<'a> {
         }
     }
 
-    fn call(&mut self, target: Value, words: &[Value]) -> Value {
-        let signature = *self.signatures[words.len()]
-            .get_or_insert_with(|| self.builder.import_signature(signature(words.len())));
+    fn call(&mut self, convention: CallConv, target: Value, words: &[Value]) -> Value {
+        let signature = *(self.signatures.entry((convention, words.len())))
+            .or_insert_with(|| self.builder.import_signature(signature(convention, words.len())));
         let call = self.builder.ins().call_indirect(signature, target, words);
         let result = self.builder.inst_results(call)[0];
         // Cranelift makes a constant afresh once in each block. Within one, it would keep it across
-        // the call in a callee-saved register, which every activation then pays to save.
+        // the call, in the frame.
         let next = self.builder.create_block();
         self.builder.ins().jump(next, &[]);
         self.continue_in(next);
@@ -397,7 +394,7 @@ impl<'a> Translator<'a> {
 
     fn helper<H: Helper>(&mut self, words: &[Value]) -> Value {
         let shim = self.constant(helpers::shim::<H>() as i64);
-        self.call(shim, words)
+        self.call(CallConv::SystemV, shim, words)
     }
 
     fn by_address(&mut self, args: Args) -> Value {
@@ -419,7 +416,7 @@ impl<'a> Translator<'a> {
         }
         // No safepoint lies between this load and the call, so the body cannot be freed between.
         let target = self.load(cell, 0);
-        self.call(target, &words)
+        self.call(GUEST_CONVENTION, target, &words)
     }
 
     fn deferred<H: Helper>(&mut self, callee: Slot, args: Args) -> Value {

@@ -3,61 +3,14 @@
 //! Those that park are inlined into their helper: each call level above a switch costs a parked
 //! task stack space, and a mispredicted return when it wakes.
 
-use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
 use continuations::{Channel, CloseError};
-use smallvec::SmallVec;
 
-use super::continuation::Link;
+use super::deferred::Deferred;
 use super::{ContinuationSlot, Fault, Guest, Kind, Outcome, Shown, Wait};
 use crate::bytecode::Template;
-use crate::functions::Function;
-use crate::machine::Machine;
 use crate::{Error, limits};
-
-/// A call that a task or a continuation makes when it first runs. It holds the function and not a
-/// body, so it picks the version then.
-pub(super) struct Deferred {
-    machine: NonNull<Machine>,
-    function: NonNull<Function>,
-    args: SmallVec<[i64; 4]>,
-}
-
-// SAFETY: both pointers stand for shared references to `Sync` types.
-unsafe impl Send for Deferred {}
-
-impl Deferred {
-    #[inline]
-    fn new(guest: &Guest, function: &Function, args: &[i64]) -> Self {
-        let (machine, function) = (guest.machine().into(), function.into());
-        Self { machine, function, args: SmallVec::from_slice(args) }
-    }
-
-    /// # Safety
-    ///
-    /// This must be a fresh stack of the machine, which must still be running guest code.
-    #[inline(always)]
-    pub(super) unsafe fn start(self, link: Option<&Link>) -> i64 {
-        if self.args.spilled() {
-            // SAFETY: the caller's promise.
-            return unsafe { self.start_wide(link) };
-        }
-        // SAFETY: the machine owns the function, and `Guest::callee` has checked the count.
-        unsafe { Guest::start(self.machine.as_ref(), link, self.function.as_ref(), &self.args) }
-    }
-
-    /// Moves the arguments off the heap, where they would stay if this stack were abandoned.
-    #[inline(never)]
-    unsafe fn start_wide(self, link: Option<&Link>) -> i64 {
-        let mut on_stack = [0; limits::PARAMETERS];
-        let args = &mut on_stack[..self.args.len()];
-        args.copy_from_slice(&self.args);
-        drop(self.args);
-        // SAFETY: as in `start`.
-        unsafe { Guest::start(self.machine.as_ref(), link, self.function.as_ref(), args) }
-    }
-}
 
 #[inline]
 pub(crate) fn spawn(guest: &Guest, callee: i64, args: &[i64]) -> Outcome {

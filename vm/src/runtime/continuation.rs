@@ -7,7 +7,7 @@ use continuations::{Continuation, Portable, Resumed, Suspender};
 use parking_lot::{Mutex, MutexGuard};
 use stackwalk::{Carrier, StackId};
 
-use super::builtins::Deferred;
+use super::deferred::Deferred;
 use super::{Fault, Guest, Kind, Outcome};
 use crate::limits;
 use crate::machine::Machine;

@@ -40,20 +40,15 @@ fn carrier() -> Carrier {
 }
 
 impl Guest {
-    /// Calls `function` as the oldest guest frame of the current stack. After a runtime error, or
+    /// Makes `call` the oldest guest frame of the current stack. After a runtime error, or
     /// once the program has ended, the value is meaningless.
     ///
     /// # Safety
     ///
     /// The stack must be registered with `machine`, be [`STACK_BYTES`] long and hold no other guest
-    /// frames. `function` must take this many arguments.
+    /// frames. The call must have all its function's arguments.
     #[inline(always)]
-    pub(crate) unsafe fn start(
-        machine: &Machine,
-        link: Option<&Link>,
-        function: &Function,
-        args: &[i64],
-    ) -> i64 {
+    pub(crate) unsafe fn start(machine: &Machine, link: Option<&Link>, call: Call<'_>) -> i64 {
         let carrier = carrier();
         let guest = Self {
             stack_limit: carrier.stack_bounds().low.0 + RESERVE_BYTES,
@@ -64,7 +59,7 @@ impl Guest {
             link: link.map(NonNull::from),
         };
         // SAFETY: the context is new and this stack's, and the target has just been loaded.
-        unsafe { arch::enter(&guest, function.target(), Call::new(function, args)) }
+        unsafe { arch::enter(&guest, call.function.target(), call) }
     }
 
     /// Calls the current version of `function`.

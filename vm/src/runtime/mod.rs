@@ -2,6 +2,7 @@
 
 pub(crate) mod builtins;
 mod continuation;
+mod deferred;
 mod fault;
 mod guest;
 mod handles;
