@@ -229,6 +229,37 @@ fn only_compiled_frames_hold_a_body() {
 }
 
 #[test]
+fn chain_of_two_thousand_continuations_parks_whole() {
+    let script = Script::new(
+        "fn deeper(n) { if n { return 1 + resume(cont deeper(n - 1), 0); } yield(); }
+         fn test() { print(deeper(2000)); }
+         fn main() { let out = chan(0); spawn task(out); recv(out); }
+         fn task(out) { send(out, test()); }",
+    );
+    script.run("--jit eager --recompile-every 1ms --verify").printed("2000\n");
+}
+
+#[test]
+fn cycle_does_not_wait_for_a_spinning_carrier_and_keeps_its_body() {
+    let script = Script::new(
+        "fn hold(ready) { send(ready, 0); spin(1_000_000_000); }
+         fn other() {}
+         fn main() {
+            let ready = chan(1);
+            compile(hold);
+            spawn hold(ready);
+            recv(ready);
+            recompile(hold);
+            compile(other);
+            recompile(other);
+            print(reclaim(), versions(hold), versions(other));
+         }",
+    );
+    script.run("--verify").printed("1 2 1\n");
+    script.run("--reclaim stop-the-world").printed("1 2 1\n");
+}
+
+#[test]
 fn blocked_carrier_keeps_its_body_and_delays_no_cycle() {
     let script = Script::new(
         "fn hold(ready) { send(ready, 0); block(1_000_000_000); }

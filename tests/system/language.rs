@@ -59,6 +59,14 @@ fn precedence_and_literals_are_rusts() {
 }
 
 #[test]
+fn constant_that_spells_an_epilogue_is_left_alone() {
+    prints_in_all_modes(
+        "fn f(x) { if 0 { return 1; } return x + 0xc35dec8948; } fn main() { print(f(0)); }",
+        &format!("{}\n", 0xc3_5dec_8948_i64),
+    );
+}
+
+#[test]
 fn evaluation_is_left_to_right_and_logic_is_lazy() {
     prints_in_all_modes(
         "fn say(x) { print(x); return x; }

@@ -75,35 +75,37 @@ fn dropped_vm_leaves_no_thread_mapping_or_descriptor() {
         return;
     }
 
-    let run_and_drop = || {
+    // `block` and `spin` keep their home, so each run has just one of them, and starts it last.
+    let run_and_drop = |last| {
         let source = "
             fn busy(how, ready, a, b, c, d) {
                 send(ready, 0);
                 if how == 0 { while 1 {} }
                 if how == 1 { recv(chan(0)); }
                 if how == 2 { sleep(1_000_000_000); }
-                if how == 3 { block(1_000_000_000); }
+                if how == 5 { block(1_000_000_000); }
                 if how == 4 { spin(1_000_000_000); }
                 suspend(0);
             }
             fn host(how, ready) { resume(cont busy(how, ready, 0, 0, 0, 0), 0); }
-            fn main() {
-                let ready = chan(6);
-                for how in 0..6 { spawn host(how, ready); }
-                for how in 0..6 { recv(ready); }
+            fn main(last) {
+                let ready = chan(1);
+                for how in 0..4 { spawn host(how, ready); recv(ready); }
+                spawn host(last, ready);
+                recv(ready);
             }";
         let vm = vm(source, |options| {
-            (options.carriers, options.homes, options.verify) = (4, Some(4), true);
+            (options.carriers, options.homes, options.verify) = (4, Some(2), true);
             options.recompile_every = Some(std::time::Duration::from_millis(1));
         });
-        vm.run(&[], &mut io::sink()).unwrap();
+        vm.run(&[last], &mut io::sink()).unwrap();
     };
     let census = || {
         let count = |directory| std::fs::read_dir(directory).unwrap().count();
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         (count("/proc/self/task"), count("/proc/self/fd"), maps.lines().count())
     };
-    run_and_drop();
+    run_and_drop(4);
     // A thread that has been joined can stay in `/proc` a little longer.
     let settled = || {
         while census().0 > 2 {
@@ -114,8 +116,8 @@ fn dropped_vm_leaves_no_thread_mapping_or_descriptor() {
     // SAFETY: `alarm` has no preconditions. It fails the test if a thread never goes.
     unsafe { libc::alarm(120) };
     let before = settled();
-    for _ in 0..5 {
-        run_and_drop();
+    for last in [4, 5, 4, 5] {
+        run_and_drop(last);
     }
     assert_eq!(settled(), before);
 }

@@ -69,6 +69,27 @@ fn long_expressions_and_else_if_chains_are_not_nesting() {
 }
 
 #[test]
+fn function_too_long_to_compile_is_interpreted() {
+    let terms = " + x".repeat(limits::COMPILED_OPERATIONS);
+    Script::new(format!("fn main(x) {{ print(0{terms}, compile(main)); }}"))
+        .run("1 --jit eager")
+        .printed(&format!("{} 0\n", limits::COMPILED_OPERATIONS));
+}
+
+#[test]
+fn function_can_be_redefined_between_long_and_short() {
+    let terms = " + x".repeat(3000);
+    Script::new(format!(
+        "fn f(x) {{ return x; }} fn long(x) {{ return 0{terms}; }}
+         fn main() {{
+            print(f(1), redefine(f, long), f(1), redefine(f, f), f(1), reclaim(), versions(f));
+         }}"
+    ))
+    .run("--jit eager --verify")
+    .printed("1 1 3000 1 1 2 1\n");
+}
+
+#[test]
 fn largest_channel_costs_nothing_until_it_is_filled() {
     let script =
         Script::new("fn main(n) { let c = chan(n); send(c, 1); sleep(50); print(recv(c)); }");
@@ -107,7 +128,7 @@ fn with_address_space(script: &Script, args: &str, bytes: u64) -> Finished {
 fn small_address_space_runs_programs_and_refuses_runaways() {
     with_address_space(&Script::example("skynet"), "10000", 1 << 30).printed("49995000\n");
     for source in RUNAWAYS {
-        with_address_space(&Script::new(source), "", 1 << 30).failed(1, "error: ");
+        with_address_space(&Script::new(source), "", 512 << 20).failed(1, "error: ");
     }
     with_address_space(&Script::example("fib"), "10", 100 << 20).failed(1, "error: ");
 }

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
+use stackwalk::{CodeAddr, Frame, ReturnAddr};
+
 use crate::GuestFrame;
 
 /// A long backtrace shows this many lines from each end.
@@ -26,6 +28,27 @@ pub struct GuestBacktrace {
 
 fn place(frame: &GuestFrame) -> (&str, u32, bool) {
     (&frame.function, frame.line, frame.outdated)
+}
+
+/// An overflowed stack has up to a million frames. This leaves out, before any is decoded, most of
+/// the repeats that [`GuestBacktrace::of_overflow`] has no use for.
+pub(crate) fn thinned(frames: &[Frame]) -> Vec<Frame> {
+    const RECENT: usize = 61;
+    let mut recent = [(0, 0); RECENT];
+    let mut kept = Vec::new();
+    for &frame in frames.iter().rev() {
+        let word = match frame {
+            Frame::Marker(word) => word as usize,
+            Frame::Return(ReturnAddr(word)) | Frame::Word(CodeAddr(word)) => word,
+        };
+        let (last, count) = &mut recent[word % RECENT];
+        (*last, *count) = (word, if *last == word { *count + 1 } else { 1 });
+        if *count <= RUNAWAY_FRAMES {
+            kept.push(frame);
+        }
+    }
+    kept.reverse();
+    kept
 }
 
 impl GuestBacktrace {

@@ -10,6 +10,9 @@ pub const FUNCTIONS: usize = 1 << 20;
 pub const PARAMETERS: usize = 64;
 /// Variables in scope at once in one function, with the intermediate values of one expression.
 pub const LOCALS: usize = 1 << 14;
+/// Operators, constants, calls and the like in a function that is to be compiled. A longer one is
+/// not an error: it is always interpreted.
+pub const COMPILED_OPERATIONS: usize = 1 << 18;
 /// Values that one channel may be made to hold.
 pub const CHANNEL_CAPACITY: usize = 1 << 30;
 /// Channels that have been made and not freed.

@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::io::Write;
+use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::{self, Scope};
+use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use codecache::{Background, CodeCache, Observer};
@@ -121,11 +122,15 @@ impl Vm {
         }
         machine.output.lend(output, || {
             thread::scope(|scope| {
-                self.start_thread(scope, "exuvia-main", || self.call_main(main, args));
-                if let Some(period) = machine.options.recompile_every {
-                    self.start_thread(scope, "exuvia-churn", move || self.churn(period));
+                let main = self.start_thread(scope, "exuvia-main", || self.call_main(main, args));
+                let churn = machine.options.recompile_every.and_then(|period| {
+                    self.start_thread(scope, "exuvia-churn", move || self.churn(period))
+                });
+                let reload = self.supervise(scope);
+                // A scope waits only for the closures, which would leave threads still exiting.
+                for thread in [main, churn, reload].into_iter().flatten() {
+                    thread.join().unwrap_or_else(|panic| resume_unwind(panic));
                 }
-                self.supervise(scope);
             });
         });
         machine.ending.take_result().expect("the supervisor has waited for the end")
@@ -179,11 +184,11 @@ impl Vm {
         scope: &'scope Scope<'scope, '_>,
         name: &str,
         work: impl FnOnce() + Send + 'scope,
-    ) {
+    ) -> Option<ScopedJoinHandle<'scope, ()>> {
         let thread = thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES);
-        if let Err(error) = thread.spawn_scoped(scope, work) {
-            self.machine.end(Err(Error::system(format!("pthread_create failed: {error}"))));
-        }
+        let fail =
+            |error| self.machine.end(Err(Error::system(format!("pthread_create failed: {error}"))));
+        thread.spawn_scoped(scope, work).map_err(fail).ok()
     }
 
     /// The thread of carrier 0.
@@ -225,21 +230,27 @@ impl Vm {
         }
     }
 
-    /// Watches the memory, and collects samples, until the program ends.
-    fn supervise<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>) {
+    /// Watches the memory, and collects samples, until the program ends. Gives the thread that it
+    /// starts at the first reload.
+    fn supervise<'scope>(
+        &'scope self,
+        scope: &'scope Scope<'scope, '_>,
+    ) -> Option<ScopedJoinHandle<'scope, ()>> {
         let machine = &*self.machine;
         let mut after_reloads = Some(|| machine.reclaim_reloaded());
+        let mut reload_thread = None;
         while !machine.ending.wait(MEMORY_CHECK_PERIOD) {
             if let Err(error) = memory::check(machine.options.max_memory) {
                 machine.end(Err(error));
             }
             self.recorder.iter().for_each(|recorder| recorder.collect(machine));
             if let Some(reclaim) = after_reloads.take_if(|_| machine.reloads.any()) {
-                self.start_thread(scope, "exuvia-reload", reclaim);
+                reload_thread = self.start_thread(scope, "exuvia-reload", reclaim);
             }
         }
         // The scheduler's own failure hook can declare the end, but has no handle to stop it with.
         machine.scheduler.stop();
+        reload_thread
     }
 }
 

@@ -19,7 +19,7 @@
 mod native;
 
 pub(crate) use native::{
-    GUEST_CONVENTION, Landing, call, enter, escape, fallback, preserving_shim, shim,
+    GUEST_CONVENTION, Landing, call, enter, escape, fallback, polish, preserving_shim, shim,
 };
 
 use crate::functions::Function;

@@ -14,6 +14,21 @@ use crate::runtime::Guest;
 /// what is live across its guest calls.
 pub(crate) const GUEST_CONVENTION: CallConv = CallConv::Winch;
 
+/// Drops `mov rsp, rbp` from the epilogues of `code`, which has `returns` of them.
+///
+/// Cranelift has restored `rsp` by then. The move only makes it depend on the `rbp` that the last
+/// callee popped, which chains every return to the one before and slows call-heavy code by half.
+pub(crate) fn polish(code: &mut [u8], returns: usize) {
+    const MOV_POP_RET: [u8; 5] = [0x48, 0x89, 0xec, 0x5d, 0xc3];
+    const NOP: [u8; 3] = [0x0f, 0x1f, 0x00];
+    let found = (0..code.len()).filter(|&offset| code[offset..].starts_with(&MOV_POP_RET));
+    let epilogues: Vec<_> = found.collect();
+    // Otherwise a constant has the same bytes, and there is no telling which match it is.
+    if epilogues.len() == returns {
+        epilogues.into_iter().for_each(|offset| code[offset..][..NOP.len()].copy_from_slice(&NOP));
+    }
+}
+
 /// `rsp`, `rbx` and `rbp` at [`enter`]: the registers that inline assembly cannot declare clobbered.
 pub(crate) type Landing = [usize; 3];
 

@@ -6,6 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 /// Interpreted calls after which a function is hot.
 const HOT: u32 = 100;
 
+/// Interpreted calls after which it is worth waiting for the compiler.
+const OVERDUE: u32 = 2000;
+
 /// The most calls that a function waits out after the cache has refused it.
 const LONGEST_WAIT: u32 = 1 << 20;
 
@@ -26,6 +29,7 @@ pub(super) enum Temperature {
     Refused,
     Cold,
     Hot,
+    Overdue,
 }
 
 impl Heat {
@@ -35,7 +39,8 @@ impl Heat {
         match calls {
             _ if calls <= self.wait.load(Relaxed) => Temperature::Refused,
             ..HOT => Temperature::Cold,
-            _ => Temperature::Hot,
+            HOT..OVERDUE => Temperature::Hot,
+            _ => Temperature::Overdue,
         }
     }
 

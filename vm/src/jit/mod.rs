@@ -18,45 +18,84 @@ use cranelift_module::{FuncId, Module, ModuleResult, default_libcall_names};
 pub(crate) use heat::Heat;
 use heat::Temperature;
 
-use crate::bytecode::FunctionId;
+use crate::bytecode::{Definition, FunctionId};
 use crate::frames::Tag;
 use crate::functions::Function;
 use crate::machine::Machine;
-use crate::{Error, Jit};
+use crate::{Error, Jit, arch, limits};
+
+/// Optimising costs more than in proportion to a function's length, so one with more operations
+/// than this is compiled plainly.
+const LONG_FUNCTION_OPS: usize = 2000;
 
 pub(crate) struct Compiler {
-    module: CacheModule,
+    optimising: Backend,
+    plain: Backend,
     context: Context,
     scratch: FunctionBuilderContext,
-    /// Each function that has been compiled: its name in the module, and its bodies so far.
-    declared: HashMap<FunctionId, (FuncId, u32)>,
+    /// How many bodies each function has had.
+    versions: HashMap<FunctionId, u32>,
+}
+
+/// A module at one level of optimisation. Both publish under the functions' own entries.
+struct Backend {
+    module: CacheModule,
+    declared: HashMap<FunctionId, FuncId>,
+}
+
+impl Backend {
+    fn new(cache: &CodeCache, optimise: bool, unwind_info: bool) -> Result<Self, Error> {
+        let flag = |on| if on { "true" } else { "false" };
+        let flags = [
+            ("opt_level", if optimise { "speed" } else { "none" }),
+            ("enable_pinned_reg", "true"),
+            ("preserve_frame_pointers", "true"),
+            ("unwind_info", flag(unwind_info)),
+            // Other threads write the poll word and the entries, so each load of them must stay.
+            ("enable_alias_analysis", "false"),
+            ("enable_verifier", flag(cfg!(debug_assertions))),
+        ];
+        let builder = CacheBuilder::with_flags(cache, &flags, default_libcall_names());
+        let module = CacheModule::new(builder.map_err(Error::system)?);
+        Ok(Self { module, declared: HashMap::new() })
+    }
+
+    #[expect(clippy::result_large_err, reason = "the error type is Cranelift's")]
+    fn declare(&mut self, function: &Function) -> ModuleResult<FuncId> {
+        if let Some(&id) = self.declared.get(&function.id) {
+            return Ok(id);
+        }
+        let signature = translate::guest_signature(function.arity);
+        let id = self.module.declare_anonymous_function(&signature)?;
+        // SAFETY: every caller of the entry passes the words of that signature.
+        unsafe { self.module.set_entry(id, function.entry.clone()) };
+        self.declared.insert(function.id, id);
+        Ok(id)
+    }
 }
 
 impl Compiler {
     pub(crate) fn new(cache: &CodeCache, debug_info: bool) -> Result<Self, Error> {
-        let flags = [
+        Ok(Self {
             // The optimizer moves instructions between lines, and removes lines altogether.
-            ("opt_level", if debug_info { "none" } else { "speed" }),
-            ("enable_pinned_reg", "true"),
-            ("preserve_frame_pointers", "true"),
-            ("unwind_info", if debug_info { "true" } else { "false" }),
-            // Other threads write the poll word and the entries, so each load of them must stay.
-            ("enable_alias_analysis", "false"),
-            ("enable_verifier", if cfg!(debug_assertions) { "true" } else { "false" }),
-        ];
-        let builder = CacheBuilder::with_flags(cache, &flags, default_libcall_names());
-        let module = CacheModule::new(builder.map_err(Error::system)?);
-        let (context, scratch) = (module.make_context(), FunctionBuilderContext::new());
-        Ok(Self { module, context, scratch, declared: HashMap::new() })
+            optimising: Backend::new(cache, !debug_info, debug_info)?,
+            plain: Backend::new(cache, false, debug_info)?,
+            context: Context::new(),
+            scratch: FunctionBuilderContext::new(),
+            versions: HashMap::new(),
+        })
     }
 
-    /// Gives `function` a new body in place of any that it has, and says whether there was room.
+    /// Gives `function` a new body in place of any that it has, and says whether it could.
     fn install(&mut self, machine: &Machine, function: &Function) -> bool {
-        if machine.options.jit == Jit::Off {
+        // SAFETY: we hold the compiler's lock. The body's frames show the revision in its tag.
+        let source = unsafe { function.current().get() };
+        if machine.options.jit == Jit::Off || source.ops.len() > limits::COMPILED_OPERATIONS {
+            function.heat.note_compile(false);
             return false;
         }
         let began = Instant::now();
-        let result = self.define(machine, function);
+        let result = self.define(machine, function, source);
         machine.options.trace.iter().for_each(|trace| trace.compiled(&*function.name, began));
         function.heat.note_compile(result.is_ok());
         match result {
@@ -71,38 +110,42 @@ impl Compiler {
     }
 
     #[expect(clippy::result_large_err, reason = "the error type is Cranelift's")]
-    fn define(&mut self, machine: &Machine, function: &Function) -> ModuleResult<()> {
-        let Self { module, context, scratch, declared } = self;
-        let (id, versions) = match declared.get(&function.id) {
-            Some(&known) => known,
-            None => {
-                let signature = translate::guest_signature(function.arity);
-                let id = module.declare_anonymous_function(&signature)?;
-                // SAFETY: every caller of the entry passes the words of that signature.
-                unsafe { module.set_entry(id, function.entry.clone()) };
-                declared.insert(function.id, (id, 0));
-                (id, 0)
-            }
-        };
+    fn define(
+        &mut self,
+        machine: &Machine,
+        function: &Function,
+        source: &Definition,
+    ) -> ModuleResult<()> {
+        let Self { optimising, plain, context, scratch, versions } = self;
+        let backend = if source.ops.len() > LONG_FUNCTION_OPS { plain } else { optimising };
+        let id = backend.declare(function)?;
+        let module = &mut backend.module;
 
-        // SAFETY: we hold the compiler's lock. The body's frames show the revision in its tag.
-        let source = unsafe { function.current().get() };
         let target = module.target_config();
         module.clear_context(context);
         translate::translate(&machine.functions, source, &mut context.func, scratch, target);
         module.define_function(id, context)?;
 
+        let version = versions.entry(function.id).or_default();
         let tag = Tag {
             function: function.id,
             revision: source.revision,
-            version: versions.wrapping_add(1),
+            version: version.wrapping_add(1),
         };
         let body = module.definition(id).expect("it was just defined");
+        arch::polish(body.code_mut(), count_returns(context));
         body.name(&*function.name).source(&*machine.file, source.first_line).tag(tag.encode());
         module.finalize_definitions()?;
-        declared.insert(function.id, (id, tag.version));
+        *version = tag.version;
         Ok(())
     }
+}
+
+/// How many returns are left in the function that `context` has compiled.
+fn count_returns(context: &Context) -> usize {
+    let Context { func, domtree, .. } = context;
+    let ends = domtree.cfg_postorder().iter().filter_map(|&block| func.layout.last_inst(block));
+    ends.filter(|&end| func.dfg.insts[end].opcode().is_return()).count()
 }
 
 impl Machine {
@@ -126,6 +169,8 @@ impl Machine {
                 _ if unsafe { function.current().get() }.has_loop => true,
                 // Interpreting gets further than queueing behind another's compile.
                 Temperature::Hot => !self.compiler.is_locked(),
+                // But each interpreted call may be a task that parks with a larger frame.
+                Temperature::Overdue => true,
                 Temperature::Cold => false,
             };
             if is_due {

@@ -15,6 +15,7 @@ use cranelift_codegen::ir::{
 use cranelift_codegen::isa::{CallConv, TargetFrontendConfig};
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
 
+use super::LONG_FUNCTION_OPS;
 use super::helpers::{self, Helper};
 use crate::arch::{self, GUEST_CONVENTION, REGISTER_ARGS};
 use crate::bytecode::{Args, BinaryOp, Definition, Op, Slot, Target, UnaryOp};
@@ -24,7 +25,6 @@ use crate::runtime::Guest;
 /// SSA construction and register allocation cost about variables times blocks. To keep that linear,
 /// later slots live in the frame, and in a long function all of them do.
 const VARIABLES: usize = 48;
-const LONG_FUNCTION_OPS: usize = 2000;
 
 fn signature(convention: CallConv, words: usize) -> Signature {
     let mut signature = Signature::new(convention);

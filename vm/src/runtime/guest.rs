@@ -49,17 +49,23 @@ impl Guest {
     /// frames. The call must have all its function's arguments.
     #[inline(always)]
     pub(crate) unsafe fn start(machine: &Machine, link: Option<&Link>, call: Call<'_>) -> i64 {
+        let guest = Self::of_current_stack(machine, link);
+        // SAFETY: the context is new and this stack's, and the target has just been loaded.
+        unsafe { arch::enter(&guest, call.function.target(), call) }
+    }
+
+    /// Not inlined, or its spills would lie beneath every parked task.
+    #[inline(never)]
+    fn of_current_stack(machine: &Machine, link: Option<&Link>) -> Self {
         let carrier = carrier();
-        let guest = Self {
+        Self {
             stack_limit: carrier.stack_bounds().low.0 + RESERVE_BYTES,
             poll_word: Cell::new(carrier.poll_word()),
             landing: UnsafeCell::new(MaybeUninit::uninit()),
             machine: machine.into(),
             anchors: carrier.anchors(),
             link: link.map(NonNull::from),
-        };
-        // SAFETY: the context is new and this stack's, and the target has just been loaded.
-        unsafe { arch::enter(&guest, call.function.target(), call) }
+        }
     }
 
     /// Calls the current version of `function`.
@@ -186,17 +192,21 @@ impl Guest {
     fn record(&self, fault: Fault) {
         let machine = self.machine();
         if !machine.ending.has_come() {
-            machine.end(Err(fault.into_error(machine, self.backtrace())));
+            let frames = self.backtrace(matches!(fault, Fault::StackOverflow));
+            machine.end(Err(fault.into_error(machine, frames)));
         }
     }
 
     /// The frames of this stack and of those that resumed it, youngest first.
-    fn backtrace(&self) -> Vec<GuestFrame> {
+    fn backtrace(&self, overflowed: bool) -> Vec<GuestFrame> {
         let machine = self.machine();
         let mut frames = Vec::new();
         for guest in std::iter::successors(Some(self), |guest| guest.link().map(Link::resumer)) {
             // SAFETY: all these stacks are mounted on this carrier.
-            let found = unsafe { guest.anchors.frames(machine.cache.code_range()) };
+            let mut found = unsafe { guest.anchors.frames(machine.cache.code_range()) };
+            if overflowed {
+                found = crate::backtrace::thinned(&found);
+            }
             // SAFETY: this carrier is running.
             frames.extend(found.into_iter().filter_map(|frame| unsafe { machine.decode(frame) }));
         }
