@@ -234,18 +234,38 @@ fn compare(old: &Definition, new: &Definition) -> Option<Change> {
 
 #[cfg(test)]
 mod tests {
+    use std::{io, thread};
+
     use super::*;
-    use crate::{Options, Vm};
+    use crate::dump::Activity;
+    use crate::{Jit, Options, Vm};
+
+    fn program(n: usize) -> Program {
+        Program::parse("a.exu", format!("fn main() {{ sleep(1_000_000_000); return {n}; }}"))
+            .unwrap()
+    }
 
     #[test]
-    fn bytecode_of_more_reloads_than_there_are_revisions_does_not_pile_up() {
-        let text = |n| format!("fn f() {{ return {n}; }} fn main() {{ return f(); }}");
-        let program = |n| Program::parse("a.exu", text(n)).unwrap();
-        let vm = Vm::new(program(0), Options { carriers: 1, ..Options::default() }).unwrap();
-        for n in 1..=Revision::COUNT + 1 {
-            vm.reload(program(n)).unwrap();
+    fn only_bytecode_with_a_frame_outlasts_more_reloads_than_there_are_revisions() {
+        for jit in [Jit::Off, Jit::Eager] {
+            let options = Options { carriers: 1, jit, ..Options::default() };
+            let vm = Vm::new(program(0), options).unwrap();
+            let kept_after = |n| {
+                vm.reload(program(n)).unwrap();
+                vm.machine().functions.definitions_kept()
+            };
+            let kept: HashSet<_> = thread::scope(|scope| {
+                scope.spawn(|| vm.run(&[], &mut io::sink()));
+                let sleeps = |group: &crate::dump::Group| group.activity == Activity::Sleeping;
+                while !vm.dump().unwrap().groups.iter().any(sleeps) {
+                    thread::sleep(Duration::from_millis(1));
+                }
+                let kept = (1..=Revision::COUNT + 1).map(kept_after).collect();
+                vm.interrupt();
+                kept
+            });
+            assert_eq!(kept, HashSet::from([2]), "the frame's and the current one");
+            assert_eq!(kept_after(0), 1);
         }
-        assert_eq!(vm.machine().functions.definitions_kept(), 2);
-        assert_eq!(vm.run(&[], &mut std::io::sink()).unwrap(), Revision::COUNT as i64 + 1);
     }
 }

@@ -263,7 +263,7 @@ impl<W: Write> Timeline<W> {
         let end = began + duration;
         self.slice(Track::Cycles, "cycle", first.began, end - first.began, args)?;
         let retained = stats.retired.saturating_sub(stats.freed);
-        self.counter("retired and held", end, json!({"bodies": retained}))
+        self.counter("retired, not freed", end, json!({"bodies": retained}))
     }
 
     fn name(&mut self, track: Track, name: &str) -> io::Result<()> {
@@ -278,7 +278,8 @@ impl<W: Write> Timeline<W> {
         duration: Duration,
         args: Value,
     ) -> io::Result<()> {
-        self.emit(track, name, began, json!({"ph": "X", "dur": micros(duration), "args": args}))
+        let duration = self.micros(began + duration) - self.micros(began);
+        self.emit(track, name, began, json!({"ph": "X", "dur": duration, "args": args}))
     }
 
     fn instant(&mut self, track: Track, name: &str, at: Instant, args: Value) -> io::Result<()> {
@@ -291,13 +292,15 @@ impl<W: Write> Timeline<W> {
 
     fn emit(&mut self, track: Track, name: &str, at: Instant, mut event: Value) -> io::Result<()> {
         event["name"] = name.into();
-        event["ts"] = micros(at - self.origin).into();
+        event["ts"] = self.micros(at).into();
         event["pid"] = 1.into();
         event["tid"] = track.id().into();
         write!(self.output, ",\n{event}")
     }
-}
 
-fn micros(duration: Duration) -> f64 {
-    duration.as_nanos() as f64 / 1000.0
+    /// In eighths, which a double holds exactly. A viewer drops a slice that overlaps its neighbour,
+    /// even by a rounding error.
+    fn micros(&self, at: Instant) -> f64 {
+        ((at - self.origin).as_nanos() / 125) as f64 / 8.0
+    }
 }
