@@ -11,7 +11,7 @@ use crate::marker::Marker;
 use crate::observer::HeldPanic;
 use crate::summaries::Summaries;
 use crate::{BodyId, CodeCache, Error, Phase, PhaseKind, Reclaimer};
-use stackwalk::{DirtyStacks, Progress, Visitor, Walk, blocking};
+use stackwalk::{DirtyStacks, Progress, Visitor, Walk, blocking, plant};
 use std::time::{Duration, Instant};
 
 /// How many suspects a slice sweeps between two looks at the clock.
@@ -208,6 +208,7 @@ impl Run<'_> {
             Stage::Done => return Ok(Progress::Finished),
         };
         if progress == Progress::Finished {
+            plant!(TakeCandidatesLate => if kind == PhaseKind::Handshake { cache.ledger.lock().cycle.0 += 1 });
             cycle.stage = match std::mem::replace(&mut cycle.stage, Stage::Done) {
                 Stage::Handshaking(walk) => Stage::Marking(walk),
                 Stage::Marking(_) | Stage::StoppingTheWorld => {

@@ -48,6 +48,7 @@ impl Drop for Pin {
         if self.cache.shared.memory.ensure_not_forked().is_ok() {
             let mut ledger = self.cache.shared.ledger.lock();
             ledger[self.body.slot].pins -= 1;
+            stackwalk::plant!(ForgetReleasedPin => return ledger.suspect(self.body.slot));
             // A stack that this cycle has walked already may have entered the body under the pin.
             ledger.mark_used(self.body.slot);
         }

@@ -9,7 +9,7 @@ use crate::frames::Search;
 use crate::slot::Slot;
 use crate::sync::Ordering::{AcqRel, Acquire, Relaxed};
 use crate::visit::Report;
-use crate::{PauseKind, StackAddr, StackInfo, StackState};
+use crate::{PauseKind, StackAddr, StackInfo, StackState, plant};
 use std::time::Instant;
 
 /// What a carrier does once it has answered.
@@ -136,6 +136,8 @@ impl CarrierRecord {
             // SAFETY: the chain is ours, and each stack beneath the top published its pointer when
             // it mounted the next.
             unsafe { search.collect(slot, &mut frames) };
+            plant!(MissMountInProgress => frames.retain(|_| self.activity() != Activity::Mounting));
+            plant!(SkipCarrierBeneath => if stack.depth == 0 && !std::ptr::eq(slot, self.top()) { continue });
             out.push(Report { stack, frames });
         }
     }

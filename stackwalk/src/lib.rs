@@ -37,6 +37,8 @@ mod frames;
 mod handshake;
 mod mount;
 mod pause;
+#[doc(hidden)]
+pub mod planted;
 mod registry;
 mod roster;
 #[cfg(not(loom))]

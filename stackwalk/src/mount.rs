@@ -7,10 +7,11 @@
 use crate::carrier::{Activity, CarrierRecord};
 use crate::carrier_word::{ALL_STACKS, BARRIER, CarrierWord, REQUESTED, STOP};
 use crate::frames::corrupt;
+use crate::planted::step;
 use crate::slot::Slot;
 use crate::stack_word::StackWord;
 use crate::visit::Report;
-use crate::{Carrier, PauseKind, Stack, StackInfo, StackState, arch};
+use crate::{Carrier, PauseKind, Stack, StackInfo, StackState, arch, plant};
 use std::mem::ManuallyDrop;
 use std::time::Instant;
 
@@ -43,8 +44,10 @@ impl Carrier {
         let slot = stack.slot();
 
         record.set_activity(Activity::Mounting);
+        step!(MountBegun);
         record.top().sp.set(arch::stack_pointer());
         let word = record.load_word();
+        step!(MountDecided);
         if word.any(BARRIER) {
             record.mount_during_walk(slot, word);
         } else {
@@ -53,7 +56,9 @@ impl Carrier {
             slot.publish(record.registry.shared.stacks.mark_dirty(slot.own_word()).mounted());
             record.push(slot);
         }
+        plant!(MissMountInProgress => crate::planted::linger(record));
         record.set_activity(Activity::Running);
+        step!(MountEnded);
         Mounted { record, slot, _carrier: self }
     }
 }
@@ -78,17 +83,22 @@ impl Mounted<'_> {
 
     #[inline(always)]
     fn begin_leaving(&self) {
+        step!(SwitchedBack);
         if self.record.activity() != Activity::Running {
             corrupt(format_args!("a coroutine suspended while its carrier was blocked"));
         }
         debug_assert!(std::ptr::eq(self.record.top(), self.slot), "unmounted out of order");
         self.record.set_activity(Activity::Unmounting);
+        step!(UnmountBegun);
     }
 
     #[inline(always)]
     fn leave(&self, word: StackWord) {
+        step!(UnmountDecided);
         self.record.set_top(self.slot.parent.get());
+        step!(UnmountUnlinked);
         self.slot.publish(word);
+        step!(UnmountPublished);
         self.record.set_activity(Activity::Running);
     }
 }
@@ -106,18 +116,22 @@ impl Drop for Mounted<'_> {
 impl CarrierRecord {
     #[inline(always)]
     fn push(&self, slot: &Slot) {
+        step!(MountPublished);
         slot.parent.set(self.top());
         self.set_top(slot);
+        step!(MountLinked);
     }
 
     #[cold]
     #[inline(never)]
     fn mount_during_walk(&self, slot: &Slot, word: CarrierWord) {
         let mut claim = self.registry.claim_own(slot);
+        step!(MountClaimed);
         // If we have yet to answer, the handshake below reports this stack with the rest.
         if !word.any(REQUESTED) {
             self.mount_barrier(slot, claim.word, word);
         }
+        step!(MountBarrierPassed);
         claim.mark_dirty(&self.registry.shared.stacks);
         claim.word = claim.word.mounted();
         drop(claim);
@@ -130,6 +144,7 @@ impl CarrierRecord {
     /// The walker passes over a mounted stack, so whoever mounts one that it still needs reports it.
     /// The caller's claim keeps the walker from passing until the report is delivered.
     fn mount_barrier(&self, slot: &Slot, stack: StackWord, word: CarrierWord) {
+        plant!(DropMountBarrier => return);
         let in_scope = stack.has_frames() && (stack.is_dirty() || word.any(ALL_STACKS));
         if !(slot.first_sight(word.epoch()) && in_scope) {
             return;

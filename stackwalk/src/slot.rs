@@ -64,6 +64,7 @@ impl Slot {
     /// Replaces the word of a stack that the caller owns.
     #[inline]
     pub(crate) fn publish(&self, word: StackWord) {
+        crate::plant!(WeakenStateWord => return self.word.store(word.0, Relaxed));
         // Pairs with the Acquires in `claim`: our use of the frames and cells ends before the next
         // owner's begins, and a report delivered at the mount barrier is there for the walker.
         self.word.store(word.0, Release);

@@ -98,6 +98,7 @@ impl StackTable {
     /// Puts a stack that the caller owns in the dirty set, and gives the word to publish.
     #[inline]
     pub(crate) fn mark_dirty(&self, word: StackWord) -> StackWord {
+        crate::plant!(TrustStaleSummary => if word.has_frames() { return word });
         if !word.is_dirty() {
             self.set_bit(word.id().slot());
         }

@@ -17,7 +17,7 @@ use crate::slot::Claim;
 use crate::sync::Ordering::Relaxed;
 use crate::sync::{Arc, Backoff};
 use crate::visit::Report;
-use crate::{Error, Frame, Registry, StackInfo, StackState, Visitor, WalkOptions, blocking};
+use crate::{Error, Frame, Registry, StackInfo, StackState, Visitor, WalkOptions, blocking, plant};
 use std::fmt;
 use std::ops::{ControlFlow, Range};
 use std::time::Instant;
@@ -68,6 +68,7 @@ impl DirtyStacks {
     /// them, or gain only code entered since a later walk began, until it is visited again or
     /// [superseded](Visitor::superseded). One visited in any other state stays dirty (rule 3).
     pub fn begin_walk(&mut self, options: &WalkOptions) -> Walk {
+        plant!(ReadDirtySetEarly => crate::planted::read_dirty_set(&self.0.shared.stacks));
         blocking(|| Walk::open(&self.0, options, 0))
     }
 }
@@ -219,6 +220,8 @@ impl Walk {
     }
 
     fn visit_slot(&mut self, index: usize, visitor: &mut impl Visitor) -> ControlFlow<()> {
+        plant!(SkipUnmounted => return ControlFlow::Continue(()));
+        plant!(ReadDirtySetEarly => if !crate::planted::was_dirty(index) { return ControlFlow::Continue(()) });
         let stacks = &self.registry.shared.stacks;
         let slot = stacks.slot(index);
         let (id, walked) = match slot.claim(|| ()) {
@@ -237,6 +240,7 @@ impl Walk {
             }
         };
         if walked {
+            plant!(ClearDirtyOutsideClaim => stacks.mark_clean(slot.own_word()));
             let state = StackState::Parked;
             let stack = StackInfo { id, state, carrier: None, depth: 0, interrupted: false };
             return visitor.stack(&stack, &self.frames);

@@ -10,11 +10,15 @@ mod language;
 mod library;
 mod limits;
 mod live;
+#[cfg(feature = "planted-bugs")]
+mod planted;
 mod profile;
 mod reload;
 mod runtime_errors;
 mod scheduling;
 mod source_errors;
 mod support;
+#[cfg(feature = "planted-bugs")]
+mod switch_steps;
 mod trace;
 mod watch;

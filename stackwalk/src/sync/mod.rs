@@ -5,6 +5,9 @@
 
 #![allow(missing_docs)]
 
+#[cfg(loom)]
+mod atomics;
+
 pub use imp::*;
 pub use std::sync::Arc;
 pub use std::sync::atomic::Ordering;
@@ -55,8 +58,9 @@ mod imp {
 mod imp {
     use std::sync::PoisonError;
 
+    pub use super::atomics::{AtomicU32, AtomicU64, AtomicUsize};
     pub use loom::cell::Cell;
-    pub use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence};
+    pub use loom::sync::atomic::{AtomicBool, AtomicPtr, fence};
     pub use loom::sync::{Condvar, MutexGuard};
 
     /// Loom's mutex with parking_lot's interface.

@@ -1,0 +1,113 @@
+//! The bugs that can be planted. `docs/verification.md` says what catches each.
+
+use crate::carrier::CarrierRecord;
+use crate::carrier_word::REQUESTED;
+use crate::table::StackTable;
+use parking_lot::Mutex;
+use std::sync::LazyLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+/// The environment variable that names the bug to plant. Unset, none is.
+pub const VARIABLE: &str = "EXUVIA_PLANT";
+
+macro_rules! bugs {
+    ($($(#[$doc:meta])* $bug:ident = $name:literal,)*) => {
+        /// A known way to free live code.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Bug {
+            $($(#[$doc])* $bug,)*
+        }
+
+        impl Bug {
+            const ALL: &[Self] = &[$(Self::$bug),*];
+
+            /// The value of [`VARIABLE`] that plants it.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$bug => $name,)*
+                }
+            }
+        }
+    };
+}
+
+bugs! {
+    /// Parked stacks are never walked. OpenJ9's first.
+    SkipUnmounted = "skip-unmounted",
+    /// The stacks of a carrier that is in the middle of a mount are taken to be empty. OpenJ9's second.
+    MissMountInProgress = "miss-mount-in-progress",
+    /// A carrier's own stack is left out while a continuation is mounted on it.
+    SkipCarrierBeneath = "skip-carrier-beneath",
+    /// Only the stacks that were dirty before the handshakes are walked.
+    ReadDirtySetEarly = "read-dirty-set-early",
+    /// A stack that has a summary stays clean when it runs again.
+    TrustStaleSummary = "trust-stale-summary",
+    /// A stack's dirty bit is cleared after the walker's claim has ended.
+    ClearDirtyOutsideClaim = "clear-dirty-outside-claim",
+    /// A carrier that has answered mounts a stack without reporting it.
+    DropMountBarrier = "drop-mount-barrier",
+    /// Bodies retired during the handshakes are candidates too.
+    TakeCandidatesLate = "take-candidates-late",
+    /// A pin that is released during a cycle does not count for that cycle.
+    ForgetReleasedPin = "forget-released-pin",
+    /// A stack's state word is stored with `Relaxed` in place of `Release`.
+    WeakenStateWord = "weaken-state-word",
+}
+
+impl Bug {
+    /// Whether [`VARIABLE`] names this bug. The process exits if it names none that exists.
+    pub fn is_planted(self) -> bool {
+        static PLANTED: LazyLock<Option<Bug>> = LazyLock::new(|| {
+            let name = std::env::var_os(VARIABLE)?;
+            Bug::ALL.iter().copied().find(|bug| name == bug.name()).or_else(|| {
+                let names = Vec::from_iter(Bug::ALL.iter().map(|bug| bug.name())).join(", ");
+                eprintln!("{VARIABLE} is {name:?}, which is none of: {names}");
+                std::process::exit(2)
+            })
+        });
+        *PLANTED == Some(self)
+    }
+}
+
+/// Holds the window of [`Bug::MissMountInProgress`] open: a carrier that is resuming a stack stays in
+/// the mount until it has answered a few walks. Alone this is harmless. With the bug, the last stack
+/// to hold a retired body is sure to be missed.
+pub(crate) fn linger(carrier: &CarrierRecord) {
+    /// Enough to include a whole cycle and a check of its frees.
+    const WALKS: usize = 4;
+    const PATIENCE: Duration = Duration::from_secs(5);
+    const NAP: Duration = Duration::from_micros(100);
+    /// Set if the program turns out to run no cycles. Relaxed: it guards no data.
+    static GAVE_UP: AtomicBool = AtomicBool::new(false);
+
+    // A model tries every timing anyway.
+    if cfg!(loom) || GAVE_UP.load(Relaxed) || carrier.top().youngest_anchor.get().is_null() {
+        return;
+    }
+    for _ in 0..WALKS {
+        let began = Instant::now();
+        while !carrier.load_word().any(REQUESTED) {
+            if began.elapsed() > PATIENCE {
+                return GAVE_UP.store(true, Relaxed);
+            }
+            std::thread::sleep(NAP);
+        }
+        carrier.serve_walk();
+    }
+}
+
+/// The snapshot that [`Bug::ReadDirtySetEarly`] needs. A correct walk takes none.
+static DIRTY_EARLY: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+
+pub(crate) fn read_dirty_set(stacks: &StackTable) {
+    let end = stacks.len();
+    let next = |from| stacks.next_dirty(from, end);
+    let dirty = std::iter::successors(next(0), |index| next(index + 1)).collect();
+    *DIRTY_EARLY.lock() = dirty;
+}
+
+pub(crate) fn was_dirty(index: usize) -> bool {
+    DIRTY_EARLY.lock().binary_search(&index).is_ok()
+}

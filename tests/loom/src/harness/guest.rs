@@ -1,0 +1,151 @@
+//! Guest code: calls that push real anchors, on stacks that are really mounted.
+//!
+//! No stack is switched. A task's frames lie on the heap, and its bounds are all of memory.
+
+use super::code::Code;
+use super::{Function, Model};
+use codecache::CodeAddr;
+use stackwalk::{Anchor, Carrier, Mounted, ReturnAddr, Stack, StackAddr, StackBounds, StackId};
+use std::rc::Rc;
+
+/// A frame record whose caller is not JIT code, so that the walker goes on to the next anchor.
+type Record = [usize; 2];
+
+static OUTERMOST: Record = [0; 2];
+
+fn anchor_in(body: CodeAddr, record: &Record) -> Anchor {
+    Anchor::exit(StackAddr(record.as_ptr().expose_provenance()), ReturnAddr(body.0 + 1))
+}
+
+struct Frame {
+    anchor: Box<Anchor>,
+    code: Rc<Code>,
+}
+
+/// A continuation. Dropping it discards its frames.
+pub(crate) struct Task {
+    stack: Stack,
+    frames: Vec<Frame>,
+}
+
+impl Task {
+    pub(crate) fn id(&self) -> StackId {
+        self.stack.id()
+    }
+}
+
+impl Drop for Task {
+    /// The stack is dropped before the anchors, which a walker may be reading until then.
+    fn drop(&mut self) {
+        self.frames.iter().for_each(|frame| frame.code.abandon());
+    }
+}
+
+/// The code that runs on one stack of a carrier.
+pub(crate) struct Guest<'a> {
+    model: &'a Model,
+    carrier: Carrier,
+    frames: &'a mut Vec<Frame>,
+}
+
+impl Model {
+    /// A continuation that has not started.
+    pub(crate) fn task(&self) -> Task {
+        let everywhere = StackBounds { low: StackAddr(0), high: StackAddr(usize::MAX) };
+        // SAFETY: the precise walker reads only anchors and records, which outlive the frames.
+        let stack = unsafe { self.cache.registry().register_stack(everywhere) }.unwrap();
+        Task { stack, frames: Vec::new() }
+    }
+
+    /// A continuation that is parked inside `function`. It is dirty until a cycle has run.
+    pub(crate) fn task_in(&self, function: &Function) -> Task {
+        let mut task = self.task();
+        self.attach(|guest| guest.resume(&mut task, |guest| guest.call(function)));
+        task
+    }
+
+    /// Runs `script` on this thread as a carrier, and returns from the calls that it leaves open.
+    pub(crate) fn attach(&self, script: impl FnOnce(&mut Guest<'_>)) {
+        let attached = self.cache.attach(|carrier| {
+            let mut guest = Guest { model: self, carrier, frames: &mut Vec::new() };
+            script(&mut guest);
+            guest.return_from_all();
+        });
+        attached.unwrap();
+    }
+}
+
+impl Guest<'_> {
+    pub(crate) fn carrier(&self) -> Carrier {
+        self.carrier
+    }
+
+    pub(crate) fn safepoint(&self) {
+        self.carrier.safepoint();
+    }
+
+    /// Blocks, and wakes again.
+    pub(crate) fn block(&self) {
+        self.carrier.blocking(|| ());
+    }
+
+    /// Enters the body that the cell of `function` leads to, if any, and stays inside.
+    pub(crate) fn call(&mut self, function: &Function) {
+        self.enter(function.cell().load());
+    }
+
+    /// Enters the body that begins at `address`, unless that is zero, and stays inside.
+    pub(crate) fn enter(&mut self, address: CodeAddr) {
+        if address == CodeAddr(0) {
+            return;
+        }
+        let code = self.model.code_at(address);
+        code.enter();
+        let anchor = Box::new(anchor_in(address, &OUTERMOST));
+        // SAFETY: this stack is mounted, and the box stays until it is popped or discarded.
+        unsafe { self.carrier.anchors().push(&anchor) };
+        self.frames.push(Frame { anchor, code });
+    }
+
+    /// Returns through every frame of this stack.
+    pub(crate) fn return_from_all(&mut self) {
+        while let Some(Frame { anchor, code }) = self.frames.pop() {
+            // SAFETY: it was pushed on this stack, which is mounted.
+            unsafe { self.carrier.anchors().pop(&anchor) };
+            code.leave();
+        }
+    }
+
+    /// Mounts `task`, runs `script` on it, and parks it.
+    pub(crate) fn resume(&mut self, task: &mut Task, script: impl FnOnce(&mut Guest<'_>)) {
+        self.run(task, script).unmount();
+    }
+
+    /// Mounts `task`, and lets it return through all its frames. It can then start anew.
+    pub(crate) fn finish(&mut self, task: &mut Task) {
+        self.run(task, |guest| guest.return_from_all()).finish();
+    }
+
+    fn run<'t>(&mut self, task: &'t mut Task, script: impl FnOnce(&mut Guest<'_>)) -> Mounted<'t> {
+        // SAFETY: the script stands for the switch, and both callers consume the result at once.
+        let mounted = unsafe { self.carrier.mount(&mut task.stack) };
+        script(&mut Guest { model: self.model, carrier: self.carrier, frames: &mut task.frames });
+        mounted
+    }
+}
+
+/// For a real fiber: runs `inside` under a frame of the body at `address`, kept on the fiber's stack.
+pub(crate) fn with_frame(address: CodeAddr, inside: impl FnOnce()) {
+    let code = Model::current().code_at(address);
+    let anchors = Carrier::current().expect("a fiber runs on a carrier").anchors();
+    let record = std::hint::black_box(OUTERMOST);
+    let anchor = anchor_in(address, &record);
+    code.enter();
+    // SAFETY: both lie on this stack until the pop.
+    unsafe { anchors.push(&anchor) };
+    inside();
+    // SAFETY: pushed above.
+    unsafe { anchors.pop(&anchor) };
+    std::hint::black_box(&record);
+    code.leave();
+}

@@ -1,0 +1,125 @@
+//! Cycles that follow, meet and interrupt one another, and other walks.
+
+use crate::harness::{check, check_with};
+use codecache::{Error, Slice};
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+/// The first cycle cleans the stack while it is being dirtied again.
+#[test]
+fn two_cycles_in_a_row() {
+    check(|m| {
+        let (f, g) = (m.function(), m.function());
+        let mut task = m.task_in(&g);
+        m.race()
+            .carrier(|c| {
+                c.resume(&mut task, |c| c.call(&f));
+            })
+            .thread(|| {
+                m.unload(&g);
+                m.unload(&f);
+            })
+            .run();
+    });
+}
+
+#[test]
+fn concurrent_retirement() {
+    check(|m| {
+        let f = m.function();
+        m.race()
+            .carrier(|c| {
+                c.call(&f);
+            })
+            .thread(|| _ = f.retire())
+            .thread(|| m.reclaim())
+            .run();
+    });
+}
+
+/// Both are carriers, so each cycle needs an answer from the caller that waits for it.
+#[test]
+fn two_callers_of_reclaim() {
+    check(|m| {
+        let f = m.function();
+        m.race()
+            .carrier(|c| {
+                c.call(&f);
+                m.reclaim();
+            })
+            .carrier(|_| m.unload(&f))
+            .run();
+    });
+}
+
+/// With no budget, a slice is one step.
+#[test]
+fn cycle_in_slices() {
+    check(|m| {
+        let f = m.function();
+        let (mut first, _second) = (m.task_in(&f), m.task_in(&m.function()));
+        f.retire();
+        m.race()
+            .carrier(|c| {
+                c.resume(&mut first, |c| c.return_from_all());
+            })
+            .thread(|| {
+                let budgets = [Duration::ZERO, Duration::ZERO, Duration::ZERO, Duration::MAX];
+                let mut slices = budgets.into_iter().map(|budget| m.cache.advance(budget).unwrap());
+                assert_eq!(slices.next(), Some(Slice::Unfinished));
+                assert!(slices.any(|slice| slice != Slice::Unfinished), "the cycle did not end");
+            })
+            .run();
+    });
+}
+
+/// A late answer to the first cycle must not pass for an answer to the second.
+#[test]
+fn abandoned_cycle_and_another() {
+    check_with(
+        |config| config.deadline = Duration::ZERO,
+        |m| {
+            let (f, mut task) = (m.function(), m.task());
+            let try_to_reclaim = || match m.cache.reclaim() {
+                Ok(_) | Err(Error::Stacks(stackwalk::Error::Unreachable { .. })) => {}
+                Err(error) => panic!("{error}"),
+            };
+            m.race()
+                .carrier(|c| c.resume(&mut task, |c| c.call(&f)))
+                .thread(|| {
+                    try_to_reclaim();
+                    f.retire();
+                    try_to_reclaim();
+                })
+                .run();
+        },
+    );
+}
+
+/// It also leaves the stack dirty for the cycle that follows.
+#[test]
+fn walk_of_all_stacks_sees_each_once() {
+    check(|m| {
+        let (f, g) = (m.function(), m.function());
+        let mut task = m.task_in(&g);
+        m.reclaim();
+        let id = task.id();
+        m.race()
+            .carrier(|c| {
+                c.resume(&mut task, |c| c.call(&f));
+            })
+            .thread(|| {
+                let mut seen = Vec::new();
+                let options = m.cache.walk_options();
+                let walked = m.cache.registry().walk_all_stack_frames(&options, |stack, frames| {
+                    seen.push((stack.id == id, frames.last().and_then(|frame| frame.code())));
+                    ControlFlow::Continue(())
+                });
+                walked.unwrap();
+                seen.sort();
+                assert_eq!(seen, [(false, None), (true, Some(g.address()))]);
+                m.unload(&f);
+            })
+            .run();
+    });
+}

@@ -1,0 +1,7 @@
+//! The models. In each, `f` is the function whose body the race must both keep and free.
+
+mod carriers;
+mod compact;
+mod cycles;
+mod holders;
+mod mounts;

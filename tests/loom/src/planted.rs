@@ -1,0 +1,57 @@
+//! Each planted bug must be caught by a model, for the right reason.
+//!
+//! A failed model ends its process, so each of these runs one in a child.
+
+use stackwalk::planted::{Bug, VARIABLE};
+use std::process::Command;
+
+const FREED_UNDER_A_FRAME: &str = "live code was freed: body 1 has a frame";
+// Loom says where a cell was created only when it reports a data race on it.
+const FREE_RACES_WITH_A_RETURN: &str = "created: tests/loom/src/harness/code.rs";
+const WALK_RACES_WITH_THE_OWNER: &str = "created: stackwalk/src/slot.rs";
+
+fn assert_caught(bug: Bug, model: &str, reason: &str) {
+    let child = Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", model])
+        .env(VARIABLE, bug.name())
+        .env("LOOM_LOCATION", "1")
+        .output()
+        .unwrap();
+    let report = String::from_utf8_lossy(&child.stderr);
+    println!("{}", report.trim());
+    assert!(!child.status.success(), "{model} did not catch {bug:?}");
+    assert!(report.contains(reason), "{model} failed, but not with `{reason}`");
+}
+
+macro_rules! caught {
+    ($($test:ident: $bug:ident by $file:ident::$model:ident, $reason:ident;)*) => {$(
+        #[test]
+        fn $test() {
+            let model = concat!("models::", stringify!($file), "::", stringify!($model));
+            assert_caught(Bug::$bug, model, $reason);
+        }
+    )*};
+}
+
+caught! {
+    skipping_unmounted_continuations_is_caught:
+        SkipUnmounted by mounts::first_mount, FREED_UNDER_A_FRAME;
+    missing_a_mount_in_progress_is_caught:
+        MissMountInProgress by mounts::frame_beneath_a_continuation, FREED_UNDER_A_FRAME;
+    skipping_the_carrier_beneath_is_caught:
+        SkipCarrierBeneath by mounts::frame_beneath_a_continuation, FREED_UNDER_A_FRAME;
+    reading_the_dirty_set_early_is_caught:
+        ReadDirtySetEarly by mounts::first_mount, FREED_UNDER_A_FRAME;
+    trusting_a_stale_summary_is_caught:
+        TrustStaleSummary by mounts::remount_of_a_clean_continuation, FREED_UNDER_A_FRAME;
+    clearing_dirty_outside_the_claim_is_caught:
+        ClearDirtyOutsideClaim by cycles::two_cycles_in_a_row, FREED_UNDER_A_FRAME;
+    dropping_the_mount_barrier_is_caught:
+        DropMountBarrier by mounts::mount_barrier, FREE_RACES_WITH_A_RETURN;
+    taking_candidates_late_is_caught:
+        TakeCandidatesLate by cycles::concurrent_retirement, FREED_UNDER_A_FRAME;
+    forgetting_a_released_pin_is_caught:
+        ForgetReleasedPin by holders::pin_against_condemn, FREED_UNDER_A_FRAME;
+    weakening_the_state_word_is_caught:
+        WeakenStateWord by mounts::first_mount, WALK_RACES_WITH_THE_OWNER;
+}
