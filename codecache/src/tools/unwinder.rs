@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::{Body, BodyId, Observer, Symbol};
+use crate::{Body, CodeAddr, Observer, Symbol};
 
 unsafe extern "C" {
     fn __register_frame(first: *const u8);
@@ -21,7 +21,8 @@ unsafe extern "C" {
 /// in proportion to the number of bodies.
 #[derive(Debug, Default)]
 pub struct Unwinder {
-    registered: Mutex<HashMap<BodyId, Registration>>,
+    /// By start address: caches may share an observer, and each numbers its bodies from 1.
+    registered: Mutex<HashMap<CodeAddr, Registration>>,
 }
 
 impl Unwinder {
@@ -34,7 +35,7 @@ impl Unwinder {
 impl Observer for Unwinder {
     fn installed(&self, body: &Body<'_>) {
         if let Some(registration) = body.symbol.as_ref().and_then(Registration::new) {
-            self.registered.lock().insert(body.location.body, registration);
+            self.registered.lock().insert(body.location.start, registration);
         }
     }
 
@@ -42,7 +43,7 @@ impl Observer for Unwinder {
         let mut registered = self.registered.lock();
         // Newest first: that is the end at which libgcc's list starts.
         for body in bodies.iter().rev() {
-            registered.remove(&body.location.body);
+            registered.remove(&body.location.start);
         }
     }
 }

@@ -8,3 +8,4 @@ mod lifetimes;
 mod memory;
 mod slices;
 mod support;
+mod unwinder;
