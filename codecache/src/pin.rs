@@ -1,6 +1,6 @@
 //! Pins: holds on a body for whoever keeps its address outside a stack.
 
-use crate::body::{BodyRecord, Life};
+use crate::body::BodyRecord;
 use crate::{BodyId, CodeCache, Error};
 use stackwalk::CodeAddr;
 
@@ -19,9 +19,10 @@ impl CodeCache {
     pub fn pin(&self, body: BodyId) -> Result<Pin, Error> {
         let mut ledger = self.shared.ledger.lock();
         let record = ledger.find(body)?;
-        match record.life {
-            Life::Reserved => Err(Error::Unpublished(body)),
-            _ => Ok(Pin::new(self, record)),
+        // Its life would not tell: a dropped region counts as retired while a caller names it.
+        match record.entry {
+            None => Err(Error::Unpublished(body)),
+            Some(_) => Ok(Pin::new(self, record)),
         }
     }
 }

@@ -95,3 +95,13 @@ fn survivors_are_exactly_those_reachable_from_current_and_pinned_bodies() {
         }
     }
 }
+
+#[test]
+fn dropped_region_that_a_caller_still_names_cannot_be_pinned() {
+    let cache = cache();
+    let (mut caller, callee) = (region(&cache), region(&cache));
+    let body = callee.body();
+    caller.calls(body).unwrap();
+    drop(callee);
+    assert!(matches!(cache.pin(body), Err(codecache::Error::Unpublished(id)) if id == body));
+}
