@@ -37,7 +37,16 @@ pub trait Observer: Send + Sync {
 }
 
 /// A body, as an observer sees it.
-#[derive(Clone, Debug)]
+///
+/// It is only ever lent. Safe code could alter a copy, and hand that to an observer which relies on
+/// the publisher's word for it:
+///
+/// ```compile_fail
+/// fn copy<'a>(body: &codecache::Body<'a>) -> codecache::Body<'a> {
+///     codecache::Body::clone(body)
+/// }
+/// ```
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Body<'a> {
     /// Where it is.
