@@ -29,7 +29,9 @@ pub trait Observer: Send + Sync {
         self.freeing(bodies);
     }
 
-    /// The thread that runs a cycle has finished a phase of it, or a slice of one.
+    /// The thread that runs a cycle has finished a phase of it, or a slice of one. The cycle's
+    /// walk may still be open, so this must not start another, as
+    /// [`retained`](crate::CodeCache::retained) does.
     fn phase(&self, phase: &Phase) {}
 
     /// Reclamation kept a carrier from its work. Usually called by that carrier, so keep it brief.

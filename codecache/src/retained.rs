@@ -46,6 +46,9 @@ pub enum Holder {
 impl CodeCache {
     /// Every retired body that has not been freed, oldest first, with what keeps it. It walks all
     /// stacks afresh.
+    ///
+    /// So it waits for a cycle that is marking. A thread that alone [advances](Self::advance) cycles
+    /// must finish the one under way first, or it waits for ever.
     pub fn retained(&self) -> Result<Vec<Retained>, Error> {
         self.shared.memory.ensure_not_forked()?;
         // Blocked from the start, or the walk would find the addresses in our own frames (rule 13).
