@@ -110,7 +110,8 @@ impl<F: Function> Entry<F> {
         );
         self.owner.cache.shared.memory.ensure_not_forked().ok()?;
         let mut target = self.owner.state.target();
-        if target.0 == self.owner.state.fallback.load(Relaxed) {
+        // Zero is the fallback of a moment ago, if the first is being set just now.
+        if target.0 == 0 || target.0 == self.owner.state.fallback.load(Relaxed) {
             target = self.revive().unwrap_or(target);
         }
         // SAFETY: whoever published the body or set the fallback vouched for its type. This carrier
