@@ -73,16 +73,13 @@ impl CarrierRecord {
     }
 
     fn unblock(&self) {
-        let mut held = None;
         // Pairs with the Releases in `Roster::open` and `Roster::close`: the walker's reads of our
         // stacks are over, and we see every retirement before its walk.
-        while let Err(word) = self.word.fetch_update(Acquire, Relaxed, |word| {
+        if let Err(word) = self.word.fetch_update(Acquire, Relaxed, |word| {
             (word & (CLAIMED | STOP) == 0).then_some(word & !BLOCKED)
         }) {
-            held.get_or_insert_with(|| (CarrierWord(word), Instant::now()));
-            self.registry.shared.roster.await_release();
-        }
-        if let Some((word, began)) = held {
+            let (word, began) = (CarrierWord(word), Instant::now());
+            self.registry.shared.roster.unblock_when_released(self);
             let kind = if word.any(STOP) { PauseKind::Stop } else { PauseKind::Claim };
             self.report_pause(word, kind, began);
         }

@@ -12,7 +12,7 @@ use crate::visit::Report;
 
 pub(crate) struct Roster {
     members: Mutex<Members>,
-    /// Notified when a walk closes.
+    /// Notified when a walk closes, and when the last carrier that it stopped has woken.
     closed: Condvar,
     /// A lock of its own, taken after `members`, so that answering never waits for `open`.
     inbox: Mutex<Option<Inbox>>,
@@ -25,6 +25,8 @@ struct Members {
     epoch: Epoch,
     /// What the open walk has told the carriers, or zero.
     announcement: CarrierWord,
+    /// How many carriers wait for a stopped world to go on, or have yet to notice that it has.
+    stopped: usize,
 }
 
 /// Where carriers learn what the open walk looks for, and leave what they find.
@@ -59,14 +61,25 @@ impl Roster {
         self.when_released().carriers.retain(|other| !Arc::ptr_eq(other, record));
     }
 
-    /// Waits until no walker holds any blocked carrier.
-    pub(crate) fn await_release(&self) {
-        drop(self.when_released());
+    /// Waits until no walker holds any blocked carrier, and unblocks `record` before one can again.
+    pub(crate) fn unblock_when_released(&self, record: &CarrierRecord) {
+        let _members = self.when_released();
+        // Relaxed: `open` and `close` both hold the lock, which orders them against this.
+        record.word.fetch_and(!BLOCKED, Relaxed);
     }
 
     fn when_released(&self) -> MutexGuard<'_, Members> {
         // A carrier is `CLAIMED` only while `open` has the lock, so taking it is that whole wait.
-        wait_until(&self.closed, self.members.lock(), |members| !members.announcement.any(STOP))
+        let mut members = self.members.lock();
+        if members.announcement.any(STOP) {
+            members.stopped += 1;
+            members = wait_until(&self.closed, members, |members| !members.announcement.any(STOP));
+            members.stopped -= 1;
+            if members.stopped == 0 {
+                self.closed.notify_all();
+            }
+        }
+        members
     }
 
     pub(crate) fn carriers(&self) -> Vec<Arc<CarrierRecord>> {
@@ -76,8 +89,11 @@ impl Roster {
     /// Waits for any other walk to close, then announces a new one. Blocked carriers are walked at
     /// once on their behalf. Gives those that owe an answer.
     pub(crate) fn open(&self, search: &Search, flags: u64) -> (Epoch, Vec<Arc<CarrierRecord>>) {
-        let mut members =
-            wait_until(&self.closed, self.members.lock(), |m| !m.announcement.any(BARRIER));
+        // A sleeping carrier is slower to the lock than the thread that woke it, so stops that came
+        // back to back would never let it run.
+        let mut members = wait_until(&self.closed, self.members.lock(), |members| {
+            !members.announcement.any(BARRIER) && (flags & STOP == 0 || members.stopped == 0)
+        });
         let epoch = members.epoch.next();
         let announcement = CarrierWord::announcing(epoch, flags);
         (members.epoch, members.announcement) = (epoch, announcement);
@@ -139,5 +155,48 @@ impl Roster {
             .as_mut()
             .map(|inbox| std::mem::take(&mut inbox.reports))
             .unwrap_or_default()
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use crate::sync::Ordering::SeqCst;
+    use crate::sync::{AtomicBool, AtomicU64, Backoff};
+    use crate::{CodeAddr, Registry, WalkOptions, Walker};
+
+    fn wait_for(ready: impl Fn() -> bool) {
+        let mut backoff = Backoff::default();
+        while !ready() {
+            backoff.snooze();
+        }
+    }
+
+    #[test]
+    fn stopped_carrier_runs_before_the_world_stops_again() {
+        let registry = Registry::new();
+        let mut options = WalkOptions::new(CodeAddr(1)..CodeAddr(2), Walker::Precise);
+        options.deadline *= 20;
+        let (steps, done) = (AtomicU64::new(0), AtomicBool::new(false));
+        let steps_once_asleep = || {
+            wait_for(|| registry.shared.roster.members.lock().stopped == 1);
+            steps.load(SeqCst)
+        };
+        let seen: Vec<_> = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                registry.attach(|carrier| {
+                    while !done.load(SeqCst) {
+                        steps.fetch_add(1, SeqCst);
+                        carrier.safepoint();
+                    }
+                })
+            });
+            wait_for(|| steps.load(SeqCst) > 0);
+            let stop = |_| registry.stop_the_world(&options, |_| steps_once_asleep());
+            let seen = (0..50).map(stop).collect();
+            done.store(true, SeqCst);
+            seen
+        });
+        let seen: Vec<_> = seen.into_iter().map(Result::unwrap).collect();
+        assert!(seen.is_sorted_by(|earlier, later| earlier < later), "{seen:?}");
     }
 }
