@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use continuations::{Continuation, Portable, Resumed, Suspender};
 use parking_lot::{Mutex, MutexGuard};
-use stackwalk::{Carrier, StackId};
+use stackwalk::StackId;
 
 use super::deferred::Deferred;
 use super::{Fault, Guest, Kind, Outcome};
@@ -149,9 +149,8 @@ impl ContinuationSlot {
         // SAFETY: the claim has made the continuation ours.
         let continuation = unsafe { &mut *self.continuation.get() };
         let continuation = continuation.as_mut().expect("a ready slot is full");
-        let carrier = Carrier::current().expect("guest code runs on carriers");
         let (phase, value) =
-            match continuation.resume(carrier, Resumption { value, resumer: guest.into() }) {
+            match continuation.resume(guest.carrier, Resumption { value, resumer: guest.into() }) {
                 Resumed::Suspended(value) => (Phase::Ready, value),
                 Resumed::Returned(value) => (Phase::Finished, value),
             };

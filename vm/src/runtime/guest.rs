@@ -30,13 +30,10 @@ pub(crate) struct Guest {
     pub(crate) landing: UnsafeCell<MaybeUninit<Landing>>,
     machine: NonNull<Machine>,
     anchors: Anchors,
+    /// It takes no room, and means whichever carrier runs the stack now.
+    pub(super) carrier: Carrier,
     /// Set if this is a continuation's stack.
     link: Option<NonNull<Link>>,
-}
-
-#[inline(always)]
-fn carrier() -> Carrier {
-    Carrier::current().expect("guest code runs on carriers")
 }
 
 impl Guest {
@@ -57,13 +54,14 @@ impl Guest {
     /// Not inlined, or its spills would lie beneath every parked task.
     #[inline(never)]
     fn of_current_stack(machine: &Machine, link: Option<&Link>) -> Self {
-        let carrier = carrier();
+        let carrier = Carrier::current().expect("guest code runs on carriers");
         Self {
             stack_limit: carrier.stack_bounds().low.0 + RESERVE_BYTES,
             poll_word: Cell::new(carrier.poll_word()),
             landing: UnsafeCell::new(MaybeUninit::uninit()),
             machine: machine.into(),
             anchors: carrier.anchors(),
+            carrier,
             link: link.map(NonNull::from),
         }
     }
@@ -129,7 +127,7 @@ impl Guest {
 
     #[inline(always)]
     pub(crate) fn after_switch(&self) {
-        self.poll_word.set(carrier().poll_word());
+        self.poll_word.set(self.carrier.poll_word());
     }
 
     /// The interpreter's twin of the checks that compiled code makes.
@@ -153,13 +151,13 @@ impl Guest {
     /// Answers a walk, gives up the carrier if the time slice is over, and notices the program's end.
     #[inline(never)]
     pub(crate) fn safepoint(&self) -> Result<(), Fault> {
-        carrier().safepoint();
-        if carrier().take_yield_request() {
+        self.carrier.safepoint();
+        if self.carrier.take_yield_request() {
             self.machine().scheduler.yield_now();
             self.after_switch();
             if self.link.is_some() {
                 // Mounting a deep chain again can use up the new slice, with no guest code run.
-                carrier().take_yield_request();
+                self.carrier.take_yield_request();
             }
             // Pairs with the fence in `Ending::declare`.
             fence(Acquire);
