@@ -35,7 +35,6 @@ fn waiters_are_served_in_order() {
             compile(sender);
             spawn sender(c, 0, all);
             recv(all);
-            sleep(50);
             print(recv(c), recv(c), recv(c), recv(c), recv(c));
          }",
     )

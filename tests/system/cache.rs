@@ -68,14 +68,14 @@ fn function_larger_than_the_cache_is_interpreted() {
 #[test]
 fn retired_code_is_freed_in_the_background() {
     let padding = repeated(100, |i| format!("if x == {i} {{ print(x); }}"));
-    Script::new(format!(
+    let (run, stats) = Script::new(format!(
         "fn work(x) {{ {padding} }}
          fn main() {{
-            let compiled = 0;
-            while versions(work) == compiled {{ compiled += recompile(work); sleep(1); }}
-            print(versions(work) < compiled);
+            for i in 0..25 {{ recompile(work); }}
+            while versions(work) == 25 {{ sleep(1); }}
          }}"
     ))
-    .run("--code-cache 256KiB")
-    .printed("1\n");
+    .run_with_stats("--code-cache 256KiB");
+    run.printed("");
+    assert!(stats["code_bytes_peak"] < 200 << 10, "the cache was never full: {stats:?}");
 }

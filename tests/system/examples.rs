@@ -3,7 +3,7 @@
 use crate::support::{Script, examples};
 
 /// Programs that are too big for a debug build as they stand, with a smaller argument and its
-/// answer. In a release build they run at full size.
+/// answer. A release build runs them at full size.
 const SMALLER: [(&str, &str, &str); 4] = [
     ("fib", "25", "75025\n"),
     ("parked", "20000", "200050000\n"),

@@ -90,6 +90,17 @@ fn function_can_be_redefined_between_long_and_short() {
 }
 
 #[test]
+fn continuation_depth() {
+    let script = Script::new(
+        "fn deeper(n) { if n { return 1 + resume(cont deeper(n - 1), 0); } }
+         fn main(n) { compile(deeper); print(deeper(n)); }",
+    );
+    let limit = limits::CONTINUATION_DEPTH;
+    script.run(&limit.to_string()).printed(&format!("{limit}\n"));
+    script.run(&(limit + 1).to_string()).failed(1, &format!("limit is {limit} nested"));
+}
+
+#[test]
 fn largest_channel_costs_nothing_until_it_is_filled() {
     let script =
         Script::new("fn main(n) { let c = chan(n); send(c, 1); sleep(50); print(recv(c)); }");
@@ -126,7 +137,7 @@ fn with_address_space(script: &Script, args: &str, bytes: u64) -> Finished {
 
 #[test]
 fn small_address_space_runs_programs_and_refuses_runaways() {
-    with_address_space(&Script::example("skynet"), "10000", 1 << 30).printed("49995000\n");
+    with_address_space(&Script::example("skynet"), "10000", 512 << 20).printed("49995000\n");
     for source in RUNAWAYS {
         with_address_space(&Script::new(source), "", 512 << 20).failed(1, "error: ");
     }

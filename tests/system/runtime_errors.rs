@@ -124,7 +124,7 @@ fn suspend_outside_a_continuation() {
 fn channel_with_waiters_cannot_be_freed() {
     // One carrier runs `waiter` until it parks before it runs `freer`.
     let script = Script::new(
-        "fn freer(c) { sleep(50); free(c); }
+        "fn freer(c) { free(c); }
          fn waiter(c) { spawn freer(c); recv(c); }
          fn main() { spawn waiter(chan(0)); recv(chan(0)); }",
     );
@@ -199,6 +199,18 @@ fn frames_larger_than_a_guard_page_overflow_cleanly() {
     for mode in ["--jit off", "--jit eager"] {
         script.run(mode).failed(1, "stack overflow");
     }
+}
+
+#[test]
+fn registers_left_by_the_scheduler_are_not_taken_for_frames() {
+    // An optimised build passes some of these zeros through the frame pointer's register.
+    let script = Script::new(
+        "fn bad(a, b, c, d, e) { 1 / a; }
+         fn host(a, b, c, d, e) { resume(cont bad(a, b, c, d, e), 0); }
+         fn main() { spawn host(0, 0, 0, 0, 0); recv(chan(0)); }",
+    );
+    let expected = "error: division by zero\n  at bad (test.exu:1)\n  at host (test.exu:2)\n";
+    assert_eq!(script.run("--jit off").stderr, expected);
 }
 
 #[test]

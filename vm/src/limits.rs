@@ -19,8 +19,8 @@ pub const CHANNEL_CAPACITY: usize = 1 << 30;
 pub const CHANNELS: usize = 1 << 26;
 /// Continuations that have been made and not freed.
 pub const CONTINUATIONS: usize = 1 << 24;
-/// Continuations that run inside one another.
-pub const CONTINUATION_DEPTH: usize = 1 << 16;
+/// Continuations that run inside one another. Parking or preempting a task switches out of each.
+pub const CONTINUATION_DEPTH: usize = 1 << 14;
 /// Tasks that have been spawned and have not returned.
 pub const TASKS: usize = 1 << 24;
 /// Scheduler threads.

@@ -57,8 +57,8 @@ pub(crate) fn scheduler(
     profiling: Option<(Arc<Recorder>, CodeCache)>,
 ) -> SchedulerConfig {
     let address_space = memory::address_space_limit().unwrap_or(usize::MAX);
-    // Enough that carriers seldom want the same one, in at most an eighth of the address space.
-    let homes = (8 * options.carriers).max(256).min(address_space / 8 / STACK_BYTES).max(2);
+    // Enough that carriers seldom want the same one, in at most a quarter of the address space.
+    let homes = (8 * options.carriers).max(256).min(address_space / 4 / STACK_BYTES).max(2);
     let memory = options.max_memory.unwrap_or_else(memory::available_memory);
 
     let at_start = ending.clone();
@@ -66,7 +66,7 @@ pub(crate) fn scheduler(
         .carriers(options.carriers)
         .stacks(stacks())
         .max_tasks(limits::TASKS)
-        .memory_limit(memory.min(address_space / 4))
+        .memory_limit(memory.min(address_space / 2))
         .on_carrier_start(move |index, carrier| {
             carriers.add(index + 1, carrier);
             profiling.as_ref().map(|(recorder, cache)| recorder.sample(cache, &at_start))

@@ -137,7 +137,7 @@ impl ContinuationSlot {
             Phase::Finished => Err(Fault::other("cannot resume a continuation that has finished")),
             _ => {
                 status.phase = Phase::Resumed;
-                status.resumer = Carrier::current().map(Carrier::stack_id);
+                status.resumer = Some(guest.carrier.stack_id());
                 Ok(())
             }
         }

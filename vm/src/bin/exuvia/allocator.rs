@@ -8,6 +8,19 @@ static ALLOCATOR: ExitWhenFull = ExitWhenFull;
 
 struct ExitWhenFull;
 
+/// glibc reserves 64 MiB of address space for each thread that allocates. Under `ulimit -v` the
+/// stacks need that room, so the threads share one arena.
+pub(crate) fn fit_address_space() {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: `limit` is valid for the write. If the call fails, it stays unlimited.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &raw mut limit) };
+    #[cfg(target_env = "gnu")]
+    if limit.rlim_cur != libc::RLIM_INFINITY {
+        // SAFETY: `mallopt` has no preconditions.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    }
+}
+
 #[inline]
 fn or_exit(memory: *mut u8) -> *mut u8 {
     const MESSAGE: &str = "error: out of memory: an allocation failed at the process's limit\n";

@@ -19,6 +19,7 @@ use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 fn main() -> ExitCode {
+    allocator::fit_address_space();
     let result = match Command::parse() {
         Command::Run(args) => run(&args),
         Command::Check { file } => load(&file).map(drop),
