@@ -1,0 +1,56 @@
+//! Random guest programs, and the check that the way a program is run does not change what it does.
+//! The property tests and the fuzzer share this.
+
+mod choices;
+mod writer;
+
+use std::time::Duration;
+
+use exuvia::{Error, Jit, Options, Program, Reclaim, Stats, Vm};
+pub(crate) use writer::program;
+
+/// What a program can be seen to do: its output, then the value of `main` or its runtime error.
+type Behaviour = (String, Result<i64, String>);
+
+/// Asserts that `source` behaves in every mode as it does in the interpreter. Gives the counters of
+/// the runs that recompile constantly.
+pub(crate) fn assert_modes_agree(source: &str) -> [Stats; 2] {
+    let (expected, _) = run(source, |options| options.jit = Jit::Off);
+    let agrees = |mode: &str, source: &str, configure: fn(&mut Options)| {
+        let (behaviour, stats) = run(source, configure);
+        assert_eq!(behaviour, expected, "{mode} differs from the interpreter on\n{source}");
+        stats
+    };
+    agrees("the eager JIT", source, |options| options.jit = Jit::Eager);
+    agrees("the run without yields", &source.replace(writer::YIELD, ""), |_| ());
+    [
+        agrees("constant recompilation", source, |options| {
+            churn(options);
+            (options.jit, options.homes) = (Jit::Eager, Some(2));
+        }),
+        agrees("constant recompilation in a small cache", source, |options| {
+            churn(options);
+            (options.reclaim, options.code_cache) = (Reclaim::StopTheWorld, 4 << 10);
+        }),
+    ]
+}
+
+fn churn(options: &mut Options) {
+    options.recompile_every = Some(Duration::ZERO);
+    options.verify = true;
+}
+
+fn run(source: &str, configure: fn(&mut Options)) -> (Behaviour, Stats) {
+    let program = Program::parse("generated.exu", source)
+        .unwrap_or_else(|error| panic!("{error}\nin\n{source}"));
+    let mut options = Options::default();
+    options.carriers = 2;
+    configure(&mut options);
+    let vm = Vm::new(program, options).unwrap();
+    let mut output = Vec::new();
+    let ending = vm.run(&[], &mut output).map_err(|error| match error {
+        Error::Runtime(error) if error.message == "division by zero" => error.to_string(),
+        _ => panic!("{error}\nin\n{source}"),
+    });
+    ((String::from_utf8(output).unwrap(), ending), vm.stats())
+}

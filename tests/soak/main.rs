@@ -1,0 +1,131 @@
+//! The soak: `cargo run --release --example soak`.
+//!
+//! One VM spawns, parks, recompiles and evicts for the whole time, and the process must not grow
+//! after the first tenth of it. Meanwhile child processes run the stress programs at full size.
+
+mod census;
+mod programs;
+mod rounds;
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use census::Census;
+use clap::Parser;
+use exuvia::{Error, Program, Stats, Vm};
+use indicatif::{ProgressBar, ProgressStyle};
+use programs::StressProgram;
+use rounds::Round;
+
+/// The first is for warming up, and the second sets the level that the others must keep to.
+const PERIODS: u32 = 10;
+const SAMPLES_PER_PERIOD: u32 = 30;
+
+/// Too small for the code of `endurance.exu`.
+const CODE_CACHE_BYTES: usize = 4 << 10;
+/// More than there are homes, so that parked tasks are copied to the heap.
+const TASKS_PER_WAVE: i64 = 2000;
+
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// Runs the stress programs under churn, and checks that a busy VM does not grow.
+#[derive(Parser)]
+struct Args {
+    /// How long to go on, such as 90s or 8h; the round then under way is finished
+    #[arg(long, default_value = "10m", value_parser = humantime::parse_duration)]
+    time: Duration,
+
+    /// Run only this round of the stress programs
+    #[arg(long, value_name = "N", conflicts_with = "time")]
+    round: Option<usize>,
+}
+
+fn main() -> ExitCode {
+    let Args { time, round } = Args::parse();
+    match round.map_or_else(|| soak(time), |number| Round::new(number).run()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            eprintln!("soak failed: {failure}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn soak(time: Duration) -> Result<(), Failure> {
+    let StressProgram { name, source, .. } = StressProgram::named("endurance");
+    let mut options = rounds::churning();
+    options.code_cache = CODE_CACHE_BYTES;
+    let vm = Vm::new(Program::parse(&name, source)?, options)?;
+    let progress = ProgressBar::new((PERIODS * SAMPLES_PER_PERIOD).into())
+        .with_style(ProgressStyle::with_template("{elapsed_precise} {bar:20} {wide_msg}")?);
+
+    // Whichever of the three ends first finishes the bar, and that stops the others.
+    let rounds = thread::scope(|scope| {
+        let endurance = scope.spawn(|| {
+            let ended = vm.run(&[i64::MAX, TASKS_PER_WAVE], &mut io::sink());
+            progress.finish_and_clear();
+            ended
+        });
+        let rounds = scope.spawn(|| run_rounds(&progress));
+        let watched = watch(&vm, time, &progress);
+        vm.interrupt();
+        match endurance.join().unwrap() {
+            Ok(_) | Err(Error::Interrupted) => watched.and(rounds.join().unwrap()),
+            Err(error) => Err(error.into()),
+        }
+    })?;
+    println!("{}\npassed, with {rounds} rounds of the stress programs", vm.stats());
+    Ok(())
+}
+
+/// Gives the number of rounds that were run.
+fn run_rounds(progress: &ProgressBar) -> Result<usize, Failure> {
+    let mut number = 0;
+    while !progress.is_finished() {
+        let round = Round::new(number);
+        progress.set_message(round.describe());
+        round.run_in_child().inspect_err(|_| progress.finish_and_clear())?;
+        number += 1;
+    }
+    Ok(number)
+}
+
+/// Prints the census of each period, and fails if the process has grown or the VM has stalled.
+fn watch(vm: &Vm, time: Duration, progress: &ProgressBar) -> Result<(), Failure> {
+    let began = Instant::now();
+    let mut level = None;
+    for period in 1..=PERIODS {
+        let before = vm.stats();
+        let mut samples = Vec::new();
+        for _ in 0..SAMPLES_PER_PERIOD {
+            thread::sleep(time / PERIODS / SAMPLES_PER_PERIOD);
+            if progress.is_finished() {
+                return Ok(());
+            }
+            samples.push(Census::take());
+            progress.inc(1);
+        }
+        let census = Census::typical(&samples);
+        progress.suspend(|| println!("{:>5} s  {census}", began.elapsed().as_secs()));
+        if period > 1 {
+            check_progress(before, vm.stats())?;
+            let level = *level.get_or_insert(census);
+            if census.has_outgrown(level) {
+                return Err(format!("the process grew from {level} to {census}").into());
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A VM that does nothing would be flat too.
+fn check_progress(before: Stats, after: Stats) -> Result<(), Failure> {
+    let counts = |stats: Stats| [stats.tasks_spawned, stats.bodies_freed, stats.bodies_evicted];
+    if counts(before).into_iter().zip(counts(after)).any(|(before, after)| before == after) {
+        return Err(
+            format!("a period passed without a spawn, a free or an eviction:\n{after}").into()
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,107 @@
+//! System calls that fail, as under a container's seccomp profile or limits. The command ends with
+//! an error that names the call, or goes on safely without it.
+
+use std::os::unix::process::CommandExt;
+
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
+
+use crate::support::{Finished, Script};
+
+/// Needs a code cache, a compile, a cycle, a task's stack and a continuation's.
+const PROGRAM: &str = "
+    fn inner() { return 42; }
+    fn task(out) { send(out, resume(cont inner(), 0)); }
+    fn main() {
+        let out = chan(0);
+        compile(inner);
+        recompile(inner);
+        reclaim();
+        spawn task(out);
+        print(recv(out));
+    }";
+
+const STACK_BYTES: u64 = 16 << 20;
+
+/// A system call, and the conditions on its arguments under which it fails.
+type Denial<'a> = (libc::c_long, &'a [(u8, SeccompCmpOp, u64)]);
+
+fn run_denying(denials: &[Denial<'_>], args: &str) -> Finished {
+    let rules = denials.iter().map(|&(call, conditions)| {
+        let conditions = conditions.iter().cloned().map(|(argument, op, value)| {
+            SeccompCondition::new(argument, SeccompCmpArgLen::Qword, op, value).unwrap()
+        });
+        // With no conditions there is no rule, and then every call matches.
+        (call, SeccompRule::new(conditions.collect()).into_iter().collect())
+    });
+    let deny = SeccompAction::Errno(libc::EPERM as u32);
+    let arch = std::env::consts::ARCH.try_into().unwrap();
+    let filter = SeccompFilter::new(rules.collect(), SeccompAction::Allow, deny, arch).unwrap();
+    let filter = BpfProgram::try_from(filter).unwrap();
+
+    let script = Script::new(PROGRAM);
+    let mut command = script.command(&format!("--carriers 2 {args}"));
+    let confine =
+        move || seccompiler::apply_filter(&filter).map_err(|_| std::io::Error::last_os_error());
+    // SAFETY: applying a filter makes two system calls, and neither locks nor allocates.
+    unsafe { command.pre_exec(confine) };
+    Finished::of(&mut command)
+}
+
+#[track_caller]
+fn is_named(name: &str, denials: &[Denial<'_>], args: &str) {
+    let run = run_denying(denials, args);
+    run.failed(1, name);
+    run.failed(1, "Operation not permitted");
+    assert!(run.stderr.starts_with("error: ") && !run.stderr.contains("panicked"), "{run:#?}");
+}
+
+/// The loader maps too, so each case denies only one kind of mapping.
+#[test]
+fn mmap() {
+    let has_flag = |flag: i32| (3, SeccompCmpOp::MaskedEq(flag as u64), flag as u64);
+    let code = [has_flag(libc::MAP_SHARED)];
+    is_named("mmap", &[(libc::SYS_mmap, &code)], "");
+    let guest_stacks = [has_flag(libc::MAP_STACK | libc::MAP_NORESERVE)];
+    is_named("mmap", &[(libc::SYS_mmap, &guest_stacks)], "");
+    let thread_of_main = [has_flag(libc::MAP_STACK), (1, SeccompCmpOp::Ge, STACK_BYTES)];
+    run_denying(&[(libc::SYS_mmap, &thread_of_main)], "").failed(1, " failed: ");
+}
+
+#[test]
+fn memfd_create() {
+    is_named("memfd_create", &[(libc::SYS_memfd_create, &[])], "");
+    run_denying(&[(libc::SYS_memfd_create, &[])], "--debug-info").printed("42\n");
+}
+
+#[test]
+fn membarrier_at_the_start_and_at_a_compile() {
+    is_named("membarrier", &[(libc::SYS_membarrier, &[])], "");
+    let sync_core = libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE as u64;
+    is_named("membarrier", &[(libc::SYS_membarrier, &[(0, SeccompCmpOp::Eq, sync_core)])], "");
+}
+
+#[test]
+fn timer_create_matters_only_to_a_profile() {
+    is_named("timer_create", &[(libc::SYS_timer_create, &[])], "--profile cpu.folded");
+    run_denying(&[(libc::SYS_timer_create, &[])], "").printed("42\n");
+}
+
+#[test]
+fn thread_creation() {
+    // With no reclaimer, the first thread is the scheduler's.
+    for args in ["", "--reclaim off"] {
+        is_named("pthread_create", &[(libc::SYS_clone, &[]), (libc::SYS_clone3, &[])], args);
+    }
+}
+
+/// Stacks then get their guards from `mprotect`, but code needs advice that has no substitute.
+#[test]
+fn madvise() {
+    const MADV_GUARD_INSTALL: u64 = 102;
+    let guards = [(2, SeccompCmpOp::Eq, MADV_GUARD_INSTALL)];
+    run_denying(&[(libc::SYS_madvise, &guards)], "").printed("42\n");
+    is_named("madvise", &[(libc::SYS_madvise, &[])], "");
+}
