@@ -1,6 +1,6 @@
 //! Continuations that the embedder resumes itself.
 
-use std::cell::Cell;
+use std::cell::{Cell, UnsafeCell};
 use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
@@ -13,7 +13,9 @@ use crate::memory::StackMemory;
 use crate::pool::Dedicated;
 use crate::{Result, StackPool};
 
-type Body<In, Out> = Box<dyn FnOnce(&Suspender<In, Out>, In) -> Out>;
+/// Called once. A boxed `FnOnce` would be freed by its call's return, which never comes for a
+/// continuation that is discarded.
+type Body<In, Out> = Box<dyn FnMut(&Suspender<In, Out>, In) -> Out>;
 
 /// How [`Continuation::resume`] ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +55,7 @@ pub struct Suspender<In, Out> {
     root: *const Root,
     input: Handoff<In>,
     output: Handoff<Out>,
-    body: Cell<Option<Body<In, Out>>>,
+    body: UnsafeCell<Body<In, Out>>,
     bounds: StackBounds,
 }
 
@@ -87,11 +89,15 @@ impl<In: 'static, Out: 'static> Continuation<In, Out> {
     ) -> Result<Self> {
         let Dedicated { stack, memory } = pool.take()?;
         let bounds = memory.bounds();
+        let mut body = Some(body);
+        let once = move |suspender: &Suspender<In, Out>, input| {
+            body.take().expect("a continuation starts once")(suspender, input)
+        };
         let suspender = Rc::new(Suspender {
             root: Root::of(bounds),
             input: Handoff::new(),
             output: Handoff::new(),
-            body: Cell::new(Some(Box::new(body))),
+            body: UnsafeCell::new(Box::new(once)),
             bounds,
         });
         let inside = Rc::as_ptr(&suspender);
@@ -194,9 +200,10 @@ impl<In, Out> Suspender<In, Out> {
     }
 
     /// # Safety
-    /// An input has been put.
+    /// An input has been put, and this is the only call.
     unsafe fn run_body(&self) {
-        let body = self.body.take().expect("a continuation starts once");
+        // SAFETY: the caller's promise, and nothing else touches the body until it is dropped.
+        let body = unsafe { &mut *self.body.get() };
         // SAFETY: the caller's promise.
         self.output.put(body(self, unsafe { self.input.take() }));
     }

@@ -30,8 +30,10 @@ impl Job {
             // SAFETY: just checked.
             unsafe { self.store(closure) }
         } else {
-            // SAFETY: a box is one word.
-            unsafe { self.store(Box::new(closure)) }
+            // The box is freed before the call, since an abandoned task never returns from that.
+            let (boxed, unbox) = (Box::new(closure), |boxed: Box<F>| *boxed);
+            // SAFETY: the closure holds only the box, which is one word.
+            unsafe { self.store(move || unbox(boxed)()) }
         }
     }
 

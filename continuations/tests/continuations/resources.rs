@@ -1,9 +1,12 @@
 //! Guards, limits, and giving memory back.
 
+use std::hint::black_box;
 use std::sync::{Arc, mpsc};
 use std::{fs, io, ptr};
 
-use continuations::{Continuation, Error, Failure, Resumed, SchedulerConfig, StackPool, WaitError};
+use continuations::{
+    Continuation, Error, Failure, Resumed, SchedulerConfig, StackPool, Suspender, WaitError,
+};
 use stackwalk::{Carrier, Registry};
 
 use crate::support::{
@@ -33,7 +36,7 @@ fn is_resident(address: usize) -> bool {
 fn dive() -> u64 {
     descend(10_000, 1, &mut || {
         let local = 0_u8;
-        let address = ptr::from_ref(std::hint::black_box(&local)).addr();
+        let address = ptr::from_ref(black_box(&local)).addr();
         assert!(is_resident(address));
         address as u64
     })
@@ -218,5 +221,41 @@ fn dropped_scheduler_leaves_no_thread_or_stack() {
             assert!(!is_readable(low as usize));
             eventually("the threads are gone", || threads() == before);
         }
+    });
+}
+
+#[test]
+#[cfg_attr(feature = "sanitizer", ignore = "needs the C library's own allocator")]
+fn discarded_continuations_and_tasks_leave_no_closure_on_the_heap() {
+    const COUNT: usize = 200;
+    const CAPTURED: [u8; 4096] = [1; _];
+    // SAFETY: no preconditions.
+    let heap_bytes = || unsafe { libc::mallinfo2() }.uordblks;
+    let discard = || {
+        run(compact(1, 2), |runtime| {
+            let never = runtime.channel(0);
+            for _ in 0..COUNT {
+                let (captured, never) = (CAPTURED, Arc::clone(&never));
+                runtime.go(move |runtime| {
+                    let pool = StackPool::new(&runtime.registry, stacks()).unwrap();
+                    let body = move |suspender: &Suspender<_, _>, ()| {
+                        suspender.suspend(black_box(captured)[0]);
+                        0
+                    };
+                    let carrier = Carrier::current().unwrap();
+                    let resumed = Continuation::new(&pool, body).unwrap().resume(carrier, ());
+                    assert_eq!(resumed, Resumed::Suspended(1));
+                    drop(pool);
+                    _ = never.recv();
+                });
+            }
+            runtime.await_channel_waiters(COUNT);
+        });
+    };
+    in_own_process(|| {
+        discard();
+        let before = heap_bytes();
+        discard();
+        assert!(heap_bytes() < before + COUNT * CAPTURED.len() / 2);
     });
 }
