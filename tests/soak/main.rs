@@ -13,7 +13,7 @@ use std::{io, thread};
 
 use census::Census;
 use clap::Parser;
-use exuvia::{Error, Program, Stats, Vm};
+use exuvia::{Error, Options, Program, Stats, Vm};
 use indicatif::{ProgressBar, ProgressStyle};
 use programs::StressProgram;
 use rounds::Round;
@@ -22,10 +22,10 @@ use rounds::Round;
 const PERIODS: u32 = 10;
 const SAMPLES_PER_PERIOD: u32 = 30;
 
-/// Too small for the code of `endurance.exu`.
-const CODE_CACHE_BYTES: usize = 4 << 10;
-/// More than there are homes, so that parked tasks are copied to the heap.
-const TASKS_PER_WAVE: i64 = 2000;
+const TASKS_PER_WAVE: i64 = 500;
+/// Few, so that parked tasks are copied to the heap, and so that each home has soon been as deep as
+/// it will go: a stack keeps some of the pages that a compile touched.
+const HOMES: usize = 8;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -53,10 +53,7 @@ fn main() -> ExitCode {
 }
 
 fn soak(time: Duration) -> Result<(), Failure> {
-    let StressProgram { name, source, .. } = StressProgram::named("endurance");
-    let mut options = rounds::churning();
-    options.code_cache = CODE_CACHE_BYTES;
-    let vm = Vm::new(Program::parse(&name, source)?, options)?;
+    let vm = evicting_vm()?;
     let progress = ProgressBar::new((PERIODS * SAMPLES_PER_PERIOD).into())
         .with_style(ProgressStyle::with_template("{elapsed_precise} {bar:20} {wide_msg}")?);
 
@@ -77,6 +74,19 @@ fn soak(time: Duration) -> Result<(), Failure> {
     })?;
     println!("{}\npassed, with {rounds} rounds of the stress programs", vm.stats());
     Ok(())
+}
+
+/// A VM for `endurance.exu`, whose cache is too small for its code.
+fn evicting_vm() -> Result<Vm, Failure> {
+    let StressProgram { name, source, .. } = StressProgram::named("endurance");
+    let program = Program::parse(&name, source)?;
+    let roomy = Vm::new(program.clone(), Options::default())?;
+    roomy.run(&[12, TASKS_PER_WAVE], &mut io::sink())?;
+
+    let mut options = rounds::churning();
+    options.code_cache = roomy.stats().code_bytes_peak as usize * 7 / 8;
+    options.homes = Some(HOMES);
+    Ok(Vm::new(program, options)?)
 }
 
 /// Gives the number of rounds that were run.

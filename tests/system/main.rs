@@ -8,6 +8,7 @@ mod dump;
 mod examples;
 mod generated;
 mod growth;
+mod hostile;
 mod language;
 mod library;
 mod limits;
