@@ -77,6 +77,13 @@ fn line_endings_marks_and_tabs_change_nothing() {
 }
 
 #[test]
+fn lone_carriage_return_is_refused_and_hides_no_code_in_a_comment() {
+    let run = Script::new("fn main() { // greet\rprint(1);\n}").run("");
+    run.failed(2, "lines must end in LF or CRLF");
+    run.failed(2, "test.exu:1:21");
+}
+
+#[test]
 fn other_encodings_are_named_as_the_cause() {
     let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
     let latin1 = b"fn main() {\n  print(\"caf\xe9\");\n}".to_vec();

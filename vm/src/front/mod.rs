@@ -52,6 +52,13 @@ impl Program {
             let message = "the source is not UTF-8 text: it has a NUL byte, as UTF-16 does";
             return Err(SourceError::new(file, &text[..nul], Span::new(nul, 0).problem(message)));
         }
+        // Otherwise a comment would swallow what an editor shows as the lines after it.
+        if let Some((at, _)) =
+            text.match_indices('\r').find(|&(at, _)| !text[at..].starts_with("\r\n"))
+        {
+            let message = "a carriage return with no line feed: lines must end in LF or CRLF";
+            return Err(SourceError::new(file, &text[..at], Span::new(at, 0).problem(message)));
+        }
         let (definitions, main) =
             translate(text).map_err(|problem| SourceError::new(file, text, problem))?;
         Ok(Self { file: file.into(), definitions, main })
