@@ -122,6 +122,10 @@ impl Writer<'_> {
                 this.statements(6);
                 let result = this.context.variables.join(" * 31 + ");
                 emit!(this, "return {result};");
+                if this.choices.one_in(8) {
+                    // Never run, but the JIT treats a function this long in another way.
+                    emit!(this, "{}", "0;".repeat(2000));
+                }
             });
             emit!(self, "}}");
             cost = cost.max(self.spent);
