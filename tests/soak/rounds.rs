@@ -9,8 +9,9 @@ use exuvia::{Options, Program, Reclaim, Vm};
 use crate::Failure;
 use crate::programs::StressProgram;
 
-/// A round that takes this long has hung, and is killed.
-const HANG_SECONDS: u32 = 600;
+/// A round that takes this long has hung, and is killed. The slowest, Skynet on two homes under
+/// stop-the-world, is stopped for most of its time, and takes many minutes on a busy machine.
+const HANG_SECONDS: u32 = 1800;
 
 pub(crate) struct Round {
     number: usize,
