@@ -29,8 +29,8 @@ pub(crate) fn polish(code: &mut [u8], returns: usize) {
     }
 }
 
-/// `rsp`, `rbx` and `rbp` at [`enter`]: the registers that inline assembly cannot declare clobbered.
-pub(crate) type Landing = [usize; 3];
+/// `rsp` and `rbx` at [`enter`]. Inline assembly cannot declare `rbx` clobbered.
+pub(crate) type Landing = [usize; 2];
 
 /// # Safety
 ///
@@ -38,13 +38,12 @@ pub(crate) type Landing = [usize; 3];
 #[inline(always)]
 pub(crate) unsafe fn enter(guest: &Guest, target: usize, call: Call<'_>) -> i64 {
     let value;
-    // SAFETY: whether the call returns or escapes, the three registers saved here are restored, and
-    // all others are declared clobbered.
+    // SAFETY: whether the call returns or escapes, `rsp`, `rbx` and `rbp` are restored, and
+    // all other registers are declared clobbered.
     unsafe {
         asm!(
             "mov [r15 + {landing}], rsp",
             "mov [r15 + {landing} + 8], rbx",
-            "mov [r15 + {landing} + 16], rbp",
             "call rax",
             "mov rbx, [r15 + {landing} + 8]",
             landing = const offset_of!(Guest, landing),
@@ -116,11 +115,11 @@ pub(crate) unsafe fn call(guest: &Guest, target: usize, call: Call<'_>) -> i64 {
 pub(crate) unsafe extern "C" fn escape(guest: &Guest) -> ! {
     naked_asm!(
         "mov r15, rdi",
-        "mov rbp, [rdi + {landing} + 16]",
         "mov rcx, [rdi + {landing}]",
         "xor eax, eax",
-        // The return address that `enter` pushed is still there.
-        "lea rsp, [rcx - 8]",
+        // Leave by the frame record of what `enter` called: a body or the fallback.
+        "lea rsp, [rcx - 16]",
+        "pop rbp",
         "ret",
         landing = const offset_of!(Guest, landing),
     )
