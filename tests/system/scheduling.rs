@@ -1,6 +1,6 @@
 //! Preemption, deadlock and the end of the program.
 
-use crate::support::{MODES, Script, prints_in_all_modes};
+use crate::support::{MODES, Script, prints_in_all_modes, repeated};
 
 #[test]
 fn neither_loops_nor_recursion_starve_other_tasks() {
@@ -22,6 +22,38 @@ fn neither_loops_nor_recursion_starve_other_tasks() {
     for mode in MODES {
         script.run(&format!("--carriers 1 {mode}")).printed("42\n");
     }
+}
+
+#[test]
+fn task_that_takes_a_slice_to_copy_home_still_gets_turns() {
+    let locals = repeated(1000, |i| format!("let v{i} = 0; "));
+    // On one carrier, one continuation finishes each time `work` is preempted and loses its home.
+    let script = Script::new(format!(
+        "fn rival() {{ while 1 {{ yield(); }} }}
+         fn nothing() {{}}
+         fn finisher(first) {{ for k in first..first + 40 {{ resume(k, 0); yield(); }} }}
+         fn work(first) {{
+            spawn finisher(first);
+            let wasted = 0;
+            for k in first..first + 40 {{
+                let steps = 0;
+                while !done(k) {{ steps += 1; }}
+                wasted += steps < 2;
+            }}
+            return wasted;
+         }}
+         fn deep(n, first) {{ {locals} if n {{ return deep(n - 1, first); }} return work(first); }}
+         fn task(first, out) {{ send(out, deep(1500, first)); }}
+         fn main() {{
+            let first = cont nothing();
+            for i in 1..40 {{ assert(cont nothing() == first + i); }}
+            let out = chan(0);
+            for i in 0..4 {{ spawn rival(); }}
+            spawn task(first, out);
+            assert(recv(out) < 10, \"turns ended at their first step\");
+         }}"
+    ));
+    script.run("--carriers 1 --homes 2 --jit off").printed("");
 }
 
 #[test]

@@ -155,10 +155,9 @@ impl Guest {
         if self.carrier.take_yield_request() {
             self.machine().scheduler.yield_now();
             self.after_switch();
-            if self.link.is_some() {
-                // Mounting a deep chain again can use up the new slice, with no guest code run.
-                self.carrier.take_yield_request();
-            }
+            // Copying a deep stack home, or mounting a deep chain again, can use up the new slice
+            // with no guest code run.
+            self.carrier.take_yield_request();
             // Pairs with the fence in `Ending::declare`.
             fence(Acquire);
         }
