@@ -178,6 +178,8 @@ impl<In, Out> Drop for Continuation<In, Out> {
 
 impl<In, Out> Suspender<In, Out> {
     /// Makes the pending [`Continuation::resume`] give `output`, and returns the input of the next.
+    ///
+    /// Inside a [blocked region](stackwalk::blocking) it aborts the process.
     #[inline(always)]
     pub fn suspend(&self, output: Out) -> In {
         self.output.put(output);
