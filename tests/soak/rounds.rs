@@ -9,9 +9,8 @@ use exuvia::{Options, Program, Reclaim, Vm};
 use crate::Failure;
 use crate::programs::StressProgram;
 
-/// A round that takes this long has hung, and is killed. The slowest, Skynet on two homes under
-/// stop-the-world, is stopped for most of its time, and takes many minutes on a busy machine.
-const HANG_SECONDS: u32 = 1800;
+/// A round that takes this long has hung, and is killed.
+const HANG_SECONDS: u32 = 600;
 
 pub(crate) struct Round {
     number: usize,
@@ -28,7 +27,12 @@ impl Round {
         options.reclaim = [Reclaim::Concurrent, Reclaim::StopTheWorld][pass % 2];
         options.homes = [None, Some(2)][pass / 2 % 2];
         options.carriers = [options.carriers, 16, 1][pass % 3];
-        Self { number, program: programs.swap_remove(turn), options }
+        let program = programs.swap_remove(turn);
+        if program.name == "skynet_rounds" && options.reclaim == Reclaim::StopTheWorld {
+            // A stop walks up to a million stacks. One each millisecond would leave no time between.
+            options.recompile_every = Some(Duration::from_secs(1));
+        }
+        Self { number, program, options }
     }
 
     pub(crate) fn describe(&self) -> String {
