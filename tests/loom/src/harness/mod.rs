@@ -24,7 +24,7 @@ use std::rc::Rc;
 use std::sync::Once;
 use std::time::Duration;
 
-/// A bound of 2 is too low for this protocol. `LOOM_MAX_PREEMPTIONS` overrides it.
+/// `LOOM_MAX_PREEMPTIONS` overrides it.
 const PREEMPTION_BOUND: usize = 3;
 const MAX_BRANCHES: usize = 5000;
 
@@ -58,6 +58,8 @@ pub(crate) fn check_with(configure: fn(&mut Config), model: fn(&Model)) {
     let mut loom = loom::model::Builder::new();
     loom.preemption_bound.get_or_insert(PREEMPTION_BOUND);
     loom.max_branches = loom.max_branches.max(MAX_BRANCHES);
+    // Either would end the search early, and pass.
+    (loom.max_duration, loom.max_permutations) = (None, None);
     loom.expect_explicit_explore = true;
 
     OUTCOMES.set(Some(Outcomes::default()));

@@ -81,3 +81,18 @@ fn mounts_twice(m: &Model) {
         .thread(|| m.unload(&f))
         .run();
 }
+
+/// The second stop waits for the carrier to wake from the first, and must not wait for ever.
+#[test]
+fn two_stops_in_a_row() {
+    check_with(stop_the_world, |m| {
+        let f = m.function();
+        m.race()
+            .carrier(|c| c.call(&f))
+            .thread(|| {
+                m.reclaim();
+                m.unload(&f);
+            })
+            .run();
+    });
+}

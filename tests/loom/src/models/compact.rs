@@ -3,6 +3,7 @@
 use crate::harness::{Guest, Model, check, with_frame};
 use codecache::CodeAddr;
 use continuations::model::{House, Lodger, Turn};
+use stackwalk::sync::Mutex;
 use std::cell::Cell;
 
 thread_local!(static CALLEE: Cell<CodeAddr> = const { Cell::new(CodeAddr(0)) });
@@ -50,5 +51,36 @@ fn copy_against_the_walker() {
             .thread(|| m.reclaim())
             .run();
         m.attach(|c| finish(&house, c, &mut resident));
+    });
+}
+
+/// Whoever finds the home taken queues its lodger and goes on; the holder then runs that one too.
+#[test]
+fn two_carriers_share_a_home() {
+    check(|m| {
+        let (f, g) = (m.function(), m.function());
+        let house = House::new(m.cache.registry(), 1);
+        let lodgers = two_parked(m, &house, [f.address(), g.address()]).map(Mutex::new);
+        f.retire();
+        let finished = Cell::new(0);
+        let serve = |guest: &Guest<'_>, mut index: usize| {
+            let mut key = None;
+            loop {
+                // SAFETY: as in `turn`, and a queued lodger runs next with its handover.
+                let turn = unsafe { house.run(guest.carrier(), &mut lodgers[index].lock(), key) };
+                let Turn::Finished(next) = turn else { break };
+                finished.update(|count| count + 1);
+                let Some(next) = next else { break };
+                (index, key) = (1 - index, Some(next));
+            }
+        };
+        m.race()
+            .busy_carrier(|c| serve(c, 0))
+            .busy_carrier(|c| {
+                serve(c, 1);
+                m.reclaim();
+            })
+            .run();
+        assert_eq!(finished.get(), 2, "a queued lodger was forgotten");
     });
 }

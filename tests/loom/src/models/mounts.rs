@@ -110,9 +110,10 @@ fn frame_beneath_a_continuation() {
 fn dropped_continuation() {
     check(|m| {
         let f = m.function();
-        let (clean, ()) = (m.task_in(&f), m.unload(&f));
-        let mut dirty = m.task();
-        m.attach(|c| c.resume(&mut dirty, |c| c.enter(f.address())));
+        let clean = m.task_in(&f);
+        m.reclaim();
+        let dirty = m.task_in(&f);
+        f.retire();
         m.race().thread(|| drop((clean, dirty))).thread(|| m.reclaim()).run();
     });
 }
