@@ -75,8 +75,8 @@ impl House {
         };
         let Some(key) = key else { return Turn::Queued };
         let body = lodger.body;
-        // SAFETY: only the body is given this function.
         let entry = move || {
+            // SAFETY: only the body is given this function.
             body(|| unsafe { Root::innermost(Carrier::current().unwrap()).leave(Switch::Park) })
         };
         // SAFETY: we hold the key, the box keeps the tenant in place, and the caller vouches for the rest.

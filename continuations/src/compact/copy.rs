@@ -24,7 +24,7 @@ impl Buffers {
     pub(super) fn new() -> Self {
         let fine = (FINE_STEP..=FINE_LIMIT).step_by(FINE_STEP);
         let coarse = (FINE_LIMIT + COARSE_STEP..).step_by(COARSE_STEP);
-        let sizes = fine.chain(coarse).take_while(|&size| size <= SLAB_LIMIT);
+        let sizes = fine.chain(coarse).take_while(|size| (..=SLAB_LIMIT).contains(size));
         Self { by_size: sizes.map(Magazine::new).collect() }
     }
 

@@ -16,6 +16,7 @@ use continuations::{Continuation, StackConfig, StackPool, Suspender};
 use stackwalk::planted::{Step, watch_steps};
 use stackwalk::{Anchor, Carrier, POLL_MASK, ReturnAddr, StackAddr, StackId};
 
+type Work = Box<dyn FnMut(&Suspender<(), ()>)>;
 type Callback = extern "C" fn(*mut c_void, StackAddr, ReturnAddr);
 pub(super) type Function = Entry<extern "C" fn(*mut c_void, Callback)>;
 
@@ -144,7 +145,7 @@ fn play(
     halt: impl Fn(Option<Halt>) + Clone + 'static,
 ) {
     let pool = StackPool::new(cache.registry(), StackConfig::default()).unwrap();
-    let start = |function: &Function, mut work: Box<dyn FnMut(&Suspender<(), ()>)>| {
+    let start = |function: &Function, mut work: Work| {
         let function = function.clone();
         let body = move |this: &Suspender<(), ()>, ()| inside(&function, &mut || work(this));
         let mut continuation = Continuation::new(&pool, body).unwrap();
