@@ -120,14 +120,12 @@ impl<In, Out> Continuation<In, Out> {
     #[inline(always)]
     pub fn resume(&mut self, carrier: Carrier, input: In) -> Resumed<Out> {
         assert!(self.resumable, "the continuation has finished");
-        assert!(
-            carrier.is_running_in(self.pool.registry()),
-            "a continuation is resumed by a running carrier of its own registry"
-        );
-        self.resumable = false;
-        self.suspender.input.put(input);
-        // SAFETY: `&mut self` makes us the owner, and the assertions cover the rest.
-        match unsafe { self.fiber.resume(carrier) } {
+        let hand_over = || {
+            self.resumable = false;
+            self.suspender.input.put(input);
+        };
+        // SAFETY: `&mut self` makes us the owner, and the assertion covers the rest.
+        match unsafe { self.fiber.resume(carrier, hand_over) } {
             Exit::Left(_) => {
                 self.resumable = true;
                 // SAFETY: `suspend` put it.

@@ -203,14 +203,24 @@ impl Fiber {
     /// Mounts the fiber, runs it until it leaves or ends, and unmounts it.
     ///
     /// # Safety
-    /// The caller is the owner, and runs on a carrier of the stack's registry. The fiber has not
-    /// ended, and its bytes are at home.
+    /// The caller is the owner. The fiber has not ended, and its bytes are at home.
     #[inline(always)]
     pub(crate) unsafe fn run(&self, carrier: Carrier) -> Exit {
+        // SAFETY: the caller's promise.
+        unsafe { self.prepare_and_run(carrier, || ()) }
+    }
+
+    /// `prepare` is called just before the switch, and not if the mount panics.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), and `prepare` neither switches nor panics.
+    #[inline(always)]
+    unsafe fn prepare_and_run(&self, carrier: Carrier, prepare: impl FnOnce()) -> Exit {
         // SAFETY: both are the owner's.
         let (coroutine, stack) = unsafe { (&mut *self.coroutine.get(), &mut *self.stack.get()) };
         // SAFETY: we switch at once. It comes back to this frame, through `leave` or by ending.
         let mounted = unsafe { carrier.mount(stack) };
+        prepare();
         match coroutine.resume(()) {
             CoroutineResult::Yield(switch) => {
                 mounted.unmount();
@@ -226,19 +236,18 @@ impl Fiber {
     /// Runs the fiber until it suspends or ends, parking the caller whenever it parks.
     ///
     /// # Safety
-    /// As for [`run`](Self::run).
+    /// As for [`prepare_and_run`](Self::prepare_and_run).
     #[inline(always)]
-    pub(crate) unsafe fn resume(&self, carrier: Carrier) -> Exit {
-        loop {
-            // SAFETY: the caller's promise. A task migrates only among carriers of one registry.
-            match unsafe { self.run(carrier) } {
-                // SAFETY: only code inside a task leaves in these ways, so the caller is inside it.
-                Exit::Left(switch @ (Switch::Park | Switch::Yield)) => unsafe {
-                    Root::innermost(carrier).leave(switch);
-                },
-                exit => return exit,
-            }
+    pub(crate) unsafe fn resume(&self, carrier: Carrier, prepare: impl FnOnce()) -> Exit {
+        // SAFETY: the caller's promise.
+        let mut exit = unsafe { self.prepare_and_run(carrier, prepare) };
+        while let Exit::Left(switch @ (Switch::Park | Switch::Yield)) = exit {
+            // SAFETY: only code inside a task leaves in these ways, so the caller is inside it.
+            unsafe { Root::innermost(carrier).leave(switch) };
+            // SAFETY: the fiber has stayed the caller's while they were parked.
+            exit = unsafe { self.run(carrier) };
         }
+        exit
     }
 
     /// Deals with the frames of a fiber that has not ended and will not be resumed. A panic of one
@@ -251,7 +260,7 @@ impl Fiber {
             // SAFETY: the caller's promise, on a carrier of `registry`.
             unsafe {
                 (*self.root).yielder.take();
-                !matches!(self.resume(carrier), Exit::Left(_))
+                !matches!(self.resume(carrier, || ()), Exit::Left(_))
             }
         };
         // SAFETY: it is the owner's.

@@ -102,7 +102,7 @@ impl CarrierRecord {
 
     /// Whether the caller, which is this carrier's thread, is running on the top of its chain.
     #[inline]
-    fn is_running_here(&self) -> bool {
+    pub(crate) fn is_running_here(&self) -> bool {
         self.activity() == Activity::Running
             && self.top().bounds.get().contains(arch::stack_pointer())
     }

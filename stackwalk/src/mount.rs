@@ -28,24 +28,25 @@ impl Carrier {
     /// Puts `stack` on top of this carrier's chain, just before a switch to it. It is a safepoint.
     ///
     /// # Safety
-    /// - `stack` is of this carrier's registry, and the caller runs on the top of the chain.
     /// - The caller now switches to `stack`, which comes back to this frame, on this thread, either
     ///   by ending or from inside [`suspending`](Self::suspending).
     /// - The result is then consumed or dropped, before anything else is mounted or unmounted.
     /// - Frames on `stack` run only between those two points, and not after they are discarded.
     ///
     /// # Panics
-    /// If the carrier is blocked.
+    /// Unless the caller is [running in](Self::is_running_in) the registry of `stack`.
     #[inline(always)]
     pub unsafe fn mount(self, stack: &mut Stack) -> Mounted<'_> {
         let record = self.record();
-        assert!(record.activity() == Activity::Running, "a blocked carrier cannot mount a stack");
-        debug_assert!(record.registry == stack.registry, "{stack:?} is of another registry");
-        let slot = stack.slot();
+        assert!(
+            record.registry == stack.registry && record.is_running_here(),
+            "a stack is mounted only by a running carrier of its own registry"
+        );
+        let (parent, slot) = (record.top(), stack.slot());
 
         record.set_activity(Activity::Mounting);
         step!(MountBegun);
-        record.top().sp.set(arch::stack_pointer());
+        parent.sp.set(arch::stack_pointer());
         let word = record.load_word();
         step!(MountDecided);
         if word.any(BARRIER) {
@@ -54,7 +55,7 @@ impl Carrier {
             // The last walk's claims ended before `BARRIER` was cleared, and the next one makes
             // none until we have answered it.
             slot.publish(record.registry.shared.stacks.mark_dirty(slot.own_word()).mounted());
-            record.push(slot);
+            record.push(parent, slot);
         }
         plant!(MissMountInProgress => crate::planted::linger(record));
         record.set_activity(Activity::Running);
@@ -115,9 +116,9 @@ impl Drop for Mounted<'_> {
 
 impl CarrierRecord {
     #[inline(always)]
-    fn push(&self, slot: &Slot) {
+    fn push(&self, parent: &Slot, slot: &Slot) {
         step!(MountPublished);
-        slot.parent.set(self.top());
+        slot.parent.set(parent);
         self.set_top(slot);
         step!(MountLinked);
     }
@@ -135,7 +136,7 @@ impl CarrierRecord {
         claim.mark_dirty(&self.registry.shared.stacks);
         claim.word = claim.word.mounted();
         drop(claim);
-        self.push(slot);
+        self.push(self.top(), slot);
         if word.any(REQUESTED | STOP) {
             self.serve_walk();
         }
