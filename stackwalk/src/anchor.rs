@@ -34,8 +34,13 @@ impl Anchor {
     pub(crate) const WORDS: usize = 3;
 
     /// JIT code whose frame pointer is `fp` has made a call that will return to `return_addr`.
+    ///
+    /// If that address is outside the code range, the anchor leads to no frame and `fp` may be
+    /// anything. So one helper can serve callers in JIT code and in Rust.
     #[inline]
     pub fn exit(fp: StackAddr, return_addr: ReturnAddr) -> Self {
+        // Zero would make it a marker.
+        let fp = fp.max(StackAddr(1));
         Self { older: Cell::new(ptr::null()), fp, word: Cell::new(return_addr.0 as u64) }
     }
 

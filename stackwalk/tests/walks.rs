@@ -236,3 +236,18 @@ fn misuse_is_refused() {
     assert!(matches!(in_coroutine, Err(Error::NotOnNativeStack)));
     assert!(registry.take_dirty_stacks().is_some() && registry.take_dirty_stacks().is_none());
 }
+
+#[test]
+fn exit_from_rust_with_a_zero_frame_pointer_is_no_frame() {
+    let registry = Registry::new();
+    let run = |carrier: Carrier| {
+        let anchor = Anchor::exit(StackAddr(0), stackwalk::ReturnAddr(0x1234));
+        // SAFETY: the anchor is on the running stack, and its address is outside the code range.
+        unsafe { carrier.anchors().push(&anchor) };
+        let found = census(&registry, false);
+        // SAFETY: pushed above.
+        unsafe { carrier.anchors().pop(&anchor) };
+        found
+    };
+    assert_eq!(registry.attach(run).unwrap(), []);
+}

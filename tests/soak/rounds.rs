@@ -28,10 +28,6 @@ impl Round {
         options.homes = [None, Some(2)][pass / 2 % 2];
         options.carriers = [options.carriers, 16, 1][pass % 3];
         let program = programs.swap_remove(turn);
-        if program.name == "skynet_rounds" && options.reclaim == Reclaim::StopTheWorld {
-            // A stop walks up to a million stacks. One each millisecond would leave no time between.
-            options.recompile_every = Some(Duration::from_secs(1));
-        }
         Self { number, program, options }
     }
 

@@ -365,7 +365,10 @@ fn perf_credits_a_reused_address_to_each_tenant_and_line() {
 fn debug_info_and_jitdump_change_no_result() {
     let script = Script::new(ROUNDS);
     let expected = script.run("").success().to_owned();
-    script.run("--debug-info --jitdump --recompile-every 1ms --verify").printed(&expected);
+    script.run("--debug-info --jitdump --verify").printed(&expected);
+    // Churn can retire a body between the program's `reclaim` and its count.
+    let uncounted = Script::new(ROUNDS.replace(") == 1", ") >= 1"));
+    uncounted.run("--debug-info --jitdump --recompile-every 1ms --verify").printed(&expected);
 }
 
 #[test]

@@ -133,3 +133,30 @@ fn main_can_deadlock_alone_or_after_the_last_task_ends() {
         Script::new(source).run("").failed(1, "deadlock");
     }
 }
+
+#[test]
+fn task_in_block_leaves_its_home_to_the_tasks_that_share_it() {
+    let script = Script::new(
+        "fn waiter(gate, out) { send(out, 0); send(out, recv(gate)); }
+         fn blocker(out) { send(out, 0); block(1_000_000_000); }
+         fn nested(out) { resume(cont blocker(out), 0); }
+         fn main() {
+            let gate = chan(0);
+            let out = chan(1000);
+            for i in 0..300 { spawn waiter(gate, out); }
+            for i in 0..300 { recv(out); }
+            spawn blocker(out);
+            spawn nested(out);
+            recv(out);
+            recv(out);
+            sleep(20);
+            for i in 0..300 { send(gate, 1); }
+            let woken = 0;
+            for i in 0..300 { woken += recv(out); }
+            print(woken);
+         }",
+    );
+    for options in ["--carriers 3", "--carriers 3 --homes 2 --recompile-every 1ms --verify"] {
+        assert_eq!(script.run(options).success(), "300\n");
+    }
+}

@@ -213,20 +213,27 @@ impl Vm {
 
     /// Recompiles the functions that have bodies, one in each period, with a cycle after each.
     fn churn(&self, period: Duration) {
-        let Machine { functions, cache, ending, .. } = &*self.machine;
-        let (mut next, mut spent) = (0, Duration::ZERO);
-        // Even after a slow round, leave the compiler's lock to the program for a moment.
-        while !ending.wait(period.saturating_sub(spent).max(Duration::from_micros(50))) {
+        let Machine { functions, cache, ending, options, .. } = &*self.machine;
+        let stops_the_world = options.verify || options.reclaim == Reclaim::StopTheWorld;
+        let (mut next, mut rest) = (0, period);
+        while !ending.wait(rest) {
             let began = Instant::now();
+            // Even after a slow round, leave the compiler's lock to the program for a moment.
+            let mut least_rest = Duration::from_micros(50);
             let mut in_turn = (next..functions.len()).chain(0..next);
             let function = |index| functions.get(FunctionId(index as u32));
             if let Some(index) = in_turn.find(|&index| function(index).entry.has_body()) {
                 self.machine.refresh(function(index));
+                let compiled = Instant::now();
                 // A cycle that fails is counted, and leaves its bodies to the next.
                 _ = cache.reclaim();
+                if stops_the_world {
+                    // Stops that outlast the period would otherwise leave the program no time.
+                    least_rest = least_rest.max(compiled.elapsed());
+                }
                 next = index + 1;
             }
-            spent = began.elapsed();
+            rest = period.saturating_sub(began.elapsed()).max(least_rest);
         }
     }
 

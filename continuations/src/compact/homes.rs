@@ -170,6 +170,12 @@ impl<W> Homes<W> {
         }
     }
 
+    /// No home has two tenants before this holds.
+    pub(crate) fn are_all_mapped(&self) -> bool {
+        // Relaxed: whoever made a home shared saw this first, and the caller has had its key since.
+        self.mapped.load(Relaxed) == self.limit.load(Relaxed)
+    }
+
     /// The homes that exist so far.
     pub(crate) fn ids(&self) -> impl Iterator<Item = HomeId> + use<W> {
         // Pairs with the Release in `map_another`.

@@ -91,11 +91,18 @@ impl Handle {
 
     /// Sleeps while holding the thread, which counts as blocked if it is a carrier. Fails as soon
     /// as the scheduler stops.
+    ///
+    /// A task on a compact stack that others may share leaves that stack meanwhile, as if it had
+    /// parked, so it holds up nobody but its carrier.
     pub fn block(&self, duration: Duration) -> Result<(), WaitError> {
+        let deadline = deadline_after(duration);
         if let Some(worker) = self.worker() {
+            if worker.block_after_leaving(deadline) {
+                self.yield_now();
+                return Ok(());
+            }
             worker.share_work();
         }
-        let deadline = deadline_after(duration);
         stackwalk::blocking(|| self.shared.idle.block_until(&self.shared, deadline))
     }
 

@@ -38,6 +38,12 @@ impl Stacks {
             copies: Slab::new(budget),
         })
     }
+
+    /// Whether the running task's stack may be another's too. If not, it stays so until that task
+    /// leaves it.
+    pub(super) fn may_be_shared(&self) -> bool {
+        self.homes.as_ref().is_some_and(Homes::are_all_mapped)
+    }
 }
 
 /// The place where a task runs, from [`Lodging::seat`] until it has left or ended.

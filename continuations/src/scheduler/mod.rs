@@ -99,7 +99,7 @@ impl Scheduler {
                 (registry.clone(), Arc::clone(&config), started.clone());
             scheduler.carriers.push(spawn_thread(format!("carrier-{index}"), move || {
                 let outcome = registry.attach(|carrier| {
-                    carry(&Worker::new(shared, index, queue, carrier), &config, &stacks, &started)
+                    carry(&Worker::new(shared, index, queue, stacks, carrier), &config, &started)
                 });
                 if let Err(error) = outcome.map_err(Error::from).flatten() {
                     // Nobody listens once another carrier has failed.
@@ -173,7 +173,6 @@ fn spawn_thread(name: String, body: impl FnOnce() + Send + 'static) -> Result<Jo
 fn carry(
     worker: &Worker,
     config: &SchedulerConfig,
-    stacks: &Stacks,
     started: &mpsc::Sender<Result<()>>,
 ) -> Result<()> {
     let (index, carrier) = (worker.index, worker.carrier);
@@ -181,7 +180,7 @@ fn carry(
     let hook = AssertUnwindSafe(|| (config.on_carrier_start)(index, carrier));
     let _guard = panic::catch_unwind(hook).map_err(|_| Error::StartHookPanicked { index })?;
     started.send(Ok(())).map_err(|_| Error::Stopped)?;
-    worker.run(config, stacks);
+    worker.run(config);
     Ok(())
 }
 

@@ -32,7 +32,10 @@ pub(super) struct Worker {
     pub(super) index: usize,
     pub(super) records: RefCell<Magazine>,
     queue: RunQueue,
+    stacks: Arc<Stacks>,
     task: Cell<Option<TaskRef>>,
+    /// Until when this carrier is to block for the task that is about to yield.
+    pending_block: Cell<Option<Instant>>,
     pub(super) carrier: Carrier,
 }
 
@@ -41,10 +44,12 @@ impl Worker {
         shared: Arc<Shared>,
         index: usize,
         queue: RunQueue,
+        stacks: Arc<Stacks>,
         carrier: Carrier,
     ) -> Self {
         let records = RefCell::new(Magazine::new(size_of::<Task>()));
-        Self { shared, index, records, queue, task: Cell::new(None), carrier }
+        let (task, pending_block) = (Cell::new(None), Cell::new(None));
+        Self { shared, index, records, queue, stacks, task, pending_block, carrier }
     }
 
     /// This thread's worker.
@@ -96,8 +101,16 @@ impl Worker {
         }
     }
 
+    /// If the running task may have neighbours in its home, arranges for this carrier to block on its
+    /// behalf once it has yielded, and says so.
+    pub(super) fn block_after_leaving(&self, deadline: Instant) -> bool {
+        let must_leave = self.task().is_some() && self.stacks.may_be_shared();
+        self.pending_block.set(must_leave.then_some(deadline));
+        must_leave
+    }
+
     /// Runs tasks until the scheduler stops.
-    pub(super) fn run(&self, config: &SchedulerConfig, stacks: &Stacks) {
+    pub(super) fn run(&self, config: &SchedulerConfig) {
         struct Installed;
         impl Drop for Installed {
             fn drop(&mut self) {
@@ -113,7 +126,7 @@ impl Worker {
             lane: self.lane(),
             carrier: self.carrier,
             config,
-            lodging: Lodging::new(stacks),
+            lodging: Lodging::new(&self.stacks),
             tidied: Instant::now(),
             is_tidy: true,
         };
@@ -200,7 +213,21 @@ impl Driver<'_> {
         });
     }
 
+    /// Holds this carrier as `task` would have, and then runs it next.
+    #[cold]
+    fn block_for(&self, task: TaskRef, deadline: Instant) {
+        task.set_status(Status::Sleeping);
+        self.worker.share_work();
+        // If the scheduler has stopped, the task is never resumed.
+        let _ = stackwalk::blocking(|| self.shared.idle.block_until(self.shared, deadline));
+        task.set_status(Status::Runnable);
+        self.worker.push(task);
+    }
+
     fn requeue(&self, task: TaskRef) {
+        if let Some(deadline) = self.worker.pending_block.take() {
+            return self.block_for(task, deadline);
+        }
         task.set_status(Status::Runnable);
         if self.lane.is_slice_over() {
             self.line_up();

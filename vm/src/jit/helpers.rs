@@ -55,9 +55,8 @@ pub(crate) unsafe extern "C" fn call_without_body(
     fp: StackAddr,
     return_addr: ReturnAddr,
 ) -> Onward {
-    // A stack's first call comes from Rust, which may keep anything in that register. The walker
-    // does not follow it, since the return address is not in the cache, but takes 0 for a marker.
-    let anchor = Anchor::exit(fp.max(StackAddr(1)), return_addr);
+    // A stack's first call comes from Rust, and this anchor then leads to no frame.
+    let anchor = Anchor::exit(fp, return_addr);
     // SAFETY: the caller vouches for the frame and the arguments.
     unsafe {
         guest.anchored(&anchor, || match guest.machine().body_for_call(call.function) {
