@@ -13,8 +13,8 @@ use crate::support::{
     FOREVER, compact, dedicated, descend, eventually, in_every_setting, run, stacks,
 };
 
-/// Addresses that no real word on a stack is likely to have.
-const CODE: usize = 0x5a5a_0000_0000_0000;
+/// Addresses that no real word on a stack is likely to have, below where aarch64 keeps signatures.
+const CODE: usize = 0x0a5a_5a00_0000;
 
 fn options(walker: Walker) -> WalkOptions {
     let mut options = WalkOptions::new(CodeAddr(CODE)..CodeAddr(CODE + (1 << 20)), walker);
