@@ -7,7 +7,7 @@ use std::{fmt, hint, thread};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::task::{Status, TaskRef};
+use super::task::Status;
 use super::waiter::{Dequeued, Link, NativeWaiter, Party, WaitQueue, Word};
 use super::worker::Worker;
 use super::{Handle, TaskState};
@@ -130,13 +130,13 @@ impl<T: Copy + Send> Channel<T> {
         let mut word = Word::uninit();
         // SAFETY: `closed` checked that a `T` fits.
         unsafe { word.as_mut_ptr().cast::<T>().write_unaligned(value) };
-        self.core.send(tag, word).complete().map(drop)
+        self.core.send(tag, word).complete(Word::uninit).map(drop)
     }
 
     /// Waits for the oldest value.
     #[inline(always)]
     pub fn recv_tagged(&self, tag: u64) -> Result<T, WaitError> {
-        let word = self.core.recv(tag).complete()?;
+        let word = self.core.recv(tag).complete(handed_over)?;
         // SAFETY: every word in this channel was written by `send_tagged`.
         Ok(unsafe { word.as_ptr().cast::<T>().read_unaligned() })
     }
@@ -175,27 +175,36 @@ impl State {
 }
 
 /// An operation that is done but for the switch. The switch is left to the inlined caller, so that
-/// the frames that did the work are not part of a parked stack.
+/// the frames that did the work are not part of a parked stack. Nor is this: it fits two registers.
 enum Progress {
     Done(Word),
     /// With the fiber that the caller is on.
-    Queued(TaskRef, *const Root),
+    Queued(*const Root),
     Failed(WaitError),
 }
 
 impl Progress {
+    /// `after_waking` gives the result of an operation that had to wait.
     #[inline(always)]
-    fn complete(self) -> Result<Word, WaitError> {
+    fn complete(self, after_waking: impl FnOnce() -> Word) -> Result<Word, WaitError> {
         match self {
             Self::Done(word) => Ok(word),
             Self::Failed(error) => Err(error),
-            Self::Queued(task, root) => {
+            Self::Queued(root) => {
                 // SAFETY: the caller is on that fiber.
                 unsafe { (*root).leave(Switch::Park) };
-                Ok(task.waiter().value.get())
+                Ok(after_waking())
             }
         }
     }
+}
+
+/// The value that a sender has left for the calling task.
+#[inline(never)]
+fn handed_over() -> Word {
+    // SAFETY: this function is never inlined, and does not switch.
+    let task = unsafe { Worker::current() }.and_then(Worker::task);
+    task.expect("only a task is queued").waiter().value.get()
 }
 
 struct Core {
@@ -289,7 +298,7 @@ impl Core {
         unsafe { state.queue(role).push(Link::to_task(task)) };
         drop(state);
         // SAFETY: the caller is a task.
-        Progress::Queued(task, unsafe { worker.innermost() })
+        Progress::Queued(unsafe { worker.innermost() })
     }
 
     #[cold]
