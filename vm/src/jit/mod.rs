@@ -160,21 +160,25 @@ impl Machine {
         if self.options.jit == Jit::Off {
             return None;
         }
-        if function.entry.revive().is_none() {
-            let is_due = match function.heat.count_call() {
-                Temperature::Refused => false,
-                _ if self.options.jit == Jit::Eager || self.options.debug_info => true,
-                // A loop might never come back for a second call.
-                // SAFETY: the caller is a running carrier.
-                _ if unsafe { function.current().get() }.has_loop => true,
-                // Interpreting gets further than queueing behind another's compile.
-                Temperature::Hot => !self.compiler.is_locked(),
-                // But each interpreted call may be a task that parks with a larger frame.
-                Temperature::Overdue => true,
-                Temperature::Cold => false,
-            };
-            if is_due {
-                self.compile(function);
+        if let Some(body) = function.entry.revive() {
+            return Some(body.0);
+        }
+        let is_due = match function.heat.count_call() {
+            Temperature::Refused => false,
+            _ if self.options.jit == Jit::Eager || self.options.debug_info => true,
+            // A loop might never come back for a second call.
+            // SAFETY: the caller is a running carrier.
+            _ if unsafe { function.current().get() }.has_loop => true,
+            // Interpreting gets further than queueing behind another's compile.
+            Temperature::Hot => !self.compiler.is_locked(),
+            // But each interpreted call may be a task that parks with a larger frame.
+            Temperature::Overdue => true,
+            Temperature::Cold => false,
+        };
+        // Another task may retire the body before we have its address, so that is not the end.
+        while is_due && self.compile(function) {
+            if let Some(body) = function.entry.revive() {
+                return Some(body.0);
             }
         }
         function.body()
