@@ -129,7 +129,9 @@ pub(crate) fn sleep(guest: &Guest, ms: i64) -> Outcome {
 }
 
 pub(crate) fn block(guest: &Guest, ms: i64) -> Outcome {
-    guest.machine().scheduler.block(milliseconds(ms)).map(|()| 0).map_err(|_| Fault::Ended)
+    let blocked = guest.machine().scheduler.block(milliseconds(ms));
+    guest.after_switch();
+    blocked.map(|()| 0).map_err(|_| Fault::Ended)
 }
 
 pub(crate) fn spin(guest: &Guest, ms: i64) -> Outcome {
