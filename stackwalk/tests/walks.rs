@@ -1,40 +1,17 @@
 //! `walk_all_stack_frames` on real coroutines: each stack once, in the state it was in.
 
-use corosensei::stack::{DefaultStack, Stack as _};
-use corosensei::{Coroutine, CoroutineResult};
+use corosensei::stack::DefaultStack;
 use stackwalk::{
-    Anchor, Carrier, CodeAddr, Error, Frame, Registry, Stack, StackAddr, StackBounds, StackState,
-    WalkOptions, Walker,
+    Anchor, Carrier, CodeAddr, Error, Frame, Registry, StackAddr, StackState, WalkOptions, Walker,
 };
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-
-/// Counts the bytes that each thread has allocated and not freed.
-struct Counting;
-
-thread_local!(static LIVE_BYTES: Cell<isize> = const { Cell::new(0) });
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LIVE_BYTES.set(LIVE_BYTES.get() + layout.size() as isize);
-        // SAFETY: the caller's contract is the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        LIVE_BYTES.set(LIVE_BYTES.get() - layout.size() as isize);
-        // SAFETY: the caller's contract is the same.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
+use testkit::{CountingAllocator, Green};
 
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static HEAP: CountingAllocator = CountingAllocator;
 
 fn carrier() -> Carrier {
     Carrier::current().unwrap()
@@ -57,52 +34,22 @@ fn marked<R>(marker: u64, work: impl FnOnce() -> R) -> R {
     result
 }
 
-/// A registered coroutine whose stack has one marker frame.
-struct Green {
-    stack: Stack,
-    coroutine: Coroutine<(), (), ()>,
+/// A coroutine with one marker frame, which runs `step` each time it is resumed.
+fn stepping(registry: &Registry, marker: u64, mut step: impl FnMut() + 'static) -> Green {
+    Green::new(registry, move |park| {
+        marked(marker, || {
+            loop {
+                step();
+                park();
+            }
+        })
+    })
 }
 
-// SAFETY: these tests keep nothing on a coroutine's stack that belongs to a thread.
-unsafe impl Send for Green {}
-
-impl Green {
-    /// Runs `step` each time it is resumed.
-    fn new(registry: &Registry, marker: u64, mut step: impl FnMut() + 'static) -> Self {
-        let memory = DefaultStack::new(128 << 10).unwrap();
-        let (low, high) = (StackAddr(memory.limit().get()), StackAddr(memory.base().get()));
-        // SAFETY: `stack` is dropped before `coroutine`, which owns the memory.
-        let stack = unsafe { registry.register_stack(StackBounds { low, high }) }.unwrap();
-        let coroutine = Coroutine::with_stack(memory, move |yielder, ()| {
-            marked(marker, || {
-                loop {
-                    step();
-                    carrier().suspending(|| yielder.suspend(()));
-                }
-            })
-        });
-        Self { stack, coroutine }
-    }
-
-    fn parked(registry: &Registry, marker: u64) -> Self {
-        let mut green = Self::new(registry, marker, || ());
-        green.resume();
-        green
-    }
-
-    fn resume(&mut self) {
-        // SAFETY: the switch is to this stack, which comes back through `suspending`.
-        let mounted = unsafe { carrier().mount(&mut self.stack) };
-        assert_eq!(self.coroutine.resume(()), CoroutineResult::Yield(()));
-        mounted.unmount();
-    }
-}
-
-impl Drop for Green {
-    fn drop(&mut self) {
-        // SAFETY: nothing refers to the frames, whose destructors would only free memory.
-        unsafe { self.coroutine.force_reset() };
-    }
+fn parked(registry: &Registry, marker: u64) -> Green {
+    let mut green = stepping(registry, marker, || ());
+    assert!(!green.resume());
+    green
 }
 
 /// The marker, state and depth of every frame that one walk finds, in order of marker.
@@ -130,16 +77,16 @@ fn native_nested_and_parked_stacks_are_each_visited_once() {
     use StackState::{Mounted, Native, Parked};
     let registry = Registry::new();
     let of_registry = registry.clone();
-    let mut inner = Green::new(&registry, 2, move || {
+    let mut inner = stepping(&registry, 2, move || {
         for stopped in [false, true] {
             let expected = [(0, Native, 0), (1, Mounted, 1), (2, Mounted, 2), (3, Parked, 0)];
             assert_eq!(census(&of_registry, stopped), expected);
         }
     });
-    let mut outer = Green::new(&registry, 1, move || inner.resume());
-    let _unstarted = Green::new(&registry, 4, || ());
+    let mut outer = stepping(&registry, 1, move || assert!(!inner.resume()));
+    let _unstarted = stepping(&registry, 4, || ());
     let run = |_| {
-        let _parked = Green::parked(&registry, 3);
+        let _parked = parked(&registry, 3);
         marked(0, || outer.resume());
     };
     registry.attach(run).unwrap();
@@ -149,7 +96,7 @@ fn native_nested_and_parked_stacks_are_each_visited_once() {
 #[test]
 fn every_stack_is_visited_once_while_carriers_mount_join_and_leave() {
     let registry = Registry::new();
-    let greens = registry.attach(|_| (0..32).map(|i| Green::parked(&registry, i)).collect());
+    let greens = registry.attach(|_| (0..32).map(|i| parked(&registry, i)).collect());
     let queue: Mutex<VecDeque<_>> = Mutex::new(greens.unwrap());
     let stop = AtomicBool::new(false);
     let shift = |_| {
@@ -180,7 +127,7 @@ fn every_stack_is_visited_once_while_carriers_mount_join_and_leave() {
 #[test]
 fn visitor_can_stop_early_or_panic() {
     let registry = Registry::new();
-    let _greens = registry.attach(|_| [0, 1, 2].map(|i| Green::parked(&registry, i))).unwrap();
+    let _greens = registry.attach(|_| [0, 1, 2].map(|i| parked(&registry, i))).unwrap();
     let mut visits = 0;
     let stop = |_: &_, _: &_| {
         visits += 1;
@@ -201,13 +148,13 @@ fn stopped_world_finds_a_stack_by_its_id_until_it_ends() {
     let frames =
         |id| registry.stop_the_world(&options(), |w| w.frames(id).map(<[_]>::to_vec)).unwrap();
     let run = |carrier: Carrier| {
-        let green = Green::parked(&registry, 1);
-        let id = green.stack.id();
+        let green = parked(&registry, 1);
+        let id = green.id();
         assert_eq!(marked(0, || frames(carrier.stack_id())), Some(vec![Frame::Marker(0)]));
         assert_eq!(frames(id), Some(vec![Frame::Marker(1)]));
         drop(green);
-        let next = Green::parked(&registry, 2);
-        assert_eq!((next.stack.id().slot(), frames(id)), (id.slot(), Some(vec![])));
+        let next = parked(&registry, 2);
+        assert_eq!((next.id().slot(), frames(id)), (id.slot(), Some(vec![])));
     };
     registry.attach(run).unwrap();
 }
@@ -216,13 +163,13 @@ fn stopped_world_finds_a_stack_by_its_id_until_it_ends() {
 fn a_hundred_walks_of_twenty_thousand_stacks_leak_nothing() {
     let registry = Registry::new();
     let run = |_| {
-        let greens: Vec<_> = (0..20_000).map(|i| Green::parked(&registry, i)).collect();
+        let greens: Vec<_> = (0..20_000).map(|i| parked(&registry, i)).collect();
         assert_eq!(census(&registry, false).len(), greens.len());
-        let before = LIVE_BYTES.get();
+        let before = HEAP.held();
         for walk in 0..100 {
             assert_eq!(census(&registry, walk % 2 == 0).len(), greens.len());
         }
-        assert_eq!(LIVE_BYTES.get(), before);
+        assert_eq!(HEAP.held(), before);
     };
     registry.attach(run).unwrap();
 }

@@ -3,10 +3,7 @@
 
 use std::os::unix::process::CommandExt;
 
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule,
-};
+use testkit::seccomp::{self, Compare, Denial};
 
 use crate::support::{Finished, Script};
 
@@ -25,26 +22,12 @@ const PROGRAM: &str = "
 
 const STACK_BYTES: u64 = 16 << 20;
 
-/// A system call, and the conditions on its arguments under which it fails.
-type Denial<'a> = (libc::c_long, &'a [(u8, SeccompCmpOp, u64)]);
-
 fn run_denying(denials: &[Denial<'_>], args: &str) -> Finished {
-    let rules = denials.iter().map(|&(call, conditions)| {
-        let conditions = conditions.iter().cloned().map(|(argument, op, value)| {
-            SeccompCondition::new(argument, SeccompCmpArgLen::Qword, op, value).unwrap()
-        });
-        // With no conditions there is no rule, and then every call matches.
-        (call, SeccompRule::new(conditions.collect()).into_iter().collect())
-    });
-    let deny = SeccompAction::Errno(libc::EPERM as u32);
-    let arch = std::env::consts::ARCH.try_into().unwrap();
-    let filter = SeccompFilter::new(rules.collect(), SeccompAction::Allow, deny, arch).unwrap();
-    let filter = BpfProgram::try_from(filter).unwrap();
-
+    let filter = seccomp::filter(denials);
     let script = Script::new(PROGRAM);
     let mut command = script.command(&format!("--carriers 2 {args}"));
     let confine =
-        move || seccompiler::apply_filter(&filter).map_err(|_| std::io::Error::last_os_error());
+        move || seccomp::apply_filter(&filter).map_err(|_| std::io::Error::last_os_error());
     // SAFETY: applying a filter makes two system calls, and neither locks nor allocates.
     unsafe { command.pre_exec(confine) };
     Finished::of(&mut command)
@@ -61,12 +44,12 @@ fn is_named(name: &str, denials: &[Denial<'_>], args: &str) {
 /// The loader maps too, so each case denies only one kind of mapping.
 #[test]
 fn mmap() {
-    let has_flag = |flag: i32| (3, SeccompCmpOp::MaskedEq(flag as u64), flag as u64);
+    let has_flag = |flag: i32| (3, Compare::MaskedEq(flag as u64), flag as u64);
     let code = [has_flag(libc::MAP_SHARED)];
     is_named("mmap", &[(libc::SYS_mmap, &code)], "");
     let guest_stacks = [has_flag(libc::MAP_STACK | libc::MAP_NORESERVE)];
     is_named("mmap", &[(libc::SYS_mmap, &guest_stacks)], "");
-    let thread_of_main = [has_flag(libc::MAP_STACK), (1, SeccompCmpOp::Ge, STACK_BYTES)];
+    let thread_of_main = [has_flag(libc::MAP_STACK), (1, Compare::Ge, STACK_BYTES)];
     run_denying(&[(libc::SYS_mmap, &thread_of_main)], "").failed(1, " failed: ");
 }
 
@@ -80,7 +63,7 @@ fn memfd_create() {
 fn membarrier_at_the_start_and_at_a_compile() {
     is_named("membarrier", &[(libc::SYS_membarrier, &[])], "");
     let sync_core = libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE as u64;
-    is_named("membarrier", &[(libc::SYS_membarrier, &[(0, SeccompCmpOp::Eq, sync_core)])], "");
+    is_named("membarrier", &[(libc::SYS_membarrier, &[(0, Compare::Eq, sync_core)])], "");
 }
 
 #[test]
@@ -101,7 +84,7 @@ fn thread_creation() {
 #[test]
 fn madvise() {
     const MADV_GUARD_INSTALL: u64 = 102;
-    let guards = [(2, SeccompCmpOp::Eq, MADV_GUARD_INSTALL)];
+    let guards = [(2, Compare::Eq, MADV_GUARD_INSTALL)];
     run_denying(&[(libc::SYS_madvise, &guards)], "").printed("42\n");
     is_named("madvise", &[(libc::SYS_madvise, &[])], "");
 }

@@ -69,7 +69,7 @@ fn evicted_body_stays_while_a_frame_is_in_it() {
     let cache = small_cache();
     let first = try_define(&cache, true).unwrap();
     let run = |_| {
-        let mut green = Green::parked_in(&cache, &first);
+        let mut green = parked_in(&cache, &first);
         let _rest: Vec<_> = (0..200).map(|_| try_define(&cache, true).unwrap()).collect();
         assert_eq!((first.has_body(), first.versions()), (false, 1));
         assert!(green.resume());

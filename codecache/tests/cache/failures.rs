@@ -2,23 +2,7 @@
 
 use crate::support::*;
 use codecache::{CodeCache, Config};
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
-
-/// Runs `work` on a thread of its own, for which `calls` fail.
-fn denying<R: Send>(calls: &[libc::c_long], work: impl FnOnce() -> R + Send) -> R {
-    let rules = calls.iter().map(|&call| (call, Vec::new())).collect();
-    let deny = SeccompAction::Errno(libc::EPERM as u32);
-    let arch = std::env::consts::ARCH.try_into().unwrap();
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, deny, arch).unwrap();
-    let program = BpfProgram::try_from(filter).unwrap();
-    let confined = || {
-        // The thread's heap is set up while it can still map memory.
-        drop(std::hint::black_box(vec![0_u8; 1]));
-        seccompiler::apply_filter(&program).unwrap();
-        work()
-    };
-    std::thread::scope(|scope| scope.spawn(confined).join().unwrap())
-}
+use testkit::seccomp::denying;
 
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "needs seccomp, and CI emulates this target")]

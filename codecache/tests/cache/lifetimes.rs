@@ -14,7 +14,7 @@ use std::time::Duration;
 fn parked_frame_keeps_retired_body() {
     with_each_reclaimer(|cache| {
         let entry = defined(cache);
-        let mut green = Green::parked_in(cache, &entry);
+        let mut green = parked_in(cache, &entry);
         define(cache, &entry);
         assert_eq!((freed(cache), freed(cache), entry.versions()), (0, 0, 2));
         assert!(green.resume());
@@ -27,7 +27,7 @@ fn conservative_walk_keeps_a_parked_frame_and_lets_go_with_its_stack() {
     for reclaimer in RECLAIMERS {
         let cache = cache_with(|c| (c.reclaimer, c.walker) = (reclaimer, Walker::Conservative));
         let entry = defined(&cache);
-        let mut green = cache.attach(|_| Green::parked_in(&cache, &entry)).unwrap();
+        let mut green = cache.attach(|_| parked_in(&cache, &entry)).unwrap();
         entry.retire();
         assert_eq!(freed(&cache), 0);
         assert!(cache.attach(|_| green.resume()).unwrap());
@@ -39,7 +39,7 @@ fn conservative_walk_keeps_a_parked_frame_and_lets_go_with_its_stack() {
 fn summary_taken_while_a_body_was_current_keeps_it_once_retired() {
     let cache = cache();
     let entry = defined(&cache);
-    let _green = cache.attach(|_| Green::parked_in(&cache, &entry)).unwrap();
+    let _green = cache.attach(|_| parked_in(&cache, &entry)).unwrap();
     assert_eq!(cache.reclaim().unwrap().stacks_walked, 1);
     entry.retire();
     let cycle = cache.reclaim().unwrap();
@@ -52,7 +52,8 @@ fn cycle_walks_only_the_stacks_that_ran() {
     let park_for_ever = |park: &dyn Fn()| loop {
         park()
     };
-    let mut greens: Vec<_> = (0..200).map(|_| Green::new(&cache, park_for_ever)).collect();
+    let mut greens: Vec<_> =
+        (0..200).map(|_| Green::new(cache.registry(), park_for_ever)).collect();
     for ran in [200, 0, 7, 0] {
         cache.attach(|_| greens[..ran].iter_mut().for_each(|g| assert!(!g.resume()))).unwrap();
         assert_eq!(cache.reclaim().unwrap().stacks_walked, ran);
@@ -76,12 +77,13 @@ fn frames_beneath_nested_continuations_are_kept() {
     with_each_reclaimer(|cache| {
         let (native, outer) = (defined(cache), defined(cache));
         let (of_cache, of_native, of_outer) = (cache.clone(), native.clone(), outer.clone());
-        let mut inner = Green::new(cache, move |_| {
+        let mut inner = Green::new(cache.registry(), move |_| {
             of_native.retire();
             of_outer.retire();
             assert_eq!(freed(&of_cache), 0);
         });
-        let mut middle = Green::new(cache, move |_| inside(&outer, || assert!(inner.resume())));
+        let mut middle =
+            Green::new(cache.registry(), move |_| inside(&outer, || assert!(inner.resume())));
         inside(&native, || assert!(middle.resume()));
         assert_eq!(freed(cache), 2);
     });
@@ -92,7 +94,7 @@ fn running_stack_gives_up_the_summary_that_it_has_outgrown() {
     let cache = cache();
     let entry = defined(&cache);
     let (of_cache, of_entry) = (cache.clone(), entry.clone());
-    let mut green = Green::new(&cache, move |park| {
+    let mut green = Green::new(cache.registry(), move |park| {
         inside(&of_entry, park);
         assert_eq!(freed(&of_cache), 1);
     });
@@ -110,14 +112,14 @@ fn dropped_continuation_gives_up_its_summary_even_when_its_slot_is_running_again
     let cache = cache();
     let entry = defined(&cache);
     let run = |_| {
-        let green = Green::parked_in(&cache, &entry);
-        let slot = green.stack.id().slot();
+        let green = parked_in(&cache, &entry);
+        let slot = green.id().slot();
         entry.retire();
         assert_eq!((freed(&cache), cache.stats().summarised_stacks), (0, 1));
         drop(green);
         let of_cache = cache.clone();
-        let mut next = Green::new(&cache, move |_| assert_eq!(freed(&of_cache), 1));
-        assert_eq!(next.stack.id().slot(), slot);
+        let mut next = Green::new(cache.registry(), move |_| assert_eq!(freed(&of_cache), 1));
+        assert_eq!(next.id().slot(), slot);
         assert!(next.resume());
     };
     cache.attach(run).unwrap();
@@ -128,12 +130,12 @@ fn dropped_continuation_gives_up_its_summary_even_when_its_slot_is_running_again
 fn dead_version_goes_though_its_neighbours_are_live() {
     with_each_reclaimer(|cache| {
         let entry = defined(cache);
-        let _before = Green::parked_in(cache, &entry);
+        let _before = parked_in(cache, &entry);
         let mut dead = region(cache);
         let is_freed = watch(&mut dead);
         publish(cache, &entry, dead);
         define(cache, &entry);
-        let _after = Green::parked_in(cache, &entry);
+        let _after = parked_in(cache, &entry);
         entry.retire();
         assert_eq!((freed(cache), is_freed(), entry.versions()), (1, true, 2));
     });
@@ -169,7 +171,7 @@ fn return_address_one_past_the_end_keeps_its_own_body_and_not_the_next() {
         publish(&cache, &entry, ends_in_a_call);
         let neighbour = defined(&cache);
 
-        let never_resumed = cache.attach(|_| Green::parked_in(&cache, &entry)).unwrap();
+        let never_resumed = cache.attach(|_| parked_in(&cache, &entry)).unwrap();
         entry.retire();
         neighbour.retire();
         assert_eq!((freed(&cache), entry.versions(), neighbour.versions()), (1, 1, 0));
@@ -218,7 +220,7 @@ fn unreachable_carrier_is_named_and_the_next_cycle_loses_nothing() {
         let cache =
             cache_with(|c| (c.reclaimer, c.deadline) = (reclaimer, Duration::from_millis(5)));
         let (held, dead) = (defined(&cache), defined(&cache));
-        let _green = cache.attach(|_| Green::parked_in(&cache, &held)).unwrap();
+        let _green = cache.attach(|_| parked_in(&cache, &held)).unwrap();
         held.retire();
         dead.retire();
         let ((attached, has_attached), (leave, may_leave)) =
@@ -248,7 +250,7 @@ fn reclaimer_that_is_off_frees_nothing() {
 fn retained_says_what_holds_each_body() {
     let cache = cache();
     let (entry, other) = (defined(&cache), cache.entry());
-    let green = cache.attach(|_| Green::parked_in(&cache, &entry)).unwrap();
+    let green = cache.attach(|_| parked_in(&cache, &entry)).unwrap();
     let pin = entry.pin().unwrap();
     let mut caller = region(&cache);
     caller.calls(pin.body()).unwrap();
@@ -261,7 +263,7 @@ fn retained_says_what_holds_each_body() {
     assert_eq!((held.location.body, held.stacks), (pin.body(), 1));
     assert_eq!(held.holders[..2], [Holder::Pins(1), Holder::Caller(caller)]);
     let Holder::Stack { stack, frame, younger: 0 } = held.holders[2] else { panic!("{held:?}") };
-    assert_eq!((stack.id, stack.state), (green.stack.id(), StackState::Parked));
+    assert_eq!((stack.id, stack.state), (green.id(), StackState::Parked));
     assert_eq!(frame.code().unwrap().0 + 1, pin.address().0 + code::UP_TO_THE_CALL.len());
 }
 
@@ -280,7 +282,7 @@ fn precise_frames_are_among_the_conservative_ones() {
         let path: Vec<_> =
             (0..random.usize(..40)).map(|_| entries[random.usize(..8)].clone()).collect();
         let expected: Vec<_> = path.iter().rev().map(|entry| entry.body().unwrap()).collect();
-        let mut green = Green::new(&cache, move |park| descend(&path, park));
+        let mut green = Green::new(cache.registry(), move |park| descend(&path, park));
         assert!(!cache.attach(|_| green.resume()).unwrap());
 
         let [precise, conservative] = [Walker::Precise, Walker::Conservative].map(|walker| {
@@ -313,7 +315,7 @@ fn migrating_continuations_survive_constant_redefinition() {
         let stop = Arc::new(AtomicBool::new(false));
         let greens = (0..16).map(|_| {
             let (entry, stop) = (entry.clone(), stop.clone());
-            Green::new(&cache, move |park| {
+            Green::new(cache.registry(), move |park| {
                 while !stop.load(SeqCst) {
                     inside(&entry, park);
                 }

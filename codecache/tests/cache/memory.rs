@@ -21,8 +21,7 @@ fn mapping(cache: &CodeCache) -> Vec<String> {
 
 /// As the kernel counts them.
 fn resident_bytes(cache: &CodeCache) -> usize {
-    // SAFETY: it only reads a constant.
-    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let page = testkit::page_size();
     let (start, len) = (cache.code_range().start.0, cache.capacity());
     let mut pages = vec![0; len.div_ceil(page)];
     // SAFETY: the range is mapped, and `pages` has a byte for each of its pages.

@@ -21,7 +21,7 @@ fn slices_resume_on_any_thread_and_walk_each_stack_once_while_mounts_go_on() {
     let start = |_| {
         let greens = (0..STACKS).map(|_| {
             let held = held.clone();
-            let mut green = Green::new(&cache, move |park| {
+            let mut green = Green::new(cache.registry(), move |park| {
                 inside(&held, || {
                     loop {
                         park()

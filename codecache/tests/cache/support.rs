@@ -1,11 +1,10 @@
 //! Machine code that calls back into Rust, and coroutines that park inside it.
 
-use codecache::stackwalk::{Anchor, ReturnAddr, Stack, StackAddr, StackBounds};
+use codecache::stackwalk::{Anchor, ReturnAddr, StackAddr};
 use codecache::{BodyId, Carrier, CodeCache, Config, Entry, Reclaimer, Region, Walker};
-use corosensei::stack::{DefaultStack, Stack as _};
-use corosensei::{Coroutine, CoroutineResult};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+pub(crate) use testkit::Green;
 
 pub(crate) const RECLAIMERS: [Reclaimer; 2] = [Reclaimer::Concurrent, Reclaimer::StopTheWorld];
 
@@ -115,53 +114,12 @@ pub(crate) fn inside<F: FnOnce()>(entry: &Entry<Host>, work: F) {
     entry.call(carrier(), ((&raw mut work).cast(), callback::<F>)).expect("the entry has a body");
 }
 
-/// A registered coroutine. Dropping it abandons its frames.
-pub(crate) struct Green {
-    pub(crate) stack: Stack,
-    coroutine: Coroutine<(), (), ()>,
-}
-
-// SAFETY: the tests keep nothing on these stacks that belongs to a thread.
-unsafe impl Send for Green {}
-
-impl Green {
-    /// `body` is given a function that parks it.
-    pub(crate) fn new(cache: &CodeCache, body: impl FnOnce(&dyn Fn()) + 'static) -> Self {
-        let memory = DefaultStack::new(256 << 10).unwrap();
-        let (low, high) = (StackAddr(memory.limit().get()), StackAddr(memory.base().get()));
-        // SAFETY: `stack` is dropped before `coroutine`, which owns the memory.
-        let stack = unsafe { cache.registry().register_stack(StackBounds { low, high }) }.unwrap();
-        let coroutine = Coroutine::with_stack(memory, |yielder, ()| {
-            body(&|| carrier().suspending(|| yielder.suspend(())));
-        });
-        Self { stack, coroutine }
-    }
-
-    /// One that has entered the current body of `entry` and parked there.
-    pub(crate) fn parked_in(cache: &CodeCache, entry: &Entry<Host>) -> Self {
-        let entry = entry.clone();
-        let mut green = Self::new(cache, move |park| inside(&entry, park));
-        assert!(!green.resume());
-        green
-    }
-
-    /// Says whether it has finished.
-    pub(crate) fn resume(&mut self) -> bool {
-        // SAFETY: the switch is to this stack, which comes back by ending or through `suspending`.
-        let mounted = unsafe { carrier().mount(&mut self.stack) };
-        match self.coroutine.resume(()) {
-            CoroutineResult::Yield(()) => mounted.unmount(),
-            CoroutineResult::Return(()) => mounted.finish(),
-        }
-        self.coroutine.done()
-    }
-}
-
-impl Drop for Green {
-    fn drop(&mut self) {
-        // SAFETY: nothing refers to the frames, whose destructors would only free memory.
-        unsafe { self.coroutine.force_reset() };
-    }
+/// A coroutine that has entered the current body of `entry` and parked there.
+pub(crate) fn parked_in(cache: &CodeCache, entry: &Entry<Host>) -> Green {
+    let entry = entry.clone();
+    let mut green = Green::new(cache.registry(), move |park| inside(&entry, park));
+    assert!(!green.resume());
+    green
 }
 
 /// Runs a closure when dropped.

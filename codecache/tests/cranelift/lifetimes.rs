@@ -8,8 +8,11 @@ use codecache::CodeAddr;
 use codecache::cranelift::{CacheModule, is_full};
 use cranelift_module::{FuncId, FuncOrDataId, Linkage, Module, ModuleError};
 
-use crate::heap;
 use crate::world::*;
+use testkit::CountingAllocator;
+
+#[global_allocator]
+static HEAP: CountingAllocator = CountingAllocator;
 
 const NOTHING: [&str; 0] = [];
 
@@ -274,7 +277,7 @@ fn churn_of_unique_names_leaves_ids_and_heap_flat() {
                 assert_eq!(world.survivors(), NOTHING);
             }
         }
-        heap::held()
+        HEAP.held()
     };
     // A leak would show in every stretch, even a table that only grows by doubling.
     let held = [0..100, 100..200, 200..400, 400..800].map(&mut churn);

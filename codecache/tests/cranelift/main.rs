@@ -2,7 +2,6 @@
 
 #![allow(clippy::result_large_err, reason = "`Module` dictates the error type")]
 
-mod heap;
 mod jit_module;
 mod lifetimes;
 mod tools;

@@ -8,6 +8,7 @@ use continuations::{
     Continuation, Error, Failure, Resumed, SchedulerConfig, StackPool, Suspender, WaitError,
 };
 use stackwalk::{Carrier, Registry};
+use testkit::page_size;
 
 use crate::support::{
     Runtime, compact, dedicated, descend, eventually, in_every_setting, in_own_process, run, stacks,
@@ -18,11 +19,6 @@ fn is_readable(address: usize) -> bool {
     let outcome =
         unsafe { libc::syscall(libc::SYS_faccessat, libc::AT_FDCWD, address, libc::F_OK) };
     outcome == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
-}
-
-fn page_size() -> usize {
-    // SAFETY: no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 fn is_resident(address: usize) -> bool {

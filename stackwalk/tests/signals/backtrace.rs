@@ -7,7 +7,7 @@ use std::rc::Rc;
 use stackwalk::signal::Interrupter;
 use stackwalk::{Anchor, CodeAddr, Frame, Registry, ReturnAddr, StackAddr};
 
-use super::green::{Green, anchored};
+use super::frames::anchored;
 use super::*;
 
 // Stands in for JIT code. `outer` calls `inner` until a flag is set, so most instructions belong to
@@ -143,7 +143,7 @@ fn backtrace_in_a_switch_is_short_but_never_wrong() {
                 }
             })
         });
-        anchored(Anchor::marker(1), || while green.resume() {});
+        anchored(Anchor::marker(1), || while !green.resume() {});
     });
 }
 

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use stackwalk::{Carrier, Error, PauseKind, Registry, StackState, WalkOptions, Walker};
 
-use super::green::{CODE, Green, Seen, holding, interrupting, walk};
+use super::frames::{CODE, Seen, holding, interrupting, walk};
 use super::*;
 
 /// Machine code reads these two bytes by their offsets.

@@ -1,23 +1,10 @@
 //! Bad arguments, and system calls that fail as they do under a container's seccomp profile.
 
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use stackwalk::signal::{Error, Interrupter, Sampler};
+use testkit::seccomp::denying;
 
 use super::sampler::counting;
 use super::*;
-
-/// Runs `test` on a thread of its own, on which `calls` fail with `EPERM`.
-fn denying<R: Send>(calls: &[i64], test: impl FnOnce() -> R + Send) -> R {
-    let rules = calls.iter().map(|&call| (call, Vec::new())).collect();
-    let (allow, deny) = (SeccompAction::Allow, SeccompAction::Errno(libc::EPERM as u32));
-    let filter = SeccompFilter::new(rules, allow, deny, std::env::consts::ARCH.try_into().unwrap());
-    let program = BpfProgram::try_from(filter.unwrap()).unwrap();
-    let denied = || {
-        seccompiler::apply_filter(&program).unwrap();
-        test()
-    };
-    thread::scope(|scope| scope.spawn(denied).join().unwrap())
-}
 
 #[track_caller]
 fn assert_names<T>(outcome: Result<T, Error>, call: &str) {

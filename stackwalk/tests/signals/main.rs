@@ -8,7 +8,7 @@ mod backtrace;
 mod capture;
 mod failures;
 mod foreign;
-mod green;
+mod frames;
 mod interrupter;
 mod sampler;
 mod stress;
@@ -22,6 +22,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use stackwalk::signal::{Interrupt, Signal, Thread};
+use testkit::Green;
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use stackwalk::signal::{Interrupter, Sampler};
 use stackwalk::{Anchor, Frame, PauseKind, Registry};
 
-use super::green::{CODE, Green, anchored, holding, interrupting, walk};
+use super::frames::{CODE, anchored, holding, interrupting, walk};
 use super::*;
 
 /// Emulation is many times slower.
@@ -84,14 +84,14 @@ impl Runtime {
                 for _ in 0..random.u32(..400).saturating_sub(300) {
                     black_box(Vec::<u8>::with_capacity(random.usize(1..100_000)));
                 }
-                child.take_if(|child| !child.resume());
+                child.take_if(|child| child.resume());
                 suspend();
                 // Leaves the walker a core, and time for several walks with no safepoint between.
                 if random.u8(..8) == 0 {
                     thread::sleep(Duration::from_micros(random.u64(..500)));
                 }
             }
-            while child.as_mut().is_some_and(Green::resume) {}
+            while child.as_mut().is_some_and(|child| !child.resume()) {}
         };
         anchored(Anchor::marker(levels), || self.frame(work));
     }

@@ -3,22 +3,22 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
+/// Make it the `#[global_allocator]`.
+pub struct CountingAllocator;
 
 thread_local! {
     static HELD: Cell<isize> = const { Cell::new(0) };
 }
 
-/// The bytes that this thread has allocated, less those that it has freed.
-pub(crate) fn held() -> isize {
-    HELD.get()
+impl CountingAllocator {
+    /// The bytes that this thread has allocated, less those that it has freed.
+    pub fn held(&self) -> isize {
+        HELD.get()
+    }
 }
 
 // SAFETY: it leaves the work to `System`.
-unsafe impl GlobalAlloc for Counting {
+unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         HELD.set(HELD.get() + layout.size() as isize);
         // SAFETY: the contract is the caller's.

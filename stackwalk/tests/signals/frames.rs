@@ -1,13 +1,10 @@
-//! Just enough of a runtime to put frames on green stacks.
+//! Putting frames on a stack, and finding them.
 
 use std::hint::black_box;
 use std::ops::{ControlFlow, Range};
 
-use corosensei::stack::{DefaultStack, Stack as _};
-use corosensei::{Coroutine, CoroutineResult};
 use stackwalk::{
-    Anchor, Carrier, CodeAddr, Error, Frame, Interrupts, Registry, Stack, StackAddr, StackBounds,
-    StackInfo, WalkOptions, Walker,
+    Anchor, Carrier, CodeAddr, Error, Frame, Interrupts, Registry, StackInfo, WalkOptions, Walker,
 };
 
 use super::*;
@@ -62,37 +59,4 @@ pub(super) fn walk(
         false => registry.walk_all_stack_frames(options, visitor)?,
     }
     Ok(seen)
-}
-
-/// A coroutine on a registered stack. It must run to its end.
-pub(super) struct Green {
-    stack: Stack,
-    coroutine: Coroutine<(), (), ()>,
-}
-
-impl Green {
-    /// `body` is given a function that suspends it.
-    pub(super) fn new(registry: &Registry, body: impl FnOnce(&dyn Fn()) + 'static) -> Green {
-        let memory = DefaultStack::new(1 << 20).unwrap();
-        let (low, high) = (StackAddr(memory.limit().get()), StackAddr(memory.base().get()));
-        // SAFETY: the fields' order drops the registration before the memory.
-        let stack = unsafe { registry.register_stack(StackBounds { low, high }) }.unwrap();
-        let coroutine = Coroutine::with_stack(memory, |yielder, ()| {
-            body(&|| Carrier::current().unwrap().suspending(|| yielder.suspend(())))
-        });
-        Green { stack, coroutine }
-    }
-
-    /// Gives whether it can be resumed again.
-    pub(super) fn resume(&mut self) -> bool {
-        // SAFETY: the switch follows at once, and comes back through `suspending` or by ending.
-        let mounted = unsafe { Carrier::current().unwrap().mount(&mut self.stack) };
-        let suspended = matches!(self.coroutine.resume(()), CoroutineResult::Yield(()));
-        if suspended {
-            mounted.unmount()
-        } else {
-            mounted.finish()
-        }
-        suspended
-    }
 }
