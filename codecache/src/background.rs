@@ -69,13 +69,6 @@ impl CodeCache {
     }
 }
 
-impl Background {
-    /// Asks for a cycle soon, due or not, without waiting for it.
-    pub fn request_cycle(&self) {
-        self.cache.shared.demand.request();
-    }
-}
-
 impl Drop for Background {
     fn drop(&mut self) {
         let shared = &self.cache.shared;

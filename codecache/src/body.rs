@@ -8,12 +8,15 @@ use std::any::Any;
 use std::fmt;
 use std::num::NonZeroU64;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-/// Names one body of one cache. No other body of that cache ever has it (rule 12).
+/// Names one body of one cache. No other body ever has it (rule 12), and another cache takes it
+/// for one that has been freed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BodyId {
     pub(crate) serial: NonZeroU64,
     pub(crate) slot: BodySlot,
+    pub(crate) cache: CacheId,
 }
 
 impl BodyId {
@@ -53,6 +56,18 @@ pub struct Location {
 /// alive may store one bare.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct BodySlot(pub(crate) u32);
+
+/// Tells apart the caches of a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct CacheId(u32);
+
+impl CacheId {
+    pub(crate) fn fresh() -> Self {
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        // Relaxed: the count guards no data.
+        Self(MADE.fetch_add(1, Relaxed))
+    }
+}
 
 /// Numbers cycles from 1. Zero is the time before the first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,14 +1,15 @@
 //! The cache itself: its parts, and the questions that it answers.
 
 use crate::background::Demand;
-use crate::body::Life;
+use crate::body::{CacheId, Life};
 use crate::cycle::CycleState;
+use crate::held_panic::HeldPanic;
 use crate::index::Index;
 use crate::ledger::Ledger;
 use crate::memory::CodeMemory;
-use crate::observer::HeldPanic;
+use crate::unwinder::Unwinder;
 use crate::{BodyId, Config, Error, Location, Observer, Stats, Symbol};
-use stackwalk::sync::Mutex;
+use stackwalk::sync::{Mutex, ThreadSet};
 use stackwalk::{Carrier, CodeAddr, Pause, Registry, WalkOptions};
 use std::fmt;
 use std::ops::Range;
@@ -28,6 +29,8 @@ pub(crate) struct Shared {
     pub(crate) config: Config,
     pub(crate) registry: Registry,
     pub(crate) cycles: Mutex<CycleState>,
+    /// The thread that holds `cycles`, while it tells the observers of a free.
+    pub(crate) freeing: ThreadSet,
     pub(crate) ledger: Mutex<Ledger>,
     pub(crate) demand: Demand,
     pub(crate) index: Index,
@@ -36,20 +39,25 @@ pub(crate) struct Shared {
 
 impl CodeCache {
     /// Maps an empty cache, with a [`Registry`] of its own.
-    pub fn new(config: Config) -> Result<Self, Error> {
+    pub fn new(mut config: Config) -> Result<Self, Error> {
         if !(Config::MIN_CAPACITY..=Config::MAX_CAPACITY).contains(&config.capacity) {
             return Err(Error::Capacity(config.capacity));
         }
         let memory = CodeMemory::new(Ledger::FIRST_OFFSET + config.capacity, config.debuggable)?;
+        if config.unwindable {
+            config.observers.push(Arc::new(Unwinder::default()));
+        }
         let observers = config.observers.clone();
         let registry = Registry::with_pause_observer(move |pause| tell_pause(&observers, pause));
         let dirty_stacks = registry.take_dirty_stacks().expect("the registry is new");
+        let id = CacheId::fresh();
         let shared = Shared {
             registry,
             cycles: Mutex::new(CycleState::new(dirty_stacks)),
-            ledger: Mutex::new(Ledger::new(config.capacity)),
+            freeing: ThreadSet::default(),
+            ledger: Mutex::new(Ledger::new(id, config.capacity)),
             demand: Demand::default(),
-            index: Index::new(memory.range())?,
+            index: Index::new(id, memory.range())?,
             memory,
             config,
         };

@@ -48,6 +48,14 @@ pub struct Config {
     /// Keeps code in private memory, written through `/proc/self/mem`, so that a debugger can set
     /// breakpoints in it. Installing is slower, and needs no `memfd_create`.
     pub debuggable: bool,
+    /// Lets unwinding pass through each body that has [`Symbol::eh_frame`](crate::Symbol::eh_frame):
+    /// a panic reaches the `catch_unwind` beyond it, and unwinding a parked coroutine runs the
+    /// destructors on both sides of it. Otherwise either aborts the process. Off by default.
+    ///
+    /// The host functions on both sides must be `extern "C-unwind"`. Before version 13, libgcc keeps
+    /// registered code in a list, so a free and the first panic after an install then take time in
+    /// proportion to the number of bodies.
+    pub unwindable: bool,
     /// Who hears of installs, frees, cycles and pauses.
     pub observers: Vec<Arc<dyn Observer>>,
 }
@@ -71,6 +79,7 @@ impl Default for Config {
             #[cfg(not(loom))]
             interrupts: None,
             debuggable: false,
+            unwindable: false,
             observers: Vec::new(),
         }
     }
@@ -85,6 +94,7 @@ impl fmt::Debug for Config {
             .field("threshold", &self.threshold)
             .field("deadline", &self.deadline)
             .field("debuggable", &self.debuggable)
+            .field("unwindable", &self.unwindable)
             .finish_non_exhaustive()
     }
 }

@@ -7,8 +7,8 @@
 
 use crate::body::{Attachment, CycleNumber};
 use crate::cache::Shared;
+use crate::held_panic::HeldPanic;
 use crate::marker::Marker;
-use crate::observer::HeldPanic;
 use crate::summaries::Summaries;
 use crate::{BodyId, CodeCache, Error, Phase, PhaseKind, Reclaimer};
 use stackwalk::{DirtyStacks, Progress, Visitor, Walk, blocking, plant};
@@ -45,10 +45,14 @@ impl CodeCache {
     ///
     /// # Errors
     /// If a carrier cannot be reached by the [deadline](crate::Config::deadline), the error names it
-    /// and nothing is freed.
+    /// and nothing is freed. Called from an observer or a walk's visitor, it gives
+    /// [`NestedWalk`](stackwalk::Error::NestedWalk).
     #[inline]
     pub fn reclaim(&self) -> Result<Cycle, Error> {
         self.shared.run_cycles(|run| {
+            if self.registry().visitors().has_caller() || self.shared.freeing.has_caller() {
+                return Err(stackwalk::Error::NestedWalk.into());
+            }
             let mut state = self.shared.cycles.lock();
             if state.open.is_some() {
                 // It took its candidates before this call, so it cannot stand for ours.
@@ -114,6 +118,14 @@ struct Run<'a> {
 }
 
 impl Shared {
+    /// Its walk would hold up any other, and the caller may be the only one to take slices.
+    pub(crate) fn finish_paused_cycle(&self) -> Result<(), Error> {
+        self.run_cycles(|run| match self.cycles.try_lock().filter(|state| state.open.is_some()) {
+            Some(mut state) => run.advance(&mut state, None).map(drop),
+            None => Ok(()),
+        })
+    }
+
     #[inline]
     fn run_cycles<T>(
         &self,
@@ -141,7 +153,8 @@ impl Run<'_> {
             return Ok(Slice::Finished(Cycle::default()));
         }
         let mut began = Instant::now();
-        let mut cycle = state.open.take().unwrap_or_else(|| self.begin(&mut state.dirty_stacks));
+        let mut cycle =
+            state.open.take().map_or_else(|| self.begin(&mut state.dirty_stacks), Ok)?;
         loop {
             let step = self.step(&mut cycle, &mut state.summaries, until, &mut began);
             // An error drops the walk. No stack has been cleaned yet, so nothing is lost (rule 6).
@@ -157,7 +170,7 @@ impl Run<'_> {
         }
     }
 
-    fn begin(&self, dirty_stacks: &mut DirtyStacks) -> OpenCycle {
+    fn begin(&self, dirty_stacks: &mut DirtyStacks) -> Result<OpenCycle, Error> {
         // The lock orders every retirement that makes a candidate before the announcement.
         let number = {
             let mut ledger = self.cache.ledger.lock();
@@ -167,9 +180,9 @@ impl Run<'_> {
         };
         let stage = match self.cache.config.reclaimer {
             Reclaimer::StopTheWorld => Stage::StoppingTheWorld,
-            _ => Stage::Handshaking(dirty_stacks.begin_walk(&self.cache.cycle_walk_options())),
+            _ => Stage::Handshaking(dirty_stacks.begin_walk(&self.cache.cycle_walk_options())?),
         };
-        OpenCycle { number, stage, tally: Cycle::default() }
+        Ok(OpenCycle { number, stage, tally: Cycle::default() })
     }
 
     /// Works on the present stage until it ends or the time is up.
@@ -239,7 +252,9 @@ impl Run<'_> {
             let stats = self.cache.ledger.lock().stats();
             let phase =
                 Phase { cycle: cycle.0, kind, began: *began, duration: end - *began, stats };
-            self.panic.tell(observers, |observer| observer.phase(&phase));
+            // The cycle's walk may still be open.
+            let visitors = self.cache.registry.visitors();
+            visitors.with_caller(|| self.panic.tell(observers, |observer| observer.phase(&phase)));
         }
         *began = end;
     }
@@ -267,11 +282,11 @@ impl Run<'_> {
     /// Tells the observers, unindexes, fills with traps and only then reuses. Gives how many of
     /// `dead` had been published.
     fn free(&mut self, dead: &[BodyId]) -> usize {
-        let Shared { config, index, ledger, memory, .. } = self.cache;
+        let Shared { config, freeing, index, ledger, memory, .. } = self.cache;
         if !config.observers.is_empty() {
             // SAFETY: they are condemned, so nobody but this function will touch them.
             let bodies = unsafe { self.cache.observed(dead) };
-            self.panic.tell(&config.observers, |observer| observer.freeing(&bodies));
+            freeing.with_caller(|| self.panic.tell(&config.observers, |it| it.freeing(&bodies)));
         }
         index.remove(dead);
 

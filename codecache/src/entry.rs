@@ -103,6 +103,7 @@ impl<F: Function> Entry<F> {
     /// # Panics
     /// Unless the caller is [running in](Carrier::is_running_in) this cache's registry.
     #[inline]
+    #[must_use = "`None` means that nothing was called"]
     pub fn call(&self, carrier: Carrier, args: F::Args) -> Option<F::Output> {
         assert!(
             carrier.is_running_in(self.owner.cache.registry()),
@@ -159,6 +160,7 @@ impl<F> Entry<F> {
     }
 
     /// Keeps the current body alive, so that its address can be stored.
+    #[must_use = "dropping a pin lets go of the body"]
     pub fn pin(&self) -> Option<Pin> {
         let mut ledger = self.owner.cache.shared.ledger.lock();
         Some(Pin::new(&self.owner.cache, &mut ledger[self.owner.state.current()?]))
@@ -253,7 +255,8 @@ impl EntryCell {
         std::ptr::from_ref(&self.0.target).cast()
     }
 
-    /// Where the word leads now: a body, the fallback, or zero.
+    /// Where the word leads now: a body, the fallback, or zero. While the entry lives, that is good
+    /// until the caller's next safepoint. Afterwards the word may lead to code that has been freed.
     #[inline]
     pub fn load(&self) -> CodeAddr {
         self.0.target()

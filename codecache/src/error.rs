@@ -9,6 +9,7 @@ use std::io;
 pub enum Error {
     /// There is no room, even after reclaiming and evicting.
     #[error("the code cache is full: no room for {requested} bytes among its {capacity}")]
+    #[non_exhaustive]
     Full {
         /// The length asked for.
         requested: usize,
@@ -43,21 +44,22 @@ pub enum Error {
     /// A thread or stack could not be registered, or a carrier could not be reached. In the second
     /// case the cycle freed nothing.
     #[error(transparent)]
-    Stacks(#[from] stackwalk::Error),
+    Registry(#[from] stackwalk::Error),
 
     /// A system call failed.
-    #[error("{call} failed: {source}")]
+    #[error("{call} failed: {cause}")]
+    #[non_exhaustive]
     Os {
         /// The name of the call.
         call: &'static str,
         /// What it reported.
-        source: io::Error,
+        cause: io::Error,
     },
 }
 
 impl Error {
     /// For `map_err`: names the call that failed.
     pub(crate) fn os(call: &'static str) -> impl FnOnce(io::Error) -> Self {
-        move |source| Self::Os { call, source }
+        move |cause| Self::Os { call, cause }
     }
 }

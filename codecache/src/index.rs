@@ -8,7 +8,7 @@
 //! only on the entry's store to publish them.
 
 use crate::allocator::GRANULE;
-use crate::body::BodySlot;
+use crate::body::{BodySlot, CacheId};
 use crate::{BodyId, Error, Location, Symbol};
 use crossbeam_epoch::{Atomic, Collector, Owned, Shared};
 use memmap2::{MmapOptions, MmapRaw};
@@ -39,6 +39,7 @@ impl Drop for Record {
 }
 
 pub(crate) struct Index {
+    cache: CacheId,
     code: Range<CodeAddr>,
     /// One `AtomicU32` slot number for each granule.
     granules: MmapRaw,
@@ -49,10 +50,11 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub(crate) fn new(code: Range<CodeAddr>) -> Result<Self, Error> {
+    pub(crate) fn new(cache: CacheId, code: Range<CodeAddr>) -> Result<Self, Error> {
         let granules = (code.end.0 - code.start.0).div_ceil(GRANULE);
         let map = MmapOptions::new().len(granules * size_of::<u32>()).no_reserve_swap().map_anon();
         Ok(Self {
+            cache,
             code,
             granules: map.map_err(Error::os("mmap"))?.into(),
             records: (0..granules.div_ceil(RECORDS_PER_CHUNK)).map(|_| OnceLock::new()).collect(),
@@ -132,7 +134,7 @@ impl Index {
         // Pairs with the Release in `insert`.
         let serial = NonZeroU64::new(record.serial.load(Acquire))?;
         let location = Location {
-            body: BodyId { serial, slot },
+            body: BodyId { serial, slot, cache: self.cache },
             start: CodeAddr(self.code.start.0 + record.offset.load(Relaxed) as usize),
             len: record.len.load(Relaxed) as usize,
             tag: record.tag.load(Relaxed),
@@ -143,7 +145,9 @@ impl Index {
     }
 
     pub(crate) fn symbol(&self, body: BodyId) -> Option<Arc<Symbol>> {
-        let record = self.record(body.slot).filter(|record| record.has_symbol())?;
+        let record = self
+            .record(body.slot)
+            .filter(|record| body.cache == self.cache && record.has_symbol())?;
         let handle = self.collector.register();
         let guard = handle.pin();
         // Pairs with the Release in `insert`. If it is the next tenant's, we then see a new serial.

@@ -5,7 +5,7 @@
 //! under it, so one of them wins outright (rule 5).
 
 use crate::allocator::{Allocator, Extent, GRANULE};
-use crate::body::{Attachment, BodyRecord, BodySlot, CycleNumber, Life};
+use crate::body::{Attachment, BodyRecord, BodySlot, CacheId, CycleNumber, Life};
 use crate::entry::EntryState;
 use crate::memory::{self, CodeMemory};
 use crate::pages::Pages;
@@ -18,6 +18,7 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 pub(crate) struct Ledger {
+    cache: CacheId,
     bodies: Vec<Option<BodyRecord>>,
     vacant: Vec<BodySlot>,
     next_serial: NonZeroU64,
@@ -56,9 +57,10 @@ impl Ledger {
     /// keep a body at offset zero alive through every conservative walk.
     pub(crate) const FIRST_OFFSET: usize = GRANULE;
 
-    pub(crate) fn new(capacity: usize) -> Self {
+    pub(crate) fn new(cache: CacheId, capacity: usize) -> Self {
         let capacity = capacity - capacity % GRANULE;
         Self {
+            cache,
             bodies: Vec::new(),
             vacant: Vec::new(),
             next_serial: NonZeroU64::MIN,
@@ -97,7 +99,7 @@ impl Ledger {
             self.bodies.push(None);
             BodySlot(self.bodies.len() as u32 - 1)
         });
-        let id = BodyId { serial: self.next_serial, slot };
+        let id = BodyId { serial: self.next_serial, slot, cache: self.cache };
         self.next_serial = self.next_serial.saturating_add(1);
         self.bodies[slot.0 as usize] = Some(BodyRecord::reserved(id, extent));
         Some((id, extent))

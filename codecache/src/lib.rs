@@ -62,6 +62,7 @@ mod cycle;
 mod entry;
 mod error;
 mod function;
+mod held_panic;
 mod index;
 mod ledger;
 mod marker;
@@ -77,6 +78,7 @@ mod stats;
 mod summaries;
 mod symbol;
 pub mod tools;
+mod unwinder;
 
 pub use background::Background;
 pub use body::{BodyId, Location};

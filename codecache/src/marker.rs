@@ -29,7 +29,7 @@ impl<'a> Marker<'a> {
                 (Some(found), _) if self.bodies.last() == Some(&found.body.slot) => {}
                 (Some(found), _) => self.bodies.push(found.body.slot),
                 (None, Frame::Return(addr)) => invalid_return_address(addr, stack),
-                (None, Frame::Word(_) | Frame::Marker(_)) => {}
+                (None, _) => {}
             }
         }
         self.bodies.sort_unstable();

@@ -3,17 +3,15 @@
 use crate::cache::Shared;
 use crate::{BodyId, Location, Stats, Symbol};
 use stackwalk::Pause;
-use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Hears of every install and free, and of cycles and their pauses. List one in
 /// [`Config::observers`](crate::Config::observers).
 ///
-/// All but `installed` are called from within a cycle, so they must not reserve, reclaim or wait for
-/// a thread that may. If one panics, the cache finishes the operation and then resumes the panic in
-/// its caller; a panic in `pause` is ignored.
+/// All but `installed` are called from within a cycle. So they cannot start another, and must not
+/// wait for a thread that may. If one panics, the cache finishes the operation and then resumes the
+/// panic in its caller; a panic in `pause` is ignored.
 #[allow(unused_variables)]
 pub trait Observer: Send + Sync {
     /// A body is complete and can be looked up, but no entry leads to it yet. Called by the thread
@@ -30,24 +28,15 @@ pub trait Observer: Send + Sync {
     }
 
     /// The thread that runs a cycle has finished a phase of it, or a slice of one. The cycle's
-    /// walk may still be open, so this must not start another, as
-    /// [`retained`](crate::CodeCache::retained) does.
+    /// walk may still be open, so this cannot start another.
     fn phase(&self, phase: &Phase) {}
 
-    /// Reclamation kept a carrier from its work. Usually called by that carrier, so keep it brief.
+    /// Reclamation kept a carrier from its work. Usually called by that carrier, so keep it brief,
+    /// and do not reserve, reclaim or walk.
     fn pause(&self, pause: Pause) {}
 }
 
 /// A body, as an observer sees it.
-///
-/// It is only ever lent. Safe code could alter a copy, and hand that to an observer which relies on
-/// the publisher's word for it:
-///
-/// ```compile_fail
-/// fn copy<'a>(body: &codecache::Body<'a>) -> codecache::Body<'a> {
-///     codecache::Body::clone(body)
-/// }
-/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Body<'a> {
@@ -102,29 +91,4 @@ pub enum PhaseKind {
     Mark,
     /// Freeing what nothing reaches.
     Sweep,
-}
-
-/// Holds back the first panic of an embedder's code until the cache is in order again.
-#[derive(Default)]
-#[must_use]
-pub(crate) struct HeldPanic(Option<Box<dyn Any + Send>>);
-
-impl HeldPanic {
-    pub(crate) fn shield(&mut self, callback: impl FnOnce()) {
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(callback)) {
-            self.0.get_or_insert(panic);
-        }
-    }
-
-    pub(crate) fn tell(&mut self, observers: &[Arc<dyn Observer>], news: impl Fn(&dyn Observer)) {
-        for observer in observers {
-            self.shield(|| news(&**observer));
-        }
-    }
-
-    pub(crate) fn resume(self) {
-        if let Some(panic) = self.0 {
-            resume_unwind(panic);
-        }
-    }
 }

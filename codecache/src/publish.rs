@@ -2,7 +2,7 @@
 
 use crate::cache::Shared;
 use crate::entry::EntryState;
-use crate::observer::HeldPanic;
+use crate::held_panic::HeldPanic;
 use crate::{BodyId, CodeCache, Entry, Error, Location, Region};
 use std::fmt;
 use std::sync::Arc;

@@ -30,6 +30,9 @@ impl CodeCache {
     /// If there is no room it runs a cycle, then [evicts](crate::Entry::set_evictable) cold code,
     /// and then fails with [`Error::Full`]. It also runs a cycle that is
     /// [due](crate::Config::threshold). So it is a safepoint.
+    ///
+    /// Such a cycle waits for every carrier, up to the [deadline](crate::Config::deadline). If it
+    /// fails and there is no room, the error is the cycle's.
     pub fn reserve(&self, len: usize, align: usize) -> Result<Region, Error> {
         self.shared.memory.ensure_not_forked()?;
         if !align.is_power_of_two() || align > MAX_ALIGN {
@@ -70,8 +73,8 @@ impl CodeCache {
         let began = Instant::now();
         let room = self.make_room(size, align);
         if let Some(carrier) = Carrier::current() {
-            let (carrier, kind, duration) = (carrier.id(), PauseKind::Space, began.elapsed());
-            tell_pause(&shared.config.observers, Pause { carrier, kind, began, duration });
+            let pause = Pause::since(began, carrier.id(), PauseKind::Space);
+            tell_pause(&shared.config.observers, pause);
         }
         room
     }

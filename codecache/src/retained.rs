@@ -29,6 +29,7 @@ impl Retained {
 #[non_exhaustive]
 pub enum Holder {
     /// A frame on a stack: the youngest, if that stack has several in the body.
+    #[non_exhaustive]
     Stack {
         /// The stack.
         stack: StackInfo,
@@ -47,10 +48,9 @@ impl CodeCache {
     /// Every retired body that has not been freed, oldest first, with what keeps it. It walks all
     /// stacks afresh.
     ///
-    /// So it waits for a cycle that is marking. A thread that alone [advances](Self::advance) cycles
-    /// must finish the one under way first, or it waits for ever.
+    /// A cycle that [slices](Self::advance) have left unfinished is finished first.
     pub fn retained(&self) -> Result<Vec<Retained>, Error> {
-        self.shared.memory.ensure_not_forked()?;
+        self.shared.finish_paused_cycle()?;
         // Blocked from the start, or the walk would find the addresses in our own frames (rule 13).
         stackwalk::blocking(|| {
             let mut retained = self.retired_bodies();

@@ -16,11 +16,19 @@ pub struct Symbol {
 
 /// From `offset` up to the next row, the code comes from `line`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct LineRow {
     /// Bytes from the start of the body.
     pub offset: u32,
     /// The source line, from 1.
     pub line: u32,
+}
+
+impl LineRow {
+    /// The row for `line` that begins at `offset`.
+    pub fn new(offset: u32, line: u32) -> Self {
+        Self { offset, line }
+    }
 }
 
 impl Symbol {

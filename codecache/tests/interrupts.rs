@@ -228,7 +228,7 @@ fn assert_unreachable(mut config: Config, prepare_carrier: fn()) {
     let scene = Scene::new(config, Place::Pc);
     scene.while_waiting(prepare_carrier, || {
         let error = scene.cache.reclaim().unwrap_err();
-        assert!(matches!(error, Error::Stacks(stackwalk::Error::Unreachable { .. })), "{error}");
+        assert!(matches!(error, Error::Registry(stackwalk::Error::Unreachable { .. })), "{error}");
         assert!(error.to_string().contains("carrier 0 (thread `looping`)"), "{error}");
         assert_eq!(scene.versions(), (1, 1));
     });

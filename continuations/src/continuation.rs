@@ -2,11 +2,11 @@
 
 use std::cell::{Cell, UnsafeCell};
 use std::mem::MaybeUninit;
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 use std::rc::Rc;
 use std::{fmt, panic};
 
-use stackwalk::{Anchors, Carrier, StackBounds, StackId};
+use stackwalk::{Anchors, Carrier, StackAddr, StackBounds, StackId};
 
 use crate::fiber::{Exit, Fiber, Remains, Root, Switch};
 use crate::memory::StackMemory;
@@ -178,11 +178,15 @@ impl<In, Out> Suspender<In, Out> {
     /// Makes the pending [`Continuation::resume`] give `output`, and returns the input of the next.
     ///
     /// Inside a [blocked region](stackwalk::blocking) it aborts the process.
+    ///
+    /// # Panics
+    /// If the caller is on another stack, such as that of a nested continuation.
     #[inline(always)]
     pub fn suspend(&self, output: Out) -> In {
+        let is_here = self.bounds.contains(StackAddr::of_caller());
+        assert!(is_here, "a continuation can be suspended only from its own stack");
         self.output.put(output);
-        // SAFETY: only the body has this reference, and it cannot lend it to a nested continuation,
-        // whose body and input are `'static`, nor to another thread.
+        // SAFETY: just checked.
         unsafe { (*self.root).leave(Switch::Suspend) };
         // SAFETY: `resume` put it. A drop makes `leave` unwind instead.
         unsafe { self.input.take() }
@@ -221,10 +225,15 @@ impl<In, Out> Portable<In, Out> {
     /// The body is `Send`, and whenever it is suspended its frames hold nothing that belongs to a
     /// thread: no `Rc` shared with the outside, lock guard, reference to a thread-local, or panic
     /// that is unwinding. A function that is on the stack across a suspension reads thread-locals
-    /// only through calls that are never inlined, since the compiler may reuse their addresses. The
-    /// same goes for any continuation that is later put in its place.
+    /// only through calls that are never inlined, since the compiler may reuse their addresses.
     pub unsafe fn new(continuation: Continuation<In, Out>) -> Self {
         Self(continuation)
+    }
+
+    /// As [`Continuation::resume`].
+    #[inline(always)]
+    pub fn resume(&mut self, carrier: Carrier, input: In) -> Resumed<Out> {
+        self.0.resume(carrier, input)
     }
 }
 
@@ -233,12 +242,6 @@ impl<In, Out> Deref for Portable<In, Out> {
 
     fn deref(&self) -> &Self::Target {
         &self.0
-    }
-}
-
-impl<In, Out> DerefMut for Portable<In, Out> {
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
     }
 }
 

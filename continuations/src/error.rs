@@ -12,6 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// Every stack that [`StackConfig::max_stacks`](crate::StackConfig::max_stacks) allows is in use.
     #[error("no memory for a stack: the limit of {limit} stacks is reached")]
+    #[non_exhaustive]
     TooManyStacks {
         /// The configured limit.
         limit: usize,
@@ -21,6 +22,7 @@ pub enum Error {
         "no memory for a stack: {call} failed: {cause}; \
          stacks are limited by vm.max_map_count and by the address space (ulimit -v)"
     )]
+    #[non_exhaustive]
     StackRefused {
         /// The system call.
         call: &'static str,
@@ -29,12 +31,14 @@ pub enum Error {
     },
     /// The scheduler has as many live tasks as it may.
     #[error("the limit of {limit} live tasks is reached")]
+    #[non_exhaustive]
     TooManyTasks {
         /// The configured limit.
         limit: usize,
     },
     /// Task records and the copies of compact stacks have used up their allowance.
     #[error("the limit of {limit} bytes for tasks and their parked stacks is reached")]
+    #[non_exhaustive]
     MemoryLimit {
         /// The configured limit, in bytes.
         limit: usize,
@@ -43,6 +47,7 @@ pub enum Error {
     #[error(
         "no memory for a task: {call} failed: {cause}; the address space may be limited (ulimit -v)"
     )]
+    #[non_exhaustive]
     OutOfMemory {
         /// The call that failed.
         call: &'static str,
@@ -51,6 +56,7 @@ pub enum Error {
     },
     /// A setting lies outside its range.
     #[error("{setting} must be from {} to {}, not {value}", .allowed.start(), .allowed.end())]
+    #[non_exhaustive]
     OutOfRange {
         /// The setting's name.
         setting: &'static str,
@@ -61,7 +67,8 @@ pub enum Error {
     },
     /// Some other system call failed.
     #[error("{call} failed: {cause}")]
-    System {
+    #[non_exhaustive]
+    Os {
         /// The system call.
         call: &'static str,
         /// What it reported.
@@ -69,6 +76,7 @@ pub enum Error {
     },
     /// The hook that runs as each carrier starts panicked.
     #[error("the start hook of carrier {index} panicked")]
+    #[non_exhaustive]
     StartHookPanicked {
         /// The carrier's number.
         index: usize,

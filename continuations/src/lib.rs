@@ -50,3 +50,4 @@ pub use scheduler::{
     Channel, CloseError, Failure, Handle, Scheduler, SchedulerConfig, TaskInfo, TaskState,
     WaitError,
 };
+pub use stackwalk;

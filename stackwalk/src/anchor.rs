@@ -130,6 +130,7 @@ impl Anchors {
     ///
     /// # Safety
     /// The caller runs on this stack, and is not blocked.
+    #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn note_suspension(self) {
         // SAFETY: as in `push`.

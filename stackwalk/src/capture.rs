@@ -8,7 +8,7 @@
 //! the thread may have loaded an entry and not yet called it; that address is in the copy.
 
 use crate::addr::WORD;
-use crate::carrier::{Activity, CarrierRecord};
+use crate::carrier_record::{Activity, CarrierRecord};
 use crate::carrier_word::{Epoch, REQUESTED};
 use crate::frames::Search;
 use crate::signal::{self, Context, Signal};
@@ -16,7 +16,7 @@ use crate::slot::Slot;
 use crate::sync::Arc;
 use crate::sync::Ordering::Relaxed;
 use crate::visit::Report;
-use crate::{Error, PauseKind, StackAddr, StackInfo, arch};
+use crate::{Error, PauseKind, StackInfo, arch};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -86,8 +86,8 @@ impl Capture {
         let (index, suspended) =
             match signal::suspend_any(&threads, signal, Instant::now() + signal::ATTEMPT) {
                 Ok(stopped) => stopped,
-                Err(signal::Error::System { call, source }) => {
-                    return Err(Error::Os { call, source });
+                Err(signal::Error::Os { call, cause }) => {
+                    return Err(Error::Os { call, cause });
                 }
                 Err(_) => return Ok(false),
             };
@@ -123,7 +123,7 @@ impl Capture {
     /// # Safety
     /// The carrier's thread is suspended, and `context` holds its registers.
     unsafe fn copy(&mut self, carrier: &CarrierRecord, context: Context, epoch: Epoch) -> Outcome {
-        let sp = StackAddr(context.sp());
+        let sp = context.sp();
         if !carrier.load_word().any(REQUESTED) {
             return Outcome::Answered;
         }

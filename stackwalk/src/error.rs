@@ -22,6 +22,7 @@ pub enum Error {
 
     /// A carrier reached no safepoint by the walk's deadline. Nothing was visited.
     #[error("{carrier} (thread `{thread}`) did not reach a safepoint within {deadline:?}")]
+    #[non_exhaustive]
     Unreachable {
         /// The carrier.
         carrier: CarrierId,
@@ -31,12 +32,17 @@ pub enum Error {
         deadline: Duration,
     },
 
+    /// The caller is inside a walk, a stop of the world or a cycle, and would wait for itself.
+    #[error("a walk or a cycle cannot start inside another")]
+    NestedWalk,
+
     /// A system call failed.
-    #[error("{call} failed: {source}")]
+    #[error("{call} failed: {cause}")]
+    #[non_exhaustive]
     Os {
         /// The name of the call.
         call: &'static str,
         /// What it reported.
-        source: io::Error,
+        cause: io::Error,
     },
 }

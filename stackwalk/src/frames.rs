@@ -9,6 +9,7 @@ use std::ops::Range;
 
 /// How frames are found. On one stack, the precise walker finds no code that the other does not.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Walker {
     /// Tests every live word of the stack. It needs nothing from the compiler, and may report stale
     /// words.
@@ -21,6 +22,7 @@ pub enum Walker {
 
 /// What a walker found on a stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Frame {
     /// A JIT frame, found precisely.
     Return(ReturnAddr),

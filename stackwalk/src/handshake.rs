@@ -3,13 +3,13 @@
 //! A carrier copies out its own frames and goes on. It never waits for another carrier, and never
 //! runs the visitor.
 
-use crate::carrier::{Activity, CarrierRecord};
+use crate::carrier_record::{Activity, CarrierRecord};
 use crate::carrier_word::{BLOCKED, CLAIMED, CarrierWord, Epoch, REQUESTED, STOP, TIMED};
 use crate::frames::Search;
 use crate::slot::Slot;
 use crate::sync::Ordering::{AcqRel, Acquire, Relaxed};
 use crate::visit::Report;
-use crate::{PauseKind, StackAddr, StackInfo, StackState, plant};
+use crate::{PauseKind, StackAddr, StackInfo, StackState, arch, plant};
 use std::time::Instant;
 
 /// What a carrier does once it has answered.
@@ -20,6 +20,21 @@ enum Then {
 }
 
 impl CarrierRecord {
+    /// Publishes this thread's frames, with the caller's registers, and answers.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn reach_safepoint(&self) {
+        let registers = arch::callee_saved_registers();
+        std::hint::black_box(&registers);
+        if self.is_running_here() {
+            self.set_activity(Activity::Waiting);
+            self.top().sp.set(arch::stack_pointer());
+            self.serve_walk();
+            self.set_activity(Activity::Running);
+        }
+        std::hint::black_box(&registers);
+    }
+
     /// Answers the open walk and, if that walk stops the world, waits it out. The caller is this
     /// carrier's thread, has published its stack pointer, and is not `Running`.
     #[cold]

@@ -28,9 +28,11 @@
 mod addr;
 mod anchor;
 mod arch;
+mod blocking;
 #[cfg(not(loom))]
 mod capture;
 mod carrier;
+mod carrier_record;
 mod carrier_word;
 mod error;
 mod frames;
@@ -55,9 +57,10 @@ mod world;
 
 pub use addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds};
 pub use anchor::{Anchor, Anchors};
+pub use blocking::blocking;
 #[cfg(not(loom))]
 pub use capture::Interrupts;
-pub use carrier::{Carrier, CarrierHandle, CarrierId, POLL_MASK, blocking};
+pub use carrier::{Carrier, CarrierHandle, CarrierId, POLL_MASK};
 pub use error::Error;
 pub use frames::{Frame, Walker};
 pub use mount::Mounted;

@@ -4,7 +4,7 @@
 //! stacks only after every carrier has answered it, and a carrier that has answered sees `BARRIER`
 //! and claims too.
 
-use crate::carrier::{Activity, CarrierRecord};
+use crate::carrier_record::{Activity, CarrierRecord};
 use crate::carrier_word::{ALL_STACKS, BARRIER, CarrierWord, REQUESTED, STOP};
 use crate::frames::corrupt;
 use crate::planted::step;
@@ -12,6 +12,7 @@ use crate::slot::Slot;
 use crate::stack_word::StackWord;
 use crate::visit::Report;
 use crate::{Carrier, PauseKind, Stack, StackInfo, StackState, arch, plant};
+use std::fmt;
 use std::mem::ManuallyDrop;
 use std::time::Instant;
 
@@ -29,7 +30,7 @@ impl Carrier {
     ///
     /// # Safety
     /// - The caller now switches to `stack`, which comes back to this frame, on this thread, either
-    ///   by ending or from inside [`suspending`](Self::suspending).
+    ///   by ending or through [`suspending`](Self::suspending), whose closure does nothing but switch.
     /// - The result is then consumed or dropped, before anything else is mounted or unmounted.
     /// - Frames on `stack` run only between those two points, and not after they are discarded.
     ///
@@ -162,5 +163,11 @@ impl CarrierRecord {
         let stack = StackInfo { id, state, carrier: Some(self.id), depth, interrupted: false };
         roster.deliver(word.epoch(), vec![Report { stack, frames }]);
         self.report_pause(word, PauseKind::Barrier, began);
+    }
+}
+
+impl fmt::Debug for Mounted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mounted").field("stack", &self.slot.own_word().id()).finish_non_exhaustive()
     }
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 /// One stretch in which a walk kept a carrier from its own work.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Pause {
     /// Who was kept.
     pub carrier: CarrierId,
@@ -14,6 +15,13 @@ pub struct Pause {
     pub began: Instant,
     /// For how long.
     pub duration: Duration,
+}
+
+impl Pause {
+    /// A pause that `began` then and ends now.
+    pub fn since(began: Instant, carrier: CarrierId, kind: PauseKind) -> Self {
+        Self { carrier, kind, began, duration: began.elapsed() }
+    }
 }
 
 /// What kept a carrier.

@@ -1,9 +1,10 @@
 //! The registry, and how a thread joins and leaves it.
 
-use crate::carrier::{self, CarrierRecord};
+use crate::blocking::in_younger_frame;
+use crate::carrier_record::{CarrierRecord, current_record, set_current_record};
 use crate::roster::Roster;
 use crate::slot::{ClaimGuard, Slot};
-use crate::sync::{Arc, AtomicBool};
+use crate::sync::{Arc, AtomicBool, ThreadSet};
 use crate::table::StackTable;
 use crate::{Carrier, CarrierId, Error, Pause, PauseKind, Stack, StackAddr, StackBounds};
 use std::fmt;
@@ -23,6 +24,7 @@ pub(crate) struct Shared {
     pub(crate) roster: Roster,
     /// Whether the one [`DirtyStacks`](crate::DirtyStacks) has been given out.
     pub(crate) dirty_stacks_taken: AtomicBool,
+    visitors: ThreadSet,
     pause_observer: Option<PauseObserver>,
 }
 
@@ -47,6 +49,7 @@ impl Registry {
                 stacks: StackTable::new(),
                 roster: Roster::new(),
                 dirty_stacks_taken: AtomicBool::new(false),
+                visitors: ThreadSet::default(),
                 pause_observer,
             }),
         }
@@ -58,13 +61,19 @@ impl Registry {
     /// long waits in [`Carrier::blocking`].
     pub fn attach<R>(&self, work: impl FnOnce(Carrier) -> R) -> Result<R, Error> {
         let _attachment = Attachment::new(self, crate::arch::stack_pointer())?;
-        Ok(carrier::in_younger_frame(|| work(Carrier::assume_attached())))
+        Ok(in_younger_frame(|| work(Carrier::assume_attached())))
+    }
+
+    /// The threads that an open walk is waiting for, while they run an embedder's code.
+    #[doc(hidden)]
+    pub fn visitors(&self) -> &ThreadSet {
+        &self.shared.visitors
     }
 
     /// Reports a pause of `carrier` that ends now.
     pub(crate) fn report_pause(&self, carrier: CarrierId, kind: PauseKind, began: Instant) {
         if let Some(observer) = &self.shared.pause_observer {
-            let pause = Pause { carrier, kind, began, duration: began.elapsed() };
+            let pause = Pause::since(began, carrier, kind);
             // Unwinding from here would leave a mount half done. The panic hook has spoken already.
             let _ = catch_unwind(AssertUnwindSafe(|| observer(pause)));
         }
@@ -75,7 +84,7 @@ impl Registry {
         let mut began = None;
         let claim = slot.claim_own(|| _ = began.get_or_insert_with(Instant::now));
         if let Some(began) = began
-            && let Some(record) = carrier::current_record()
+            && let Some(record) = current_record()
             && record.registry == *self
         {
             record.report_pause(record.load_word(), PauseKind::Claim, began);
@@ -114,7 +123,7 @@ struct Attachment {
 
 impl Attachment {
     fn new(registry: &Registry, sp: StackAddr) -> Result<Self, Error> {
-        if carrier::current_record().is_some() {
+        if current_record().is_some() {
             return Err(Error::AlreadyAttached);
         }
         // SAFETY: the stack is this thread's, and `attach` drops the handle before it returns.
@@ -126,7 +135,7 @@ impl Attachment {
         drop(claim);
 
         let record = registry.shared.roster.join(|id| CarrierRecord::new(id, registry, slot));
-        carrier::set_current_record(Arc::as_ptr(&record));
+        set_current_record(Arc::as_ptr(&record));
         record.leave_blocked_region();
         Ok(Self { record, native })
     }
@@ -141,7 +150,7 @@ impl Drop for Attachment {
         // Answers first, if a walk is waiting (rule 8).
         self.record.enter_blocked_region(slot.bounds.get().high);
         self.record.registry.shared.roster.leave(&self.record);
-        carrier::set_current_record(std::ptr::null());
+        set_current_record(std::ptr::null());
         slot.forget_frames();
         slot.publish(slot.own_word().finished());
     }
@@ -154,8 +163,8 @@ fn native_bounds(sp: StackAddr) -> Result<StackBounds, Error> {
     // SAFETY: the thread is our own, and the call initialises `attributes`.
     let status = unsafe { libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) };
     if status != 0 {
-        let source = std::io::Error::from_raw_os_error(status);
-        return Err(Error::Os { call: "pthread_getattr_np", source });
+        let cause = std::io::Error::from_raw_os_error(status);
+        return Err(Error::Os { call: "pthread_getattr_np", cause });
     }
     let (mut low, mut size) = (std::ptr::null_mut(), 0);
     // SAFETY: `attributes` was initialised above, and is not used after it is destroyed.

@@ -1,7 +1,7 @@
 //! The carriers of a registry, and the opening and closing of the one walk that may be under way.
 
 use crate::CarrierId;
-use crate::carrier::CarrierRecord;
+use crate::carrier_record::CarrierRecord;
 use crate::carrier_word::{
     BARRIER, BLOCKED, CARRIERS_OWN, CLAIMED, CarrierWord, Epoch, REQUESTED, STOP,
 };
@@ -46,9 +46,12 @@ impl Roster {
     }
 
     /// Adds a carrier, blocked. It has no frames yet, so it owes an open walk no handshake (rule 8).
-    pub(crate) fn join(&self, make: impl FnOnce(CarrierId) -> CarrierRecord) -> Arc<CarrierRecord> {
+    pub(crate) fn join(
+        &self,
+        make: impl FnOnce(CarrierId) -> Arc<CarrierRecord>,
+    ) -> Arc<CarrierRecord> {
         let mut members = self.members.lock();
-        let record = Arc::new(make(CarrierId(members.joined)));
+        let record = make(CarrierId(members.joined));
         members.joined += 1;
         // Nobody else knows the record until the lock is released.
         record.word.store(members.announcement.with(BLOCKED).0, Relaxed);

@@ -38,12 +38,14 @@ impl StackId {
     }
 
     /// The id as one word, to keep in an atomic.
+    #[doc(hidden)]
     #[inline]
     pub fn to_bits(self) -> u64 {
         u64::from(self.generation) << 32 | u64::from(self.slot)
     }
 
     /// The inverse of [`to_bits`](Self::to_bits).
+    #[doc(hidden)]
     #[inline]
     pub fn from_bits(bits: u64) -> Self {
         Self { slot: bits as u32, generation: (bits >> 32) as u32 }

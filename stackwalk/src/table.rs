@@ -29,7 +29,7 @@ impl Chunk {
         let mut slots = Vec::new();
         slots
             .try_reserve_exact(SLOTS_PER_CHUNK)
-            .map_err(|error| Error::Os { call: "malloc", source: error.into() })?;
+            .map_err(|error| Error::Os { call: "malloc", cause: error.into() })?;
         slots.extend((first_slot..first_slot + SLOTS_PER_CHUNK).map(Slot::new));
         Ok(Box::new(Self { slots, leaves: std::array::from_fn(|_| AtomicU64::new(0)) }))
     }

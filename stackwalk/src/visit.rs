@@ -45,6 +45,7 @@ impl WalkOptions {
 
 /// What a stack was doing at the moment it was walked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum StackState {
     /// It is a carrier's own stack, running or beneath a continuation.
     Native,

@@ -10,7 +10,7 @@
 //! Whoever deals with a stack stamps its slot with the walk's epoch, so none is visited twice, and
 //! no pass is needed to clear the stamps.
 
-use crate::carrier::CarrierRecord;
+use crate::carrier_record::CarrierRecord;
 use crate::carrier_word::{ALL_STACKS, Epoch, REQUESTED, TIMED};
 use crate::frames::Search;
 use crate::slot::Claim;
@@ -33,7 +33,8 @@ impl Registry {
     /// was at some moment of the call. A stack that gains its first frame or loses its last during
     /// the call is visited at most once.
     ///
-    /// One walk is open at a time: this waits for any other, so a visitor must not start one.
+    /// One walk is open at a time: this waits for any other, and gives a visitor that starts one
+    /// [`Error::NestedWalk`].
     #[doc(alias = "walkAllStackFrames")]
     pub fn walk_all_stack_frames(
         &self,
@@ -41,7 +42,7 @@ impl Registry {
         mut visitor: impl FnMut(&StackInfo, &[Frame]) -> ControlFlow<()>,
     ) -> Result<(), Error> {
         blocking(|| {
-            Walk::open(self, options, ALL_STACKS)
+            Walk::open(self, options, ALL_STACKS)?
                 .walk_all_stack_frames(None, &mut visitor)
                 .map(drop)
         })
@@ -67,7 +68,7 @@ impl DirtyStacks {
     /// A stack visited as [`StackState::Parked`] becomes clean: its frames stay as the visitor saw
     /// them, or gain only code entered since a later walk began, until it is visited again or
     /// [superseded](Visitor::superseded). One visited in any other state stays dirty (rule 3).
-    pub fn begin_walk(&mut self, options: &WalkOptions) -> Walk {
+    pub fn begin_walk(&mut self, options: &WalkOptions) -> Result<Walk, Error> {
         plant!(ReadDirtySetEarly => crate::planted::read_dirty_set(&self.0.shared.stacks));
         blocking(|| Walk::open(&self.0, options, 0))
     }
@@ -105,11 +106,18 @@ enum Stage {
 
 impl Walk {
     /// The caller is blocked.
-    pub(crate) fn open(registry: &Registry, options: &WalkOptions, flags: u64) -> Self {
+    pub(crate) fn open(
+        registry: &Registry,
+        options: &WalkOptions,
+        flags: u64,
+    ) -> Result<Self, Error> {
+        if registry.visitors().has_caller() {
+            return Err(Error::NestedWalk);
+        }
         let search = options.search();
         let timed = if options.report_pauses { TIMED } else { 0 };
         let (epoch, owing) = registry.shared.roster.open(&search, flags | timed);
-        Self {
+        Ok(Self {
             registry: registry.clone(),
             search,
             epoch,
@@ -120,7 +128,7 @@ impl Walk {
             frames: Vec::new(),
             #[cfg(not(loom))]
             capture: Default::default(),
-        }
+        })
     }
 
     /// Waits until every carrier has answered, or until `until`. An attempt to interrupt a carrier can
@@ -185,17 +193,21 @@ impl Walk {
             if self.await_handshakes(until)? == Progress::Paused {
                 return Ok(Progress::Paused);
             }
-            let mut work = 0;
-            while let Some(flow) = self.step(visitor) {
-                work += 1 + self.frames.len();
-                let look = work >= WORK_PER_CLOCK_READ;
-                if flow.is_break() || look && until.is_some_and(|until| Instant::now() >= until) {
-                    return Ok(Progress::Paused);
-                }
-                work = if look { 0 } else { work };
-            }
-            Ok(Progress::Finished)
+            Ok(self.registry.clone().visitors().with_caller(|| self.visit(until, visitor)))
         })
+    }
+
+    fn visit(&mut self, until: Option<Instant>, visitor: &mut impl Visitor) -> Progress {
+        let mut work = 0;
+        while let Some(flow) = self.step(visitor) {
+            work += 1 + self.frames.len();
+            let look = work >= WORK_PER_CLOCK_READ;
+            if flow.is_break() || look && until.is_some_and(|until| Instant::now() >= until) {
+                return Progress::Paused;
+            }
+            work = if look { 0 } else { work };
+        }
+        Progress::Finished
     }
 
     /// Deals with one slot or report, unless none is left.

@@ -19,15 +19,15 @@ impl Registry {
     /// Stops every carrier at its next safepoint, runs `inspect`, and lets them go on.
     ///
     /// A carrier that had to be interrupted runs on in its foreign code, and stops when it next
-    /// reaches a safepoint. `inspect` must not start a walk, nor wait for a lock that a carrier may
-    /// hold at a safepoint or while it leaves a blocked region.
+    /// reaches a safepoint. `inspect` cannot start a walk, and must not wait for a lock that a
+    /// carrier may hold at a safepoint or while it leaves a blocked region.
     pub fn stop_the_world<R>(
         &self,
         options: &WalkOptions,
         inspect: impl FnOnce(&mut World) -> R,
     ) -> Result<R, Error> {
         blocking(|| {
-            let mut walk = Walk::open(self, options, ALL_STACKS | STOP);
+            let mut walk = Walk::open(self, options, ALL_STACKS | STOP)?;
             let _finished = walk.await_handshakes(None)?;
             let mut held = HashSet::new();
             for carrier in self.shared.roster.carriers() {
@@ -36,7 +36,8 @@ impl Registry {
                     held.extend(unsafe { carrier.top().chain() }.map(|slot| slot.own_word().id()));
                 }
             }
-            Ok(inspect(&mut World { walk, held, frames: Vec::new() }))
+            let mut world = World { walk, held, frames: Vec::new() };
+            Ok(self.visitors().with_caller(|| inspect(&mut world)))
         })
     }
 }

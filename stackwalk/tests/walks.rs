@@ -185,6 +185,21 @@ fn misuse_is_refused() {
 }
 
 #[test]
+fn walk_inside_a_walk_is_refused_unless_it_is_of_another_registry() {
+    let (registry, other) = (Registry::new(), Registry::new());
+    let _green = registry.attach(|_| parked(&registry, 0)).unwrap();
+    let mut outcomes = Vec::new();
+    let mut meddle = || {
+        let stop = |registry: &Registry| registry.stop_the_world(&options(), |_| ());
+        outcomes.push(matches!((stop(&registry), stop(&other)), (Err(Error::NestedWalk), Ok(()))));
+        ControlFlow::Continue(())
+    };
+    registry.walk_all_stack_frames(&options(), |_, _| meddle()).unwrap();
+    _ = registry.stop_the_world(&options(), |_| meddle()).unwrap();
+    assert_eq!((outcomes, census(&registry, false).len()), (vec![true, true], 1));
+}
+
+#[test]
 fn exit_from_rust_with_a_zero_frame_pointer_is_no_frame() {
     let registry = Registry::new();
     let run = |carrier: Carrier| {

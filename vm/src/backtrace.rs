@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use stackwalk::{CodeAddr, Frame, ReturnAddr};
+use stackwalk::Frame;
 
 use crate::GuestFrame;
 
@@ -39,7 +39,7 @@ pub(crate) fn thinned(frames: &[Frame]) -> Vec<Frame> {
     for &frame in frames.iter().rev() {
         let word = match frame {
             Frame::Marker(word) => word as usize,
-            Frame::Return(ReturnAddr(word)) | Frame::Word(CodeAddr(word)) => word,
+            _ => frame.code().map_or(0, |pc| pc.0),
         };
         let (last, count) = &mut recent[word % RECENT];
         (*last, *count) = (word, if *last == word { *count + 1 } else { 1 });

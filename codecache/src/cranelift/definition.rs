@@ -1,5 +1,7 @@
 //! A compiled function on its way into the cache, and what the tools will be told about it.
 
+use std::fmt;
+
 use cranelift_codegen::ir::SourceLoc;
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_codegen::isa::unwind::{UnwindInfo, systemv};
@@ -159,4 +161,10 @@ pub(super) fn eh_frame(isa: &dyn TargetIsa, frame: FrameDescriptionEntry) -> Mod
     // An entry of length zero ends the section.
     bytes.extend([0; 4]);
     Ok(bytes)
+}
+
+impl fmt::Debug for Definition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Definition").field("name", &self.symbol.name).finish_non_exhaustive()
+    }
 }

@@ -48,8 +48,9 @@
 //! A *stub* jumps through its function's entry, so its address outlasts every redefinition. A
 //! *keeper* is a body that never runs: it owns the memory of a data object, and so lets the
 //! reclaimer follow the addresses stored there. Each arrow is a [call](crate::Region::calls) that
-//! the cache knows of, the one from a stub [through a cell](crate::Region::calls_through). So freeing an item only retires bodies, and
-//! items that refer to each other go together once nothing else reaches them.
+//! the cache knows of, the one from a stub [through a cell](crate::Region::calls_through). So freeing
+//! an item only retires bodies, and items that refer to each other go together once nothing else
+//! reaches them.
 
 #![allow(clippy::result_large_err, reason = "`Module` dictates the error type")]
 

@@ -1,6 +1,6 @@
 //! The `Module` itself: `JITModule`'s surface, plus redefinition and freeing.
 
-use std::{mem, ptr};
+use std::{fmt, mem, ptr};
 
 use cranelift_codegen::Context;
 use cranelift_codegen::control::ControlPlane;
@@ -308,4 +308,10 @@ fn definable<T: Default>(item: &Item<T>) -> ModuleResult<&str> {
 
 fn refuse_thread_local(tls: bool) -> ModuleResult<()> {
     if tls { Err(error::backend("thread-local data objects are not supported")) } else { Ok(()) }
+}
+
+impl fmt::Debug for CacheModule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CacheModule").field("cache", &self.settings.cache).finish_non_exhaustive()
+    }
 }

@@ -177,7 +177,7 @@ fn membarrier(command: libc::c_int) -> Result<(), Error> {
 
 fn check(call: &'static str, status: libc::c_long) -> Result<(), Error> {
     match status {
-        -1 => Err(Error::Os { call, source: io::Error::last_os_error() }),
+        -1 => Err(Error::Os { call, cause: io::Error::last_os_error() }),
         _ => Ok(()),
     }
 }

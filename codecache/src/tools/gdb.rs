@@ -18,15 +18,14 @@ use std::ptr::{self, NonNull};
 use parking_lot::Mutex;
 
 use super::elf;
-use crate::{Body, CodeAddr, Observer};
+use crate::{Body, BodyId, Observer};
 
 /// Shows bodies to gdb and lldb: name, source lines and unwind information.
 ///
 /// For breakpoints to work, also set [`Config::debuggable`](crate::Config::debuggable).
 #[derive(Debug, Default)]
 pub struct GdbJit {
-    /// By start address: caches may share an observer, and each numbers its bodies from 1.
-    registered: Mutex<HashMap<CodeAddr, Registration>>,
+    registered: Mutex<HashMap<BodyId, Registration>>,
 }
 
 impl GdbJit {
@@ -42,14 +41,14 @@ impl Observer for GdbJit {
             let object =
                 elf::describe(symbol, body.location.start.0 as u64, body.location.len as u64);
             let registration = Registration::new(object);
-            self.registered.lock().insert(body.location.start, registration);
+            self.registered.lock().insert(body.location.body, registration);
         }
     }
 
     fn freeing(&self, bodies: &[Body<'_>]) {
         let mut registered = self.registered.lock();
         let removed =
-            bodies.iter().filter_map(|body| registered.remove(&body.location.start)).count();
+            bodies.iter().filter_map(|body| registered.remove(&body.location.body)).count();
         // gdb takes its breakpoints out of a withdrawn object only when the next object arrives,
         // by writing back the bytes it saved. Make that happen before other code lies there.
         if removed > 0 {

@@ -1,11 +1,10 @@
-//! [`Observer`](crate::Observer)s that tell debuggers, profilers and the unwinder about bodies.
+//! [`Observer`](crate::Observer)s that tell debuggers and profilers about bodies.
 //!
 //! Each works from the [`Symbol`](crate::Symbol) that a body was described with, whichever compiler
 //! made it, and all but `Trace` pass over bodies that have none.
 //!
 //! | observer | feature | what it gives |
 //! | --- | --- | --- |
-//! | [`Unwinder`] | | panics and `std::backtrace` pass through compiled frames |
 //! | `GdbJit` | `gdb` | names, lines, backtraces and breakpoints in gdb and lldb |
 //! | `JitDump` | `jitdump` | names and lines in `perf report` |
 //! | `Trace` | `trace` | a timeline of cycles, pauses, installs and frees, for Perfetto |
@@ -18,7 +17,6 @@ mod gdb;
 mod jitdump;
 #[cfg(feature = "trace")]
 mod trace;
-mod unwinder;
 
 #[cfg(feature = "gdb")]
 pub use gdb::GdbJit;
@@ -26,4 +24,3 @@ pub use gdb::GdbJit;
 pub use jitdump::JitDump;
 #[cfg(feature = "trace")]
 pub use trace::Trace;
-pub use unwinder::Unwinder;

@@ -1,10 +1,11 @@
 //! Observers and attachments, well behaved or not.
 
 use crate::support::*;
-use codecache::{Body, CodeAddr, Observer, Phase, Symbol};
+use codecache::{Body, CodeAddr, CodeCache, Error, Observer, Phase, Symbol};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 #[derive(Default)]
 struct Log {
@@ -54,6 +55,51 @@ fn observer_hears_of_every_install_phase_and_free_while_the_code_is_intact() {
             "installed old, installed new, Handshake 1, Mark 1, freeing old, Sweep 1, freeing new"
         );
     }
+}
+
+fn is_nested<T>(outcome: Result<T, Error>) -> bool {
+    matches!(outcome, Err(Error::Registry(stackwalk::Error::NestedWalk)))
+}
+
+#[test]
+fn observer_that_would_wait_for_its_own_cycle_gets_an_error() {
+    #[derive(Default)]
+    struct Meddler(Mutex<Option<CodeCache>>);
+    impl Observer for Meddler {
+        fn freeing(&self, _: &[Body<'_>]) {
+            if let Some(cache) = &*self.0.lock().unwrap() {
+                assert!(is_nested(cache.reclaim()) && cache.retained().is_ok());
+            }
+        }
+
+        fn phase(&self, _: &Phase) {
+            let cache = self.0.lock().unwrap().clone().unwrap();
+            assert!(is_nested(cache.reclaim()) && is_nested(cache.retained()));
+        }
+    }
+
+    for reclaimer in RECLAIMERS {
+        let meddler = Arc::new(Meddler::default());
+        let cache =
+            cache_with(|c| (c.reclaimer, c.observers) = (reclaimer, vec![meddler.clone() as _]));
+        *meddler.0.lock().unwrap() = Some(cache.clone());
+        drop(defined(&cache));
+        assert_eq!(freed(&cache), 1);
+        meddler.0.lock().unwrap().take();
+    }
+}
+
+#[test]
+fn stopped_world_can_install_code_but_not_run_a_cycle() {
+    let cache = cache_with(|config| config.threshold = Some(1));
+    let entry = defined(&cache);
+    let meddle = |_: &mut _| {
+        // From the second on, a cycle is due.
+        (0..3).for_each(|_| _ = define(&cache, &entry));
+        assert!(is_nested(cache.reclaim()) && is_nested(cache.advance(Duration::ZERO)));
+    };
+    cache.registry().stop_the_world(&cache.walk_options(), meddle).unwrap();
+    assert_eq!(freed(&cache), 3);
 }
 
 #[test]

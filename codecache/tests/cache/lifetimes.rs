@@ -161,6 +161,20 @@ fn stale_id_cannot_touch_the_next_tenant_of_its_region() {
 }
 
 #[test]
+fn id_from_another_cache_names_nothing() {
+    let [ours, theirs] = [(); 2].map(|()| cache());
+    let (entry, mut described) = (ours.entry(), region(&ours));
+    described.describe(Symbol::new("ours"));
+    let (body, foreign) = (publish(&ours, &entry, described), define(&theirs, &theirs.entry()));
+    assert_eq!(body.serial(), foreign.serial());
+
+    assert!(!ours.retire(foreign));
+    assert!(matches!(ours.pin(foreign), Err(Error::Freed(_))));
+    assert!(matches!(region(&ours).calls(foreign), Err(Error::Freed(_))));
+    assert_eq!((ours.symbol(foreign), entry.body()), (None, Some(body)));
+}
+
+#[test]
 fn return_address_one_past_the_end_keeps_its_own_body_and_not_the_next() {
     for walker in [Walker::Precise, Walker::Conservative] {
         let cache = cache_with(|config| config.walker = walker);
@@ -262,7 +276,9 @@ fn retained_says_what_holds_each_body() {
     assert_eq!((loose.location.body, &loose.holders[..]), (unheld, &[][..]));
     assert_eq!((held.location.body, held.stacks), (pin.body(), 1));
     assert_eq!(held.holders[..2], [Holder::Pins(1), Holder::Caller(caller)]);
-    let Holder::Stack { stack, frame, younger: 0 } = held.holders[2] else { panic!("{held:?}") };
+    let Holder::Stack { stack, frame, younger: 0, .. } = held.holders[2] else {
+        panic!("{held:?}")
+    };
     assert_eq!((stack.id, stack.state), (green.id(), StackState::Parked));
     assert_eq!(frame.code().unwrap().0 + 1, pin.address().0 + code::UP_TO_THE_CALL.len());
 }

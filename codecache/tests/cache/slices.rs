@@ -77,6 +77,17 @@ fn pin_that_comes_and_goes_between_slices_counts_for_that_cycle() {
 }
 
 #[test]
+fn asking_what_is_retained_between_slices_finishes_the_cycle() {
+    let cache = cache();
+    let entry = defined(&cache);
+    let greens = cache.attach(|_| Vec::from_iter((0..500).map(|_| parked_in(&cache, &entry))));
+    entry.retire();
+    assert_eq!((slice(&cache), cache.stats().stacks_walked), (None, 0));
+    assert_eq!(cache.retained().unwrap()[0].stacks, greens.as_ref().unwrap().len());
+    assert_eq!(cache.stats().cycles, 1);
+}
+
+#[test]
 fn background_thread_runs_the_cycles_that_are_due() {
     let cache = cache_with(|config| config.threshold = Some(1));
     let _background = cache.reclaim_in_background().unwrap();

@@ -1,9 +1,7 @@
 //! What the system's unwinder knows of bodies.
 
 use crate::support::*;
-use codecache::tools::Unwinder;
 use codecache::{CodeAddr, CodeCache, Entry, Symbol};
-use std::sync::Arc;
 
 /// A `.eh_frame` section that covers 8 bytes at `start` and has no rule for them.
 fn eh_frame(start: CodeAddr) -> Vec<u8> {
@@ -32,15 +30,16 @@ fn unwinder_knows(pc: CodeAddr) -> bool {
 }
 
 #[test]
-fn caches_that_share_an_unwinder_keep_their_own_bodies_in_it() {
-    let unwinder = Arc::new(Unwinder::new());
-    let caches = [(); 2].map(|()| cache_with(|c| c.observers = vec![unwinder.clone()]));
+fn unwinder_knows_a_body_until_it_is_freed_or_its_cache_goes() {
+    let caches = [(); 2].map(|()| cache_with(|config| config.unwindable = true));
     let [(first, first_start), (second, second_start)] = caches.each_ref().map(define_described);
     let known = || [first_start, second_start].map(unwinder_knows);
-    assert_eq!(first.body(), second.body(), "each cache numbers its own bodies");
     assert_eq!(known(), [true, true]);
 
     first.retire();
     assert_eq!(freed(&caches[0]), 1);
     assert_eq!(known(), [false, true]);
+
+    drop((second, caches));
+    assert_eq!(known(), [false, false]);
 }

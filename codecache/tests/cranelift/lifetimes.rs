@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
 use codecache::CodeAddr;
+use codecache::Config;
 use codecache::cranelift::{CacheModule, is_full};
 use cranelift_module::{FuncId, FuncOrDataId, Linkage, Module, ModuleError};
 
@@ -255,6 +256,20 @@ fn full_cache_is_an_error_that_changes_nothing() {
     grow(&mut module).unwrap();
     assert_eq!(world.call(address, 0), 2);
     assert!(!is_full(&module.free_function(big).unwrap_err()));
+}
+
+#[test]
+fn first_address_of_a_function_needs_room_for_its_stub() {
+    let world = World::with(|config| config.capacity = Config::MIN_CAPACITY);
+    let mut module = world.module();
+    let id = declare(&mut module, "f");
+    define_constant(&mut module, id, 7);
+    module.finalize_definitions().unwrap();
+
+    let ballast = Vec::from_iter(std::iter::from_fn(|| world.cache.reserve(1, 1).ok()));
+    assert!(is_full(&module.try_get_address(&id.into()).unwrap_err()));
+    drop(ballast);
+    assert_eq!(world.call(module.try_get_address(&id.into()).unwrap(), 0), 7);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::{fs, ptr, slice};
 
 use codecache::cranelift::CacheModule;
-use codecache::tools::{GdbJit, JitDump, Unwinder};
+use codecache::tools::{GdbJit, JitDump};
 use codecache::{LineRow, Location, Symbol};
 use continuations::{Continuation, Resumed, StackConfig, StackPool, Suspender};
 use cranelift_codegen::ir::SourceLoc;
@@ -53,7 +53,7 @@ fn panic_passes_through_compiled_frames_also_at_a_reused_address() {
     extern "C-unwind" fn fail(x: i64) -> i64 {
         panic::resume_unwind(Box::new(x))
     }
-    let world = World::with(|config| config.observers.push(Arc::new(Unwinder::new())));
+    let world = World::with(|config| config.unwindable = true);
     for round in 0..4 {
         let mut builder = world.builder();
         builder.symbol("fail", fail as *const u8);
@@ -72,7 +72,7 @@ fn panic_passes_through_compiled_frames_also_at_a_reused_address() {
 
 #[test]
 fn unwinding_a_coroutine_parked_in_retired_code_runs_its_destructors() {
-    let world = World::with(|config| config.observers.push(Arc::new(Unwinder::new())));
+    let world = World::with(|config| config.unwindable = true);
     let (mut module, local) = (world.module(), Arc::new(()));
     define_nested(&mut module, "park");
     let parked = world.park_with(&module, "outer", local.clone());
@@ -91,8 +91,7 @@ fn dropping_a_parked_continuation_unwinds_it_only_when_asked_to() {
         0
     }
     for unwind in [false, true] {
-        let unwinder = unwind.then(|| Arc::new(Unwinder::new()) as _);
-        let world = World::with(|config| config.observers.extend(unwinder));
+        let world = World::with(|config| config.unwindable = unwind);
         let mut builder = world.builder();
         builder.symbol("suspend", suspend as *const u8);
         let mut module = CacheModule::new(builder);
@@ -127,7 +126,7 @@ fn body_carries_its_name_tag_file_and_lines() {
     let mut lines: Vec<_> = symbol.lines.iter().map(|row| row.line).collect();
     lines.sort();
     lines.dedup();
-    assert_eq!((symbol.lines[0], lines), (LineRow { offset: 0, line: 10 }, vec![10, 11, 12]));
+    assert_eq!((symbol.lines[0], lines), (LineRow::new(0, 10), vec![10, 11, 12]));
 }
 
 #[test]

@@ -287,6 +287,9 @@ impl Core {
         let Some((worker, task)) = worker.and_then(|worker| Some((worker, worker.task()?))) else {
             return self.block(state, tag, role).map_or_else(Progress::Failed, Progress::Done);
         };
+        // Before the task is queued, since this panics in a blocked region.
+        // SAFETY: the caller is a task.
+        let root = unsafe { worker.innermost() };
         match role {
             Role::Sender(word) => {
                 task.waiter().value.set(word);
@@ -297,8 +300,7 @@ impl Core {
         // SAFETY: a running task is in no queue, and its record lasts as long as `self.scheduler`.
         unsafe { state.queue(role).push(Link::to_task(task)) };
         drop(state);
-        // SAFETY: the caller is a task.
-        Progress::Queued(unsafe { worker.innermost() })
+        Progress::Queued(root)
     }
 
     #[cold]

@@ -80,9 +80,10 @@ impl SchedulerConfig {
     /// Under `ulimit -v` the pool shrinks to a quarter of the address space.
     ///
     /// # Safety
-    /// From the moment a task parks or yields until it runs again, nothing may use an address on its
-    /// stack. So a task lends its locals to no other task or thread, and keeps no shared channel
-    /// among them. The frames of a task that is dropped are discarded, if they are not unwound.
+    /// From the moment a task parks, yields or [blocks](super::Handle::block) until it runs again,
+    /// nothing may use an address on its stack. So a task lends its locals to no other task or thread,
+    /// and keeps no shared channel among them. The frames of a task that is dropped are discarded, if
+    /// they are not unwound.
     pub unsafe fn compact_stacks(self, homes: usize) -> Self {
         Self { homes: Some(homes), ..self }
     }

@@ -26,10 +26,10 @@ impl Handle {
     /// 64 bytes needs no allocation.
     ///
     /// # Safety
-    /// A task may move to another thread whenever it waits, sleeps or yields, together with the
-    /// continuations that it is inside of. So their frames then meet the conditions of
-    /// [`Portable::new`](crate::Portable::new), and no other kind of coroutine or
-    /// [blocked region](stackwalk::blocking) lies among them.
+    /// A task may move to another thread whenever it waits, sleeps, yields or
+    /// [blocks](Self::block), together with the continuations that it is inside of. So their frames
+    /// then meet the conditions of [`Portable::new`](crate::Portable::new), and no other kind of
+    /// coroutine lies among them. (Inside a [blocked region](stackwalk::blocking), those calls panic.)
     /// What `body` borrows lasts until it is done with it, or the scheduler has been dropped.
     #[inline]
     pub unsafe fn spawn(&self, label: u64, body: impl FnOnce() + Send) -> Result<()> {
@@ -93,12 +93,16 @@ impl Handle {
     /// as the scheduler stops.
     ///
     /// A task on a compact stack that others may share leaves that stack meanwhile, as if it had
-    /// parked, so it holds up nobody but its carrier.
+    /// parked, so it holds up nobody but its carrier. It may then go on on another thread.
     pub fn block(&self, duration: Duration) -> Result<(), WaitError> {
         let deadline = deadline_after(duration);
         if let Some(worker) = self.worker() {
-            if worker.block_after_leaving(deadline) {
-                self.yield_now();
+            if worker.may_share_home()
+                && let Some(root) = self.innermost()
+            {
+                worker.block_after_next_yield(deadline);
+                // SAFETY: the caller is on that fiber.
+                unsafe { root.leave(Switch::Yield) };
                 return Ok(());
             }
             worker.share_work();

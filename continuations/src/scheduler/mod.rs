@@ -20,35 +20,28 @@ mod idle;
 mod job;
 mod lodging;
 mod queue;
+mod shared;
 mod task;
 mod waiter;
 mod worker;
 
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 use std::{fmt, mem};
 
-use crossbeam_deque::Injector;
-use crossbeam_utils::CachePadded;
-use parking_lot::Mutex;
 use stackwalk::{Carrier, Registry};
 
 pub use self::channel::{Channel, CloseError, WaitError};
-use self::clock::Clock;
 pub use self::config::{Failure, SchedulerConfig};
 pub use self::handle::Handle;
-use self::handle::Outside;
-use self::idle::Idle;
 use self::lodging::{Lodging, Stacks};
-use self::queue::{Lane, RunQueue};
-use self::task::{Status, Task, TaskRef};
+use self::queue::RunQueue;
+use self::shared::Shared;
+use self::task::Status;
 pub use self::task::{TaskInfo, TaskState};
 use self::worker::Worker;
-use crate::slab::{BATCH, Budget, Magazine, Slab};
+use crate::slab::Budget;
 use crate::{Error, Result};
 
 /// An M:N work-stealing scheduler: its carriers, its clock, and the stacks of its tasks.
@@ -166,7 +159,7 @@ impl fmt::Debug for Scheduler {
 
 fn spawn_thread(name: String, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     let thread = thread::Builder::new().name(name).spawn(body);
-    thread.map_err(|cause| Error::System { call: "pthread_create", cause })
+    thread.map_err(|cause| Error::Os { call: "pthread_create", cause })
 }
 
 /// The life of a carrier. It tells `started` that it has begun, or else gives an error.
@@ -182,92 +175,4 @@ fn carry(
     started.send(Ok(())).map_err(|_| Error::Stopped)?;
     worker.run(config);
     Ok(())
-}
-
-/// What the carriers, the clock, handles and channels all hold.
-struct Shared {
-    stopped: AtomicBool,
-    lanes: Box<[Lane]>,
-    /// Tasks made runnable by threads that are not carriers.
-    injector: Injector<TaskRef>,
-    idle: Idle,
-    clock: CachePadded<Clock>,
-    records: CachePadded<Slab>,
-    outside: CachePadded<Mutex<Outside>>,
-    time_slice: Duration,
-    max_tasks: usize,
-}
-
-impl Shared {
-    fn new(config: &SchedulerConfig, lanes: Vec<Lane>, budget: Arc<Budget>) -> Self {
-        let outside = Outside { records: Magazine::new(size_of::<Task>()), spawned: 0 };
-        Self {
-            stopped: AtomicBool::new(false),
-            idle: Idle::new(lanes.len()),
-            lanes: lanes.into(),
-            injector: Injector::new(),
-            clock: CachePadded::default(),
-            records: Slab::new(budget).into(),
-            outside: Mutex::new(outside).into(),
-            time_slice: config.time_slice,
-            max_tasks: config.max_tasks,
-        }
-    }
-
-    #[inline]
-    fn is_stopped(&self) -> bool {
-        // Pairs with the Release in `stop`: whoever sees the stop sees the reason recorded for it.
-        self.stopped.load(Acquire)
-    }
-
-    fn stop(&self) {
-        self.stopped.store(true, Release);
-        self.lanes.iter().for_each(Lane::expire_slice);
-        self.idle.wake_all();
-    }
-
-    /// Queues a task that the caller has just taken from where it waited.
-    #[inline]
-    fn make_runnable(&self, task: TaskRef, worker: Option<&Worker>) {
-        task.set_status(Status::Runnable);
-        match worker {
-            Some(worker) => worker.push(task),
-            None => self.inject(task),
-        }
-    }
-
-    #[inline(never)]
-    fn inject(&self, task: TaskRef) {
-        self.injector.push(task);
-        self.idle.wake_one();
-    }
-
-    fn has_queued_tasks(&self) -> bool {
-        !self.injector.is_empty() || self.lanes.iter().any(|lane| lane.queued() > 0)
-    }
-
-    /// A free record.
-    #[inline]
-    fn allocate(&self, magazine: &mut Magazine) -> Result<TaskRef> {
-        if magazine.is_empty() {
-            self.check_task_limit()?;
-        }
-        // SAFETY: the magazine serves this slab.
-        magazine.take(&self.records).map(|cell| unsafe { TaskRef::from_raw(cell) })
-    }
-
-    #[cold]
-    fn check_task_limit(&self) -> Result<()> {
-        let in_magazines = 2 * BATCH * (self.lanes.len() + 1);
-        if self.records.cells_lent().saturating_sub(in_magazines) >= self.max_tasks {
-            return Err(Error::TooManyTasks { limit: self.max_tasks });
-        }
-        Ok(())
-    }
-
-    /// Every live task, among some free records.
-    fn records(&self) -> impl Iterator<Item = TaskRef> {
-        // SAFETY: they are cells of this slab, and callers describe one before anything else.
-        self.records.cells(size_of::<Task>()).map(|cell| unsafe { TaskRef::from_raw(cell) })
-    }
 }

@@ -1,14 +1,15 @@
 //! Starting, failing and stopping.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
 use std::time::Duration;
-use std::{panic, thread};
 
 use continuations::{
     Channel, Continuation, Error, Failure, Scheduler, SchedulerConfig, StackConfig, StackPool,
     TaskState, WaitError,
 };
-use stackwalk::{Carrier, Registry};
+use stackwalk::{Carrier, Registry, blocking};
 
 use crate::support::{
     Drops, FOREVER, compact, dedicated, eventually, in_every_setting, run, stacks,
@@ -46,7 +47,7 @@ fn start_hook_runs_on_each_carrier_and_its_guard_is_dropped_there() {
 fn panic_in_the_start_hook_fails_the_start() {
     let config = dedicated(3).on_carrier_start(|index, _| assert_ne!(index, 1));
     let outcome = Scheduler::start(&Registry::new(), config);
-    assert!(matches!(outcome, Err(Error::StartHookPanicked { index: 1 })));
+    assert!(matches!(outcome, Err(Error::StartHookPanicked { index: 1, .. })));
 }
 
 #[test]
@@ -70,6 +71,25 @@ fn panic_in_a_task_or_in_the_failure_hook_is_contained() {
             assert_eq!(runtime.ask(|_| 42).recv(), Ok(42));
         });
     }
+}
+
+#[test]
+fn task_that_would_park_inside_a_blocked_region_panics_and_stays_unqueued() {
+    in_every_setting(|runtime| {
+        let channel = runtime.channel(0);
+        let inside = channel.clone();
+        let refusals = runtime.ask(move |runtime| {
+            let waits: [&dyn Fn(); 4] = [
+                &|| _ = inside.recv(),
+                &|| _ = inside.send(1),
+                &|| _ = runtime.sleep(FOREVER),
+                &|| runtime.yield_now(),
+            ];
+            let blocked = |wait| panic::catch_unwind(AssertUnwindSafe(|| blocking(wait)));
+            waits.into_iter().filter(|&wait| blocked(wait).is_err()).count() as u64
+        });
+        assert_eq!((refusals.recv(), channel.close(0)), (Ok(4), Ok(())));
+    });
 }
 
 #[test]

@@ -96,7 +96,7 @@ fn spawning_for_ever_ends_at_the_memory_limit() {
     run(compact(1, 2).memory_limit(1 << 20), |runtime| {
         let answer = runtime.ask(|runtime| {
             let error = std::iter::repeat_with(|| runtime.try_go(0, |_| {})).find_map(Result::err);
-            u64::from(matches!(error, Some(Error::MemoryLimit { limit: 0x10_0000 })))
+            u64::from(matches!(error, Some(Error::MemoryLimit { limit: 0x10_0000, .. })))
         });
         assert_eq!(answer.recv(), Ok(1));
     });

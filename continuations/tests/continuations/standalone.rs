@@ -5,7 +5,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 use std::thread;
 
-use continuations::{Continuation, Error, Portable, Resumed, StackConfig, StackPool};
+use continuations::{Continuation, Error, Portable, Resumed, StackConfig, StackPool, Suspender};
 use stackwalk::{Carrier, Registry};
 
 use crate::support::{Drops, descend};
@@ -109,6 +109,22 @@ fn carrier_of_another_registry_is_refused() {
     let foreign = StackPool::new(&Registry::new(), StackConfig::default()).unwrap();
     with_pool(StackConfig::default(), |_, carrier| {
         Continuation::new(&foreign, |_, ()| ()).unwrap().resume(carrier, ());
+    });
+}
+
+#[test]
+#[should_panic = "only from its own stack"]
+fn suspender_lent_to_a_nested_continuation_is_refused() {
+    with_pool(StackConfig::default(), |pool, carrier| {
+        let of_inner = pool.clone();
+        let body = move |outer: &Suspender<(), ()>, ()| {
+            // Safe code can do the same with a scoped thread-local.
+            let lent = std::ptr::from_ref(outer);
+            // SAFETY: the outer continuation waits in `resume` meanwhile.
+            let inner = Continuation::new(&of_inner, move |_, ()| unsafe { &*lent }.suspend(()));
+            inner.unwrap().resume(carrier, ());
+        };
+        Continuation::new(pool, body).unwrap().resume(carrier, ());
     });
 }
 

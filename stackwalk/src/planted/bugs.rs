@@ -1,6 +1,6 @@
 //! The bugs that can be planted. `docs/verification.md` says what catches each.
 
-use crate::carrier::CarrierRecord;
+use crate::carrier_record::CarrierRecord;
 use crate::carrier_word::REQUESTED;
 use crate::table::StackTable;
 use parking_lot::Mutex;

@@ -9,7 +9,7 @@ use std::ops::{ControlFlow, Range};
 use super::Interrupt;
 use super::context::Caller;
 use crate::addr::WORD;
-use crate::carrier::{Activity, current_record};
+use crate::carrier_record::{Activity, current_record};
 use crate::slot::Slot;
 use crate::{Anchor, CodeAddr, Frame, ReturnAddr, StackAddr, StackBounds, arch};
 
@@ -59,7 +59,7 @@ impl LiveStack {
 
 impl<V: FnMut(Frame) -> ControlFlow<()>> Backtrace<'_, V> {
     fn walk(&mut self, Interrupt { context, .. }: &Interrupt<'_>) -> ControlFlow<()> {
-        let (pc, sp) = (CodeAddr(context.pc()), StackAddr(context.sp()));
+        let (pc, sp) = (context.pc(), context.sp());
         if self.code.contains(&pc) {
             (self.visit)(Frame::Word(pc))?;
         }
@@ -78,7 +78,7 @@ impl<V: FnMut(Frame) -> ControlFlow<()>> Backtrace<'_, V> {
             // SAFETY: the stack pointer was just checked.
             let caller = match unsafe { context.caller() } {
                 Caller::Record(fp) => stack.follow(fp),
-                Caller::Frameless(return_word) => Some([context.fp(), return_word]),
+                Caller::Frameless(return_word) => Some([context.fp().0, return_word]),
             };
             self.frame_pointers(&mut stack, caller)?;
         }

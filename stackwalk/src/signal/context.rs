@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::arch;
+use crate::{CodeAddr, StackAddr};
 
 /// The registers of a thread at the instruction where a signal stopped it.
 #[derive(Clone, Copy)]
@@ -30,18 +31,18 @@ impl<'a> Context<'a> {
     }
 
     /// The address of the next instruction.
-    pub fn pc(self) -> usize {
-        arch::pc(self.0)
+    pub fn pc(self) -> CodeAddr {
+        CodeAddr(arch::pc(self.0))
     }
 
     /// The stack pointer.
-    pub fn sp(self) -> usize {
-        arch::sp(self.0)
+    pub fn sp(self) -> StackAddr {
+        StackAddr(arch::sp(self.0))
     }
 
     /// The frame pointer register. Code built without frame pointers keeps anything there.
-    pub fn fp(self) -> usize {
-        arch::fp(self.0)
+    pub fn fp(self) -> StackAddr {
+        StackAddr(arch::fp(self.0))
     }
 
     /// Where the caller of the interrupted function is recorded, if that function keeps a frame
@@ -65,6 +66,6 @@ impl<'a> Context<'a> {
 
 impl fmt::Debug for Context<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "pc {:#x}, sp {:#x}, fp {:#x}", self.pc(), self.sp(), self.fp())
+        write!(f, "pc {}, sp {}, fp {}", self.pc(), self.sp(), self.fp())
     }
 }

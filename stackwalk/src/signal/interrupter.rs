@@ -43,7 +43,7 @@ impl Interrupter {
         let thread = thread::Builder::new()
             .name("interrupter".into())
             .spawn(move || for_thread.run(signal))
-            .map_err(|source| Error::System { call: "pthread_create", source })?;
+            .map_err(|cause| Error::Os { call: "pthread_create", cause })?;
         Ok(Interrupter { shared, thread: Some(thread) })
     }
 

@@ -20,7 +20,7 @@
 //! let sampler = Sampler::new(Signal::for_sampling()?, Duration::from_millis(1))?;
 //! let shared = last_pc.clone();
 //! // SAFETY: the callback only stores to an atomic.
-//! let _sampling = unsafe { sampler.register(move |at| shared.store(at.context.pc(), Relaxed)) }?;
+//! let _sampling = unsafe { sampler.register(move |at| shared.store(at.context.pc().0, Relaxed)) }?;
 //! while last_pc.load(Relaxed) == 0 {}
 //! # Ok::<(), stackwalk::signal::Error>(())
 //! ```
@@ -60,12 +60,13 @@ pub use suspend::{Suspended, Thread};
 #[non_exhaustive]
 pub enum Error {
     /// The operating system refused a call.
-    #[error("{call} failed: {source}")]
-    System {
+    #[error("{call} failed: {cause}")]
+    #[non_exhaustive]
+    Os {
         /// The name of the call.
         call: &'static str,
         /// What it reported.
-        source: io::Error,
+        cause: io::Error,
     },
     /// The number is no signal, cannot be caught, or is how the processor reports faults.
     #[error("signal {0} cannot be used to interrupt threads")]
@@ -94,7 +95,7 @@ fn check_period(period: Duration) -> Result<(), Error> {
 /// Turns the status of the C function `call` into a result.
 fn check(call: &'static str, status: impl Into<i64>) -> Result<(), Error> {
     match status.into() {
-        -1 => Err(Error::System { call, source: io::Error::last_os_error() }),
+        -1 => Err(Error::Os { call, cause: io::Error::last_os_error() }),
         _ => Ok(()),
     }
 }

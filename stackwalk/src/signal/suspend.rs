@@ -211,7 +211,7 @@ impl Suspended<'_> {
     }
 
     /// When it stopped.
-    pub fn since(&self) -> Instant {
+    pub(crate) fn since(&self) -> Instant {
         self.stop().since
     }
 

@@ -7,10 +7,12 @@
 
 #[cfg(loom)]
 mod atomics;
+mod thread_set;
 
 pub use imp::*;
 pub use std::sync::Arc;
 pub use std::sync::atomic::Ordering;
+pub use thread_set::ThreadSet;
 
 #[cfg(not(loom))]
 mod imp {

@@ -169,7 +169,7 @@ fn handler_and_its_walk_fit_in_the_stack_room() {
     let callback = move |at: &Interrupt<'_>| {
         at.walk_frames(&code(), |frame| {
             let here = std::hint::black_box(0u8);
-            shared.1.fetch_max(at.context.sp() - (&raw const here).addr(), SeqCst);
+            shared.1.fetch_max(at.context.sp().0 - (&raw const here).addr(), SeqCst);
             shared.0.fetch_or(matches!(frame, Frame::Return(_)), SeqCst);
             ControlFlow::Continue(())
         })

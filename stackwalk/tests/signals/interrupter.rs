@@ -49,8 +49,8 @@ fn callback_gets_the_thread_id_pc_sp_and_fp() {
     let seen = Rc::new((AtomicBool::new(false), Cell::new((0, 0, 0))));
     let shared = seen.clone();
     let callback = move |at: &Interrupt<'_>| {
-        if at.context.fp() == FRAME && !shared.0.load(SeqCst) {
-            shared.1.set((at.thread_id, at.context.pc(), at.context.sp()));
+        if at.context.fp().0 == FRAME && !shared.0.load(SeqCst) {
+            shared.1.set((at.thread_id, at.context.pc().0, at.context.sp().0));
             shared.0.store(true, SeqCst);
         }
     };

@@ -6,13 +6,10 @@ use cranelift_module::ModuleReloc;
 use gimli::AArch64;
 use gimli::write::{CallFrameInstruction, FrameDescriptionEntry};
 
-use super::{BadRelocation, VENEER_LEN};
+use super::{BadRelocation, TRAP, VENEER_LEN};
 
 /// How far a relative call reaches.
 pub(crate) const NEAR: usize = 1 << 27;
-
-/// `brk #0`.
-pub(crate) const TRAP: [u8; 4] = 0xd420_0000_u32.to_le_bytes();
 
 const LDR_X16_AT_X16: [u8; 4] = 0xf940_0210_u32.to_le_bytes();
 const BR_X16: [u8; 4] = 0xd61f_0200_u32.to_le_bytes();

@@ -9,7 +9,8 @@ use super::error::BadRelocation;
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod native;
 
-pub(super) use native::{NEAR, TRAP, describe_return, is_call, returns, stub, veneer};
+pub(super) use crate::arch::TRAP;
+pub(super) use native::{NEAR, describe_return, is_call, returns, stub, veneer};
 
 /// The size and alignment of a [`veneer`]: a jump that reaches any address, placed after a body
 /// for a call that may not reach on its own.

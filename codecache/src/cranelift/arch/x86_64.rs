@@ -11,9 +11,6 @@ use super::{BadRelocation, VENEER_LEN};
 /// How far a relative call reaches.
 pub(crate) const NEAR: usize = 1 << 31;
 
-/// `int3`, four times.
-pub(crate) const TRAP: [u8; 4] = [0xcc; 4];
-
 /// A jump to the address in `cell` that leaves every argument in place.
 pub(crate) fn stub(cell: usize, convention: CallConv) -> Vec<u8> {
     let cell = &cell.to_le_bytes()[..];

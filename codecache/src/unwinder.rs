@@ -5,37 +5,24 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::{Body, CodeAddr, Observer, Symbol};
+use crate::{Body, BodyId, Observer, Symbol};
 
 unsafe extern "C" {
     fn __register_frame(first: *const u8);
     fn __deregister_frame(first: *const u8);
 }
 
-/// Lets unwinding pass through compiled frames: a panic reaches the `catch_unwind` beyond them,
-/// and dropping a parked coroutine runs the destructors on both sides of them. Without it either
-/// aborts the process.
-///
-/// The host functions on both sides must be `extern "C-unwind"`. Before version 13, libgcc keeps
-/// what is registered in a list, so freeing a body and the first panic after an install take time
-/// in proportion to the number of bodies.
-#[derive(Debug, Default)]
-pub struct Unwinder {
-    /// By start address: caches may share an observer, and each numbers its bodies from 1.
-    registered: Mutex<HashMap<CodeAddr, Registration>>,
-}
-
-impl Unwinder {
-    /// An observer for [`Config::observers`](crate::Config::observers).
-    pub fn new() -> Self {
-        Self::default()
-    }
+/// The observer behind [`Config::unwindable`](crate::Config::unwindable). It is private because
+/// safe code that kept a free from it would leave stale rules for the next body at that address.
+#[derive(Default)]
+pub(crate) struct Unwinder {
+    registered: Mutex<HashMap<BodyId, Registration>>,
 }
 
 impl Observer for Unwinder {
     fn installed(&self, body: &Body<'_>) {
         if let Some(registration) = body.symbol.as_ref().and_then(Registration::new) {
-            self.registered.lock().insert(body.location.start, registration);
+            self.registered.lock().insert(body.location.body, registration);
         }
     }
 
@@ -43,13 +30,12 @@ impl Observer for Unwinder {
         let mut registered = self.registered.lock();
         // Newest first: that is the end at which libgcc's list starts.
         for body in bodies.iter().rev() {
-            registered.remove(&body.location.start);
+            registered.remove(&body.location.body);
         }
     }
 }
 
 /// Keeps a section alive for as long as the unwinder points into it.
-#[derive(Debug)]
 struct Registration {
     symbol: Arc<Symbol>,
     /// The offset of the first frame description. libgcc reads on from there to the end of the

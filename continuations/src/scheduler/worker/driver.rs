@@ -1,21 +1,19 @@
 //! The loop of one carrier.
 
-use std::cell::{Cell, RefCell};
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{hint, ptr};
 
 use stackwalk::Carrier;
 use stackwalk::sync::Backoff;
 
-use super::idle::Awakening;
-use super::lodging::{Lodging, Stacks};
-use super::queue::{Lane, RunQueue};
-use super::task::{Status, Task, TaskRef};
-use super::{Failure, SchedulerConfig, Shared};
-use crate::fiber::{Exit, Root, Switch};
-use crate::slab::Magazine;
+use super::Worker;
+use crate::fiber::{Exit, Switch};
+use crate::scheduler::idle::Awakening;
+use crate::scheduler::lodging::Lodging;
+use crate::scheduler::queue::Lane;
+use crate::scheduler::task::{Status, TaskRef};
+use crate::scheduler::{Failure, SchedulerConfig, Shared};
 
 /// How long a carrier looks for work before it sleeps: about what waking it would cost.
 const SEARCH_TIME: Duration = Duration::from_micros(20);
@@ -24,114 +22,19 @@ const TIDY_AFTER_SLEEPING: Duration = Duration::from_millis(50);
 /// How often a carrier that never sleeps that long does so.
 const TIDY_WHILE_BUSY: Duration = Duration::from_secs(1);
 
-thread_local!(static CURRENT: Cell<*const Worker> = const { Cell::new(ptr::null()) });
-
-/// The part of a carrier that the tasks on it use too.
-pub(super) struct Worker {
-    pub(super) shared: Arc<Shared>,
-    pub(super) index: usize,
-    pub(super) records: RefCell<Magazine>,
-    queue: RunQueue,
-    stacks: Arc<Stacks>,
-    task: Cell<Option<TaskRef>>,
-    /// Until when this carrier is to block for the task that is about to yield.
-    pending_block: Cell<Option<Instant>>,
-    pub(super) carrier: Carrier,
-}
-
-impl Worker {
-    pub(super) fn new(
-        shared: Arc<Shared>,
-        index: usize,
-        queue: RunQueue,
-        stacks: Arc<Stacks>,
-        carrier: Carrier,
-    ) -> Self {
-        let records = RefCell::new(Magazine::new(size_of::<Task>()));
-        let (task, pending_block) = (Cell::new(None), Cell::new(None));
-        Self { shared, index, records, queue, stacks, task, pending_block, carrier }
-    }
-
-    /// This thread's worker.
-    ///
-    /// # Safety
-    /// The compiler takes a thread-local's address for a constant, and would keep it across a
-    /// migration. So the caller is never inlined and does not switch, and nobody keeps the result
-    /// across a switch.
-    #[inline(always)]
-    pub(super) unsafe fn current<'a>() -> Option<&'a Self> {
-        // SAFETY: the pointer is set only while `run` lasts, and that runs the caller.
-        unsafe { CURRENT.get().as_ref() }
-    }
-
-    /// # Safety
-    /// The caller is the running task, and uses the result only on the fiber that it is on now.
-    #[inline(always)]
-    pub(super) unsafe fn innermost<'a>(&self) -> &'a Root {
-        // SAFETY: only fibers nest inside a task, as `Handle::spawn` requires.
-        unsafe { Root::innermost(self.carrier) }
-    }
-
-    /// The task that is running, unless the caller is a hook.
-    #[inline]
-    pub(super) fn task(&self) -> Option<TaskRef> {
-        self.task.get()
-    }
-
-    #[inline]
-    pub(super) fn lane(&self) -> &Lane {
-        &self.shared.lanes[self.index]
-    }
-
-    /// Queues a task to run next. If it is the only one, nobody is woken for it: its waker is
-    /// likely to park at once, and if not, the next tick calls for help.
-    #[inline]
-    pub(super) fn push(&self, task: TaskRef) {
-        let is_alone = self.queue.is_empty();
-        self.queue.push_fresh(task);
-        if !is_alone {
-            self.shared.idle.offer_work();
-        }
-    }
-
-    /// Calls for help with whatever is queued, as the running task is about to hold the carrier.
-    pub(super) fn share_work(&self) {
-        if !self.queue.is_empty() {
-            self.shared.idle.wake_one();
-        }
-    }
-
-    /// If the running task may have neighbours in its home, arranges for this carrier to block on its
-    /// behalf once it has yielded, and says so.
-    pub(super) fn block_after_leaving(&self, deadline: Instant) -> bool {
-        let must_leave = self.task().is_some() && self.stacks.may_be_shared();
-        self.pending_block.set(must_leave.then_some(deadline));
-        must_leave
-    }
-
-    /// Runs tasks until the scheduler stops.
-    pub(super) fn run(&self, config: &SchedulerConfig) {
-        struct Installed;
-        impl Drop for Installed {
-            fn drop(&mut self) {
-                CURRENT.set(ptr::null());
-            }
-        }
-
-        CURRENT.set(self);
-        let _installed = Installed;
-        let mut driver = Driver {
-            worker: self,
-            shared: &self.shared,
-            lane: self.lane(),
-            carrier: self.carrier,
-            config,
-            lodging: Lodging::new(&self.stacks),
-            tidied: Instant::now(),
-            is_tidy: true,
-        };
-        driver.run();
-    }
+/// Runs tasks until the scheduler stops.
+pub(super) fn run(worker: &Worker, config: &SchedulerConfig) {
+    let mut driver = Driver {
+        worker,
+        shared: &worker.shared,
+        lane: worker.lane(),
+        carrier: worker.carrier,
+        config,
+        lodging: Lodging::new(&worker.stacks),
+        tidied: Instant::now(),
+        is_tidy: true,
+    };
+    driver.run();
 }
 
 /// The part of a carrier that only its loop uses.

@@ -1,0 +1,31 @@
+//! Calling an embedder's code from the middle of an operation.
+
+use crate::Observer;
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+
+/// Holds back the first panic of an embedder's code until the cache is in order again.
+#[derive(Default)]
+#[must_use]
+pub(crate) struct HeldPanic(Option<Box<dyn Any + Send>>);
+
+impl HeldPanic {
+    pub(crate) fn shield(&mut self, callback: impl FnOnce()) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(callback)) {
+            self.0.get_or_insert(panic);
+        }
+    }
+
+    pub(crate) fn tell(&mut self, observers: &[Arc<dyn Observer>], news: impl Fn(&dyn Observer)) {
+        for observer in observers {
+            self.shield(|| news(&**observer));
+        }
+    }
+
+    pub(crate) fn resume(self) {
+        if let Some(panic) = self.0 {
+            resume_unwind(panic);
+        }
+    }
+}

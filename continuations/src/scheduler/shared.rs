@@ -1,0 +1,107 @@
+//! The state of a scheduler that all its threads share.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
+
+use crossbeam_deque::Injector;
+use crossbeam_utils::CachePadded;
+use parking_lot::Mutex;
+
+use super::clock::Clock;
+use super::handle::Outside;
+use super::idle::Idle;
+use super::queue::Lane;
+use super::task::{Status, Task, TaskRef};
+use super::{SchedulerConfig, Worker};
+use crate::slab::{BATCH, Budget, Magazine, Slab};
+use crate::{Error, Result};
+
+/// What the carriers, the clock, handles and channels all hold.
+pub(super) struct Shared {
+    stopped: AtomicBool,
+    pub(super) lanes: Box<[Lane]>,
+    /// Tasks made runnable by threads that are not carriers.
+    pub(super) injector: Injector<TaskRef>,
+    pub(super) idle: Idle,
+    pub(super) clock: CachePadded<Clock>,
+    pub(super) records: CachePadded<Slab>,
+    pub(super) outside: CachePadded<Mutex<Outside>>,
+    pub(super) time_slice: Duration,
+    max_tasks: usize,
+}
+
+impl Shared {
+    pub(super) fn new(config: &SchedulerConfig, lanes: Vec<Lane>, budget: Arc<Budget>) -> Self {
+        let outside = Outside { records: Magazine::new(size_of::<Task>()), spawned: 0 };
+        Self {
+            stopped: AtomicBool::new(false),
+            idle: Idle::new(lanes.len()),
+            lanes: lanes.into(),
+            injector: Injector::new(),
+            clock: CachePadded::default(),
+            records: Slab::new(budget).into(),
+            outside: Mutex::new(outside).into(),
+            time_slice: config.time_slice,
+            max_tasks: config.max_tasks,
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_stopped(&self) -> bool {
+        // Pairs with the Release in `stop`: whoever sees the stop sees the reason recorded for it.
+        self.stopped.load(Acquire)
+    }
+
+    pub(super) fn stop(&self) {
+        self.stopped.store(true, Release);
+        self.lanes.iter().for_each(Lane::expire_slice);
+        self.idle.wake_all();
+    }
+
+    /// Queues a task that the caller has just taken from where it waited.
+    #[inline]
+    pub(super) fn make_runnable(&self, task: TaskRef, worker: Option<&Worker>) {
+        task.set_status(Status::Runnable);
+        match worker {
+            Some(worker) => worker.push(task),
+            None => self.inject(task),
+        }
+    }
+
+    #[inline(never)]
+    fn inject(&self, task: TaskRef) {
+        self.injector.push(task);
+        self.idle.wake_one();
+    }
+
+    pub(super) fn has_queued_tasks(&self) -> bool {
+        !self.injector.is_empty() || self.lanes.iter().any(|lane| lane.queued() > 0)
+    }
+
+    /// A free record.
+    #[inline]
+    pub(super) fn allocate(&self, magazine: &mut Magazine) -> Result<TaskRef> {
+        if magazine.is_empty() {
+            self.check_task_limit()?;
+        }
+        // SAFETY: the magazine serves this slab.
+        magazine.take(&self.records).map(|cell| unsafe { TaskRef::from_raw(cell) })
+    }
+
+    #[cold]
+    fn check_task_limit(&self) -> Result<()> {
+        let in_magazines = 2 * BATCH * (self.lanes.len() + 1);
+        if self.records.cells_lent().saturating_sub(in_magazines) >= self.max_tasks {
+            return Err(Error::TooManyTasks { limit: self.max_tasks });
+        }
+        Ok(())
+    }
+
+    /// Every live task, among some free records.
+    pub(super) fn records(&self) -> impl Iterator<Item = TaskRef> {
+        // SAFETY: they are cells of this slab, and callers describe one before anything else.
+        self.records.cells(size_of::<Task>()).map(|cell| unsafe { TaskRef::from_raw(cell) })
+    }
+}

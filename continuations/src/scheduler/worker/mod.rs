@@ -1,0 +1,119 @@
+//! One carrier, as the tasks on it see it.
+
+mod driver;
+
+use std::cell::{Cell, RefCell};
+use std::ptr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use stackwalk::Carrier;
+
+use super::lodging::Stacks;
+use super::queue::{Lane, RunQueue};
+use super::task::{Task, TaskRef};
+use super::{SchedulerConfig, Shared};
+use crate::fiber::Root;
+use crate::slab::Magazine;
+
+thread_local!(static CURRENT: Cell<*const Worker> = const { Cell::new(ptr::null()) });
+
+/// The part of a carrier that the tasks on it use too.
+pub(super) struct Worker {
+    pub(super) shared: Arc<Shared>,
+    pub(super) index: usize,
+    pub(super) records: RefCell<Magazine>,
+    queue: RunQueue,
+    stacks: Arc<Stacks>,
+    task: Cell<Option<TaskRef>>,
+    /// Until when this carrier is to block for the task that is about to yield.
+    pending_block: Cell<Option<Instant>>,
+    pub(super) carrier: Carrier,
+}
+
+impl Worker {
+    pub(super) fn new(
+        shared: Arc<Shared>,
+        index: usize,
+        queue: RunQueue,
+        stacks: Arc<Stacks>,
+        carrier: Carrier,
+    ) -> Self {
+        let records = RefCell::new(Magazine::new(size_of::<Task>()));
+        let (task, pending_block) = (Cell::new(None), Cell::new(None));
+        Self { shared, index, records, queue, stacks, task, pending_block, carrier }
+    }
+
+    /// This thread's worker.
+    ///
+    /// # Safety
+    /// The compiler takes a thread-local's address for a constant, and would keep it across a
+    /// migration. So the caller is never inlined and does not switch, and nobody keeps the result
+    /// across a switch.
+    #[inline(always)]
+    pub(super) unsafe fn current<'a>() -> Option<&'a Self> {
+        // SAFETY: the pointer is set only while `run` lasts, and that runs the caller.
+        unsafe { CURRENT.get().as_ref() }
+    }
+
+    /// # Safety
+    /// The caller is the running task, and uses the result only on the fiber that it is on now.
+    #[inline(always)]
+    pub(super) unsafe fn innermost<'a>(&self) -> &'a Root {
+        // SAFETY: only fibers nest inside a task, as `Handle::spawn` requires.
+        unsafe { Root::innermost(self.carrier) }
+    }
+
+    /// The task that is running, unless the caller is a hook.
+    #[inline]
+    pub(super) fn task(&self) -> Option<TaskRef> {
+        self.task.get()
+    }
+
+    #[inline]
+    pub(super) fn lane(&self) -> &Lane {
+        &self.shared.lanes[self.index]
+    }
+
+    /// Queues a task to run next. If it is the only one, nobody is woken for it: its waker is
+    /// likely to park at once, and if not, the next tick calls for help.
+    #[inline]
+    pub(super) fn push(&self, task: TaskRef) {
+        let is_alone = self.queue.is_empty();
+        self.queue.push_fresh(task);
+        if !is_alone {
+            self.shared.idle.offer_work();
+        }
+    }
+
+    /// Calls for help with whatever is queued, as the running task is about to hold the carrier.
+    pub(super) fn share_work(&self) {
+        if !self.queue.is_empty() {
+            self.shared.idle.wake_one();
+        }
+    }
+
+    /// Whether the running task may have neighbours in its home.
+    pub(super) fn may_share_home(&self) -> bool {
+        self.stacks.may_be_shared()
+    }
+
+    /// Has this carrier block on behalf of the running task, which is about to yield.
+    pub(super) fn block_after_next_yield(&self, deadline: Instant) {
+        self.pending_block.set(Some(deadline));
+    }
+
+    /// Runs tasks until the scheduler stops.
+    pub(super) fn run(&self, config: &SchedulerConfig) {
+        struct Installed;
+        impl Drop for Installed {
+            fn drop(&mut self) {
+                CURRENT.set(ptr::null());
+            }
+        }
+
+        CURRENT.set(self);
+        let _installed = Installed;
+        driver::run(self, config);
+    }
+}

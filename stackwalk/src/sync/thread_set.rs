@@ -1,0 +1,33 @@
+//! Which threads are inside something, so that one can be refused where it would wait for itself.
+
+#[cfg(loom)]
+use loom::thread::{self, ThreadId};
+#[cfg(not(loom))]
+use std::thread::{self, ThreadId};
+
+/// Each thread asks only about itself, so the lock orders nothing and loom does not see it.
+#[derive(Default)]
+pub struct ThreadSet(parking_lot::Mutex<Vec<ThreadId>>);
+
+impl ThreadSet {
+    pub fn has_caller(&self) -> bool {
+        let threads = self.0.lock();
+        !threads.is_empty() && threads.contains(&thread::current().id())
+    }
+
+    /// Runs `work`, which stays on this thread, with the caller in the set.
+    pub fn with_caller<R>(&self, work: impl FnOnce() -> R) -> R {
+        struct Member<'a>(&'a ThreadSet, ThreadId);
+        impl Drop for Member<'_> {
+            fn drop(&mut self) {
+                let mut threads = self.0.0.lock();
+                let place = threads.iter().position(|&thread| thread == self.1);
+                threads.swap_remove(place.expect("it joined the set"));
+            }
+        }
+
+        let member = Member(self, thread::current().id());
+        self.0.lock().push(member.1);
+        work()
+    }
+}
