@@ -64,7 +64,7 @@ pub enum Error {
 
     /// The program's output could not be written.
     #[error("cannot write the output: {0}")]
-    Output(#[source] io::Error),
+    Output(io::Error),
 
     /// [`Vm::interrupt`](crate::Vm::interrupt) was called.
     #[error("interrupted")]

@@ -5,9 +5,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
-use codecache::{CodeCache, Entry};
+use codecache::{CodeCache, Entry, EntryCell};
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use stackwalk::CodeAddr;
@@ -42,8 +42,9 @@ pub(crate) struct Function {
     pub(crate) name: Arc<str>,
     pub(crate) arity: usize,
     pub(crate) entry: Entry,
-    /// The address of the entry's cell, where compiled code that has only the function can find it.
-    pub(crate) cell: usize,
+    cell: EntryCell,
+    /// For compiled code that has only the function.
+    pub(crate) cell_address: usize,
     pub(crate) heat: Heat,
     /// The source that the function was written with.
     written: AtomicPtr<Definition>,
@@ -56,17 +57,14 @@ pub(crate) struct Function {
 impl Function {
     /// Where a call goes now: a body or the fallback. It is good until the next safepoint.
     #[inline(always)]
-    pub(crate) fn target(&self) -> usize {
-        // SAFETY: the cell lives as long as the entry.
-        let cell = unsafe { &*(self.cell as *const AtomicUsize) };
-        // Pairs with the cache's Release store of a body that it has made ready.
-        cell.load(Acquire)
+    pub(crate) fn target(&self) -> CodeAddr {
+        self.cell.load()
     }
 
     /// The body that a call would enter now, which is good until the next safepoint.
     #[inline]
-    pub(crate) fn body(&self) -> Option<usize> {
-        Some(self.target()).filter(|&target| target != fallback().0)
+    pub(crate) fn body(&self) -> Option<CodeAddr> {
+        Some(self.target()).filter(|&target| target != fallback())
     }
 
     /// The caller must hold the compiler's lock and retire the function's body under it.
@@ -142,7 +140,8 @@ impl Functions {
             id,
             name,
             arity,
-            cell: entry.cell().address() as usize,
+            cell: entry.cell(),
+            cell_address: entry.cell().address().expose_provenance(),
             entry,
             heat: Heat::default(),
             written: source.0.into(),

@@ -31,10 +31,7 @@ impl Inspections {
 impl Machine {
     /// Runs `walks`, which may walk the stacks with the options that it is given.
     pub(crate) fn inspect<R>(&self, walks: impl FnOnce(&WalkOptions) -> R) -> R {
-        let mut options = self.cache.walk_options();
-        if let Some(interrupts) = &mut options.interrupts {
-            interrupts.patience = PATIENCE;
-        }
+        let options = self.walk_options(PATIENCE);
         self.inspections.0.fetch_add(1, Relaxed);
         let result = stackwalk::blocking(|| walks(&options));
         self.inspections.0.fetch_sub(1, Relaxed);

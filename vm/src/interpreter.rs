@@ -134,7 +134,7 @@ impl<'a> Activation<'a> {
                     (dst, builtins::cont(guest, slots[callee.index()], self.values(args))?)
                 }
                 Op::Builtin { dst, builtin, args } => {
-                    (dst, call_builtin(guest, builtin, self.values(args))?)
+                    (dst, guest.switching(|| call_builtin(guest, builtin, self.values(args)))?)
                 }
                 Op::Print { template, args } => {
                     let template = &definition.templates[template as usize];

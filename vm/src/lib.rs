@@ -38,11 +38,13 @@ pub mod limits;
 mod machine;
 mod memory;
 mod options;
+mod pauses;
 mod profile;
 mod reload;
 mod runtime;
 mod setup;
 mod stats;
+mod threads;
 mod verify;
 mod vm;
 

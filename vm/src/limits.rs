@@ -28,6 +28,6 @@ pub const CARRIERS: usize = 1024;
 /// Stacks that the tasks share.
 pub const HOMES: usize = 1 << 14;
 /// Bytes in the code cache.
-pub const CODE_CACHE_BYTES: usize = 1 << 30;
+pub const CODE_CACHE_BYTES: usize = codecache::Config::MAX_CAPACITY;
 /// Samples per second of CPU time, in a profile.
 pub const PROFILE_RATE: usize = 10_000;

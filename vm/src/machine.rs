@@ -1,11 +1,12 @@
 //! What all the threads and tasks of one VM share.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use codecache::CodeCache;
 use continuations::{Channel, Handle, StackPool};
 use parking_lot::Mutex;
+use stackwalk::WalkOptions;
 
 use crate::carriers::Carriers;
 use crate::ending::Ending;
@@ -42,6 +43,15 @@ impl Machine {
     #[inline]
     pub(crate) fn carrier_number(&self) -> usize {
         self.scheduler.carrier_index().map_or(0, |index| index + 1)
+    }
+
+    /// For a walk that gives each carrier `patience` before it interrupts.
+    pub(crate) fn walk_options(&self, patience: Duration) -> WalkOptions {
+        let mut options = self.cache.walk_options();
+        if let Some(interrupts) = &mut options.interrupts {
+            interrupts.patience = patience;
+        }
+        options
     }
 
     /// Ends the program with `result`, unless it has ended already. It does not wait.

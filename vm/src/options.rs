@@ -3,33 +3,34 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use codecache::Config;
 use codecache::tools::{JitDump, Trace};
 
 use crate::{Error, limits};
 
 /// When functions are compiled.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Jit {
-    /// When they are hot, or at the first call if they have a loop
+    /// When they are hot, or at the first call if they have a loop.
     #[default]
     Auto,
-    /// At the first call
+    /// At the first call.
     Eager,
-    /// Never
+    /// Never.
     Off,
 }
 
 /// How retired code is freed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reclaim {
-    /// While the program runs, walking only the stacks that have run since they were last walked
+    /// While the program runs, walking only the stacks that have run since they were last walked.
     #[default]
     Concurrent,
-    /// With every carrier stopped, walking every stack
+    /// With every carrier stopped, walking every stack.
     StopTheWorld,
-    /// Not at all
+    /// Not at all.
     Off,
 }
 
@@ -77,7 +78,7 @@ impl Default for Options {
                 .map_or(1, |cpus| cpus.get().min(limits::CARRIERS)),
             jit: Jit::default(),
             reclaim: Reclaim::default(),
-            code_cache: 64 << 20,
+            code_cache: Config::default().capacity,
             recompile_every: None,
             verify: false,
             interrupts: true,
@@ -100,7 +101,7 @@ impl Options {
             (
                 "the code cache's size in bytes",
                 Some(self.code_cache),
-                1 << 10,
+                Config::MIN_CAPACITY,
                 limits::CODE_CACHE_BYTES,
             ),
         ];

@@ -57,8 +57,8 @@ pub(crate) fn scheduler(
     profiling: Option<(Arc<Recorder>, CodeCache)>,
 ) -> SchedulerConfig {
     let address_space = memory::address_space_limit().unwrap_or(usize::MAX);
-    // Enough that carriers seldom want the same one, in at most a quarter of the address space.
-    let homes = (8 * options.carriers).max(256).min(address_space / 4 / STACK_BYTES).max(2);
+    // Enough that carriers seldom want the same one.
+    let homes = (8 * options.carriers).max(256);
     let memory = options.max_memory.unwrap_or_else(memory::available_memory);
 
     let at_start = ending.clone();

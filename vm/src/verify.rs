@@ -75,10 +75,7 @@ impl Observer for Verifier {
     fn freeing(&self, bodies: &[Body<'_>]) {
         let Some(machine) = self.machine.get().and_then(Weak::upgrade) else { return };
         let check = |world: &mut World| self.check(&machine, world, bodies);
-        let mut options = machine.cache.walk_options();
-        if let Some(interrupts) = &mut options.interrupts {
-            interrupts.patience = PATIENCE;
-        }
+        let options = machine.walk_options(PATIENCE);
         if let Err(error) = machine.cache.registry().stop_the_world(&options, check) {
             machine.end(Err(Error::system(format!("cannot verify: {error}"))));
         }

@@ -4,6 +4,7 @@ use std::arch::{asm, naked_asm};
 use std::mem::offset_of;
 
 use cranelift_codegen::isa::CallConv;
+use stackwalk::CodeAddr;
 
 use super::Call;
 use crate::jit::helpers::{self, Helper};
@@ -22,7 +23,7 @@ pub(crate) type Landing = [usize; 4];
 ///
 /// As for [`call`]. `guest` must not have been entered before.
 #[inline(always)]
-pub(crate) unsafe fn enter(guest: &Guest, target: usize, call: Call<'_>) -> i64 {
+pub(crate) unsafe fn enter(guest: &Guest, target: CodeAddr, call: Call<'_>) -> i64 {
     let value;
     // SAFETY: a C call, which may also come back through `escape`; that restores the registers
     // saved here, and the other callee-saved ones are declared clobbered.
@@ -35,7 +36,7 @@ pub(crate) unsafe fn enter(guest: &Guest, target: usize, call: Call<'_>) -> i64 
             "blr x16",
             "2:",
             landing = const offset_of!(Guest, landing),
-            in("x16") target,
+            in("x16") target.0,
             inout("x0") call.function => value,
             in("x1") call.words[0],
             in("x2") call.words[1],
@@ -57,13 +58,13 @@ pub(crate) unsafe fn enter(guest: &Guest, target: usize, call: Call<'_>) -> i64 
 /// `guest` must be the running stack's, and `target` what the function's entry has held since the
 /// last safepoint. The arguments must be as many as the function takes.
 #[inline(always)]
-pub(crate) unsafe fn call(guest: &Guest, target: usize, call: Call<'_>) -> i64 {
+pub(crate) unsafe fn call(guest: &Guest, target: CodeAddr, call: Call<'_>) -> i64 {
     let value;
     // SAFETY: a C call, with the pinned register set as compiled code expects.
     unsafe {
         asm!(
             "blr x16",
-            in("x16") target,
+            in("x16") target.0,
             inout("x0") call.function => value,
             in("x1") call.words[0],
             in("x2") call.words[1],

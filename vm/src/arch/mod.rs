@@ -22,6 +22,8 @@ pub(crate) use native::{
     GUEST_CONVENTION, Landing, call, enter, escape, fallback, polish, preserving_shim, shim,
 };
 
+use stackwalk::CodeAddr;
+
 use crate::functions::Function;
 
 /// A function with more parameters than this gets one pointer to its arguments instead.
@@ -68,5 +70,5 @@ impl<'a> Call<'a> {
 #[repr(C)]
 pub(crate) struct Onward {
     pub(crate) value: i64,
-    pub(crate) body: usize,
+    pub(crate) body: CodeAddr,
 }

@@ -4,6 +4,7 @@ use std::arch::{asm, naked_asm};
 use std::mem::offset_of;
 
 use cranelift_codegen::isa::CallConv;
+use stackwalk::CodeAddr;
 
 use super::Call;
 use crate::jit::helpers::{self, Helper};
@@ -36,7 +37,7 @@ pub(crate) type Landing = [usize; 2];
 ///
 /// As for [`call`]. `guest` must not have been entered before.
 #[inline(always)]
-pub(crate) unsafe fn enter(guest: &Guest, target: usize, call: Call<'_>) -> i64 {
+pub(crate) unsafe fn enter(guest: &Guest, target: CodeAddr, call: Call<'_>) -> i64 {
     let value;
     // SAFETY: whether the call returns or escapes, `rsp`, `rbx` and `rbp` are restored, and
     // all other registers are declared clobbered.
@@ -47,7 +48,7 @@ pub(crate) unsafe fn enter(guest: &Guest, target: usize, call: Call<'_>) -> i64 
             "call rax",
             "mov rbx, [r15 + {landing} + 8]",
             landing = const offset_of!(Guest, landing),
-            inout("rax") target => value,
+            inout("rax") target.0 => value,
             in("rdi") call.function,
             in("rsi") call.words[0],
             in("rdx") call.words[1],
@@ -69,7 +70,7 @@ pub(crate) unsafe fn enter(guest: &Guest, target: usize, call: Call<'_>) -> i64 
 /// `guest` must be the running stack's, and `target` what the function's entry has held since the
 /// last safepoint. The arguments must be as many as the function takes.
 #[inline(always)]
-pub(crate) unsafe fn call(guest: &Guest, target: usize, call: Call<'_>) -> i64 {
+pub(crate) unsafe fn call(guest: &Guest, target: CodeAddr, call: Call<'_>) -> i64 {
     /// Inline assembly could save `rbx` only by moving `rsp` behind an unwinder's back.
     #[unsafe(naked)]
     unsafe extern "C" fn keeping_rbx() {
@@ -89,7 +90,7 @@ pub(crate) unsafe fn call(guest: &Guest, target: usize, call: Call<'_>) -> i64 {
         asm!(
             "call {keeping_rbx}",
             keeping_rbx = sym keeping_rbx,
-            inout("rax") target => value,
+            inout("rax") target.0 => value,
             in("rdi") call.function,
             in("rsi") call.words[0],
             in("rdx") call.words[1],

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use stackwalk::{Anchor, ReturnAddr, StackAddr};
+use stackwalk::{Anchor, CodeAddr, ReturnAddr, StackAddr};
 
 use crate::arch::{self, Call, Onward};
 use crate::bytecode::{Builtin, Template, with_builtins};
@@ -61,7 +61,10 @@ pub(crate) unsafe extern "C" fn call_without_body(
     unsafe {
         guest.anchored(&anchor, || match guest.machine().body_for_call(call.function) {
             Some(body) => Onward { value: 0, body },
-            None => Onward { value: interpreter::run(guest, call.function, call.args()), body: 0 },
+            None => {
+                let value = interpreter::run(guest, call.function, call.args());
+                Onward { value, body: CodeAddr(0) }
+            }
         })
     }
 }
@@ -111,7 +114,11 @@ helpers! {
 
 macro_rules! builtin_helpers {
     ($($variant:ident $name:ident($($parameter:ident),*),)*) => {
-        helpers! { $($variant(guest, $($parameter),*) => builtins::$name(guest, $($parameter),*);)* }
+        helpers! {$(
+            $variant(guest, $($parameter),*) => {
+                guest.switching(#[inline(always)] || builtins::$name(guest, $($parameter),*))
+            };
+        )*}
 
         pub(super) fn builtin_shim(builtin: Builtin) -> usize {
             match builtin {

@@ -15,7 +15,7 @@ use cranelift_codegen::ir::{
 use cranelift_codegen::isa::{CallConv, TargetFrontendConfig};
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
 
-use super::LONG_FUNCTION_OPS;
+use super::compiler::LONG_FUNCTION_OPS;
 use super::helpers::{self, Helper};
 use crate::arch::{self, GUEST_CONVENTION, REGISTER_ARGS};
 use crate::bytecode::{Args, BinaryOp, Definition, Op, Slot, Target, UnaryOp};
@@ -155,14 +155,15 @@ impl<'a> Translator<'a> {
             Op::Call { dst, function, args } => {
                 self.check_before_call();
                 let function = self.functions.get(function);
-                let (callee, cell) = (self.address(function), self.constant(function.cell as i64));
+                let (callee, cell) =
+                    (self.address(function), self.constant(function.cell_address as i64));
                 (dst, self.call_guest(callee, cell, args))
             }
             Op::CallValue { dst, callee, args } => {
                 self.check_before_call();
                 let words = [self.get(callee), self.constant(args.count.into())];
                 let callee = self.helper::<helpers::Resolve>(&words);
-                let cell = self.load(callee, offset_of!(Function, cell));
+                let cell = self.load(callee, offset_of!(Function, cell_address));
                 (dst, self.call_guest(callee, cell, args))
             }
             Op::Spawn { callee, args } => {

@@ -1,4 +1,6 @@
-//! The built-in functions, shared by the interpreter and compiled code.
+//! The built-in functions, shared by the interpreter and compiled code. Those in the table of
+//! [`with_builtins`](crate::bytecode::with_builtins) are called through [`Guest::switching`], and
+//! only they may switch stacks.
 //!
 //! Those that park are inlined into their helper: each call level above a switch costs a parked
 //! task stack space, and a mispredicted return when it wakes.
@@ -75,14 +77,12 @@ fn channel(guest: &Guest, handle: i64) -> Result<&Channel<i64>, Fault> {
 #[cfg_attr(not(debug_assertions), inline(always))]
 pub(crate) fn send(guest: &Guest, handle: i64, value: i64) -> Outcome {
     let sent = channel(guest, handle)?.send_tagged(handle.cast_unsigned(), value);
-    guest.after_switch();
     sent.map(|()| 0).map_err(|error| Fault::of_channel(error, Wait::Send, handle))
 }
 
 #[cfg_attr(not(debug_assertions), inline(always))]
 pub(crate) fn recv(guest: &Guest, handle: i64) -> Outcome {
     let received = channel(guest, handle)?.recv_tagged(handle.cast_unsigned());
-    guest.after_switch();
     received.map_err(|error| Fault::of_channel(error, Wait::Receive, handle))
 }
 
@@ -117,21 +117,16 @@ fn milliseconds(ms: i64) -> Duration {
 #[inline]
 pub(crate) fn r#yield(guest: &Guest) -> Outcome {
     guest.machine().scheduler.yield_now();
-    guest.after_switch();
     Ok(0)
 }
 
 #[inline]
 pub(crate) fn sleep(guest: &Guest, ms: i64) -> Outcome {
-    let slept = guest.machine().scheduler.sleep(milliseconds(ms));
-    guest.after_switch();
-    slept.map(|()| 0).map_err(|_| Fault::Ended)
+    guest.machine().scheduler.sleep(milliseconds(ms)).map(|()| 0).map_err(|_| Fault::Ended)
 }
 
 pub(crate) fn block(guest: &Guest, ms: i64) -> Outcome {
-    let blocked = guest.machine().scheduler.block(milliseconds(ms));
-    guest.after_switch();
-    blocked.map(|()| 0).map_err(|_| Fault::Ended)
+    guest.machine().scheduler.block(milliseconds(ms)).map(|()| 0).map_err(|_| Fault::Ended)
 }
 
 pub(crate) fn spin(guest: &Guest, ms: i64) -> Outcome {
@@ -167,9 +162,7 @@ pub(crate) fn resume(guest: &Guest, handle: i64, value: i64) -> Outcome {
 #[inline]
 pub(crate) fn suspend(guest: &Guest, value: i64) -> Outcome {
     let link = guest.link().ok_or_else(|| Fault::other("`suspend` outside a continuation"))?;
-    let value = link.suspend(value);
-    guest.after_switch();
-    Ok(value)
+    Ok(link.suspend(value))
 }
 
 pub(crate) fn done(guest: &Guest, handle: i64) -> Outcome {

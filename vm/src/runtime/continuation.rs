@@ -154,7 +154,6 @@ impl ContinuationSlot {
                 Resumed::Suspended(value) => (Phase::Ready, value),
                 Resumed::Returned(value) => (Phase::Finished, value),
             };
-        guest.after_switch();
         // Before the release, or another task could find that a failed continuation had returned.
         guest.check_running()?;
         self.status.lock().phase = phase;

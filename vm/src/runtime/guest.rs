@@ -25,7 +25,7 @@ const RESERVE_BYTES: usize = 1 << 20;
 #[repr(C)]
 pub(crate) struct Guest {
     pub(crate) stack_limit: usize,
-    /// The current carrier's. Whatever may have switched stacks calls [`Self::after_switch`].
+    /// The current carrier's. [`Self::switching`] keeps it so.
     pub(crate) poll_word: Cell<*const u8>,
     pub(crate) landing: UnsafeCell<MaybeUninit<Landing>>,
     machine: NonNull<Machine>,
@@ -125,9 +125,12 @@ impl Guest {
         self.machine().functions.by_handle(handle).ok_or(Fault::NotA(Kind::Function, handle))
     }
 
+    /// Runs `work`, which may move this stack to another carrier.
     #[inline(always)]
-    pub(crate) fn after_switch(&self) {
+    pub(crate) fn switching<R>(&self, work: impl FnOnce() -> R) -> R {
+        let result = work();
         self.poll_word.set(self.carrier.poll_word());
+        result
     }
 
     /// The interpreter's twin of the checks that compiled code makes.
@@ -142,6 +145,7 @@ impl Guest {
 
     #[inline]
     pub(crate) fn poll(&self) -> Result<(), Fault> {
+        debug_assert_eq!(self.poll_word.get(), self.carrier.poll_word(), "an unnoticed switch");
         // SAFETY: the word is this carrier's, which is attached. As in compiled code, the load only
         // decides whether to look again with the proper ordering.
         let requests = unsafe { self.poll_word.get().read_volatile() } & POLL_MASK;
@@ -153,8 +157,7 @@ impl Guest {
     pub(crate) fn safepoint(&self) -> Result<(), Fault> {
         self.carrier.safepoint();
         if self.carrier.take_yield_request() {
-            self.machine().scheduler.yield_now();
-            self.after_switch();
+            self.switching(|| self.machine().scheduler.yield_now());
             // Copying a deep stack home, or mounting a deep chain again, can use up the new slice
             // with no guest code run.
             self.carrier.take_yield_request();

@@ -81,7 +81,7 @@ fn abandoned_cycle_and_another() {
         |m| {
             let (f, mut task) = (m.function(), m.task());
             let try_to_reclaim = || match m.cache.reclaim() {
-                Ok(_) | Err(Error::Stacks(stackwalk::Error::Unreachable { .. })) => {}
+                Ok(_) | Err(Error::Registry(stackwalk::Error::Unreachable { .. })) => {}
                 Err(error) => panic!("{error}"),
             };
             m.race()

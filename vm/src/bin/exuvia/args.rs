@@ -34,11 +34,11 @@ pub(crate) struct Run {
 
     /// When functions are compiled
     #[arg(long, value_name = "MODE", value_enum, default_value_t)]
-    jit: Jit,
+    jit: JitMode,
 
     /// How retired code is freed
     #[arg(long, value_name = "MODE", value_enum, default_value_t)]
-    reclaim: Reclaim,
+    reclaim: ReclaimMode,
 
     /// The size of the code cache, such as 64KiB [default: 64MiB]
     #[arg(long, value_name = "SIZE", value_parser = size)]
@@ -93,6 +93,28 @@ pub(crate) struct Run {
     pub(crate) stats_json: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum JitMode {
+    /// When they are hot, or at the first call if they have a loop
+    #[default]
+    Auto,
+    /// At the first call
+    Eager,
+    /// Never
+    Off,
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum ReclaimMode {
+    /// While the program runs, walking only the stacks that have run since they were last walked
+    #[default]
+    Concurrent,
+    /// With every carrier stopped, walking every stack
+    StopTheWorld,
+    /// Not at all
+    Off,
+}
+
 fn size(text: &str) -> Result<usize, parse_size::Error> {
     parse_size::parse_size(text).map(|bytes| bytes as usize)
 }
@@ -106,8 +128,16 @@ impl Run {
     pub(crate) fn options(&self) -> Options {
         let mut options = Options::default();
         options.carriers = self.carriers.unwrap_or(options.carriers);
-        options.jit = self.jit;
-        options.reclaim = self.reclaim;
+        options.jit = match self.jit {
+            JitMode::Auto => Jit::Auto,
+            JitMode::Eager => Jit::Eager,
+            JitMode::Off => Jit::Off,
+        };
+        options.reclaim = match self.reclaim {
+            ReclaimMode::Concurrent => Reclaim::Concurrent,
+            ReclaimMode::StopTheWorld => Reclaim::StopTheWorld,
+            ReclaimMode::Off => Reclaim::Off,
+        };
         options.code_cache = self.code_cache.unwrap_or(options.code_cache);
         options.recompile_every = self.recompile_every;
         options.verify = self.verify;

@@ -3,20 +3,20 @@
 mod allocator;
 mod args;
 mod failure;
+mod signals;
 mod watch;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use args::{Command, Run};
 use clap::Parser;
 use exuvia::{Error, JitDump, Program, Trace, Vm, limits};
 use failure::Failure;
-use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM};
-use signal_hook::iterator::Signals;
+use signals::{dump_on_signal, interrupt_on_signal};
 
 fn main() -> ExitCode {
     allocator::fit_address_space();
@@ -128,39 +128,8 @@ fn execute(
     Failure::both(ran, reported)
 }
 
-/// Each `SIGQUIT` prints a dump. It has a thread of its own, so that a long one does not hold up Ctrl-C.
-fn dump_on_signal(vm: &'static Vm) -> io::Result<()> {
-    let mut signals = Signals::new([SIGQUIT])?;
-    std::thread::Builder::new().name("exuvia-dump".to_owned()).spawn(move || {
-        for _ in &mut signals {
-            say(&match vm.dump() {
-                Ok(dump) => format!("dump of all stacks:\n{dump}\n"),
-                Err(error) => format!("error: cannot dump the stacks: {error}"),
-            });
-        }
-    })?;
-    Ok(())
-}
-
 /// Tells the user something while the program runs. One write keeps it whole beside other output.
 fn say(text: &str) {
     // With standard error closed there is nobody to tell, and the program should go on.
     _ = io::stderr().write_all(format!("{text}\n").as_bytes());
-}
-
-/// The first Ctrl-C or `SIGTERM` ends the program, and is recorded. A second ends the process, for
-/// when even that is stuck behind output that nobody reads.
-fn interrupt_on_signal(vm: &'static Vm) -> io::Result<Arc<OnceLock<i32>>> {
-    let mut signals = Signals::new([SIGINT, SIGTERM])?;
-    let first = Arc::new(OnceLock::new());
-    let recorded = first.clone();
-    std::thread::Builder::new().name("exuvia-signals".to_owned()).spawn(move || {
-        for signal in &mut signals {
-            match recorded.set(signal) {
-                Ok(()) => vm.interrupt(),
-                Err(_) => _ = signal_hook::low_level::emulate_default_handler(signal),
-            }
-        }
-    })?;
-    Ok(first)
 }
