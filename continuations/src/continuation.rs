@@ -8,7 +8,7 @@ use std::{fmt, panic};
 
 use stackwalk::{Anchors, Carrier, StackAddr, StackBounds, StackId};
 
-use crate::fiber::{Exit, Fiber, Remains, Root, Switch};
+use crate::fiber::{Door, Exit, Fiber, Remains, Root, Switch};
 use crate::memory::StackMemory;
 use crate::pool::Dedicated;
 use crate::{Result, StackPool};
@@ -44,8 +44,7 @@ pub struct Continuation<In, Out> {
     suspender: Rc<Suspender<In, Out>>,
     /// `None` once the fiber is dismantled.
     memory: Option<StackMemory>,
-    /// Whether it waits for an input. Not so when it has ended, nor if the task that was inside of
-    /// it has been abandoned.
+    /// False once it has ended, and while it is parked within a task, which may be abandoned.
     resumable: bool,
     pool: StackPool,
 }
@@ -53,6 +52,8 @@ pub struct Continuation<In, Out> {
 /// A continuation, as its own body sees it. Its address does not change.
 pub struct Suspender<In, Out> {
     root: *const Root,
+    /// Set as the body starts.
+    door: Cell<MaybeUninit<Door>>,
     input: Handoff<In>,
     output: Handoff<Out>,
     body: UnsafeCell<Body<In, Out>>,
@@ -95,6 +96,7 @@ impl<In: 'static, Out: 'static> Continuation<In, Out> {
         };
         let suspender = Rc::new(Suspender {
             root: Root::of(bounds),
+            door: Cell::new(MaybeUninit::uninit()),
             input: Handoff::new(),
             output: Handoff::new(),
             body: UnsafeCell::new(Box::new(once)),
@@ -120,12 +122,28 @@ impl<In, Out> Continuation<In, Out> {
     #[inline(always)]
     pub fn resume(&mut self, carrier: Carrier, input: In) -> Resumed<Out> {
         assert!(self.resumable, "the continuation has finished");
-        let hand_over = || {
-            self.resumable = false;
-            self.suspender.input.put(input);
-        };
+        let hand_over = || self.suspender.input.put(input);
         // SAFETY: `&mut self` makes us the owner, and the assertion covers the rest.
-        match unsafe { self.fiber.resume(carrier, hand_over) } {
+        match unsafe { self.fiber.prepare_and_run(carrier, hand_over) } {
+            // SAFETY: `suspend` put it.
+            Exit::Left(Switch::Suspend) => {
+                Resumed::Suspended(unsafe { self.suspender.output.take() })
+            }
+            // SAFETY: it has just run.
+            exit => unsafe { self.park_or_end(carrier, exit) },
+        }
+    }
+
+    /// The rest of a resume that has not simply suspended.
+    ///
+    /// # Safety
+    /// The caller has just run the fiber.
+    #[cold]
+    #[inline(never)]
+    unsafe fn park_or_end(&mut self, carrier: Carrier, exit: Exit) -> Resumed<Out> {
+        self.resumable = false;
+        // SAFETY: the caller's promise.
+        match unsafe { self.fiber.follow(carrier, exit) } {
             Exit::Left(_) => {
                 self.resumable = true;
                 // SAFETY: `suspend` put it.
@@ -187,15 +205,14 @@ impl<In, Out> Suspender<In, Out> {
         assert!(is_here, "a continuation can be suspended only from its own stack");
         self.output.put(output);
         // SAFETY: just checked.
-        unsafe { (*self.root).leave(Switch::Suspend) };
+        unsafe { (*self.root).leave_by(self.door(), Switch::Suspend) };
         // SAFETY: `resume` put it. A drop makes `leave` unwind instead.
         unsafe { self.input.take() }
     }
 
     /// The list that code on this stack pushes its anchors on.
     pub fn anchors(&self) -> Anchors {
-        // SAFETY: a dedicated stack is always at home.
-        unsafe { &*self.root }.anchors()
+        self.door().anchors
     }
 
     /// The memory of this stack.
@@ -203,9 +220,17 @@ impl<In, Out> Suspender<In, Out> {
         self.bounds
     }
 
+    #[inline(always)]
+    fn door(&self) -> Door {
+        // SAFETY: a suspender is lent only by `run_body`, which has set it.
+        unsafe { self.door.get().assume_init() }
+    }
+
     /// # Safety
-    /// An input has been put, and this is the only call.
+    /// The caller runs on the fiber, an input has been put, and this is the only call.
     unsafe fn run_body(&self) {
+        // SAFETY: the caller's promise.
+        self.door.set(MaybeUninit::new(unsafe { &*self.root }.door()));
         // SAFETY: the caller's promise, and nothing else touches the body until it is dropped.
         let body = unsafe { &mut *self.body.get() };
         // SAFETY: the caller's promise.

@@ -4,7 +4,7 @@
 //! theirs off the stack, so that any fiber can be left without knowing its types.
 //!
 //! A task parks from inside nested continuations one level at a time. The innermost fiber leaves;
-//! the [`resume`](Fiber::resume) that ran it unmounts it and leaves its own fiber in turn; and so on
+//! whoever ran it unmounts it and [follows](Fiber::follow), leaving its own fiber in turn; and so on
 //! out to the scheduler. Waking retraces those steps, so each mount is undone by the frame and the
 //! thread that made it.
 //!
@@ -21,7 +21,7 @@ use std::any::Any;
 use std::cell::{Cell, UnsafeCell};
 use std::mem::ManuallyDrop;
 use std::panic::{self, AssertUnwindSafe};
-use std::ptr::{self, NonNull};
+use std::ptr;
 
 use corosensei::stack::StackPointer;
 use corosensei::{CoroutineResult, Yielder};
@@ -101,12 +101,14 @@ unsafe impl corosensei::stack::Stack for Borrowed {
 /// lead to it, so that a resume has no thread-local to keep up to date.
 #[repr(align(16))]
 pub(crate) struct Root {
-    /// Set when the fiber starts. The owner takes it away to have the fiber unwind.
-    yielder: Cell<Option<NonNull<Yielder<(), Switch>>>>,
+    /// Set when the fiber starts. The owner adds [`Self::CANCELLED`] to have the fiber unwind.
+    yielder: Cell<*const Yielder<(), Switch>>,
     anchors: Anchors,
 }
 
 impl Root {
+    const CANCELLED: usize = 1;
+
     /// Where the root of a fiber with these bounds is, while its bytes are at home.
     #[inline]
     pub(crate) fn of(bounds: StackBounds) -> *mut Self {
@@ -121,8 +123,10 @@ impl Root {
         unsafe { &*Self::of(carrier.stack_bounds()) }
     }
 
-    pub(crate) fn anchors(&self) -> Anchors {
-        self.anchors
+    /// It is good only while the fiber runs.
+    #[inline(always)]
+    pub(crate) fn door(&self) -> Door {
+        Door { yielder: self.yielder.get(), anchors: self.anchors }
     }
 
     /// Switches back to whoever ran the fiber, and returns when it is run again.
@@ -131,23 +135,65 @@ impl Root {
     /// The caller runs on this fiber.
     #[inline(always)]
     pub(crate) unsafe fn leave(&self, switch: Switch) {
-        let yielder = self.yielder.get();
-        // SAFETY: the caller runs on this stack, so the fiber has started and its yielder is there.
+        // SAFETY: the caller's promise.
+        unsafe { self.leave_by(self.door(), switch) }
+    }
+
+    /// # Safety
+    /// As for [`leave`](Self::leave), and `door` is this fiber's.
+    #[inline(always)]
+    pub(crate) unsafe fn leave_by(&self, door: Door, switch: Switch) {
+        // SAFETY: the caller's promise.
         unsafe {
-            self.anchors.note_suspension();
-            yielder.unwrap_unchecked().as_ref().suspend(switch);
+            door.anchors.note_suspension();
+            (*door.yielder).suspend(switch);
         }
-        if self.yielder.get().is_none() {
-            // Destructors may park.
-            self.yielder.set(yielder);
-            unwind();
+        if self.yielder.get().addr() & Self::CANCELLED != 0 {
+            self.unwind();
         }
+    }
+
+    fn toggle_cancelled(&self) {
+        self.yielder.set(self.yielder.get().map_addr(|address| address ^ Self::CANCELLED));
+    }
+
+    #[cold]
+    fn unwind(&self) -> ! {
+        // Destructors may park.
+        self.toggle_cancelled();
+        panic::resume_unwind(Box::new(Cancelled))
     }
 }
 
+/// What a fiber needs in order to leave. A switch cannot begin until these have been loaded, so a
+/// copy that is one pointer nearer than the [`Root`] makes it quicker.
+#[derive(Clone, Copy)]
+pub(crate) struct Door {
+    yielder: *const Yielder<(), Switch>,
+    pub(crate) anchors: Anchors,
+}
+
+/// The oldest frame of ours. The compiler takes corosensei's for cold code, and inlines into it only
+/// a call that cannot unwind. Hence the ABI, which spares every parked stack a frame.
+///
+/// # Safety
+/// `root` is that of the fiber whose yielder this is.
+#[inline(never)]
+unsafe extern "C" fn start(
+    yielder: &Yielder<(), Switch>,
+    root: *const Root,
+    entry: impl FnOnce(),
+) -> Option<Box<Payload>> {
+    // SAFETY: the caller's promise.
+    unsafe { &*root }.yielder.set(yielder);
+    panic::catch_unwind(AssertUnwindSafe(entry)).err().map(boxed)
+}
+
+/// Not inlined, or its spills would lie beneath every parked stack.
 #[cold]
-fn unwind() -> ! {
-    panic::resume_unwind(Box::new(Cancelled))
+#[inline(never)]
+fn boxed(payload: Payload) -> Box<Payload> {
+    Box::new(payload)
 }
 
 /// It has no destructor: [`dismantle`](Self::dismantle) ends it.
@@ -171,18 +217,15 @@ impl Fiber {
     ) -> Self {
         let root = Root::of(bounds);
         // SAFETY: the memory is the fiber's.
-        unsafe { root.write(Root { yielder: Cell::new(None), anchors: stack.anchors() }) };
+        unsafe { root.write(Root { yielder: Cell::new(ptr::null()), anchors: stack.anchors() }) };
         let pointer = |address| StackPointer::new(address).expect("a stack is mapped");
         let memory = Borrowed {
             base: pointer(root.addr()),
             #[cfg(feature = "sanitizer")]
             limit: pointer(bounds.low.0),
         };
-        let start = move |yielder: &Yielder<(), Switch>, ()| {
-            // SAFETY: written above.
-            unsafe { &*root }.yielder.set(Some(yielder.into()));
-            panic::catch_unwind(AssertUnwindSafe(entry)).err().map(Box::new)
-        };
+        // SAFETY: it is this fiber's root, written above.
+        let start = move |yielder: &_, ()| unsafe { start(yielder, root, entry) };
         // SAFETY: the caller vouches for what `entry` borrows.
         let coroutine = unsafe { Coroutine::with_stack_unchecked(memory, start) };
         Self {
@@ -215,7 +258,7 @@ impl Fiber {
     /// # Safety
     /// As for [`run`](Self::run), and `prepare` neither switches nor panics.
     #[inline(always)]
-    unsafe fn prepare_and_run(&self, carrier: Carrier, prepare: impl FnOnce()) -> Exit {
+    pub(crate) unsafe fn prepare_and_run(&self, carrier: Carrier, prepare: impl FnOnce()) -> Exit {
         // SAFETY: both are the owner's.
         let (coroutine, stack) = unsafe { (&mut *self.coroutine.get(), &mut *self.stack.get()) };
         // SAFETY: we switch at once. It comes back to this frame, through `leave` or by ending.
@@ -233,14 +276,13 @@ impl Fiber {
         }
     }
 
-    /// Runs the fiber until it suspends or ends, parking the caller whenever it parks.
+    /// Follows a run that ended in `exit` until the fiber suspends or ends, parking the caller
+    /// whenever it parks.
     ///
     /// # Safety
-    /// As for [`prepare_and_run`](Self::prepare_and_run).
+    /// The caller has just run the fiber.
     #[inline(always)]
-    pub(crate) unsafe fn resume(&self, carrier: Carrier, prepare: impl FnOnce()) -> Exit {
-        // SAFETY: the caller's promise.
-        let mut exit = unsafe { self.prepare_and_run(carrier, prepare) };
+    pub(crate) unsafe fn follow(&self, carrier: Carrier, mut exit: Exit) -> Exit {
         while let Exit::Left(switch @ (Switch::Park | Switch::Yield)) = exit {
             // SAFETY: only code inside a task leaves in these ways, so the caller is inside it.
             unsafe { Root::innermost(carrier).leave(switch) };
@@ -259,8 +301,8 @@ impl Fiber {
         let unwind = |carrier| {
             // SAFETY: the caller's promise, on a carrier of `registry`.
             unsafe {
-                (*self.root).yielder.take();
-                !matches!(self.resume(carrier, || ()), Exit::Left(_))
+                (*self.root).toggle_cancelled();
+                !matches!(self.follow(carrier, self.run(carrier)), Exit::Left(_))
             }
         };
         // SAFETY: it is the owner's.

@@ -5,15 +5,17 @@ use crate::slot::Slot;
 use crate::sync::Ordering::{Acquire, SeqCst};
 use crate::sync::{Arc, AtomicU64, Cell};
 use crate::{CarrierId, Registry, arch};
+use std::arch::asm;
 use std::sync::Weak;
 use std::sync::atomic::compiler_fence;
 
 /// What a carrier's thread is in the middle of. Its chain can be trusted by a signal handler only
-/// while it is `Running` (rule 10).
+/// while it is `Running`, with its stack pointer on the top stack (rule 10).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Activity {
     Running,
     Mounting,
+    /// At the safepoint in an unmount.
     Unmounting,
     /// At a safepoint, or in a blocked region.
     Waiting,
@@ -106,12 +108,21 @@ thread_local!(static CURRENT: Cell<*const CarrierRecord> = const { Cell::new(std
 loom::thread_local!(static CURRENT: Cell<*const CarrierRecord> = Cell::new(std::ptr::null()));
 
 /// This thread's record. It must not be kept across a switch, nor past the end of `attach`.
-///
-/// Never inlined: the compiler would reuse the thread-local's address after a migration.
-#[inline(never)]
+#[inline(always)]
 pub(crate) fn current_record<'a>() -> Option<&'a CarrierRecord> {
+    #[inline]
+    fn read() -> *const CarrierRecord {
+        CURRENT.with(Cell::get)
+    }
+
+    // Inlined, `read` would reuse the thread-local's address after a migration, so it is called
+    // through a pointer that the compiler cannot see through. Unlike `inline(never)`, that gives the
+    // caller's crate its own copy, which in an executable is one load.
+    let mut read: fn() -> _ = read;
+    // SAFETY: it is no instruction at all.
+    unsafe { asm!("/* {} */", inout(reg) read, options(nomem, nostack, preserves_flags)) };
     // SAFETY: the pointer is set only while `attach` holds the record.
-    unsafe { CURRENT.with(Cell::get).as_ref() }
+    unsafe { read().as_ref() }
 }
 
 pub(crate) fn set_current_record(record: *const CarrierRecord) {

@@ -13,14 +13,17 @@ use crate::stack_word::StackWord;
 use crate::visit::Report;
 use crate::{Carrier, PauseKind, Stack, StackInfo, StackState, arch, plant};
 use std::fmt;
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 use std::time::Instant;
 
 /// A stack on this carrier's chain. Dropping it, as a panic does, is [`finish`](Self::finish).
 #[must_use = "call `unmount` or `finish` once the switch has come back"]
 pub struct Mounted<'a> {
     record: &'a CarrierRecord,
-    slot: &'a Slot,
+    /// It is the top of the chain, so the switch need not carry a pointer to it.
+    _stack: PhantomData<&'a mut Stack>,
     /// It belongs to the thread that mounted.
     _carrier: Carrier,
 }
@@ -61,7 +64,7 @@ impl Carrier {
         plant!(MissMountInProgress => crate::planted::linger(record));
         record.set_activity(Activity::Running);
         step!(MountEnded);
-        Mounted { record, slot, _carrier: self }
+        Mounted { record, _stack: PhantomData, _carrier: self }
     }
 }
 
@@ -69,12 +72,12 @@ impl Mounted<'_> {
     /// The stack has suspended itself: park it. It is a safepoint.
     #[inline(always)]
     pub fn unmount(self) {
-        let this = ManuallyDrop::new(self);
-        this.begin_leaving();
-        if this.record.load_word().any(REQUESTED | STOP) {
-            this.record.serve_walk();
+        let record = ManuallyDrop::new(self).record;
+        let slot = record.switched_back();
+        if record.load_word().any(REQUESTED | STOP) {
+            record.serve_walk_while_unmounting();
         }
-        this.leave(this.slot.own_word().parked());
+        record.pop(slot, slot.own_word().parked());
     }
 
     /// The stack's last frame has gone. Its handle can serve a new coroutine.
@@ -82,36 +85,15 @@ impl Mounted<'_> {
     pub fn finish(self) {
         drop(self);
     }
-
-    #[inline(always)]
-    fn begin_leaving(&self) {
-        step!(SwitchedBack);
-        if self.record.activity() != Activity::Running {
-            corrupt(format_args!("a coroutine suspended while its carrier was blocked"));
-        }
-        debug_assert!(std::ptr::eq(self.record.top(), self.slot), "unmounted out of order");
-        self.record.set_activity(Activity::Unmounting);
-        step!(UnmountBegun);
-    }
-
-    #[inline(always)]
-    fn leave(&self, word: StackWord) {
-        step!(UnmountDecided);
-        self.record.set_top(self.slot.parent.get());
-        step!(UnmountUnlinked);
-        self.slot.publish(word);
-        step!(UnmountPublished);
-        self.record.set_activity(Activity::Running);
-    }
 }
 
 impl Drop for Mounted<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.begin_leaving();
-        self.slot.forget_frames();
+        let slot = self.record.switched_back();
+        slot.forget_frames();
         // It stays dirty, so the next cycle gives up its summary (rule 9).
-        self.leave(self.slot.own_word().finished());
+        self.record.pop(slot, slot.own_word().finished());
     }
 }
 
@@ -122,6 +104,39 @@ impl CarrierRecord {
         slot.parent.set(parent);
         self.set_top(slot);
         step!(MountLinked);
+    }
+
+    /// The stack that has just switched back. Until it is popped, a signal finds this thread off the
+    /// top of its chain, and is declined (rule 10).
+    #[inline(always)]
+    fn switched_back(&self) -> &Slot {
+        step!(SwitchedBack);
+        if self.activity() != Activity::Running {
+            corrupt(format_args!("a coroutine suspended while its carrier was blocked"));
+        }
+        self.top()
+    }
+
+    #[inline(always)]
+    fn pop(&self, slot: &Slot, word: StackWord) {
+        step!(UnmountDecided);
+        let parent = slot.parent.get();
+        slot.publish(word);
+        step!(UnmountPublished);
+        // The partner of both fences is a signal handler on this thread. One that finds the stack off
+        // the chain must not find its word saying mounted, or a walk would see it nowhere.
+        compiler_fence(SeqCst);
+        self.set_top(parent);
+        compiler_fence(SeqCst);
+        step!(UnmountUnlinked);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn serve_walk_while_unmounting(&self) {
+        self.set_activity(Activity::Unmounting);
+        self.serve_walk();
+        self.set_activity(Activity::Running);
     }
 
     #[cold]
@@ -168,6 +183,6 @@ impl CarrierRecord {
 
 impl fmt::Debug for Mounted<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mounted").field("stack", &self.slot.own_word().id()).finish_non_exhaustive()
+        f.debug_struct("Mounted").field("carrier", &self.record.id).finish_non_exhaustive()
     }
 }

@@ -8,12 +8,12 @@ use crate::{Error, Result};
 
 /// Cell sizes rise in fine steps up to here, which covers a task parked a few calls deep.
 const FINE_LIMIT: usize = 1024;
-const FINE_STEP: usize = 16;
+const FINE_STEP: usize = ALIGNMENT;
 const COARSE_STEP: usize = 128;
 /// Longer copies come from the global allocator, as do all of a model's.
 const SLAB_LIMIT: usize = if cfg!(loom) { 0 } else { 4096 };
-/// That of a stack pointer, so that a walker finds the words of a copy aligned as they were.
-const ALIGNMENT: usize = 16;
+/// Nothing runs on a copy, and a walker reads it a word at a time.
+const ALIGNMENT: usize = size_of::<usize>();
 
 /// One carrier's supply of buffers.
 pub(super) struct Buffers {

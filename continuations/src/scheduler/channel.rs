@@ -180,16 +180,29 @@ enum Progress {
     Done(Word),
     /// With the fiber that the caller is on.
     Queued(*const Root),
-    Failed(WaitError),
+    // A field smaller than a word would make it go through memory.
+    Closed,
+    Deadlock,
+    Stopped,
 }
 
 impl Progress {
+    fn failed(error: WaitError) -> Self {
+        match error {
+            WaitError::Closed => Self::Closed,
+            WaitError::Deadlock => Self::Deadlock,
+            WaitError::Stopped => Self::Stopped,
+        }
+    }
+
     /// `after_waking` gives the result of an operation that had to wait.
     #[inline(always)]
     fn complete(self, after_waking: impl FnOnce() -> Word) -> Result<Word, WaitError> {
         match self {
             Self::Done(word) => Ok(word),
-            Self::Failed(error) => Err(error),
+            Self::Closed => Err(WaitError::Closed),
+            Self::Deadlock => Err(WaitError::Deadlock),
+            Self::Stopped => Err(WaitError::Stopped),
             Self::Queued(root) => {
                 // SAFETY: the caller is on that fiber.
                 unsafe { (*root).leave(Switch::Park) };
@@ -220,7 +233,7 @@ impl Core {
         let worker = unsafe { self.scheduler.worker_inlined() };
         let mut state = match self.lock(tag, worker) {
             Ok(state) => state,
-            Err(error) => return Progress::Failed(error),
+            Err(error) => return Progress::failed(error),
         };
         if let Some(receiver) = state.receivers.pop() {
             drop(state);
@@ -240,7 +253,7 @@ impl Core {
         let worker = unsafe { self.scheduler.worker_inlined() };
         let mut state = match self.lock(tag, worker) {
             Ok(state) => state,
-            Err(error) => return Progress::Failed(error),
+            Err(error) => return Progress::failed(error),
         };
         let buffered = state.buffer.pop_front();
         let Some(sender) = state.senders.pop() else {
@@ -285,7 +298,7 @@ impl Core {
         worker: Option<&Worker>,
     ) -> Progress {
         let Some((worker, task)) = worker.and_then(|worker| Some((worker, worker.task()?))) else {
-            return self.block(state, tag, role).map_or_else(Progress::Failed, Progress::Done);
+            return self.block(state, tag, role).map_or_else(Progress::failed, Progress::Done);
         };
         // Before the task is queued, since this panics in a blocked region.
         // SAFETY: the caller is a task.

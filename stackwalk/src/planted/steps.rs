@@ -21,14 +21,12 @@ pub enum Step {
     MountEnded,
     /// It has switched back, but still counts as running the stack.
     SwitchedBack,
-    /// It has said that it is unmounting.
-    UnmountBegun,
     /// It has answered any walk, or forgotten the frames of a stack that has ended.
     UnmountDecided,
-    /// The stack is off the chain, but its word still says mounted.
-    UnmountUnlinked,
-    /// The word says parked, or finished.
+    /// The stack's word says parked, or finished, but it is still on the chain.
     UnmountPublished,
+    /// The stack is off the chain, and the switch is over.
+    UnmountUnlinked,
 }
 
 type Watcher = Box<dyn FnMut(Step)>;

@@ -27,7 +27,7 @@ const SWITCHES: [Switch; 4] = [
     Switch { clean: true, ends: true },
 ];
 /// Every [`Step`], with `Before` and `Inside`.
-const HALTS: usize = Step::UnmountPublished as usize + 3;
+const HALTS: usize = Step::UnmountUnlinked as usize + 3;
 const INNER: usize = 3;
 
 fn cache(reclaimer: Reclaimer, walker: Walker) -> CodeCache {
@@ -205,7 +205,7 @@ fn interrupt_is_declined_at_every_step_and_served_between_them() {
         let bodies = functions.each_ref().map(|function| function.body().unwrap());
         while let Some(halt) = scene.next_halt() {
             let schedule = format!("interrupted at {halt:?}");
-            if let Halt::At(_) = halt {
+            if matches!(halt, Halt::At(step) if step != Step::UnmountUnlinked) {
                 let walked = walk(&cache, &brief, &|| ());
                 assert!(matches!(walked, Err(Error::Unreachable { .. })), "{schedule}: {walked:?}");
             } else {
