@@ -101,7 +101,8 @@ unsafe impl corosensei::stack::Stack for Borrowed {
 /// lead to it, so that a resume has no thread-local to keep up to date.
 #[repr(align(16))]
 pub(crate) struct Root {
-    /// Set when the fiber starts. The owner adds [`Self::CANCELLED`] to have the fiber unwind.
+    /// Until the fiber starts, its entry lies here instead. The owner adds [`Self::CANCELLED`] to
+    /// have the fiber unwind.
     yielder: Cell<*const Yielder<(), Switch>>,
     anchors: Anchors,
 }
@@ -173,19 +174,21 @@ pub(crate) struct Door {
     pub(crate) anchors: Anchors,
 }
 
-/// The oldest frame of ours. The compiler takes corosensei's for cold code, and inlines into it only
-/// a call that cannot unwind. Hence the ABI, which spares every parked stack a frame.
+/// The oldest frame of ours. The compiler inlines next to nothing into corosensei's, which it takes
+/// for cold code. A call that cannot unwind, with two words for arguments, keeps that one small.
 ///
 /// # Safety
-/// `root` is that of the fiber whose yielder this is.
+/// `root` is that of the fiber whose yielder this is, and holds an `Entry` in the yielder's place.
 #[inline(never)]
-unsafe extern "C" fn start(
+unsafe extern "C" fn start<Entry: FnOnce()>(
     yielder: &Yielder<(), Switch>,
     root: *const Root,
-    entry: impl FnOnce(),
 ) -> Option<Box<Payload>> {
     // SAFETY: the caller's promise.
-    unsafe { &*root }.yielder.set(yielder);
+    let place = unsafe { &(*root).yielder };
+    // SAFETY: the caller's promise.
+    let entry = unsafe { place.as_ptr().cast::<Entry>().read() };
+    place.set(yielder);
     panic::catch_unwind(AssertUnwindSafe(entry)).err().map(boxed)
 }
 
@@ -210,22 +213,26 @@ impl Fiber {
     /// `stack` has no frames and is bound to `bounds`: guarded memory, aligned to 16 bytes, that is
     /// the fiber's own whenever it runs, and now. What `entry` borrows lasts until it has used it.
     #[inline(always)]
-    pub(crate) unsafe fn new(
+    pub(crate) unsafe fn new<Entry: FnOnce() + Copy>(
         stack: Stack,
         bounds: StackBounds,
-        entry: impl FnOnce() + Copy,
+        entry: Entry,
     ) -> Self {
+        const { assert!(size_of::<Entry>() == size_of::<usize>(), "an entry is one word") };
         let root = Root::of(bounds);
-        // SAFETY: the memory is the fiber's.
-        unsafe { root.write(Root { yielder: Cell::new(ptr::null()), anchors: stack.anchors() }) };
+        // SAFETY: the memory is the fiber's, and a word fits in the yielder's place.
+        unsafe {
+            root.write(Root { yielder: Cell::new(ptr::null()), anchors: stack.anchors() });
+            (*root).yielder.as_ptr().cast::<Entry>().write(entry);
+        }
         let pointer = |address| StackPointer::new(address).expect("a stack is mapped");
         let memory = Borrowed {
             base: pointer(root.addr()),
             #[cfg(feature = "sanitizer")]
             limit: pointer(bounds.low.0),
         };
-        // SAFETY: it is this fiber's root, written above.
-        let start = move |yielder: &_, ()| unsafe { start(yielder, root, entry) };
+        // SAFETY: it is this fiber's root, and holds the entry.
+        let start = move |yielder: &_, ()| unsafe { start::<Entry>(yielder, root) };
         // SAFETY: the caller vouches for what `entry` borrows.
         let coroutine = unsafe { Coroutine::with_stack_unchecked(memory, start) };
         Self {

@@ -110,6 +110,7 @@ impl Carrier {
     ///
     /// # Panics
     /// If the caller is blocked, or not on that stack.
+    #[inline]
     pub fn stack_bounds(self) -> StackBounds {
         self.running_record().top().bounds.get()
     }
