@@ -247,7 +247,7 @@ impl Curve {
 
 /// Rows whose jobs take turns, so that a change in the machine's speed touches them alike.
 pub(crate) struct Benchmark {
-    /// A job that has used this much time is not repeated.
+    /// About how much time each job gets for its runs.
     pub(crate) allowance: Duration,
     pub(crate) rows: Vec<Row>,
     pub(crate) curve: Option<Curve>,

@@ -42,7 +42,7 @@ struct Options {
     #[arg(value_name = "BENCHMARK")]
     names: Vec<Name>,
 
-    /// Run every job this many times [default: up to 21, fewer for slow jobs]
+    /// Run every job this many times [default: 3 to 101, fewer for slow jobs]
     #[arg(long, short, value_name = "N", default_value_if("smoke", "true", "1"))]
     repetitions: Option<NonZero<usize>>,
 

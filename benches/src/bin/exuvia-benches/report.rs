@@ -209,6 +209,18 @@ mod tests {
     }
 
     #[test]
+    fn slow_job_runs_three_times_and_a_quick_one_stops_at_its_allowance() {
+        let job = Job::new(Program::Probe, "", None);
+        let is_done = |millis: &[u64], repetitions| {
+            took(&job, millis).progress(Duration::from_secs(1), repetitions) >= 1.0
+        };
+        assert!(!is_done(&[5000; 2], None) && is_done(&[5000; 3], None));
+        assert!(!is_done(&[100; 9], None) && is_done(&[100; 10], None));
+        assert!(!is_done(&[1; 100], None) && is_done(&[1; 101], None));
+        assert!(!is_done(&[5000; 4], Some(5)) && is_done(&[1], Some(1)));
+    }
+
+    #[test]
     fn reading_that_was_never_printed_is_a_failure() {
         let job = Job::new(Program::Probe, "churn", None);
         let rows = [row("cost", job.reading("body_ns", Unit::Nanoseconds))];

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::BufWriter;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -15,8 +16,8 @@ use crate::peers::Peer;
 use crate::process;
 use crate::sample::Sample;
 
-/// Unless the user gives a number, this is where repeating a quick job ends.
-const MOST_REPETITIONS: usize = 21;
+/// Unless the user gives a number, a job is run this often, whatever its allowance.
+const REPETITIONS: RangeInclusive<usize> = 3..=101;
 const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The programs that jobs run.
@@ -33,6 +34,17 @@ pub(crate) struct Programs {
 pub(crate) struct Runs<'a> {
     pub(crate) job: &'a Job,
     pub(crate) samples: Result<Vec<Sample>>,
+}
+
+impl Runs<'_> {
+    /// How much of its share the job has had. At 1 it is done.
+    pub(crate) fn progress(&self, allowance: Duration, repetitions: Option<usize>) -> f64 {
+        let Ok(samples) = &self.samples else { return 1.0 };
+        let of = |count: usize| samples.len() as f64 / count as f64;
+        let used: Duration = samples.iter().map(|sample| sample.wall_time).sum();
+        let (fewest, most) = REPETITIONS.into_inner();
+        repetitions.map_or(used.div_duration_f64(allowance).clamp(of(most), of(fewest)), of)
+    }
 }
 
 impl Programs {
@@ -70,7 +82,8 @@ impl Programs {
         self.target_dir.join("peers")
     }
 
-    /// Runs each job once a round, until it has had its `repetitions` or else used its allowance.
+    /// Runs whichever job is furthest behind, until each has had its `repetitions` or else used its
+    /// allowance. So the runs of quick and slow jobs are spread over the same stretch of time.
     pub(crate) fn run<'a>(
         &self,
         benchmark: &'a Benchmark,
@@ -81,18 +94,15 @@ impl Programs {
             .filter(|job| job.peer().is_none_or(|peer| self.peers.contains_key(&peer)))
             .map(|job| Runs { job, samples: Ok(Vec::new()) })
             .collect();
-        for round in 1..=repetitions.unwrap_or(MOST_REPETITIONS) {
-            for runs in &mut all {
-                let Ok(samples) = &mut runs.samples else { continue };
-                let used: Duration = samples.iter().map(|sample| sample.wall_time).sum();
-                if repetitions.is_none() && used >= benchmark.allowance {
-                    continue;
-                }
-                progress.set_message(format!("round {round}: {}", runs.job));
-                match self.run_once(runs.job) {
-                    Ok(sample) => samples.push(sample),
-                    Err(error) => runs.samples = Err(error),
-                }
+        let progress_of = |runs: &Runs<'_>| runs.progress(benchmark.allowance, repetitions);
+        while let Some(runs) = (all.iter_mut())
+            .filter(|runs| progress_of(runs) < 1.0)
+            .min_by(|a, b| progress_of(a).total_cmp(&progress_of(b)))
+        {
+            progress.set_message(format!("{:.0}%: {}", 100.0 * progress_of(runs), runs.job));
+            match (self.run_once(runs.job), &mut runs.samples) {
+                (Ok(sample), Ok(samples)) => samples.push(sample),
+                (outcome, samples) => *samples = outcome.map(|sample| vec![sample]),
             }
             // So that no job always runs in the wake of the same one.
             all.reverse();

@@ -80,7 +80,7 @@ impl Name {
             Self::Sampling => sampling(scale.pick(42, 36), million),
             Self::Churn => churn(scale.pick(1_000_000, 20_000)),
             Self::Redefine => redefine(million / 10),
-            Self::Switch => switch(50 * million),
+            Self::Switch => switch(10 * million),
             Self::Slices => slices(million / 50),
             Self::Compile => compile(scale.pick(1_000, 20)),
         }
@@ -147,7 +147,7 @@ fn skynet(leaves: u64) -> Benchmark {
         row("skynet on 2 carriers", carriers(2).time()).speedup(carriers(1).time(), 1.6),
         row("bodies freed during one skynet", ours.reading("bodies_freed", Count)),
     ];
-    Benchmark::new(4, rows)
+    Benchmark::new(10, rows)
 }
 
 fn parked(tasks: u64) -> Benchmark {
@@ -180,21 +180,21 @@ fn growth(tasks: u64) -> Benchmark {
         row(format!("{} twice, memory", few.title()), rounds(2).memory())
             .cost(rounds(1).memory(), 1.01),
     ];
-    Benchmark::new(3, rows)
+    Benchmark::new(8, rows)
 }
 
 fn pingpong(size: u64) -> Benchmark {
     let work = Workload { name: "pingpong", file: "examples/pingpong.exu", size, answer: size };
     let time = || row(work.title(), work.ours().time());
     let (go, hotspot) = (work.on(Go).time(), work.on(HotSpot).time());
-    Benchmark::new(3, [time().speedup(go, 2.0), time().beside(hotspot)])
+    Benchmark::new(8, [time().speedup(go, 2.0), time().beside(hotspot)])
 }
 
 fn fib(n: u64) -> Benchmark {
     let work = Workload::fib(n);
     let time = || row(work.title(), work.ours().time());
     let (go, hotspot) = (work.on(Go).time(), work.on(HotSpot).time());
-    Benchmark::new(4, [time().speedup(go, 0.8), time().beside(hotspot)])
+    Benchmark::new(15, [time().speedup(go, 0.8), time().beside(hotspot)])
 }
 
 fn unload(most: u64) -> Benchmark {
@@ -255,11 +255,8 @@ fn held(bodies: u64) -> Benchmark {
     let cycle = |held| job.reading(format!("cycle_ns {held}"), Nanoseconds);
     let all = row(format!("cycle with {} retired bodies held", grouped(bodies)), cycle(bodies));
     let curve = Curve::new("Time of a cycle", "retired bodies held", &powers_of_ten(1, bodies));
-    Benchmark::new(3, [all.cost(cycle(1).called("1 held"), FLAT)]).with(curve.line(
-        "Exuvia",
-        Pen::Ours,
-        cycle,
-    ))
+    let rows = [all.cost(cycle(1).called("1 held"), FLAT)];
+    Benchmark::new(3, rows).with(curve.line("Exuvia", Pen::Ours, cycle))
 }
 
 fn sampling(n: u64, leaves: u64) -> Benchmark {
@@ -272,7 +269,7 @@ fn sampling(n: u64, leaves: u64) -> Benchmark {
     let (fib, skynet) = (Workload::fib(n), Workload::skynet(leaves));
     // A small Skynet can end before its first sample.
     let rows = [compare(&fib, sampled(&fib).writing(PROFILE)), compare(&skynet, sampled(&skynet))];
-    Benchmark::new(12, rows)
+    Benchmark::new(20, rows)
 }
 
 fn churn(bodies: u64) -> Benchmark {
@@ -307,7 +304,7 @@ fn switch(trips: u64) -> Benchmark {
     let probe = |kind| Job::new(Program::Probe, format!("{kind} {trips}"), Some(trips));
     let trip = |job: Job| job.reading("trip_ns", Nanoseconds);
     let bare = trip(probe("bare-switch").called("bare corosensei"));
-    Benchmark::new(2, [row("resume and suspend", trip(probe("tracked-switch"))).cost(bare, 3.0)])
+    Benchmark::new(4, [row("resume and suspend", trip(probe("tracked-switch"))).cost(bare, 3.0)])
 }
 
 fn slices(stacks: u64) -> Benchmark {
