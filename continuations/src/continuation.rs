@@ -125,8 +125,8 @@ impl<In, Out> Continuation<In, Out> {
         let hand_over = || self.suspender.input.put(input);
         // SAFETY: `&mut self` makes us the owner, and the assertion covers the rest.
         match unsafe { self.fiber.prepare_and_run(carrier, hand_over) } {
-            // SAFETY: `suspend` put it.
             Exit::Left(Switch::Suspend) => {
+                // SAFETY: `suspend` put it.
                 Resumed::Suspended(unsafe { self.suspender.output.take() })
             }
             // SAFETY: it has just run.
@@ -183,11 +183,20 @@ impl<In, Out> Continuation<In, Out> {
 
 impl<In, Out> Drop for Continuation<In, Out> {
     fn drop(&mut self) {
+        /// The frames that are being unwound may park the task that drops them, and that task may
+        /// then be unwound in turn.
+        struct Release<'a, In, Out>(&'a mut Continuation<In, Out>, Remains);
+        impl<In, Out> Drop for Release<'_, In, Out> {
+            fn drop(&mut self) {
+                self.0.release_stack(self.1);
+            }
+        }
+
         if !self.is_finished() {
-            let fiber = &self.fiber;
+            let mut release = Release(self, Remains::Pinned);
+            let Self { fiber, pool, .. } = &*release.0;
             // SAFETY: we are the owner, and a dedicated stack is always at home.
-            let remains = unsafe { fiber.abandon(self.pool.on_drop(), self.pool.registry()) };
-            self.release_stack(remains);
+            release.1 = unsafe { fiber.abandon(pool.on_drop(), pool.registry()) };
         }
     }
 }

@@ -62,7 +62,7 @@ pub(crate) enum OnDrop {
 }
 
 /// What may be done with the memory of an abandoned fiber.
-#[derive(PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[must_use]
 pub(crate) enum Remains {
     Reusable,

@@ -29,7 +29,8 @@ impl Handle {
     /// A task may move to another thread whenever it waits, sleeps, yields or
     /// [blocks](Self::block), together with the continuations that it is inside of. So their frames
     /// then meet the conditions of [`Portable::new`](crate::Portable::new), and no other kind of
-    /// coroutine lies among them. (Inside a [blocked region](stackwalk::blocking), those calls panic.)
+    /// coroutine lies among them. Inside a [blocked region](stackwalk::blocking), a call that would
+    /// leave the stack panics.
     /// What `body` borrows lasts until it is done with it, or the scheduler has been dropped.
     #[inline]
     pub unsafe fn spawn(&self, label: u64, body: impl FnOnce() + Send) -> Result<()> {

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use continuations::{
     Channel, Continuation, Error, Failure, Scheduler, SchedulerConfig, StackConfig, StackPool,
-    TaskState, WaitError,
+    Suspender, TaskState, WaitError,
 };
-use stackwalk::{Carrier, Registry, blocking};
+use stackwalk::{Carrier, CodeAddr, Registry, WalkOptions, Walker, blocking};
 
 use crate::support::{
     Drops, FOREVER, compact, dedicated, eventually, in_every_setting, run, stacks,
@@ -189,6 +189,27 @@ fn parked_chains_are_unwound_only_on_request() {
             assert_eq!(drops.count(), expected, "{stacks:?}");
         }
     }
+}
+
+#[test]
+fn continuation_whose_unwinding_parks_a_task_that_is_then_dropped_is_unregistered() {
+    let unwinding = StackConfig::default().unwind_on_drop();
+    let registry = run(dedicated(1).stacks(unwinding), |runtime| {
+        let (pool, never) = (StackPool::new(&runtime.registry, unwinding), runtime.channel(0));
+        runtime.go(move |_| {
+            let body = move |suspender: &Suspender<(), ()>, ()| {
+                panic::catch_unwind(AssertUnwindSafe(|| suspender.suspend(()))).unwrap_err();
+                _ = never.recv();
+            };
+            Continuation::new(&pool.unwrap(), body)
+                .unwrap()
+                .resume(Carrier::current().unwrap(), ());
+        });
+        runtime.await_channel_waiters(1);
+        runtime.registry.clone()
+    });
+    let options = WalkOptions::new(CodeAddr(0)..CodeAddr(0), Walker::Conservative);
+    registry.walk_all_stack_frames(&options, |stack, _| panic!("{stack:?} is left")).unwrap();
 }
 
 #[test]
