@@ -141,7 +141,7 @@ impl Capture {
             (youngest.next_multiple_of(WORD)..bounds.high.0 & !(WORD - 1)).step_by(WORD)
         };
 
-        // SAFETY: the thread is suspended outside any mount or unmount.
+        // SAFETY: the thread is suspended outside any mount, and an unmount shortens the chain in one store.
         let chain = unsafe { carrier.top().chain() };
         let stacks = chain.clone().count();
         let words =

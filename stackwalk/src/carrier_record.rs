@@ -5,7 +5,6 @@ use crate::slot::Slot;
 use crate::sync::Ordering::{Acquire, SeqCst};
 use crate::sync::{Arc, AtomicU64, Cell};
 use crate::{CarrierId, Registry, arch};
-use std::arch::asm;
 use std::sync::Weak;
 use std::sync::atomic::compiler_fence;
 
@@ -111,18 +110,15 @@ loom::thread_local!(static CURRENT: Cell<*const CarrierRecord> = Cell::new(std::
 #[inline(always)]
 pub(crate) fn current_record<'a>() -> Option<&'a CarrierRecord> {
     #[inline]
-    fn read() -> *const CarrierRecord {
-        CURRENT.with(Cell::get)
+    extern "C" fn read() -> *const () {
+        CURRENT.with(Cell::get).cast()
     }
 
-    // Inlined, `read` would reuse the thread-local's address after a migration, so it is called
-    // through a pointer that the compiler cannot see through. Unlike `inline(never)`, that gives the
-    // caller's crate its own copy, which in an executable is one load.
-    let mut read: fn() -> _ = read;
-    // SAFETY: it is no instruction at all.
-    unsafe { asm!("/* {} */", inout(reg) read, options(nomem, nostack, preserves_flags)) };
+    // Inlined, `read` would reuse the thread-local's address after a migration. Unlike
+    // `inline(never)`, this gives the caller's crate its own copy, which in an executable is one load.
+    let record = arch::call_opaquely(read).cast::<CarrierRecord>();
     // SAFETY: the pointer is set only while `attach` holds the record.
-    unsafe { read().as_ref() }
+    unsafe { record.as_ref() }
 }
 
 pub(crate) fn set_current_record(record: *const CarrierRecord) {

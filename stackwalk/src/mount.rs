@@ -107,7 +107,7 @@ impl CarrierRecord {
     }
 
     /// The stack that has just switched back. Until it is popped, a signal finds this thread off the
-    /// top of its chain, and is declined (rule 10).
+    /// top of its chain, and is declined (rule 10). If the two stacks touch, it copies both whole.
     #[inline(always)]
     fn switched_back(&self) -> &Slot {
         step!(SwitchedBack);

@@ -41,6 +41,14 @@ pub(crate) unsafe fn read_word(addr: usize) -> usize {
     word
 }
 
+#[inline(always)]
+pub(crate) fn call_opaquely(function: extern "C" fn() -> *const ()) -> *const () {
+    let result;
+    // SAFETY: it is a C call of a safe function that cannot unwind.
+    unsafe { asm!("blr x0", inout("x0") function => result, clobber_abi("C")) };
+    result
+}
+
 /// Code built with pointer authentication saves its return address with a signature above bit 47.
 /// Linux maps nothing that high unless asked to.
 #[inline(always)]

@@ -11,4 +11,6 @@
 #[cfg_attr(not(target_arch = "aarch64"), path = "x86_64.rs")]
 mod imp;
 
-pub(crate) use imp::{callee_saved_registers, read_word, stack_pointer, strip_signature};
+pub(crate) use imp::{
+    call_opaquely, callee_saved_registers, read_word, stack_pointer, strip_signature,
+};

@@ -46,6 +46,15 @@ pub(crate) unsafe fn read_word(addr: usize) -> usize {
     word
 }
 
+/// Calls `function` where no optimisation can inline it, or merge the call with another.
+#[inline(always)]
+pub(crate) fn call_opaquely(function: extern "C" fn() -> *const ()) -> *const () {
+    let result;
+    // SAFETY: it is a C call of a safe function that cannot unwind.
+    unsafe { asm!("call rax", inout("rax") function => result, clobber_abi("C")) };
+    result
+}
+
 /// Return addresses carry no signature here.
 #[inline(always)]
 pub(crate) fn strip_signature(word: usize) -> usize {

@@ -20,7 +20,7 @@ impl Interrupt<'_> {
     /// The PC comes first, as a [`Frame::Word`], if it is in `code`. The rest is found as by
     /// [`Walker::Precise`](crate::Walker::Precise). This is for profiles, not for freeing code. It
     /// misses the JIT frames beneath a call that has pushed no anchor yet, and all but the PC during
-    /// a mount or an unmount, or on a thread that is no carrier.
+    /// a mount, at the safepoint of an unmount, or on a thread that is no carrier.
     pub fn walk_frames(&self, code: &Range<CodeAddr>, visit: impl FnMut(Frame) -> ControlFlow<()>) {
         let _ = Backtrace { code, visit }.walk(self);
     }
@@ -67,7 +67,8 @@ impl<V: FnMut(Frame) -> ControlFlow<()>> Backtrace<'_, V> {
         if matches!(carrier.activity(), Activity::Mounting | Activity::Unmounting) {
             return ControlFlow::Continue(());
         }
-        // SAFETY: the chain is this thread's, and changes only in a mount or an unmount.
+        // SAFETY: the chain is this thread's, and whole. Its top may have just been parked, but only
+        // this thread, which holds that stack's handle, writes the bounds and the link that we read.
         let chain = unsafe { carrier.top().chain() };
         // Just before and after a switch, the thread is not on the top of its chain (rule 10).
         let mut chain = chain.skip_while(|slot| !slot.bounds.get().contains(sp));
