@@ -45,12 +45,12 @@ impl CodeCache {
     ///
     /// # Errors
     /// If a carrier cannot be reached by the [deadline](crate::Config::deadline), the error names it
-    /// and nothing is freed. Called from an observer or a walk's visitor, it gives
+    /// and nothing is freed. Called from inside a cycle or a walk, it gives
     /// [`NestedWalk`](stackwalk::Error::NestedWalk).
     #[inline]
     pub fn reclaim(&self) -> Result<Cycle, Error> {
         self.shared.run_cycles(|run| {
-            if self.registry().visitors().has_caller() || self.shared.freeing.has_caller() {
+            if self.shared.freeing.has_caller() {
                 return Err(stackwalk::Error::NestedWalk.into());
             }
             let mut state = self.shared.cycles.lock();
@@ -118,11 +118,22 @@ struct Run<'a> {
 }
 
 impl Shared {
-    /// Its walk would hold up any other, and the caller may be the only one to take slices.
-    pub(crate) fn finish_paused_cycle(&self) -> Result<(), Error> {
-        self.run_cycles(|run| match self.cycles.try_lock().filter(|state| state.open.is_some()) {
-            Some(mut state) => run.advance(&mut state, None).map(drop),
-            None => Ok(()),
+    /// Runs `walk`, counted as blocked, while no cycle has a walk open. One that slices have left
+    /// unfinished would hold it up, and the caller may be the only one to take them.
+    #[inline]
+    pub(crate) fn between_cycles<T>(
+        &self,
+        walk: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.run_cycles(|run| {
+            if self.freeing.has_caller() {
+                return walk();
+            }
+            let mut state = self.cycles.lock();
+            if state.open.is_some() {
+                let _finished = run.advance(&mut state, None)?;
+            }
+            walk()
         })
     }
 
@@ -132,6 +143,9 @@ impl Shared {
         work: impl FnOnce(&mut Run<'_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
         self.memory.ensure_not_forked()?;
+        if self.registry.visitors().has_caller() {
+            return Err(stackwalk::Error::NestedWalk.into());
+        }
         // Blocked before waiting for the lock (rule 7), and before any frame of ours holds the
         // address of a candidate (rule 13).
         let (result, run) = blocking(|| {

@@ -48,11 +48,10 @@ impl CodeCache {
     /// Every retired body that has not been freed, oldest first, with what keeps it. It walks all
     /// stacks afresh.
     ///
-    /// A cycle that [slices](Self::advance) have left unfinished is finished first.
+    /// It waits for a cycle that is under way, and finishes one that [slices](Self::advance) have left.
     pub fn retained(&self) -> Result<Vec<Retained>, Error> {
-        self.shared.finish_paused_cycle()?;
         // Blocked from the start, or the walk would find the addresses in our own frames (rule 13).
-        stackwalk::blocking(|| {
+        self.shared.between_cycles(|| {
             let mut retained = self.retired_bodies();
             let mut seen = Vec::new();
             self.registry().walk_all_stack_frames(&self.walk_options(), |&stack, frames| {

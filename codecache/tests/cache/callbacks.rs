@@ -97,6 +97,7 @@ fn stopped_world_can_install_code_but_not_run_a_cycle() {
         // From the second on, a cycle is due.
         (0..3).for_each(|_| _ = define(&cache, &entry));
         assert!(is_nested(cache.reclaim()) && is_nested(cache.advance(Duration::ZERO)));
+        assert!(is_nested(cache.retained()));
     };
     cache.registry().stop_the_world(&cache.walk_options(), meddle).unwrap();
     assert_eq!(freed(&cache), 3);
