@@ -147,7 +147,8 @@ impl<'a> Translator<'a> {
             Op::Jump { target } => return self.jump(target),
             Op::Branch { condition, when, target } => return self.branch(condition, when, target),
             Op::Loop { target } => {
-                self.poll();
+                let guest = self.guest();
+                self.poll(guest);
                 self.jump(target);
                 let head = self.label(target);
                 return self.builder.seal_block(head);
@@ -229,9 +230,9 @@ impl<'a> Translator<'a> {
         self.builder.ins().load(I64, MemFlagsData::trusted(), base, offset as i32)
     }
 
-    fn guest_field(&mut self, offset: usize) -> Value {
-        let guest = self.builder.ins().get_pinned_reg(I64);
-        self.load(guest, offset)
+    /// Each call costs a register move, so neighbouring loads share one.
+    fn guest(&mut self) -> Value {
+        self.builder.ins().get_pinned_reg(I64)
     }
 
     fn known_constant(&self, value: Value) -> Option<i64> {
@@ -354,8 +355,8 @@ impl<'a> Translator<'a> {
     }
 
     /// The slow path keeps every register, so that the fast one need save none on its account.
-    fn poll(&mut self) {
-        let word = self.guest_field(offset_of!(Guest, poll_word));
+    fn poll(&mut self, guest: Value) {
+        let word = self.load(guest, offset_of!(Guest, poll_word));
         let bits = self.builder.ins().load(I8, MemFlagsData::trusted(), word, 0);
         let requests = self.builder.ins().band_imm_u(bits, i64::from(stackwalk::POLL_MASK));
         let (requested, next) = (self.cold_block(), self.builder.create_block());
@@ -371,11 +372,11 @@ impl<'a> Translator<'a> {
 
     fn check_before_call(&mut self) {
         if self.path == Path::Unchecked {
-            let limit = self.guest_field(offset_of!(Guest, stack_limit));
-            let sp = self.builder.ins().get_stack_pointer(I64);
+            let (guest, sp) = (self.guest(), self.builder.ins().get_stack_pointer(I64));
+            let limit = self.load(guest, offset_of!(Guest, stack_limit));
             let has_room = self.builder.ins().icmp(IntCC::UnsignedGreaterThan, sp, limit);
             self.fail_unless::<helpers::StackOverflow>(has_room, None);
-            self.poll();
+            self.poll(guest);
             self.path = Path::Checked;
         }
     }
