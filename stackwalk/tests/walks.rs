@@ -8,30 +8,15 @@ use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use testkit::{CountingAllocator, Green};
+use testkit::{CountingAllocator, Green, marked};
 
 #[global_allocator]
 static HEAP: CountingAllocator = CountingAllocator;
-
-fn carrier() -> Carrier {
-    Carrier::current().unwrap()
-}
 
 fn options() -> WalkOptions {
     let mut options = WalkOptions::new(CodeAddr(0)..CodeAddr(0), Walker::Precise);
     options.deadline *= 20;
     options
-}
-
-/// Runs `work` beneath a marker frame.
-fn marked<R>(marker: u64, work: impl FnOnce() -> R) -> R {
-    let (anchors, anchor) = (carrier().anchors(), Anchor::marker(marker));
-    // SAFETY: the anchor is on the running stack, and stays put until it is popped.
-    unsafe { anchors.push(&anchor) };
-    let result = work();
-    // SAFETY: pushed above.
-    unsafe { anchors.pop(&anchor) };
-    result
 }
 
 /// A coroutine with one marker frame, which runs `step` each time it is resumed.

@@ -4,7 +4,6 @@
 //! after the first tenth of it. Meanwhile child processes run the stress programs at full size.
 
 mod census;
-mod programs;
 mod rounds;
 
 use std::process::ExitCode;
@@ -15,8 +14,8 @@ use census::Census;
 use clap::Parser;
 use exuvia::{Error, Options, Program, Stats, Vm};
 use indicatif::{ProgressBar, ProgressStyle};
-use programs::StressProgram;
 use rounds::Round;
+use testkit::Example;
 
 /// The first is for warming up, and the second sets the level that the others must keep to.
 const PERIODS: u32 = 10;
@@ -78,7 +77,7 @@ fn soak(time: Duration) -> Result<(), Failure> {
 
 /// A VM for `endurance.exu`, whose cache is too small for its code.
 fn evicting_vm() -> Result<Vm, Failure> {
-    let StressProgram { name, source, .. } = StressProgram::named("endurance");
+    let Example { name, source, .. } = Example::named("endurance");
     let program = Program::parse(&name, source)?;
     let roomy = Vm::new(program.clone(), Options::default())?;
     roomy.run(&[12, TASKS_PER_WAVE], &mut io::sink())?;

@@ -5,23 +5,23 @@ use std::process::Command;
 use std::time::Duration;
 
 use exuvia::{Options, Program, Reclaim, Vm};
+use testkit::Example;
 
 use crate::Failure;
-use crate::programs::StressProgram;
 
 /// A round that takes this long has hung, and is killed.
 const HANG_SECONDS: u32 = 600;
 
 pub(crate) struct Round {
     number: usize,
-    program: StressProgram,
+    program: Example,
     options: Options,
 }
 
 impl Round {
     /// Counting up, the programs take turns, and each pass over them has the next mode.
     pub(crate) fn new(number: usize) -> Self {
-        let mut programs = StressProgram::all();
+        let mut programs = Example::stress();
         let (pass, turn) = (number / programs.len(), number % programs.len());
         let mut options = churning();
         options.reclaim = [Reclaim::Concurrent, Reclaim::StopTheWorld][pass % 2];
@@ -51,7 +51,7 @@ impl Round {
     pub(crate) fn run(self) -> Result<(), Failure> {
         // SAFETY: `alarm` has no preconditions.
         unsafe { libc::alarm(HANG_SECONDS) };
-        let StressProgram { name, source, args, expected } = self.program;
+        let Example { name, source, args, expected } = self.program;
         let args: Vec<_> = args.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
         let vm = Vm::new(Program::parse(&name, source)?, self.options)?;
         let mut output = Vec::new();

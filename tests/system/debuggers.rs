@@ -1,22 +1,6 @@
-//! `--debug-info` under the real gdb and lldb, and `--jitdump` under the real perf.
+//! `--debug-info` under the real gdb and lldb.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::process::{Command, Stdio};
-
-use crate::support::{Finished, Script};
-
-const EXUVIA: &str = env!("CARGO_BIN_EXE_exuvia");
-
-/// Runs `tool` in the script's directory, and gives its standard output.
-#[track_caller]
-fn run_tool(script: &Script, tool: &str, args: impl IntoIterator<Item: AsRef<str>>) -> String {
-    let mut command = Command::new("timeout");
-    command.args(["--kill-after=10", "240", tool]).current_dir(script.path(""));
-    command.args(args.into_iter().map(|arg| arg.as_ref().to_owned()));
-    // No settings of the user's, no cache in their home, and no download of symbols.
-    command.env("HOME", script.path("")).env_remove("DEBUGINFOD_URLS").stdin(Stdio::null());
-    Finished::of(&mut command).success().to_owned()
-}
+use crate::support::{EXUVIA, Script};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Debugger {
@@ -52,7 +36,7 @@ impl Debugger {
         args.extend([EXUVIA, "run", "test.exu", "--debug-info"]);
         args.extend(options.split(' '));
 
-        let output = format!("\n{}", run_tool(script, tool, args));
+        let output = format!("\n{}", script.run_tool(tool, args));
         println!("{output}");
         let replies: Vec<_> = output.split(prompt).map(str::to_owned).collect();
         let ours = replies.len().checked_sub(commands.len()).expect("a reply to each command");
@@ -310,57 +294,6 @@ fn lldb_loses_no_hit_while_other_threads_recompile_and_free() {
     );
 }
 
-/// `early` and `late` run in turn at one address, each in a loop of its own.
-const TENANTS: &str = r#"fn early(n) {
-    let x = 1;
-    while n > 0 { x = x * x * x * x + n; n -= 1; }
-    return x;
-}
-fn late(n) {
-    let x = 2;
-    while n > 0 { x = x * x * x * x + n; n -= 1; }
-    return x;
-}
-fn nothing(n) {}
-fn main(n) {
-    early(n);
-    redefine(early, nothing);
-    reclaim();
-    late(n);
-}
-"#;
-
-#[test]
-#[ignore = "needs perf"]
-fn perf_credits_a_reused_address_to_each_tenant_and_line() {
-    let script = Script::new(TENANTS);
-    let perf = |args: &str| run_tool(&script, "perf", args.split(' '));
-    let record = "record -k mono -e cpu-clock:u -o raw.data --".split(' ');
-    let run = "run test.exu 100000000 --jitdump".split(' ');
-    run_tool(&script, "perf", record.chain([EXUVIA]).chain(run));
-    perf("inject --jit -i raw.data -o perf.data");
-
-    // The samples come in order of time.
-    let samples = perf("script -F ip,sym");
-    let mut addresses = BTreeMap::<_, BTreeSet<_>>::new();
-    let mut tenants = Vec::new();
-    for (address, name) in samples.lines().filter_map(|line| line.trim().split_once(' ')) {
-        if let "early" | "late" = name {
-            addresses.entry(name).or_default().insert(address);
-            tenants.push(name);
-        }
-    }
-    tenants.dedup();
-    assert_eq!(tenants, ["early", "late"], "{addresses:?}");
-    assert!(!addresses["early"].is_disjoint(&addresses["late"]), "no reuse: {addresses:?}");
-
-    let report = perf("report --stdio --symbols early,late --sort symbol,srcline");
-    for (name, line) in [("early", "test.exu:3"), ("late", "test.exu:8")] {
-        let hottest = report.lines().find(|row| row.contains(&format!("[.] {name} ")));
-        assert!(hottest.is_some_and(|row| row.split(' ').any(|word| word == line)), "{report}");
-    }
-}
-
 #[test]
 fn debug_info_and_jitdump_change_no_result() {
     let script = Script::new(ROUNDS);
@@ -369,18 +302,4 @@ fn debug_info_and_jitdump_change_no_result() {
     // Churn can retire a body between the program's `reclaim` and its count.
     let uncounted = Script::new(ROUNDS.replace(") == 1", ") >= 1"));
     uncounted.run("--debug-info --jitdump --recompile-every 1ms --verify").printed(&expected);
-}
-
-#[test]
-fn jitdump_goes_to_the_directory_given_or_stops_the_run() {
-    let script = Script::new(ROUNDS);
-    let refused = script.run("--jitdump=dumps");
-    refused.failed(2, "open of dumps/jit-");
-    assert_eq!(refused.stdout, "");
-
-    std::fs::create_dir(script.path("dumps")).unwrap();
-    script.run("--jit eager --jitdump=dumps").success();
-    let file = std::fs::read_dir(script.path("dumps")).unwrap().next().unwrap().unwrap();
-    let dump = std::fs::read(file.path()).unwrap();
-    assert_eq!(dump.windows(7).filter(|name| name == b"middle\0").count(), 4);
 }

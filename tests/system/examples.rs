@@ -1,6 +1,8 @@
 //! The programs in `examples/`.
 
-use crate::support::{Script, examples};
+use testkit::Example;
+
+use crate::support::Script;
 
 /// Programs that are too big for a debug build as they stand, with a smaller argument and its
 /// answer. A release build runs them at full size.
@@ -12,31 +14,17 @@ const SMALLER: [(&str, &str, &str); 4] = [
 ];
 
 fn every_example_meets_its_expectations(options: &str) {
-    let mut checked = 0;
-    for file in std::fs::read_dir(examples()).unwrap() {
-        let path = file.unwrap().path();
-        if path.extension().is_none_or(|extension| extension != "exu") {
-            continue;
-        }
-        let source = std::fs::read_to_string(&path).unwrap();
-        let header = |key| -> String {
-            source.split_inclusive('\n').filter_map(|line| line.strip_prefix(key)).collect()
+    let mut examples = Example::plain();
+    // It prints timings, and has a test of its own.
+    examples.retain(|example| example.name != "unload");
+    assert!(examples.len() >= 6, "only {} examples were found", examples.len());
+    for Example { name, source, args, expected } in &examples {
+        let (args, expected) = match SMALLER.iter().find(|smaller| smaller.0 == name) {
+            Some(&(_, args, expected)) if cfg!(debug_assertions) => (args, expected),
+            _ => (args.as_str(), expected.as_str()),
         };
-        let (args, expected) = match SMALLER
-            .iter()
-            .find(|small| path.file_stem().unwrap() == small.0)
-        {
-            Some(&(_, args, expected)) if cfg!(debug_assertions) => (args.into(), expected.into()),
-            _ => (header("// args: "), header("// expect: ")),
-        };
-        // `unload` prints timings, and has a test of its own.
-        if path.ends_with("unload.exu") {
-            continue;
-        }
-        Script::new(&source).run(&format!("{args} {options}")).printed(&expected);
-        checked += 1;
+        Script::new(source).run(&format!("{args} {options}")).printed(expected);
     }
-    assert!(checked >= 6, "only {checked} examples were found");
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod census;
 use census::Census;
 use exuvia::{Options, Program, Vm};
 
+use crate::live::vm;
 use crate::support::Finished;
 
 /// Ends with code installed and retired, and with tasks and a continuation still parked in it.
@@ -21,31 +22,86 @@ const UNTIDY: &str = "
         reclaim();
     }";
 
-/// The census is of the whole process, so the test runs again in a process of its own.
+/// A census is of the whole process, so this runs the calling test again in one of its own.
+fn alone(test: fn()) {
+    const ALONE: &str = "EXUVIA_TEST_ALONE";
+    if std::env::var_os(ALONE).is_some() {
+        return test();
+    }
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env(ALONE, "1");
+    // glibc maps an arena, and keeps a stack, for as many threads as it has ever seen at once.
+    child.env("MALLOC_ARENA_MAX", "1");
+    child.env("GLIBC_TUNABLES", "glibc.pthread.stack_cache_size=0:glibc.malloc.mmap_max=0");
+    assert!(Finished::of(&mut child).success().contains("1 passed"));
+}
+
 #[test]
 fn thousand_vms_leave_memory_mappings_and_descriptors_flat() {
-    const ALONE: &str = "EXUVIA_TEST_ALONE";
-    if std::env::var_os(ALONE).is_none() {
-        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
-        alone.args(["--exact", "growth::thousand_vms_leave_memory_mappings_and_descriptors_flat"]);
-        // glibc maps an arena, and keeps a stack, for as many threads as it has ever seen at once.
-        alone.env(ALONE, "1").env("MALLOC_ARENA_MAX", "1").arg("--nocapture");
-        alone.env("GLIBC_TUNABLES", "glibc.pthread.stack_cache_size=0:glibc.malloc.mmap_max=0");
-        assert!(Finished::of(&mut alone).success().contains("1 passed"));
-        return;
-    }
+    alone(|| {
+        let program = Program::parse("untidy.exu", UNTIDY).unwrap();
+        let one_vm = |_| {
+            let mut options = Options::default();
+            (options.carriers, options.homes) = (2, Some(2));
+            Vm::new(program.clone(), options).unwrap().run(&[], &mut std::io::sink()).unwrap();
+            Census::take()
+        };
+        let samples: Vec<_> = (0..1000).map(one_vm).collect();
+        let (early, late) = (Census::typical(&samples[50..100]), Census::typical(&samples[950..]));
+        println!("from {early} to {late}");
+        assert!(!late.has_outgrown(early));
+    });
+}
 
-    let program = Program::parse("untidy.exu", UNTIDY).unwrap();
-    let one_vm = |_| {
-        let mut options = Options::default();
-        (options.carriers, options.homes) = (2, Some(2));
-        Vm::new(program.clone(), options).unwrap().run(&[], &mut std::io::sink()).unwrap();
-        Census::take()
-    };
-    let samples: Vec<_> = (0..1000).map(one_vm).collect();
-    let (early, late) = (Census::typical(&samples[50..100]), Census::typical(&samples[950..]));
-    println!("from {early} to {late}");
-    assert!(!late.has_outgrown(early));
+#[test]
+fn dropped_vm_leaves_no_thread_mapping_or_descriptor() {
+    alone(|| {
+        // Each run ends on a task that holds its carrier, in `block` or in `spin`.
+        let run_and_drop = |last| {
+            let source = "
+            fn busy(how, ready, a, b, c, d) {
+                send(ready, 0);
+                if how == 0 { while 1 {} }
+                if how == 1 { recv(chan(0)); }
+                if how == 2 { sleep(1_000_000_000); }
+                if how == 5 { block(1_000_000_000); }
+                if how == 4 { spin(1_000_000_000); }
+                suspend(0);
+            }
+            fn host(how, ready) { resume(cont busy(how, ready, 0, 0, 0, 0), 0); }
+            fn main(last) {
+                let ready = chan(1);
+                for how in 0..4 { spawn host(how, ready); recv(ready); }
+                spawn host(last, ready);
+                recv(ready);
+            }";
+            let vm = vm(source, |options| {
+                (options.carriers, options.homes, options.verify) = (4, Some(2), true);
+                options.recompile_every = Some(std::time::Duration::from_millis(1));
+            });
+            vm.run(&[last], &mut std::io::sink()).unwrap();
+        };
+        let census = || {
+            let count = |directory| std::fs::read_dir(directory).unwrap().count();
+            let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+            (count("/proc/self/task"), count("/proc/self/fd"), maps.lines().count())
+        };
+        run_and_drop(4);
+        // A thread that has been joined can stay in `/proc` a little longer.
+        let settled = || {
+            while census().0 > 2 {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+            census()
+        };
+        // SAFETY: `alarm` has no preconditions. It fails the test if a thread never goes.
+        unsafe { libc::alarm(120) };
+        let before = settled();
+        for last in [4, 5, 4, 5] {
+            run_and_drop(last);
+        }
+        assert_eq!(settled(), before);
+    });
 }
 
 #[test]

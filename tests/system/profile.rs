@@ -1,4 +1,4 @@
-//! What signals do for the VM: cycles that get past `spin`, and `--profile`.
+//! `--profile`.
 
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
@@ -57,56 +57,6 @@ impl Folded {
 
 /// Some tens of milliseconds of CPU time however loaded the machine is, on one line.
 const BURN: &str = "fn burn() { for i in 0..500000 { nanos(); } }";
-
-#[test]
-fn reclaim_gets_past_a_spinning_task_and_keeps_the_body_beneath_it() {
-    // The program ends while the task still spins. Waiting for it would outlast the cycle's deadline.
-    let script = Script::new(
-        r#"
-        fn spinner(ready) { send(ready, 0); spin(200000); print("the spin ended"); }
-        fn bystander() { return 1; }
-        fn main() {
-            compile(bystander);
-            let ready = chan(1);
-            spawn spinner(ready);
-            recv(ready);
-            recompile(spinner);
-            recompile(bystander);
-            for round in 0..3 {
-                reclaim();
-                print(versions(spinner), versions(bystander));
-                sleep(20);
-            }
-        }"#,
-    );
-    for reclaimer in ["concurrent", "stop-the-world", "concurrent --verify"] {
-        script.run(&format!("--jit eager --reclaim {reclaimer}")).printed("2 1\n2 1\n2 1\n");
-    }
-}
-
-#[test]
-fn body_beneath_a_spin_runs_on_afterwards_and_is_then_freed() {
-    let script = Script::new(
-        r#"
-        fn spinner(events) { send(events, 1); spin(2000); return 42; }
-        fn task(events) { send(events, resume(cont spinner(events), 0)); }
-        fn main() {
-            let events = chan(1);
-            spawn task(events);
-            recv(events);
-            recompile(spinner);
-            for round in 0..10 { reclaim(); }
-            print(recv(events));
-            while versions(spinner) > 1 { reclaim(); }
-        }"#,
-    );
-    let runs = ["concurrent", "stop-the-world"].map(|reclaimer| {
-        script.command(&format!("--jit eager --reclaim {reclaimer}")).spawn().unwrap()
-    });
-    for run in runs {
-        Finished::from(run.wait_with_output().unwrap()).printed("42\n");
-    }
-}
 
 #[test]
 fn stack_has_names_and_lines_through_nested_continuations() {

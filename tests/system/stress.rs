@@ -1,10 +1,7 @@
 //! The programs in `examples/stress`, under constant recompilation with every free verified.
 
-#[path = "../soak/programs.rs"]
-mod programs;
-
 use exuvia::{Error, Options, Program, Vm};
-use programs::StressProgram;
+use testkit::Example;
 
 use crate::support::Script;
 
@@ -30,7 +27,7 @@ fn smaller(name: &str, mode: &str) -> Option<(&'static str, &'static str)> {
 }
 
 fn survives_churn(name: &str) {
-    let program = StressProgram::named(name);
+    let program = Example::named(name);
     let script = Script::new(&program.source);
     for mode in MODES {
         let (args, expected) = smaller(name, mode).unwrap_or((&program.args, &program.expected));
@@ -49,7 +46,7 @@ macro_rules! stress_programs {
 
         #[test]
         fn every_program_has_a_test() {
-            let names: Vec<_> = StressProgram::all().into_iter().map(|found| found.name).collect();
+            let names: Vec<_> = Example::stress().into_iter().map(|found| found.name).collect();
             assert_eq!(names, [$(stringify!($name)),*]);
         }
     };
@@ -64,7 +61,7 @@ stress_programs! {
 fn tiers(name: &str, position: usize) -> String {
     let mut options = Options::default();
     options.carriers = 1;
-    let program = Program::parse(name, StressProgram::named(name).source).unwrap();
+    let program = Program::parse(name, Example::named(name).source).unwrap();
     let ended = Vm::new(program, options).unwrap().run(&[position as i64], &mut std::io::sink());
     let Err(Error::Runtime(error)) = ended else { panic!("{ended:?}") };
     let [_park, levels @ .., _climber] = error.backtrace.frames() else { panic!("{error}") };

@@ -1,7 +1,7 @@
 //! Runs guest programs with the `exuvia` command.
 
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
 
 use tempfile::TempDir;
@@ -25,6 +25,8 @@ pub(crate) const PLACES: [&str; 3] = [
      fn main() { let out = chan(0); spawn task(out); recv(out); }",
 ];
 
+pub(crate) const EXUVIA: &str = env!("CARGO_BIN_EXE_exuvia");
+
 /// A run that takes this long has hung. It is killed, so that its test fails.
 const HANG_SECONDS: u32 = 120;
 
@@ -42,7 +44,7 @@ impl Script {
 
     /// A copy of `examples/NAME.exu`.
     pub(crate) fn example(name: &str) -> Self {
-        Self::new(std::fs::read(examples().join(name).with_extension("exu")).unwrap())
+        Self::new(testkit::Example::named(name).source)
     }
 
     /// A file in the script's directory.
@@ -52,7 +54,7 @@ impl Script {
 
     /// `exuvia` with `args`, which are split at spaces.
     pub(crate) fn exuvia(&self, args: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_exuvia"));
+        let mut command = Command::new(EXUVIA);
         command.args(args.split_whitespace()).current_dir(&self.directory);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let arm_alarm = || {
@@ -81,6 +83,17 @@ impl Script {
         (finished, stats)
     }
 
+    /// Runs `tool` in the script's directory, and gives its standard output.
+    #[track_caller]
+    pub(crate) fn run_tool(&self, tool: &str, args: impl IntoIterator<Item: AsRef<str>>) -> String {
+        let mut command = Command::new("timeout");
+        command.args(["--kill-after=10", "240", tool]).current_dir(self.path(""));
+        command.args(args.into_iter().map(|arg| arg.as_ref().to_owned()));
+        // No settings of the user's, no cache in their home, and no download of symbols.
+        command.env("HOME", self.path("")).env_remove("DEBUGINFOD_URLS").stdin(Stdio::null());
+        Finished::of(&mut command).success().to_owned()
+    }
+
     /// What a run has written to `stats.json`.
     pub(crate) fn stats(&self) -> Option<Stats> {
         serde_json::from_slice(&std::fs::read(self.path("stats.json")).ok()?).ok()
@@ -88,10 +101,6 @@ impl Script {
 }
 
 pub(crate) type Stats = std::collections::BTreeMap<String, u64>;
-
-pub(crate) fn examples() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples")
-}
 
 /// What a run did.
 #[derive(Debug)]

@@ -1,4 +1,4 @@
-//! What the unwinder, debuggers and perf are told. `tests/system/debuggers.rs` runs the real ones.
+//! What the unwinder, debuggers and perf are told. The system tests run the real ones.
 
 use std::cell::RefCell;
 use std::panic::{self, AssertUnwindSafe};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use continuations::{Continuation, StackPool};
-use stackwalk::{Anchor, Carrier, CodeAddr, Frame, Registry, WalkOptions, Walker};
+use stackwalk::{Carrier, CodeAddr, Frame, Registry, WalkOptions, Walker};
 
 use crate::support::{
     FOREVER, compact, dedicated, descend, eventually, in_every_setting, run, stacks,
@@ -24,14 +24,9 @@ fn options(walker: Walker) -> WalkOptions {
 
 /// Runs `body` beneath a frame that either walker reports as `mark`.
 fn marked<R>(mark: u64, body: impl FnOnce() -> R) -> R {
-    let (anchors, anchor) = (Carrier::current().unwrap().anchors(), Anchor::marker(mark));
     let word = CODE + mark as usize;
     black_box(&word);
-    // SAFETY: it is a local of this stack, popped below.
-    unsafe { anchors.push(&anchor) };
-    let result = body();
-    // SAFETY: pushed above.
-    unsafe { anchors.pop(&anchor) };
+    let result = testkit::marked(mark, body);
     black_box(&word);
     result
 }

@@ -1,11 +1,27 @@
 //! What the tests of several crates share.
 
+mod example;
 mod green;
 mod heap;
+pub mod host;
 pub mod seccomp;
 
+use stackwalk::{Anchor, Carrier};
+
+pub use example::Example;
 pub use green::Green;
 pub use heap::CountingAllocator;
+
+/// Runs `work` beneath a marker frame.
+pub fn marked<R>(marker: u64, work: impl FnOnce() -> R) -> R {
+    let (anchors, anchor) = (Carrier::current().unwrap().anchors(), Anchor::marker(marker));
+    // SAFETY: the anchor is on the running stack, and stays put until it is popped.
+    unsafe { anchors.push(&anchor) };
+    let result = work();
+    // SAFETY: pushed above.
+    unsafe { anchors.pop(&anchor) };
+    result
+}
 
 /// The size of a page of memory.
 pub fn page_size() -> usize {

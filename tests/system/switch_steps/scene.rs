@@ -7,46 +7,20 @@
 //!
 //! Each of the four stacks is inside a body of its own.
 
-use std::ffi::c_void;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::Scope;
 
 use codecache::{CodeCache, Entry};
 use continuations::{Continuation, StackConfig, StackPool, Suspender};
 use stackwalk::planted::{Step, watch_steps};
-use stackwalk::{Anchor, Carrier, POLL_MASK, ReturnAddr, StackAddr, StackId};
+use stackwalk::{Carrier, POLL_MASK, StackId};
+use testkit::host::{self, Host, code};
 
 type Work = Box<dyn FnMut(&Suspender<(), ()>)>;
-type Callback = extern "C" fn(*mut c_void, StackAddr, ReturnAddr);
-pub(super) type Function = Entry<extern "C" fn(*mut c_void, Callback)>;
-
-/// Makes a frame, and calls back with its first argument, its frame pointer and the return address.
-#[cfg(target_arch = "x86_64")]
-const CODE: &[&[u8]] = &[
-    &[0x55],                         // push rbp
-    &[0x48, 0x89, 0xe5],             // mov rbp, rsp
-    &[0x48, 0x89, 0xf0],             // mov rax, rsi
-    &[0x48, 0x89, 0xee],             // mov rsi, rbp
-    &[0x48, 0x8d, 0x15, 2, 0, 0, 0], // lea rdx, [rip + 2]
-    &[0xff, 0xd0],                   // call rax
-    &[0x5d],                         // pop rbp
-    &[0xc3],                         // ret
-];
-
-#[cfg(target_arch = "aarch64")]
-const CODE: &[&[u8]] = &[
-    &0xa9bf7bfd_u32.to_le_bytes(), // stp x29, x30, [sp, #-16]!
-    &0x910003fd_u32.to_le_bytes(), // mov x29, sp
-    &0xaa0103e9_u32.to_le_bytes(), // mov x9, x1
-    &0xaa1d03e1_u32.to_le_bytes(), // mov x1, x29
-    &0x10000042_u32.to_le_bytes(), // adr x2, .+8
-    &0xd63f0120_u32.to_le_bytes(), // blr x9
-    &0xa8c17bfd_u32.to_le_bytes(), // ldp x29, x30, [sp], #16
-    &0xd65f03c0_u32.to_le_bytes(), // ret
-];
+pub(super) type Function = Entry<Host>;
 
 pub(super) fn compile(cache: &CodeCache) -> Function {
-    let (entry, code) = (cache.entry(), CODE.concat());
+    let (entry, code) = (cache.entry(), [code::UP_TO_THE_CALL, code::EPILOGUE].concat());
     let mut region = cache.reserve(code.len(), 16).unwrap();
     region.write(0, &code).unwrap();
     // SAFETY: it is a function of the entry's type, keeps a frame pointer, and its callback anchors.
@@ -55,17 +29,10 @@ pub(super) fn compile(cache: &CodeCache) -> Function {
 }
 
 /// Runs `work` under a frame of `function`.
-fn inside(function: &Function, mut work: &mut dyn FnMut()) {
-    extern "C" fn callback(work: *mut c_void, fp: StackAddr, return_addr: ReturnAddr) {
-        let (anchors, anchor) = (carrier().anchors(), Anchor::exit(fp, return_addr));
-        // SAFETY: the anchor describes our caller until the pop, and `work` is the one passed below.
-        unsafe {
-            anchors.push(&anchor);
-            (*work.cast::<&mut dyn FnMut()>())();
-            anchors.pop(&anchor);
-        }
-    }
-    function.call(carrier(), ((&raw mut work).cast(), callback)).expect("it has a body");
+fn inside(function: &Function, work: impl FnOnce()) {
+    // SAFETY: every body of the entry is a `Host`.
+    unsafe { host::with_arguments(work, |arguments| function.call(carrier(), arguments)) }
+        .expect("it has a body");
 }
 
 fn carrier() -> Carrier {
@@ -147,7 +114,7 @@ fn play(
     let pool = StackPool::new(cache.registry(), StackConfig::default()).unwrap();
     let start = |function: &Function, mut work: Work| {
         let function = function.clone();
-        let body = move |this: &Suspender<(), ()>, ()| inside(&function, &mut || work(this));
+        let body = move |this: &Suspender<(), ()>, ()| inside(&function, || work(this));
         let mut continuation = Continuation::new(&pool, body).unwrap();
         continuation.resume(carrier(), ());
         let stack = continuation.stack_id().unwrap();
@@ -191,6 +158,6 @@ fn play(
         run_out(&mut inner);
     };
     let (mut outer, _) = start(in_outer, Box::new(outer_work));
-    inside(in_native, &mut || run_out(&mut outer));
+    inside(in_native, || run_out(&mut outer));
     run_out(&mut bystander);
 }

@@ -1,0 +1,71 @@
+//! Machine code that calls back into Rust.
+
+use stackwalk::{Anchor, Carrier, ReturnAddr, StackAddr};
+
+type Callback = extern "C" fn(*mut (), StackAddr, ReturnAddr);
+
+/// `host(data, callback)` calls `callback(data, its frame pointer, the return address)`.
+pub type Host = extern "C" fn(*mut (), Callback);
+
+/// The pieces of a [`Host`], and fillers.
+#[cfg(target_arch = "x86_64")]
+pub mod code {
+    /// Makes a frame, and ends in the call.
+    pub const UP_TO_THE_CALL: &[u8] = &[
+        0x55, // push rbp
+        0x48, 0x89, 0xe5, // mov rbp, rsp
+        0x48, 0x89, 0xf0, // mov rax, rsi
+        0x48, 0x89, 0xee, // mov rsi, rbp
+        0x48, 0x8d, 0x15, 2, 0, 0, 0, // lea rdx, [rip + 2]
+        0xff, 0xd0, // call rax
+    ];
+    /// Leaves the frame, and returns.
+    pub const EPILOGUE: &[u8] = &[0x5d, 0xc3];
+    /// Does nothing.
+    pub const NOP: &[u8] = &[0x90];
+    /// What a cache fills unused bytes with.
+    pub const TRAP: [u8; 4] = [0xcc; 4];
+}
+
+/// The pieces of a [`Host`], and fillers.
+#[cfg(target_arch = "aarch64")]
+pub mod code {
+    /// Makes a frame, and ends in the call.
+    pub const UP_TO_THE_CALL: &[u8] = &[
+        0xfd, 0x7b, 0xbf, 0xa9, // stp x29, x30, [sp, #-16]!
+        0xfd, 0x03, 0x00, 0x91, // mov x29, sp
+        0xe3, 0x03, 0x01, 0xaa, // mov x3, x1
+        0xe1, 0x03, 0x1d, 0xaa, // mov x1, x29
+        0x42, 0x00, 0x00, 0x10, // adr x2, #8
+        0x60, 0x00, 0x3f, 0xd6, // blr x3
+    ];
+    /// Leaves the frame, and returns.
+    pub const EPILOGUE: &[u8] = &[0xfd, 0x7b, 0xc1, 0xa8, 0xc0, 0x03, 0x5f, 0xd6];
+    /// Does nothing.
+    pub const NOP: &[u8] = &[0x1f, 0x20, 0x03, 0xd5];
+    /// What a cache fills unused bytes with.
+    pub const TRAP: [u8; 4] = [0x00, 0x00, 0x20, 0xd4];
+}
+
+/// Gives `call` the arguments with which a [`Host`] runs `work` beneath its frame.
+///
+/// # Safety
+///
+/// `call` passes them to a `Host` on the calling carrier, and does nothing else with them.
+pub unsafe fn with_arguments<F: FnOnce(), R>(
+    work: F,
+    call: impl FnOnce((*mut (), Callback)) -> R,
+) -> R {
+    extern "C" fn callback<F: FnOnce()>(work: *mut (), fp: StackAddr, return_addr: ReturnAddr) {
+        let (anchors, anchor) =
+            (Carrier::current().unwrap().anchors(), Anchor::exit(fp, return_addr));
+        // SAFETY: the anchor describes our caller and stays put; `work` is the local below.
+        unsafe {
+            anchors.push(&anchor);
+            (*work.cast::<Option<F>>()).take().unwrap()();
+            anchors.pop(&anchor);
+        }
+    }
+    let mut work = Some(work);
+    call(((&raw mut work).cast(), callback::<F>))
+}
