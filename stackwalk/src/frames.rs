@@ -63,6 +63,24 @@ impl Search {
         }
     }
 
+    /// Asks for the first lines that [`collect`](Self::collect) will read.
+    ///
+    /// # Safety
+    /// The caller owns `slot`.
+    pub(crate) unsafe fn prefetch(&self, slot: &Slot) {
+        const LINE: usize = 64;
+        const LINES: usize = 8;
+        let first = match self.walker {
+            Walker::Conservative => slot.sp.get().0,
+            Walker::Precise => slot.youngest_anchor.get().addr(),
+        };
+        if first != 0 {
+            let (end, offset) = (slot.bounds.get().high.0, slot.copy_offset.get());
+            let lines = (first..end).step_by(LINE).take(LINES);
+            lines.for_each(|line| arch::prefetch(line.wrapping_add_signed(offset)));
+        }
+    }
+
     /// The frame that `word` stands for, if it points into the code range.
     #[inline]
     pub(crate) fn as_frame(&self, word: usize) -> Option<Frame> {

@@ -38,6 +38,7 @@ mod error;
 mod frames;
 mod handshake;
 mod mount;
+mod pass;
 mod pause;
 #[doc(hidden)]
 pub mod planted;

@@ -13,13 +13,14 @@
 use crate::carrier_record::CarrierRecord;
 use crate::carrier_word::{ALL_STACKS, Epoch, REQUESTED, TIMED};
 use crate::frames::Search;
+use crate::pass::Pass;
 use crate::slot::Claim;
 use crate::sync::Ordering::Relaxed;
 use crate::sync::{Arc, Backoff};
 use crate::visit::Report;
 use crate::{Error, Frame, Registry, StackInfo, StackState, Visitor, WalkOptions, blocking, plant};
 use std::fmt;
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 use std::time::Instant;
 
 /// How much work, in stacks plus frames, is done between two looks at the clock.
@@ -100,7 +101,7 @@ pub struct Walk {
 
 enum Stage {
     Handshakes { owing: Vec<Arc<CarrierRecord>> },
-    Slots(Range<usize>),
+    Slots(Pass),
     Reports(std::vec::IntoIter<Report>),
 }
 
@@ -174,8 +175,7 @@ impl Walk {
             }
         })?;
         if progress == Progress::Finished {
-            // A slot allocated after this is first mounted through the barrier, with no frames.
-            self.stage = Stage::Slots(0..self.registry.shared.stacks.len());
+            self.stage = Stage::Slots(Pass::new(&self.registry.shared.stacks, self.only_dirty));
         }
         Ok(progress)
     }
@@ -213,13 +213,8 @@ impl Walk {
     /// Deals with one slot or report, unless none is left.
     fn step(&mut self, visitor: &mut impl Visitor) -> Option<ControlFlow<()>> {
         self.frames.clear();
-        if let Stage::Slots(rest) = &mut self.stage {
-            let next = match self.only_dirty {
-                true => self.registry.shared.stacks.next_dirty(rest.start, rest.end),
-                false => rest.clone().next(),
-            };
-            if let Some(index) = next {
-                rest.start = index + 1;
+        if let Stage::Slots(pass) = &mut self.stage {
+            if let Some(index) = pass.next(&self.registry.shared.stacks, &self.search) {
                 return Some(self.visit_slot(index, visitor));
             }
             // Each stack that the pass left to a barrier had been reported by the time it was left.

@@ -55,3 +55,9 @@ pub(crate) fn call_opaquely(function: extern "C" fn() -> *const ()) -> *const ()
 pub(crate) fn strip_signature(word: usize) -> usize {
     word & ((1 << 48) - 1)
 }
+
+#[inline(always)]
+pub(crate) fn prefetch(addr: usize) {
+    // SAFETY: it is only a hint, and faults at no address.
+    unsafe { asm!("prfm pldl1keep, [{}]", in(reg) addr, options(nomem, nostack, preserves_flags)) };
+}

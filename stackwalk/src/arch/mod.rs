@@ -12,5 +12,5 @@
 mod imp;
 
 pub(crate) use imp::{
-    call_opaquely, callee_saved_registers, read_word, stack_pointer, strip_signature,
+    call_opaquely, callee_saved_registers, prefetch, read_word, stack_pointer, strip_signature,
 };

@@ -60,3 +60,10 @@ pub(crate) fn call_opaquely(function: extern "C" fn() -> *const ()) -> *const ()
 pub(crate) fn strip_signature(word: usize) -> usize {
     word
 }
+
+/// Starts to bring the line at `addr` into the cache.
+#[inline(always)]
+pub(crate) fn prefetch(addr: usize) {
+    // SAFETY: it is only a hint, and faults at no address.
+    unsafe { asm!("prefetcht0 [{}]", in(reg) addr, options(nomem, nostack, preserves_flags)) };
+}
