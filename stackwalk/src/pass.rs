@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 /// A parked stack is rarely in the processor's cache, and each frame gives the address of the next.
-/// So its lines are asked for this many slots before its turn, which halves the time of a large walk.
-const LOOKAHEAD: usize = 4;
+/// So this many are prefetched at a time, the next to be visited among them.
+const LOOKAHEAD: usize = if cfg!(loom) { 2 } else { 4 };
 
 /// The slots that are still to be visited, in order.
 pub(crate) struct Pass {

@@ -115,11 +115,15 @@ impl StackTable {
         self.roots[index / SLOTS_PER_CHUNK].fetch_or(leaf_bit, Release);
     }
 
-    /// Takes a stack that the caller has claimed out of the dirty set.
+    /// Takes a stack that the caller has claimed out of the dirty set. Only the one walker of dirty
+    /// stacks calls this, so it never sees a root bit that is withdrawn for a moment.
     pub(crate) fn mark_clean(&self, word: StackWord) -> StackWord {
         let index = word.id().slot();
+        let others = !(1 << (index % SLOTS_PER_LEAF));
         // The claim orders this against the next `set_bit` of the same slot.
-        self.leaf(index).0.fetch_and(!(1 << (index % SLOTS_PER_LEAF)), Relaxed);
+        if self.leaf(index).0.fetch_and(others, Relaxed) & others == 0 {
+            self.retract_if_empty(index);
+        }
         word.cleaned()
     }
 
@@ -135,11 +139,7 @@ impl StackTable {
             } else if leaves & 1 == 0 {
                 from = (from / SLOTS_PER_LEAF + leaves.trailing_zeros() as usize) * SLOTS_PER_LEAF;
             } else {
-                let bits = self.leaf(from).0.load(Relaxed);
-                if bits == 0 {
-                    self.retract_if_empty(from);
-                }
-                match bits >> (from % SLOTS_PER_LEAF) {
+                match self.leaf(from).0.load(Relaxed) >> (from % SLOTS_PER_LEAF) {
                     0 => from = (from / SLOTS_PER_LEAF + 1) * SLOTS_PER_LEAF,
                     rest => {
                         return Some(from + rest.trailing_zeros() as usize).filter(|&i| i < end);
@@ -192,6 +192,13 @@ mod tests {
                 table.mark_clean(StackWord::unused(index));
                 model.remove(&index);
             }
+            let leaves = BTreeSet::from_iter(model.iter().map(|index| index / SLOTS_PER_LEAF));
+            let root_bits = table.roots.iter().map(|root| root.load(Relaxed).count_ones());
+            assert_eq!(
+                root_bits.sum::<u32>() as usize,
+                leaves.len(),
+                "an empty leaf costs nothing"
+            );
         }
     }
 }
