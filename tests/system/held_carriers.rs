@@ -3,43 +3,25 @@
 use crate::support::{Finished, Script};
 
 #[test]
-fn cycle_does_not_wait_for_a_spinning_carrier_and_keeps_its_body() {
-    let script = Script::new(
-        "fn hold(ready) { send(ready, 0); spin(1_000_000_000); }
-         fn other() {}
-         fn main() {
-            let ready = chan(1);
-            compile(hold);
-            spawn hold(ready);
-            recv(ready);
-            recompile(hold);
-            compile(other);
-            recompile(other);
-            print(reclaim(), versions(hold), versions(other));
-         }",
-    );
-    script.run("--verify").printed("1 2 1\n");
-    script.run("--reclaim stop-the-world").printed("1 2 1\n");
-}
-
-#[test]
-fn blocked_carrier_keeps_its_body_and_delays_no_cycle() {
-    let script = Script::new(
-        "fn hold(ready) { send(ready, 0); block(1_000_000_000); }
-         fn other() {}
-         fn main() {
-            let ready = chan(1);
-            compile(hold);
-            compile(other);
-            spawn hold(ready);
-            recv(ready);
-            recompile(hold);
-            recompile(other);
-            print(reclaim(), versions(hold), versions(other));
-         }",
-    );
-    script.run("--verify").printed("1 2 1\n");
-    script.run("--verify --reclaim stop-the-world").printed("1 2 1\n");
+fn held_carrier_keeps_its_body_and_delays_no_cycle() {
+    for wait in ["spin", "block"] {
+        let script = Script::new(format!(
+            "fn hold(ready) {{ send(ready, 0); {wait}(1_000_000_000); }}
+             fn other() {{}}
+             fn main() {{
+                 let ready = chan(1);
+                 compile(hold);
+                 compile(other);
+                 spawn hold(ready);
+                 recv(ready);
+                 recompile(hold);
+                 recompile(other);
+                 print(reclaim(), versions(hold), versions(other));
+             }}"
+        ));
+        script.run("--verify").printed("1 2 1\n");
+        script.run("--verify --reclaim stop-the-world").printed("1 2 1\n");
+    }
 }
 
 #[test]
