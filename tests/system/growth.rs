@@ -5,9 +5,9 @@ mod census;
 
 use census::Census;
 use exuvia::{Options, Program, Vm};
+use testkit::in_own_process_with;
 
 use crate::live::vm;
-use crate::support::Finished;
 
 /// Ends with code installed and retired, and with tasks and a continuation still parked in it.
 const UNTIDY: &str = "
@@ -22,23 +22,15 @@ const UNTIDY: &str = "
         reclaim();
     }";
 
-/// A census is of the whole process, so this runs the calling test again in one of its own.
-fn alone(test: fn()) {
-    const ALONE: &str = "EXUVIA_TEST_ALONE";
-    if std::env::var_os(ALONE).is_some() {
-        return test();
-    }
-    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
-    child.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env(ALONE, "1");
-    // glibc maps an arena, and keeps a stack, for as many threads as it has ever seen at once.
-    child.env("MALLOC_ARENA_MAX", "1");
-    child.env("GLIBC_TUNABLES", "glibc.pthread.stack_cache_size=0:glibc.malloc.mmap_max=0");
-    assert!(Finished::of(&mut child).success().contains("1 passed"));
-}
+/// glibc maps an arena, and keeps a stack, for as many threads as it has ever seen at once.
+const FRUGAL_LIBC: &[(&str, &str)] = &[
+    ("MALLOC_ARENA_MAX", "1"),
+    ("GLIBC_TUNABLES", "glibc.pthread.stack_cache_size=0:glibc.malloc.mmap_max=0"),
+];
 
 #[test]
 fn thousand_vms_leave_memory_mappings_and_descriptors_flat() {
-    alone(|| {
+    in_own_process_with(FRUGAL_LIBC, || {
         let program = Program::parse("untidy.exu", UNTIDY).unwrap();
         let one_vm = |_| {
             let mut options = Options::default();
@@ -55,7 +47,7 @@ fn thousand_vms_leave_memory_mappings_and_descriptors_flat() {
 
 #[test]
 fn dropped_vm_leaves_no_thread_mapping_or_descriptor() {
-    alone(|| {
+    in_own_process_with(FRUGAL_LIBC, || {
         // Each run ends on a task that holds its carrier, in `block` or in `spin`.
         let run_and_drop = |last| {
             let source = "

@@ -8,10 +8,10 @@ use continuations::{
     Continuation, Error, Failure, Resumed, SchedulerConfig, StackPool, Suspender, WaitError,
 };
 use stackwalk::{Carrier, Registry};
-use testkit::page_size;
+use testkit::{in_own_process, page_size};
 
 use crate::support::{
-    Runtime, compact, dedicated, descend, eventually, in_every_setting, in_own_process, run, stacks,
+    Runtime, compact, dedicated, descend, eventually, in_every_setting, run, stacks,
 };
 
 fn is_readable(address: usize) -> bool {

@@ -1,12 +1,11 @@
 //! What the tests share.
 
 use std::hint::black_box;
-use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use continuations::{Channel, Handle, Scheduler, SchedulerConfig, StackConfig, TaskState};
 use stackwalk::{Carrier, Registry};
@@ -151,17 +150,4 @@ impl Drop for Token {
     fn drop(&mut self) {
         self.0.0.fetch_add(1, SeqCst);
     }
-}
-
-/// Runs the calling test again in a process of its own, where `test` is called.
-pub(crate) fn in_own_process(test: impl FnOnce()) {
-    const MARK: &str = "CONTINUATIONS_TEST_CHILD";
-    if env::var_os(MARK).is_some() {
-        return test();
-    }
-    let name = thread::current().name().unwrap().to_owned();
-    let mut child = Command::new(env::current_exe().unwrap());
-    let output = child.args(["--exact", &name]).env(MARK, "1").output().unwrap();
-    let report = String::from_utf8_lossy(&output.stdout);
-    assert!(report.contains("1 passed"), "{report}{}", String::from_utf8_lossy(&output.stderr));
 }

@@ -4,6 +4,7 @@ mod example;
 mod green;
 mod heap;
 pub mod host;
+mod process;
 pub mod seccomp;
 
 use stackwalk::{Anchor, Carrier};
@@ -11,6 +12,7 @@ use stackwalk::{Anchor, Carrier};
 pub use example::Example;
 pub use green::Green;
 pub use heap::CountingAllocator;
+pub use process::{in_own_process, in_own_process_with};
 
 /// Runs `work` beneath a marker frame.
 pub fn marked<R>(marker: u64, work: impl FnOnce() -> R) -> R {

@@ -100,9 +100,9 @@ impl Programs {
             .min_by(|a, b| progress_of(a).total_cmp(&progress_of(b)))
         {
             progress.set_message(format!("{:.0}%: {}", 100.0 * progress_of(runs), runs.job));
-            match (self.run_once(runs.job), &mut runs.samples) {
-                (Ok(sample), Ok(samples)) => samples.push(sample),
-                (outcome, samples) => *samples = outcome.map(|sample| vec![sample]),
+            match self.run_once(runs.job) {
+                Ok(sample) => runs.samples.as_mut().expect("a failed job is done").push(sample),
+                Err(error) => runs.samples = Err(error),
             }
             // So that no job always runs in the wake of the same one.
             all.reverse();
