@@ -21,42 +21,20 @@
 //!
 //! Several VMs can live in one process. Dropping one leaves no thread or mapping behind.
 
-mod arch;
-mod backtrace;
-mod bytecode;
-mod carriers;
-pub mod dump;
-mod ending;
-mod error;
-mod frames;
 mod front;
-mod functions;
-mod inspection;
-mod interpreter;
+mod host;
+mod inspect;
 mod jit;
 pub mod limits;
-mod machine;
-mod memory;
-mod options;
-mod pauses;
-mod profile;
-mod reload;
+mod program;
+mod report;
 mod runtime;
-mod setup;
-mod stats;
-mod threads;
-mod verify;
-mod vm;
+mod sys;
 
-pub use backtrace::GuestBacktrace;
 pub use codecache::tools::{JitDump, Trace};
-pub use dump::Dump;
-pub use error::{Error, RuntimeError};
-pub use frames::GuestFrame;
 pub use front::{Program, SourceError};
-pub use memory::available_memory;
-pub use options::{Jit, Options, Reclaim};
-pub use profile::{Profile, ProfileFormat};
-pub use reload::Reload;
-pub use stats::Stats;
-pub use vm::Vm;
+pub use host::{Jit, Options, Reclaim, Reload, Vm};
+pub use inspect::{Profile, ProfileFormat, Stats};
+pub use program::GuestFrame;
+pub use report::{Dump, Error, GuestBacktrace, RuntimeError, dump};
+pub use sys::available_memory;

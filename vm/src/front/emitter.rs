@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use super::diagnostic::{Problem, Span};
 use super::outline::Header;
-use crate::bytecode::{Definition, Op, Revision, Slot, Target, Template};
 use crate::limits;
+use crate::program::{Definition, Op, Revision, Slot, Target, Template};
 
 /// A forward jump whose target is not known yet.
 #[must_use]

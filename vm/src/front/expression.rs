@@ -6,7 +6,7 @@
 use super::Parser;
 use super::diagnostic::Problem;
 use super::lexer::{Kind, Token};
-use crate::bytecode::{Args, BinaryOp, Builtin, FunctionId, Op, Slot, UnaryOp};
+use crate::program::{Args, BinaryOp, Builtin, FunctionId, Op, Slot, UnaryOp};
 
 #[derive(Clone, Copy)]
 enum Infix {

@@ -18,8 +18,9 @@ use emitter::Emitter;
 use lexer::Tokens;
 use outline::Outline;
 
-use crate::bytecode::{Definition, FunctionId};
-use crate::{Error, limits};
+use crate::limits;
+use crate::program::{Definition, FunctionId};
+use crate::report::Error;
 
 /// A checked program, ready for a [`Vm`](crate::Vm) to run.
 #[derive(Clone, Debug)]

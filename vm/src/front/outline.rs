@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use super::diagnostic::Problem;
 use super::lexer::{Kind, Token, Tokens};
-use crate::bytecode::FunctionId;
 use crate::limits;
+use crate::program::FunctionId;
 
 pub(super) struct Header<'a> {
     pub(super) name: Token<'a>,

@@ -5,7 +5,7 @@ use super::diagnostic::Problem;
 use super::emitter::{LoopExits, Pending};
 use super::lexer::{Kind, Token};
 use super::outline::Header;
-use crate::bytecode::{BinaryOp, Definition, Op, Slot, Target};
+use crate::program::{BinaryOp, Definition, Op, Slot, Target};
 
 impl<'a> Parser<'a> {
     pub(super) fn function(mut self, header: &Header<'a>) -> Result<Definition, Problem> {

@@ -10,11 +10,11 @@ use cranelift_frontend::FunctionBuilderContext;
 use cranelift_module::{FuncId, Module, ModuleResult, default_libcall_names};
 
 use super::translate;
-use crate::bytecode::{Definition, FunctionId};
-use crate::frames::Tag;
-use crate::functions::Function;
-use crate::machine::Machine;
-use crate::{Error, Jit, arch, limits};
+use crate::host::Jit;
+use crate::limits;
+use crate::program::{Definition, Function, FunctionId, Tag};
+use crate::report::Error;
+use crate::runtime::{Machine, arch};
 
 /// Optimising costs more than in proportion to a function's length, so one with more operations
 /// than this is compiled plainly.
@@ -79,7 +79,7 @@ impl Compiler {
     }
 
     /// Gives `function` a new body in place of any that it has, and says whether it could.
-    pub(super) fn install(&mut self, machine: &Machine, function: &Function) -> bool {
+    pub(crate) fn install(&mut self, machine: &Machine, function: &Function) -> bool {
         // SAFETY: we hold the compiler's lock. The body's frames show the revision in its tag.
         let source = unsafe { function.current().get() };
         if machine.options.jit == Jit::Off || source.ops.len() > limits::COMPILED_OPERATIONS {

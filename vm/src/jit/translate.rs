@@ -16,11 +16,10 @@ use cranelift_codegen::isa::{CallConv, TargetFrontendConfig};
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
 
 use super::compiler::LONG_FUNCTION_OPS;
-use super::helpers::{self, Helper};
-use crate::arch::{self, GUEST_CONVENTION, REGISTER_ARGS};
-use crate::bytecode::{Args, BinaryOp, Definition, Op, Slot, Target, UnaryOp};
-use crate::functions::{Function, Functions};
+use crate::program::{Args, BinaryOp, Definition, Function, Functions, Op, Slot, Target, UnaryOp};
 use crate::runtime::Guest;
+use crate::runtime::arch::{self, GUEST_CONVENTION, REGISTER_ARGS};
+use crate::runtime::helpers::{self, Helper};
 
 /// SSA construction and register allocation cost about variables times blocks. To keep that linear,
 /// later slots live in the frame, and in a long function all of them do.

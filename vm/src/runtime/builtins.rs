@@ -1,5 +1,5 @@
 //! The built-in functions, shared by the interpreter and compiled code. Those in the table of
-//! [`with_builtins`](crate::bytecode::with_builtins) are called through [`Guest::switching`], and
+//! [`with_builtins`](crate::program::with_builtins) are called through [`Guest::switching`], and
 //! only they may switch stacks.
 //!
 //! Those that park are inlined into their helper: each call level above a switch costs a parked
@@ -11,8 +11,9 @@ use continuations::{Channel, CloseError};
 
 use super::deferred::Deferred;
 use super::{ContinuationSlot, Fault, Guest, Kind, Outcome, Shown, Wait};
-use crate::bytecode::Template;
-use crate::{Error, limits};
+use crate::limits;
+use crate::program::Template;
+use crate::report::Error;
 
 #[inline]
 pub(crate) fn spawn(guest: &Guest, callee: i64, args: &[i64]) -> Outcome {

@@ -8,9 +8,8 @@ use parking_lot::{Mutex, MutexGuard};
 use stackwalk::StackId;
 
 use super::deferred::Deferred;
-use super::{Fault, Guest, Kind, Outcome};
+use super::{Fault, Guest, Kind, Machine, Outcome};
 use crate::limits;
-use crate::machine::Machine;
 
 /// What a resume passes in.
 struct Resumption {

@@ -2,12 +2,11 @@
 
 use std::ptr::NonNull;
 
-use super::Guest;
+use super::arch::{Call, REGISTER_ARGS};
 use super::continuation::Link;
-use crate::arch::{Call, REGISTER_ARGS};
-use crate::functions::Function;
+use super::{Guest, Machine};
 use crate::limits;
-use crate::machine::Machine;
+use crate::program::Function;
 
 /// It holds the function and not a body, so it picks the version when it starts. At eight words, it
 /// fits in a task's record with no allocation.

@@ -2,12 +2,9 @@
 
 use continuations::{TaskState, WaitError};
 
-use super::Kind;
-use crate::Error;
-use crate::backtrace::GuestBacktrace;
-use crate::error::RuntimeError;
-use crate::frames::GuestFrame;
-use crate::machine::Machine;
+use super::{Kind, Machine};
+use crate::program::GuestFrame;
+use crate::report::{Error, GuestBacktrace, RuntimeError};
 
 /// The value of a built-in.
 pub(crate) type Outcome = Result<i64, Fault>;

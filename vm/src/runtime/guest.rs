@@ -7,12 +7,10 @@ use std::sync::atomic::{Ordering::Acquire, fence};
 
 use stackwalk::{Anchor, Anchors, Carrier, POLL_MASK};
 
+use super::arch::{self, Call, Landing};
 use super::continuation::Link;
-use super::{Fault, Kind};
-use crate::arch::{self, Call, Landing};
-use crate::functions::Function;
-use crate::machine::Machine;
-use crate::{GuestFrame, interpreter};
+use super::{Fault, Kind, Machine, interpreter};
+use crate::program::{Function, GuestFrame};
 
 /// The size of the stack of `main`, of a task and of a continuation. Pages cost nothing until used.
 pub(crate) const STACK_BYTES: usize = 16 << 20;
@@ -205,7 +203,7 @@ impl Guest {
             // SAFETY: all these stacks are mounted on this carrier.
             let mut found = unsafe { guest.anchors.frames(machine.cache.code_range()) };
             if overflowed {
-                found = crate::backtrace::thinned(&found);
+                found = crate::report::thinned(&found);
             }
             // SAFETY: this carrier is running.
             frames.extend(found.into_iter().filter_map(|frame| unsafe { machine.decode(frame) }));

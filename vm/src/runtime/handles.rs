@@ -13,8 +13,8 @@ use std::fmt;
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
-use crate::bytecode::FunctionId;
 use crate::limits;
+use crate::program::FunctionId;
 
 const INDEX_BITS: u32 = 26;
 const KIND_SHIFT: u32 = 60;

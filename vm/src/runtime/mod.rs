@@ -1,15 +1,28 @@
-//! What running guest code needs, whether it is interpreted or compiled.
+//! What running guest code needs, whether it is interpreted or compiled. The interpreter, the
+//! built-ins and the crossings from compiled code call each other, so they share this folder.
 
-pub(crate) mod builtins;
+pub(crate) mod arch;
+mod builtins;
+mod carriers;
+mod code;
 mod continuation;
 mod deferred;
+mod ending;
 mod fault;
 mod guest;
 mod handles;
+pub(crate) mod helpers;
+mod inspection;
+mod interpreter;
+mod machine;
 mod output;
 
+pub(crate) use carriers::{Carriers, MAIN, Numbered};
 pub(crate) use continuation::{ContinuationSlot, Standing};
+pub(crate) use ending::Ending;
 pub(crate) use fault::{Fault, Outcome, Wait};
 pub(crate) use guest::{Guest, STACK_BYTES};
 pub(crate) use handles::{Kind, Shown, Table};
+pub(crate) use inspection::Inspections;
+pub(crate) use machine::Machine;
 pub(crate) use output::Output;

@@ -1,9 +1,9 @@
 //! The `exuvia` command.
 
-mod allocator;
 mod args;
 mod failure;
 mod signals;
+mod sys;
 mod watch;
 
 use std::fs::File;
@@ -19,7 +19,7 @@ use failure::Failure;
 use signals::{dump_on_signal, interrupt_on_signal};
 
 fn main() -> ExitCode {
-    allocator::fit_address_space();
+    sys::fit_address_space();
     let result = match Command::parse() {
         Command::Run(args) => run(&args),
         Command::Check { file } => load(&file).map(drop),

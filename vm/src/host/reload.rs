@@ -1,0 +1,270 @@
+//! Live reload: a running program takes its functions from a new text of its source.
+//!
+//! The new text is checked and compared with the old while the program runs. Then all the changes
+//! are made in one brief stop, so that new code never calls old.
+//!
+//! Bytecode is reclaimed the way machine code is. No call can reach a replaced definition, and each
+//! frame shows the [`Revision`] that it runs, so a walk finds which ones have been left for good.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+use std::{fmt, mem};
+
+use parking_lot::Mutex;
+use stackwalk::{Frame, WalkOptions};
+
+use crate::front::Program;
+use crate::limits;
+use crate::program::{Definition, FunctionId, Marker, Revision, SourceId, Tag};
+use crate::report::{Error, list};
+use crate::runtime::Machine;
+
+/// After a reload, cycles run this often while any retired body is left.
+const CYCLE_PERIOD: Duration = Duration::from_millis(50);
+
+/// What [`Vm::reload`](crate::Vm::reload) did, by the names of functions. It displays as one line.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reload {
+    /// Their code has changed.
+    pub redefined: Vec<Arc<str>>,
+    /// They are new.
+    pub added: Vec<Arc<str>>,
+    /// They do the same as before, on other lines.
+    pub moved: Vec<Arc<str>>,
+    /// They have gone from the source. Old frames and handles can still call them.
+    pub deleted: Vec<Arc<str>>,
+}
+
+impl fmt::Display for Reload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { redefined, added, moved, deleted } = self;
+        let kinds =
+            [("redefined", redefined), ("added", added), ("deleted", deleted), ("moved", moved)];
+        let clause = |(verb, names): &(&str, &Vec<Arc<str>>)| {
+            let names: Vec<_> = names.iter().map(|name| format!("`{name}`")).collect();
+            (!names.is_empty()).then(|| format!("{verb} {}", list(&names)))
+        };
+        let clauses: Vec<_> = kinds.iter().filter_map(clause).collect();
+        f.write_str(&if clauses.is_empty() { "nothing changed".into() } else { clauses.join("; ") })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Reloads {
+    /// This is the reload lock, which is taken before the compiler's.
+    superseded: Mutex<Superseded>,
+    any: AtomicBool,
+}
+
+impl Reloads {
+    pub(crate) fn any(&self) -> bool {
+        self.any.load(Relaxed)
+    }
+}
+
+/// The definitions that reloads have replaced, and that frames may still be running.
+#[derive(Default)]
+struct Superseded(Vec<(Revision, SourceId)>);
+
+/// What a reload is about to do.
+#[derive(Default)]
+struct Plan {
+    report: Reload,
+    additions: Vec<Definition>,
+    replacements: Vec<(FunctionId, Definition, Change)>,
+    /// Whether each function that exists already is in the new text.
+    present: Vec<bool>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Change {
+    Code,
+    Lines,
+}
+
+impl Machine {
+    pub(crate) fn reload(&self, program: Program) -> Result<Reload, Error> {
+        self.inspect(|options| {
+            // Held throughout: only a reload replaces or frees a definition.
+            let mut superseded = self.reloads.superseded.lock();
+            let mut plan = self.plan(program, self.unused_revision(&superseded))?;
+            let report = mem::take(&mut plan.report);
+            self.with_compiler(|_| {
+                self.cache.registry().stop_the_world(options, |_| self.apply(plan, &mut superseded))
+            })
+            .map_err(Error::system)?;
+            // Relaxed: the flag guards no data.
+            self.reloads.any.store(true, Relaxed);
+            self.free_unused(&mut superseded, options);
+            Ok(report)
+        })
+    }
+
+    /// With none left, sharing one is safe: it only keeps bytecode for longer.
+    fn unused_revision(&self, superseded: &Superseded) -> Revision {
+        // SAFETY: the caller holds the reload lock.
+        let written = self.functions.iter().map(|it| unsafe { it.written().get() }.revision);
+        let used: HashSet<_> = written.chain(superseded.0.iter().map(|&(it, _)| it)).collect();
+        Revision::all().find(|revision| !used.contains(revision)).unwrap_or_default()
+    }
+
+    /// Changes nothing.
+    fn plan(&self, program: Program, revision: Revision) -> Result<Plan, Error> {
+        let mut plan = Plan { present: vec![false; self.functions.len()], ..Plan::default() };
+        for (id, mut new) in self.functions.link(program.definitions) {
+            new.revision = revision;
+            let name = new.name.clone();
+            let Some(present) = plan.present.get_mut(id.0 as usize) else {
+                plan.report.added.push(name);
+                plan.additions.push(new);
+                continue;
+            };
+            *present = true;
+            let function = self.functions.get(id);
+            if new.arity != function.arity {
+                return Err(Error::Arity { function: name, old: function.arity, new: new.arity });
+            }
+            // SAFETY: the caller holds the reload lock.
+            let old = unsafe { function.written().get() };
+            let change = compare(old, &new);
+            match change {
+                _ if function.is_deleted() => plan.report.added.push(name),
+                Some(Change::Code) => plan.report.redefined.push(name),
+                Some(Change::Lines) => plan.report.moved.push(name),
+                None => {}
+            }
+            plan.replacements.extend(change.map(|change| (id, new, change)));
+        }
+
+        let (value, most) = (self.functions.len() + plan.additions.len(), limits::FUNCTIONS);
+        if value > most {
+            let setting = "the number of functions, with those deleted,";
+            return Err(Error::OutOfRange { setting, value, least: 1, most });
+        }
+        let gone = self.functions.iter().filter(|it| !plan.present[it.id.0 as usize]);
+        plan.report.deleted =
+            gone.filter(|it| !it.is_deleted()).map(|it| it.name.clone()).collect();
+        Ok(plan)
+    }
+
+    /// The caller holds the reload lock and the compiler's.
+    fn apply(&self, plan: Plan, superseded: &mut Superseded) {
+        let functions = &self.functions;
+        for definition in plan.additions {
+            functions.add(&self.cache, definition);
+        }
+        let mut successors = HashMap::new();
+        let mut edited = HashMap::new();
+        for (id, definition, change) in plan.replacements {
+            let (old, new) = functions.rewrite(functions.get(id), definition);
+            // SAFETY: we hold the reload lock, and it is not yet listed to be freed.
+            superseded.0.push((unsafe { old.get() }.revision, old));
+            successors.insert(old, new);
+            if change == Change::Code {
+                edited.insert(id, new);
+            }
+        }
+        for (function, present) in functions.iter().zip(plan.present) {
+            function.set_deleted(!present);
+            // One that `redefine` gave another's source follows that source, until it is edited itself.
+            if let Some(&new) = edited.get(&function.id).or(successors.get(&function.current())) {
+                function.set_source(new);
+                function.entry.retire();
+            }
+        }
+    }
+
+    /// If the walk cannot be exact, the next reload tries again.
+    fn free_unused(&self, superseded: &mut Superseded, options: &WalkOptions) {
+        if superseded.0.is_empty() {
+            return;
+        }
+        let (mut in_use, mut exact) = (vec![false; Revision::COUNT], true);
+        let walked = self.cache.registry().walk_all_stack_frames(options, |stack, frames| {
+            exact &= !stack.interrupted;
+            for revision in frames.iter().filter_map(|&frame| self.revision_of(frame)) {
+                in_use[revision.index()] = true;
+            }
+            ControlFlow::Continue(())
+        });
+        if walked.is_ok() && exact {
+            for (_, source) in superseded.0.extract_if(.., |(it, _)| !in_use[it.index()]) {
+                // SAFETY: no function has had it since before the walk. Every carrier has passed a
+                // safepoint since, so only a frame could still be using it, and none is.
+                unsafe { self.functions.free(source) };
+            }
+        }
+    }
+
+    fn revision_of(&self, frame: Frame) -> Option<Revision> {
+        match frame {
+            Frame::Marker(word) => Some(Marker::revision(word)),
+            _ => Some(Tag::decode(self.cache.lookup(frame.code()?)?.tag).revision),
+        }
+    }
+
+    /// Until the program ends, frees old code soon after its last frame has gone. The few bytes
+    /// that an edit retires would never reach the cache's threshold.
+    pub(crate) fn reclaim_reloaded(&self) {
+        let mut spent = Duration::ZERO;
+        // A body may be held for good, so cycles get at most a fiftieth of one thread's time.
+        while !self.ending.wait(CYCLE_PERIOD.max(50 * spent)) {
+            let (began, stats) = (Instant::now(), self.cache.stats());
+            if stats.retired > stats.freed {
+                // A cycle that fails is counted, and leaves its bodies to the next.
+                _ = self.cache.reclaim();
+            }
+            spent = began.elapsed().min(Duration::from_millis(200));
+        }
+    }
+}
+
+fn compare(old: &Definition, new: &Definition) -> Option<Change> {
+    if (&old.ops, &old.templates) != (&new.ops, &new.templates) {
+        return Some(Change::Code);
+    }
+    ((old.first_line, &old.lines) != (new.first_line, &new.lines)).then_some(Change::Lines)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{io, thread};
+
+    use super::*;
+    use crate::dump::Activity;
+    use crate::{Jit, Options, Vm};
+
+    fn program(n: usize) -> Program {
+        Program::parse("a.exu", format!("fn main() {{ sleep(1_000_000_000); return {n}; }}"))
+            .unwrap()
+    }
+
+    #[test]
+    fn only_bytecode_with_a_frame_outlasts_more_reloads_than_there_are_revisions() {
+        for jit in [Jit::Off, Jit::Eager] {
+            let options = Options { carriers: 1, jit, ..Options::default() };
+            let vm = Vm::new(program(0), options).unwrap();
+            let kept_after = |n| {
+                vm.reload(program(n)).unwrap();
+                vm.machine().functions.definitions_kept()
+            };
+            let kept: HashSet<_> = thread::scope(|scope| {
+                scope.spawn(|| vm.run(&[], &mut io::sink()));
+                let sleeps = |group: &crate::dump::Group| group.activity == Activity::Sleeping;
+                while !vm.dump().unwrap().groups.iter().any(sleeps) {
+                    thread::sleep(Duration::from_millis(1));
+                }
+                let kept = (1..=Revision::COUNT + 1).map(kept_after).collect();
+                vm.interrupt();
+                kept
+            });
+            assert_eq!(kept, HashSet::from([2]), "the frame's and the current one");
+            assert_eq!(kept_after(0), 1);
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The threads that last for one run: that of `main`, and those that work beside the program.
+
+use std::panic::resume_unwind;
+use std::thread::{self, Scope, ScopedJoinHandle};
+use std::time::{Duration, Instant};
+
+use super::Reclaim;
+use crate::inspect::Recorder;
+use crate::program::{Function, FunctionId};
+use crate::report::Error;
+use crate::runtime::arch::Call;
+use crate::runtime::{Guest, MAIN, Machine, STACK_BYTES};
+
+/// How often the process's memory is compared with its limits.
+const MEMORY_CHECK_PERIOD: Duration = Duration::from_millis(10);
+
+pub(crate) struct Threads<'a> {
+    pub(crate) machine: &'a Machine,
+    pub(crate) recorder: Option<&'a Recorder>,
+}
+
+impl Threads<'_> {
+    /// Returns once the program has ended.
+    pub(crate) fn run(&self, main: &Function, args: &[i64]) {
+        assert_eq!(args.len(), main.arity, "the caller has checked the arguments");
+        thread::scope(|scope| {
+            let main = self.start_thread(scope, "exuvia-main", || self.call_main(main, args));
+            let churn = self.machine.options.recompile_every.and_then(|period| {
+                self.start_thread(scope, "exuvia-churn", move || self.churn(period))
+            });
+            let reload = self.supervise(scope);
+            // A scope waits only for the closures, which would leave threads still exiting.
+            for thread in [main, churn, reload].into_iter().flatten() {
+                thread.join().unwrap_or_else(|panic| resume_unwind(panic));
+            }
+        });
+    }
+
+    fn start_thread<'scope>(
+        &self,
+        scope: &'scope Scope<'scope, '_>,
+        name: &str,
+        work: impl FnOnce() + Send + 'scope,
+    ) -> Option<ScopedJoinHandle<'scope, ()>> {
+        let thread = thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES);
+        let fail =
+            |error| self.machine.end(Err(Error::system(format!("pthread_create failed: {error}"))));
+        thread.spawn_scoped(scope, work).map_err(fail).ok()
+    }
+
+    /// The thread of carrier 0.
+    fn call_main(&self, main: &Function, args: &[i64]) {
+        let machine = self.machine;
+        let attached = machine.cache.attach(|carrier| {
+            machine.carriers.add(MAIN, carrier);
+            let _sampling = self.recorder.map(|it| it.sample(&machine.cache, &machine.ending));
+            machine.ending.set_main(carrier.handle());
+            if !machine.ending.has_come() {
+                // SAFETY: the thread's stack is fresh, of that size and attached, and `run` has
+                // counted the arguments.
+                let start = || unsafe { Guest::start(machine, None, Call::new(main, args)) };
+                machine.scheduler.enter(|| machine.end(Ok(start())));
+            }
+        });
+        if let Err(error) = attached {
+            machine.end(Err(Error::system(error)));
+        }
+    }
+
+    /// Recompiles the functions that have bodies, one in each period, with a cycle after each.
+    fn churn(&self, period: Duration) {
+        let Machine { functions, cache, ending, options, .. } = self.machine;
+        let stops_the_world = options.verify || options.reclaim == Reclaim::StopTheWorld;
+        let (mut next, mut rest) = (0, period);
+        while !ending.wait(rest) {
+            let began = Instant::now();
+            // Even after a slow round, leave the compiler's lock to the program for a moment.
+            let mut least_rest = Duration::from_micros(50);
+            let mut in_turn = (next..functions.len()).chain(0..next);
+            let function = |index| functions.get(FunctionId(index as u32));
+            if let Some(index) = in_turn.find(|&index| function(index).entry.has_body()) {
+                self.machine.refresh(function(index));
+                let compiled = Instant::now();
+                // A cycle that fails is counted, and leaves its bodies to the next.
+                _ = cache.reclaim();
+                if stops_the_world {
+                    // Stops that outlast the period would otherwise leave the program no time.
+                    least_rest = least_rest.max(compiled.elapsed());
+                }
+                next = index + 1;
+            }
+            rest = period.saturating_sub(began.elapsed()).max(least_rest);
+        }
+    }
+
+    /// Watches the memory, and collects samples, until the program ends. Gives the thread that it
+    /// starts at the first reload.
+    fn supervise<'scope>(
+        &'scope self,
+        scope: &'scope Scope<'scope, '_>,
+    ) -> Option<ScopedJoinHandle<'scope, ()>> {
+        let machine = self.machine;
+        let mut after_reloads = Some(|| machine.reclaim_reloaded());
+        let mut reload_thread = None;
+        while !machine.ending.wait(MEMORY_CHECK_PERIOD) {
+            if let Err(error) = crate::sys::check(machine.options.max_memory) {
+                machine.end(Err(error));
+            }
+            self.recorder.iter().for_each(|recorder| recorder.collect(machine));
+            if let Some(reclaim) = after_reloads.take_if(|_| machine.reloads.any()) {
+                reload_thread = self.start_thread(scope, "exuvia-reload", reclaim);
+            }
+        }
+        // The scheduler's own failure hook can declare the end, but has no handle to stop it with.
+        machine.scheduler.stop();
+        reload_thread
+    }
+}

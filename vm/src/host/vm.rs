@@ -1,0 +1,165 @@
+//! A VM's life: its parts are made, its threads run the program, and all of it goes.
+
+use std::fmt;
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use codecache::{Background, CodeCache, Observer};
+use continuations::{Scheduler, StackPool};
+
+use super::threads::Threads;
+use super::{Options, Reclaim, Reload, Reloads, setup};
+use crate::front::Program;
+use crate::inspect::{Pauses, Profile, Recorder, Stats, Verifier};
+use crate::jit::Compiler;
+use crate::limits;
+use crate::program::{FunctionId, Functions};
+use crate::report::{Dump, Error};
+use crate::runtime::{Carriers, Ending, Inspections, Kind, Machine, Output, Table};
+
+/// One program with its carriers and its code cache.
+///
+/// It runs once. Other threads may [interrupt](Self::interrupt) it, read its
+/// [counters](Self::stats), [dump](Self::dump) its stacks and [reload](Self::reload) it meanwhile.
+pub struct Vm {
+    // Dropped in this order: the threads and the tasks go before the machine that they point at.
+    _background_cycles: Option<Background>,
+    _scheduler: Scheduler,
+    machine: Arc<Machine>,
+    main: FunctionId,
+    pauses: Arc<Pauses>,
+    recorder: Option<Arc<Recorder>>,
+    has_run: AtomicBool,
+}
+
+impl Vm {
+    /// Maps the code cache and starts the carriers.
+    ///
+    /// # Errors
+    ///
+    /// If an option is out of range, or the system refuses a mapping or a thread.
+    pub fn new(program: Program, options: Options) -> Result<Self, Error> {
+        options.check()?;
+        let (pauses, verifier) = (Arc::new(Pauses::new()), Arc::<Verifier>::default());
+        let mut observers: Vec<Arc<dyn Observer>> = vec![pauses.clone()];
+        if options.verify {
+            observers.push(verifier.clone());
+        }
+        let recorder =
+            options.profile_rate.map(|rate| Recorder::new(&program.file, rate)).transpose()?;
+        observers.extend(recorder.clone().map(|recorder| recorder as _));
+        let cache = CodeCache::new(setup::cache(&options, observers)?).map_err(Error::system)?;
+        let background_cycles = (options.reclaim != Reclaim::Off)
+            .then(|| cache.reclaim_in_background().map_err(Error::system))
+            .transpose()?;
+
+        let carriers = Arc::new(Carriers::new(options.trace.clone()));
+        let ending = Arc::<Ending>::default();
+        let profiling = recorder.clone().map(|recorder| (recorder, cache.clone()));
+        let config = setup::scheduler(&options, ending.clone(), carriers.clone(), profiling);
+        let scheduler = Scheduler::start(cache.registry(), config).map_err(Error::system)?;
+
+        let with_main = options.carriers + 1;
+        let machine = Arc::new(Machine {
+            functions: Functions::new(&cache, program.definitions),
+            channels: Table::new(Kind::Channel, limits::CHANNELS, with_main),
+            continuations: Table::new(Kind::Continuation, limits::CONTINUATIONS, with_main),
+            scheduler: scheduler.handle().clone(),
+            stacks: StackPool::new(cache.registry(), setup::stacks()).map_err(Error::system)?,
+            compiler: Compiler::new(&cache, options.debug_info)?.into(),
+            cache,
+            ending,
+            carriers,
+            inspections: Inspections::default(),
+            reloads: Reloads::default(),
+            output: Output::default(),
+            options,
+            file: program.file,
+            started: Instant::now(),
+        });
+        verifier.watch(Arc::downgrade(&machine));
+
+        Ok(Self {
+            _background_cycles: background_cycles,
+            _scheduler: scheduler,
+            machine,
+            main: program.main,
+            pauses,
+            recorder,
+            has_run: AtomicBool::new(false),
+        })
+    }
+
+    /// Calls `main` with `args` on a thread of its own, and gives its value. Each `print` is one
+    /// call of `write_all` on `output`. When this returns, the tasks that are left have been told
+    /// to stop, and print no more.
+    ///
+    /// # Errors
+    ///
+    /// Whatever ended the program, if `main` did not return first.
+    pub fn run(&self, args: &[i64], output: &mut (impl Write + Send)) -> Result<i64, Error> {
+        let machine = &*self.machine;
+        let main = machine.functions.get(self.main);
+        Error::check_arguments(main.arity, args)?;
+        // Relaxed: the flag guards no data.
+        if self.has_run.swap(true, Relaxed) {
+            return Err(Error::AlreadyRun);
+        }
+        let threads = Threads { machine, recorder: self.recorder.as_deref() };
+        machine.output.lend(output, || threads.run(main, args));
+        machine.ending.take_result().expect("the supervisor has waited for the end")
+    }
+
+    /// Makes [`Self::run`] return [`Error::Interrupted`] soon, unless the program has ended.
+    pub fn interrupt(&self) {
+        self.machine.end(Err(Error::Interrupted));
+    }
+
+    /// The counters as they are now.
+    pub fn stats(&self) -> Stats {
+        Stats::gather(&self.machine, &self.pauses)
+    }
+
+    /// What `main` and every task are doing now, and which retired code they hold. The program
+    /// stands still meanwhile, for a time that grows with the number of its tasks.
+    ///
+    /// # Errors
+    ///
+    /// If a carrier cannot be reached.
+    pub fn dump(&self) -> Result<Dump, Error> {
+        self.machine.dump(None)
+    }
+
+    /// Takes the functions of `program`, a new text of the source, by name. From one moment on,
+    /// calls run the new code. Frames that exist finish in the old, which is then freed.
+    ///
+    /// A function that the new text leaves out stays for those frames to call.
+    ///
+    /// # Errors
+    ///
+    /// If a function's [arity](Error::Arity) would change, there would be too many functions, or a
+    /// carrier cannot be reached. Nothing has changed then.
+    pub fn reload(&self, program: Program) -> Result<Reload, Error> {
+        self.machine.reload(program)
+    }
+
+    /// Where the CPU time has gone so far, if [`Options::profile_rate`] was set.
+    pub fn profile(&self) -> Option<Profile> {
+        self.recorder.as_ref().map(|recorder| recorder.profile(&self.machine))
+    }
+
+    #[cfg(test)]
+    pub(crate) fn machine(&self) -> &Machine {
+        &self.machine
+    }
+}
+
+impl fmt::Debug for Vm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Machine { file, options, .. } = &*self.machine;
+        f.debug_struct("Vm").field("file", file).field("options", options).finish_non_exhaustive()
+    }
+}

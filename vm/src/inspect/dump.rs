@@ -1,0 +1,254 @@
+//! Takes a [`Dump`]: one walk finds every stack's frames, and the VM's tables say whose they are.
+//!
+//! The world is stopped meanwhile, so that states and frames agree. Each distinct run of frames is
+//! decoded and kept once, so a task costs a few words however deep it is.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+use std::iter;
+use std::ops::ControlFlow;
+
+use codecache::{BodyId, Location};
+use continuations::TaskState;
+use stackwalk::{CarrierId, Frame, StackId, StackInfo, World};
+
+use crate::program::{FunctionId, GuestFrame, Tag};
+use crate::report::dump::{Activity, Dump, Group, Owner, RetiredBody};
+use crate::report::{Error, GuestBacktrace};
+use crate::runtime::{Kind, MAIN, Machine, Standing};
+
+impl Machine {
+    /// `main` passes its own state, if it is the one that asks.
+    pub(crate) fn dump(&self, main: Option<TaskState>) -> Result<Dump, Error> {
+        self.inspect(|options| {
+            // First, so that each of these is still retired when the census finds its holders.
+            let retained = self.cache.retained().map_err(Error::system)?;
+            let take = |world: &mut World| Census::take(self, world, main);
+            let census = self.cache.registry().stop_the_world(options, take);
+            Ok(census.map_err(Error::system)?.finish(retained.iter().map(|body| body.location)))
+        })
+    }
+}
+
+/// The decoded frames of one stack.
+#[derive(PartialEq, Eq, Hash, Clone)]
+struct Trail {
+    frames: Vec<GuestFrame>,
+    bodies: Vec<BodyId>,
+}
+
+/// An index into [`Walked::trails`].
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct TrailId(u32);
+
+/// What the walk found.
+#[derive(Default)]
+struct Walked {
+    trails: Vec<Trail>,
+    /// By [`StackId::slot`].
+    stacks: Vec<Option<(StackId, TrailId)>>,
+    on_carriers: HashMap<StackId, StackInfo>,
+}
+
+impl Walked {
+    fn walk(machine: &Machine, world: &mut World) -> Self {
+        let mut walked = Self::default();
+        // Two return addresses on one line make different frames but the same trail.
+        let mut by_frames = HashMap::<Box<[Frame]>, TrailId>::new();
+        let mut by_trail = HashMap::<Trail, TrailId>::new();
+        world.walk_all_stack_frames(|stack, frames| {
+            let trail = by_frames.get(frames).copied().unwrap_or_else(|| {
+                let next = TrailId(by_trail.len() as u32);
+                // SAFETY: `world` is the proof.
+                let decoded = unsafe { Trail::decode(machine, frames) };
+                let trail = *by_trail.entry(decoded).or_insert(next);
+                by_frames.insert(frames.into(), trail);
+                trail
+            });
+            let slot = stack.id.slot();
+            walked.stacks.resize(walked.stacks.len().max(slot + 1), None);
+            walked.stacks[slot] = Some((stack.id, trail));
+            if stack.carrier.is_some() {
+                walked.on_carriers.insert(stack.id, *stack);
+            }
+            ControlFlow::Continue(())
+        });
+        let mut trails: Vec<_> = by_trail.into_iter().collect();
+        trails.sort_unstable_by_key(|&(_, id)| id);
+        walked.trails = trails.into_iter().map(|(trail, _)| trail).collect();
+        walked
+    }
+
+    /// `None` if the stack has no frames.
+    fn trail_of(&self, stack: StackId) -> Option<TrailId> {
+        let (found, trail) = (*self.stacks.get(stack.slot())?)?;
+        (found == stack && !self.trail(trail).frames.is_empty()).then_some(trail)
+    }
+
+    fn trail(&self, id: TrailId) -> &Trail {
+        &self.trails[id.0 as usize]
+    }
+}
+
+impl Trail {
+    /// # Safety
+    ///
+    /// The caller has stopped the world.
+    unsafe fn decode(machine: &Machine, frames: &[Frame]) -> Self {
+        let body = |frame: &Frame| Some(machine.cache.lookup(frame.code()?)?.body);
+        let mut bodies: Vec<_> = frames.iter().filter_map(body).collect();
+        bodies.dedup();
+        // SAFETY: the caller's promise.
+        let frames = frames.iter().filter_map(|&frame| unsafe { machine.decode(frame) }).collect();
+        Self { frames, bodies }
+    }
+}
+
+/// What the members of a [`Group`] have in common.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Likeness {
+    owner: Owner,
+    activity: Activity,
+    /// The owner's own stack, then each continuation that it is inside of.
+    chain: smallvec::SmallVec<[TrailId; 2]>,
+    approximate: bool,
+}
+
+#[derive(Default)]
+struct Members {
+    count: usize,
+    places: Vec<usize>,
+}
+
+struct Census<'a> {
+    machine: &'a Machine,
+    walked: Walked,
+    /// From a stack to the continuation that it is resuming.
+    resumed: HashMap<StackId, StackId>,
+    /// The scheduler's carriers that no task has been found on.
+    idle: HashMap<CarrierId, usize>,
+    groups: HashMap<Likeness, Members>,
+}
+
+impl<'a> Census<'a> {
+    fn take(machine: &'a Machine, world: &mut World, main: Option<TaskState>) -> Self {
+        let carriers = machine.carriers.list();
+        let scheduler_carriers = carriers.iter().filter(|carrier| carrier.number != MAIN);
+        let mut census = Self {
+            machine,
+            walked: Walked::walk(machine, world),
+            resumed: HashMap::new(),
+            idle: scheduler_carriers.map(|carrier| (carrier.id, carrier.number)).collect(),
+            groups: HashMap::new(),
+        };
+        for (_, slot) in machine.continuations.iter() {
+            census.add_continuation(slot.standing());
+        }
+        // Its carrier is gone once it has returned.
+        if let Some(carrier) = carriers.iter().find(|carrier| carrier.number == MAIN)
+            && census.walked.on_carriers.contains_key(&carrier.stack)
+        {
+            let state = main.or_else(|| machine.scheduler.carrier_wait(carrier.id));
+            let (activity, place) = state.map_or((Activity::Running, Some(MAIN)), waiting);
+            census.add(Owner::Main, activity, place, Some(carrier.stack));
+        }
+        machine.scheduler.for_each_task(|task| {
+            let (activity, place) = match task.stack {
+                None => (Activity::Unstarted, None),
+                Some(stack) => census.on_carrier(stack).unwrap_or_else(|| waiting(task.state)),
+            };
+            let function = machine.functions.get(FunctionId(task.label as u32)).name.clone();
+            census.add(Owner::Task(function), activity, place, task.stack);
+        });
+        census
+    }
+
+    fn add_continuation(&mut self, standing: Standing) {
+        match standing {
+            Standing::Gone => {}
+            Standing::Resumed { stack, resumer } => _ = self.resumed.insert(resumer, stack),
+            Standing::Ready(stack) => {
+                let started = self.walked.trail_of(stack).is_some();
+                let activity = if started { Activity::Suspended } else { Activity::Unstarted };
+                self.add(Owner::Continuation, activity, None, Some(stack));
+            }
+        }
+    }
+
+    /// The activity and carrier of the task with this stack, if a carrier has it.
+    fn on_carrier(&mut self, stack: StackId) -> Option<(Activity, Option<usize>)> {
+        let carrier = self.walked.on_carriers.get(&stack)?.carrier?;
+        let activity = match self.machine.scheduler.carrier_wait(carrier) {
+            Some(_) => Activity::Blocking,
+            None => Activity::Running,
+        };
+        Some((activity, self.idle.remove(&carrier)))
+    }
+
+    fn add(
+        &mut self,
+        owner: Owner,
+        activity: Activity,
+        place: Option<usize>,
+        own: Option<StackId>,
+    ) {
+        let Self { walked, resumed, .. } = self;
+        let approximate =
+            own.and_then(|own| walked.on_carriers.get(&own)).is_some_and(|own| own.interrupted);
+        let stacks = iter::successors(own, |stack| resumed.remove(stack));
+        let chain = stacks.filter_map(|stack| walked.trail_of(stack)).collect();
+        let members =
+            self.groups.entry(Likeness { owner, activity, chain, approximate }).or_default();
+        members.count += 1;
+        members.places.extend(place.filter(|place| members.places.last() != Some(place)));
+    }
+
+    fn finish(self, retired: impl Iterator<Item = Location>) -> Dump {
+        let Self { machine, walked, idle, groups, .. } = self;
+        let mut sorted = Vec::from_iter(groups);
+        sorted.sort_unstable_by(|(a, a_members), (b, b_members)| {
+            (&a.owner, a.activity, Reverse(a_members.count), &a.chain).cmp(&(
+                &b.owner,
+                b.activity,
+                Reverse(b_members.count),
+                &b.chain,
+            ))
+        });
+
+        let mut holders = HashMap::<BodyId, Vec<usize>>::new();
+        let mut groups = Vec::new();
+        for (Likeness { owner, activity, chain, approximate }, members) in sorted {
+            let trails = chain.iter().rev().map(|&id| walked.trail(id));
+            for &body in trails.clone().flat_map(|trail| &trail.bodies).collect::<HashSet<_>>() {
+                holders.entry(body).or_default().push(groups.len());
+            }
+            let backtrace =
+                GuestBacktrace::of_chain(machine.file.clone(), trails.map(|it| &it.frames[..]));
+            let Members { count, mut places } = members;
+            places.sort_unstable();
+            places.dedup();
+            groups.push(Group { owner, activity, count, places, backtrace, approximate });
+        }
+
+        let retired = retired.map(|Location { body, len, tag, .. }| {
+            let Tag { function, version, .. } = Tag::decode(tag);
+            let function = machine.functions.get(function).name.clone();
+            let holders = holders.remove(&body).unwrap_or_default();
+            RetiredBody { function, version, bytes: len, holders }
+        });
+        let mut idle_carriers: Vec<_> = idle.into_values().collect();
+        idle_carriers.sort_unstable();
+        Dump { groups, idle_carriers, retired: retired.collect() }
+    }
+}
+
+/// The activity and channel of whoever is in `state`, and is not running.
+fn waiting(state: TaskState) -> (Activity, Option<usize>) {
+    let channel = |tag: u64| Kind::Channel.index(tag.cast_signed()).map(|index| index + 1);
+    match state {
+        TaskState::Sending { tag } => (Activity::Sending, channel(tag)),
+        TaskState::Receiving { tag } => (Activity::Receiving, channel(tag)),
+        TaskState::Sleeping => (Activity::Sleeping, None),
+        _ => (Activity::Runnable, None),
+    }
+}

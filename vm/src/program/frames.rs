@@ -1,0 +1,107 @@
+//! From the frames that `stackwalk` finds to function, version and line.
+//!
+//! An interpreted frame is a [`Marker`]. A compiled frame is an address, whose body carries a
+//! [`Tag`] and a line table.
+
+use std::sync::Arc;
+
+use stackwalk::Frame;
+
+use super::{FunctionId, Revision, SourceId};
+use crate::limits;
+use crate::runtime::Machine;
+
+/// The upper half of a marker or a tag.
+fn pack(function: FunctionId, revision: Revision) -> u64 {
+    ((revision.index() * limits::FUNCTIONS) as u64 | u64::from(function.0)) << 32
+}
+
+fn unpack(word: u64) -> (FunctionId, Revision) {
+    let upper = (word >> 32) as usize;
+    (FunctionId((upper % limits::FUNCTIONS) as u32), Revision((upper / limits::FUNCTIONS) as u16))
+}
+
+/// The word that an interpreted frame shows to walkers: its revision and function above its line.
+#[derive(Clone, Copy)]
+pub(crate) struct Marker(u64);
+
+impl Marker {
+    pub(crate) fn new(function: FunctionId, revision: Revision) -> Self {
+        Self(pack(function, revision))
+    }
+
+    pub(crate) fn at(self, line: u32) -> u64 {
+        self.0 | u64::from(line)
+    }
+
+    /// The function and the line.
+    pub(crate) fn decode(word: u64) -> (FunctionId, u32) {
+        (unpack(word).0, word as u32)
+    }
+
+    pub(crate) fn revision(word: u64) -> Revision {
+        unpack(word).1
+    }
+}
+
+/// What the cache knows a body by.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tag {
+    pub(crate) function: FunctionId,
+    pub(crate) revision: Revision,
+    /// Counts the function's bodies from 1.
+    pub(crate) version: u32,
+}
+
+impl Tag {
+    pub(crate) fn encode(self) -> u64 {
+        pack(self.function, self.revision) | u64::from(self.version)
+    }
+
+    pub(crate) fn decode(word: u64) -> Self {
+        let (function, revision) = unpack(word);
+        Self { function, revision, version: word as u32 }
+    }
+}
+
+/// One call of a guest function that has not returned.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct GuestFrame {
+    /// The name of the function that was called.
+    pub function: Arc<str>,
+    /// The source line that it has reached.
+    pub line: u32,
+    /// Which of the function's bodies it is running, counted from 1, or `None` if it is interpreted.
+    pub version: Option<u32>,
+    /// Whether a [reload](crate::Vm::reload) has since changed, moved or deleted the function, so
+    /// that `line` counts in an earlier text of the file.
+    pub outdated: bool,
+}
+
+impl Machine {
+    /// Gives `None` for an address that is in no body. The frame's stack must not have run since it
+    /// was walked, or its body may have been replaced by another.
+    ///
+    /// # Safety
+    ///
+    /// The caller is a running carrier, or has stopped the world.
+    pub(crate) unsafe fn decode(&self, frame: Frame) -> Option<GuestFrame> {
+        let (function, revision, line, version) = if let Frame::Marker(word) = frame {
+            let (function, line) = Marker::decode(word);
+            (function, Marker::revision(word), line, None)
+        } else {
+            let pc = frame.code()?;
+            let body = self.cache.lookup(pc)?;
+            let Tag { function, revision, version } = Tag::decode(body.tag);
+            let line = self.cache.symbol(body.body)?.line_at(pc.0 - body.start.0)?;
+            (function, revision, line, Some(version))
+        };
+        let function = self.functions.get(function);
+        // SAFETY: no reload's walk can get past the caller.
+        let is_of = |source: SourceId| unsafe { source.get() }.revision == revision;
+        let outdated =
+            function.is_deleted() || !(is_of(function.written()) || is_of(function.current()));
+        Some(GuestFrame { function: function.name.clone(), line, version, outdated })
+    }
+}

@@ -1,0 +1,200 @@
+//! The function table. It can grow, and a function can be given other source, while code runs.
+//! No function is ever removed, so frames and compiled code may point at them. They point at their
+//! definition too, which only a reload frees.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+
+use codecache::{CodeCache, Entry, EntryCell};
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use stackwalk::CodeAddr;
+
+use super::{Definition, FunctionId, Heat, Op};
+use crate::runtime::{Kind, arch};
+
+/// The address of a definition that [`Functions`] owns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SourceId(*mut Definition);
+
+// SAFETY: it stands for a shared reference to a `Sync` type.
+unsafe impl Send for SourceId {}
+
+impl SourceId {
+    /// # Safety
+    ///
+    /// No reload frees it while the result is in use. For a source just read from a function, any of
+    /// these ensures that: holding the reload lock or the compiler's; being a running carrier, until
+    /// its next safepoint; being a frame that shows its revision to walkers.
+    #[inline]
+    pub(crate) unsafe fn get<'a>(self) -> &'a Definition {
+        // SAFETY: the caller's promise.
+        unsafe { &*self.0 }
+    }
+}
+
+pub(crate) struct Function {
+    pub(crate) id: FunctionId,
+    pub(crate) name: Arc<str>,
+    pub(crate) arity: usize,
+    pub(crate) entry: Entry,
+    cell: EntryCell,
+    /// For compiled code that has only the function.
+    pub(crate) cell_address: usize,
+    pub(crate) heat: Heat,
+    /// The source that the function was written with.
+    written: AtomicPtr<Definition>,
+    /// The source that calls run.
+    current: AtomicPtr<Definition>,
+    /// Whether the latest reload left it out. Relaxed: it guards no data.
+    is_deleted: AtomicBool,
+}
+
+impl Function {
+    /// Where a call goes now: a body or the fallback. It is good until the next safepoint.
+    #[inline(always)]
+    pub(crate) fn target(&self) -> CodeAddr {
+        self.cell.load()
+    }
+
+    /// The body that a call would enter now, which is good until the next safepoint.
+    #[inline]
+    pub(crate) fn body(&self) -> Option<CodeAddr> {
+        Some(self.target()).filter(|&target| target != fallback())
+    }
+
+    /// The caller must hold the compiler's lock and retire the function's body under it.
+    pub(crate) fn set_source(&self, source: SourceId) {
+        // Pairs with the Acquire in `current`, whose caller goes on to read the definition.
+        self.current.store(source.0, Release);
+    }
+
+    #[inline]
+    pub(crate) fn current(&self) -> SourceId {
+        // Pairs with the Release in `set_source`.
+        SourceId(self.current.load(Acquire))
+    }
+
+    pub(crate) fn written(&self) -> SourceId {
+        // Pairs with the Release in `Functions::rewrite`.
+        SourceId(self.written.load(Acquire))
+    }
+
+    pub(crate) fn is_deleted(&self) -> bool {
+        self.is_deleted.load(Relaxed)
+    }
+
+    pub(crate) fn set_deleted(&self, is_deleted: bool) {
+        self.is_deleted.store(is_deleted, Relaxed);
+    }
+}
+
+fn fallback() -> CodeAddr {
+    CodeAddr(arch::fallback as *const () as usize)
+}
+
+#[derive(Default)]
+pub(crate) struct Functions {
+    table: boxcar::Vec<Function>,
+    definitions: Mutex<HashMap<SourceId, Arc<Definition>>>,
+    ids: DashMap<Arc<str>, FunctionId>,
+}
+
+impl Functions {
+    /// The table of a program, in which each function has the id that the front end gave it.
+    pub(crate) fn new(cache: &CodeCache, definitions: Vec<Definition>) -> Self {
+        let functions = Self::default();
+        definitions.into_iter().for_each(|definition| functions.add(cache, definition));
+        functions
+    }
+
+    /// Makes the definitions of another program refer to this table's functions, by name. Gives
+    /// each with its function's id: for a new name, the one it gets if all are added in order.
+    pub(crate) fn link(&self, mut definitions: Vec<Definition>) -> Vec<(FunctionId, Definition)> {
+        let mut unused_ids = (self.len() as u32..).map(FunctionId);
+        let ids: Vec<_> = (definitions.iter())
+            .filter_map(|definition| self.named(&definition.name).or_else(|| unused_ids.next()))
+            .collect();
+        for op in definitions.iter_mut().flat_map(|definition| &mut definition.ops) {
+            if let Op::Function { function, .. } | Op::Call { function, .. } = op {
+                *function = ids[function.0 as usize];
+            }
+        }
+        ids.into_iter().zip(definitions).collect()
+    }
+
+    /// Adds a function of a new name. Calls of this must not overlap.
+    pub(crate) fn add(&self, cache: &CodeCache, definition: Definition) {
+        let (id, name) = (FunctionId(self.len() as u32), definition.name.clone());
+        let (arity, source) = (definition.arity, self.own(definition));
+        let entry = cache.entry();
+        // SAFETY: the fallback serves a call of any guest function.
+        unsafe { entry.set_fallback(fallback()) };
+        entry.set_evictable(true);
+        self.ids.insert(name.clone(), id);
+        self.table.push(Function {
+            id,
+            name,
+            arity,
+            cell: entry.cell(),
+            cell_address: entry.cell().address().expose_provenance(),
+            entry,
+            heat: Heat::default(),
+            written: source.0.into(),
+            current: source.0.into(),
+            is_deleted: false.into(),
+        });
+    }
+
+    /// Changes what `function` counts as written with, though not yet what calls run. Gives the old
+    /// source and the new.
+    pub(crate) fn rewrite(&self, function: &Function, new: Definition) -> (SourceId, SourceId) {
+        let new = self.own(new);
+        // Pairs with the Acquire in `Function::written`.
+        (SourceId(function.written.swap(new.0, Release)), new)
+    }
+
+    fn own(&self, definition: Definition) -> SourceId {
+        let definition = Arc::new(definition);
+        let source = SourceId(Arc::as_ptr(&definition).cast_mut());
+        self.definitions.lock().insert(source, definition);
+        source
+    }
+
+    /// # Safety
+    ///
+    /// No function has `source`, and nothing uses it.
+    pub(crate) unsafe fn free(&self, source: SourceId) {
+        self.definitions.lock().remove(&source);
+    }
+
+    #[cfg(test)]
+    pub(crate) fn definitions_kept(&self) -> usize {
+        self.definitions.lock().len()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Function> {
+        self.table.iter().map(|(_, function)| function)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.table.count()
+    }
+
+    pub(crate) fn named(&self, name: &str) -> Option<FunctionId> {
+        self.ids.get(name).map(|id| *id)
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, id: FunctionId) -> &Function {
+        &self.table[id.0 as usize]
+    }
+
+    #[inline]
+    pub(crate) fn by_handle(&self, handle: i64) -> Option<&Function> {
+        let function = self.table.get(Kind::Function.index(handle)?)?;
+        (function.id.handle() == handle).then_some(function)
+    }
+}

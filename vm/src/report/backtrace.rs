@@ -1,0 +1,148 @@
+//! Guest backtraces, which read the same whether the frames were compiled or interpreted.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use stackwalk::Frame;
+
+use crate::program::GuestFrame;
+
+/// A long backtrace shows this many lines from each end.
+const LINES_AT_EACH_END: usize = 20;
+
+/// A place that is on an overflowed stack this often is part of the runaway recursion.
+const RUNAWAY_FRAMES: usize = 32;
+
+/// The guest frames of one task, through all the continuations that it has resumed.
+///
+/// The alternate form, `{:#}`, also shows the version of each.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GuestBacktrace {
+    file: Arc<str>,
+    frames: Vec<GuestFrame>,
+    /// The frames that are resuming a continuation, as indices in order. Only dumps list them.
+    resumers: Vec<usize>,
+    overflowed: bool,
+}
+
+fn place(frame: &GuestFrame) -> (&str, u32, bool) {
+    (&frame.function, frame.line, frame.outdated)
+}
+
+/// An overflowed stack has up to a million frames. This leaves out, before any is decoded, most of
+/// the repeats that [`GuestBacktrace::of_overflow`] has no use for.
+pub(crate) fn thinned(frames: &[Frame]) -> Vec<Frame> {
+    const RECENT: usize = 61;
+    let mut recent = [(0, 0); RECENT];
+    let mut kept = Vec::new();
+    for &frame in frames.iter().rev() {
+        let word = match frame {
+            Frame::Marker(word) => word as usize,
+            _ => frame.code().map_or(0, |pc| pc.0),
+        };
+        let (last, count) = &mut recent[word % RECENT];
+        (*last, *count) = (word, if *last == word { *count + 1 } else { 1 });
+        if *count <= RUNAWAY_FRAMES {
+            kept.push(frame);
+        }
+    }
+    kept.reverse();
+    kept
+}
+
+impl GuestBacktrace {
+    pub(crate) fn new(file: Arc<str>, frames: Vec<GuestFrame>) -> Self {
+        Self { file, frames, resumers: Vec::new(), overflowed: false }
+    }
+
+    /// Each of `stacks` has been resumed by the next.
+    pub(crate) fn of_chain<'a>(
+        file: Arc<str>,
+        stacks: impl Iterator<Item = &'a [GuestFrame]>,
+    ) -> Self {
+        let mut backtrace = Self::new(file, Vec::new());
+        for frames in stacks {
+            backtrace.resumers.extend(Some(backtrace.frames.len()).filter(|&younger| younger > 0));
+            backtrace.frames.extend_from_slice(frames);
+        }
+        backtrace
+    }
+
+    /// How deep a stack gets, and which call finds it full, depend on the sizes of frames. So this
+    /// keeps each place once, from the oldest up to the last one of the runaway recursion.
+    pub(crate) fn of_overflow(file: Arc<str>, all: &[GuestFrame]) -> Self {
+        let mut counts = HashMap::new();
+        let mut frames = Vec::new();
+        for frame in all.iter().rev() {
+            *counts.entry(place(frame)).or_insert_with(|| {
+                frames.push(frame.clone());
+                0
+            }) += 1;
+        }
+        if let Some(last) = frames.iter().rposition(|frame| counts[&place(frame)] >= RUNAWAY_FRAMES)
+        {
+            frames.truncate(last + 1);
+        }
+        frames.reverse();
+        Self { overflowed: true, ..Self::new(file, frames) }
+    }
+
+    /// The frames, youngest first. After a stack overflow, each place appears once.
+    pub fn frames(&self) -> &[GuestFrame] {
+        &self.frames
+    }
+
+    fn describe(&self, repeats: &[Row<'_>]) -> String {
+        let Row { place: (function, line, outdated), version, resumes } = repeats[0];
+        let text = if outdated { " before a reload" } else { "" };
+        let mut row = format!("  at {function} ({}:{line}{text})", self.file);
+        match version {
+            Some(Some(version)) => row += &format!(", version {version}"),
+            Some(None) => row += ", interpreted",
+            None => {}
+        }
+        if resumes {
+            row += ", resuming the continuation above";
+        }
+        if repeats.len() > 1 {
+            row += &format!(", {} times", repeats.len());
+        }
+        row
+    }
+}
+
+/// What is shown of a frame. Equal neighbours share a line.
+#[derive(Clone, Copy, PartialEq)]
+struct Row<'a> {
+    place: (&'a str, u32, bool),
+    /// `None` if versions are not shown.
+    version: Option<Option<u32>>,
+    resumes: bool,
+}
+
+impl fmt::Display for GuestBacktrace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let row = |(index, frame): (usize, _)| Row {
+            place: place(frame),
+            version: f.alternate().then_some(frame.version),
+            resumes: self.resumers.binary_search(&index).is_ok(),
+        };
+        let rows: Vec<_> = self.frames.iter().enumerate().map(row).collect();
+        let runs: Vec<_> = rows.chunk_by(Row::eq).collect();
+        let (younger, rest) = runs.split_at(runs.len().min(LINES_AT_EACH_END));
+        let (hidden, older) = rest.split_at(rest.len().saturating_sub(LINES_AT_EACH_END));
+
+        let mut lines = Vec::new();
+        if self.overflowed {
+            lines.push("  ... the recursion goes on; each place is shown once".to_owned());
+        }
+        lines.extend(younger.iter().map(|run| self.describe(run)));
+        if !hidden.is_empty() {
+            let frames: usize = hidden.iter().map(|run| run.len()).sum();
+            lines.push(format!("  ... {frames} more"));
+        }
+        lines.extend(older.iter().map(|run| self.describe(run)));
+        f.write_str(&lines.join("\n"))
+    }
+}

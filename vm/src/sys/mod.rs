@@ -1,0 +1,6 @@
+//! Every call that the library makes to the operating system, other than through `std`.
+
+mod memory;
+
+pub use memory::available_memory;
+pub(crate) use memory::{address_space_limit, check};
