@@ -91,7 +91,9 @@ impl CodeCache {
             cycle?;
             // If stacks held all that was just evicted, evicting more would only lose hot code.
             let freed = Some(ledger.stats.freed);
-            if freed == freed_before_evicting || !ledger.evict(size) {
+            let evicted = freed != freed_before_evicting && ledger.evict(size);
+            drop(ledger);
+            if !evicted && !self.registry().run_last_resorts() {
                 return Ok(None);
             }
             freed_before_evicting = freed;

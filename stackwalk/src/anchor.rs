@@ -13,7 +13,7 @@
 
 use crate::frames::Search;
 use crate::slot::Slot;
-use crate::{CodeAddr, Frame, ReturnAddr, StackAddr, Walker, arch};
+use crate::{CodeAddr, Frame, ReturnAddr, StackAddr, Walker};
 use std::cell::Cell;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
@@ -24,7 +24,7 @@ use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 #[repr(C)]
 pub struct Anchor {
     older: Cell<*const Anchor>,
-    /// Zero in a marker.
+    /// Or `MARKER` or `HOLDER`.
     fp: StackAddr,
     word: Cell<u64>,
 }
@@ -32,6 +32,8 @@ pub struct Anchor {
 impl Anchor {
     /// The fields are read as this many words, in order, wherever the stack's bytes are now.
     pub(crate) const WORDS: usize = 3;
+    pub(crate) const MARKER: usize = 0;
+    pub(crate) const HOLDER: usize = 1;
 
     /// JIT code whose frame pointer is `fp` has made a call that will return to `return_addr`.
     ///
@@ -39,8 +41,8 @@ impl Anchor {
     /// anything. So one helper can serve callers in JIT code and in Rust.
     #[inline]
     pub fn exit(fp: StackAddr, return_addr: ReturnAddr) -> Self {
-        // Zero would make it a marker.
-        let fp = fp.max(StackAddr(1));
+        // A lower one would make it another kind.
+        let fp = fp.max(StackAddr(Self::HOLDER + 1));
         Self { older: Cell::new(ptr::null()), fp, word: Cell::new(return_addr.0 as u64) }
     }
 
@@ -48,13 +50,20 @@ impl Anchor {
     /// reports it as [`Frame::Marker`](crate::Frame::Marker).
     #[inline]
     pub fn marker(word: u64) -> Self {
-        Self { older: Cell::new(ptr::null()), fp: StackAddr(0), word: Cell::new(word) }
+        Self { older: Cell::new(ptr::null()), fp: StackAddr(Self::MARKER), word: Cell::new(word) }
+    }
+
+    /// An address that this stack may yet call. Every walker reports it as a [`Frame::Word`].
+    #[inline]
+    pub fn holder(code: CodeAddr) -> Self {
+        let word = Cell::new(code.0 as u64);
+        Self { older: Cell::new(ptr::null()), fp: StackAddr(Self::HOLDER), word }
     }
 
     /// Changes the word of a marker, as its frame moves on.
     #[inline]
     pub fn set_marker(&self, word: u64) {
-        debug_assert_eq!(self.fp, StackAddr(0), "only a marker's word can change");
+        debug_assert_eq!(self.fp.0, Self::MARKER, "only a marker's word can change");
         self.word.set(word);
     }
 }
@@ -125,15 +134,14 @@ impl Anchors {
         frames
     }
 
-    /// Records where the stack's live part ends, just before a switch away from it. This is
-    /// [`Carrier::suspending`](crate::Carrier::suspending) without the thread-local read.
+    /// [`Carrier::suspending`](crate::Carrier::suspending), for a switch that cannot be wrapped in a
+    /// closure. It notes where the live part ends, and keeps the registers beside the stack.
     ///
     /// # Safety
-    /// The caller runs on this stack, and is not blocked.
-    #[doc(hidden)]
+    /// The caller runs on this stack and is not blocked. It switches away next, before it returns.
     #[inline(always)]
     pub unsafe fn note_suspension(self) {
-        // SAFETY: as in `push`.
-        unsafe { self.0.as_ref() }.sp.set(arch::stack_pointer());
+        // SAFETY: the stack is mounted by this thread, so its slot is alive and ours.
+        unsafe { self.0.as_ref().leave_here() };
     }
 }

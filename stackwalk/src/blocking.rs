@@ -24,14 +24,11 @@ pub fn blocking<R>(wait: impl FnOnce() -> R) -> R {
         }
     }
 
-    let registers = arch::callee_saved_registers();
-    std::hint::black_box(&registers);
-    let leave = current_record().filter(|record| record.is_running_here()).map(|record| {
-        record.enter_blocked_region(arch::stack_pointer());
-        Leave(record)
-    });
-    let result = in_younger_frame(wait);
-    drop(leave);
-    std::hint::black_box(&registers);
-    result
+    arch::with_registers_on_stack(|sp| {
+        let _leave = current_record().filter(|record| record.is_running_here()).map(|record| {
+            record.enter_blocked_region(sp);
+            Leave(record)
+        });
+        in_younger_frame(wait)
+    })
 }

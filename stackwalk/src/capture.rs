@@ -134,18 +134,22 @@ impl Capture {
         }
         let live_words = |slot: &Slot| {
             let bounds = slot.bounds.get();
-            let youngest = match std::ptr::eq(slot, carrier.top()) {
-                true => (sp.0 - Context::RED_ZONE).max(bounds.low.0),
-                false => slot.sp.get().0,
+            let (youngest, registers) = match std::ptr::eq(slot, carrier.top()) {
+                true => ((sp.0 - Context::RED_ZONE).max(bounds.low.0), &[][..]),
+                // SAFETY: the chain is ours while its thread is suspended.
+                false => (slot.sp().0, unsafe { slot.registers() }),
             };
-            (youngest.next_multiple_of(WORD)..bounds.high.0 & !(WORD - 1)).step_by(WORD)
+            let stack = youngest.next_multiple_of(WORD)..bounds.high.0 & !(WORD - 1);
+            let registers = registers.as_ptr_range();
+            let registers = registers.start.expose_provenance()..registers.end.addr();
+            registers.step_by(WORD).chain(stack.step_by(WORD))
         };
 
         // SAFETY: the thread is suspended outside any mount, and an unmount shortens the chain in one store.
         let chain = unsafe { carrier.top().chain() };
         let stacks = chain.clone().count();
-        let words =
-            context.registers().count() + chain.map(|slot| live_words(slot).len()).sum::<usize>();
+        let words = context.registers().count()
+            + chain.map(|slot| live_words(slot).size_hint().0).sum::<usize>();
         if words > self.words.capacity() || stacks > self.stacks.capacity() {
             return Outcome::TooSmall { words, stacks };
         }
@@ -154,7 +158,7 @@ impl Capture {
         let mut start = 0;
         // SAFETY: as above.
         for (slot, stack) in unsafe { carrier.unseen_stacks(epoch) } {
-            // SAFETY: these are the aligned words of a mounted stack's live part.
+            // SAFETY: these are the aligned words of a mounted stack's registers and live part.
             self.words.extend(live_words(slot).map(|addr| unsafe { arch::read_word(addr) }));
             self.stacks.push((StackInfo { interrupted: true, ..stack }, start..self.words.len()));
             start = self.words.len();

@@ -91,14 +91,17 @@ impl Carrier {
     }
 
     /// Wraps the switch with which a coroutine suspends itself, so that walkers know where its live
-    /// part ends. They see no frame that `switch` itself pushes.
+    /// part ends and find its registers, wherever the switch saves them. They see no frame that
+    /// `switch` itself pushes.
     ///
     /// # Panics
     /// If the caller is blocked, or not on the stack that this carrier mounted last.
     #[inline(always)]
     pub fn suspending<R>(self, switch: impl FnOnce() -> R) -> R {
-        self.running_record().top().sp.set(arch::stack_pointer());
-        switch()
+        arch::with_registers_on_stack(|sp| {
+            self.running_record().top().leave_at(sp);
+            switch()
+        })
     }
 
     /// The stack that this carrier mounted last, or else its own.

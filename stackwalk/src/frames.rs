@@ -28,7 +28,8 @@ pub enum Frame {
     Return(ReturnAddr),
     /// The word of an [`Anchor::marker`].
     Marker(u64),
-    /// A stack word or register that points into the code range, found conservatively.
+    /// A stack word or register that points into the code range, found conservatively; or the
+    /// address in an [`Anchor::holder`].
     Word(CodeAddr),
 }
 
@@ -56,7 +57,7 @@ impl Search {
     /// # Safety
     /// The caller owns `slot`, whose `sp` and anchors describe the stack as it is.
     pub(crate) unsafe fn collect(&self, slot: &Slot, frames: &mut Vec<Frame>) {
-        let stack = StackView { slot, bounds: slot.bounds.get(), offset: slot.copy_offset.get() };
+        let stack = StackView { slot, bounds: slot.bounds.get(), offset: slot.copy_offset() };
         match self.walker {
             Walker::Conservative => self.scan(&stack, frames),
             Walker::Precise => self.follow_anchors(&stack, frames),
@@ -71,11 +72,11 @@ impl Search {
         const LINE: usize = 64;
         const LINES: usize = 8;
         let first = match self.walker {
-            Walker::Conservative => slot.sp.get().0,
+            Walker::Conservative => slot.sp().0,
             Walker::Precise => slot.youngest_anchor.get().addr(),
         };
         if first != 0 {
-            let (end, offset) = (slot.bounds.get().high.0, slot.copy_offset.get());
+            let (end, offset) = (slot.bounds.get().high.0, slot.copy_offset());
             let lines = (first..end).step_by(LINE).take(LINES);
             lines.for_each(|line| arch::prefetch(line.wrapping_add_signed(offset)));
         }
@@ -89,8 +90,11 @@ impl Search {
     }
 
     fn scan(&self, stack: &StackView<'_>, frames: &mut Vec<Frame>) {
-        let sp = stack.slot.sp.get();
+        let sp = stack.slot.sp();
         stack.check("stack pointer", sp, 0);
+        // SAFETY: a view is made only by the slot's owner.
+        let registers = unsafe { stack.slot.registers() };
+        frames.extend(registers.iter().filter_map(|&word| self.as_frame(word)));
         let words = (sp.0..stack.bounds.high.0 & !(WORD - 1)).step_by(WORD);
         // SAFETY: each word lies between the stack pointer, just checked, and the stack's end.
         frames.extend(words.filter_map(|addr| self.as_frame(unsafe { stack.word(addr) })));
@@ -103,7 +107,8 @@ impl Search {
         while anchor != StackAddr(0) {
             let [older, fp, word] = stack.read::<{ Anchor::WORDS }>("anchor", anchor);
             match fp {
-                0 => frames.push(Frame::Marker(word as u64)),
+                Anchor::MARKER => frames.push(Frame::Marker(word as u64)),
+                Anchor::HOLDER => frames.extend(self.as_frame(word)),
                 _ => self.follow_frame_pointers(stack, StackAddr(fp), word, frames),
             }
             room = room.checked_sub(1).unwrap_or_else(|| stack.reject("looping anchor", anchor));

@@ -24,15 +24,14 @@ impl CarrierRecord {
     #[cold]
     #[inline(never)]
     pub(crate) fn reach_safepoint(&self) {
-        let registers = arch::callee_saved_registers();
-        std::hint::black_box(&registers);
         if self.is_running_here() {
-            self.set_activity(Activity::Waiting);
-            self.top().sp.set(arch::stack_pointer());
-            self.serve_walk();
-            self.set_activity(Activity::Running);
+            arch::with_registers_on_stack(|sp| {
+                self.set_activity(Activity::Waiting);
+                self.top().leave_at(sp);
+                self.serve_walk();
+                self.set_activity(Activity::Running);
+            });
         }
-        std::hint::black_box(&registers);
     }
 
     /// Answers the open walk and, if that walk stops the world, waits it out. The caller is this
@@ -49,7 +48,7 @@ impl CarrierRecord {
     #[inline(never)]
     pub(crate) fn enter_blocked_region(&self, sp: StackAddr) {
         self.set_activity(Activity::Waiting);
-        self.top().sp.set(sp);
+        self.top().leave_at(sp);
         self.answer(Then::Block);
     }
 

@@ -11,7 +11,7 @@ use crate::planted::step;
 use crate::slot::Slot;
 use crate::stack_word::StackWord;
 use crate::visit::Report;
-use crate::{Carrier, PauseKind, Stack, StackInfo, StackState, arch, plant};
+use crate::{Carrier, PauseKind, Stack, StackAddr, StackInfo, StackState, plant};
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
@@ -32,8 +32,9 @@ impl Carrier {
     /// Puts `stack` on top of this carrier's chain, just before a switch to it. It is a safepoint.
     ///
     /// # Safety
-    /// - The caller now switches to `stack`, which comes back to this frame, on this thread, either
-    ///   by ending or through [`suspending`](Self::suspending), whose closure does nothing but switch.
+    /// - The caller now switches to `stack`, which comes back to this frame, on this thread. It does
+    ///   so by ending; through [`suspending`](Self::suspending), whose closure does nothing but
+    ///   switch; or as [`Mounted::unmount_at`] describes.
     /// - The result is then consumed or dropped, before anything else is mounted or unmounted.
     /// - Frames on `stack` run only between those two points, and not after they are discarded.
     ///
@@ -50,7 +51,8 @@ impl Carrier {
 
         record.set_activity(Activity::Mounting);
         step!(MountBegun);
-        parent.sp.set(arch::stack_pointer());
+        // SAFETY: the top of the chain is this thread's.
+        unsafe { parent.leave_here() };
         let word = record.load_word();
         step!(MountDecided);
         if word.any(BARRIER) {
@@ -80,6 +82,19 @@ impl Mounted<'_> {
         record.pop(slot, slot.own_word().parked());
     }
 
+    /// As [`unmount`](Self::unmount), for a switch that leaves its registers on the stack and tells
+    /// the resumer where, as Boost.Context's does. The stack then need not call
+    /// [`suspending`](Carrier::suspending).
+    ///
+    /// # Safety
+    /// `sp` is the stack pointer that the switch saved, and every callee-saved register that the stack
+    /// was left with lies at or above it.
+    #[inline(always)]
+    pub unsafe fn unmount_at(self, sp: StackAddr) {
+        self.record.top().leave_at(sp);
+        self.unmount();
+    }
+
     /// The stack's last frame has gone. Its handle can serve a new coroutine.
     #[inline(always)]
     pub fn finish(self) {
@@ -101,7 +116,7 @@ impl CarrierRecord {
     #[inline(always)]
     fn push(&self, parent: &Slot, slot: &Slot) {
         step!(MountPublished);
-        slot.parent.set(parent);
+        slot.set_parent(parent);
         self.set_top(slot);
         step!(MountLinked);
     }
@@ -120,7 +135,7 @@ impl CarrierRecord {
     #[inline(always)]
     fn pop(&self, slot: &Slot, word: StackWord) {
         step!(UnmountDecided);
-        let parent = slot.parent.get();
+        let parent = slot.parent();
         slot.publish(word);
         step!(UnmountPublished);
         // The partner of both fences is a signal handler on this thread. One that finds the stack off

@@ -9,9 +9,11 @@ use crate::table::StackTable;
 use crate::{Carrier, CarrierId, Error, Pause, PauseKind, Stack, StackAddr, StackBounds};
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Weak;
 use std::time::Instant;
 
 type PauseObserver = Box<dyn Fn(Pause) + Send + Sync>;
+type LastResort = dyn Fn() -> bool + Send + Sync;
 
 /// The carriers and stacks of one runtime. Clones share them.
 #[derive(Clone)]
@@ -26,6 +28,8 @@ pub(crate) struct Shared {
     pub(crate) dirty_stacks_taken: AtomicBool,
     visitors: ThreadSet,
     pause_observer: Option<PauseObserver>,
+    /// It decides nothing in the protocol, so loom does not see it.
+    last_resorts: parking_lot::Mutex<Vec<Weak<LastResort>>>,
 }
 
 impl Registry {
@@ -51,6 +55,7 @@ impl Registry {
                 dirty_stacks_taken: AtomicBool::new(false),
                 visitors: ThreadSet::default(),
                 pause_observer,
+                last_resorts: Default::default(),
             }),
         }
     }
@@ -62,6 +67,23 @@ impl Registry {
     pub fn attach<R>(&self, work: impl FnOnce(Carrier) -> R) -> Result<R, Error> {
         let _attachment = Attachment::new(self, crate::arch::stack_pointer())?;
         Ok(in_younger_frame(|| work(Carrier::assume_attached())))
+    }
+
+    /// Adds a way to give up frames that are probably dead, which says whether it gave up any. It
+    /// stays for as long as it has a strong reference.
+    pub fn add_last_resort(&self, give_up: Weak<dyn Fn() -> bool + Send + Sync>) {
+        let mut last_resorts = self.shared.last_resorts.lock();
+        if last_resorts.len() == last_resorts.capacity() {
+            last_resorts.retain(|it| it.strong_count() > 0);
+        }
+        last_resorts.push(give_up);
+    }
+
+    /// Runs each [last resort](Self::add_last_resort), and says whether any gave up frames. A code
+    /// cache calls this before it reports that it is full.
+    pub fn run_last_resorts(&self) -> bool {
+        let all = Vec::from_iter(self.shared.last_resorts.lock().iter().filter_map(Weak::upgrade));
+        all.iter().filter(|give_up| give_up()).count() > 0
     }
 
     /// The threads that an open walk is waiting for, while they run an embedder's code.
@@ -130,7 +152,7 @@ impl Attachment {
         let native = unsafe { registry.register_stack(native_bounds(sp)?) }?;
         let slot = native.slot();
         let mut claim = slot.claim_own(|| ());
-        slot.parent.set(std::ptr::null());
+        slot.set_parent(std::ptr::null());
         claim.word = claim.word.mounted();
         drop(claim);
 

@@ -1,12 +1,15 @@
 //! The registry's record of one stack, and the claim that lets a thread read a parked one.
 
 use crate::anchor::Anchor;
+use crate::arch::{self, Registers};
 use crate::carrier_word::Epoch;
 use crate::stack_word::StackWord;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicU64, Backoff, Cell};
 use crate::table::StackTable;
 use crate::{StackAddr, StackBounds, StackId};
+use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
 use std::ptr;
 
 /// The cells belong to the stack's present owner:
@@ -22,14 +25,19 @@ pub(crate) struct Slot {
     /// The last walk that has dealt with this slot.
     seen: Cell<Epoch>,
     pub(crate) bounds: Cell<StackBounds>,
-    /// Where the live part ends, unless the stack is running.
-    pub(crate) sp: Cell<StackAddr>,
+    /// Where the live part ends, unless the stack is running; plus `WITH_REGISTERS`.
+    sp: Cell<usize>,
     pub(crate) youngest_anchor: Cell<*const Anchor>,
-    /// While mounted, the stack beneath. Null for a carrier's own.
-    pub(crate) parent: Cell<*const Slot>,
-    /// How far from home the live part has been copied.
-    pub(crate) copy_offset: Cell<isize>,
+    /// While mounted, the stack beneath, plus `BENEATH`. Otherwise, how far from home the live part
+    /// has been copied. Sharing a word keeps the slot to one cache line.
+    place: Cell<*const Slot>,
+    /// For a stack whose switch may save registers where no walker looks. Few ever need it.
+    registers: UnsafeCell<Option<Box<MaybeUninit<Registers>>>>,
 }
+
+/// Flags in the low bit of a word that is otherwise aligned.
+const WITH_REGISTERS: usize = 1;
+const BENEATH: usize = 1;
 
 // SAFETY: the state word hands the cells from one owner to the next, as described above.
 unsafe impl Sync for Slot {}
@@ -48,10 +56,10 @@ impl Slot {
             word: AtomicU64::new(StackWord::unused(index).0),
             seen: Cell::new(Epoch::default()),
             bounds: Cell::new(StackBounds { low: StackAddr(0), high: StackAddr(0) }),
-            sp: Cell::new(StackAddr(0)),
+            sp: Cell::new(0),
             youngest_anchor: Cell::new(ptr::null()),
-            parent: Cell::new(ptr::null()),
-            copy_offset: Cell::new(0),
+            place: Cell::new(ptr::null()),
+            registers: UnsafeCell::new(None),
         }
     }
 
@@ -108,7 +116,69 @@ impl Slot {
     #[inline]
     pub(crate) fn forget_frames(&self) {
         self.youngest_anchor.set(ptr::null());
-        self.sp.set(self.bounds.get().high);
+        self.leave_at(self.bounds.get().high);
+    }
+
+    /// Notes that the live part ends at `sp`, and holds the stack's registers.
+    #[inline(always)]
+    pub(crate) fn leave_at(&self, sp: StackAddr) {
+        self.sp.set(sp.0);
+    }
+
+    /// Notes that the live part ends at the caller's frame, and keeps the registers (rule 15).
+    ///
+    /// # Safety
+    /// The caller owns the slot.
+    #[inline(always)]
+    pub(crate) unsafe fn leave_here(&self) {
+        #[cold]
+        fn allocate() -> Box<MaybeUninit<Registers>> {
+            Box::new_uninit()
+        }
+        // SAFETY: the cells are the owner's.
+        let registers = unsafe { &mut *self.registers.get() }.get_or_insert_with(allocate);
+        self.sp.set(arch::save_registers(registers).0 + WITH_REGISTERS);
+    }
+
+    #[inline]
+    pub(crate) fn sp(&self) -> StackAddr {
+        StackAddr(self.sp.get() & !WITH_REGISTERS)
+    }
+
+    /// The registers that the stack was left with, unless they lie on it.
+    ///
+    /// # Safety
+    /// The caller owns the slot for as long as it uses the result.
+    #[inline]
+    pub(crate) unsafe fn registers(&self) -> &[usize] {
+        if self.sp.get() & WITH_REGISTERS == 0 {
+            return &[];
+        }
+        // SAFETY: the cells are the owner's, and `leave_here` sets the flag once it has filled them.
+        unsafe { (*self.registers.get()).as_ref().map_or(&[], |saved| saved.assume_init_ref()) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_parent(&self, parent: *const Slot) {
+        self.place.set(parent.wrapping_byte_add(BENEATH));
+    }
+
+    /// The stack beneath this mounted one. Null for a carrier's own.
+    #[inline(always)]
+    pub(crate) fn parent(&self) -> *const Slot {
+        self.place.get().wrapping_byte_sub(BENEATH)
+    }
+
+    #[inline]
+    pub(crate) fn set_copy_offset(&self, offset: isize) {
+        self.place.set(ptr::without_provenance(offset.cast_unsigned()));
+    }
+
+    /// A mount overwrites it, so none outlives the frames that it describes.
+    #[inline]
+    pub(crate) fn copy_offset(&self) -> isize {
+        let place = self.place.get().addr();
+        if place & BENEATH == 0 { place.cast_signed() } else { 0 }
     }
 
     /// This mounted stack and those beneath it, youngest first.
@@ -117,7 +187,7 @@ impl Slot {
     /// The caller owns the whole chain for as long as it uses the result.
     pub(crate) unsafe fn chain(&self) -> impl Iterator<Item = &Slot> + Clone {
         // SAFETY: a parent stays mounted beneath its child, and slots live as long as their table.
-        std::iter::successors(Some(self), |slot| unsafe { slot.parent.get().as_ref() })
+        std::iter::successors(Some(self), |slot| unsafe { slot.parent().as_ref() })
     }
 }
 

@@ -62,7 +62,7 @@ impl Stack {
         let slot = self.slot();
         debug_assert!(!slot.own_word().has_frames(), "{} still has frames", self.id());
         slot.bounds.set(bounds);
-        slot.sp.set(bounds.high);
+        slot.leave_at(bounds.high);
     }
 
     /// Moves a parked stack's live bytes while no walker reads them. `copy` gives the distance from
@@ -75,7 +75,7 @@ impl Stack {
     pub unsafe fn relocate(&mut self, copy: impl FnOnce() -> isize) {
         let slot = self.slot();
         let _claim = self.registry.claim_own(slot);
-        slot.copy_offset.set(copy());
+        slot.set_copy_offset(copy());
     }
 
     /// Tells walkers that the frames of this parked stack are gone, so that it holds no code.
@@ -88,7 +88,6 @@ impl Stack {
         }
         let mut claim = self.registry.claim_own(slot);
         slot.forget_frames();
-        slot.copy_offset.set(0);
         // The next cycle finds it among the dirty, and gives up its summary (rule 9).
         claim.mark_dirty(&self.registry.shared.stacks);
         claim.word = claim.word.finished();

@@ -2,6 +2,7 @@
 
 use crate::StackAddr;
 use std::arch::asm;
+use std::mem::MaybeUninit;
 
 #[inline(always)]
 pub(crate) fn stack_pointer() -> StackAddr {
@@ -11,21 +12,31 @@ pub(crate) fn stack_pointer() -> StackAddr {
     StackAddr(sp)
 }
 
+/// `x19` to `x30`, and `d8` to `d15`, to which compilers spill addresses too.
+pub(crate) type Registers = [usize; 20];
+
 #[inline(always)]
-pub(crate) fn callee_saved_registers() -> [usize; 2] {
-    let (x19, x29);
-    // SAFETY: it only copies registers, and declares those that it gives up.
+pub(crate) fn save_registers(to: &mut MaybeUninit<Registers>) -> StackAddr {
+    let sp;
+    // SAFETY: it fills `to`.
     unsafe {
         asm!(
-            "mov x9, x19",
-            "mov x10, x29",
-            out("x9") x19, out("x10") x29,
-            out("x20") _, out("x21") _, out("x22") _, out("x23") _, out("x24") _,
-            out("x25") _, out("x26") _, out("x27") _, out("x28") _, out("lr") _,
+            "stp x19, x20, [x9]",
+            "stp x21, x22, [x9, #16]",
+            "stp x23, x24, [x9, #32]",
+            "stp x25, x26, [x9, #48]",
+            "stp x27, x28, [x9, #64]",
+            "stp x29, x30, [x9, #80]",
+            "stp d8, d9, [x9, #96]",
+            "stp d10, d11, [x9, #112]",
+            "stp d12, d13, [x9, #128]",
+            "stp d14, d15, [x9, #144]",
+            "mov x9, sp",
+            inout("x9") to.as_mut_ptr() => sp,
             options(preserves_flags),
         );
     }
-    [x19, x29]
+    StackAddr(sp)
 }
 
 /// # Safety
@@ -49,15 +60,31 @@ pub(crate) fn call_opaquely(function: extern "C" fn() -> *const ()) -> *const ()
     result
 }
 
-/// Code built with pointer authentication saves its return address with a signature above bit 47.
-/// Linux maps nothing that high unless asked to.
+/// Code built with pointer authentication signs its return address in the bits that addresses leave
+/// unused. Only the processor knows which those are.
 #[inline(always)]
-pub(crate) fn strip_signature(word: usize) -> usize {
-    word & ((1 << 48) - 1)
+pub(crate) fn strip_signature(mut word: usize) -> usize {
+    // SAFETY: `hint #7` is `xpaclri`, which changes only `lr`. Cores that cannot sign ignore it.
+    unsafe { asm!("hint #7", inout("lr") word, options(pure, nomem, nostack, preserves_flags)) };
+    word
 }
 
 #[inline(always)]
 pub(crate) fn prefetch(addr: usize) {
     // SAFETY: it is only a hint, and faults at no address.
     unsafe { asm!("prfm pldl1keep, [{}]", in(reg) addr, options(nomem, nostack, preserves_flags)) };
+}
+
+/// # Safety
+/// The memory beneath `sp` is unused stack, with room for the call. `sp` is aligned to 16 bytes.
+pub(crate) unsafe fn call_on_stack(
+    sp: StackAddr,
+    function: unsafe extern "C" fn(*mut ()),
+    argument: *mut (),
+) {
+    // SAFETY: the call cannot unwind, and preserves `x20`, from which the stack pointer comes back.
+    unsafe {
+        asm!("mov x20, sp", "mov sp, x1", "blr x2", "mov sp, x20",
+            in("x0") argument, in("x1") sp.0, in("x2") function, out("x20") _, clobber_abi("C"));
+    }
 }

@@ -11,6 +11,16 @@
 #[cfg_attr(not(target_arch = "aarch64"), path = "x86_64.rs")]
 mod imp;
 
-pub(crate) use imp::{
-    call_opaquely, callee_saved_registers, prefetch, read_word, stack_pointer, strip_signature,
-};
+use crate::StackAddr;
+pub(crate) use imp::*;
+
+/// Runs `work` beneath a frame that holds every callee-saved register, and gives it that frame's
+/// stack pointer (rule 15).
+#[inline(always)]
+pub(crate) fn with_registers_on_stack<R>(work: impl FnOnce(StackAddr) -> R) -> R {
+    let mut registers = std::mem::MaybeUninit::uninit();
+    let result = work(save_registers(&mut registers));
+    // Or their place would be reused while `work` runs.
+    std::hint::black_box(&registers);
+    result
+}

@@ -2,6 +2,7 @@
 
 use crate::StackAddr;
 use std::arch::asm;
+use std::mem::MaybeUninit;
 
 /// The caller's stack pointer. Every return address of its callers lies at or above it.
 #[inline(always)]
@@ -12,22 +13,29 @@ pub(crate) fn stack_pointer() -> StackAddr {
     StackAddr(sp)
 }
 
-/// The callee-saved registers that the compiler reserves. It is made to spill the others to the
-/// caller's frame.
+/// `rbx`, `rbp` and `r12` to `r15`.
+pub(crate) type Registers = [usize; 6];
+
+/// Stores every callee-saved register, and gives the stack pointer. Whatever a caller has left in
+/// such a register is then in `to`, or in a frame at or above the result.
 #[inline(always)]
-pub(crate) fn callee_saved_registers() -> [usize; 2] {
-    let (rbx, rbp);
-    // SAFETY: it only copies registers, and declares those that it gives up.
+pub(crate) fn save_registers(to: &mut MaybeUninit<Registers>) -> StackAddr {
+    let sp;
+    // SAFETY: it fills `to`. Without `nostack`, nothing is kept in the red zone.
     unsafe {
         asm!(
-            "mov rax, rbx",
-            "mov rcx, rbp",
-            out("rax") rbx, out("rcx") rbp,
-            out("r12") _, out("r13") _, out("r14") _, out("r15") _,
+            "mov [rax], rbx",
+            "mov [rax + 8], rbp",
+            "mov [rax + 16], r12",
+            "mov [rax + 24], r13",
+            "mov [rax + 32], r14",
+            "mov [rax + 40], r15",
+            "mov rax, rsp",
+            inout("rax") to.as_mut_ptr() => sp,
             options(preserves_flags),
         );
     }
-    [rbx, rbp]
+    StackAddr(sp)
 }
 
 /// Reads a stack word as the machine sees it. It may be padding, or a local that its blocked owner
@@ -66,4 +74,20 @@ pub(crate) fn strip_signature(word: usize) -> usize {
 pub(crate) fn prefetch(addr: usize) {
     // SAFETY: it is only a hint, and faults at no address.
     unsafe { asm!("prefetcht0 [{}]", in(reg) addr, options(nomem, nostack, preserves_flags)) };
+}
+
+/// Calls `function(argument)` with its frames beneath `sp`.
+///
+/// # Safety
+/// The memory beneath `sp` is unused stack, with room for the call. `sp` is aligned to 16 bytes.
+pub(crate) unsafe fn call_on_stack(
+    sp: StackAddr,
+    function: unsafe extern "C" fn(*mut ()),
+    argument: *mut (),
+) {
+    // SAFETY: the call cannot unwind, and preserves `r12`, from which the stack pointer comes back.
+    unsafe {
+        asm!("mov r12, rsp", "mov rsp, rsi", "call rax", "mov rsp, r12",
+            in("rdi") argument, in("rsi") sp.0, in("rax") function, out("r12") _, clobber_abi("C"));
+    }
 }

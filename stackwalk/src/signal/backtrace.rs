@@ -84,7 +84,7 @@ impl<V: FnMut(Frame) -> ControlFlow<()>> Backtrace<'_, V> {
             self.frame_pointers(&mut stack, caller)?;
         }
         self.anchors(running, stack)?;
-        chain.try_for_each(|slot| self.anchors(slot, LiveStack::new(slot, slot.sp.get())))
+        chain.try_for_each(|slot| self.anchors(slot, LiveStack::new(slot, slot.sp())))
     }
 
     fn anchors(&mut self, slot: &Slot, mut stack: LiveStack) -> ControlFlow<()> {
@@ -93,9 +93,9 @@ impl<V: FnMut(Frame) -> ControlFlow<()>> Backtrace<'_, V> {
         let mut anchor = slot.youngest_anchor.get().addr();
         for _ in 0..room {
             let Some([older, fp, word]) = stack.read(anchor) else { break };
-            if fp == 0 {
+            if fp == Anchor::MARKER {
                 (self.visit)(Frame::Marker(word as u64))?;
-            } else if StackAddr(fp) > stack.last_record {
+            } else if fp != Anchor::HOLDER && StackAddr(fp) > stack.last_record {
                 // Otherwise JIT code pushed it, and the walk from the PC has been through its run.
                 self.frame_pointers(&mut stack, Some([fp, word]))?;
             }
