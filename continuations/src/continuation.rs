@@ -8,9 +8,9 @@ use std::{fmt, panic};
 
 use stackwalk::{Anchors, Carrier, StackAddr, StackBounds, StackId};
 
-use crate::fiber::{Door, Exit, Fiber, Remains, Root, Switch};
-use crate::memory::StackMemory;
-use crate::pool::Dedicated;
+use crate::stack::fiber::{Door, Exit, Fiber, Remains, Root, Switch};
+use crate::stack::memory::StackMemory;
+use crate::stack::pool::Dedicated;
 use crate::{Result, StackPool};
 
 /// Called once. A boxed `FnOnce` would be freed by its call's return, which never comes for a

@@ -25,29 +25,23 @@
 //! | `scheduler` | `Scheduler`, which runs tasks on a few threads; `Channel`; compact stacks |
 //! | `sanitizer` | tells AddressSanitizer of each switch; links only in such a build |
 
-// The models use compact stacks without the scheduler, which has the only use for some of their parts.
-#![cfg_attr(loom, allow(dead_code))]
+// Only the scheduler and the models use compact stacks.
+#![cfg_attr(not(feature = "scheduler"), allow(dead_code, unused_imports))]
 
-#[cfg(any(feature = "scheduler", loom))]
-mod compact;
 mod continuation;
 mod error;
-mod fiber;
-mod memory;
 #[cfg(loom)]
 pub mod model;
-mod pool;
 #[cfg(feature = "scheduler")]
 mod scheduler;
-#[cfg(any(feature = "scheduler", loom))]
-mod slab;
+mod stack;
 
 pub use continuation::{Continuation, Portable, Resumed, Suspender};
 pub use error::{Error, Result};
-pub use pool::{StackConfig, StackPool};
 #[cfg(feature = "scheduler")]
 pub use scheduler::{
     Channel, CloseError, Failure, Handle, Scheduler, SchedulerConfig, TaskInfo, TaskState,
     WaitError,
 };
+pub use stack::pool::{StackConfig, StackPool};
 pub use stackwalk;

@@ -5,10 +5,10 @@
 
 use stackwalk::{Carrier, Registry};
 
-use crate::compact::{HomeId, Homes, Key, Mover, Tenant, Vacancies};
-use crate::fiber::{Exit, Root, Switch};
-use crate::memory::GRANULE;
-use crate::slab::{Budget, Slab};
+use crate::stack::compact::{HomeId, Homes, Key, Mover, Tenant, Vacancies};
+use crate::stack::fiber::{Exit, Root, Switch};
+use crate::stack::memory::GRANULE;
+use crate::stack::slab::{Budget, Slab};
 
 /// A few homes. It must outlive its lodgers' frames.
 pub struct House {

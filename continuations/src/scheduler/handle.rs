@@ -9,8 +9,8 @@ use stackwalk::CarrierId;
 use super::clock::deadline_after;
 use super::task::{Status, TaskRef};
 use super::{Shared, TaskInfo, TaskState, WaitError, Worker};
-use crate::fiber::{Root, Switch};
-use crate::slab::Magazine;
+use crate::stack::fiber::{Root, Switch};
+use crate::stack::slab::Magazine;
 use crate::{Error, Result};
 
 /// A reference to a [`Scheduler`](super::Scheduler), for its tasks and for any other thread.

@@ -5,7 +5,7 @@
 //! | [`handle`] | spawn, yield, sleep: what the embedder calls |
 //! | [`worker`] | a carrier's loop |
 //! | [`queue`] | which task runs next, and stealing |
-//! | [`lodging`] | the stack that it runs on |
+//! | [`stacks`] | the stack that it runs on |
 //! | [`idle`] | sleeping carriers and native threads, and deadlock |
 //! | [`clock`] | timers and time slices |
 //!
@@ -18,9 +18,9 @@ mod config;
 mod handle;
 mod idle;
 mod job;
-mod lodging;
 mod queue;
 mod shared;
+mod stacks;
 mod task;
 mod waiter;
 mod worker;
@@ -35,13 +35,13 @@ use stackwalk::{Carrier, Registry};
 pub use self::channel::{Channel, CloseError, WaitError};
 pub use self::config::{Failure, SchedulerConfig};
 pub use self::handle::Handle;
-use self::lodging::{Lodging, Stacks};
 use self::queue::RunQueue;
 use self::shared::Shared;
+use self::stacks::{Lodging, Stacks};
 use self::task::Status;
 pub use self::task::{TaskInfo, TaskState};
 use self::worker::Worker;
-use crate::slab::Budget;
+use crate::stack::slab::Budget;
 use crate::{Error, Result};
 
 /// An M:N work-stealing scheduler: its carriers, its clock, and the stacks of its tasks.

@@ -15,7 +15,7 @@ use super::idle::Idle;
 use super::queue::Lane;
 use super::task::{Status, Task, TaskRef};
 use super::{SchedulerConfig, Worker};
-use crate::slab::{BATCH, Budget, Magazine, Slab};
+use crate::stack::slab::{BATCH, Budget, Magazine, Slab};
 use crate::{Error, Result};
 
 /// What the carriers, the clock, handles and channels all hold.

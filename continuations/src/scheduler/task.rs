@@ -18,9 +18,9 @@ use stackwalk::StackId;
 
 use super::job::Job;
 use super::waiter::Waiter;
-use crate::compact::{HomeId, Tenant};
-use crate::fiber::Fiber;
-use crate::memory::StackMemory;
+use crate::stack::compact::{HomeId, Tenant};
+use crate::stack::fiber::Fiber;
+use crate::stack::memory::StackMemory;
 
 /// What a task is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -8,12 +8,12 @@ use stackwalk::Carrier;
 use stackwalk::sync::Backoff;
 
 use super::Worker;
-use crate::fiber::{Exit, Switch};
 use crate::scheduler::idle::Awakening;
-use crate::scheduler::lodging::Lodging;
 use crate::scheduler::queue::Lane;
+use crate::scheduler::stacks::Lodging;
 use crate::scheduler::task::{Status, TaskRef};
 use crate::scheduler::{Failure, SchedulerConfig, Shared};
+use crate::stack::fiber::{Exit, Switch};
 
 /// How long a carrier looks for work before it sleeps: about what waking it would cost.
 const SEARCH_TIME: Duration = Duration::from_micros(20);

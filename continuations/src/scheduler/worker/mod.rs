@@ -9,12 +9,12 @@ use std::time::Instant;
 
 use stackwalk::Carrier;
 
-use super::lodging::Stacks;
 use super::queue::{Lane, RunQueue};
+use super::stacks::Stacks;
 use super::task::{Task, TaskRef};
 use super::{SchedulerConfig, Shared};
-use crate::fiber::Root;
-use crate::slab::Magazine;
+use crate::stack::fiber::Root;
+use crate::stack::slab::Magazine;
 
 thread_local!(static CURRENT: Cell<*const Worker> = const { Cell::new(ptr::null()) });
 

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use stackwalk::{Registry, Stack};
 
 use crate::error::check_range;
-use crate::fiber::{OnDrop, Remains};
-use crate::memory::{GRANULE, StackMemory};
+use crate::stack::fiber::{OnDrop, Remains};
+use crate::stack::memory::{GRANULE, StackMemory};
 use crate::{Error, Result};
 
 const MAX_STACK_SIZE: usize = 1 << 30;

@@ -156,7 +156,7 @@ mod backing {
 
         #[test]
         fn guard_outlives_the_release_of_its_stack() {
-            let stack = crate::memory::StackMemory::map(GRANULE).unwrap();
+            let stack = crate::stack::memory::StackMemory::map(GRANULE).unwrap();
             // SAFETY: nothing has run on it.
             unsafe { stack.release() };
             assert!(stack.0.is_guarded());

@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
 
-use crate::memory::{GRANULE, release_pages};
+use crate::stack::memory::{GRANULE, release_pages};
 use crate::{Error, Result};
 
 const BLOCK: usize = GRANULE;

@@ -348,7 +348,6 @@ impl Fiber {
     }
 }
 
-#[cfg(any(feature = "scheduler", loom))]
 impl Fiber {
     /// The bytes that a fiber which has left needs in order to go on.
     ///

@@ -3,7 +3,7 @@
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 
-use crate::slab::{Magazine, Slab};
+use crate::stack::slab::{Magazine, Slab};
 use crate::{Error, Result};
 
 /// Cell sizes rise in fine steps up to here, which covers a task parked a few calls deep.
@@ -80,7 +80,7 @@ fn layout(len: usize) -> Layout {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::slab::Budget;
+    use crate::stack::slab::Budget;
 
     #[test]
     fn neighbouring_buffers_of_every_length_are_disjoint_and_aligned() {

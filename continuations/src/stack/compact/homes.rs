@@ -14,7 +14,7 @@ use stackwalk::sync::{AtomicU32, AtomicUsize, Cell, Mutex};
 
 use super::Tenant;
 use crate::Result;
-use crate::memory::StackMemory;
+use crate::stack::memory::StackMemory;
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
@@ -304,7 +304,7 @@ impl<W> Homes<W> {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
-    use crate::memory::GRANULE;
+    use crate::stack::memory::GRANULE;
 
     #[test]
     fn waiters_get_a_home_in_the_order_they_came() {

@@ -8,10 +8,10 @@ use stackwalk::{Carrier, Registry};
 use super::SchedulerConfig;
 use super::job::Job;
 use super::task::{Body, TaskRef};
-use crate::compact::{Homes, Key, Mover, Vacancies};
-use crate::fiber::{Fiber, OnDrop, Remains};
-use crate::pool::Dedicated;
-use crate::slab::{Budget, Slab};
+use crate::stack::compact::{Homes, Key, Mover, Vacancies};
+use crate::stack::fiber::{Fiber, OnDrop, Remains};
+use crate::stack::pool::Dedicated;
+use crate::stack::slab::{Budget, Slab};
 use crate::{Result, StackPool};
 
 /// The most dedicated stacks that a carrier keeps for its next tasks.

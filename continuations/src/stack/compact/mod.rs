@@ -21,8 +21,8 @@ use stackwalk::{Registry, Stack};
 use self::copy::Buffers;
 pub(crate) use self::homes::{HomeId, Homes, Key, Vacancies};
 use crate::Result;
-use crate::fiber::Fiber;
-use crate::slab::Slab;
+use crate::stack::fiber::Fiber;
+use crate::stack::slab::Slab;
 
 /// The most registrations that a carrier keeps for its next tenants.
 const SPARE_STACKS: usize = 128;
