@@ -8,10 +8,8 @@ use std::{fmt, panic};
 
 use stackwalk::{Anchors, Carrier, StackAddr, StackBounds, StackId};
 
-use crate::stack::fiber::{Door, Exit, Fiber, Remains, Root, Switch};
-use crate::stack::memory::StackMemory;
-use crate::stack::pool::Dedicated;
-use crate::{Result, StackPool};
+use crate::error::Result;
+use crate::stack::{Dedicated, Door, Exit, Fiber, Remains, Root, StackMemory, StackPool, Switch};
 
 /// Called once. A boxed `FnOnce` would be freed by its call's return, which never comes for a
 /// continuation that is discarded.

@@ -35,6 +35,7 @@ pub mod model;
 #[cfg(feature = "scheduler")]
 mod scheduler;
 mod stack;
+mod sys;
 
 pub use continuation::{Continuation, Portable, Resumed, Suspender};
 pub use error::{Error, Result};
@@ -43,5 +44,5 @@ pub use scheduler::{
     Channel, CloseError, Failure, Handle, Scheduler, SchedulerConfig, TaskInfo, TaskState,
     WaitError,
 };
-pub use stack::pool::{StackConfig, StackPool};
+pub use stack::{StackConfig, StackPool};
 pub use stackwalk;

@@ -6,9 +6,9 @@
 use stackwalk::{Carrier, Registry};
 
 use crate::stack::compact::{HomeId, Homes, Key, Mover, Tenant, Vacancies};
-use crate::stack::fiber::{Exit, Root, Switch};
-use crate::stack::memory::GRANULE;
 use crate::stack::slab::{Budget, Slab};
+use crate::stack::{Exit, Root, Switch};
+use crate::sys::GRANULE;
 
 /// A few homes. It must outlive its lodgers' frames.
 pub struct House {

@@ -11,7 +11,7 @@ use super::task::Status;
 use super::waiter::{Dequeued, Link, NativeWaiter, Party, WaitQueue, Word};
 use super::worker::Worker;
 use super::{Handle, TaskState};
-use crate::stack::fiber::{Root, Switch};
+use crate::stack::{Root, Switch};
 
 /// The most buffer space, in values, that a closed channel keeps for its next use.
 const KEPT_BUFFER: usize = 16;

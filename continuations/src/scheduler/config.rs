@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use stackwalk::Carrier;
 
-use crate::error::check_range;
-use crate::{Error, Result, StackConfig};
+use crate::error::{Error, Result, check_range};
+use crate::stack::StackConfig;
+use crate::sys::{address_space_limit, physical_memory};
 
 const MAX_CARRIERS: usize = 4096;
 const MIN_HOMES: usize = 2;
@@ -152,17 +153,4 @@ impl fmt::Debug for SchedulerConfig {
             .field("memory_limit", &self.memory_limit)
             .finish_non_exhaustive()
     }
-}
-
-fn address_space_limit() -> usize {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
-    // SAFETY: it writes only to `limit`, which says "no limit" if the call fails.
-    unsafe { libc::getrlimit(libc::RLIMIT_AS, &raw mut limit) };
-    limit.rlim_cur as usize
-}
-
-fn physical_memory() -> Option<usize> {
-    // SAFETY: `sysconf` has no preconditions.
-    let setting = |name| usize::try_from(unsafe { libc::sysconf(name) }).ok();
-    setting(libc::_SC_PHYS_PAGES)?.checked_mul(setting(libc::_SC_PAGESIZE)?)
 }

@@ -9,9 +9,9 @@ use stackwalk::CarrierId;
 use super::clock::deadline_after;
 use super::task::{Status, TaskRef};
 use super::{Shared, TaskInfo, TaskState, WaitError, Worker};
-use crate::stack::fiber::{Root, Switch};
+use crate::error::{Error, Result};
 use crate::stack::slab::Magazine;
-use crate::{Error, Result};
+use crate::stack::{Root, Switch};
 
 /// A reference to a [`Scheduler`](super::Scheduler), for its tasks and for any other thread.
 ///

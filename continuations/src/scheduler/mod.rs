@@ -41,8 +41,8 @@ use self::stacks::{Lodging, Stacks};
 use self::task::Status;
 pub use self::task::{TaskInfo, TaskState};
 use self::worker::Worker;
+use crate::error::{Error, Result};
 use crate::stack::slab::Budget;
-use crate::{Error, Result};
 
 /// An M:N work-stealing scheduler: its carriers, its clock, and the stacks of its tasks.
 ///

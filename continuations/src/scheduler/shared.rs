@@ -15,8 +15,8 @@ use super::idle::Idle;
 use super::queue::Lane;
 use super::task::{Status, Task, TaskRef};
 use super::{SchedulerConfig, Worker};
+use crate::error::{Error, Result};
 use crate::stack::slab::{BATCH, Budget, Magazine, Slab};
-use crate::{Error, Result};
 
 /// What the carriers, the clock, handles and channels all hold.
 pub(super) struct Shared {

@@ -8,11 +8,10 @@ use stackwalk::{Carrier, Registry};
 use super::SchedulerConfig;
 use super::job::Job;
 use super::task::{Body, TaskRef};
+use crate::error::Result;
 use crate::stack::compact::{Homes, Key, Mover, Vacancies};
-use crate::stack::fiber::{Fiber, OnDrop, Remains};
-use crate::stack::pool::Dedicated;
 use crate::stack::slab::{Budget, Slab};
-use crate::{Result, StackPool};
+use crate::stack::{Dedicated, Fiber, OnDrop, Remains, StackPool};
 
 /// The most dedicated stacks that a carrier keeps for its next tasks.
 const SPARE_STACKS: usize = 32;

@@ -19,8 +19,7 @@ use stackwalk::StackId;
 use super::job::Job;
 use super::waiter::Waiter;
 use crate::stack::compact::{HomeId, Tenant};
-use crate::stack::fiber::Fiber;
-use crate::stack::memory::StackMemory;
+use crate::stack::{Fiber, StackMemory};
 
 /// What a task is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -220,5 +219,5 @@ impl TaskRef {
 }
 
 // A million parked tasks pay for every word.
-#[cfg(not(any(loom, feature = "sanitizer")))]
-const _: () = assert!(size_of::<Task>() == 128);
+#[cfg(not(feature = "sanitizer"))]
+const _: () = assert!(crate::sys::IS_MODEL || size_of::<Task>() == 128);

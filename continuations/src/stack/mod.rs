@@ -1,7 +1,12 @@
 //! Stacks, dedicated or compact, and the fibers that run on them.
 
 pub(crate) mod compact;
-pub(crate) mod fiber;
-pub(crate) mod memory;
-pub(crate) mod pool;
+mod fiber;
+mod memory;
+mod pool;
 pub(crate) mod slab;
+
+pub(crate) use self::fiber::{Door, Exit, Fiber, OnDrop, Remains, Root, Switch};
+pub(crate) use self::memory::StackMemory;
+pub(crate) use self::pool::Dedicated;
+pub use self::pool::{StackConfig, StackPool};

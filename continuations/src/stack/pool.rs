@@ -6,10 +6,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use stackwalk::{Registry, Stack};
 
-use crate::error::check_range;
-use crate::stack::fiber::{OnDrop, Remains};
-use crate::stack::memory::{GRANULE, StackMemory};
-use crate::{Error, Result};
+use crate::error::{Error, Result, check_range};
+use crate::stack::{OnDrop, Remains, StackMemory};
+use crate::sys::GRANULE;
 
 const MAX_STACK_SIZE: usize = 1 << 30;
 /// How many unused stacks keep their first pages.

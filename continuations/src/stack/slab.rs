@@ -14,11 +14,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
 
-use crate::stack::memory::{GRANULE, release_pages};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::sys::{Chunk, GRANULE, release_pages};
 
 const BLOCK: usize = GRANULE;
 /// The part of a block that its [`Header`] keeps from the cells: one cache line.
@@ -85,7 +84,7 @@ impl Header {
 
 #[derive(Default)]
 struct Blocks {
-    chunks: Vec<MmapMut>,
+    chunks: Vec<Chunk>,
     in_use: BTreeSet<Block>,
     /// The blocks in use that have room, by cell size. Filling the lowest lets the others drain.
     roomy: BTreeSet<(usize, Block)>,
@@ -110,18 +109,11 @@ impl Blocks {
     }
 
     fn map_chunk(&mut self) -> Result<()> {
-        let mut chunk = MmapMut::map_anon(CHUNK + HUGE_PAGE)
-            .map_err(|cause| Error::OutOfMemory { call: "mmap", cause })?;
-        let address = chunk.as_mut_ptr().expose_provenance();
-        let start = address.next_multiple_of(HUGE_PAGE);
-        // Page faults are most of the cost of a million tasks, but a small program should stay
-        // small. Kernels without huge pages refuse the advice.
+        let chunk = Chunk::map(CHUNK + HUGE_PAGE)?;
+        let start = chunk.start().next_multiple_of(HUGE_PAGE);
+        // Page faults are most of the cost of a million tasks, but a small program should stay small.
         let small_pages = if self.chunks.is_empty() { HUGE_PAGE } else { 0 };
-        let _ = chunk.advise_range(
-            Advice::HugePage,
-            start - address + small_pages,
-            CHUNK - small_pages,
-        );
+        chunk.prefer_huge_pages(start + small_pages..start + CHUNK);
         self.unbacked.extend((start..start + CHUNK).step_by(BLOCK).map(Block));
         self.chunks.push(chunk);
         Ok(())

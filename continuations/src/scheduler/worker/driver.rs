@@ -13,7 +13,7 @@ use crate::scheduler::queue::Lane;
 use crate::scheduler::stacks::Lodging;
 use crate::scheduler::task::{Status, TaskRef};
 use crate::scheduler::{Failure, SchedulerConfig, Shared};
-use crate::stack::fiber::{Exit, Switch};
+use crate::stack::{Exit, Switch};
 
 /// How long a carrier looks for work before it sleeps: about what waking it would cost.
 const SEARCH_TIME: Duration = Duration::from_micros(20);

@@ -13,7 +13,7 @@ use super::queue::{Lane, RunQueue};
 use super::stacks::Stacks;
 use super::task::{Task, TaskRef};
 use super::{SchedulerConfig, Shared};
-use crate::stack::fiber::Root;
+use crate::stack::Root;
 use crate::stack::slab::Magazine;
 
 thread_local!(static CURRENT: Cell<*const Worker> = const { Cell::new(ptr::null()) });

@@ -3,15 +3,15 @@
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 
+use crate::error::{Error, Result};
 use crate::stack::slab::{Magazine, Slab};
-use crate::{Error, Result};
 
 /// Cell sizes rise in fine steps up to here, which covers a task parked a few calls deep.
 const FINE_LIMIT: usize = 1024;
 const FINE_STEP: usize = ALIGNMENT;
 const COARSE_STEP: usize = 128;
 /// Longer copies come from the global allocator, as do all of a model's.
-const SLAB_LIMIT: usize = if cfg!(loom) { 0 } else { 4096 };
+const SLAB_LIMIT: usize = if crate::sys::IS_MODEL { 0 } else { 4096 };
 /// Nothing runs on a copy, and a walker reads it a word at a time.
 const ALIGNMENT: usize = size_of::<usize>();
 

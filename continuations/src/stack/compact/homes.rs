@@ -13,8 +13,8 @@ use stackwalk::sync::Ordering::{Acquire, Relaxed, Release};
 use stackwalk::sync::{AtomicU32, AtomicUsize, Cell, Mutex};
 
 use super::Tenant;
-use crate::Result;
-use crate::stack::memory::StackMemory;
+use crate::error::Result;
+use crate::stack::StackMemory;
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
@@ -304,7 +304,7 @@ impl<W> Homes<W> {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
-    use crate::stack::memory::GRANULE;
+    use crate::sys::GRANULE;
 
     #[test]
     fn waiters_get_a_home_in_the_order_they_came() {

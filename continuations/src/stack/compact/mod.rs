@@ -20,8 +20,8 @@ use stackwalk::{Registry, Stack};
 
 use self::copy::Buffers;
 pub(crate) use self::homes::{HomeId, Homes, Key, Vacancies};
-use crate::Result;
-use crate::stack::fiber::Fiber;
+use crate::error::Result;
+use crate::stack::Fiber;
 use crate::stack::slab::Slab;
 
 /// The most registrations that a carrier keeps for its next tenants.

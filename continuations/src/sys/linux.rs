@@ -1,0 +1,129 @@
+//! Linux.
+
+use std::io;
+use std::ops::Range;
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+
+use super::GRANULE;
+use crate::error::{Error, Result};
+
+pub(crate) const IS_MODEL: bool = false;
+
+/// Linux 6.13. Unlike `mprotect` it does not split the mapping, so neighbouring stacks merge into
+/// one and `vm.max_map_count` is no limit.
+const MADV_GUARD_INSTALL: libc::c_int = 102;
+
+/// Memory with a guard beneath it. Pages are only backed once they are touched.
+pub(crate) struct GuardedStack(MmapRaw);
+
+impl GuardedStack {
+    pub(crate) fn map(size: usize) -> Result<Self> {
+        let stack = Self::unguarded(size)?;
+        if !stack.install_guard() {
+            stack.protect_guard()?;
+        }
+        Ok(stack)
+    }
+
+    pub(crate) fn extent(&self) -> Range<usize> {
+        let start = self.0.as_ptr().expose_provenance();
+        start + GRANULE..start + self.0.len()
+    }
+
+    fn unguarded(size: usize) -> Result<Self> {
+        let map = MmapOptions::new().len(GRANULE + size).stack().no_reserve_swap().map_anon();
+        map.map(|map| Self(map.into())).map_err(|cause| Error::StackRefused { call: "mmap", cause })
+    }
+
+    fn install_guard(&self) -> bool {
+        let guard = self.0.as_mut_ptr().cast();
+        // SAFETY: the granule is ours and holds nothing.
+        let outcome = unsafe { libc::madvise(guard, GRANULE, MADV_GUARD_INSTALL) };
+        // Emulators accept advice that they do not know, so success proves nothing.
+        outcome == 0 && self.is_guarded()
+    }
+
+    fn protect_guard(&self) -> Result<()> {
+        // Kernels this old may back a stack with a huge page. Those without them refuse.
+        let _ = self.0.advise(Advice::NoHugePage);
+        // SAFETY: the granule is ours and holds nothing.
+        match unsafe { libc::mprotect(self.0.as_mut_ptr().cast(), GRANULE, libc::PROT_NONE) } {
+            0 => Ok(()),
+            _ => Err(Error::StackRefused { call: "mprotect", cause: io::Error::last_os_error() }),
+        }
+    }
+
+    /// Has the kernel read the guard as a path, which is empty if it can be read at all.
+    fn is_guarded(&self) -> bool {
+        let (call, guard) = (libc::SYS_faccessat, self.0.as_ptr());
+        // SAFETY: the kernel checks the address. The raw call keeps libc from reading it.
+        let outcome = unsafe { libc::syscall(call, libc::AT_FDCWD, guard, libc::F_OK) };
+        outcome != 0 && io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
+    }
+}
+
+/// Zeroed memory for a slab.
+pub(crate) struct Chunk(MmapRaw);
+
+impl Chunk {
+    pub(crate) fn map(size: usize) -> Result<Self> {
+        let map = MmapOptions::new().len(size).map_anon();
+        map.map(|map| Self(map.into())).map_err(|cause| Error::OutOfMemory { call: "mmap", cause })
+    }
+
+    pub(crate) fn start(&self) -> usize {
+        self.0.as_ptr().expose_provenance()
+    }
+
+    /// Kernels without huge pages refuse the advice.
+    pub(crate) fn prefer_huge_pages(&self, pages: Range<usize>) {
+        let _ = self.0.advise_range(Advice::HugePage, pages.start - self.start(), pages.len());
+    }
+}
+
+/// Returns whole pages to the system; they read as zeros afterwards. If the kernel refuses, as it
+/// does for locked memory, they stay as they are.
+///
+/// # Safety
+/// The pages belong to a stack or chunk of the caller's, and their content is dead.
+pub(crate) unsafe fn release_pages(pages: Range<usize>) {
+    let start = std::ptr::with_exposed_provenance_mut(pages.start);
+    // SAFETY: both kinds of mapping are private, so this zeroes dead bytes and nothing else.
+    unsafe { libc::madvise(start, pages.len(), libc::MADV_DONTNEED) };
+}
+
+pub(crate) fn address_space_limit() -> usize {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: it writes only to `limit`, which says "no limit" if the call fails.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &raw mut limit) };
+    limit.rlim_cur as usize
+}
+
+pub(crate) fn physical_memory() -> Option<usize> {
+    // SAFETY: `sysconf` has no preconditions.
+    let setting = |name| usize::try_from(unsafe { libc::sysconf(name) }).ok();
+    setting(libc::_SC_PHYS_PAGES)?.checked_mul(setting(libc::_SC_PAGESIZE)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn either_kind_of_guard_is_unreadable() {
+        let fallback = GuardedStack::unguarded(GRANULE).unwrap();
+        assert!(!fallback.is_guarded());
+        fallback.protect_guard().unwrap();
+        assert!(fallback.is_guarded());
+        assert!(GuardedStack::map(GRANULE).unwrap().is_guarded());
+    }
+
+    #[test]
+    fn guard_outlives_the_release_of_its_stack() {
+        let stack = GuardedStack::map(GRANULE).unwrap();
+        // SAFETY: nothing has run on it.
+        unsafe { release_pages(stack.extent()) };
+        assert!(stack.is_guarded());
+    }
+}

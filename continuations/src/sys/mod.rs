@@ -1,0 +1,12 @@
+//! Every call to the operating system. A port adds one file that defines the names used below.
+
+#[cfg_attr(not(loom), path = "linux.rs")]
+#[cfg_attr(loom, path = "model.rs")]
+mod imp;
+
+pub(crate) use self::imp::{
+    Chunk, GuardedStack, IS_MODEL, address_space_limit, physical_memory, release_pages,
+};
+
+/// A multiple of every supported page size: the size of a guard, and the unit of a stack's.
+pub(crate) const GRANULE: usize = 64 << 10;

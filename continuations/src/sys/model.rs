@@ -1,0 +1,39 @@
+//! The heap in place of the system: a loom model runs many thousands of times, and stays shallow.
+
+use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+pub(crate) const IS_MODEL: bool = true;
+
+pub(crate) struct Chunk(Box<[MaybeUninit<UnsafeCell<u128>>]>);
+pub(crate) type GuardedStack = Chunk;
+
+// SAFETY: this type never touches the bytes.
+unsafe impl Sync for Chunk {}
+
+impl Chunk {
+    pub(crate) fn map(size: usize) -> crate::error::Result<Self> {
+        Ok(Self(Box::new_zeroed_slice(size / size_of::<u128>())))
+    }
+
+    pub(crate) fn start(&self) -> usize {
+        self.0.as_ptr().expose_provenance()
+    }
+
+    pub(crate) fn extent(&self) -> Range<usize> {
+        self.start()..self.start() + size_of_val(&*self.0)
+    }
+
+    pub(crate) fn prefer_huge_pages(&self, _pages: Range<usize>) {}
+}
+
+pub(crate) unsafe fn release_pages(_pages: Range<usize>) {}
+
+pub(crate) fn address_space_limit() -> usize {
+    usize::MAX
+}
+
+pub(crate) fn physical_memory() -> Option<usize> {
+    None
+}
