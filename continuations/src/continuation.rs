@@ -9,11 +9,13 @@ use std::{fmt, panic};
 use stackwalk::{Anchors, Carrier, StackAddr, StackBounds, StackId};
 
 use crate::error::Result;
-use crate::stack::{Dedicated, Door, Exit, Fiber, Remains, Root, StackMemory, StackPool, Switch};
+use crate::stack::{
+    ControlBlock, DedicatedStack, Disposal, Exit, Fiber, ParentLink, StackMemory, StackPool, Switch,
+};
 
 /// Called once. A boxed `FnOnce` would be freed by its call's return, which never comes for a
 /// continuation that is discarded.
-type Body<In, Out> = Box<dyn FnMut(&Suspender<In, Out>, In) -> Out>;
+type BoxedBody<In, Out> = Box<dyn FnMut(&Suspender<In, Out>, In) -> Out>;
 
 /// How [`Continuation::resume`] ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +42,7 @@ pub struct Continuation<In, Out> {
     fiber: Fiber,
     /// The only owner: unlike a `Box`, it lets the body hold a reference meanwhile.
     suspender: Rc<Suspender<In, Out>>,
-    /// `None` once the fiber is dismantled.
+    /// `None` once the fiber is destroyed.
     memory: Option<StackMemory>,
     /// False once it has ended, and while it is parked within a task, which may be abandoned.
     resumable: bool,
@@ -49,12 +51,12 @@ pub struct Continuation<In, Out> {
 
 /// A continuation, as its own body sees it. Its address does not change.
 pub struct Suspender<In, Out> {
-    root: *const Root,
+    control: *const ControlBlock,
     /// Set as the body starts.
-    door: Cell<MaybeUninit<Door>>,
+    link: Cell<MaybeUninit<ParentLink>>,
     input: Handoff<In>,
     output: Handoff<Out>,
-    body: UnsafeCell<Body<In, Out>>,
+    body: UnsafeCell<BoxedBody<In, Out>>,
     bounds: StackBounds,
 }
 
@@ -75,7 +77,7 @@ impl<T> Handoff<T> {
     /// A value has been put since the last was taken.
     #[inline(always)]
     unsafe fn take(&self) -> T {
-        // SAFETY: the caller's promise.
+        // SAFETY: `put` initialised it, and each value is taken once.
         unsafe { self.0.as_ptr().read().assume_init() }
     }
 }
@@ -86,15 +88,15 @@ impl<In: 'static, Out: 'static> Continuation<In, Out> {
         pool: &StackPool,
         body: impl FnOnce(&Suspender<In, Out>, In) -> Out + 'static,
     ) -> Result<Self> {
-        let Dedicated { stack, memory } = pool.take()?;
+        let DedicatedStack { stack, memory } = pool.take()?;
         let bounds = memory.bounds();
         let mut body = Some(body);
         let once = move |suspender: &Suspender<In, Out>, input| {
             body.take().expect("a continuation starts once")(suspender, input)
         };
         let suspender = Rc::new(Suspender {
-            root: Root::of(bounds),
-            door: Cell::new(MaybeUninit::uninit()),
+            control: ControlBlock::of(bounds),
+            link: Cell::new(MaybeUninit::uninit()),
             input: Handoff::new(),
             output: Handoff::new(),
             body: UnsafeCell::new(Box::new(once)),
@@ -122,7 +124,7 @@ impl<In, Out> Continuation<In, Out> {
         assert!(self.resumable, "the continuation has finished");
         let hand_over = || self.suspender.input.put(input);
         // SAFETY: `&mut self` makes us the owner, and the assertion covers the rest.
-        match unsafe { self.fiber.prepare_and_run(carrier, hand_over) } {
+        match unsafe { self.fiber.run(carrier, hand_over) } {
             Exit::Left(Switch::Suspend) => {
                 // SAFETY: `suspend` put it.
                 Resumed::Suspended(unsafe { self.suspender.output.take() })
@@ -140,7 +142,7 @@ impl<In, Out> Continuation<In, Out> {
     #[inline(never)]
     unsafe fn park_or_end(&mut self, carrier: Carrier, exit: Exit) -> Resumed<Out> {
         self.resumable = false;
-        // SAFETY: the caller's promise.
+        // SAFETY: `&mut self` has kept us the owner since the run that gave `exit`.
         match unsafe { self.fiber.follow(carrier, exit) } {
             Exit::Left(_) => {
                 self.resumable = true;
@@ -148,12 +150,12 @@ impl<In, Out> Continuation<In, Out> {
                 Resumed::Suspended(unsafe { self.suspender.output.take() })
             }
             Exit::Returned => {
-                self.release_stack(Remains::Reusable);
+                self.release_stack(Disposal::Reuse);
                 // SAFETY: `run_body` put it.
                 Resumed::Returned(unsafe { self.suspender.output.take() })
             }
             Exit::Panicked(payload) => {
-                self.release_stack(Remains::Reusable);
+                self.release_stack(Disposal::Reuse);
                 panic::resume_unwind(*payload)
             }
         }
@@ -171,11 +173,11 @@ impl<In, Out> Continuation<In, Out> {
     }
 
     #[cold]
-    fn release_stack(&mut self, remains: Remains) {
+    fn release_stack(&mut self, disposal: Disposal) {
         let memory = self.memory.take().expect("a stack is released once");
         // SAFETY: we are the owner, and without the memory nothing uses the fiber again.
-        let stack = unsafe { self.fiber.dismantle() };
-        self.pool.give(Dedicated { stack, memory }, remains);
+        let stack = unsafe { self.fiber.destroy() };
+        self.pool.give(DedicatedStack { stack, memory }, disposal);
     }
 }
 
@@ -183,7 +185,7 @@ impl<In, Out> Drop for Continuation<In, Out> {
     fn drop(&mut self) {
         /// The frames that are being unwound may park the task that drops them, and that task may
         /// then be unwound in turn.
-        struct Release<'a, In, Out>(&'a mut Continuation<In, Out>, Remains);
+        struct Release<'a, In, Out>(&'a mut Continuation<In, Out>, Disposal);
         impl<In, Out> Drop for Release<'_, In, Out> {
             fn drop(&mut self) {
                 self.0.release_stack(self.1);
@@ -191,7 +193,7 @@ impl<In, Out> Drop for Continuation<In, Out> {
         }
 
         if !self.is_finished() {
-            let mut release = Release(self, Remains::Pinned);
+            let mut release = Release(self, Disposal::Leak);
             let Self { fiber, pool, .. } = &*release.0;
             // SAFETY: we are the owner, and a dedicated stack is always at home.
             release.1 = unsafe { fiber.abandon(pool.on_drop(), pool.registry()) };
@@ -211,15 +213,15 @@ impl<In, Out> Suspender<In, Out> {
         let is_here = self.bounds.contains(StackAddr::of_caller());
         assert!(is_here, "a continuation can be suspended only from its own stack");
         self.output.put(output);
-        // SAFETY: just checked.
-        unsafe { (*self.root).leave_by(self.door(), Switch::Suspend) };
+        // SAFETY: the stack pointer is within this fiber's bounds, so we run on it.
+        unsafe { (*self.control).leave_by(self.link(), Switch::Suspend) };
         // SAFETY: `resume` put it. A drop makes `leave` unwind instead.
         unsafe { self.input.take() }
     }
 
     /// The list that code on this stack pushes its anchors on.
     pub fn anchors(&self) -> Anchors {
-        self.door().anchors
+        self.link().anchors
     }
 
     /// The memory of this stack.
@@ -228,19 +230,19 @@ impl<In, Out> Suspender<In, Out> {
     }
 
     #[inline(always)]
-    fn door(&self) -> Door {
+    fn link(&self) -> ParentLink {
         // SAFETY: a suspender is lent only by `run_body`, which has set it.
-        unsafe { self.door.get().assume_init() }
+        unsafe { self.link.get().assume_init() }
     }
 
     /// # Safety
     /// The caller runs on the fiber, an input has been put, and this is the only call.
     unsafe fn run_body(&self) {
-        // SAFETY: the caller's promise.
-        self.door.set(MaybeUninit::new(unsafe { &*self.root }.door()));
-        // SAFETY: the caller's promise, and nothing else touches the body until it is dropped.
+        // SAFETY: we run on the fiber, so its control block is in place (fiber rule 2).
+        self.link.set(MaybeUninit::new(unsafe { &*self.control }.link()));
+        // SAFETY: this call is the only one, and nothing else touches the body until it is dropped.
         let body = unsafe { &mut *self.body.get() };
-        // SAFETY: the caller's promise.
+        // SAFETY: `resume` put the first input just before the switch.
         self.output.put(body(self, unsafe { self.input.take() }));
     }
 }
@@ -249,7 +251,7 @@ impl<In, Out> Suspender<In, Out> {
 #[derive(Debug)]
 pub struct Portable<In, Out>(Continuation<In, Out>);
 
-// SAFETY: the contract of `new`.
+// SAFETY: `new` requires frames that hold nothing of a thread's, and the values are `Send`.
 unsafe impl<In: Send, Out: Send> Send for Portable<In, Out> {}
 
 impl<In, Out> Portable<In, Out> {

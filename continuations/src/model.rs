@@ -1,42 +1,45 @@
 //! Compact stacks without the scheduler, for the loom models. It adds nothing to the protocol.
 //!
 //! The fibers are real. A model that wants a frame keeps a code address in a local across
-//! [`Lodger`]'s park, and walks conservatively, or pushes an anchor and walks precisely.
+//! [`CompactTask`]'s park, and walks conservatively, or pushes an anchor and walks precisely.
 
 use stackwalk::{Carrier, Registry};
 
-use crate::stack::compact::{HomeId, Homes, Key, Mover, Tenant, Vacancies};
+use crate::stack::compact::{CompactFiber, HomeHints, HomeId, Homes, Permit, Swapper};
 use crate::stack::slab::{Budget, Slab};
-use crate::stack::{Exit, Root, Switch};
+use crate::stack::{ControlBlock, Exit, Switch};
 use crate::sys::GRANULE;
 
-/// A few homes. It must outlive its lodgers' frames.
-pub struct House {
+/// A few homes. It must outlive its tasks' frames.
+pub struct CompactStacks {
     registry: Registry,
     homes: Homes<usize>,
     copies: Slab,
 }
 
+#[doc(hidden)] // The released names.
+pub use self::{CompactStacks as House, CompactTask as Lodger};
+
 /// A fiber on a compact stack, known to the queues by its name.
-pub struct Lodger {
+pub struct CompactTask {
     name: usize,
     body: fn(park: fn()),
-    tenant: Option<Box<Tenant>>,
+    compact: Option<Box<CompactFiber>>,
 }
 
-// SAFETY: the contract of `House::run`.
-unsafe impl Send for Lodger {}
+// SAFETY: a model's threads all run on one native thread.
+unsafe impl Send for CompactTask {}
 
-/// A key that one lodger has passed to another.
+/// A permit that one task has passed to another.
 pub struct Handover {
-    /// The name of the lodger that must run next, with this.
+    /// The name of the task that must run next, with this.
     pub to: usize,
     home: HomeId,
 }
 
-/// How [`House::run`] ended.
+/// How [`CompactStacks::run`] ended.
 pub enum Turn {
-    /// The home was busy. The lodger is queued, and a [`Handover`] will name it.
+    /// The home was busy. The task is queued, and a [`Handover`] will name it.
     Queued,
     /// It ran until it parked.
     Parked(Option<Handover>),
@@ -44,72 +47,76 @@ pub enum Turn {
     Finished(Option<Handover>),
 }
 
-impl Lodger {
-    /// A lodger that will run `body`, which is given the function that parks it.
+impl CompactTask {
+    /// A task that will run `body`, which is given the function that parks it.
     pub fn new(name: usize, body: fn(park: fn())) -> Self {
-        Self { name, body, tenant: None }
+        Self { name, body, compact: None }
     }
 }
 
-impl House {
-    /// A house with up to `homes` homes; one will do.
+impl CompactStacks {
+    /// Up to `homes` homes; one will do.
     pub fn new(registry: &Registry, homes: u32) -> Self {
         let copies = Slab::new(Budget::new(usize::MAX));
         Self { registry: registry.clone(), homes: Homes::new(homes, 4 * GRANULE), copies }
     }
 
-    /// Gives `lodger` one turn, as a scheduler's carrier would.
+    /// Gives `task` one turn, as a scheduler's carrier would.
     ///
     /// # Safety
-    /// `carrier` is of this house's registry. A queued lodger runs next with its handover. Nothing
-    /// points into a parked stack. A lodger that has started is finished or discarded before it is
-    /// dropped.
-    pub unsafe fn run(&self, carrier: Carrier, lodger: &mut Lodger, key: Option<Handover>) -> Turn {
-        let mut mover = Mover::new();
-        let slot = &mut lodger.tenant;
-        let key = match (key, &slot) {
-            // SAFETY: a handover is made once for each key that is passed on.
-            (Some(handover), _) => Some(unsafe { self.homes.claim(handover.home) }),
-            (None, Some(tenant)) => self.homes.enter(tenant.home, lodger.name),
-            (None, None) => self.homes.enter_any(&mut Vacancies::default(), lodger.name).unwrap(),
+    /// `carrier` is of their registry. A queued task runs next with its handover. Nothing points
+    /// into a parked stack. A task that has started is finished or discarded before it is dropped.
+    pub unsafe fn run(
+        &self,
+        carrier: Carrier,
+        task: &mut CompactTask,
+        grant: Option<Handover>,
+    ) -> Turn {
+        let mut swapper = Swapper::new(&self.copies);
+        let slot = &mut task.compact;
+        let permit = match (grant, &slot) {
+            // SAFETY: a handover is made once for each permit that is passed on.
+            (Some(handover), _) => Some(unsafe { self.homes.granted(handover.home) }),
+            (None, Some(compact)) => self.homes.acquire(compact.home, task.name),
+            (None, None) => self.homes.acquire_any(&mut HomeHints::default(), task.name).unwrap(),
         };
-        let Some(key) = key else { return Turn::Queued };
-        let body = lodger.body;
-        let entry = move || {
-            // SAFETY: only the body is given this function.
-            body(|| unsafe { Root::innermost(Carrier::current().unwrap()).leave(Switch::Park) })
-        };
-        // SAFETY: we hold the key, the box keeps the tenant in place, and the caller vouches for the rest.
+        let Some(permit) = permit else { return Turn::Queued };
+        // SAFETY: only the body is given this function, and it runs on a fiber.
+        let park =
+            || unsafe { ControlBlock::innermost(Carrier::current().unwrap()).leave(Switch::Park) };
+        let body = task.body;
+        let entry = move || body(park);
+        // SAFETY: the permit makes us the owner (compact rule 1), and the box keeps the fiber in place.
         unsafe {
-            let tenant = slot.get_or_insert_with(|| {
-                Box::new(mover.create(&key, &self.registry, &self.copies, entry).unwrap())
-            });
-            mover.admit(&key, &self.copies, tenant).unwrap();
-            match tenant.fiber.run(carrier) {
-                Exit::Left(_) => Turn::Parked(self.leave(key)),
+            let create = || Box::new(swapper.create(&permit, &self.registry, entry).unwrap());
+            let compact = slot.get_or_insert_with(create);
+            swapper.swap_in(&permit, compact).unwrap();
+            match compact.fiber.run(carrier, || ()) {
+                Exit::Left(_) => Turn::Parked(self.release(permit)),
                 Exit::Returned => {
-                    mover.remove(&key, &self.copies, tenant);
+                    swapper.remove(&permit, compact);
                     *slot = None;
-                    Turn::Finished(self.leave(key))
+                    Turn::Finished(self.release(permit))
                 }
                 Exit::Panicked(payload) => std::panic::resume_unwind(*payload),
             }
         }
     }
 
-    /// Discards the frames of a parked lodger, as a scheduler's shutdown would.
+    /// Discards the frames of a parked task, as a scheduler's shutdown would.
     ///
     /// # Safety
-    /// No lodger is running or will run again. Walkers may still be at work.
-    pub unsafe fn discard(&self, lodger: Lodger) {
-        if let Some(tenant) = &lodger.tenant {
-            // SAFETY: the caller's promise.
-            unsafe { Mover::new().remove(&self.homes.claim(tenant.home), &self.copies, tenant) };
+    /// No task is running or will run again. Walkers may still be at work.
+    pub unsafe fn discard(&self, task: CompactTask) {
+        if let Some(compact) = &task.compact {
+            let mut swapper = Swapper::new(&self.copies);
+            // SAFETY: no task runs again, so nobody else uses the permit or this fiber.
+            unsafe { swapper.remove(&self.homes.granted(compact.home), compact) };
         }
     }
 
-    fn leave(&self, key: Key<'_>) -> Option<Handover> {
-        let home = key.id();
-        self.homes.leave(key).map(|to| Handover { to, home })
+    fn release(&self, permit: Permit<'_>) -> Option<Handover> {
+        let home = permit.id();
+        self.homes.release(permit).map(|to| Handover { to, home })
     }
 }

@@ -8,10 +8,9 @@ use std::{fmt, hint, thread};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::task::Status;
-use super::waiter::{Dequeued, Link, NativeWaiter, Party, WaitQueue, Word};
-use super::worker::Worker;
-use super::{Handle, TaskState};
-use crate::stack::{Root, Switch};
+use super::waiter::{Link, NativeWaiter, WaitQueue, Word};
+use super::{Handle, TaskState, Worker};
+use crate::stack::{ControlBlock, Switch};
 
 /// The most buffer space, in values, that a closed channel keeps for its next use.
 const KEPT_BUFFER: usize = 16;
@@ -66,7 +65,7 @@ pub enum CloseError {
 /// Channel::<[u64; 2]>::new(scheduler.unwrap().handle(), 0);
 /// ```
 pub struct Channel<T> {
-    core: Core,
+    raw: RawChannel,
     values: PhantomData<fn(T) -> T>,
 }
 
@@ -82,8 +81,8 @@ impl<T: Copy + Send> Channel<T> {
     /// A channel that has yet to be [opened](Self::open).
     pub fn closed(scheduler: &Handle) -> Self {
         const { assert!(size_of::<T>() <= size_of::<Word>(), "a value is at most eight bytes") };
-        let core = Core { state: Mutex::default(), scheduler: scheduler.clone() };
-        Self { core, values: PhantomData }
+        let raw = RawChannel { state: Mutex::default(), scheduler: scheduler.clone() };
+        Self { raw, values: PhantomData }
     }
 
     /// Opens the channel under `tag`. Its buffer grows only as values arrive.
@@ -91,7 +90,7 @@ impl<T: Copy + Send> Channel<T> {
     /// # Panics
     /// If it is open already.
     pub fn open(&self, tag: u64, capacity: usize) {
-        let mut state = self.core.state.lock();
+        let mut state = self.raw.state.lock();
         assert!(state.tag.is_none(), "the channel is open already");
         state.tag = Some(tag);
         state.capacity = capacity;
@@ -99,7 +98,7 @@ impl<T: Copy + Send> Channel<T> {
 
     /// Closes the channel and forgets the values in it.
     pub fn close(&self, tag: u64) -> Result<(), CloseError> {
-        let mut state = self.core.state.lock();
+        let mut state = self.raw.state.lock();
         if state.tag != Some(tag) {
             return Err(CloseError::Closed);
         }
@@ -130,13 +129,13 @@ impl<T: Copy + Send> Channel<T> {
         let mut word = Word::uninit();
         // SAFETY: `closed` checked that a `T` fits.
         unsafe { word.as_mut_ptr().cast::<T>().write_unaligned(value) };
-        self.core.send(tag, word).complete(Word::uninit).map(drop)
+        self.raw.send(tag, word).complete(Word::uninit).map(drop)
     }
 
     /// Waits for the oldest value.
     #[inline(always)]
     pub fn recv_tagged(&self, tag: u64) -> Result<T, WaitError> {
-        let word = self.core.recv(tag).complete(handed_over)?;
+        let word = self.raw.recv(tag).complete(handed_over)?;
         // SAFETY: every word in this channel was written by `send_tagged`.
         Ok(unsafe { word.as_ptr().cast::<T>().read_unaligned() })
     }
@@ -149,7 +148,7 @@ impl<T> fmt::Debug for Channel<T> {
 }
 
 #[derive(Default)]
-struct State {
+struct Inner {
     tag: Option<u64>,
     capacity: usize,
     buffer: VecDeque<Word>,
@@ -165,7 +164,7 @@ enum Role {
     Receiver,
 }
 
-impl State {
+impl Inner {
     fn queue(&mut self, role: Role) -> &mut WaitQueue {
         match role {
             Role::Sender(_) => &mut self.senders,
@@ -179,7 +178,7 @@ impl State {
 enum Progress {
     Done(Word),
     /// With the fiber that the caller is on.
-    Queued(*const Root),
+    Queued(*const ControlBlock),
     // A field smaller than a word would make it go through memory.
     Closed,
     Deadlock,
@@ -203,9 +202,9 @@ impl Progress {
             Self::Closed => Err(WaitError::Closed),
             Self::Deadlock => Err(WaitError::Deadlock),
             Self::Stopped => Err(WaitError::Stopped),
-            Self::Queued(root) => {
+            Self::Queued(control) => {
                 // SAFETY: the caller is on that fiber.
-                unsafe { (*root).leave(Switch::Park) };
+                unsafe { (*control).leave(Switch::Park) };
                 Ok(after_waking())
             }
         }
@@ -220,13 +219,13 @@ fn handed_over() -> Word {
     task.expect("only a task is queued").waiter().value.get()
 }
 
-struct Core {
-    state: Mutex<State>,
+struct RawChannel {
+    state: Mutex<Inner>,
     /// Also keeps the records of queued tasks mapped.
     scheduler: Handle,
 }
 
-impl Core {
+impl RawChannel {
     #[inline(never)]
     fn send(&self, tag: u64, word: Word) -> Progress {
         // SAFETY: this function is never inlined, and does not switch.
@@ -238,7 +237,7 @@ impl Core {
         if let Some(receiver) = state.receivers.pop() {
             drop(state);
             receiver.value().set(word);
-            self.wake(receiver, worker);
+            receiver.wake(&self.scheduler.shared, worker);
         } else if state.buffer.len() < state.capacity {
             state.buffer.push_back(word);
         } else {
@@ -267,12 +266,12 @@ impl Core {
             state.buffer.push_back(offered);
         }
         drop(state);
-        self.wake(sender, worker);
+        sender.wake(&self.scheduler.shared, worker);
         Progress::Done(buffered.unwrap_or(offered))
     }
 
     #[inline(always)]
-    fn lock(&self, tag: u64, worker: Option<&Worker>) -> Result<MutexGuard<'_, State>, WaitError> {
+    fn lock(&self, tag: u64, worker: Option<&Worker>) -> Result<MutexGuard<'_, Inner>, WaitError> {
         if worker.and_then(Worker::task).is_none() && self.scheduler.is_stopped() {
             return Err(WaitError::Stopped);
         }
@@ -280,19 +279,9 @@ impl Core {
     }
 
     #[inline(always)]
-    fn wake(&self, waiter: Dequeued, worker: Option<&Worker>) {
-        let shared = &self.scheduler.shared;
-        match waiter.into_party() {
-            Party::Task(task) => shared.make_runnable(task, worker),
-            // SAFETY: we took it from the queue, so its thread waits for us and nobody else.
-            Party::Native(latch) => unsafe { shared.idle.open_latch(latch) },
-        }
-    }
-
-    #[inline(always)]
     fn wait(
         &self,
-        mut state: MutexGuard<'_, State>,
+        mut state: MutexGuard<'_, Inner>,
         tag: u64,
         role: Role,
         worker: Option<&Worker>,
@@ -301,8 +290,8 @@ impl Core {
             return self.block(state, tag, role).map_or_else(Progress::failed, Progress::Done);
         };
         // Before the task is queued, since this panics in a blocked region.
-        // SAFETY: the caller is a task.
-        let root = unsafe { worker.innermost() };
+        // SAFETY: the caller is a task, and `Handle::spawn` lets only fibers nest inside one.
+        let control = unsafe { ControlBlock::innermost(worker.carrier) };
         match role {
             Role::Sender(word) => {
                 task.waiter().value.set(word);
@@ -313,13 +302,13 @@ impl Core {
         // SAFETY: a running task is in no queue, and its record lasts as long as `self.scheduler`.
         unsafe { state.queue(role).push(Link::to_task(task)) };
         drop(state);
-        Progress::Queued(root)
+        Progress::Queued(control)
     }
 
     #[cold]
     fn block(
         &self,
-        mut state: MutexGuard<'_, State>,
+        mut state: MutexGuard<'_, Inner>,
         tag: u64,
         role: Role,
     ) -> Result<Word, WaitError> {

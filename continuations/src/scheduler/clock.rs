@@ -24,41 +24,41 @@ pub(super) fn deadline_after(duration: Duration) -> Instant {
 }
 
 #[derive(Default)]
-struct Agenda {
-    timers: BinaryHeap<Reverse<(Instant, TaskRef)>>,
+struct Timers {
+    heap: BinaryHeap<Reverse<(Instant, TaskRef)>>,
     quit: bool,
 }
 
-impl Agenda {
+impl Timers {
     fn next_deadline(&self) -> Option<Instant> {
-        self.timers.peek().map(|&Reverse((deadline, _))| deadline)
+        self.heap.peek().map(|&Reverse((deadline, _))| deadline)
     }
 
     fn pop_due(&mut self, now: Instant) -> Option<TaskRef> {
-        let timer = self.timers.peek_mut().filter(|timer| timer.0.0 <= now)?;
+        let timer = self.heap.peek_mut().filter(|timer| timer.0.0 <= now)?;
         Some(PeekMut::pop(timer).0.1)
     }
 }
 
 #[derive(Default)]
 pub(super) struct Clock {
-    agenda: Mutex<Agenda>,
+    timers: Mutex<Timers>,
     changed: Condvar,
     paused: AtomicBool,
 }
 
 impl Clock {
     pub(super) fn wake_at(&self, deadline: Instant, task: TaskRef) {
-        let mut agenda = self.agenda.lock();
-        if agenda.next_deadline().is_none_or(|next| deadline < next) {
+        let mut timers = self.timers.lock();
+        if timers.next_deadline().is_none_or(|next| deadline < next) {
             self.changed.notify_one();
         }
-        agenda.timers.push(Reverse((deadline, task)));
+        timers.heap.push(Reverse((deadline, task)));
     }
 
     /// A task whose timer has fired is in the injector by the time this says no.
     pub(super) fn has_timers(&self) -> bool {
-        !self.agenda.lock().timers.is_empty()
+        !self.timers.lock().heap.is_empty()
     }
 
     /// Called by a carrier that has stopped sleeping.
@@ -66,27 +66,27 @@ impl Clock {
         // With the store in `run` and the count of sleepers, all `SeqCst`: either the clock sees
         // that this carrier is awake, or the carrier sees that the clock has paused.
         if self.paused.load(SeqCst) {
-            let _agenda = self.agenda.lock();
+            let _timers = self.timers.lock();
             self.changed.notify_one();
         }
     }
 
     pub(super) fn quit(&self) {
-        self.agenda.lock().quit = true;
+        self.timers.lock().quit = true;
         self.changed.notify_one();
     }
 
     /// The body of the clock's thread.
     pub(super) fn run(&self, shared: &Shared) {
         let mut next_tick = None;
-        let mut agenda = self.agenda.lock();
-        while !agenda.quit {
+        let mut timers = self.timers.lock();
+        while !timers.quit {
             let now = Instant::now();
-            if fire_timers(&mut agenda, now, shared) {
-                MutexGuard::unlocked(&mut agenda, || shared.idle.wake_one());
+            if fire_timers(&mut timers, now, shared) {
+                MutexGuard::unlocked(&mut timers, || shared.idle.wake_one());
             }
             if next_tick.is_some_and(|tick| tick <= now) {
-                MutexGuard::unlocked(&mut agenda, || tick(shared));
+                MutexGuard::unlocked(&mut timers, || tick(shared));
                 next_tick = None;
             }
             if next_tick.is_none() {
@@ -96,34 +96,34 @@ impl Clock {
                     next_tick = Some(now + shared.time_slice);
                 }
             }
-            match next_tick.into_iter().chain(agenda.next_deadline()).min() {
-                _ if agenda.quit => {}
-                Some(deadline) => drop(self.changed.wait_until(&mut agenda, deadline)),
-                None => self.changed.wait(&mut agenda),
+            match next_tick.into_iter().chain(timers.next_deadline()).min() {
+                _ if timers.quit => {}
+                Some(deadline) => drop(self.changed.wait_until(&mut timers, deadline)),
+                None => self.changed.wait(&mut timers),
             }
         }
     }
 }
 
 /// Says whether any fired.
-fn fire_timers(agenda: &mut Agenda, now: Instant, shared: &Shared) -> bool {
+fn fire_timers(timers: &mut Timers, now: Instant, shared: &Shared) -> bool {
     let mut fired = 0;
     while fired < BURST
-        && let Some(task) = agenda.pop_due(now)
+        && let Some(task) = timers.pop_due(now)
     {
         task.set_status(Status::Runnable);
         shared.injector.push(task);
         fired += 1;
     }
-    if agenda.timers.is_empty() {
-        agenda.timers.shrink_to(BURST);
+    if timers.heap.is_empty() {
+        timers.heap.shrink_to(BURST);
     }
     fired > 0
 }
 
 /// Ends every carrier's time slice, and calls for help if a task is waiting behind another.
 fn tick(shared: &Shared) {
-    shared.lanes.iter().for_each(|lane| lane.expire_slice());
+    shared.remotes.iter().for_each(|remote| remote.expire_slice());
     if shared.has_queued_tasks() {
         shared.idle.wake_one();
     }

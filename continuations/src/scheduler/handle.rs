@@ -1,17 +1,19 @@
 //! What tasks and other threads can ask of a scheduler.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use std::{fmt, thread};
 
 use stackwalk::CarrierId;
 
 use super::clock::deadline_after;
+use super::queue::{Remote, increment};
 use super::task::{Status, TaskRef};
 use super::{Shared, TaskInfo, TaskState, WaitError, Worker};
 use crate::error::{Error, Result};
 use crate::stack::slab::Magazine;
-use crate::stack::{Root, Switch};
+use crate::stack::{ControlBlock, Switch};
 
 /// A reference to a [`Scheduler`](super::Scheduler), for its tasks and for any other thread.
 ///
@@ -38,7 +40,7 @@ impl Handle {
         let task = self.shared.allocate(&mut worker.records.borrow_mut())?;
         // SAFETY: just allocated.
         unsafe { task.start(label, body) };
-        worker.lane().counters.spawned.increment();
+        increment(&worker.remote().counters.spawned);
         worker.push(task);
         Ok(())
     }
@@ -67,7 +69,7 @@ impl Handle {
     pub fn yield_now(&self) {
         match self.innermost() {
             // SAFETY: the caller is on that fiber.
-            Some(root) => unsafe { root.leave(Switch::Yield) },
+            Some(control) => unsafe { control.leave(Switch::Yield) },
             None => stackwalk::blocking(thread::yield_now),
         }
     }
@@ -75,10 +77,10 @@ impl Handle {
     /// Parks the calling task for at least `duration`. Outside a task, it is [`block`](Self::block).
     #[inline]
     pub fn sleep(&self, duration: Duration) -> Result<(), WaitError> {
-        let Some(root) = self.innermost() else { return self.block(duration) };
+        let Some(control) = self.innermost() else { return self.block(duration) };
         let switch = if duration.is_zero() { Switch::Yield } else { self.set_timer(duration) };
         // SAFETY: the caller is on that fiber.
-        unsafe { root.leave(switch) };
+        unsafe { control.leave(switch) };
         Ok(())
     }
 
@@ -98,12 +100,12 @@ impl Handle {
     pub fn block(&self, duration: Duration) -> Result<(), WaitError> {
         let deadline = deadline_after(duration);
         if let Some(worker) = self.worker() {
-            if worker.may_share_home()
-                && let Some(root) = self.innermost()
+            if worker.stacks.may_be_shared()
+                && let Some(control) = self.innermost()
             {
                 worker.block_after_next_yield(deadline);
                 // SAFETY: the caller is on that fiber.
-                unsafe { root.leave(Switch::Yield) };
+                unsafe { control.leave(Switch::Yield) };
                 return Ok(());
             }
             worker.share_work();
@@ -154,8 +156,8 @@ impl Handle {
 
     /// How many tasks have been spawned so far.
     pub fn tasks_spawned(&self) -> u64 {
-        let by_tasks: u64 = self.shared.lanes.iter().map(|lane| lane.counters.spawned.get()).sum();
-        by_tasks + self.shared.outside.lock().spawned
+        let by_tasks = |remote: &Remote| remote.counters.spawned.load(Relaxed);
+        self.shared.remotes.iter().map(by_tasks).sum::<u64>() + self.shared.outside.lock().spawned
     }
 
     /// Visits every live task, in no particular order, with no lock held.
@@ -175,7 +177,7 @@ impl Handle {
     /// The caller's carrier, if it is this scheduler's. It must not be kept across a switch.
     #[inline(never)]
     fn worker(&self) -> Option<&Worker> {
-        // SAFETY: as the attribute says.
+        // SAFETY: this function is never inlined, and does not switch.
         unsafe { self.worker_inlined() }
     }
 
@@ -183,17 +185,17 @@ impl Handle {
     /// As for [`Worker::current`].
     #[inline(always)]
     pub(super) unsafe fn worker_inlined(&self) -> Option<&Worker> {
-        // SAFETY: the caller's promise.
+        // SAFETY: this is inlined into a function that is not, and that does not switch.
         unsafe { Worker::current() }.filter(|worker| Arc::ptr_eq(&worker.shared, &self.shared))
     }
 
     /// The fiber that the caller is on, if it is inside a task.
     #[inline(never)]
-    fn innermost(&self) -> Option<&Root> {
+    fn innermost(&self) -> Option<&ControlBlock> {
         // SAFETY: this function is never inlined, and does not switch.
         let worker = unsafe { self.worker_inlined() }?;
-        // SAFETY: the caller is a task.
-        worker.task().map(|_| unsafe { worker.innermost() })
+        // SAFETY: the caller is a task, and `spawn` lets only fibers nest inside one.
+        worker.task().map(|_| unsafe { ControlBlock::innermost(worker.carrier) })
     }
 }
 
@@ -201,14 +203,14 @@ impl fmt::Debug for Handle {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter
             .debug_struct("Handle")
-            .field("carriers", &self.shared.lanes.len())
+            .field("carriers", &self.shared.remotes.len())
             .field("stopped", &self.is_stopped())
             .finish_non_exhaustive()
     }
 }
 
 /// What threads that are not carriers share in order to spawn.
-pub(super) struct Outside {
+pub(super) struct ExternalSpawner {
     pub(super) records: Magazine,
     pub(super) spawned: u64,
 }

@@ -27,7 +27,7 @@ impl Job {
     #[inline(always)]
     pub(super) fn fill<F: FnOnce()>(&mut self, closure: F) {
         if size_of::<F>() <= size_of::<Storage>() && align_of::<F>() <= align_of::<Storage>() {
-            // SAFETY: just checked.
+            // SAFETY: `F` fits in size and alignment.
             unsafe { self.store(closure) }
         } else {
             // The box is freed before the call, since an abandoned task never returns from that.
@@ -47,7 +47,7 @@ impl Job {
             // SAFETY: the storage holds an `F`, and the job is being dropped.
             drop: |storage| unsafe { storage.cast::<F>().drop_in_place() },
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the storage is large and aligned enough for an `F`, and holds nothing yet.
         unsafe { self.closure.as_mut_ptr().cast::<F>().write(closure) };
     }
 

@@ -37,7 +37,7 @@ pub use self::config::{Failure, SchedulerConfig};
 pub use self::handle::Handle;
 use self::queue::RunQueue;
 use self::shared::Shared;
-use self::stacks::{Lodging, Stacks};
+use self::stacks::{StackCache, Stacks};
 use self::task::Status;
 pub use self::task::{TaskInfo, TaskState};
 use self::worker::Worker;
@@ -77,10 +77,10 @@ impl Scheduler {
     pub fn start(registry: &Registry, config: SchedulerConfig) -> Result<Self> {
         config.check()?;
         let budget = Budget::new(config.memory_limit);
-        let (queues, lanes): (Vec<_>, Vec<_>) =
+        let (queues, remotes): (Vec<_>, Vec<_>) =
             (0..config.carriers).map(|_| RunQueue::new()).unzip();
         let stacks = Arc::new(Stacks::new(registry, &config, Arc::clone(&budget))?);
-        let shared = Arc::new(Shared::new(&config, lanes, budget));
+        let shared = Arc::new(Shared::new(&config, remotes, budget));
         let handle = Handle { shared: Arc::clone(&shared) };
         let mut scheduler = Self { handle, stacks, carriers: Vec::new(), clock: None };
 
@@ -92,7 +92,8 @@ impl Scheduler {
                 (registry.clone(), Arc::clone(&config), started.clone());
             scheduler.carriers.push(spawn_thread(format!("carrier-{index}"), move || {
                 let outcome = registry.attach(|carrier| {
-                    carry(&Worker::new(shared, index, queue, stacks, carrier), &config, &started)
+                    let worker = Worker::new(shared, index, queue, stacks, carrier);
+                    run_carrier(&worker, &config, &started)
                 });
                 if let Err(error) = outcome.map_err(Error::from).flatten() {
                     // Nobody listens once another carrier has failed.
@@ -137,11 +138,11 @@ impl Drop for Scheduler {
         let shared = &self.handle.shared;
         // Waits for a spawn from outside that began before the stop.
         drop(shared.outside.lock());
-        let (mut lodging, carrier) = (Lodging::new(&self.stacks), Carrier::current());
+        let (mut stack_cache, carrier) = (StackCache::new(&self.stacks), Carrier::current());
         for task in shared.records().filter(|task| task.describe().is_some()) {
             // SAFETY: it is live, and the carriers are gone. A destructor that panics has said so
             // itself, and the other tasks must still be dropped.
-            let _ = panic::catch_unwind(AssertUnwindSafe(|| unsafe { lodging.abandon(task) }));
+            let _ = panic::catch_unwind(AssertUnwindSafe(|| unsafe { stack_cache.abandon(task) }));
             // The record is not reused, because a channel may still link to it.
             task.set_status(Status::Free);
             if let Some(carrier) = carrier {
@@ -163,13 +164,13 @@ fn spawn_thread(name: String, body: impl FnOnce() + Send + 'static) -> Result<Jo
 }
 
 /// The life of a carrier. It tells `started` that it has begun, or else gives an error.
-fn carry(
+fn run_carrier(
     worker: &Worker,
     config: &SchedulerConfig,
     started: &mpsc::Sender<Result<()>>,
 ) -> Result<()> {
     let (index, carrier) = (worker.index, worker.carrier);
-    worker.lane().carrier.get_or_init(|| carrier.handle());
+    worker.remote().carrier.get_or_init(|| carrier.handle());
     let hook = AssertUnwindSafe(|| (config.on_carrier_start)(index, carrier));
     let _guard = panic::catch_unwind(hook).map_err(|_| Error::StartHookPanicked { index })?;
     started.send(Ok(())).map_err(|_| Error::Stopped)?;

@@ -2,9 +2,8 @@
 //!
 //! Within a time slice the newest task runs first. That walks a tree of tasks depth first, so few
 //! are alive at once, and a woken task finds its data in the cache. Left alone it would starve
-//! whatever lies beneath a busy pair, so when the slice ends every *fresh* task joins the back of
-//! the *line*, which is served oldest first. A task therefore waits at most one slice for each task
-//! ahead of it in the line, and one more.
+//! whatever lies beneath a busy pair, so when the slice ends the LIFO queue is emptied into the
+//! FIFO queue. A task therefore waits at most one slice for each task ahead of it there, and one more.
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,9 +23,9 @@ const GRACE: Duration = Duration::from_micros(3);
 const STALLED_AFTER: u32 = 2;
 
 /// What other threads can see of a carrier. The counters are hints and statistics, and order nothing.
-pub(super) struct Lane {
-    fresh: Stealer<TaskRef>,
-    line: Stealer<TaskRef>,
+pub(super) struct Remote {
+    lifo: Stealer<TaskRef>,
+    fifo: Stealer<TaskRef>,
     pub(super) carrier: OnceLock<CarrierHandle>,
     pub(super) counters: CachePadded<Counters>,
 }
@@ -35,29 +34,19 @@ pub(super) struct Lane {
 pub(super) struct Counters {
     /// Ticks since the carrier last began a slice.
     overdue: AtomicU32,
-    switches: Tally,
-    pub(super) spawned: Tally,
+    pub(super) switches: AtomicU64,
+    pub(super) spawned: AtomicU64,
 }
 
-/// A count with one writer, which needs no atomic read-modify-write.
-#[derive(Default)]
-pub(super) struct Tally(AtomicU64);
-
-impl Tally {
-    #[inline]
-    pub(super) fn increment(&self) {
-        self.0.store(self.get() + 1, Relaxed);
-    }
-
-    #[inline]
-    pub(super) fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
+/// Adds one to a count that has one writer, and so needs no atomic read-modify-write.
+#[inline]
+pub(super) fn increment(count: &AtomicU64) {
+    count.store(count.load(Relaxed) + 1, Relaxed);
 }
 
-impl Lane {
+impl Remote {
     pub(super) fn queued(&self) -> usize {
-        self.fresh.len() + self.line.len()
+        self.lifo.len() + self.fifo.len()
     }
 
     pub(super) fn expire_slice(&self) {
@@ -78,105 +67,100 @@ impl Lane {
         self.counters.overdue.store(0, Relaxed);
     }
 
-    #[inline]
-    pub(super) fn note_switch(&self) {
-        self.counters.switches.increment();
-    }
-
     fn is_stalled(&self) -> bool {
         self.counters.overdue.load(Relaxed) >= STALLED_AFTER
     }
 
     /// A lone task was most likely woken by one that is about to park. Stealing it would drag the
     /// pair from core to core, so it is left to a carrier that keeps switching.
-    fn is_worth_robbing(&self) -> bool {
+    fn is_worth_stealing_from(&self) -> bool {
         match self.queued() {
             0 => false,
             1 => {
-                let (switches, began) = (self.counters.switches.get(), Instant::now());
+                let (switches, began) = (self.counters.switches.load(Relaxed), Instant::now());
                 while began.elapsed() < GRACE {
                     hint::spin_loop();
                 }
-                self.counters.switches.get() == switches
+                self.counters.switches.load(Relaxed) == switches
             }
             _ => true,
         }
     }
 }
 
-/// The owner's end of a [`Lane`].
+/// The owner's end of a [`Remote`].
 pub(super) struct RunQueue {
-    fresh: Deque<TaskRef>,
-    line: Deque<TaskRef>,
+    lifo: Deque<TaskRef>,
+    fifo: Deque<TaskRef>,
 }
 
 impl RunQueue {
-    pub(super) fn new() -> (Self, Lane) {
-        let queue = Self { fresh: Deque::new_lifo(), line: Deque::new_fifo() };
-        let lane = Lane {
-            fresh: queue.fresh.stealer(),
-            line: queue.line.stealer(),
+    pub(super) fn new() -> (Self, Remote) {
+        let queue = Self { lifo: Deque::new_lifo(), fifo: Deque::new_fifo() };
+        let remote = Remote {
+            lifo: queue.lifo.stealer(),
+            fifo: queue.fifo.stealer(),
             carrier: OnceLock::new(),
             counters: CachePadded::default(),
         };
-        (queue, lane)
+        (queue, remote)
     }
 
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.fresh.is_empty() && self.line.is_empty()
+        self.lifo.is_empty() && self.fifo.is_empty()
     }
 
     #[inline]
-    pub(super) fn push_fresh(&self, task: TaskRef) {
-        self.fresh.push(task);
+    pub(super) fn push_next(&self, task: TaskRef) {
+        self.lifo.push(task);
     }
 
     /// Queues a task that has given way, behind everything that is runnable now.
     pub(super) fn push_last(&self, task: TaskRef, injector: &Injector<TaskRef>) {
-        self.admit(injector);
-        self.line.push(task);
+        self.drain_injector(injector);
+        self.fifo.push(task);
     }
 
     #[inline]
     pub(super) fn pop(&self) -> Option<TaskRef> {
-        self.fresh.pop().or_else(|| self.line.pop())
+        self.lifo.pop().or_else(|| self.fifo.pop())
     }
 
-    /// Lines up every task that would otherwise depend on this carrier running out of work: its
-    /// fresh ones, those from outside, and those of carriers that are stuck.
+    /// Puts in the FIFO queue each task that would otherwise wait until this carrier is idle:
+    /// its newest, those from outside, and those of carriers that are stuck.
     pub(super) fn end_slice<'a>(
         &self,
         injector: &Injector<TaskRef>,
-        others: impl Iterator<Item = &'a Lane>,
+        others: impl Iterator<Item = &'a Remote>,
     ) {
-        let newest_first: Vec<TaskRef> = iter::from_fn(|| self.fresh.pop()).collect();
-        newest_first.into_iter().rev().for_each(|task| self.line.push(task));
-        self.admit(injector);
-        for lane in others.filter(|lane| lane.is_stalled()) {
-            for queue in [&lane.line, &lane.fresh] {
-                self.take_up_to(queue.len(), |line| queue.steal_batch(line));
+        let newest_first: Vec<TaskRef> = iter::from_fn(|| self.lifo.pop()).collect();
+        newest_first.into_iter().rev().for_each(|task| self.fifo.push(task));
+        self.drain_injector(injector);
+        for remote in others.filter(|remote| remote.is_stalled()) {
+            for queue in [&remote.fifo, &remote.lifo] {
+                self.take_up_to(queue.len(), |fifo| queue.steal_batch(fifo));
             }
         }
     }
 
     /// Takes a batch of tasks from outside, and gives the first.
     pub(super) fn take_injected(&self, injector: &Injector<TaskRef>) -> Option<TaskRef> {
-        settle(|| injector.steal_batch_and_pop(&self.line))
+        retry(|| injector.steal_batch_and_pop(&self.fifo))
     }
 
     /// Takes some of the oldest tasks of another carrier, and gives one.
-    pub(super) fn steal(&self, victim: &Lane) -> Option<TaskRef> {
-        if !victim.is_worth_robbing() {
+    pub(super) fn steal(&self, victim: &Remote) -> Option<TaskRef> {
+        if !victim.is_worth_stealing_from() {
             return None;
         }
-        settle(|| victim.line.steal_batch_and_pop(&self.line))
-            .or_else(|| settle(|| victim.fresh.steal_batch_and_pop(&self.line)))
+        retry(|| victim.fifo.steal_batch_and_pop(&self.fifo))
+            .or_else(|| retry(|| victim.lifo.steal_batch_and_pop(&self.fifo)))
     }
 
-    fn admit(&self, injector: &Injector<TaskRef>) {
+    fn drain_injector(&self, injector: &Injector<TaskRef>) {
         if !injector.is_empty() {
-            self.take_up_to(injector.len(), |line| injector.steal_batch(line));
+            self.take_up_to(injector.len(), |fifo| injector.steal_batch(fifo));
         }
     }
 
@@ -184,16 +168,16 @@ impl RunQueue {
     fn take_up_to(&self, count: usize, steal_batch: impl Fn(&Deque<TaskRef>) -> Steal<()>) {
         let mut taken = 0;
         while taken < count {
-            let before = self.line.len();
-            if settle(|| steal_batch(&self.line)).is_none() {
+            let before = self.fifo.len();
+            if retry(|| steal_batch(&self.fifo)).is_none() {
                 break;
             }
-            taken += self.line.len().saturating_sub(before).max(1);
+            taken += self.fifo.len().saturating_sub(before).max(1);
         }
     }
 }
 
 /// Repeats a steal until it has succeeded or found nothing.
-fn settle<T>(steal: impl Fn() -> Steal<T>) -> Option<T> {
+fn retry<T>(steal: impl Fn() -> Steal<T>) -> Option<T> {
     iter::repeat_with(steal).find(|outcome| !outcome.is_retry())?.success()
 }

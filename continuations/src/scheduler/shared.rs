@@ -10,9 +10,9 @@ use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
 use super::clock::Clock;
-use super::handle::Outside;
+use super::handle::ExternalSpawner;
 use super::idle::Idle;
-use super::queue::Lane;
+use super::queue::Remote;
 use super::task::{Status, Task, TaskRef};
 use super::{SchedulerConfig, Worker};
 use crate::error::{Error, Result};
@@ -21,24 +21,24 @@ use crate::stack::slab::{BATCH, Budget, Magazine, Slab};
 /// What the carriers, the clock, handles and channels all hold.
 pub(super) struct Shared {
     stopped: AtomicBool,
-    pub(super) lanes: Box<[Lane]>,
+    pub(super) remotes: Box<[Remote]>,
     /// Tasks made runnable by threads that are not carriers.
     pub(super) injector: Injector<TaskRef>,
     pub(super) idle: Idle,
     pub(super) clock: CachePadded<Clock>,
     pub(super) records: CachePadded<Slab>,
-    pub(super) outside: CachePadded<Mutex<Outside>>,
+    pub(super) outside: CachePadded<Mutex<ExternalSpawner>>,
     pub(super) time_slice: Duration,
     max_tasks: usize,
 }
 
 impl Shared {
-    pub(super) fn new(config: &SchedulerConfig, lanes: Vec<Lane>, budget: Arc<Budget>) -> Self {
-        let outside = Outside { records: Magazine::new(size_of::<Task>()), spawned: 0 };
+    pub(super) fn new(config: &SchedulerConfig, remotes: Vec<Remote>, budget: Arc<Budget>) -> Self {
+        let outside = ExternalSpawner { records: Magazine::new(size_of::<Task>()), spawned: 0 };
         Self {
             stopped: AtomicBool::new(false),
-            idle: Idle::new(lanes.len()),
-            lanes: lanes.into(),
+            idle: Idle::new(remotes.len()),
+            remotes: remotes.into(),
             injector: Injector::new(),
             clock: CachePadded::default(),
             records: Slab::new(budget).into(),
@@ -56,7 +56,7 @@ impl Shared {
 
     pub(super) fn stop(&self) {
         self.stopped.store(true, Release);
-        self.lanes.iter().for_each(Lane::expire_slice);
+        self.remotes.iter().for_each(Remote::expire_slice);
         self.idle.wake_all();
     }
 
@@ -77,7 +77,7 @@ impl Shared {
     }
 
     pub(super) fn has_queued_tasks(&self) -> bool {
-        !self.injector.is_empty() || self.lanes.iter().any(|lane| lane.queued() > 0)
+        !self.injector.is_empty() || self.remotes.iter().any(|remote| remote.queued() > 0)
     }
 
     /// A free record.
@@ -92,7 +92,7 @@ impl Shared {
 
     #[cold]
     fn check_task_limit(&self) -> Result<()> {
-        let in_magazines = 2 * BATCH * (self.lanes.len() + 1);
+        let in_magazines = 2 * BATCH * (self.remotes.len() + 1);
         if self.records.cells_lent().saturating_sub(in_magazines) >= self.max_tasks {
             return Err(Error::TooManyTasks { limit: self.max_tasks });
         }

@@ -7,11 +7,11 @@ use stackwalk::{Carrier, Registry};
 
 use super::SchedulerConfig;
 use super::job::Job;
-use super::task::{Body, TaskRef};
+use super::task::{Stage, TaskRef};
 use crate::error::Result;
-use crate::stack::compact::{Homes, Key, Mover, Vacancies};
+use crate::stack::compact::{HomeHints, Homes, Permit, Swapper};
 use crate::stack::slab::{Budget, Slab};
-use crate::stack::{Dedicated, Fiber, OnDrop, Remains, StackPool};
+use crate::stack::{DedicatedStack, Disposal, Fiber, OnDrop, StackPool};
 
 /// The most dedicated stacks that a carrier keeps for its next tasks.
 const SPARE_STACKS: usize = 32;
@@ -45,28 +45,28 @@ impl Stacks {
     }
 }
 
-/// The place where a task runs, from [`Lodging::seat`] until it has left or ended.
+/// A task that is ready to run, from [`StackCache::prepare`] until it has left or ended.
 #[must_use]
-pub(super) struct Seat<'a> {
+pub(super) struct ReadyTask<'a> {
     pub(super) fiber: &'a Fiber,
     /// `None` on a dedicated stack.
-    key: Option<Key<'a>>,
+    permit: Option<Permit<'a>>,
 }
 
 /// One thread's use of the [`Stacks`].
-pub(super) struct Lodging<'a> {
+pub(super) struct StackCache<'a> {
     stacks: &'a Stacks,
-    spare: Vec<Dedicated>,
-    mover: Mover,
-    vacancies: Vacancies,
+    spare: Vec<DedicatedStack>,
+    swapper: Swapper<'a>,
+    hints: HomeHints,
     /// The job of the task that is about to start, whose fiber has taken its place in the record.
     starting: MaybeUninit<ManuallyDrop<Job>>,
 }
 
-impl<'a> Lodging<'a> {
+impl<'a> StackCache<'a> {
     pub(super) fn new(stacks: &'a Stacks) -> Self {
-        let (mover, vacancies) = (Mover::new(), Vacancies::default());
-        Self { stacks, spare: Vec::new(), mover, vacancies, starting: MaybeUninit::uninit() }
+        let (swapper, hints) = (Swapper::new(&stacks.copies), HomeHints::default());
+        Self { stacks, spare: Vec::new(), swapper, hints, starting: MaybeUninit::uninit() }
     }
 
     /// Readies `task` to run, or else queues it for a home. After an error the task can still be
@@ -76,120 +76,118 @@ impl<'a> Lodging<'a> {
     /// The caller has taken the task from a run queue and seen it off its last carrier. It runs the
     /// fiber next, before it uses or moves `self` again.
     #[inline(always)]
-    pub(super) unsafe fn seat(&mut self, task: TaskRef) -> Result<Option<Seat<'a>>> {
-        let Stacks { pool, homes, copies } = self.stacks;
+    pub(super) unsafe fn prepare(&mut self, task: TaskRef) -> Result<Option<ReadyTask<'a>>> {
+        let Stacks { pool, homes, .. } = self.stacks;
         let job = self.starting.as_mut_ptr();
         // SAFETY: `install` fills `job`, and the fiber starts next.
         let entry = move || unsafe { Job::call(job) };
         // SAFETY: the task is ours. No result is kept across `install`.
-        let body = || unsafe { &*task.body() };
+        let stage = || unsafe { &*task.stage() };
 
         let Some(homes) = homes else {
-            if let Body::Unstarted(_) = body() {
-                let Dedicated { stack, memory } = match self.spare.pop() {
-                    Some(spare) => spare,
-                    None => pool.take()?,
-                };
+            if let Stage::Unstarted(_) = stage() {
+                let spare = self.spare.pop();
+                let DedicatedStack { stack, memory } = spare.map_or_else(|| pool.take(), Ok)?;
                 task.set_stack(stack.id());
                 // SAFETY: the pool bound the stack to this memory.
                 unsafe {
                     let fiber = Fiber::new(stack, memory.bounds(), entry);
-                    install(task, Body::Dedicated(fiber, ManuallyDrop::new(memory)), job);
+                    install(task, Stage::Dedicated(fiber, ManuallyDrop::new(memory)), job);
                 }
             }
-            let Body::Dedicated(fiber, _) = body() else { unreachable!() };
-            return Ok(Some(Seat { fiber, key: None }));
+            let Stage::Dedicated(fiber, _) = stage() else { unreachable!() };
+            return Ok(Some(ReadyTask { fiber, permit: None }));
         };
 
-        let key = match (task.take_grant(), body()) {
-            // SAFETY: `leave` granted it, before the task was queued.
-            (Some(home), _) => Some(unsafe { homes.claim(home) }),
-            (None, Body::Compact(tenant)) => homes.enter(tenant.home, task),
-            (None, _) => homes.enter_any(&mut self.vacancies, task)?,
+        let permit = match (task.take_grant(), stage()) {
+            // SAFETY: `release` granted it, before the task was queued.
+            (Some(home), _) => Some(unsafe { homes.granted(home) }),
+            (None, Stage::Compact(compact)) => homes.acquire(compact.home, task),
+            (None, _) => homes.acquire_any(&mut self.hints, task)?,
         };
-        let Some(key) = key else { return Ok(None) };
-        if let Body::Unstarted(_) = body() {
-            // SAFETY: records do not move, and `compact_stacks` has the embedder's promise.
+        let Some(permit) = permit else { return Ok(None) };
+        if let Stage::Unstarted(_) = stage() {
+            // SAFETY: records do not move, and `compact_stacks` forbids pointers into a parked stack.
             unsafe {
-                let tenant = self.mover.create(&key, pool.registry(), copies, entry)?;
-                task.set_stack(tenant.fiber.stack_id());
-                install(task, Body::Compact(tenant), job);
+                let compact = self.swapper.create(&permit, pool.registry(), entry)?;
+                task.set_stack(compact.fiber.stack_id());
+                install(task, Stage::Compact(compact), job);
             }
         }
-        let Body::Compact(tenant) = body() else { unreachable!() };
-        // SAFETY: this is the key of its home, and it runs next.
-        unsafe { self.mover.admit(&key, copies, tenant)? };
-        Ok(Some(Seat { fiber: &tenant.fiber, key: Some(key) }))
+        let Stage::Compact(compact) = stage() else { unreachable!() };
+        // SAFETY: this is the permit of its home, and it runs next.
+        unsafe { self.swapper.swap_in(&permit, compact)? };
+        Ok(Some(ReadyTask { fiber: &compact.fiber, permit: Some(permit) }))
     }
 
     /// The task has left. Gives the one that was passed its home, which must be made runnable.
     #[inline(always)]
     #[must_use]
-    pub(super) fn vacate(&self, seat: Seat<'a>) -> Option<TaskRef> {
-        leave(self.stacks.homes.as_ref()?, seat.key?)
+    pub(super) fn park(&self, ready: ReadyTask<'a>) -> Option<TaskRef> {
+        release(self.stacks.homes.as_ref()?, ready.permit?)
     }
 
-    /// As [`vacate`](Self::vacate), for a task that has ended.
+    /// As [`park`](Self::park), for a task that has ended.
     ///
     /// # Safety
-    /// The seat is that task's, and its body is not used again.
+    /// `ready` is that task's, and its stage is not used again.
     #[inline(always)]
     #[must_use]
-    pub(super) unsafe fn retire(&mut self, task: TaskRef, seat: Seat<'a>) -> Option<TaskRef> {
-        // SAFETY: the task is the caller's.
-        if let (Body::Compact(tenant), Some(key)) = (unsafe { &*task.body() }, &seat.key) {
-            // SAFETY: the caller's promise.
-            unsafe { self.mover.remove(key, &self.stacks.copies, tenant) };
-            self.vacancies.note(key.id());
+    pub(super) unsafe fn finish(&mut self, task: TaskRef, ready: ReadyTask<'a>) -> Option<TaskRef> {
+        // SAFETY: the task is this carrier's (task rule 3).
+        if let (Stage::Compact(fiber), Some(permit)) = (unsafe { &*task.stage() }, &ready.permit) {
+            // SAFETY: it is the permit of this fiber's home, and the fiber has ended.
+            unsafe { self.swapper.remove(permit, fiber) };
+            self.hints.note(permit.id());
         } else {
-            // SAFETY: the caller's promise.
+            // SAFETY: the task is ours (task rule 3) and has ended; with no permit, it is dedicated.
             let dedicated = unsafe { take_dedicated(task) };
             if self.spare.len() < SPARE_STACKS {
                 self.spare.push(dedicated);
             } else {
-                self.stacks.pool.give(dedicated, Remains::Reusable);
+                self.stacks.pool.give(dedicated, Disposal::Reuse);
             }
         }
-        self.vacate(seat)
+        self.park(ready)
     }
 
     /// Gives back what finished tasks have left behind. `resume` gets each task that was passed a
-    /// key meanwhile.
-    pub(super) fn tidy(&mut self, carrier: Carrier, mut resume: impl FnMut(TaskRef)) {
+    /// permit meanwhile.
+    pub(super) fn trim(&mut self, carrier: Carrier, mut resume: impl FnMut(TaskRef)) {
         let Stacks { pool, homes, copies } = self.stacks;
-        self.spare.drain(..).for_each(|stack| pool.give(stack, Remains::Reusable));
-        self.mover.flush(copies);
+        self.spare.drain(..).for_each(|stack| pool.give(stack, Disposal::Reuse));
+        self.swapper.flush();
         stackwalk::blocking(|| copies.trim());
         let Some(homes) = homes else { return };
-        for key in homes.ids().filter_map(|home| homes.try_enter(home)) {
-            key.trim();
-            leave(homes, key).map(&mut resume);
+        for permit in homes.ids().filter_map(|home| homes.try_acquire(home)) {
+            permit.trim();
+            release(homes, permit).map(&mut resume);
             carrier.safepoint();
         }
     }
 
-    /// Drops the body of a task that will never run again.
+    /// Drops the closure or the frames of a task that will never run again.
     ///
     /// # Safety
-    /// The task is live, every carrier has exited, and this is the only `Lodging` in use.
+    /// The task is live, every carrier has exited, and this is the only `StackCache` in use.
     pub(super) unsafe fn abandon(&mut self, task: TaskRef) {
-        let Stacks { pool, homes, copies } = self.stacks;
+        let Stacks { pool, homes, .. } = self.stacks;
         let policy = pool.on_drop();
-        // SAFETY: the caller's promise makes every task and every key ours.
+        // SAFETY: with the carriers gone, every task and every permit is ours.
         unsafe {
-            match &*task.body() {
-                Body::Unstarted(job) => drop(ManuallyDrop::into_inner(std::ptr::read(job))),
-                Body::Dedicated(fiber, _) => {
-                    let remains = fiber.abandon(policy, pool.registry());
-                    pool.give(take_dedicated(task), remains);
+            match &*task.stage() {
+                Stage::Unstarted(job) => drop(ManuallyDrop::into_inner(std::ptr::read(job))),
+                Stage::Dedicated(fiber, _) => {
+                    let disposal = fiber.abandon(policy, pool.registry());
+                    pool.give(take_dedicated(task), disposal);
                 }
-                Body::Compact(tenant) => {
-                    let key = homes.as_ref().expect("a tenant has a home").claim(tenant.home);
-                    if policy == OnDrop::Unwind && self.mover.admit(&key, copies, tenant).is_ok() {
-                        // Nothing points into a compact stack, so whatever remains can go.
-                        let _ = tenant.fiber.abandon(policy, pool.registry());
+                Stage::Compact(compact) => {
+                    let permit = homes.as_ref().expect("a fiber has a home").granted(compact.home);
+                    if policy == OnDrop::Unwind && self.swapper.swap_in(&permit, compact).is_ok() {
+                        // Nothing points into a compact stack, so whatever is left can go.
+                        let _ = compact.fiber.abandon(policy, pool.registry());
                     }
-                    self.mover.remove(&key, copies, tenant);
+                    self.swapper.remove(&permit, compact);
                 }
             }
         }
@@ -197,32 +195,32 @@ impl<'a> Lodging<'a> {
 }
 
 #[inline]
-fn leave(homes: &Homes<TaskRef>, key: Key<'_>) -> Option<TaskRef> {
-    let home = key.id();
-    homes.leave(key).inspect(|successor| successor.grant(home))
+fn release(homes: &Homes<TaskRef>, permit: Permit<'_>) -> Option<TaskRef> {
+    let home = permit.id();
+    homes.release(permit).inspect(|successor| successor.grant(home))
 }
 
-/// Moves the job of an unstarted task to `job`, and puts `body` in its place.
+/// Moves the job of an unstarted task to `job`, and puts `stage` in its place.
 ///
 /// # Safety
 /// The task is the caller's, and `job` can be written.
 #[inline(always)]
-unsafe fn install(task: TaskRef, body: Body, job: *mut ManuallyDrop<Job>) {
-    // SAFETY: the caller's promise.
+unsafe fn install(task: TaskRef, stage: Stage, job: *mut ManuallyDrop<Job>) {
+    // SAFETY: the stage is ours (task rule 3), and overwriting it leaves one copy of the job.
     unsafe {
-        let Body::Unstarted(unstarted) = &*task.body() else { unreachable!() };
+        let Stage::Unstarted(unstarted) = &*task.stage() else { unreachable!() };
         job.copy_from_nonoverlapping(unstarted, 1);
-        task.body().write(body);
+        task.stage().write(stage);
     }
 }
 
 /// # Safety
-/// The task is the caller's, has a dedicated stack, and its body is not used again.
+/// The task is the caller's, has a dedicated stack, and its stage is not used again.
 #[inline]
-unsafe fn take_dedicated(task: TaskRef) -> Dedicated {
-    // SAFETY: the caller's promise.
+unsafe fn take_dedicated(task: TaskRef) -> DedicatedStack {
+    // SAFETY: the stage is ours (task rule 3), and is never read again, so the memory moves out.
     unsafe {
-        let Body::Dedicated(fiber, memory) = &*task.body() else { unreachable!() };
-        Dedicated { stack: fiber.dismantle(), memory: std::ptr::read(&**memory) }
+        let Stage::Dedicated(fiber, memory) = &*task.stage() else { unreachable!() };
+        DedicatedStack { stack: fiber.destroy(), memory: std::ptr::read(&**memory) }
     }
 }

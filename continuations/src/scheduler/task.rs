@@ -4,9 +4,9 @@
 //!    hands of a carrier. Whoever takes it out may put it somewhere else.
 //! 2. A task queues itself in a channel or the timers *before* it switches out, so a carrier that
 //!    takes it from a run queue must wait until `on_carrier` is clear.
-//! 3. After that, `body` and the grant are that carrier's, except as the rules of compact stacks
-//!    give a tenant to the holder of its home's key.
-//! 4. The atomics of [`Outline`] may be read by anyone at any time, even in a record that is free.
+//! 3. After that, `stage` and the grant are that carrier's, except as the rules of compact stacks
+//!    give a fiber to the holder of its home's permit.
+//! 4. The atomics of [`TaskHeader`] may be read by anyone at any time, even in a record that is free.
 
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
@@ -18,7 +18,7 @@ use stackwalk::StackId;
 
 use super::job::Job;
 use super::waiter::Waiter;
-use crate::stack::compact::{HomeId, Tenant};
+use crate::stack::compact::{CompactFiber, HomeId};
 use crate::stack::{Fiber, StackMemory};
 
 /// What a task is doing.
@@ -67,7 +67,7 @@ pub(super) enum Status {
 }
 
 /// Only `on_carrier` orders anything: a reader that needs an exact description stops the world.
-struct Outline {
+struct TaskHeader {
     label: AtomicU64,
     awaited_tag: AtomicU64,
     /// Meaningless without `has_stack`.
@@ -75,25 +75,25 @@ struct Outline {
     has_stack: AtomicBool,
     status: AtomicU8,
     on_carrier: AtomicBool,
-    /// The home whose key was passed to it while it waited, or [`NO_HOME`].
+    /// The home whose permit was passed to it while it waited, or [`NO_HOME`].
     granted: AtomicU32,
 }
 
 const NO_HOME: u32 = u32::MAX;
 
 /// It has no destructor, so that a record can be overwritten.
-pub(super) enum Body {
+pub(super) enum Stage {
     Unstarted(ManuallyDrop<Job>),
     Dedicated(Fiber, ManuallyDrop<StackMemory>),
-    Compact(Tenant),
+    Compact(CompactFiber),
 }
 
 #[repr(C, align(64))]
 pub(super) struct Task {
-    /// First, so that a queued waiter leads to its task, and the slab's link spares the outline.
+    /// First, so that a queued waiter leads to its task, and the slab's link spares the header.
     waiter: Waiter,
-    outline: Outline,
-    body: UnsafeCell<Body>,
+    header: TaskHeader,
+    stage: UnsafeCell<Stage>,
 }
 
 /// The address of a record in the scheduler's slab, which stays mapped for as long as any handle,
@@ -124,25 +124,25 @@ impl TaskRef {
     #[inline(always)]
     pub(super) unsafe fn start(self, label: u64, closure: impl FnOnce()) {
         let task = self.0.as_ptr();
-        // SAFETY: the cell is ours, but for the outline (rule 4).
+        // SAFETY: the cell is ours, but for the header (rule 4).
         unsafe {
             (&raw mut (*task).waiter).write(Waiter::new());
-            self.body().write(Body::Unstarted(ManuallyDrop::new(Job::empty())));
-            let Body::Unstarted(job) = &mut *self.body() else { unreachable!() };
+            self.stage().write(Stage::Unstarted(ManuallyDrop::new(Job::empty())));
+            let Stage::Unstarted(job) = &mut *self.stage() else { unreachable!() };
             job.fill(closure);
         }
-        let outline = self.outline();
-        outline.label.store(label, Relaxed);
-        outline.has_stack.store(false, Relaxed);
-        outline.on_carrier.store(false, Relaxed);
-        outline.granted.store(NO_HOME, Relaxed);
+        let header = self.header();
+        header.label.store(label, Relaxed);
+        header.has_stack.store(false, Relaxed);
+        header.on_carrier.store(false, Relaxed);
+        header.granted.store(NO_HOME, Relaxed);
         self.set_status(Status::Runnable);
     }
 
     #[inline]
-    fn outline(&self) -> &Outline {
+    fn header(&self) -> &TaskHeader {
         // SAFETY: the record is mapped, and its atomics are valid even when zeroed (rule 4).
-        unsafe { &(*self.0.as_ptr()).outline }
+        unsafe { &(*self.0.as_ptr()).header }
     }
 
     #[inline]
@@ -153,57 +153,57 @@ impl TaskRef {
 
     #[inline]
     pub(super) fn grant(self, home: HomeId) {
-        self.outline().granted.store(home.0, Relaxed);
+        self.header().granted.store(home.0, Relaxed);
     }
 
     #[inline]
     pub(super) fn take_grant(self) -> Option<HomeId> {
-        let home = self.outline().granted.load(Relaxed);
+        let home = self.header().granted.load(Relaxed);
         (home != NO_HOME).then(|| {
-            self.outline().granted.store(NO_HOME, Relaxed);
+            self.header().granted.store(NO_HOME, Relaxed);
             HomeId(home)
         })
     }
 
     #[inline]
-    pub(super) fn body(self) -> *mut Body {
+    pub(super) fn stage(self) -> *mut Stage {
         // SAFETY: the record is mapped.
-        UnsafeCell::raw_get(unsafe { &raw const (*self.0.as_ptr()).body })
+        UnsafeCell::raw_get(unsafe { &raw const (*self.0.as_ptr()).stage })
     }
 
     #[inline]
     pub(super) fn is_on_carrier(self) -> bool {
         // Pairs with the Release in `set_on_carrier`.
-        self.outline().on_carrier.load(Acquire)
+        self.header().on_carrier.load(Acquire)
     }
 
     #[inline]
     pub(super) fn set_on_carrier(self, on_carrier: bool) {
-        // Pairs with the Acquire in `is_on_carrier`: publishes the parked stack and the body.
-        self.outline().on_carrier.store(on_carrier, Release);
+        // Pairs with the Acquire in `is_on_carrier`: publishes the parked stack and the stage.
+        self.header().on_carrier.store(on_carrier, Release);
     }
 
     #[inline]
     pub(super) fn set_status(self, status: Status) {
-        self.outline().status.store(status as u8, Relaxed);
+        self.header().status.store(status as u8, Relaxed);
     }
 
     #[inline]
     pub(super) fn set_waiting(self, status: Status, tag: u64) {
-        self.outline().awaited_tag.store(tag, Relaxed);
+        self.header().awaited_tag.store(tag, Relaxed);
         self.set_status(status);
     }
 
     #[inline]
     pub(super) fn set_stack(self, stack: StackId) {
-        self.outline().stack.store(stack.to_bits(), Relaxed);
-        self.outline().has_stack.store(true, Relaxed);
+        self.header().stack.store(stack.to_bits(), Relaxed);
+        self.header().has_stack.store(true, Relaxed);
     }
 
     /// `None` for a free record.
     pub(super) fn describe(self) -> Option<TaskInfo> {
-        let outline = self.outline();
-        let (status, tag) = (outline.status.load(Relaxed), outline.awaited_tag.load(Relaxed));
+        let header = self.header();
+        let (status, tag) = (header.status.load(Relaxed), header.awaited_tag.load(Relaxed));
         let states = [
             (Status::Runnable, TaskState::Runnable),
             (Status::Running, TaskState::Running),
@@ -212,9 +212,9 @@ impl TaskRef {
             (Status::Receiving, TaskState::Receiving { tag }),
         ];
         let (_, state) = states.into_iter().find(|&(candidate, _)| candidate as u8 == status)?;
-        let stack = StackId::from_bits(outline.stack.load(Relaxed));
-        let stack = outline.has_stack.load(Relaxed).then_some(stack);
-        Some(TaskInfo { label: outline.label.load(Relaxed), state, stack })
+        let stack = StackId::from_bits(header.stack.load(Relaxed));
+        let stack = header.has_stack.load(Relaxed).then_some(stack);
+        Some(TaskInfo { label: header.label.load(Relaxed), state, stack })
     }
 }
 

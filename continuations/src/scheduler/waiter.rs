@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use super::idle::Latch;
 use super::task::TaskRef;
+use super::{Shared, Worker};
 
 /// A channel's value, with its type erased.
 pub(super) type Word = MaybeUninit<u64>;
@@ -61,12 +62,6 @@ impl Link {
     }
 }
 
-/// Who a [`Waiter`] is part of.
-pub(super) enum Party {
-    Task(TaskRef),
-    Native(*const Latch),
-}
-
 /// A waiter that has left its queue and has yet to be woken.
 #[must_use]
 pub(super) struct Dequeued(Link);
@@ -74,19 +69,20 @@ pub(super) struct Dequeued(Link);
 impl Dequeued {
     #[inline]
     pub(super) fn value(&self) -> &Cell<Word> {
-        // SAFETY: it waits until it is woken, which takes `into_party`.
+        // SAFETY: it waits until it is woken, which takes `self`.
         unsafe { &(*self.0.waiter()).value }
     }
 
-    #[inline]
-    pub(super) fn into_party(self) -> Party {
+    #[inline(always)]
+    pub(super) fn wake(self, shared: &Shared, worker: Option<&Worker>) {
         let Self(link) = self;
-        // SAFETY: it is still waiting, and the bit says which record it begins.
-        unsafe {
-            match link.0.addr().get() & Link::NATIVE {
-                0 => Party::Task(TaskRef::from_raw(link.0)),
-                _ => Party::Native(&raw const (*link.waiter().cast::<NativeWaiter>()).latch),
-            }
+        if link.0.addr().get() & Link::NATIVE == 0 {
+            // SAFETY: without the bit, the link is the address of a task's record.
+            shared.make_runnable(unsafe { TaskRef::from_raw(link.0) }, worker);
+        } else {
+            let native = link.waiter().cast::<NativeWaiter>();
+            // SAFETY: we took it from the queue, so its thread waits for us and nobody else.
+            unsafe { shared.idle.open_latch(&raw const (*native).latch) };
         }
     }
 }
@@ -111,7 +107,7 @@ impl WaitQueue {
     /// `waiter` is in no queue, and stays valid until it has been woken or removed.
     #[inline]
     pub(super) unsafe fn push(&mut self, waiter: Link) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the waiter is valid, and in no queue through which another could reach it.
         unsafe { &*waiter.waiter() }.next.set(None);
         match self.first.and(self.last.replace(waiter)) {
             // SAFETY: it is queued.

@@ -8,9 +8,14 @@
 //! out to the scheduler. Waking retraces those steps, so each mount is undone by the frame and the
 //! thread that made it.
 //!
+//! 1. A fiber belongs to its *owner*, the one thread that may run it next. Nobody else touches its
+//!    coroutine or its stack's handle.
+//! 2. Code on a fiber runs only inside its owner's `run`: the stack is then mounted and at home,
+//!    and `start` has put the yielder in the control block.
+//!
 //! ```text
 //! +------------------+ <- bounds.high
-//! | Root             |    how code on the fiber leaves it
+//! | ControlBlock     |    how code on the fiber leaves it
 //! +------------------+ <- the base that corosensei is given
 //! | corosensei's own |
 //! | frames           |
@@ -30,7 +35,7 @@ use stackwalk::{Anchors, Carrier, Registry, Stack, StackBounds, StackId};
 /// What a panic carries.
 pub(crate) type Payload = Box<dyn Any + Send>;
 
-type Coroutine = corosensei::Coroutine<(), Switch, Option<Box<Payload>>, Borrowed>;
+type Coroutine = corosensei::Coroutine<(), Switch, Option<Box<Payload>>, BorrowedStack>;
 
 /// Why a fiber left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,17 +69,17 @@ pub(crate) enum OnDrop {
 /// What may be done with the memory of an abandoned fiber.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[must_use]
-pub(crate) enum Remains {
-    Reusable,
+pub(crate) enum Disposal {
+    Reuse,
     /// Its values were not dropped, and safe code may still point at them.
-    Pinned,
+    Leak,
 }
 
 /// The payload that unwinds an abandoned fiber.
 struct Cancelled;
 
 /// Stack memory that somebody else owns.
-struct Borrowed {
+struct BorrowedStack {
     base: StackPointer,
     /// Nothing else asks for it, and a million tasks would each pay a word.
     #[cfg(feature = "sanitizer")]
@@ -82,7 +87,7 @@ struct Borrowed {
 }
 
 // SAFETY: `Fiber::new` requires guarded memory with aligned bounds.
-unsafe impl corosensei::stack::Stack for Borrowed {
+unsafe impl corosensei::stack::Stack for BorrowedStack {
     #[inline]
     fn base(&self) -> StackPointer {
         self.base
@@ -100,17 +105,17 @@ unsafe impl corosensei::stack::Stack for Borrowed {
 /// A fiber as its own code sees it. It lies at the base of the stack, where the registry's bounds
 /// lead to it, so that a resume has no thread-local to keep up to date.
 #[repr(align(16))]
-pub(crate) struct Root {
+pub(crate) struct ControlBlock {
     /// Until the fiber starts, its entry lies here instead. The owner adds [`Self::CANCELLED`] to
     /// have the fiber unwind.
     yielder: Cell<*const Yielder<(), Switch>>,
     anchors: Anchors,
 }
 
-impl Root {
+impl ControlBlock {
     const CANCELLED: usize = 1;
 
-    /// Where the root of a fiber with these bounds is, while its bytes are at home.
+    /// Where the control block of a fiber with these bounds is, while its bytes are at home.
     #[inline]
     pub(crate) fn of(bounds: StackBounds) -> *mut Self {
         ptr::with_exposed_provenance_mut(bounds.high.0 - size_of::<Self>())
@@ -126,8 +131,8 @@ impl Root {
 
     /// It is good only while the fiber runs.
     #[inline(always)]
-    pub(crate) fn door(&self) -> Door {
-        Door { yielder: self.yielder.get(), anchors: self.anchors }
+    pub(crate) fn link(&self) -> ParentLink {
+        ParentLink { yielder: self.yielder.get(), anchors: self.anchors }
     }
 
     /// Switches back to whoever ran the fiber, and returns when it is run again.
@@ -136,18 +141,18 @@ impl Root {
     /// The caller runs on this fiber.
     #[inline(always)]
     pub(crate) unsafe fn leave(&self, switch: Switch) {
-        // SAFETY: the caller's promise.
-        unsafe { self.leave_by(self.door(), switch) }
+        // SAFETY: the link comes from the block of the fiber that we run on.
+        unsafe { self.leave_by(self.link(), switch) }
     }
 
     /// # Safety
-    /// As for [`leave`](Self::leave), and `door` is this fiber's.
+    /// As for [`leave`](Self::leave), and `link` is this fiber's.
     #[inline(always)]
-    pub(crate) unsafe fn leave_by(&self, door: Door, switch: Switch) {
-        // SAFETY: the caller's promise.
+    pub(crate) unsafe fn leave_by(&self, link: ParentLink, switch: Switch) {
+        // SAFETY: the yielder and the anchors are those of the running stack (rule 2).
         unsafe {
-            door.anchors.note_suspension();
-            (*door.yielder).suspend(switch);
+            link.anchors.note_suspension();
+            (*link.yielder).suspend(switch);
         }
         if self.yielder.get().addr() & Self::CANCELLED != 0 {
             self.unwind();
@@ -167,9 +172,9 @@ impl Root {
 }
 
 /// What a fiber needs in order to leave. A switch cannot begin until these have been loaded, so a
-/// copy that is one pointer nearer than the [`Root`] makes it quicker.
+/// copy that is one pointer nearer than the [`ControlBlock`] makes it quicker.
 #[derive(Clone, Copy)]
-pub(crate) struct Door {
+pub(crate) struct ParentLink {
     yielder: *const Yielder<(), Switch>,
     pub(crate) anchors: Anchors,
 }
@@ -178,16 +183,16 @@ pub(crate) struct Door {
 /// for cold code. A call that cannot unwind, with two words for arguments, keeps that one small.
 ///
 /// # Safety
-/// `root` is that of the fiber whose yielder this is, and holds an `Entry` in the yielder's place.
+/// `control` is that of the fiber whose yielder this is, and holds a `Start` in the yielder's place.
 #[inline(never)]
-unsafe extern "C" fn start<Entry: FnOnce()>(
+unsafe extern "C" fn start<Start: FnOnce()>(
     yielder: &Yielder<(), Switch>,
-    root: *const Root,
+    control: *const ControlBlock,
 ) -> Option<Box<Payload>> {
-    // SAFETY: the caller's promise.
-    let place = unsafe { &(*root).yielder };
-    // SAFETY: the caller's promise.
-    let entry = unsafe { place.as_ptr().cast::<Entry>().read() };
+    // SAFETY: the block lies at the base of the stack that we run on (rule 2).
+    let place = unsafe { &(*control).yielder };
+    // SAFETY: `Fiber::new` wrote a `Start` there, and a fiber starts once.
+    let entry = unsafe { place.as_ptr().cast::<Start>().read() };
     place.set(yielder);
     panic::catch_unwind(AssertUnwindSafe(entry)).err().map(boxed)
 }
@@ -199,13 +204,11 @@ fn boxed(payload: Payload) -> Box<Payload> {
     Box::new(payload)
 }
 
-/// It has no destructor: [`dismantle`](Self::dismantle) ends it.
-///
-/// It belongs to its *owner*: the one thread that may run it next.
+/// It has no destructor: [`destroy`](Self::destroy) ends it.
 pub(crate) struct Fiber {
     coroutine: UnsafeCell<ManuallyDrop<Coroutine>>,
     stack: UnsafeCell<ManuallyDrop<Stack>>,
-    root: *const Root,
+    control: *const ControlBlock,
 }
 
 impl Fiber {
@@ -213,32 +216,33 @@ impl Fiber {
     /// `stack` has no frames and is bound to `bounds`: guarded memory, aligned to 16 bytes, that is
     /// the fiber's own whenever it runs, and now. What `entry` borrows lasts until it has used it.
     #[inline(always)]
-    pub(crate) unsafe fn new<Entry: FnOnce() + Copy>(
+    pub(crate) unsafe fn new<Start: FnOnce() + Copy>(
         stack: Stack,
         bounds: StackBounds,
-        entry: Entry,
+        entry: Start,
     ) -> Self {
-        const { assert!(size_of::<Entry>() == size_of::<usize>(), "an entry is one word") };
-        let root = Root::of(bounds);
+        const { assert!(size_of::<Start>() == size_of::<usize>(), "an entry is one word") };
+        let control = ControlBlock::of(bounds);
         // SAFETY: the memory is the fiber's, and a word fits in the yielder's place.
         unsafe {
-            root.write(Root { yielder: Cell::new(ptr::null()), anchors: stack.anchors() });
-            (*root).yielder.as_ptr().cast::<Entry>().write(entry);
+            control
+                .write(ControlBlock { yielder: Cell::new(ptr::null()), anchors: stack.anchors() });
+            (*control).yielder.as_ptr().cast::<Start>().write(entry);
         }
         let pointer = |address| StackPointer::new(address).expect("a stack is mapped");
-        let memory = Borrowed {
-            base: pointer(root.addr()),
+        let memory = BorrowedStack {
+            base: pointer(control.addr()),
             #[cfg(feature = "sanitizer")]
             limit: pointer(bounds.low.0),
         };
-        // SAFETY: it is this fiber's root, and holds the entry.
-        let start = move |yielder: &_, ()| unsafe { start::<Entry>(yielder, root) };
-        // SAFETY: the caller vouches for what `entry` borrows.
+        // SAFETY: it is this fiber's control block, and holds the entry.
+        let start = move |yielder: &_, ()| unsafe { start::<Start>(yielder, control) };
+        // SAFETY: the control block lasts as long as the stack, and `entry`'s borrows until their use.
         let coroutine = unsafe { Coroutine::with_stack_unchecked(memory, start) };
         Self {
             coroutine: UnsafeCell::new(ManuallyDrop::new(coroutine)),
             stack: UnsafeCell::new(ManuallyDrop::new(stack)),
-            root,
+            control,
         }
     }
 
@@ -246,27 +250,19 @@ impl Fiber {
     /// The caller is the owner, and the fiber is not running.
     #[inline]
     pub(crate) unsafe fn stack_id(&self) -> StackId {
-        // SAFETY: the caller's promise.
+        // SAFETY: only a run borrows the handle mutably, and the owner makes none now (rule 1).
         unsafe { &*self.stack.get() }.id()
     }
 
     /// Mounts the fiber, runs it until it leaves or ends, and unmounts it.
-    ///
-    /// # Safety
-    /// The caller is the owner. The fiber has not ended, and its bytes are at home.
-    #[inline(always)]
-    pub(crate) unsafe fn run(&self, carrier: Carrier) -> Exit {
-        // SAFETY: the caller's promise.
-        unsafe { self.prepare_and_run(carrier, || ()) }
-    }
-
     /// `prepare` is called just before the switch, and not if the mount panics.
     ///
     /// # Safety
-    /// As for [`run`](Self::run), and `prepare` neither switches nor panics.
+    /// The caller is the owner. The fiber has not ended, and its bytes are at home. `prepare` neither
+    /// switches nor panics.
     #[inline(always)]
-    pub(crate) unsafe fn prepare_and_run(&self, carrier: Carrier, prepare: impl FnOnce()) -> Exit {
-        // SAFETY: both are the owner's.
+    pub(crate) unsafe fn run(&self, carrier: Carrier, prepare: impl FnOnce()) -> Exit {
+        // SAFETY: both are the owner's (rule 1).
         let (coroutine, stack) = unsafe { (&mut *self.coroutine.get(), &mut *self.stack.get()) };
         // SAFETY: we switch at once. It comes back to this frame, through `leave` or by ending.
         let mounted = unsafe { carrier.mount(stack) };
@@ -292,9 +288,9 @@ impl Fiber {
     pub(crate) unsafe fn follow(&self, carrier: Carrier, mut exit: Exit) -> Exit {
         while let Exit::Left(switch @ (Switch::Park | Switch::Yield)) = exit {
             // SAFETY: only code inside a task leaves in these ways, so the caller is inside it.
-            unsafe { Root::innermost(carrier).leave(switch) };
+            unsafe { ControlBlock::innermost(carrier).leave(switch) };
             // SAFETY: the fiber has stayed the caller's while they were parked.
-            exit = unsafe { self.run(carrier) };
+            exit = unsafe { self.run(carrier, || ()) };
         }
         exit
     }
@@ -304,15 +300,15 @@ impl Fiber {
     ///
     /// # Safety
     /// The caller is the owner, and the stack is of `registry`. To be unwound, its bytes are at home.
-    pub(crate) unsafe fn abandon(&self, policy: OnDrop, registry: &Registry) -> Remains {
+    pub(crate) unsafe fn abandon(&self, policy: OnDrop, registry: &Registry) -> Disposal {
         let unwind = |carrier| {
-            // SAFETY: the caller's promise, on a carrier of `registry`.
+            // SAFETY: we own the fiber (rule 1), it is at home, and the carrier is of `registry`.
             unsafe {
-                (*self.root).toggle_cancelled();
-                !matches!(self.follow(carrier, self.run(carrier)), Exit::Left(_))
+                (*self.control).toggle_cancelled();
+                !matches!(self.follow(carrier, self.run(carrier, || ())), Exit::Left(_))
             }
         };
-        // SAFETY: it is the owner's.
+        // SAFETY: it is the owner's (rule 1).
         let has_started = unsafe { &*self.coroutine.get() }.started();
         let is_clear = match policy {
             _ if !has_started => true,
@@ -323,7 +319,7 @@ impl Fiber {
             },
             OnDrop::Unwind | OnDrop::Leak => false,
         };
-        if is_clear { Remains::Reusable } else { Remains::Pinned }
+        if is_clear { Disposal::Reuse } else { Disposal::Leak }
     }
 
     /// Ends the fiber without running anything on it, and gives back its stack with no frames.
@@ -331,8 +327,8 @@ impl Fiber {
     /// # Safety
     /// The caller is the owner, the memory is still mapped, and the fiber is not used again.
     #[inline(always)]
-    pub(crate) unsafe fn dismantle(&self) -> Stack {
-        // SAFETY: both are the owner's, and are taken once.
+    pub(crate) unsafe fn destroy(&self) -> Stack {
+        // SAFETY: both are the owner's (rule 1), and are taken once.
         let (mut coroutine, mut stack) = unsafe {
             (
                 ManuallyDrop::take(&mut *self.coroutine.get()),
@@ -371,7 +367,7 @@ impl Fiber {
     /// # Safety
     /// The caller is the owner, and keeps that method's contract.
     pub(crate) unsafe fn relocate(&self, copy: impl FnOnce() -> isize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the handle is the owner's (rule 1), and `copy` says where the live bytes are.
         unsafe { (**self.stack.get()).relocate(copy) }
     }
 }

@@ -45,7 +45,7 @@ impl StackMemory {
         let probe = std::ptr::with_exposed_provenance(kept - UNTOUCHED.len());
         // SAFETY: at least a granule lies between `limit` and `kept`, and nobody writes to it now.
         if unsafe { std::slice::from_raw_parts::<u8>(probe, UNTOUCHED.len()) } != UNTOUCHED {
-            // SAFETY: the caller promises that no frame is there.
+            // SAFETY: the pages are this stack's, and no frame is on it.
             unsafe { release_pages(limit..kept) };
         }
     }
@@ -55,7 +55,7 @@ impl StackMemory {
     /// # Safety
     /// As for [`trim`](Self::trim).
     pub(crate) unsafe fn release(&self) {
-        // SAFETY: the caller promises that no frame is there.
+        // SAFETY: the pages are this stack's, and no frame is on it.
         unsafe { release_pages(self.0.extent()) };
     }
 }

@@ -6,7 +6,7 @@ mod memory;
 mod pool;
 pub(crate) mod slab;
 
-pub(crate) use self::fiber::{Door, Exit, Fiber, OnDrop, Remains, Root, Switch};
+pub(crate) use self::fiber::{ControlBlock, Disposal, Exit, Fiber, OnDrop, ParentLink, Switch};
 pub(crate) use self::memory::StackMemory;
-pub(crate) use self::pool::Dedicated;
+pub(crate) use self::pool::DedicatedStack;
 pub use self::pool::{StackConfig, StackPool};

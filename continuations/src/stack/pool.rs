@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use stackwalk::{Registry, Stack};
 
 use crate::error::{Error, Result, check_range};
-use crate::stack::{OnDrop, Remains, StackMemory};
+use crate::stack::{Disposal, OnDrop, StackMemory};
 use crate::sys::GRANULE;
 
 const MAX_STACK_SIZE: usize = 1 << 30;
@@ -70,7 +70,7 @@ impl StackConfig {
 }
 
 /// A stack without frames, and the memory it is bound to.
-pub(crate) struct Dedicated {
+pub(crate) struct DedicatedStack {
     // First, so that it is unregistered before the memory is unmapped.
     pub(crate) stack: Stack,
     pub(crate) memory: StackMemory,
@@ -81,9 +81,9 @@ pub(crate) struct Dedicated {
 /// Clones share the stacks. An unused stack gives back its pages but keeps its addresses, until the
 /// last clone and the last continuation are gone.
 #[derive(Clone)]
-pub struct StackPool(Arc<Shared>);
+pub struct StackPool(Arc<PoolState>);
 
-struct Shared {
+struct PoolState {
     registry: Registry,
     config: StackConfig,
     spare: Mutex<Spare>,
@@ -91,7 +91,7 @@ struct Shared {
 
 #[derive(Default)]
 struct Spare {
-    warm: Vec<Dedicated>,
+    warm: Vec<DedicatedStack>,
     /// Unmapping these would split the mapping that they share, and run into `vm.max_map_count`.
     cold: Vec<StackMemory>,
     mapped: usize,
@@ -101,7 +101,11 @@ impl StackPool {
     /// A pool that maps stacks as they are needed.
     pub fn new(registry: &Registry, config: StackConfig) -> Result<Self> {
         config.check()?;
-        Ok(Self(Arc::new(Shared { registry: registry.clone(), config, spare: Mutex::default() })))
+        Ok(Self(Arc::new(PoolState {
+            registry: registry.clone(),
+            config,
+            spare: Mutex::default(),
+        })))
     }
 
     #[inline]
@@ -113,7 +117,7 @@ impl StackPool {
         self.0.config.on_drop
     }
 
-    pub(crate) fn take(&self) -> Result<Dedicated> {
+    pub(crate) fn take(&self) -> Result<DedicatedStack> {
         let config = &self.0.config;
         let mut spare = self.0.spare.lock();
         if let Some(warm) = spare.warm.pop() {
@@ -130,9 +134,9 @@ impl StackPool {
                 memory
             }
         };
-        // SAFETY: whoever takes a `Dedicated` apart discards the frames before dropping the memory.
+        // SAFETY: every user of a `DedicatedStack` discards the frames before dropping the memory.
         match unsafe { self.0.registry.register_stack(memory.bounds()) } {
-            Ok(stack) => Ok(Dedicated { stack, memory }),
+            Ok(stack) => Ok(DedicatedStack { stack, memory }),
             Err(error) => {
                 spare.cold.push(memory);
                 Err(error.into())
@@ -141,8 +145,8 @@ impl StackPool {
     }
 
     /// Takes back a stack that came from [`take`](Self::take).
-    pub(crate) fn give(&self, dedicated: Dedicated, remains: Remains) {
-        if remains == Remains::Pinned {
+    pub(crate) fn give(&self, dedicated: DedicatedStack, disposal: Disposal) {
+        if disposal == Disposal::Leak {
             return std::mem::forget(dedicated.memory);
         }
         // SAFETY: we own it, and it has no frames.
@@ -152,7 +156,7 @@ impl StackPool {
             return spare.warm.push(dedicated);
         }
         drop(spare);
-        // SAFETY: as above.
+        // SAFETY: it is still ours, and has no frames.
         unsafe { dedicated.memory.release() };
         self.0.spare.lock().cold.push(dedicated.memory);
     }

@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::sys::{Chunk, GRANULE, release_pages};
 
 const BLOCK: usize = GRANULE;
-/// The part of a block that its [`Header`] keeps from the cells: one cache line.
+/// The part of a block that its [`BlockHeader`] keeps from the cells: one cache line.
 const HEADER: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 const CHUNK: usize = 8 * HUGE_PAGE;
@@ -54,7 +54,7 @@ impl Budget {
 struct Block(usize);
 
 /// The start of a block in use. The slab's lock guards it.
-struct Header {
+struct BlockHeader {
     /// Cells that were given back, linked through their first word.
     free: Option<NonNull<u8>>,
     /// The offset from which no cell has been handed out yet.
@@ -71,12 +71,12 @@ impl Block {
         NonNull::new(ptr::with_exposed_provenance_mut(self.0 + offset)).expect("blocks are mapped")
     }
 
-    fn header(self) -> NonNull<Header> {
+    fn header(self) -> NonNull<BlockHeader> {
         self.at(0).cast()
     }
 }
 
-impl Header {
+impl BlockHeader {
     fn is_full(&self, cell_size: usize) -> bool {
         self.free.is_none() && self.frontier + cell_size > BLOCK
     }
@@ -87,7 +87,7 @@ struct Blocks {
     chunks: Vec<Chunk>,
     in_use: BTreeSet<Block>,
     /// The blocks in use that have room, by cell size. Filling the lowest lets the others drain.
-    roomy: BTreeSet<(usize, Block)>,
+    partial: BTreeSet<(usize, Block)>,
     /// Unused, but still backed by pages.
     empty: BTreeSet<Block>,
     unbacked: BTreeSet<Block>,
@@ -102,9 +102,9 @@ impl Blocks {
         let block = self.empty.pop_first().or_else(|| self.unbacked.pop_first());
         let block = block.expect("a chunk has blocks");
         // SAFETY: the block is mapped and unused.
-        unsafe { block.header().write(Header { free: None, frontier: HEADER, lent: 0 }) };
+        unsafe { block.header().write(BlockHeader { free: None, frontier: HEADER, lent: 0 }) };
         self.in_use.insert(block);
-        self.roomy.insert((cell_size, block));
+        self.partial.insert((cell_size, block));
         Ok(block)
     }
 
@@ -170,7 +170,7 @@ impl Slab {
     /// Adds between one and `count` cells to `cells`.
     fn lend(&self, cell_size: usize, count: usize, cells: &mut Vec<NonNull<u8>>) -> Result<()> {
         let mut blocks = self.blocks.lock();
-        let block = match blocks.roomy.range((cell_size, Block(0))..).next() {
+        let block = match blocks.partial.range((cell_size, Block(0))..).next() {
             Some(&(size, block)) if size == cell_size => block,
             _ => {
                 self.budget.spend(BLOCK)?;
@@ -191,7 +191,7 @@ impl Slab {
             header.lent += 1;
             blocks.cells_lent += 1;
             if header.is_full(cell_size) {
-                blocks.roomy.remove(&(cell_size, block));
+                blocks.partial.remove(&(cell_size, block));
                 break;
             }
         }
@@ -207,14 +207,14 @@ impl Slab {
             // SAFETY: the block is in use, for it lent this cell, and we hold the lock.
             let header = unsafe { block.header().as_mut() };
             if header.is_full(cell_size) {
-                blocks.roomy.insert((cell_size, block));
+                blocks.partial.insert((cell_size, block));
             }
             // SAFETY: the cell is ours again.
             unsafe { cell.cast().write(header.free.replace(cell)) };
             header.lent -= 1;
             blocks.cells_lent -= 1;
             if header.lent == 0 {
-                blocks.roomy.remove(&(cell_size, block));
+                blocks.partial.remove(&(cell_size, block));
                 blocks.in_use.remove(&block);
                 blocks.empty.insert(block);
                 self.budget.refund(BLOCK);
@@ -266,7 +266,7 @@ impl Magazine {
     pub(crate) unsafe fn give(&mut self, slab: &Slab, cell: NonNull<u8>) {
         self.cells.push(cell);
         if self.cells.len() == 2 * self.batch {
-            // SAFETY: the caller's promise, for every cell here. The oldest are the coldest.
+            // SAFETY: every cell here is an unused one of `slab`. The oldest are the coldest.
             unsafe { slab.take_back(self.cell_size, self.cells.drain(..self.batch)) };
         }
     }

@@ -8,7 +8,7 @@ use std::thread;
 use super::{Idle, listed};
 use crate::scheduler::{Shared, TaskState, WaitError};
 
-const SHUT: u8 = 0;
+const CLOSED: u8 = 0;
 const ASLEEP: u8 = 1;
 /// The opener found the owner asleep, and has yet to take the lock.
 const OPENING: u8 = 2;
@@ -17,14 +17,14 @@ const OPEN: u8 = 3;
 /// What a native thread waits behind. It lies on that thread's stack, so opening it must be the
 /// last thing that anyone else does with it.
 #[derive(Default)]
-pub(in crate::scheduler) struct Latch {
+pub(crate) struct Latch {
     state: AtomicU8,
     /// The owner's share of `Sleepers::entered_waiting`, under the same lock.
     entries: Cell<usize>,
 }
 
 impl Latch {
-    pub(in crate::scheduler) fn is_open(&self) -> bool {
+    pub(crate) fn is_open(&self) -> bool {
         // Pairs with the update in `open_latch`.
         self.state.load(Acquire) == OPEN
     }
@@ -40,7 +40,7 @@ impl Idle {
     ) -> Result<(), WaitError> {
         let mut sleepers = self.sleepers.lock();
         // The Acquire pairs with the update in `open_latch`.
-        if latch.state.compare_exchange(SHUT, ASLEEP, Relaxed, Acquire).is_err() {
+        if latch.state.compare_exchange(CLOSED, ASLEEP, Relaxed, Acquire).is_err() {
             return Ok(());
         }
         let this_thread = thread::current().id();
@@ -57,22 +57,22 @@ impl Idle {
             };
             // The exchange fails if an opener is on its way to the lock, and will touch the latch.
             if let Some(error) = error
-                && latch.state.compare_exchange(ASLEEP, SHUT, Relaxed, Relaxed).is_ok()
+                && latch.state.compare_exchange(ASLEEP, CLOSED, Relaxed, Relaxed).is_ok()
             {
                 sleepers.entered_waiting -= latch.entries.get();
                 return Err(error);
             }
-            listed(&mut sleepers, state, |sleepers| self.channel_alarm.wait(sleepers));
+            listed(&mut sleepers, state, |sleepers| self.channel_wake.wait(sleepers));
         }
         Ok(())
     }
 
     /// # Safety
     /// `latch` is valid until it is open, and nobody else opens it.
-    pub(in crate::scheduler) unsafe fn open_latch(&self, latch: *const Latch) {
+    pub(crate) unsafe fn open_latch(&self, latch: *const Latch) {
         // SAFETY: the latch is not open yet.
         let state = unsafe { &(*latch).state };
-        let next = |state| if state == SHUT { OPEN } else { OPENING };
+        let next = |state| if state == CLOSED { OPEN } else { OPENING };
         // Pairs with the Acquire in `is_open` and `await_latch`: publishes the value handed over.
         if state.update(AcqRel, Relaxed, next) == ASLEEP {
             let mut sleepers = self.sleepers.lock();
@@ -80,7 +80,7 @@ impl Idle {
             sleepers.entered_waiting -= unsafe { (*latch).entries.get() };
             state.store(OPEN, Release);
             drop(sleepers);
-            self.channel_alarm.notify_all();
+            self.channel_wake.notify_all();
         }
     }
 }

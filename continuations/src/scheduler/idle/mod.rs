@@ -50,15 +50,15 @@ pub(super) struct Idle {
     /// The length of `Sleepers::carriers`, for those who do not hold the lock.
     asleep: AtomicUsize,
     searching: AtomicUsize,
-    carrier_alarms: Box<[Condvar]>,
-    channel_alarm: Condvar,
-    stop_alarm: Condvar,
+    carrier_wakes: Box<[Condvar]>,
+    channel_wake: Condvar,
+    stop_wake: Condvar,
 }
 
 /// Why a carrier's sleep ended. Either way it counts as searching again.
 #[derive(PartialEq, Eq)]
-pub(super) enum Awakening {
-    Called,
+pub(super) enum Wakeup {
+    Woken,
     TimedOut,
 }
 
@@ -68,14 +68,14 @@ impl Idle {
             sleepers: CachePadded::default(),
             asleep: AtomicUsize::new(0),
             searching: AtomicUsize::new(0),
-            carrier_alarms: (0..carriers).map(|_| Condvar::new()).collect(),
-            channel_alarm: Condvar::new(),
-            stop_alarm: Condvar::new(),
+            carrier_wakes: (0..carriers).map(|_| Condvar::new()).collect(),
+            channel_wake: Condvar::new(),
+            stop_wake: Condvar::new(),
         }
     }
 
     pub(super) fn all_asleep(&self) -> bool {
-        self.asleep.load(SeqCst) == self.carrier_alarms.len()
+        self.asleep.load(SeqCst) == self.carrier_wakes.len()
     }
 
     /// Gives the number of other carriers that are searching.
@@ -86,11 +86,11 @@ impl Idle {
     /// The searcher has found a task. Whatever else was queued meanwhile woke nobody, so the last
     /// searcher passes the duty on.
     pub(super) fn end_search(&self, shared: &Shared) {
-        if self.searching.fetch_sub(1, SeqCst) == 1 && self.is_help_asleep() {
+        if self.searching.fetch_sub(1, SeqCst) == 1 && self.should_wake_carrier() {
             // Pairs with the fence in `wake_one`.
             fence(SeqCst);
             if shared.has_queued_tasks() {
-                self.call_carrier();
+                self.wake_carrier();
             }
         }
     }
@@ -107,25 +107,25 @@ impl Idle {
     /// suits a task in the queue of a carrier that is awake: the next tick makes up for it.
     #[inline]
     pub(super) fn offer_work(&self) {
-        if self.is_help_asleep() {
-            self.call_carrier();
+        if self.should_wake_carrier() {
+            self.wake_carrier();
         }
     }
 
     #[inline]
-    fn is_help_asleep(&self) -> bool {
+    fn should_wake_carrier(&self) -> bool {
         self.searching.load(SeqCst) == 0 && self.asleep.load(SeqCst) > 0
     }
 
     #[cold]
-    fn call_carrier(&self) {
+    fn wake_carrier(&self) {
         let mut sleepers = self.sleepers.lock();
         if self.searching.load(SeqCst) == 0
             && let Some(index) = sleepers.carriers.pop()
         {
             self.note_awake();
             drop(sleepers);
-            self.carrier_alarms[index].notify_one();
+            self.carrier_wakes[index].notify_one();
         }
     }
 
@@ -135,22 +135,22 @@ impl Idle {
     }
 
     /// Puts a searching carrier, whose own queues are empty, to sleep.
-    pub(super) fn sleep(&self, shared: &Shared, index: usize, until: Option<Instant>) -> Awakening {
+    pub(super) fn sleep(&self, shared: &Shared, index: usize, until: Option<Instant>) -> Wakeup {
         let mut sleepers = self.sleepers.lock();
         sleepers.carriers.push(index);
         self.asleep.fetch_add(1, SeqCst);
         self.searching.fetch_sub(1, SeqCst);
         // Pairs with the fence in `wake_one`.
         fence(SeqCst);
-        let mut awakening = Awakening::Called;
+        let mut wakeup = Wakeup::Woken;
         if shared.injector.is_empty() {
             self.report_deadlock(&mut sleepers, shared);
             while sleepers.carriers.contains(&index) && !shared.is_stopped() {
-                let alarm = &self.carrier_alarms[index];
+                let condvar = &self.carrier_wakes[index];
                 match until {
-                    None => alarm.wait(&mut sleepers),
-                    Some(deadline) if alarm.wait_until(&mut sleepers, deadline).timed_out() => {
-                        awakening = Awakening::TimedOut;
+                    None => condvar.wait(&mut sleepers),
+                    Some(deadline) if condvar.wait_until(&mut sleepers, deadline).timed_out() => {
+                        wakeup = Wakeup::TimedOut;
                         break;
                     }
                     Some(_) => {}
@@ -158,18 +158,18 @@ impl Idle {
             }
         }
         let Some(place) = sleepers.carriers.iter().position(|&other| other == index) else {
-            return Awakening::Called;
+            return Wakeup::Woken;
         };
         sleepers.carriers.remove(place);
         self.note_awake();
-        awakening
+        wakeup
     }
 
     /// Wakes everyone, once the scheduler is marked as stopped.
     pub(super) fn wake_all(&self) {
         let _sleepers = self.sleepers.lock();
-        for alarm in self.carrier_alarms.iter().chain([&self.channel_alarm, &self.stop_alarm]) {
-            alarm.notify_all();
+        for condvar in self.carrier_wakes.iter().chain([&self.channel_wake, &self.stop_wake]) {
+            condvar.notify_all();
         }
     }
 
@@ -182,7 +182,7 @@ impl Idle {
             && shared.injector.is_empty()
         {
             sleepers.deadlocks += 1;
-            self.channel_alarm.notify_all();
+            self.channel_wake.notify_all();
         }
     }
 
@@ -208,7 +208,7 @@ impl Idle {
         let mut sleepers = self.sleepers.lock();
         while !shared.is_stopped() {
             let wait = listed(&mut sleepers, TaskState::Sleeping, |sleepers| {
-                self.stop_alarm.wait_until(sleepers, deadline)
+                self.stop_wake.wait_until(sleepers, deadline)
             });
             if wait.timed_out() {
                 return Ok(());

@@ -8,9 +8,9 @@ use stackwalk::Carrier;
 use stackwalk::sync::Backoff;
 
 use super::Worker;
-use crate::scheduler::idle::Awakening;
-use crate::scheduler::queue::Lane;
-use crate::scheduler::stacks::Lodging;
+use crate::scheduler::idle::Wakeup;
+use crate::scheduler::queue::{Remote, increment};
+use crate::scheduler::stacks::StackCache;
 use crate::scheduler::task::{Status, TaskRef};
 use crate::scheduler::{Failure, SchedulerConfig, Shared};
 use crate::stack::{Exit, Switch};
@@ -18,21 +18,21 @@ use crate::stack::{Exit, Switch};
 /// How long a carrier looks for work before it sleeps: about what waking it would cost.
 const SEARCH_TIME: Duration = Duration::from_micros(20);
 /// How long a carrier sleeps before it gives back the memory of finished tasks.
-const TIDY_AFTER_SLEEPING: Duration = Duration::from_millis(50);
+const TRIM_AFTER_SLEEPING: Duration = Duration::from_millis(50);
 /// How often a carrier that never sleeps that long does so.
-const TIDY_WHILE_BUSY: Duration = Duration::from_secs(1);
+const TRIM_WHILE_BUSY: Duration = Duration::from_secs(1);
 
 /// Runs tasks until the scheduler stops.
 pub(super) fn run(worker: &Worker, config: &SchedulerConfig) {
     let mut driver = Driver {
         worker,
         shared: &worker.shared,
-        lane: worker.lane(),
+        remote: worker.remote(),
         carrier: worker.carrier,
         config,
-        lodging: Lodging::new(&worker.stacks),
-        tidied: Instant::now(),
-        is_tidy: true,
+        stack_cache: StackCache::new(&worker.stacks),
+        trimmed_at: Instant::now(),
+        is_trimmed: true,
     };
     driver.run();
 }
@@ -41,20 +41,20 @@ pub(super) fn run(worker: &Worker, config: &SchedulerConfig) {
 struct Driver<'a> {
     worker: &'a Worker,
     shared: &'a Shared,
-    lane: &'a Lane,
+    remote: &'a Remote,
     carrier: Carrier,
     config: &'a SchedulerConfig,
-    lodging: Lodging<'a>,
-    tidied: Instant,
+    stack_cache: StackCache<'a>,
+    trimmed_at: Instant,
     /// Whether no task has run here since then.
-    is_tidy: bool,
+    is_trimmed: bool,
 }
 
 impl Driver<'_> {
     /// The switch is inlined here: after it, each return would be mispredicted.
     fn run(&mut self) {
         while !self.shared.is_stopped() {
-            if self.lane.is_slice_over() {
+            if self.remote.is_slice_over() {
                 self.end_slice();
             }
             if let Some(task) = self.worker.queue.pop().or_else(|| self.find_work()) {
@@ -68,11 +68,11 @@ impl Driver<'_> {
         if task.is_on_carrier() {
             self.await_switch(task);
         }
-        self.lane.note_switch();
-        self.is_tidy = false;
+        increment(&self.remote.counters.switches);
+        self.is_trimmed = false;
         // SAFETY: it came from a run queue, has left its last carrier, and runs next.
-        let seat = match unsafe { self.lodging.seat(task) } {
-            Ok(Some(seat)) => seat,
+        let ready = match unsafe { self.stack_cache.prepare(task) } {
+            Ok(Some(ready)) => ready,
             // Nothing was mounted, so nothing has been a safepoint.
             Ok(None) => return self.carrier.safepoint(),
             Err(error) => {
@@ -83,12 +83,12 @@ impl Driver<'_> {
         task.set_on_carrier(true);
         task.set_status(Status::Running);
         self.worker.task.set(Some(task));
-        // SAFETY: the seat makes us the owner, with the bytes at home.
-        let exit = unsafe { seat.fiber.run(self.carrier) };
+        // SAFETY: `prepare` made us the owner, with the bytes at home.
+        let exit = unsafe { ready.fiber.run(self.carrier, || ()) };
         self.worker.task.set(None);
 
         if let Exit::Left(switch) = exit {
-            let successor = self.lodging.vacate(seat);
+            let successor = self.stack_cache.park(ready);
             task.set_on_carrier(false);
             successor.inspect(|&successor| self.worker.push(successor));
             if switch == Switch::Yield {
@@ -96,7 +96,7 @@ impl Driver<'_> {
             }
         } else {
             // SAFETY: it has ended.
-            let successor = unsafe { self.lodging.retire(task, seat) };
+            let successor = unsafe { self.stack_cache.finish(task, ready) };
             successor.inspect(|&successor| self.worker.push(successor));
             if let Exit::Panicked(payload) = exit {
                 self.report(task, Failure::Panic(*payload));
@@ -132,8 +132,8 @@ impl Driver<'_> {
             return self.block_for(task, deadline);
         }
         task.set_status(Status::Runnable);
-        if self.lane.is_slice_over() {
-            self.line_up();
+        if self.remote.is_slice_over() {
+            self.rotate_queues();
         }
         let is_alone = self.worker.queue.is_empty();
         self.worker.queue.push_last(task, &self.shared.injector);
@@ -145,7 +145,7 @@ impl Driver<'_> {
     #[inline]
     fn free(&self, task: TaskRef) {
         task.set_status(Status::Free);
-        // SAFETY: the task has ended, so it is in no queue, and its body is gone.
+        // SAFETY: the task has ended, so it is in no queue, and its fiber is gone.
         unsafe { self.worker.records.borrow_mut().give(&self.shared.records, task.into_raw()) };
     }
 
@@ -158,31 +158,31 @@ impl Driver<'_> {
 
     #[cold]
     fn end_slice(&mut self) {
-        self.line_up();
+        self.rotate_queues();
         self.begin_slice();
-        if self.tidied.elapsed() >= TIDY_WHILE_BUSY {
-            self.tidy();
+        if self.trimmed_at.elapsed() >= TRIM_WHILE_BUSY {
+            self.trim();
         }
     }
 
     /// There may be a million tasks to move, which must not hold up a walk.
-    fn line_up(&self) {
-        let Shared { injector, lanes, .. } = self.shared;
-        let others = lanes.iter().filter(|&lane| !ptr::eq(lane, self.lane));
+    fn rotate_queues(&self) {
+        let Shared { injector, remotes, .. } = self.shared;
+        let others = remotes.iter().filter(|&remote| !ptr::eq(remote, self.remote));
         stackwalk::blocking(|| self.worker.queue.end_slice(injector, others));
     }
 
     fn begin_slice(&self) {
         self.carrier.take_yield_request();
-        self.lane.begin_slice();
+        self.remote.begin_slice();
     }
 
-    fn tidy(&mut self) {
+    fn trim(&mut self) {
         self.worker.records.borrow_mut().flush(&self.shared.records);
         self.carrier.blocking(|| self.shared.records.trim());
-        self.lodging.tidy(self.carrier, |task| self.worker.push(task));
-        self.tidied = Instant::now();
-        self.is_tidy = true;
+        self.stack_cache.trim(self.carrier, |task| self.worker.push(task));
+        self.trimmed_at = Instant::now();
+        self.is_trimmed = true;
     }
 
     /// Searches, and sleeps, until there is a task or the scheduler stops.
@@ -193,37 +193,37 @@ impl Driver<'_> {
             return Some(task);
         }
         // One carrier that keeps looking is enough, and others may need its processor.
-        let mut patience = if idle.begin_search() == 0 { SEARCH_TIME } else { Duration::ZERO };
+        let mut spin_time = if idle.begin_search() == 0 { SEARCH_TIME } else { Duration::ZERO };
         while !self.shared.is_stopped() {
-            if let Some(task) = self.search(patience) {
+            if let Some(task) = self.search(spin_time) {
                 idle.end_search(self.shared);
                 self.begin_slice();
                 return Some(task);
             }
-            let until = (!self.is_tidy).then(|| Instant::now() + TIDY_AFTER_SLEEPING);
+            let until = (!self.is_trimmed).then(|| Instant::now() + TRIM_AFTER_SLEEPING);
             let (shared, index) = (self.shared, self.worker.index);
-            let awakening = self.carrier.blocking(|| idle.sleep(shared, index, until));
+            let wakeup = self.carrier.blocking(|| idle.sleep(shared, index, until));
             clock.keep_ticking();
-            if awakening == Awakening::TimedOut {
+            if wakeup == Wakeup::TimedOut {
                 // Not while it counts as searching, which would keep the others asleep.
                 idle.end_search(self.shared);
                 self.begin_slice();
-                self.tidy();
+                self.trim();
                 break;
             }
-            patience = SEARCH_TIME;
+            spin_time = SEARCH_TIME;
         }
         None
     }
 
-    fn search(&self, patience: Duration) -> Option<TaskRef> {
+    fn search(&self, spin_time: Duration) -> Option<TaskRef> {
         let (queue, began) = (&self.worker.queue, Instant::now());
-        let (before, after) = self.shared.lanes.split_at(self.worker.index);
+        let (before, after) = self.shared.remotes.split_at(self.worker.index);
         loop {
             let mut victims = after[1..].iter().chain(before);
             let task = queue.take_injected(&self.shared.injector);
             let task = task.or_else(|| victims.find_map(|victim| queue.steal(victim)));
-            if task.is_some() || began.elapsed() >= patience {
+            if task.is_some() || began.elapsed() >= spin_time {
                 return task;
             }
             self.carrier.safepoint();

@@ -9,11 +9,10 @@ use std::time::Instant;
 
 use stackwalk::Carrier;
 
-use super::queue::{Lane, RunQueue};
+use super::queue::{Remote, RunQueue};
 use super::stacks::Stacks;
 use super::task::{Task, TaskRef};
 use super::{SchedulerConfig, Shared};
-use crate::stack::Root;
 use crate::stack::slab::Magazine;
 
 thread_local!(static CURRENT: Cell<*const Worker> = const { Cell::new(ptr::null()) });
@@ -24,7 +23,7 @@ pub(super) struct Worker {
     pub(super) index: usize,
     pub(super) records: RefCell<Magazine>,
     queue: RunQueue,
-    stacks: Arc<Stacks>,
+    pub(super) stacks: Arc<Stacks>,
     task: Cell<Option<TaskRef>>,
     /// Until when this carrier is to block for the task that is about to yield.
     pending_block: Cell<Option<Instant>>,
@@ -56,14 +55,6 @@ impl Worker {
         unsafe { CURRENT.get().as_ref() }
     }
 
-    /// # Safety
-    /// The caller is the running task, and uses the result only on the fiber that it is on now.
-    #[inline(always)]
-    pub(super) unsafe fn innermost<'a>(&self) -> &'a Root {
-        // SAFETY: only fibers nest inside a task, as `Handle::spawn` requires.
-        unsafe { Root::innermost(self.carrier) }
-    }
-
     /// The task that is running, unless the caller is a hook.
     #[inline]
     pub(super) fn task(&self) -> Option<TaskRef> {
@@ -71,8 +62,8 @@ impl Worker {
     }
 
     #[inline]
-    pub(super) fn lane(&self) -> &Lane {
-        &self.shared.lanes[self.index]
+    pub(super) fn remote(&self) -> &Remote {
+        &self.shared.remotes[self.index]
     }
 
     /// Queues a task to run next. If it is the only one, nobody is woken for it: its waker is
@@ -80,7 +71,7 @@ impl Worker {
     #[inline]
     pub(super) fn push(&self, task: TaskRef) {
         let is_alone = self.queue.is_empty();
-        self.queue.push_fresh(task);
+        self.queue.push_next(task);
         if !is_alone {
             self.shared.idle.offer_work();
         }
@@ -91,11 +82,6 @@ impl Worker {
         if !self.queue.is_empty() {
             self.shared.idle.wake_one();
         }
-    }
-
-    /// Whether the running task may have neighbours in its home.
-    pub(super) fn may_share_home(&self) -> bool {
-        self.stacks.may_be_shared()
     }
 
     /// Has this carrier block on behalf of the running task, which is about to yield.

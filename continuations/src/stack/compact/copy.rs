@@ -1,6 +1,7 @@
 //! Where the live bytes of a compact stack wait while another task has its home.
 
 use std::alloc::{self, Layout};
+use std::io::ErrorKind;
 use std::ptr::NonNull;
 
 use crate::error::{Error, Result};
@@ -16,60 +17,61 @@ const SLAB_LIMIT: usize = if crate::sys::IS_MODEL { 0 } else { 4096 };
 const ALIGNMENT: usize = size_of::<usize>();
 
 /// One carrier's supply of buffers.
-pub(super) struct Buffers {
+pub(super) struct Buffers<'a> {
+    slab: &'a Slab,
     by_size: Vec<Magazine>,
 }
 
-impl Buffers {
-    pub(super) fn new() -> Self {
+impl<'a> Buffers<'a> {
+    pub(super) fn new(slab: &'a Slab) -> Self {
         let fine = (FINE_STEP..=FINE_LIMIT).step_by(FINE_STEP);
         let coarse = (FINE_LIMIT + COARSE_STEP..).step_by(COARSE_STEP);
         let sizes = fine.chain(coarse).take_while(|size| (..=SLAB_LIMIT).contains(size));
-        Self { by_size: sizes.map(Magazine::new).collect() }
+        Self { slab, by_size: sizes.map(Magazine::new).collect() }
     }
 
     #[inline]
-    pub(super) fn allocate(&mut self, slab: &Slab, len: usize) -> Result<NonNull<u8>> {
-        if let Some(magazine) = self.magazine(len) {
-            return magazine.take(slab);
+    pub(super) fn allocate(&mut self, len: usize) -> Result<NonNull<u8>> {
+        if let Some(magazine) = self.by_size.get_mut(size_class(len)) {
+            return magazine.take(self.slab);
         }
-        slab.budget().spend(len)?;
+        self.slab.budget().spend(len)?;
         // SAFETY: a suspended stack is never empty.
         let Some(start) = NonNull::new(unsafe { alloc::alloc(layout(len)) }) else {
-            slab.budget().refund(len);
+            self.slab.budget().refund(len);
             return Err(Error::OutOfMemory {
                 call: "malloc",
-                cause: std::io::ErrorKind::OutOfMemory.into(),
+                cause: ErrorKind::OutOfMemory.into(),
             });
         };
         Ok(start)
     }
 
     /// # Safety
-    /// The buffer was allocated with this `slab` and `len`, and no walker can still read it.
+    /// The buffer was allocated with this slab and `len`, and no walker can still read it.
     #[inline]
-    pub(super) unsafe fn free(&mut self, slab: &Slab, start: NonNull<u8>, len: usize) {
-        if let Some(magazine) = self.magazine(len) {
+    pub(super) unsafe fn free(&mut self, start: NonNull<u8>, len: usize) {
+        if let Some(magazine) = self.by_size.get_mut(size_class(len)) {
             // SAFETY: the same length chose a magazine of the same size in `allocate`.
-            unsafe { magazine.give(slab, start) };
+            unsafe { magazine.give(self.slab, start) };
         } else {
             // SAFETY: the same length chose the global allocator in `allocate`.
             unsafe { alloc::dealloc(start.as_ptr(), layout(len)) };
-            slab.budget().refund(len);
+            self.slab.budget().refund(len);
         }
     }
 
-    pub(super) fn flush(&mut self, slab: &Slab) {
-        self.by_size.iter_mut().for_each(|magazine| magazine.flush(slab));
+    pub(super) fn flush(&mut self) {
+        self.by_size.iter_mut().for_each(|magazine| magazine.flush(self.slab));
     }
+}
 
-    #[inline]
-    fn magazine(&mut self, len: usize) -> Option<&mut Magazine> {
-        let index = match len.checked_sub(FINE_LIMIT + 1) {
-            None => (len - 1) / FINE_STEP,
-            Some(beyond) => FINE_LIMIT / FINE_STEP + beyond / COARSE_STEP,
-        };
-        self.by_size.get_mut(index)
+/// The index of the magazine for copies of `len` bytes, if it is in range.
+#[inline]
+fn size_class(len: usize) -> usize {
+    match len.checked_sub(FINE_LIMIT + 1) {
+        None => (len - 1) / FINE_STEP,
+        Some(beyond) => FINE_LIMIT / FINE_STEP + beyond / COARSE_STEP,
     }
 }
 
@@ -85,15 +87,15 @@ mod tests {
     #[test]
     fn neighbouring_buffers_of_every_length_are_disjoint_and_aligned() {
         let slab = Slab::new(Budget::new(usize::MAX));
-        let mut buffers = Buffers::new();
+        let mut buffers = Buffers::new(&slab);
         for len in (8..SLAB_LIMIT + 256).step_by(8) {
-            let pair = [(); 2].map(|()| buffers.allocate(&slab, len).unwrap());
+            let pair = [(); 2].map(|()| buffers.allocate(len).unwrap());
             let [first, second] = pair.map(|buffer| buffer.addr().get());
             assert!(first.abs_diff(second) >= len, "buffers of {len} bytes overlap");
             assert!(first.is_multiple_of(ALIGNMENT));
             for buffer in pair {
                 // SAFETY: just allocated, and never shown to a walker.
-                unsafe { buffers.free(&slab, buffer, len) };
+                unsafe { buffers.free(buffer, len) };
             }
         }
     }

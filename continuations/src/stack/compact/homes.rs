@@ -1,8 +1,8 @@
 //! The homes of compact stacks, and the right to use one.
 //!
-//! Each home is a lock whose waiters hold no thread. Taking and giving up its [`Key`] is one atomic
-//! operation each. A waiter leaves a token in a queue instead; the holder finds it on the way out, and
-//! passes the key on with it, so nobody can overtake those who wait.
+//! Each home is a lock whose waiters hold no thread. Taking and giving up its [`Permit`] is one
+//! atomic operation each. A waiter leaves a token in a queue; the holder finds it on the way out, and
+//! passes the permit on with it, so nobody can overtake those who wait.
 
 use std::collections::VecDeque;
 use std::ptr;
@@ -12,7 +12,7 @@ use stackwalk::StackBounds;
 use stackwalk::sync::Ordering::{Acquire, Relaxed, Release};
 use stackwalk::sync::{AtomicU32, AtomicUsize, Cell, Mutex};
 
-use super::Tenant;
+use super::CompactFiber;
 use crate::error::Result;
 use crate::stack::StackMemory;
 
@@ -37,18 +37,18 @@ struct Home {
     state: AtomicU32,
     /// Set before `Homes::mapped` counts it.
     memory: OnceLock<StackMemory>,
-    resident: Cell<*const Tenant>,
+    resident: Cell<*const CompactFiber>,
 }
 
-// SAFETY: `resident` belongs to the holder of the key, which `state` hands from thread to thread.
+// SAFETY: `resident` belongs to the holder of the permit, which `state` hands from thread to thread.
 unsafe impl Send for Home {}
-// SAFETY: as for `Send`.
+// SAFETY: only the holder of the permit touches `resident`; the other fields are `Sync`.
 unsafe impl Sync for Home {}
 
 impl Home {
     #[inline]
     fn try_take(&self) -> bool {
-        // Pairs with the Releases in `leave` and `pass_on`: we see what the last holder wrote.
+        // Pairs with the Releases in `release` and `pass_on`: we see what the last holder wrote.
         self.state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
     }
 
@@ -65,14 +65,14 @@ impl Home {
     }
 }
 
-/// The right to use a home. Only [`Homes::leave`] gives it up.
+/// The right to use a home. Only [`Homes::release`] gives it up.
 #[must_use]
-pub(crate) struct Key<'a> {
+pub(crate) struct Permit<'a> {
     home: &'a Home,
     id: HomeId,
 }
 
-impl Key<'_> {
+impl Permit<'_> {
     #[inline]
     pub(crate) fn id(&self) -> HomeId {
         self.id
@@ -86,7 +86,7 @@ impl Key<'_> {
     }
 
     #[inline]
-    pub(super) fn resident(&self) -> &Cell<*const Tenant> {
+    pub(super) fn resident(&self) -> &Cell<*const CompactFiber> {
         &self.home.resident
     }
 
@@ -100,19 +100,19 @@ impl Key<'_> {
 
     #[inline]
     fn memory(&self) -> &StackMemory {
-        self.home.memory.get().expect("only a mapped home has a key")
+        self.home.memory.get().expect("only a mapped home has a permit")
     }
 }
 
-/// Where one carrier looks first for a new tenant's home. Only hints: the key decides.
+/// Where one carrier looks first for a new fiber's home. Only hints: the permit decides.
 #[derive(Default)]
-pub(crate) struct Vacancies {
+pub(crate) struct HomeHints {
     vacated: Vec<HomeId>,
     /// Goes round the homes, so that the resident evicted is one that has been there long.
     hand: usize,
 }
 
-impl Vacancies {
+impl HomeHints {
     #[inline]
     pub(crate) fn note(&mut self, home: HomeId) {
         if self.vacated.len() < REMEMBERED {
@@ -123,20 +123,21 @@ impl Vacancies {
 
 struct Queues<W> {
     /// By home, with the ticket that says who came first.
-    tenants: Vec<VecDeque<(u64, W)>>,
+    by_home: Vec<VecDeque<(u64, W)>>,
     /// Those who have no home yet. While there are any, every home is `WANTED`.
-    homeless: VecDeque<(u64, W)>,
+    any_home: VecDeque<(u64, W)>,
     tickets: u64,
 }
 
 impl<W> Queues<W> {
-    fn ticket(&mut self) -> u64 {
+    fn push(&mut self, home: Option<HomeId>, waiter: W) {
         self.tickets += 1;
-        self.tickets
+        let queue = home.map_or(&mut self.any_home, |home| &mut self.by_home[home.0 as usize]);
+        queue.push_back((self.tickets, waiter));
     }
 
     fn next_for(&mut self, home: HomeId) -> Option<W> {
-        let queues = [&mut self.tenants[home.0 as usize], &mut self.homeless];
+        let queues = [&mut self.by_home[home.0 as usize], &mut self.any_home];
         let waiting = queues.into_iter().filter_map(|queue| Some((queue.front()?.0, queue)));
         let (_, oldest) = waiting.min_by_key(|&(ticket, _)| ticket)?;
         oldest.pop_front().map(|(_, waiter)| waiter)
@@ -160,19 +161,19 @@ impl<W> Homes<W> {
             memory: OnceLock::new(),
             resident: Cell::new(ptr::null()),
         };
-        let tenants = (0..count).map(|_| VecDeque::new()).collect();
+        let by_home = (0..count).map(|_| VecDeque::new()).collect();
         Self {
             homes: (0..count).map(home).collect(),
             stack_size,
             mapped: AtomicUsize::new(0),
             limit: AtomicUsize::new(count as usize),
-            queues: Mutex::new(Queues { tenants, homeless: VecDeque::new(), tickets: 0 }),
+            queues: Mutex::new(Queues { by_home, any_home: VecDeque::new(), tickets: 0 }),
         }
     }
 
-    /// No home has two tenants before this holds.
+    /// No home has two fibers before this holds.
     pub(crate) fn are_all_mapped(&self) -> bool {
-        // Relaxed: whoever made a home shared saw this first, and the caller has had its key since.
+        // Relaxed: whoever made a home shared saw this first, and the caller has had its permit since.
         self.mapped.load(Relaxed) == self.limit.load(Relaxed)
     }
 
@@ -183,102 +184,105 @@ impl<W> Homes<W> {
     }
 
     #[inline]
-    pub(crate) fn try_enter(&self, id: HomeId) -> Option<Key<'_>> {
-        let key = self.key(id);
-        key.home.try_take().then_some(key)
+    pub(crate) fn try_acquire(&self, id: HomeId) -> Option<Permit<'_>> {
+        let permit = self.permit(id);
+        permit.home.try_take().then_some(permit)
     }
 
-    /// Takes the key of one home, or queues `waiter` for it.
+    /// Takes the permit of one home, or queues `waiter` for it.
     #[inline]
-    pub(crate) fn enter(&self, id: HomeId, waiter: W) -> Option<Key<'_>> {
-        self.try_enter(id).or_else(|| self.wait_for(id, waiter))
+    pub(crate) fn acquire(&self, id: HomeId, waiter: W) -> Option<Permit<'_>> {
+        self.try_acquire(id).or_else(|| self.wait_for(id, waiter))
     }
 
-    /// Takes the key of a home for a new tenant, or queues `waiter` for the first to come free. It
+    /// Takes the permit of a home for a new fiber, or queues `waiter` for the first to come free. It
     /// prefers a home that was vacated, then a new one, and last one that is occupied.
     #[inline]
-    pub(crate) fn enter_any(&self, hints: &mut Vacancies, waiter: W) -> Result<Option<Key<'_>>> {
+    pub(crate) fn acquire_any(
+        &self,
+        hints: &mut HomeHints,
+        waiter: W,
+    ) -> Result<Option<Permit<'_>>> {
         while let Some(id) = hints.vacated.pop() {
-            if let Some(key) = self.try_enter(id) {
-                return Ok(Some(key));
+            if let Some(permit) = self.try_acquire(id) {
+                return Ok(Some(permit));
             }
         }
         self.search(hints, waiter)
     }
 
-    /// Gives up the key. If it gives a waiter, that one now has the key: see [`claim`](Self::claim).
+    /// Gives up the permit. If it gives a waiter, that one has it: see [`granted`](Self::granted).
     #[inline]
     #[must_use]
-    pub(crate) fn leave(&self, key: Key<'_>) -> Option<W> {
-        // Pairs with the Acquire in `try_take`: publishes the home, its tenants and their copies.
-        match key.home.state.compare_exchange(HELD, FREE, Release, Relaxed) {
+    pub(crate) fn release(&self, permit: Permit<'_>) -> Option<W> {
+        // Pairs with the Acquire in `try_take`: publishes the home, its fibers and their copies.
+        match permit.home.state.compare_exchange(HELD, FREE, Release, Relaxed) {
             Ok(_) => None,
-            Err(_) => self.pass_on(key),
+            Err(_) => self.pass_on(permit),
         }
     }
 
-    /// The key that [`leave`](Self::leave) passed to a waiter.
+    /// The permit that [`release`](Self::release) passed to a waiter.
     ///
     /// # Safety
     /// That call happened before this one, which is the only one to follow it. Or else nobody will
     /// ever use these homes again but the caller.
     #[inline]
-    pub(crate) unsafe fn claim(&self, id: HomeId) -> Key<'_> {
-        self.key(id)
+    pub(crate) unsafe fn granted(&self, id: HomeId) -> Permit<'_> {
+        self.permit(id)
     }
 
     #[inline]
-    fn key(&self, id: HomeId) -> Key<'_> {
-        Key { home: &self.homes[id.0 as usize], id }
+    fn permit(&self, id: HomeId) -> Permit<'_> {
+        Permit { home: &self.homes[id.0 as usize], id }
     }
 
     #[cold]
-    fn wait_for(&self, id: HomeId, waiter: W) -> Option<Key<'_>> {
-        let (key, mut queues) = (self.key(id), self.queues.lock());
-        if key.home.take_or_want() {
-            return Some(key);
+    fn wait_for(&self, id: HomeId, waiter: W) -> Option<Permit<'_>> {
+        let (permit, mut queues) = (self.permit(id), self.queues.lock());
+        if permit.home.take_or_want() {
+            return Some(permit);
         }
-        let ticket = queues.ticket();
-        queues.tenants[id.0 as usize].push_back((ticket, waiter));
+        queues.push(Some(id), waiter);
         None
     }
 
     #[cold]
-    fn pass_on(&self, key: Key<'_>) -> Option<W> {
+    fn pass_on(&self, permit: Permit<'_>) -> Option<W> {
         let mut queues = self.queues.lock();
-        let next = queues.next_for(key.id);
+        let next = queues.next_for(permit.id);
         if next.is_none() {
-            // As in `leave`.
-            key.home.state.store(FREE, Release);
+            // As in `release`.
+            permit.home.state.store(FREE, Release);
         }
         next
     }
 
     #[inline(never)]
-    fn search(&self, hints: &mut Vacancies, waiter: W) -> Result<Option<Key<'_>>> {
+    fn search(&self, hints: &mut HomeHints, waiter: W) -> Result<Option<Permit<'_>>> {
         // Pairs with the Release in `map_another`. A stale limit only sends us to the lock.
         let mapped = self.mapped.load(Acquire);
         if mapped == self.limit.load(Relaxed) {
             for _ in 0..mapped {
                 hints.hand = if hints.hand + 1 < mapped { hints.hand + 1 } else { 0 };
-                if let Some(key) = self.try_enter(HomeId(hints.hand as u32)) {
-                    return Ok(Some(key));
+                if let Some(permit) = self.try_acquire(HomeId(hints.hand as u32)) {
+                    return Ok(Some(permit));
                 }
             }
         }
         let mut queues = self.queues.lock();
-        let key = self.map_another()?;
-        let key =
-            key.or_else(|| self.ids().map(|id| self.key(id)).find(|key| key.home.take_or_want()));
-        if key.is_none() {
-            let ticket = queues.ticket();
-            queues.homeless.push_back((ticket, waiter));
+        let permit = self.map_another()?;
+        let permit = permit.or_else(|| {
+            self.ids().map(|id| self.permit(id)).find(|permit| permit.home.take_or_want())
+        });
+        if permit.is_none() {
+            queues.push(None, waiter);
         }
-        Ok(key)
+        Ok(permit)
     }
 
     /// The caller holds the lock. A refusal is an error only if there is no home at all.
-    fn map_another(&self) -> Result<Option<Key<'_>>> {
+    fn map_another(&self) -> Result<Option<Permit<'_>>> {
         let mapped = self.mapped.load(Relaxed);
         if mapped == self.limit.load(Relaxed) {
             return Ok(None);
@@ -286,11 +290,11 @@ impl<W> Homes<W> {
         match StackMemory::map(self.stack_size) {
             Ok(memory) => {
                 // Homes begin as `HELD`, for whoever maps them.
-                let key = self.key(HomeId(mapped as u32));
-                key.home.memory.get_or_init(|| memory);
+                let permit = self.permit(HomeId(mapped as u32));
+                permit.home.memory.get_or_init(|| memory);
                 // Pairs with the Acquires in `ids` and `search`: publishes the memory.
                 self.mapped.store(mapped + 1, Release);
-                Ok(Some(key))
+                Ok(Some(permit))
             }
             Err(error) if mapped == 0 => Err(error),
             Err(_) => {
@@ -309,24 +313,24 @@ mod tests {
     #[test]
     fn waiters_get_a_home_in_the_order_they_came() {
         let homes = Homes::new(2, GRANULE);
-        let mut hints = Vacancies::default();
+        let mut hints = HomeHints::default();
         let [first, second] =
-            ["a", "b"].map(|who| homes.enter_any(&mut hints, who).unwrap().unwrap());
+            ["a", "b"].map(|who| homes.acquire_any(&mut hints, who).unwrap().unwrap());
         let id = first.id();
-        assert!(homes.enter(id, "tenant").is_none());
-        assert!(homes.enter_any(&mut hints, "newcomer").unwrap().is_none());
-        assert!(homes.enter(id, "late tenant").is_none());
-        assert!(homes.enter_any(&mut hints, "late newcomer").unwrap().is_none());
+        assert!(homes.acquire(id, "placed").is_none());
+        assert!(homes.acquire_any(&mut hints, "newcomer").unwrap().is_none());
+        assert!(homes.acquire(id, "late placed").is_none());
+        assert!(homes.acquire_any(&mut hints, "late newcomer").unwrap().is_none());
 
-        let mut key = first;
-        for expected in ["tenant", "newcomer", "late tenant"] {
-            assert_eq!(homes.leave(key), Some(expected));
-            assert!(homes.try_enter(id).is_none(), "somebody overtook the {expected}");
+        let mut permit = first;
+        for expected in ["placed", "newcomer", "late placed"] {
+            assert_eq!(homes.release(permit), Some(expected));
+            assert!(homes.try_acquire(id).is_none(), "somebody overtook the {expected}");
             // SAFETY: it was just passed on.
-            key = unsafe { homes.claim(id) };
+            permit = unsafe { homes.granted(id) };
         }
-        assert_eq!(homes.leave(second), Some("late newcomer"));
-        assert_eq!(homes.leave(key), None);
-        assert!(homes.try_enter(id).is_some());
+        assert_eq!(homes.release(second), Some("late newcomer"));
+        assert_eq!(homes.release(permit), None);
+        assert!(homes.try_acquire(id).is_some());
     }
 }
