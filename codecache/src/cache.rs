@@ -110,10 +110,14 @@ impl CodeCache {
         self.shared.index.symbol(body)
     }
 
-    /// Unlinks `body` from its entry, and says whether it was current. A stale id does nothing.
+    /// Unlinks `body` from its entry, and says whether it did. A stale id does nothing. Nor does that
+    /// of a `CacheModule`'s stub or data object, which only the module can free.
     pub fn retire(&self, body: BodyId) -> bool {
         self.shared.retiring(|ledger| {
-            let current = ledger.find(body).is_ok_and(|body| body.life == Life::Current);
+            let current = ledger.find(body).is_ok_and(|body| {
+                body.life == Life::Current
+                    && !body.entry.as_ref().is_some_and(|it| it.is_permanent())
+            });
             if current {
                 ledger.retire(body.slot);
             }
@@ -167,6 +171,8 @@ impl Drop for Shared {
         if self.config.observers.is_empty() || self.memory.ensure_not_forked().is_err() {
             return;
         }
+        // An observer may start a walk, and nobody is left to finish this one.
+        self.cycles.lock().abandon();
         let ids: Vec<_> = self.ledger.lock().bodies().map(|body| body.id).collect();
         // SAFETY: nothing else has the cache, and its memory is unmapped only after this returns.
         let bodies = unsafe { self.observed(&ids) };

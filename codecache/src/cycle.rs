@@ -12,6 +12,7 @@ use crate::marker::Marker;
 use crate::summaries::Summaries;
 use crate::{BodyId, CodeCache, Error, Phase, PhaseKind, Reclaimer};
 use stackwalk::{DirtyStacks, Progress, Visitor, Walk, blocking, plant};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// How many suspects a slice sweeps between two looks at the clock.
@@ -72,12 +73,19 @@ impl CodeCache {
     /// bodies. [`Reclaimer::StopTheWorld`] marks in one step. If another thread is at work on a
     /// cycle, this returns at once.
     ///
-    /// Other walks of the [`registry`](Self::registry) wait while a cycle is marking, between its
-    /// slices too, so do not leave one unfinished for long.
+    /// A cycle may be left unfinished. Another walk of the [`registry`](Self::registry) then does the
+    /// rest of its marking first.
     pub fn advance(&self, budget: Duration) -> Result<Slice, Error> {
         let until = Instant::now().checked_add(budget);
         self.shared.run_cycles(|run| match self.shared.cycles.try_lock() {
-            Some(mut state) => run.advance(&mut state, until),
+            Some(mut state) => {
+                let slice = run.advance(&mut state, until)?;
+                if let Some(walk) = state.open.as_mut().and_then(OpenCycle::walk) {
+                    let cache = Arc::downgrade(&self.shared);
+                    walk.when_awaited(move || cache.upgrade().is_some_and(|it| it.finish_walk()));
+                }
+                Ok(slice)
+            }
             None => Ok(Slice::Unfinished),
         })
     }
@@ -94,12 +102,25 @@ impl CycleState {
     pub(crate) fn new(dirty_stacks: DirtyStacks) -> Self {
         Self { dirty_stacks, summaries: Summaries::default(), open: None }
     }
+
+    pub(crate) fn abandon(&mut self) {
+        self.open = None;
+    }
 }
 
 struct OpenCycle {
     number: CycleNumber,
     stage: Stage,
     tally: Cycle,
+}
+
+impl OpenCycle {
+    fn walk(&mut self) -> Option<&mut Walk> {
+        match &mut self.stage {
+            Stage::Handshaking(walk) | Stage::Marking(walk) => Some(walk),
+            _ => None,
+        }
+    }
 }
 
 enum Stage {
@@ -118,6 +139,22 @@ struct Run<'a> {
 }
 
 impl Shared {
+    /// Marks to the end, for another walk that is waiting. The sweep is left to the next slice: it runs
+    /// destructors, and the caller may hold another cache's lock.
+    fn finish_walk(&self) -> bool {
+        let finish = |run: &mut Run<'_>| {
+            let Some(mut state) = self.cycles.try_lock() else { return Ok(false) };
+            let Some(mut cycle) = state.open.take() else { return Ok(false) };
+            let mut began = Instant::now();
+            while cycle.walk().is_some() {
+                let _finished = run.step(&mut cycle, &mut state.summaries, None, &mut began)?;
+            }
+            state.open = Some(cycle);
+            Ok(true)
+        };
+        self.run_cycles(finish).unwrap_or(false)
+    }
+
     /// Runs `walk`, counted as blocked, while no cycle has a walk open. One that slices have left
     /// unfinished would hold it up, and the caller may be the only one to take them.
     #[inline]
@@ -170,10 +207,7 @@ impl Run<'_> {
         let mut cycle =
             state.open.take().map_or_else(|| self.begin(&mut state.dirty_stacks), Ok)?;
         loop {
-            let step = self.step(&mut cycle, &mut state.summaries, until, &mut began);
-            // An error drops the walk. No stack has been cleaned yet, so nothing is lost (rule 6).
-            let progress =
-                step.inspect_err(|_| self.cache.ledger.lock().stats.failed_cycles += 1)?;
+            let progress = self.step(&mut cycle, &mut state.summaries, until, &mut began)?;
             if matches!(cycle.stage, Stage::Done) {
                 return Ok(Slice::Finished(cycle.tally));
             }
@@ -208,8 +242,12 @@ impl Run<'_> {
         began: &mut Instant,
     ) -> Result<Progress, Error> {
         let cache = self.cache;
+        // An error drops the walk. No stack has been cleaned yet, so nothing is lost (rule 6).
+        let failed = |_: &_| cache.ledger.lock().stats.failed_cycles += 1;
         let (kind, progress) = match &mut cycle.stage {
-            Stage::Handshaking(walk) => (PhaseKind::Handshake, walk.await_handshakes(until)?),
+            Stage::Handshaking(walk) => {
+                (PhaseKind::Handshake, walk.await_handshakes(until).inspect_err(failed)?)
+            }
             Stage::Marking(walk) => {
                 let mut marker = Marker::new(cache, Some(summaries));
                 let progress = walk.walk_all_stack_frames(until, &mut marker)?;
@@ -218,12 +256,12 @@ impl Run<'_> {
             }
             Stage::StoppingTheWorld => {
                 let mut marker = Marker::new(cache, None);
-                let stopped =
-                    cache.registry.stop_the_world(&cache.cycle_walk_options(), |world| {
-                        let stopped = Instant::now();
-                        world.walk_all_stack_frames(|stack, frames| marker.stack(stack, frames));
-                        stopped
-                    })?;
+                let stopped = cache.registry.stop_the_world(&cache.cycle_walk_options(), |world| {
+                    let stopped = Instant::now();
+                    world.walk_all_stack_frames(|stack, frames| marker.stack(stack, frames));
+                    stopped
+                });
+                let stopped = stopped.inspect_err(failed)?;
                 // Told only now: an observer may want a lock that a stopped carrier holds.
                 self.end_phase(cycle.number, PhaseKind::Handshake, began, stopped);
                 cycle.tally.stacks_walked += marker.stacks_walked;

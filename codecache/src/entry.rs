@@ -3,7 +3,7 @@
 use crate::body::BodySlot;
 use crate::ledger::Ledger;
 use crate::recency::Warmth;
-use crate::{BodyId, CodeCache, Function, Pin, Untyped};
+use crate::{BodyId, CodeCache, Function, Pin, Untyped, no_body};
 use stackwalk::sync::Ordering::{Acquire, Relaxed, Release};
 use stackwalk::{Carrier, CodeAddr};
 use std::fmt;
@@ -22,13 +22,33 @@ pub(crate) struct EntryState {
     current: AtomicU32,
     versions: AtomicUsize,
     evictable: AtomicBool,
+    /// Whether the embedder has set the fallback, if only to zero.
+    chose_fallback: AtomicBool,
+    /// Whether only dropping the entry retires its body, since its address has been given out.
+    permanent: AtomicBool,
+    /// That of the last body to have a symbol.
+    name: parking_lot::Mutex<String>,
 }
 
 impl EntryState {
+    /// What machine code finds in the cell.
     #[inline]
-    fn target(&self) -> CodeAddr {
+    pub(crate) fn word(&self) -> CodeAddr {
         // Pairs with the Release in `lead_to`.
         CodeAddr(self.target.load(Acquire))
+    }
+
+    #[inline]
+    fn target(&self) -> CodeAddr {
+        Some(self.word()).filter(|&word| word != no_body::address()).unwrap_or(CodeAddr(0))
+    }
+
+    pub(crate) fn set_name(&self, name: &str) {
+        name.clone_into(&mut self.name.lock());
+    }
+
+    pub(crate) fn is_permanent(&self) -> bool {
+        self.permanent.load(Relaxed)
     }
 
     #[inline]
@@ -37,7 +57,8 @@ impl EntryState {
     }
 
     pub(crate) fn is_evictable(&self) -> bool {
-        self.evictable.load(Relaxed)
+        // Its callers could neither revive a body nor compile another.
+        self.evictable.load(Relaxed) && self.fallback.load(Relaxed) != no_body::address().0
     }
 
     pub(crate) fn lead_to(&self, body: BodySlot, start: CodeAddr) {
@@ -56,6 +77,15 @@ impl EntryState {
 
     pub(crate) fn count_version(&self, change: isize) {
         self.versions.store(self.versions.load(Relaxed).wrapping_add_signed(change), Relaxed);
+    }
+}
+
+impl fmt::Display for EntryState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &**self.name.lock() {
+            "" => write!(f, "the entry whose cell is at {:p}", &self.target),
+            name => write!(f, "`{name}`, whose cell is at {:p}", &self.target),
+        }
     }
 }
 
@@ -90,6 +120,9 @@ impl CodeCache {
             current: AtomicU32::new(NO_BODY),
             versions: AtomicUsize::new(0),
             evictable: AtomicBool::new(false),
+            chose_fallback: AtomicBool::new(false),
+            permanent: AtomicBool::new(false),
+            name: Default::default(),
         };
         let owner = EntryOwner { cache: self.clone(), state: Arc::new(state) };
         Entry { owner: Arc::new(owner), signature: PhantomData }
@@ -105,23 +138,57 @@ impl<F: Function> Entry<F> {
     #[inline]
     #[must_use = "`None` means that nothing was called"]
     pub fn call(&self, carrier: Carrier, args: F::Args) -> Option<F::Output> {
+        // SAFETY: whoever published the body or set the fallback vouched for its type. This carrier
+        // reaches no safepoint before the call, so no cycle can free it in between (rule 2).
+        self.target(carrier).map(|target| unsafe { F::call(target, args) })
+    }
+}
+
+impl<F> Entry<F> {
+    /// Where a call goes, once it is known that the caller may make one.
+    #[inline(always)]
+    pub(crate) fn target(&self, carrier: Carrier) -> Option<CodeAddr> {
         assert!(
             carrier.is_running_in(self.owner.cache.registry()),
             "JIT code can be called only by an unblocked carrier of its cache, on a registered stack"
         );
         self.owner.cache.shared.memory.ensure_not_forked().ok()?;
-        let mut target = self.owner.state.target();
+        let target = self.owner.state.target();
         // Zero is the fallback of a moment ago, if the first is being set just now.
         if target.0 == 0 || target.0 == self.owner.state.fallback.load(Relaxed) {
-            target = self.revive().unwrap_or(target);
+            return self.revive().or((target.0 != 0).then_some(target));
         }
-        // SAFETY: whoever published the body or set the fallback vouched for its type. This carrier
-        // reaches no safepoint before the call, so no cycle can free it in between (rule 2).
-        (target.0 != 0).then(|| unsafe { F::call(target, args) })
+        Some(target)
     }
-}
 
-impl<F> Entry<F> {
+    /// Keeps the cell from ever holding zero, unless the embedder has asked for that.
+    pub(crate) fn expect_machine_calls(&self, ledger: &mut Ledger) {
+        let state = &self.owner.state;
+        if !state.chose_fallback.load(Relaxed) && state.fallback.load(Relaxed) == 0 {
+            no_body::expect_calls_of(state);
+            self.change_fallback(ledger, no_body::address());
+        }
+    }
+
+    fn change_fallback(&self, ledger: &mut Ledger, fallback: CodeAddr) {
+        let state = &self.owner.state;
+        state.fallback.store(fallback.0, Relaxed);
+        match state.current() {
+            Some(slot) if ledger[slot].rank.is_some() != state.is_evictable() => {
+                self.warm(ledger, slot);
+            }
+            Some(slot) if !is_cold(ledger, slot) => {}
+            current => state.lead_to_fallback(current),
+        }
+    }
+
+    /// Makes [`CodeCache::retire`] pass over this entry's bodies.
+    #[cfg(feature = "cranelift")]
+    pub(crate) fn permanent(self) -> Self {
+        self.owner.state.permanent.store(true, Relaxed);
+        self
+    }
+
     /// The word that machine code loads and calls.
     pub fn cell(&self) -> EntryCell {
         EntryCell(self.owner.state.clone())
@@ -167,17 +234,19 @@ impl<F> Entry<F> {
     }
 
     /// Sets where the cell leads while there is no body, or the body is cold: an interpreter's
-    /// entry point, say. Until then it holds zero.
+    /// entry point, say.
+    ///
+    /// Until then it holds zero. But once a body [calls through](crate::Region::calls_through) it, it
+    /// leads to a function that names the entry and aborts. Code that tests the cell for zero sets a
+    /// fallback of zero.
     ///
     /// # Safety
-    /// `fallback` is sound to call as a body of this entry would be, for as long as the cell lives.
+    /// `fallback` is sound to call as a body of this entry would be, for as long as the cell lives. Or
+    /// it is zero, and no machine code calls what it finds in the cell without testing for that.
     pub unsafe fn set_fallback(&self, fallback: CodeAddr) {
-        let ledger = self.owner.cache.shared.ledger.lock();
-        self.owner.state.fallback.store(fallback.0, Relaxed);
-        let current = self.owner.state.current();
-        if current.is_none_or(|slot| is_cold(&ledger, slot)) {
-            self.owner.state.lead_to_fallback(current);
-        }
+        let mut ledger = self.owner.cache.shared.ledger.lock();
+        self.owner.state.chose_fallback.store(true, Relaxed);
+        self.change_fallback(&mut ledger, fallback);
     }
 
     /// Lets a full cache retire this entry's bodies, coldest first.
@@ -185,7 +254,8 @@ impl<F> Entry<F> {
     /// To learn which are cold, the cache now and then points the cell of an evictable entry at its
     /// fallback while keeping the body. So machine code that calls through the cell needs a
     /// [fallback](Self::set_fallback), which should try [`revive`](Self::revive) first.
-    /// [`call`](Self::call) does that itself.
+    /// [`call`](Self::call) does that itself. An entry that a body calls through is not evicted until
+    /// it has one.
     pub fn set_evictable(&self, evictable: bool) {
         let mut ledger = self.owner.cache.shared.ledger.lock();
         self.owner.state.evictable.store(evictable, Relaxed);
@@ -195,7 +265,7 @@ impl<F> Entry<F> {
     }
 
     /// Points the cell at the current body again, if there is one, and gives its address. Like one
-    /// loaded from the cell, that is good until the caller's next safepoint.
+    /// loaded from the cell, it is subject to rule 3 of [the contract](crate#the-contract).
     #[inline]
     pub fn revive(&self) -> Option<CodeAddr> {
         self.has_body().then(|| self.revive_current()).flatten()
@@ -204,7 +274,8 @@ impl<F> Entry<F> {
     #[cold]
     fn revive_current(&self) -> Option<CodeAddr> {
         let mut ledger = self.owner.cache.shared.ledger.lock();
-        Some(self.warm(&mut ledger, self.owner.state.current()?))
+        // Or the compiler could keep only the offset past the lock, where an interrupt would miss it.
+        Some(std::hint::black_box(self.warm(&mut ledger, self.owner.state.current()?)))
     }
 
     fn warm(&self, ledger: &mut Ledger, slot: BodySlot) -> CodeAddr {
@@ -237,7 +308,10 @@ impl<F> Clone for Entry<F> {
 
 impl<F> fmt::Debug for Entry<F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Entry").field("target", &self.owner.state.target()).finish_non_exhaustive()
+        let state = &self.owner.state;
+        (f.debug_struct("Entry").field("cell", &&raw const state.target))
+            .field("target", &state.target())
+            .finish_non_exhaustive()
     }
 }
 
@@ -249,14 +323,16 @@ impl<F> fmt::Debug for Entry<F> {
 pub struct EntryCell(Arc<EntryState>);
 
 impl EntryCell {
-    /// Where the word is. A plain aligned load is enough to read it from machine code.
+    /// Where the word is. Machine code reads it with one aligned load. On aarch64 that must be `ldar`
+    /// if the code relies on the order in which entries change, as in a [`Batch`](crate::Batch).
     #[inline]
     pub fn address(&self) -> *const usize {
         std::ptr::from_ref(&self.0.target).cast()
     }
 
-    /// Where the word leads now: a body, the fallback, or zero. While the entry lives, that is good
-    /// until the caller's next safepoint. Afterwards the word may lead to code that has been freed.
+    /// Where the word leads now: a body, the fallback, or else zero. While the entry lives, that is
+    /// good as far as rule 3 of [the contract](crate#the-contract) says; [`Entry::hold`] keeps it for
+    /// longer. Afterwards the word may lead to code that has been freed.
     #[inline]
     pub fn load(&self) -> CodeAddr {
         self.0.target()

@@ -38,11 +38,14 @@
 //! 1. The region holds code that is sound to call as the entry's type, with any arguments. Any
 //!    [unwind information](Symbol::eh_frame) describes it truly.
 //! 2. It runs only on carriers of this cache that are not blocked, on their own or registered stacks.
-//! 3. Its address is kept only in return addresses, under a [`Pin`], or in a body that has declared
-//!    it with [`Region::calls`]. One loaded from an [`EntryCell`] is called before the next
-//!    safepoint, block or switch.
+//! 3. A call into it keeps its return address undisguised, on its stack or in a callee-saved
+//!    register. Any other copy of its address is under a [`Pin`] or a [hold](Entry::hold), or in a
+//!    body that has declared it with [`Region::calls`]. One loaded from an [`EntryCell`] is called
+//!    before the next safepoint, block or switch. With [`Config::interrupts`] any instruction can be
+//!    a safepoint, so until the call it must also stay undisguised in a register or on the stack.
 //! 4. Whatever else it refers to outlives it: see [`Region::calls_through`] and [`Region::attach`].
-//!    So does the cache, for as long as the code may run.
+//!    So does the cache, for as long as the code may run. A region that it calls is published
+//!    before it runs.
 //! 5. With [`Walker::Precise`], it keeps frame pointers, and each call out of the cache that may
 //!    reach a safepoint pushes an [anchor](stackwalk::Anchor).
 //!
@@ -62,11 +65,13 @@ mod cycle;
 mod entry;
 mod error;
 mod function;
+mod held;
 mod held_panic;
 mod index;
 mod ledger;
 mod marker;
 mod memory;
+mod no_body;
 mod observer;
 mod pages;
 mod pin;
@@ -88,6 +93,7 @@ pub use cycle::{Cycle, Slice};
 pub use entry::{Entry, EntryCell};
 pub use error::Error;
 pub use function::{Function, Untyped};
+pub use held::Held;
 pub use observer::{Body, Observer, Phase, PhaseKind};
 pub use pin::Pin;
 pub use publish::Batch;

@@ -77,7 +77,8 @@ impl Shared {
         self.memory.serialise_cores()?;
 
         // Nothing fails from here on: once a body is in the index, only a cycle may free it.
-        for (_, region) in &mut *bodies {
+        for (entry, region) in &mut *bodies {
+            region.symbol.iter().for_each(|symbol| entry.set_name(&symbol.name));
             let Region { body, len, tag, .. } = *region;
             let location = Location { body, start: region.address(), len, tag };
             self.index.insert(location, region.symbol.take().map(Arc::new));

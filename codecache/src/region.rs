@@ -161,13 +161,16 @@ impl Region {
     /// Declares that this body loads and calls the cell of `entry`, and gives that cell's address.
     ///
     /// The cell then lives at least as long as this body. If the entry is dropped first, its last
-    /// body stays callable through the cell for that long too.
+    /// body stays callable through the cell for that long too. A call that finds neither a body nor a
+    /// [fallback](Entry::set_fallback) there aborts, with a message that names the entry.
     ///
     /// # Panics
     /// If `entry` is of another cache.
     pub fn calls_through<F>(&mut self, entry: &Entry<F>) -> *const usize {
         assert!(self.cache.is(&entry.owner.cache), "the entry is of another cache");
-        self.cache.shared.ledger.lock().add_cell_user(self.body.slot, &entry.owner.state);
+        let mut ledger = self.cache.shared.ledger.lock();
+        ledger.add_cell_user(self.body.slot, &entry.owner.state);
+        entry.expect_machine_calls(&mut ledger);
         entry.cell().address()
     }
 }

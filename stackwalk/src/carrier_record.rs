@@ -122,5 +122,7 @@ pub(crate) fn current_record<'a>() -> Option<&'a CarrierRecord> {
 }
 
 pub(crate) fn set_current_record(record: *const CarrierRecord) {
+    #[cfg(not(loom))]
+    crate::signal::set_carrier(record.expose_provenance());
     CURRENT.with(|current| current.set(record));
 }

@@ -36,6 +36,14 @@ pub enum Error {
     #[error("a walk or a cycle cannot start inside another")]
     NestedWalk,
 
+    /// A [`Walk`](crate::Walk) was neither finished nor dropped, and nobody went on with it.
+    #[error("another walk was left unfinished for {waited:?}: finish it or drop it")]
+    #[non_exhaustive]
+    WalkLeftOpen {
+        /// How long this one waited: its deadline, or a second if that is more.
+        waited: Duration,
+    },
+
     /// A system call failed.
     #[error("{call} failed: {cause}")]
     #[non_exhaustive]

@@ -1,14 +1,15 @@
 //! The carriers of a registry, and the opening and closing of the one walk that may be under way.
 
-use crate::CarrierId;
 use crate::carrier_record::CarrierRecord;
 use crate::carrier_word::{
     BARRIER, BLOCKED, CARRIERS_OWN, CLAIMED, CarrierWord, Epoch, REQUESTED, STOP,
 };
 use crate::frames::Search;
 use crate::sync::Ordering::{AcqRel, Relaxed, Release};
-use crate::sync::{Arc, Condvar, Mutex, MutexGuard, wait_until};
+use crate::sync::{Arc, Backoff, Condvar, Mutex, MutexGuard, wait_for, wait_until};
 use crate::visit::Report;
+use crate::{CarrierId, Error};
+use std::time::Duration;
 
 pub(crate) struct Roster {
     members: Mutex<Members>,
@@ -16,7 +17,15 @@ pub(crate) struct Roster {
     closed: Condvar,
     /// A lock of its own, taken after `members`, so that answering never waits for `open`.
     inbox: Mutex<Option<Inbox>>,
+    /// Odd while the open walk is paused. Only its owner writes it, and it guards no data.
+    turns: std::sync::atomic::AtomicU64,
 }
+
+/// Ends the open walk on its owner's behalf, and says whether it could.
+pub(crate) type Finisher = Arc<dyn Fn() -> bool + Send + Sync>;
+
+/// A short deadline is meant for carriers. It must not blame a walker that is only descheduled.
+const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Members {
@@ -27,6 +36,7 @@ struct Members {
     announcement: CarrierWord,
     /// How many carriers wait for a stopped world to go on, or have yet to notice that it has.
     stopped: usize,
+    finisher: Option<Finisher>,
 }
 
 /// Where carriers learn what the open walk looks for, and leave what they find.
@@ -42,6 +52,7 @@ impl Roster {
             members: Mutex::new(Members::default()),
             closed: Condvar::new(),
             inbox: Mutex::new(None),
+            turns: 0.into(),
         }
     }
 
@@ -89,14 +100,53 @@ impl Roster {
         self.members.lock().carriers.clone()
     }
 
-    /// Waits for any other walk to close, then announces a new one. Blocked carriers are walked at
-    /// once on their behalf. Gives those that owe an answer.
-    pub(crate) fn open(&self, search: &Search, flags: u64) -> (Epoch, Vec<Arc<CarrierRecord>>) {
+    /// Waits until no walk is open. One that is between two calls is finished if it has said how, and
+    /// is an error once it has lain for all of `patience`.
+    fn await_turn(&self, flags: u64, patience: Duration) -> Result<MutexGuard<'_, Members>, Error> {
+        let (mut members, mut backoff) = (self.members.lock(), Backoff::default());
         // A sleeping carrier is slower to the lock than the thread that woke it, so stops that came
         // back to back would never let it run.
-        let mut members = wait_until(&self.closed, self.members.lock(), |members| {
-            !members.announcement.any(BARRIER) && (flags & STOP == 0 || members.stopped == 0)
-        });
+        while members.announcement.any(BARRIER) || flags & STOP != 0 && members.stopped > 0 {
+            if let Some(finish) = members.finisher.clone() {
+                drop(members);
+                if !finish() {
+                    backoff.snooze();
+                }
+                drop(finish);
+                members = self.members.lock();
+                continue;
+            }
+            let before = self.turns.load(Relaxed);
+            let timed_out;
+            (members, timed_out) = wait_for(&self.closed, members, patience);
+            let is_paused = before % 2 == 1 && self.turns.load(Relaxed) == before;
+            if timed_out && is_paused && members.finisher.is_none() {
+                return Err(Error::WalkLeftOpen { waited: patience });
+            }
+        }
+        Ok(members)
+    }
+
+    /// Notes whether the open walk is between two calls of its owner's.
+    pub(crate) fn set_paused(&self, paused: bool) {
+        let turns = self.turns.load(Relaxed);
+        self.turns.store(turns + u64::from(turns % 2 != u64::from(paused)), Relaxed);
+    }
+
+    pub(crate) fn set_finisher(&self, finisher: Finisher) {
+        let _older = self.members.lock().finisher.replace(finisher);
+        self.closed.notify_all();
+    }
+
+    /// Waits for any other walk to close, then announces a new one. Blocked carriers are walked at
+    /// once on their behalf. Gives those that owe an answer.
+    pub(crate) fn open(
+        &self,
+        search: &Search,
+        flags: u64,
+        deadline: Duration,
+    ) -> Result<(Epoch, Vec<Arc<CarrierRecord>>), Error> {
+        let mut members = self.await_turn(flags, deadline.max(LEAST_PATIENCE))?;
         let epoch = members.epoch.next();
         let announcement = CarrierWord::announcing(epoch, flags);
         (members.epoch, members.announcement) = (epoch, announcement);
@@ -122,13 +172,15 @@ impl Roster {
             }
         }
         self.deliver(epoch, reports);
-        (epoch, owing)
+        Ok((epoch, owing))
     }
 
     /// Ends the open walk, finished or not.
     pub(crate) fn close(&self) {
         let mut members = self.members.lock();
         members.announcement = CarrierWord::default();
+        let _finisher = members.finisher.take();
+        self.set_paused(false);
         for carrier in &members.carriers {
             // Pairs with the Acquire in `load_word` and `unblock`: all our claims have ended before
             // a carrier mounts without one.

@@ -42,11 +42,7 @@ impl Registry {
         options: &WalkOptions,
         mut visitor: impl FnMut(&StackInfo, &[Frame]) -> ControlFlow<()>,
     ) -> Result<(), Error> {
-        blocking(|| {
-            Walk::open(self, options, ALL_STACKS)?
-                .walk_all_stack_frames(None, &mut visitor)
-                .map(drop)
-        })
+        blocking(|| Walk::open(self, options, ALL_STACKS)?.advance(None, &mut visitor).map(drop))
     }
 
     /// The right to walk only the dirty stacks. It is given once: two holders would each clean
@@ -71,7 +67,9 @@ impl DirtyStacks {
     /// [superseded](Visitor::superseded). One visited in any other state stays dirty (rule 3).
     pub fn begin_walk(&mut self, options: &WalkOptions) -> Result<Walk, Error> {
         plant!(ReadDirtySetEarly => crate::planted::read_dirty_set(&self.0.shared.stacks));
-        blocking(|| Walk::open(&self.0, options, 0))
+        let walk = blocking(|| Walk::open(&self.0, options, 0))?;
+        self.0.shared.roster.set_paused(true);
+        Ok(walk)
     }
 }
 
@@ -85,7 +83,8 @@ pub enum Progress {
     Paused,
 }
 
-/// An open walk. It can move between threads, and other walks wait until it is dropped.
+/// An open walk. It can move between threads, and other walks wait until it is dropped. If it is left
+/// alone for the deadline of one that waits, that one fails with [`Error::WalkLeftOpen`].
 pub struct Walk {
     pub(crate) registry: Registry,
     pub(crate) search: Search,
@@ -117,7 +116,8 @@ impl Walk {
         }
         let search = options.search();
         let timed = if options.report_pauses { TIMED } else { 0 };
-        let (epoch, owing) = registry.shared.roster.open(&search, flags | timed);
+        let (epoch, owing) =
+            registry.shared.roster.open(&search, flags | timed, options.deadline)?;
         Ok(Self {
             registry: registry.clone(),
             search,
@@ -138,46 +138,61 @@ impl Walk {
     /// [`walk_all_stack_frames`](Self::walk_all_stack_frames) begins with this; call it first only
     /// to time the stages apart.
     pub fn await_handshakes(&mut self, until: Option<Instant>) -> Result<Progress, Error> {
+        self.take_turn(|walk| walk.handshake(until))
+    }
+
+    /// Lets a walk that would wait for this one call `finish` instead, on its own thread and counted as
+    /// blocked. `finish` drops this walk, or gives false to be called again shortly.
+    pub fn when_awaited(&mut self, finish: impl Fn() -> bool + Send + Sync + 'static) {
+        self.registry.shared.roster.set_finisher(Arc::new(finish));
+    }
+
+    /// Runs `work` counted as blocked, and with the walk not counted as left alone.
+    #[inline]
+    fn take_turn<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
+        struct Turn<'a>(&'a mut Walk);
+        impl Drop for Turn<'_> {
+            fn drop(&mut self) {
+                self.0.registry.shared.roster.set_paused(true);
+            }
+        }
+        self.registry.shared.roster.set_paused(false);
+        let turn = Turn(self);
+        blocking(|| work(turn.0))
+    }
+
+    /// The caller is blocked.
+    pub(crate) fn handshake(&mut self, until: Option<Instant>) -> Result<Progress, Error> {
         let Stage::Handshakes { owing } = &mut self.stage else { return Ok(Progress::Finished) };
         let (opened, deadline) = (self.opened, self.options.deadline);
-        let progress = blocking(|| {
-            let mut backoff = Backoff::default();
-            loop {
-                // Read before the words, so that a walker that was itself held up blames nobody.
-                let now = Instant::now();
-                owing.retain(|carrier| carrier.load_word().any(REQUESTED));
-                if owing.is_empty() {
-                    return Ok(Progress::Finished);
-                }
-                #[cfg(not(loom))]
-                if let Some(interrupts) = self.options.interrupts
-                    && now - opened >= interrupts.patience
-                    && self.capture.interrupt_one(
-                        owing,
-                        interrupts.signal,
-                        self.epoch,
-                        &self.search,
-                    )?
-                {
-                    match until {
-                        Some(until) if now >= until => return Ok(Progress::Paused),
-                        _ => continue,
-                    }
-                }
-                if now - opened >= deadline {
-                    let (carrier, thread) = (owing[0].id, owing[0].thread_name.clone());
-                    return Err(Error::Unreachable { carrier, thread, deadline });
-                }
-                if until.is_some_and(|until| now >= until) {
-                    return Ok(Progress::Paused);
-                }
-                backoff.snooze();
+        let mut backoff = Backoff::default();
+        loop {
+            // Read before the words, so that a walker that was itself held up blames nobody.
+            let now = Instant::now();
+            owing.retain(|carrier| carrier.load_word().any(REQUESTED));
+            if owing.is_empty() {
+                self.stage = Stage::Slots(Pass::new(&self.registry.shared.stacks, self.only_dirty));
+                return Ok(Progress::Finished);
             }
-        })?;
-        if progress == Progress::Finished {
-            self.stage = Stage::Slots(Pass::new(&self.registry.shared.stacks, self.only_dirty));
+            #[cfg(not(loom))]
+            if let Some(interrupts) = self.options.interrupts
+                && now - opened >= interrupts.patience
+                && self.capture.interrupt_one(owing, interrupts.signal, self.epoch, &self.search)?
+            {
+                match until {
+                    Some(until) if now >= until => return Ok(Progress::Paused),
+                    _ => continue,
+                }
+            }
+            if now - opened >= deadline {
+                let (carrier, thread) = (owing[0].id, owing[0].thread_name.clone());
+                return Err(Error::Unreachable { carrier, thread, deadline });
+            }
+            if until.is_some_and(|until| now >= until) {
+                return Ok(Progress::Paused);
+            }
+            backoff.snooze();
         }
-        Ok(progress)
     }
 
     /// Visits the stacks of this walk that have not been visited yet, as
@@ -189,12 +204,19 @@ impl Walk {
         until: Option<Instant>,
         visitor: &mut impl Visitor,
     ) -> Result<Progress, Error> {
-        blocking(|| {
-            if self.await_handshakes(until)? == Progress::Paused {
-                return Ok(Progress::Paused);
-            }
-            Ok(self.registry.clone().visitors().with_caller(|| self.visit(until, visitor)))
-        })
+        self.take_turn(|walk| walk.advance(until, visitor))
+    }
+
+    /// The caller is blocked.
+    pub(crate) fn advance(
+        &mut self,
+        until: Option<Instant>,
+        visitor: &mut impl Visitor,
+    ) -> Result<Progress, Error> {
+        if self.handshake(until)? == Progress::Paused {
+            return Ok(Progress::Paused);
+        }
+        Ok(self.registry.clone().visitors().with_caller(|| self.visit(until, visitor)))
     }
 
     fn visit(&mut self, until: Option<Instant>, visitor: &mut impl Visitor) -> Progress {

@@ -28,7 +28,7 @@ impl Registry {
     ) -> Result<R, Error> {
         blocking(|| {
             let mut walk = Walk::open(self, options, ALL_STACKS | STOP)?;
-            let _finished = walk.await_handshakes(None)?;
+            let _finished = walk.handshake(None)?;
             let mut held = HashSet::new();
             for carrier in self.shared.roster.carriers() {
                 if carrier.load_word().any(BLOCKED) {
@@ -49,10 +49,8 @@ impl World {
         &mut self,
         mut visitor: impl FnMut(&StackInfo, &[Frame]) -> ControlFlow<()>,
     ) {
-        let _progress = self
-            .walk
-            .walk_all_stack_frames(None, &mut visitor)
-            .expect("every carrier has answered already");
+        let _progress =
+            self.walk.advance(None, &mut visitor).expect("every carrier has answered already");
     }
 
     /// The frames of one stack, youngest first, read afresh and with no reliance on the registry's

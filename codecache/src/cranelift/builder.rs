@@ -6,7 +6,7 @@ use std::ffi::CString;
 use std::fmt;
 
 use cranelift_codegen::ir::LibCall;
-use cranelift_codegen::isa::OwnedTargetIsa;
+use cranelift_codegen::isa::{self, OwnedTargetIsa};
 use cranelift_codegen::settings::{self, Configurable};
 use cranelift_module::{ModuleError, ModuleResult};
 
@@ -15,6 +15,10 @@ use crate::CodeCache;
 
 type LibCallNames = Box<dyn Fn(LibCall) -> String + Send + Sync>;
 type SymbolLookup = Box<dyn Fn(&str) -> Option<*const u8> + Send>;
+
+/// Inline, since the other strategy calls a function that the host would have to supply.
+const PROBES: [(&str, &str); 2] =
+    [("enable_probestack", "true"), ("probestack_strategy", "inline")];
 
 /// The settings of a [`CacheModule`](super::CacheModule): `JITBuilder`, with a cache to put the
 /// code in. Any number of modules can share one cache.
@@ -32,27 +36,38 @@ impl CacheBuilder {
     }
 
     /// Compiles for this machine with the given Cranelift flags, such as `("opt_level", "speed")`.
-    /// `is_pic` is always off.
+    /// `is_pic` is always off. Stack probes are on unless `flags` turns `enable_probestack` off: without
+    /// them a large frame can step over a coroutine's guard.
     pub fn with_flags(
         cache: &CodeCache,
         flags: &[(&str, &str)],
         libcall_names: LibCallNames,
     ) -> ModuleResult<Self> {
-        let mut settings = settings::builder();
-        for (name, value) in flags.iter().chain(&[("is_pic", "false")]) {
-            settings.set(name, value)?;
-        }
-        let isa = cranelift_native::builder().map_err(error::backend)?;
-        Ok(Self::with_isa(cache, isa.finish(settings::Flags::new(settings))?, libcall_names))
+        // Whoever turns probes on gets Cranelift's own strategy, unless they name another.
+        let defaults =
+            if flags.iter().any(|flag| flag.0 == PROBES[0].0) { &[][..] } else { &PROBES };
+        let flags = defaults.iter().chain(flags).chain(&[("is_pic", "false")]).copied();
+        let isa = finish(cranelift_native::builder().map_err(error::backend)?, flags)?;
+        Ok(Self::with_exactly(cache, isa, libcall_names))
     }
 
-    /// Compiles with `isa`, which must describe this machine.
+    /// Compiles with `isa`, which must describe this machine. Stack probes are turned on if it has none.
     ///
     /// # Panics
     ///
     /// If `isa` has the flag `is_pic` set.
     pub fn with_isa(cache: &CodeCache, isa: OwnedTargetIsa, libcall_names: LibCallNames) -> Self {
         assert!(!isa.flags().is_pic(), "a CacheModule has no offset table: turn `is_pic` off");
+        if isa.flags().enable_probestack() {
+            return Self::with_exactly(cache, isa, libcall_names);
+        }
+        let given = Vec::from_iter(isa.flags().iter().map(|it| (it.name, it.value_string())));
+        let flags = given.iter().map(|(name, value)| (*name, &**value)).chain(PROBES);
+        let probing = finish(isa::Builder::from_target_isa(&*isa), flags);
+        Self::with_exactly(cache, probing.expect("these flags made a target before"), libcall_names)
+    }
+
+    fn with_exactly(cache: &CodeCache, isa: OwnedTargetIsa, libcall_names: LibCallNames) -> Self {
         let host = HostSymbols { known: RefCell::default(), lookups: Vec::new(), libcall_names };
         Self { cache: cache.clone(), isa, host }
     }
@@ -84,6 +99,17 @@ impl CacheBuilder {
     pub(super) fn all_code_is_near(&self) -> bool {
         self.cache.capacity() <= arch::NEAR
     }
+}
+
+fn finish<'a>(
+    target: isa::Builder,
+    flags: impl Iterator<Item = (&'a str, &'a str)>,
+) -> ModuleResult<OwnedTargetIsa> {
+    let mut settings = settings::builder();
+    for (name, value) in flags {
+        settings.set(name, value)?;
+    }
+    Ok(target.finish(settings::Flags::new(settings))?)
 }
 
 /// Resolves the names that a module declares but does not define.

@@ -13,7 +13,7 @@ use cranelift_module::{
     DataId, FuncId, FuncOrDataId, Linkage, ModuleDeclarations, ModuleError, ModuleResult,
 };
 
-use crate::{BodyId, CodeAddr, CodeCache, Entry};
+use crate::{BodyId, CodeCache, Entry};
 
 /// A declared function or data object.
 pub(super) struct Item<T> {
@@ -33,14 +33,9 @@ pub(super) struct Function {
 impl Function {
     /// The front end's entry, or else one that must not be called while it has no body.
     pub(super) fn entry(&self, cache: &CodeCache) -> &Entry {
-        extern "C" fn no_body() -> ! {
-            eprintln!("codecache: compiled code called a function that has no body");
-            std::process::abort()
-        }
         self.entry.get_or_init(|| {
             let entry = cache.entry();
-            // SAFETY: it reads no argument and never returns, so it can stand for any function.
-            unsafe { entry.set_fallback(CodeAddr((no_body as *const ()).expose_provenance())) };
+            entry.expect_machine_calls(&mut cache.shared.ledger.lock());
             entry
         })
     }

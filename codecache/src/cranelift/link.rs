@@ -248,7 +248,7 @@ impl<'a> Linker<'a> {
     fn place(&mut self, region: Region, address: usize, len: usize) -> Placed {
         let body = region.body();
         self.placed.insert(body, region);
-        Placed { address, len, body, entry: self.settings.cache.entry() }
+        Placed { address, len, body, entry: self.settings.cache.entry().permanent() }
     }
 }
 

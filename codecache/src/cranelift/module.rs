@@ -124,8 +124,8 @@ impl CacheModule {
     /// The entry that the function's bodies are published under. Code that loads its cell and
     /// calls the result needs no stub; see [`Definition::calls_through`].
     ///
-    /// Until it is given a [fallback](Entry::set_fallback), a call that finds no body there aborts.
-    /// So give it one before retiring its body or making it evictable.
+    /// Until it is given a [fallback](Entry::set_fallback), a call that finds no body there aborts,
+    /// and it is never evicted. So give it one before retiring its body.
     ///
     /// # Panics
     ///
@@ -140,8 +140,7 @@ impl CacheModule {
     ///
     /// # Safety
     ///
-    /// Every body defined for `id` keeps [the cache's contract](crate#the-contract) for `entry`. If
-    /// compiled code can call the function while it has no body, `entry` has a fallback.
+    /// Every body defined for `id` keeps [the cache's contract](crate#the-contract) for `entry`.
     ///
     /// # Panics
     ///

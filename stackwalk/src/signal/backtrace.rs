@@ -9,7 +9,7 @@ use std::ops::{ControlFlow, Range};
 use super::Interrupt;
 use super::context::Caller;
 use crate::addr::WORD;
-use crate::carrier_record::{Activity, current_record};
+use crate::carrier_record::{Activity, CarrierRecord};
 use crate::slot::Slot;
 use crate::{Anchor, CodeAddr, Frame, ReturnAddr, StackAddr, StackBounds, arch};
 
@@ -58,12 +58,14 @@ impl LiveStack {
 }
 
 impl<V: FnMut(Frame) -> ControlFlow<()>> Backtrace<'_, V> {
-    fn walk(&mut self, Interrupt { context, .. }: &Interrupt<'_>) -> ControlFlow<()> {
+    fn walk(&mut self, Interrupt { context, carrier, .. }: &Interrupt<'_>) -> ControlFlow<()> {
         let (pc, sp) = (context.pc(), context.sp());
         if self.code.contains(&pc) {
             (self.visit)(Frame::Word(pc))?;
         }
-        let Some(carrier) = current_record() else { return ControlFlow::Continue(()) };
+        let carrier = std::ptr::with_exposed_provenance::<CarrierRecord>(*carrier);
+        // SAFETY: it is set only while this thread holds the record.
+        let Some(carrier) = (unsafe { carrier.as_ref() }) else { return ControlFlow::Continue(()) };
         if matches!(carrier.activity(), Activity::Mounting | Activity::Unmounting) {
             return ControlFlow::Continue(());
         }

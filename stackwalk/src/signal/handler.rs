@@ -1,6 +1,7 @@
 //! The process-wide handler: it tells our signals from foreign ones, and passes those on.
 
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{mem, ptr};
@@ -9,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::registration::{self, ListenerId};
 use super::{Context, Error, check};
+use crate::StackAddr;
 
 /// Signals that report a fault of the running instruction. Blocking one makes it fatal.
 const FAULTS: [c_int; 6] =
@@ -90,8 +92,12 @@ impl Signal {
         let previous = self.line().previous.get_or_init(|| previous);
 
         ours.sa_sigaction = handle as *const () as usize;
-        // A handler that asked for the alternate stack still gets it when we call it.
-        ours.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART | previous.sa_flags & libc::SA_ONSTACK;
+        ours.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
+        // A handler that asked for the alternate stack still gets it when we call it: Go's must not
+        // run on a goroutine's. Our own work leaves that stack unless it is large: see `with_room`.
+        if alternate_stack().is_none_or(|stack| stack.len() >= kernel_frame() + DISPATCH_ROOM) {
+            ours.sa_flags |= previous.sa_flags & libc::SA_ONSTACK;
+        }
         // SAFETY: the set is valid, and so are the numbers. With the rest blocked, a suspended
         // thread runs nothing at all, and handlers do not pile up on a small stack.
         unsafe {
@@ -143,15 +149,59 @@ impl Signal {
     }
 }
 
+/// What the handler uses before it can choose a stack, and after.
+const DISPATCH_ROOM: usize = 1 << 10;
+const HANDLER_ROOM: usize = 8 << 10;
+/// What an alternate stack must have left for a callback.
+const CALLBACK_ROOM: usize = 16 << 10;
+
 /// The bytes that a stack must have free at every instruction for our handler to run on it: the
 /// kernel's signal frame on this processor, and 8 KiB for the handler. Add what a callback uses.
+///
+/// If the handler before ours asked for the alternate stack, and that has 16 KiB left for the
+/// callback, it runs there instead.
 pub fn stack_room() -> usize {
+    kernel_frame() + HANDLER_ROOM
+}
+
+fn kernel_frame() -> usize {
     const AT_MINSIGSTKSZ: libc::c_ulong = 51;
     // Kernels that do not report the size predate the register sets that need more than this.
     const SMALLEST_FRAME: usize = 5 << 10;
     // SAFETY: `getauxval` has no preconditions.
-    let frame = unsafe { libc::getauxval(AT_MINSIGSTKSZ) } as usize;
-    frame.max(SMALLEST_FRAME) + (8 << 10)
+    (unsafe { libc::getauxval(AT_MINSIGSTKSZ) } as usize).max(SMALLEST_FRAME)
+}
+
+/// The calling thread's, if it has one.
+fn alternate_stack() -> Option<Range<usize>> {
+    // SAFETY: all zeros is a valid `stack_t`, and the call only fills it in.
+    let stack = unsafe {
+        let mut stack: libc::stack_t = mem::zeroed();
+        libc::sigaltstack(ptr::null(), &mut stack);
+        stack
+    };
+    (stack.ss_size > 0).then(|| extent(&stack))
+}
+
+fn extent(stack: &libc::stack_t) -> Range<usize> {
+    stack.ss_sp.addr()..stack.ss_sp.addr() + stack.ss_size
+}
+
+/// Runs `work`, on the interrupted stack if the signal has come on an alternate one that is small.
+/// Each thread has its own, so this cannot be settled when the handler is installed.
+fn with_room(frame: &libc::ucontext_t, context: Context<'_>, mut work: &mut dyn FnMut()) {
+    unsafe extern "C" fn call(work: *mut ()) {
+        // SAFETY: it is the argument below.
+        unsafe { (*work.cast::<&mut dyn FnMut()>())() }
+    }
+    let (alternate, here) = (extent(&frame.uc_stack), StackAddr::of_caller().0);
+    let has_moved = alternate.contains(&here) && !alternate.contains(&context.sp().0);
+    if !has_moved || here - alternate.start >= HANDLER_ROOM + CALLBACK_ROOM {
+        return work();
+    }
+    let unused = StackAddr((context.sp().0 - Context::RED_ZONE) & !15);
+    // SAFETY: nothing lives beneath the red zone, and `stack_room` asks for room there.
+    unsafe { crate::arch::call_on_stack(unused, call, (&raw mut work).cast()) };
 }
 
 /// The kernel's `siginfo_t`, as laid out for timers and queued signals.
@@ -200,9 +250,11 @@ extern "C" fn handle(number: c_int, info: *mut libc::siginfo_t, frame: *mut c_vo
     match unsafe { info.cast::<Info>().as_ref() }.and_then(Info::decode) {
         Some((listener, periods)) => {
             // SAFETY: `frame` is this handler's third argument.
-            let served =
-                registration::serve(listener, periods, unsafe { Context::new(frame.cast()) });
-            if served { &line.own } else { &line.dropped }.fetch_add(1, Relaxed);
+            let (frame, context) = unsafe { (&*frame.cast(), Context::new(frame.cast())) };
+            with_room(frame, context, &mut || {
+                let served = registration::serve(listener, periods, context);
+                if served { &line.own } else { &line.dropped }.fetch_add(1, Relaxed);
+            });
         }
         None => {
             line.foreign.fetch_add(1, Relaxed);

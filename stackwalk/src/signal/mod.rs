@@ -28,10 +28,10 @@
 //! # The callback contract
 //!
 //! A callback runs in a signal handler, between any two instructions of its thread. It must not
-//! allocate or free, take a lock, pin an epoch, touch a thread-local that is initialised lazily,
-//! switch stacks, or call anything else that is not async-signal-safe. A panic aborts the process.
-//! It runs on the interrupted stack (see [`stack_room`]). It may change `errno`, and it is never
-//! re-entered.
+//! allocate or free, take a lock, pin an epoch, touch a thread-local that is initialised lazily
+//! (in a library loaded by `dlopen`, they all are), switch stacks, or call anything else that is not
+//! async-signal-safe. A panic aborts the process. It runs on the interrupted stack (see
+//! [`stack_room`]). It may change `errno`, and it is never re-entered.
 
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
@@ -50,6 +50,7 @@ use std::time::Duration;
 pub use context::Context;
 pub use handler::{Counters, Signal, stack_room};
 pub use interrupter::Interrupter;
+pub(crate) use registration::set_carrier;
 pub use registration::{Disabled, Interrupt, Registration};
 pub use sampler::Sampler;
 pub(crate) use suspend::{ATTEMPT, suspend_any};

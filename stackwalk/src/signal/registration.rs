@@ -7,9 +7,10 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::mem::{self, ManuallyDrop};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::{io, ptr};
 
 use super::sampler::Timer;
 use super::{Context, Error, Thread};
@@ -24,6 +25,7 @@ pub struct Interrupt<'a> {
     pub context: Context<'a>,
     /// How many periods this call stands for: more than one if signals could not keep up.
     pub periods: u64,
+    pub(crate) carrier: usize,
 }
 
 type Callback = Box<dyn FnMut(&Interrupt<'_>)>;
@@ -74,35 +76,83 @@ struct Local {
     last_id: u32,
 }
 
+/// All that a thread's handler uses. It has no destructor, so it lasts for the thread's whole life.
+struct PerThread {
+    in_use: AtomicBool,
+    local: UnsafeCell<ManuallyDrop<Local>>,
+    /// The address of the thread's carrier record, or zero.
+    carrier: AtomicUsize,
+}
+
 /// Ends the thread's registrations when it exits, whether or not they were dropped.
 struct AtExit;
 
 thread_local! {
-    // Constant and with no destructor, so the handler may read them at any point of a thread's life.
-    static IN_USE: AtomicBool = const { AtomicBool::new(false) };
-    static LOCAL: UnsafeCell<ManuallyDrop<Local>> = const {
-        UnsafeCell::new(ManuallyDrop::new(Local { thread: None, listeners: Vec::new(), last_id: 0 }))
+    static PER_THREAD: PerThread = const {
+        let local = Local { thread: None, listeners: Vec::new(), last_id: 0 };
+        let local = UnsafeCell::new(ManuallyDrop::new(local));
+        PerThread { in_use: AtomicBool::new(false), local, carrier: AtomicUsize::new(0) }
     };
     static AT_EXIT: AtExit = const { AtExit };
 }
 
-/// Gives `None` if the code that this call interrupted is using the state.
-// Never inlined: a caller on a green stack may have been on another thread a moment ago.
-#[inline(never)]
-fn try_with_local<R>(f: impl FnOnce(&mut Local) -> R) -> Option<R> {
-    // Pairs with the Release below: a handler sees the state only between two whole changes.
-    if IN_USE.with(|in_use| in_use.swap(true, Acquire)) {
-        return None;
+/// How a handler finds its `PER_THREAD`. In a library loaded by `dlopen`, reading a thread-local can
+/// allocate: the first time, and again after other libraries have been loaded (rule 11).
+static KEY: OnceLock<libc::pthread_key_t> = OnceLock::new();
+
+fn show_to_handler(per_thread: &PerThread) -> Result<(), Error> {
+    let fail = |call, status| Error::Os { call, cause: io::Error::from_raw_os_error(status) };
+    let key = match KEY.get() {
+        Some(&key) => key,
+        None => {
+            let mut key = 0;
+            // SAFETY: `key` is valid for the call.
+            match unsafe { libc::pthread_key_create(&mut key, None) } {
+                0 => {}
+                status => return Err(fail("pthread_key_create", status)),
+            }
+            if KEY.set(key).is_err() {
+                // SAFETY: another thread's key has won, so nobody has used this one.
+                unsafe { libc::pthread_key_delete(key) };
+            }
+            return show_to_handler(per_thread);
+        }
+    };
+    // SAFETY: the key is never deleted.
+    match unsafe { libc::pthread_setspecific(key, ptr::from_ref(per_thread).cast()) } {
+        0 => Ok(()),
+        status => Err(fail("pthread_setspecific", status)),
     }
-    // SAFETY: the state is this thread's, and the flag keeps its handlers out.
-    let result = f(unsafe { &mut *LOCAL.with(UnsafeCell::get) });
-    IN_USE.with(|in_use| in_use.store(false, Release));
-    Some(result)
+}
+
+impl PerThread {
+    /// Gives `None` if the code that this call interrupted is using the state.
+    fn try_with<R>(&self, f: impl FnOnce(&mut Local) -> R) -> Option<R> {
+        // Pairs with the Release below: a handler sees the state only between two whole changes.
+        if self.in_use.swap(true, Acquire) {
+            return None;
+        }
+        // SAFETY: the state is this thread's, and the flag keeps its handlers out.
+        let result = f(unsafe { &mut *self.local.get() });
+        self.in_use.store(false, Release);
+        Some(result)
+    }
+}
+
+/// Tells this thread's callbacks which carrier they interrupt.
+#[inline(never)]
+pub(crate) fn set_carrier(record: usize) {
+    // Pairs with the Acquire in `serve`, on this thread.
+    PER_THREAD.with(|it| it.carrier.store(record, Release));
 }
 
 /// Callbacks must be dropped after this returns: their destructors may use this module.
+// Never inlined: a caller on a green stack may have been on another thread a moment ago.
+#[inline(never)]
 fn with_local<R>(f: impl FnOnce(&mut Local) -> R) -> R {
-    try_with_local(f).expect("a signal callback must not change its thread's registrations")
+    PER_THREAD
+        .with(|it| it.try_with(f))
+        .expect("a signal callback must not change its thread's registrations")
 }
 
 impl Drop for AtExit {
@@ -113,15 +163,22 @@ impl Drop for AtExit {
     }
 }
 
+#[inline(never)]
 pub(super) fn current_thread() -> Result<Thread, Error> {
     AT_EXIT.try_with(|_| ()).map_err(|_| Error::Exited)?;
+    PER_THREAD.with(show_to_handler)?;
     Ok(with_local(|local| local.thread.get_or_insert_with(Thread::describe_caller).clone()))
 }
 
 /// Does all that is due on this thread, after crediting `periods` to the listener `fired`. Gives
 /// whether there was anything to do.
 pub(super) fn serve(fired: ListenerId, periods: u64, context: Context<'_>) -> bool {
-    let served = try_with_local(|local| {
+    // SAFETY: the key is never deleted, and its value is null or this thread's `PER_THREAD`.
+    let per_thread = |&key| unsafe { libc::pthread_getspecific(key).cast::<PerThread>().as_ref() };
+    let Some(per_thread) = KEY.get().and_then(per_thread) else { return false };
+    // Pairs with the Release in `set_carrier`.
+    let carrier = per_thread.carrier.load(Acquire);
+    let served = per_thread.try_with(|local| {
         let Some(thread) = &local.thread else { return false };
         let mut served = false;
         for Listener { mailbox, callback, .. } in &mut local.listeners {
@@ -130,7 +187,7 @@ pub(super) fn serve(fired: ListenerId, periods: u64, context: Context<'_>) -> bo
             }
             let periods = mailbox.take();
             if periods > 0 {
-                callback(&Interrupt { thread_id: thread.id(), context, periods });
+                callback(&Interrupt { thread_id: thread.id(), context, periods, carrier });
                 served = true;
             }
         }

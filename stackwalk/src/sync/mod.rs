@@ -32,6 +32,16 @@ mod imp {
         guard
     }
 
+    /// Sleeps on `condvar` once, and says whether `timeout` passed.
+    pub fn wait_for<'a, T>(
+        condvar: &Condvar,
+        mut guard: MutexGuard<'a, T>,
+        timeout: Duration,
+    ) -> (MutexGuard<'a, T>, bool) {
+        let timed_out = condvar.wait_for(&mut guard, timeout).timed_out();
+        (guard, timed_out)
+    }
+
     /// Waits for another thread to finish a short step, at no cost to that thread.
     #[derive(Default)]
     pub struct Backoff {
@@ -92,6 +102,14 @@ mod imp {
             guard = condvar.wait(guard).unwrap_or_else(PoisonError::into_inner);
         }
         guard
+    }
+
+    pub fn wait_for<'a, T>(
+        condvar: &Condvar,
+        guard: MutexGuard<'a, T>,
+        _timeout: std::time::Duration,
+    ) -> (MutexGuard<'a, T>, bool) {
+        (condvar.wait(guard).unwrap_or_else(PoisonError::into_inner), false)
     }
 
     #[derive(Default)]

@@ -11,7 +11,9 @@ use super::{BadRelocation, TRAP, VENEER_LEN};
 /// How far a relative call reaches.
 pub(crate) const NEAR: usize = 1 << 27;
 
-const LDR_X16_AT_X16: [u8; 4] = 0xf940_0210_u32.to_le_bytes();
+/// Acquire, paired with the Release that stores a cell. A branch orders no later load, so with a plain
+/// one a core could run one member of a batch and then find an earlier member's old body.
+const LDAR_X16_AT_X16: [u8; 4] = 0xc8df_fe10_u32.to_le_bytes();
 const BR_X16: [u8; 4] = 0xd61f_0200_u32.to_le_bytes();
 
 /// `ldr x16` of the literal that lies this many bytes after the instruction.
@@ -21,7 +23,7 @@ const fn ldr_x16_literal(distance: u32) -> [u8; 4] {
 
 /// A jump to the address in `cell` that leaves every argument in place.
 pub(crate) fn stub(cell: usize, _: CallConv) -> Vec<u8> {
-    let code = [ldr_x16_literal(16), LDR_X16_AT_X16, BR_X16, TRAP];
+    let code = [ldr_x16_literal(16), LDAR_X16_AT_X16, BR_X16, TRAP];
     [code.as_flattened(), &cell.to_le_bytes()].concat()
 }
 
