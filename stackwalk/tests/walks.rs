@@ -2,19 +2,24 @@
 
 use corosensei::stack::DefaultStack;
 use stackwalk::{
-    Anchor, Carrier, CodeAddr, Error, Frame, Registry, StackAddr, StackState, WalkOptions, Walker,
+    Anchor, Carrier, CodeAddr, Error, Frame, Progress, Registry, Stack, StackAddr, StackBounds,
+    StackId, StackState, WalkOptions, Walker,
 };
 use std::collections::VecDeque;
-use std::ops::ControlFlow;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use testkit::{CountingAllocator, Green, marked};
+use std::ops::{ControlFlow, Range};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use testkit::{CountingAllocator, Green, WALKERS, anchored, marked};
 
 #[global_allocator]
 static HEAP: CountingAllocator = CountingAllocator;
 
+/// Addresses that nothing else in the process holds. A walker never reads through them.
+const CODE: usize = 0x5eed << 20;
+
 fn options() -> WalkOptions {
-    let mut options = WalkOptions::new(CodeAddr(0)..CodeAddr(0), Walker::Precise);
+    let mut options = WalkOptions::new(CodeAddr(CODE)..CodeAddr(2 * CODE), Walker::Precise);
     options.deadline *= 20;
     options
 }
@@ -78,11 +83,43 @@ fn native_nested_and_parked_stacks_are_each_visited_once() {
     assert_eq!(census(&registry, false), [(1, Parked, 0), (2, Parked, 0)]);
 }
 
+/// A coroutine that is parked, whenever it is, holding the `n`th address of the code.
+fn holding(registry: &Registry, n: usize) -> Green {
+    let mut green = Green::new(registry, move |park| {
+        anchored(Anchor::holder(CodeAddr(CODE + n)), || {
+            loop {
+                park()
+            }
+        })
+    });
+    assert!(!green.resume());
+    green
+}
+
+/// The coroutines that one walk visits, in order, each with the addresses that it holds.
+fn holdings(registry: &Registry, walker: Walker, stopped: bool) -> Vec<(StackId, Vec<usize>)> {
+    let (mut options, mut seen) = (options(), Vec::new());
+    options.walker = walker;
+    let visitor = |stack: &stackwalk::StackInfo, frames: &[Frame]| {
+        let held = frames.iter().map(|frame| frame.code().unwrap().0 - CODE);
+        seen.extend((stack.state != StackState::Native).then(|| (stack.id, held.collect())));
+        ControlFlow::Continue(())
+    };
+    match stopped {
+        true => registry.stop_the_world(&options, |world| world.walk_all_stack_frames(visitor)),
+        false => registry.walk_all_stack_frames(&options, visitor),
+    }
+    .unwrap();
+    seen.sort();
+    seen
+}
+
 #[test]
 fn every_stack_is_visited_once_while_carriers_mount_join_and_leave() {
     let registry = Registry::new();
-    let greens = registry.attach(|_| (0..32).map(|i| parked(&registry, i)).collect());
-    let queue: Mutex<VecDeque<_>> = Mutex::new(greens.unwrap());
+    let greens = registry.attach(|_| Vec::from_iter((1..=32).map(|n| holding(&registry, n))));
+    let queue = VecDeque::from(greens.unwrap());
+    let (ids, queue) = (Vec::from_iter(queue.iter().map(Green::id)), Mutex::new(queue));
     let stop = AtomicBool::new(false);
     let shift = |_| {
         for _ in 0..50 {
@@ -100,13 +137,87 @@ fn every_stack_is_visited_once_while_carriers_mount_join_and_leave() {
                 }
             });
         }
-        let walks: Vec<_> = (0..600).map(|walk| census(&registry, walk % 3 == 0)).collect();
+        let walk = |walk| holdings(&registry, WALKERS[walk % 2], walk % 3 == 0);
+        let walks: Vec<_> = (0..600).map(walk).collect();
         stop.store(true, SeqCst);
         walks
     });
     for walk in walks {
-        assert!(walk.iter().map(|&(marker, ..)| marker).eq(0..32), "{walk:?}");
+        assert!(walk.iter().map(|(id, _)| id).eq(&ids), "{walk:?}");
+        assert!(walk.iter().zip(1..).all(|((_, held), n)| held.contains(&n)), "{walk:?}");
     }
+}
+
+/// A stack in a vector, on which nothing runs. It is left holding the `n`th address of the code.
+fn pretend_to_run(stack: &mut Stack, memory: &mut [usize], n: usize) {
+    memory[memory.len() - 1] = CODE + n;
+    let sp = StackAddr(memory.as_ptr_range().end.expose_provenance() - size_of::<usize>());
+    // SAFETY: no switch is made, and the one live word is at `sp`.
+    unsafe { Carrier::current().unwrap().mount(stack).unmount_at(sp) };
+}
+
+#[test]
+fn copied_stack_is_read_where_it_lies_and_the_next_coroutine_at_home() {
+    let registry = Registry::new();
+    let (mut home, copy) = (vec![0; 8], vec![CODE + 2; 8]);
+    let Range { start, end } = home.as_ptr_range();
+    let bounds = StackBounds { low: StackAddr(start.addr()), high: StackAddr(end.addr()) };
+    // SAFETY: the stack is dropped before the memory.
+    let mut stack = unsafe { registry.register_stack(bounds) }.unwrap();
+    let held = || holdings(&registry, Walker::Conservative, false).pop().map(|(_, held)| held);
+    let run = |_| {
+        pretend_to_run(&mut stack, &mut home, 1);
+        assert_eq!(held(), Some(vec![1]));
+        let distance = copy.as_ptr().expose_provenance().wrapping_sub(start.addr());
+        // SAFETY: `copy` is as long as `home`, and outlives the frames.
+        unsafe { stack.relocate(|| distance.cast_signed()) };
+        assert_eq!(held(), Some(vec![2]));
+        stack.discard_frames();
+        assert_eq!(held(), None);
+        pretend_to_run(&mut stack, &mut home, 3);
+        assert_eq!(held(), Some(vec![3]));
+    };
+    registry.attach(run).unwrap();
+}
+
+#[test]
+fn walk_that_is_left_open_gives_the_next_an_error_and_can_still_be_finished() {
+    let registry = Registry::new();
+    let _green = registry.attach(|_| parked(&registry, 0)).unwrap();
+    let mut walk = registry.take_dirty_stacks().unwrap().begin_walk(&options()).unwrap();
+    let mut impatient = options();
+    impatient.deadline = Duration::ZERO;
+    let error = registry.stop_the_world(&impatient, |_| ()).unwrap_err();
+    assert_eq!(error.to_string(), "another walk was left unfinished for 1s: finish it or drop it");
+
+    // One that is only slow is waited for.
+    std::thread::scope(|scope| {
+        let mut next = None;
+        let mut slow = |_: &_, _: &_| {
+            next = Some(scope.spawn(|| registry.stop_the_world(&impatient, |_| ())));
+            std::thread::sleep(Duration::from_millis(1200));
+            ControlFlow::Continue(())
+        };
+        assert_eq!(walk.walk_all_stack_frames(None, &mut slow).unwrap(), Progress::Finished);
+        drop(walk);
+        next.unwrap().join().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn last_resorts_all_run_for_as_long_as_they_are_held() {
+    let registry = Registry::new();
+    let calls = Arc::new(AtomicUsize::new(0));
+    let resorts = [true, false].map(|gives_up| {
+        let calls = calls.clone();
+        let resort = Arc::new(move || (calls.fetch_add(1, SeqCst), gives_up).1);
+        registry.add_last_resort(Arc::downgrade(&resort) as _);
+        resort
+    });
+    assert_eq!((registry.run_last_resorts(), calls.load(SeqCst)), (true, 2));
+    let [gives_up, _does_not] = resorts;
+    drop(gives_up);
+    assert_eq!((registry.run_last_resorts(), calls.load(SeqCst)), (false, 3));
 }
 
 #[test]

@@ -5,10 +5,6 @@ use codecache::stackwalk::{self, Frame, StackState};
 use codecache::{Error, Holder, Reclaimer, Symbol, Walker};
 use std::collections::HashSet;
 use std::ops::ControlFlow;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, mpsc};
-use std::thread;
-use std::time::Duration;
 
 #[test]
 fn parked_frame_keeps_retired_body() {
@@ -44,6 +40,21 @@ fn summary_taken_while_a_body_was_current_keeps_it_once_retired() {
     entry.retire();
     let cycle = cache.reclaim().unwrap();
     assert_eq!((cycle.stacks_walked, cycle.freed), (0, 0));
+}
+
+#[test]
+fn summary_that_was_given_up_is_not_taken_for_the_next_one_like_it() {
+    let cache = cache();
+    let (other, entry) = (defined(&cache), defined(&cache));
+    let run = |_| {
+        let _keeps_the_table = parked_in(&cache, &other);
+        let mut first = parked_in(&cache, &entry);
+        assert_eq!((freed(&cache), first.resume(), freed(&cache)), (0, true, 0));
+        let _second = parked_in(&cache, &entry);
+        entry.retire();
+        assert_eq!((freed(&cache), cache.stats().summarised_stacks), (0, 2));
+    };
+    cache.attach(run).unwrap();
 }
 
 #[test]
@@ -208,52 +219,6 @@ fn pin_keeps_a_retired_body() {
 }
 
 #[test]
-fn cycle_waits_neither_for_a_blocked_carrier_nor_for_one_that_has_exited() {
-    for reclaimer in RECLAIMERS {
-        let cache = cache_with(|config| config.reclaimer = reclaimer);
-        let entry = defined(&cache);
-        let ((entered, has_entered), (leave, may_leave)) = (mpsc::channel(), mpsc::channel::<()>());
-        thread::scope(|scope| {
-            let wait = move || {
-                entered.send(()).unwrap();
-                may_leave.recv().unwrap_err();
-            };
-            scope.spawn(|| cache.attach(|_| inside(&entry, || stackwalk::blocking(wait))).unwrap());
-            has_entered.recv().unwrap();
-            entry.retire();
-            assert_eq!(freed(&cache), 0);
-            drop(leave);
-        });
-        assert_eq!(freed(&cache), 1);
-    }
-}
-
-#[test]
-fn unreachable_carrier_is_named_and_the_next_cycle_loses_nothing() {
-    for reclaimer in RECLAIMERS {
-        let cache =
-            cache_with(|c| (c.reclaimer, c.deadline) = (reclaimer, Duration::from_millis(5)));
-        let (held, dead) = (defined(&cache), defined(&cache));
-        let _green = cache.attach(|_| parked_in(&cache, &held)).unwrap();
-        held.retire();
-        dead.retire();
-        let ((attached, has_attached), (leave, may_leave)) =
-            (mpsc::channel(), mpsc::channel::<()>());
-        thread::scope(|scope| {
-            let deaf = move |_| (attached.send(()), may_leave.recv());
-            let thread = thread::Builder::new().name("deaf".into());
-            thread.spawn_scoped(scope, || cache.attach(deaf).is_ok()).unwrap();
-            has_attached.recv().unwrap();
-            let error = cache.reclaim().unwrap_err().to_string();
-            assert!(error.contains("carrier 1 (thread `deaf`)"), "{error}");
-            assert_eq!((cache.stats().freed, cache.stats().failed_cycles), (0, 1));
-            drop(leave);
-        });
-        assert_eq!((freed(&cache), held.versions()), (1, 1));
-    }
-}
-
-#[test]
 fn reclaimer_that_is_off_frees_nothing() {
     let cache = cache_with(|config| config.reclaimer = Reclaimer::Off);
     drop(defined(&cache));
@@ -315,51 +280,6 @@ fn precise_frames_are_among_the_conservative_ones() {
         let words: HashSet<_> = conservative.iter().map(|frame| frame.code().unwrap().0).collect();
         let is_word = |frame: &Frame| matches!(frame, Frame::Return(to) if words.contains(&to.0));
         assert!(precise.iter().all(is_word), "seed {seed}");
-    }
-}
-
-/// A body freed too early is a trap, so this ends in SIGTRAP if the protocol fails.
-#[test]
-fn migrating_continuations_survive_constant_redefinition() {
-    for (reclaimer, walker) in [
-        (Reclaimer::Concurrent, Walker::Precise),
-        (Reclaimer::Concurrent, Walker::Conservative),
-        (Reclaimer::StopTheWorld, Walker::Precise),
-    ] {
-        let cache = cache_with(|config| (config.reclaimer, config.walker) = (reclaimer, walker));
-        let entry = defined(&cache);
-        let stop = Arc::new(AtomicBool::new(false));
-        let greens = (0..16).map(|_| {
-            let (entry, stop) = (entry.clone(), stop.clone());
-            Green::new(cache.registry(), move |park| {
-                while !stop.load(SeqCst) {
-                    inside(&entry, park);
-                }
-            })
-        });
-        let queue = Mutex::new(std::collections::VecDeque::from_iter(greens));
-        let next = || queue.lock().unwrap().pop_front();
-        thread::scope(|scope| {
-            for _ in 0..3 {
-                let run = |_| {
-                    while let Some(mut green) = next() {
-                        if !green.resume() {
-                            queue.lock().unwrap().push_back(green);
-                        }
-                        stackwalk::blocking(thread::yield_now);
-                    }
-                };
-                let cache = &cache;
-                scope.spawn(move || cache.attach(run).unwrap());
-            }
-            for _ in 0..300 {
-                define(&cache, &entry);
-                cache.reclaim().unwrap();
-            }
-            stop.store(true, SeqCst);
-        });
-        cache.reclaim().unwrap();
-        assert_eq!((cache.stats().freed, entry.versions()), (300, 1));
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod bounded;
 mod callbacks;
+mod carriers;
+mod cells;
 mod direct_calls;
 mod failures;
 mod lifetimes;

@@ -15,9 +15,16 @@ fn slice(cache: &CodeCache) -> Option<Cycle> {
 
 #[test]
 fn slices_resume_on_any_thread_and_walk_each_stack_once_while_mounts_go_on() {
+    for walker in testkit::WALKERS {
+        slices_against_mounts(cache_with(|config| config.walker = walker));
+    }
+}
+
+fn slices_against_mounts(cache: CodeCache) {
     const STACKS: usize = 600;
-    let cache = cache();
-    let (held, dead) = (defined(&cache), defined(&cache));
+    // Elsewhere, or its address could linger in a register that the coroutines inherit.
+    let dead = thread::scope(|scope| scope.spawn(|| defined(&cache)).join().unwrap());
+    let held = defined(&cache);
     let start = |_| {
         let greens = (0..STACKS).map(|_| {
             let held = held.clone();
@@ -85,6 +92,20 @@ fn asking_what_is_retained_between_slices_finishes_the_cycle() {
     assert_eq!((slice(&cache), cache.stats().stacks_walked), (None, 0));
     assert_eq!(cache.retained().unwrap()[0].stacks, greens.as_ref().unwrap().len());
     assert_eq!(cache.stats().cycles, 1);
+}
+
+#[test]
+fn walk_that_meets_an_unfinished_slice_does_its_marking_and_loses_nothing() {
+    let cache = cache();
+    let (held, dead) = (defined(&cache), defined(&cache));
+    let _greens = cache.attach(|_| Vec::from_iter((0..500).map(|_| parked_in(&cache, &held))));
+    held.retire();
+    dead.retire();
+    assert_eq!(slice(&cache), None);
+    cache.registry().stop_the_world(&cache.walk_options(), |_| ()).unwrap();
+    assert_eq!(cache.stats().freed, 0, "the sweep is left to the cache's own callers");
+    let cycle = slice(&cache).unwrap();
+    assert_eq!((cycle.stacks_walked, cycle.freed, held.versions()), (500, 1, 1));
 }
 
 #[test]

@@ -8,6 +8,13 @@ pub(crate) use testkit::host::{self, Host, code};
 
 pub(crate) const RECLAIMERS: [Reclaimer; 2] = [Reclaimer::Concurrent, Reclaimer::StopTheWorld];
 
+/// A cache for each reclaimer with each walker. Under the conservative one, a count of frees is exact
+/// only while no stack that has run the code is attached or parked.
+pub(crate) fn each_cache() -> impl Iterator<Item = CodeCache> {
+    let with = |walker| RECLAIMERS.map(|it| cache_with(|c| (c.reclaimer, c.walker) = (it, walker)));
+    testkit::WALKERS.into_iter().flat_map(with)
+}
+
 /// A precise cache that runs no cycle unasked, so that tests can count frees exactly.
 pub(crate) fn cache_with(adjust: impl FnOnce(&mut Config)) -> CodeCache {
     let mut config = Config::default();

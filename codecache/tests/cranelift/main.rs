@@ -2,6 +2,7 @@
 
 #![allow(clippy::result_large_err, reason = "`Module` dictates the error type")]
 
+mod guards;
 mod jit_module;
 mod lifetimes;
 mod tools;

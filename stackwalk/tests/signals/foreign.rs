@@ -97,3 +97,54 @@ fn hosts_sigprof_timer_and_our_sampler_each_get_their_own() {
     assert_eq!(signal.counters().own, own, "we took the host's samples");
     spin_until(|| signal.counters().foreign == HOST_TICKS.load(SeqCst));
 }
+
+/// Where the sampler's callback runs if the host's handler has asked for an alternate stack of `size`.
+fn callback_is_on_an_alternate_stack_of(size: usize) -> bool {
+    static HOST_IS_ON_IT: AtomicBool = AtomicBool::new(false);
+    fn is_on_it() -> bool {
+        // SAFETY: the call only fills `stack` in, and is async-signal-safe.
+        unsafe {
+            let mut stack: libc::stack_t = std::mem::zeroed();
+            libc::sigaltstack(std::ptr::null(), &mut stack);
+            stack.ss_flags & libc::SS_ONSTACK != 0
+        }
+    }
+    extern "C" fn host(_: c_int) {
+        HOST_IS_ON_IT.store(is_on_it(), SeqCst);
+    }
+    let number = unshared_number();
+    set_handler(number, host as *const (), libc::SA_ONSTACK);
+    let signal = Signal::install(number).unwrap();
+
+    let sampled = move || {
+        // The half beneath it shows an overflow.
+        let memory = vec![0xaa_u8; 2 * size].leak();
+        let stack =
+            libc::stack_t { ss_sp: memory[size..].as_mut_ptr().cast(), ss_flags: 0, ss_size: size };
+        // SAFETY: the memory is leaked.
+        assert_eq!(unsafe { libc::sigaltstack(&stack, std::ptr::null_mut()) }, 0);
+        let place = Arc::new(AtomicUsize::new(0));
+        let noted = place.clone();
+        let large_callback = move |_: &Interrupt<'_>| {
+            std::hint::black_box(&mut [0_u8; 14 << 10]);
+            noted.store(1 + usize::from(is_on_it()), SeqCst);
+        };
+        let sampler = stackwalk::signal::Sampler::new(signal, MILLISECOND).unwrap();
+        // SAFETY: the callback makes one async-signal-safe call, and stores to an atomic.
+        let registration = unsafe { sampler.register(large_callback) }.unwrap();
+        spin_until(|| place.load(SeqCst) != 0);
+        drop(registration);
+        // SAFETY: the signal has a handler.
+        unsafe { libc::raise(number) };
+        assert!(HOST_IS_ON_IT.swap(false, SeqCst), "the host's handler lost its alternate stack");
+        assert!(memory[..size].iter().all(|&byte| byte == 0xaa), "the alternate stack overflowed");
+        place.load(SeqCst) == 2
+    };
+    thread::spawn(sampled).join().unwrap()
+}
+
+#[test]
+fn callback_leaves_the_hosts_alternate_stack_unless_it_is_large() {
+    assert!(!callback_is_on_an_alternate_stack_of(stackwalk::signal::stack_room()));
+    assert!(callback_is_on_an_alternate_stack_of(128 << 10));
+}

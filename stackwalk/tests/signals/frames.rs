@@ -3,9 +3,9 @@
 use std::hint::black_box;
 use std::ops::{ControlFlow, Range};
 
-use stackwalk::{
-    Anchor, Carrier, CodeAddr, Error, Frame, Interrupts, Registry, StackInfo, WalkOptions, Walker,
-};
+use stackwalk::{CodeAddr, Error, Frame, Interrupts, Registry, StackInfo, WalkOptions, Walker};
+
+pub(super) use testkit::anchored;
 
 use super::*;
 
@@ -20,15 +20,6 @@ pub(super) fn holding<R>(n: usize, work: impl FnOnce() -> R) -> R {
     let result = work();
     black_box(&word);
     result
-}
-
-pub(super) fn anchored(anchor: Anchor, work: impl FnOnce()) {
-    let anchors = Carrier::current().unwrap().anchors();
-    // SAFETY: the anchor stays in this frame until it is popped. Only samplers follow it.
-    unsafe { anchors.push(&anchor) };
-    work();
-    // SAFETY: it was pushed above.
-    unsafe { anchors.pop(&anchor) };
 }
 
 /// Options with which a carrier is interrupted at once.

@@ -7,16 +7,24 @@ pub mod host;
 mod process;
 pub mod seccomp;
 
-use stackwalk::{Anchor, Carrier};
+use stackwalk::{Anchor, Carrier, Walker};
 
 pub use example::Example;
 pub use green::Green;
 pub use heap::CountingAllocator;
-pub use process::{in_own_process, in_own_process_with};
+pub use process::{dies, in_own_process, in_own_process_with};
+
+/// Both of them.
+pub const WALKERS: [Walker; 2] = [Walker::Conservative, Walker::Precise];
 
 /// Runs `work` beneath a marker frame.
 pub fn marked<R>(marker: u64, work: impl FnOnce() -> R) -> R {
-    let (anchors, anchor) = (Carrier::current().unwrap().anchors(), Anchor::marker(marker));
+    anchored(Anchor::marker(marker), work)
+}
+
+/// Runs `work` with `anchor` pushed.
+pub fn anchored<R>(anchor: Anchor, work: impl FnOnce() -> R) -> R {
+    let anchors = Carrier::current().unwrap().anchors();
     // SAFETY: the anchor is on the running stack, and stays put until it is popped.
     unsafe { anchors.push(&anchor) };
     let result = work();

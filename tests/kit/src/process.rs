@@ -1,6 +1,7 @@
 //! Tests that measure or limit the whole process.
 
-use std::process::Command;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Output};
 use std::{env, thread};
 
 /// Runs the calling test again in a process of its own, where `test` is called.
@@ -10,14 +11,36 @@ pub fn in_own_process(test: impl FnOnce()) {
 
 /// As [`in_own_process`], with these environment variables set there.
 pub fn in_own_process_with(variables: &[(&str, &str)], test: impl FnOnce()) {
-    const MARK: &str = "EXUVIA_TEST_ALONE";
-    if env::var_os(MARK).is_some() {
-        return test();
-    }
-    let mut child = Command::new(env::current_exe().unwrap());
-    child.args(["--exact", thread::current().name().unwrap(), "--nocapture"]);
-    let output = child.env(MARK, "1").envs(variables.iter().copied()).output().unwrap();
+    let Some(output) = alone(variables, test) else { return };
     let report = String::from_utf8_lossy(&output.stdout);
     let passed = output.status.success() && report.contains("1 passed");
     assert!(passed, "{report}{}", String::from_utf8_lossy(&output.stderr));
+}
+
+/// As [`in_own_process`], for a `test` that must die of `signal` after saying `message`.
+pub fn dies(signal: i32, message: &str, test: impl FnOnce()) {
+    let without_a_core = || {
+        // SAFETY: the limit is valid for the call.
+        unsafe { libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 }) };
+        test();
+    };
+    let Some(output) = alone(&[], without_a_core) else { return };
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.signal() == Some(signal) && said.contains(message),
+        "{}: {said}",
+        output.status
+    );
+}
+
+/// Gives what the child did, or `None` in the child.
+fn alone(variables: &[(&str, &str)], test: impl FnOnce()) -> Option<Output> {
+    const MARK: &str = "EXUVIA_TEST_ALONE";
+    if env::var_os(MARK).is_some() {
+        test();
+        return None;
+    }
+    let mut child = Command::new(env::current_exe().unwrap());
+    child.args(["--exact", thread::current().name().unwrap(), "--nocapture", "--include-ignored"]);
+    Some(child.env(MARK, "1").envs(variables.iter().copied()).output().unwrap())
 }
