@@ -137,7 +137,7 @@ fn every_stack_is_visited_once_while_carriers_mount_join_and_leave() {
                 }
             });
         }
-        let walk = |walk| holdings(&registry, WALKERS[walk % 2], walk % 3 == 0);
+        let walk = |walk: usize| holdings(&registry, WALKERS[walk % 2], walk % 3 == 0);
         let walks: Vec<_> = (0..600).map(walk).collect();
         stop.store(true, SeqCst);
         walks

@@ -4,7 +4,7 @@ use codecache::CodeAddr;
 use codecache::cranelift::{CacheBuilder, CacheModule};
 use cranelift_codegen::ir::{InstBuilder, StackSlotData, StackSlotKind, types::I64};
 use cranelift_codegen::settings;
-use cranelift_module::{Module, default_libcall_names};
+use cranelift_module::default_libcall_names;
 
 use crate::world::*;
 
