@@ -21,6 +21,8 @@
 //!
 //! Several VMs can live in one process. Dropping one leaves no thread or mapping behind.
 
+// Lowest first: `sys`, `limits`, `report`, `program`, `front`, `runtime`, `jit`, `inspect`, `host`.
+// Each imports only from those before it.
 mod front;
 mod host;
 mod inspect;
@@ -33,8 +35,8 @@ mod sys;
 
 pub use codecache::tools::{JitDump, Trace};
 pub use front::{Program, SourceError};
-pub use host::{Jit, Options, Reclaim, Reload, Vm};
+pub use host::{Options, Reclaim, Reload, Vm};
 pub use inspect::{Profile, ProfileFormat, Stats};
-pub use program::GuestFrame;
-pub use report::{Dump, Error, GuestBacktrace, RuntimeError, dump};
+pub use report::{Dump, Error, GuestBacktrace, GuestFrame, RuntimeError, dump};
+pub use runtime::Jit;
 pub use sys::available_memory;

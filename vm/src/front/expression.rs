@@ -7,6 +7,7 @@ use super::Parser;
 use super::diagnostic::Problem;
 use super::lexer::{Kind, Token};
 use crate::program::{Args, BinaryOp, Builtin, FunctionId, Op, Slot, UnaryOp};
+use crate::report::wrong_count;
 
 #[derive(Clone, Copy)]
 enum Infix {
@@ -213,7 +214,7 @@ impl<'a> Parser<'a> {
         }
         match arity {
             Some(arity) if arity != usize::from(args.count) => {
-                Err(callee.span.problem(super::wrong_count(callee.text, arity, args.count.into())))
+                Err(callee.span.problem(wrong_count(callee.text, arity, args.count.into())))
             }
             _ => Ok(args),
         }

@@ -111,9 +111,3 @@ impl Parser<'_> {
         parsed
     }
 }
-
-/// The complaint about a call's arguments, the same whether it is found before the run or in it.
-pub(crate) fn wrong_count(function: &str, arity: usize, given: usize) -> String {
-    let plural = if arity == 1 { "" } else { "s" };
-    format!("`{function}` takes {arity} argument{plural}, but was given {given}")
-}

@@ -6,7 +6,6 @@ mod setup;
 mod threads;
 mod vm;
 
-pub use options::{Jit, Options, Reclaim};
+pub use options::{Options, Reclaim};
 pub use reload::Reload;
-pub(crate) use reload::Reloads;
 pub use vm::Vm;

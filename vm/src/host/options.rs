@@ -8,19 +8,7 @@ use codecache::tools::{JitDump, Trace};
 
 use crate::limits;
 use crate::report::Error;
-
-/// When functions are compiled.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Jit {
-    /// When they are hot, or at the first call if they have a loop.
-    #[default]
-    Auto,
-    /// At the first call.
-    Eager,
-    /// Never.
-    Off,
-}
+use crate::runtime::Jit;
 
 /// How retired code is freed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -11,7 +11,6 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use parking_lot::Mutex;
@@ -19,12 +18,9 @@ use stackwalk::{Frame, WalkOptions};
 
 use crate::front::Program;
 use crate::limits;
-use crate::program::{Definition, FunctionId, Marker, Revision, SourceId, Tag};
+use crate::program::{Definition, FunctionId, Functions, Marker, Revision, SourceId, Tag};
 use crate::report::{Error, list};
-use crate::runtime::Machine;
-
-/// After a reload, cycles run this often while any retired body is left.
-const CYCLE_PERIOD: Duration = Duration::from_millis(50);
+use crate::runtime::{Code, Machine};
 
 /// What [`Vm::reload`](crate::Vm::reload) did, by the names of functions. It displays as one line.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -55,16 +51,10 @@ impl fmt::Display for Reload {
 }
 
 #[derive(Default)]
-pub(crate) struct Reloads {
+pub(super) struct Reloads {
     /// This is the reload lock, which is taken before the compiler's.
     superseded: Mutex<Superseded>,
     any: AtomicBool,
-}
-
-impl Reloads {
-    pub(crate) fn any(&self) -> bool {
-        self.any.load(Relaxed)
-    }
 }
 
 /// The definitions that reloads have replaced, and that frames may still be running.
@@ -87,140 +77,127 @@ enum Change {
     Lines,
 }
 
-impl Machine {
-    pub(crate) fn reload(&self, program: Program) -> Result<Reload, Error> {
-        self.inspect(|options| {
+impl Reloads {
+    pub(super) fn any(&self) -> bool {
+        self.any.load(Relaxed)
+    }
+
+    pub(super) fn reload(&self, machine: &Machine, program: Program) -> Result<Reload, Error> {
+        let code = &machine.code;
+        machine.inspect(|options| {
             // Held throughout: only a reload replaces or frees a definition.
-            let mut superseded = self.reloads.superseded.lock();
-            let mut plan = self.plan(program, self.unused_revision(&superseded))?;
+            let mut superseded = self.superseded.lock();
+            let revision = unused_revision(&code.functions, &superseded);
+            let mut plan = plan(&code.functions, program, revision)?;
             let report = mem::take(&mut plan.report);
-            self.with_compiler(|_| {
-                self.cache.registry().stop_the_world(options, |_| self.apply(plan, &mut superseded))
-            })
-            .map_err(Error::system)?;
+            let apply = |_: &mut _| apply(code, plan, &mut superseded);
+            code.with_compiler(|_| code.cache.registry().stop_the_world(options, apply))
+                .map_err(Error::system)?;
             // Relaxed: the flag guards no data.
-            self.reloads.any.store(true, Relaxed);
-            self.free_unused(&mut superseded, options);
+            self.any.store(true, Relaxed);
+            free_unused(code, &mut superseded, options);
             Ok(report)
         })
     }
+}
 
-    /// With none left, sharing one is safe: it only keeps bytecode for longer.
-    fn unused_revision(&self, superseded: &Superseded) -> Revision {
+/// With none left, sharing one is safe: it only keeps bytecode for longer.
+fn unused_revision(functions: &Functions, superseded: &Superseded) -> Revision {
+    // SAFETY: the caller holds the reload lock.
+    let written = functions.iter().map(|it| unsafe { it.written().get() }.revision);
+    let used: HashSet<_> = written.chain(superseded.0.iter().map(|&(it, _)| it)).collect();
+    Revision::all().find(|revision| !used.contains(revision)).unwrap_or_default()
+}
+
+/// Changes nothing.
+fn plan(functions: &Functions, program: Program, revision: Revision) -> Result<Plan, Error> {
+    let mut plan = Plan { present: vec![false; functions.len()], ..Plan::default() };
+    for (id, mut new) in functions.link(program.definitions) {
+        new.revision = revision;
+        let name = new.name.clone();
+        let Some(present) = plan.present.get_mut(id.0 as usize) else {
+            plan.report.added.push(name);
+            plan.additions.push(new);
+            continue;
+        };
+        *present = true;
+        let function = functions.get(id);
+        if new.arity != function.arity {
+            return Err(Error::Arity { function: name, old: function.arity, new: new.arity });
+        }
         // SAFETY: the caller holds the reload lock.
-        let written = self.functions.iter().map(|it| unsafe { it.written().get() }.revision);
-        let used: HashSet<_> = written.chain(superseded.0.iter().map(|&(it, _)| it)).collect();
-        Revision::all().find(|revision| !used.contains(revision)).unwrap_or_default()
+        let old = unsafe { function.written().get() };
+        let change = compare(old, &new);
+        match change {
+            _ if function.is_deleted() => plan.report.added.push(name),
+            Some(Change::Code) => plan.report.redefined.push(name),
+            Some(Change::Lines) => plan.report.moved.push(name),
+            None => {}
+        }
+        plan.replacements.extend(change.map(|change| (id, new, change)));
     }
 
-    /// Changes nothing.
-    fn plan(&self, program: Program, revision: Revision) -> Result<Plan, Error> {
-        let mut plan = Plan { present: vec![false; self.functions.len()], ..Plan::default() };
-        for (id, mut new) in self.functions.link(program.definitions) {
-            new.revision = revision;
-            let name = new.name.clone();
-            let Some(present) = plan.present.get_mut(id.0 as usize) else {
-                plan.report.added.push(name);
-                plan.additions.push(new);
-                continue;
-            };
-            *present = true;
-            let function = self.functions.get(id);
-            if new.arity != function.arity {
-                return Err(Error::Arity { function: name, old: function.arity, new: new.arity });
-            }
-            // SAFETY: the caller holds the reload lock.
-            let old = unsafe { function.written().get() };
-            let change = compare(old, &new);
-            match change {
-                _ if function.is_deleted() => plan.report.added.push(name),
-                Some(Change::Code) => plan.report.redefined.push(name),
-                Some(Change::Lines) => plan.report.moved.push(name),
-                None => {}
-            }
-            plan.replacements.extend(change.map(|change| (id, new, change)));
-        }
-
-        let (value, most) = (self.functions.len() + plan.additions.len(), limits::FUNCTIONS);
-        if value > most {
-            let setting = "the number of functions, with those deleted,";
-            return Err(Error::OutOfRange { setting, value, least: 1, most });
-        }
-        let gone = self.functions.iter().filter(|it| !plan.present[it.id.0 as usize]);
-        plan.report.deleted =
-            gone.filter(|it| !it.is_deleted()).map(|it| it.name.clone()).collect();
-        Ok(plan)
+    let (value, most) = (functions.len() + plan.additions.len(), limits::FUNCTIONS);
+    if value > most {
+        let setting = "the number of functions, with those deleted,";
+        return Err(Error::OutOfRange { setting, value, least: 1, most });
     }
+    let gone = functions.iter().filter(|it| !plan.present[it.id.0 as usize]);
+    plan.report.deleted = gone.filter(|it| !it.is_deleted()).map(|it| it.name.clone()).collect();
+    Ok(plan)
+}
 
-    /// The caller holds the reload lock and the compiler's.
-    fn apply(&self, plan: Plan, superseded: &mut Superseded) {
-        let functions = &self.functions;
-        for definition in plan.additions {
-            functions.add(&self.cache, definition);
-        }
-        let mut successors = HashMap::new();
-        let mut edited = HashMap::new();
-        for (id, definition, change) in plan.replacements {
-            let (old, new) = functions.rewrite(functions.get(id), definition);
-            // SAFETY: we hold the reload lock, and it is not yet listed to be freed.
-            superseded.0.push((unsafe { old.get() }.revision, old));
-            successors.insert(old, new);
-            if change == Change::Code {
-                edited.insert(id, new);
-            }
-        }
-        for (function, present) in functions.iter().zip(plan.present) {
-            function.set_deleted(!present);
-            // One that `redefine` gave another's source follows that source, until it is edited itself.
-            if let Some(&new) = edited.get(&function.id).or(successors.get(&function.current())) {
-                function.set_source(new);
-                function.entry.retire();
-            }
+/// The caller holds the reload lock and the compiler's.
+fn apply(code: &Code, plan: Plan, superseded: &mut Superseded) {
+    let functions = &code.functions;
+    plan.additions.into_iter().for_each(|definition| code.add(definition));
+    let mut successors = HashMap::new();
+    let mut edited = HashMap::new();
+    for (id, definition, change) in plan.replacements {
+        let (old, new) = functions.rewrite(functions.get(id), definition);
+        // SAFETY: we hold the reload lock, and it is not yet listed to be freed.
+        superseded.0.push((unsafe { old.get() }.revision, old));
+        successors.insert(old, new);
+        if change == Change::Code {
+            edited.insert(id, new);
         }
     }
-
-    /// If the walk cannot be exact, the next reload tries again.
-    fn free_unused(&self, superseded: &mut Superseded, options: &WalkOptions) {
-        if superseded.0.is_empty() {
-            return;
-        }
-        let (mut in_use, mut exact) = (vec![false; Revision::COUNT], true);
-        let walked = self.cache.registry().walk_all_stack_frames(options, |stack, frames| {
-            exact &= !stack.interrupted;
-            for revision in frames.iter().filter_map(|&frame| self.revision_of(frame)) {
-                in_use[revision.index()] = true;
-            }
-            ControlFlow::Continue(())
-        });
-        if walked.is_ok() && exact {
-            for (_, source) in superseded.0.extract_if(.., |(it, _)| !in_use[it.index()]) {
-                // SAFETY: no function has had it since before the walk. Every carrier has passed a
-                // safepoint since, so only a frame could still be using it, and none is.
-                unsafe { self.functions.free(source) };
-            }
+    for (function, present) in functions.iter().zip(plan.present) {
+        function.set_deleted(!present);
+        // One that `redefine` gave another's source follows that source, until it is edited itself.
+        if let Some(&new) = edited.get(&function.id).or(successors.get(&function.current())) {
+            function.set_source(new);
+            function.entry.retire();
         }
     }
+}
 
-    fn revision_of(&self, frame: Frame) -> Option<Revision> {
-        match frame {
-            Frame::Marker(word) => Some(Marker::revision(word)),
-            _ => Some(Tag::decode(self.cache.lookup(frame.code()?)?.tag).revision),
+/// If the walk cannot be exact, the next reload tries again.
+fn free_unused(code: &Code, superseded: &mut Superseded, options: &WalkOptions) {
+    if superseded.0.is_empty() {
+        return;
+    }
+    let (mut in_use, mut exact) = (vec![false; Revision::COUNT], true);
+    let walked = code.cache.registry().walk_all_stack_frames(options, |stack, frames| {
+        exact &= !stack.interrupted;
+        for revision in frames.iter().filter_map(|&frame| revision_of(code, frame)) {
+            in_use[revision.index()] = true;
+        }
+        ControlFlow::Continue(())
+    });
+    if walked.is_ok() && exact {
+        for (_, source) in superseded.0.extract_if(.., |(it, _)| !in_use[it.index()]) {
+            // SAFETY: no function has had it since before the walk. Every carrier has passed a
+            // safepoint since, so only a frame could still be using it, and none is.
+            unsafe { code.functions.free(source) };
         }
     }
+}
 
-    /// Until the program ends, frees old code soon after its last frame has gone. The few bytes
-    /// that an edit retires would never reach the cache's threshold.
-    pub(crate) fn reclaim_reloaded(&self) {
-        let mut spent = Duration::ZERO;
-        // A body may be held for good, so cycles get at most a fiftieth of one thread's time.
-        while !self.ending.wait(CYCLE_PERIOD.max(50 * spent)) {
-            let (began, stats) = (Instant::now(), self.cache.stats());
-            if stats.retired > stats.freed {
-                // A cycle that fails is counted, and leaves its bodies to the next.
-                _ = self.cache.reclaim();
-            }
-            spent = began.elapsed().min(Duration::from_millis(200));
-        }
+fn revision_of(code: &Code, frame: Frame) -> Option<Revision> {
+    match frame {
+        Frame::Marker(word) => Some(Marker::revision(word)),
+        _ => Some(Tag::decode(code.cache.lookup(frame.code()?)?.tag).revision),
     }
 }
 
@@ -233,10 +210,11 @@ fn compare(old: &Definition, new: &Definition) -> Option<Change> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
     use std::{io, thread};
 
     use super::*;
-    use crate::dump::Activity;
+    use crate::report::dump::{Activity, Group};
     use crate::{Jit, Options, Vm};
 
     fn program(n: usize) -> Program {
@@ -251,11 +229,11 @@ mod tests {
             let vm = Vm::new(program(0), options).unwrap();
             let kept_after = |n| {
                 vm.reload(program(n)).unwrap();
-                vm.machine().functions.definitions_kept()
+                vm.machine.code.functions.definitions_kept()
             };
             let kept: HashSet<_> = thread::scope(|scope| {
                 scope.spawn(|| vm.run(&[], &mut io::sink()));
-                let sleeps = |group: &crate::dump::Group| group.activity == Activity::Sleeping;
+                let sleeps = |group: &Group| group.activity == Activity::Sleeping;
                 while !vm.dump().unwrap().groups.iter().any(sleeps) {
                     thread::sleep(Duration::from_millis(1));
                 }

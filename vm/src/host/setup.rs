@@ -1,4 +1,4 @@
-//! From [`Options`] to the settings of the libraries.
+//! From [`Options`] to the settings of the parts.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,16 +6,19 @@ use std::time::Duration;
 use codecache::tools::GdbJit;
 use codecache::{CodeCache, Config, Observer, Reclaimer};
 use continuations::{Failure, SchedulerConfig, StackConfig};
+use parking_lot::Mutex;
 use stackwalk::signal::Signal;
 use stackwalk::{Interrupts, Walker};
 
 use super::{Options, Reclaim};
 use crate::inspect::Recorder;
+use crate::jit::Cranelift;
 use crate::limits;
+use crate::program::Functions;
 use crate::report::Error;
-use crate::runtime::{Carriers, Ending, STACK_BYTES};
+use crate::runtime::{Carriers, Code, Ending, Jit, STACK_BYTES};
 
-pub(crate) fn cache(options: &Options, observers: Vec<Arc<dyn Observer>>) -> Result<Config, Error> {
+pub(super) fn cache(options: &Options, observers: Vec<Arc<dyn Observer>>) -> Result<Config, Error> {
     let mut config = Config::default();
     config.capacity = options.code_cache;
     config.reclaimer = match options.reclaim {
@@ -44,13 +47,26 @@ pub(crate) fn cache(options: &Options, observers: Vec<Arc<dyn Observer>>) -> Res
     Ok(config)
 }
 
-pub(crate) fn stacks() -> StackConfig {
+pub(super) fn code(
+    options: &Options,
+    cache: CodeCache,
+    file: Arc<str>,
+    ending: Arc<Ending>,
+) -> Result<Code, Error> {
+    let compiler = Cranelift::new(&cache, options.debug_info, options.trace.clone(), ending)?;
+    let mode =
+        if options.debug_info && options.jit == Jit::Auto { Jit::Eager } else { options.jit };
+    let compiler = Mutex::new(Box::new(compiler) as _);
+    Ok(Code { functions: Functions::default(), cache, compiler, mode, file })
+}
+
+pub(super) fn stacks() -> StackConfig {
     let stacks = StackConfig::default().size(STACK_BYTES).max_stacks(limits::CONTINUATIONS);
     // SAFETY: guest frames own nothing, and nothing refers to them once they are parked for good.
     unsafe { stacks.discard_on_drop() }
 }
 
-pub(crate) fn scheduler(
+pub(super) fn scheduler(
     options: &Options,
     ending: Arc<Ending>,
     carriers: Arc<Carriers>,

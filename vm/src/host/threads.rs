@@ -4,28 +4,34 @@ use std::panic::resume_unwind;
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
-use super::Reclaim;
+use super::reload::Reloads;
+use super::{Options, Reclaim};
 use crate::inspect::Recorder;
 use crate::program::{Function, FunctionId};
 use crate::report::Error;
 use crate::runtime::arch::Call;
-use crate::runtime::{Guest, MAIN, Machine, STACK_BYTES};
+use crate::runtime::{Code, Guest, MAIN, Machine, STACK_BYTES};
 
 /// How often the process's memory is compared with its limits.
 const MEMORY_CHECK_PERIOD: Duration = Duration::from_millis(10);
 
-pub(crate) struct Threads<'a> {
-    pub(crate) machine: &'a Machine,
-    pub(crate) recorder: Option<&'a Recorder>,
+/// After a reload, cycles run this often while any retired body is left.
+const CYCLE_PERIOD: Duration = Duration::from_millis(50);
+
+pub(super) struct Threads<'a> {
+    pub(super) machine: &'a Machine,
+    pub(super) options: &'a Options,
+    pub(super) reloads: &'a Reloads,
+    pub(super) recorder: Option<&'a Recorder>,
 }
 
 impl Threads<'_> {
     /// Returns once the program has ended.
-    pub(crate) fn run(&self, main: &Function, args: &[i64]) {
+    pub(super) fn run(&self, main: &Function, args: &[i64]) {
         assert_eq!(args.len(), main.arity, "the caller has checked the arguments");
         thread::scope(|scope| {
             let main = self.start_thread(scope, "exuvia-main", || self.call_main(main, args));
-            let churn = self.machine.options.recompile_every.and_then(|period| {
+            let churn = self.options.recompile_every.and_then(|period| {
                 self.start_thread(scope, "exuvia-churn", move || self.churn(period))
             });
             let reload = self.supervise(scope);
@@ -51,15 +57,15 @@ impl Threads<'_> {
     /// The thread of carrier 0.
     fn call_main(&self, main: &Function, args: &[i64]) {
         let machine = self.machine;
-        let attached = machine.cache.attach(|carrier| {
-            machine.carriers.add(MAIN, carrier);
-            let _sampling = self.recorder.map(|it| it.sample(&machine.cache, &machine.ending));
+        let attached = machine.code.cache.attach(|carrier| {
+            machine.tasks.carriers.add(MAIN, carrier);
+            let _sampling = self.recorder.map(|it| it.sample(&machine.code.cache, &machine.ending));
             machine.ending.set_main(carrier.handle());
             if !machine.ending.has_come() {
                 // SAFETY: the thread's stack is fresh, of that size and attached, and `run` has
                 // counted the arguments.
                 let start = || unsafe { Guest::start(machine, None, Call::new(main, args)) };
-                machine.scheduler.enter(|| machine.end(Ok(start())));
+                machine.tasks.scheduler.enter(|| machine.end(Ok(start())));
             }
         });
         if let Err(error) = attached {
@@ -69,17 +75,18 @@ impl Threads<'_> {
 
     /// Recompiles the functions that have bodies, one in each period, with a cycle after each.
     fn churn(&self, period: Duration) {
-        let Machine { functions, cache, ending, options, .. } = self.machine;
+        let Self { machine, options, .. } = self;
+        let Code { functions, cache, .. } = &machine.code;
         let stops_the_world = options.verify || options.reclaim == Reclaim::StopTheWorld;
         let (mut next, mut rest) = (0, period);
-        while !ending.wait(rest) {
+        while !machine.ending.wait(rest) {
             let began = Instant::now();
             // Even after a slow round, leave the compiler's lock to the program for a moment.
             let mut least_rest = Duration::from_micros(50);
             let mut in_turn = (next..functions.len()).chain(0..next);
             let function = |index| functions.get(FunctionId(index as u32));
             if let Some(index) = in_turn.find(|&index| function(index).entry.has_body()) {
-                self.machine.refresh(function(index));
+                machine.code.refresh(function(index));
                 let compiled = Instant::now();
                 // A cycle that fails is counted, and leaves its bodies to the next.
                 _ = cache.reclaim();
@@ -100,19 +107,34 @@ impl Threads<'_> {
         scope: &'scope Scope<'scope, '_>,
     ) -> Option<ScopedJoinHandle<'scope, ()>> {
         let machine = self.machine;
-        let mut after_reloads = Some(|| machine.reclaim_reloaded());
+        let mut after_reloads = Some(|| self.reclaim_reloaded());
         let mut reload_thread = None;
         while !machine.ending.wait(MEMORY_CHECK_PERIOD) {
-            if let Err(error) = crate::sys::check(machine.options.max_memory) {
+            if let Err(error) = crate::sys::check(self.options.max_memory) {
                 machine.end(Err(error));
             }
             self.recorder.iter().for_each(|recorder| recorder.collect(machine));
-            if let Some(reclaim) = after_reloads.take_if(|_| machine.reloads.any()) {
+            if let Some(reclaim) = after_reloads.take_if(|_| self.reloads.any()) {
                 reload_thread = self.start_thread(scope, "exuvia-reload", reclaim);
             }
         }
-        // The scheduler's own failure hook can declare the end, but has no handle to stop it with.
-        machine.scheduler.stop();
+        // The compiler and the scheduler's failure hook can declare the end, but cannot stop tasks.
+        machine.tasks.scheduler.stop();
         reload_thread
+    }
+
+    /// Until the program ends, frees old code soon after its last frame has gone. The few bytes
+    /// that an edit retires would never reach the cache's threshold.
+    fn reclaim_reloaded(&self) {
+        let (cache, mut spent) = (&self.machine.code.cache, Duration::ZERO);
+        // A body may be held for good, so cycles get at most a fiftieth of one thread's time.
+        while !self.machine.ending.wait(CYCLE_PERIOD.max(50 * spent)) {
+            let (began, stats) = (Instant::now(), cache.stats());
+            if stats.retired > stats.freed {
+                // A cycle that fails is counted, and leaves its bodies to the next.
+                _ = cache.reclaim();
+            }
+            spent = began.elapsed().min(Duration::from_millis(200));
+        }
     }
 }

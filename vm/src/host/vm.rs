@@ -10,15 +10,15 @@ use std::time::Instant;
 use codecache::{Background, CodeCache, Observer};
 use continuations::{Scheduler, StackPool};
 
+use super::reload::Reloads;
 use super::threads::Threads;
-use super::{Options, Reclaim, Reload, Reloads, setup};
+use super::{Options, Reclaim, Reload, setup};
 use crate::front::Program;
-use crate::inspect::{Pauses, Profile, Recorder, Stats, Verifier};
-use crate::jit::Compiler;
+use crate::inspect::{Pauses, Profile, Recorder, Stats, Verifier, take_dump};
 use crate::limits;
-use crate::program::{FunctionId, Functions};
+use crate::program::FunctionId;
 use crate::report::{Dump, Error};
-use crate::runtime::{Carriers, Ending, Inspections, Kind, Machine, Output, Table};
+use crate::runtime::{Carriers, Ending, Inspections, Kind, Machine, Output, Table, Tasks};
 
 /// One program with its carriers and its code cache.
 ///
@@ -28,7 +28,9 @@ pub struct Vm {
     // Dropped in this order: the threads and the tasks go before the machine that they point at.
     _background_cycles: Option<Background>,
     _scheduler: Scheduler,
-    machine: Arc<Machine>,
+    pub(super) machine: Arc<Machine>,
+    options: Options,
+    reloads: Reloads,
     main: FunctionId,
     pauses: Arc<Pauses>,
     recorder: Option<Arc<Recorder>>,
@@ -63,22 +65,23 @@ impl Vm {
         let scheduler = Scheduler::start(cache.registry(), config).map_err(Error::system)?;
 
         let with_main = options.carriers + 1;
-        let machine = Arc::new(Machine {
-            functions: Functions::new(&cache, program.definitions),
+        let tasks = Tasks {
             channels: Table::new(Kind::Channel, limits::CHANNELS, with_main),
             continuations: Table::new(Kind::Continuation, limits::CONTINUATIONS, with_main),
             scheduler: scheduler.handle().clone(),
             stacks: StackPool::new(cache.registry(), setup::stacks()).map_err(Error::system)?,
-            compiler: Compiler::new(&cache, options.debug_info)?.into(),
-            cache,
-            ending,
             carriers,
+        };
+        let code = setup::code(&options, cache, program.file, ending.clone())?;
+        program.definitions.into_iter().for_each(|definition| code.add(definition));
+        let machine = Arc::new(Machine {
+            tasks,
+            code,
+            ending,
             inspections: Inspections::default(),
-            reloads: Reloads::default(),
             output: Output::default(),
-            options,
-            file: program.file,
             started: Instant::now(),
+            dump_deadlock: |machine, main| take_dump(machine, Some(main)),
         });
         verifier.watch(Arc::downgrade(&machine));
 
@@ -86,6 +89,8 @@ impl Vm {
             _background_cycles: background_cycles,
             _scheduler: scheduler,
             machine,
+            options,
+            reloads: Reloads::default(),
             main: program.main,
             pauses,
             recorder,
@@ -102,13 +107,14 @@ impl Vm {
     /// Whatever ended the program, if `main` did not return first.
     pub fn run(&self, args: &[i64], output: &mut (impl Write + Send)) -> Result<i64, Error> {
         let machine = &*self.machine;
-        let main = machine.functions.get(self.main);
+        let main = machine.code.functions.get(self.main);
         Error::check_arguments(main.arity, args)?;
         // Relaxed: the flag guards no data.
         if self.has_run.swap(true, Relaxed) {
             return Err(Error::AlreadyRun);
         }
-        let threads = Threads { machine, recorder: self.recorder.as_deref() };
+        let Self { options, reloads, recorder, .. } = self;
+        let threads = Threads { machine, options, reloads, recorder: recorder.as_deref() };
         machine.output.lend(output, || threads.run(main, args));
         machine.ending.take_result().expect("the supervisor has waited for the end")
     }
@@ -130,7 +136,7 @@ impl Vm {
     ///
     /// If a carrier cannot be reached.
     pub fn dump(&self) -> Result<Dump, Error> {
-        self.machine.dump(None)
+        take_dump(&self.machine, None)
     }
 
     /// Takes the functions of `program`, a new text of the source, by name. From one moment on,
@@ -143,23 +149,18 @@ impl Vm {
     /// If a function's [arity](Error::Arity) would change, there would be too many functions, or a
     /// carrier cannot be reached. Nothing has changed then.
     pub fn reload(&self, program: Program) -> Result<Reload, Error> {
-        self.machine.reload(program)
+        self.reloads.reload(&self.machine, program)
     }
 
     /// Where the CPU time has gone so far, if [`Options::profile_rate`] was set.
     pub fn profile(&self) -> Option<Profile> {
         self.recorder.as_ref().map(|recorder| recorder.profile(&self.machine))
     }
-
-    #[cfg(test)]
-    pub(crate) fn machine(&self) -> &Machine {
-        &self.machine
-    }
 }
 
 impl fmt::Debug for Vm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Machine { file, options, .. } = &*self.machine;
+        let (file, options) = (&self.machine.code.file, &self.options);
         f.debug_struct("Vm").field("file", file).field("options", options).finish_non_exhaustive()
     }
 }

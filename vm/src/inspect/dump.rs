@@ -12,22 +12,20 @@ use codecache::{BodyId, Location};
 use continuations::TaskState;
 use stackwalk::{CarrierId, Frame, StackId, StackInfo, World};
 
-use crate::program::{FunctionId, GuestFrame, Tag};
+use crate::program::{FunctionId, Tag, decode_frame};
 use crate::report::dump::{Activity, Dump, Group, Owner, RetiredBody};
-use crate::report::{Error, GuestBacktrace};
-use crate::runtime::{Kind, MAIN, Machine, Standing};
+use crate::report::{Error, GuestBacktrace, GuestFrame};
+use crate::runtime::{Code, Kind, MAIN, Machine, Standing};
 
-impl Machine {
-    /// `main` passes its own state, if it is the one that asks.
-    pub(crate) fn dump(&self, main: Option<TaskState>) -> Result<Dump, Error> {
-        self.inspect(|options| {
-            // First, so that each of these is still retired when the census finds its holders.
-            let retained = self.cache.retained().map_err(Error::system)?;
-            let take = |world: &mut World| Census::take(self, world, main);
-            let census = self.cache.registry().stop_the_world(options, take);
-            Ok(census.map_err(Error::system)?.finish(retained.iter().map(|body| body.location)))
-        })
-    }
+/// `main` passes its own state, if it is the one that asks.
+pub(crate) fn take_dump(machine: &Machine, main: Option<TaskState>) -> Result<Dump, Error> {
+    machine.inspect(|options| {
+        // First, so that each of these is still retired when the census finds its holders.
+        let retained = machine.code.cache.retained().map_err(Error::system)?;
+        let take = |world: &mut World| Census::take(machine, world, main);
+        let census = machine.code.cache.registry().stop_the_world(options, take);
+        Ok(census.map_err(Error::system)?.finish(retained.iter().map(|body| body.location)))
+    })
 }
 
 /// The decoded frames of one stack.
@@ -51,7 +49,7 @@ struct Walked {
 }
 
 impl Walked {
-    fn walk(machine: &Machine, world: &mut World) -> Self {
+    fn walk(code: &Code, world: &mut World) -> Self {
         let mut walked = Self::default();
         // Two return addresses on one line make different frames but the same trail.
         let mut by_frames = HashMap::<Box<[Frame]>, TrailId>::new();
@@ -60,7 +58,7 @@ impl Walked {
             let trail = by_frames.get(frames).copied().unwrap_or_else(|| {
                 let next = TrailId(by_trail.len() as u32);
                 // SAFETY: `world` is the proof.
-                let decoded = unsafe { Trail::decode(machine, frames) };
+                let decoded = unsafe { Trail::decode(code, frames) };
                 let trail = *by_trail.entry(decoded).or_insert(next);
                 by_frames.insert(frames.into(), trail);
                 trail
@@ -94,13 +92,13 @@ impl Trail {
     /// # Safety
     ///
     /// The caller has stopped the world.
-    unsafe fn decode(machine: &Machine, frames: &[Frame]) -> Self {
-        let body = |frame: &Frame| Some(machine.cache.lookup(frame.code()?)?.body);
+    unsafe fn decode(Code { functions, cache, .. }: &Code, frames: &[Frame]) -> Self {
+        let body = |frame: &Frame| Some(cache.lookup(frame.code()?)?.body);
         let mut bodies: Vec<_> = frames.iter().filter_map(body).collect();
         bodies.dedup();
         // SAFETY: the caller's promise.
-        let frames = frames.iter().filter_map(|&frame| unsafe { machine.decode(frame) }).collect();
-        Self { frames, bodies }
+        let decode = |&frame| unsafe { decode_frame(functions, cache, frame) };
+        Self { frames: frames.iter().filter_map(decode).collect(), bodies }
     }
 }
 
@@ -132,32 +130,32 @@ struct Census<'a> {
 
 impl<'a> Census<'a> {
     fn take(machine: &'a Machine, world: &mut World, main: Option<TaskState>) -> Self {
-        let carriers = machine.carriers.list();
+        let carriers = machine.tasks.carriers.list();
         let scheduler_carriers = carriers.iter().filter(|carrier| carrier.number != MAIN);
         let mut census = Self {
             machine,
-            walked: Walked::walk(machine, world),
+            walked: Walked::walk(&machine.code, world),
             resumed: HashMap::new(),
             idle: scheduler_carriers.map(|carrier| (carrier.id, carrier.number)).collect(),
             groups: HashMap::new(),
         };
-        for (_, slot) in machine.continuations.iter() {
+        for (_, slot) in machine.tasks.continuations.iter() {
             census.add_continuation(slot.standing());
         }
         // Its carrier is gone once it has returned.
         if let Some(carrier) = carriers.iter().find(|carrier| carrier.number == MAIN)
             && census.walked.on_carriers.contains_key(&carrier.stack)
         {
-            let state = main.or_else(|| machine.scheduler.carrier_wait(carrier.id));
+            let state = main.or_else(|| machine.tasks.scheduler.carrier_wait(carrier.id));
             let (activity, place) = state.map_or((Activity::Running, Some(MAIN)), waiting);
             census.add(Owner::Main, activity, place, Some(carrier.stack));
         }
-        machine.scheduler.for_each_task(|task| {
+        machine.tasks.scheduler.for_each_task(|task| {
             let (activity, place) = match task.stack {
                 None => (Activity::Unstarted, None),
                 Some(stack) => census.on_carrier(stack).unwrap_or_else(|| waiting(task.state)),
             };
-            let function = machine.functions.get(FunctionId(task.label as u32)).name.clone();
+            let function = machine.code.functions.get(FunctionId(task.label as u32)).name.clone();
             census.add(Owner::Task(function), activity, place, task.stack);
         });
         census
@@ -178,7 +176,7 @@ impl<'a> Census<'a> {
     /// The activity and carrier of the task with this stack, if a carrier has it.
     fn on_carrier(&mut self, stack: StackId) -> Option<(Activity, Option<usize>)> {
         let carrier = self.walked.on_carriers.get(&stack)?.carrier?;
-        let activity = match self.machine.scheduler.carrier_wait(carrier) {
+        let activity = match self.machine.tasks.scheduler.carrier_wait(carrier) {
             Some(_) => Activity::Blocking,
             None => Activity::Running,
         };
@@ -222,8 +220,10 @@ impl<'a> Census<'a> {
             for &body in trails.clone().flat_map(|trail| &trail.bodies).collect::<HashSet<_>>() {
                 holders.entry(body).or_default().push(groups.len());
             }
-            let backtrace =
-                GuestBacktrace::of_chain(machine.file.clone(), trails.map(|it| &it.frames[..]));
+            let backtrace = GuestBacktrace::of_chain(
+                machine.code.file.clone(),
+                trails.map(|it| &it.frames[..]),
+            );
             let Members { count, mut places } = members;
             places.sort_unstable();
             places.dedup();
@@ -232,7 +232,7 @@ impl<'a> Census<'a> {
 
         let retired = retired.map(|Location { body, len, tag, .. }| {
             let Tag { function, version, .. } = Tag::decode(tag);
-            let function = machine.functions.get(function).name.clone();
+            let function = machine.code.functions.get(function).name.clone();
             let holders = holders.remove(&body).unwrap_or_default();
             RetiredBody { function, version, bytes: len, holders }
         });

@@ -1,4 +1,4 @@
-//! Looks at a running machine, and changes nothing in it.
+//! Looks at a running machine, for dumps, profiles, counters and `--verify`.
 
 mod dump;
 mod pauses;
@@ -6,6 +6,7 @@ mod profile;
 mod stats;
 mod verify;
 
+pub(crate) use dump::take_dump;
 pub(crate) use pauses::Pauses;
 pub(crate) use profile::Recorder;
 pub use profile::{Profile, ProfileFormat};

@@ -38,10 +38,10 @@ pub struct Stats {
 
 impl Stats {
     pub(crate) fn gather(machine: &Machine, pauses: &Pauses) -> Self {
-        let cache = machine.cache.stats();
+        let cache = machine.code.cache.stats();
         let (pauses, pause_p99_ns, pause_max_ns) = pauses.count_p99_max();
         Self {
-            tasks_spawned: machine.scheduler.tasks_spawned(),
+            tasks_spawned: machine.tasks.scheduler.tasks_spawned(),
             bodies_compiled: cache.installed,
             bodies_retired: cache.retired,
             bodies_evicted: cache.evicted,

@@ -45,7 +45,7 @@ impl Verifier {
             // A carrier that was interrupted, not stopped, has no precise walk to give.
             for &frame in world.frames(stack).unwrap_or_default() {
                 let Some(pc) = frame.code() else { continue };
-                let location = machine.cache.lookup(pc);
+                let location = machine.code.cache.lookup(pc);
                 let body = location.and_then(|location| doomed.get(&location.body).copied());
                 if body.is_some() || location.is_none() {
                     abort(&Violation { machine, frame, body, owner, stack });
@@ -53,15 +53,15 @@ impl Verifier {
             }
         };
 
-        for Numbered { number, stack, .. } in machine.carriers.list() {
+        for Numbered { number, stack, .. } in machine.tasks.carriers.list() {
             check_stack(Owner::Carrier(number), stack);
         }
-        machine.scheduler.for_each_task(|task| {
+        machine.tasks.scheduler.for_each_task(|task| {
             if let Some(stack) = task.stack {
                 check_stack(Owner::Task(FunctionId(task.label as u32)), stack);
             }
         });
-        for (index, slot) in machine.continuations.iter() {
+        for (index, slot) in machine.tasks.continuations.iter() {
             if let Some(stack) = slot.stack() {
                 check_stack(Owner::Continuation(index + 1), stack);
             }
@@ -74,7 +74,7 @@ impl Observer for Verifier {
         let Some(machine) = self.machine.get().and_then(Weak::upgrade) else { return };
         let check = |world: &mut World| self.check(&machine, world, bodies);
         let options = machine.walk_options(PATIENCE);
-        if let Err(error) = machine.cache.registry().stop_the_world(&options, check) {
+        if let Err(error) = machine.code.cache.registry().stop_the_world(&options, check) {
             machine.end(Err(Error::system(format!("cannot verify: {error}"))));
         }
     }
@@ -93,7 +93,7 @@ struct Violation<'a> {
 
 impl fmt::Display for Violation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = |function| &self.machine.functions.get(function).name;
+        let name = |function| &self.machine.code.functions.get(function).name;
         if let Frame::Return(address) = self.frame {
             write!(f, "return address {address} ")?;
         }

@@ -1,32 +1,35 @@
 //! Compiles one function with Cranelift, and publishes it under its entry.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Instant;
 
 use codecache::CodeCache;
 use codecache::cranelift::{CacheBuilder, CacheModule, is_full};
+use codecache::tools::Trace;
 use cranelift_codegen::Context;
 use cranelift_frontend::FunctionBuilderContext;
 use cranelift_module::{FuncId, Module, ModuleResult, default_libcall_names};
 
 use super::translate;
-use crate::host::Jit;
 use crate::limits;
 use crate::program::{Definition, Function, FunctionId, Tag};
 use crate::report::Error;
-use crate::runtime::{Machine, arch};
+use crate::runtime::{Code, Compiler, Ending, Jit, arch};
 
 /// Optimising costs more than in proportion to a function's length, so one with more operations
 /// than this is compiled plainly.
 pub(super) const LONG_FUNCTION_OPS: usize = 2000;
 
-pub(crate) struct Compiler {
+pub(crate) struct Cranelift {
     optimising: Backend,
     plain: Backend,
     context: Context,
     scratch: FunctionBuilderContext,
     /// How many bodies each function has had.
     versions: HashMap<FunctionId, u32>,
+    trace: Option<Arc<Trace>>,
+    ending: Arc<Ending>,
 }
 
 /// A module at one level of optimisation. Both publish under the functions' own entries.
@@ -66,8 +69,38 @@ impl Backend {
     }
 }
 
-impl Compiler {
-    pub(crate) fn new(cache: &CodeCache, debug_info: bool) -> Result<Self, Error> {
+impl Compiler for Cranelift {
+    fn install(&mut self, code: &Code, function: &Function) -> bool {
+        // SAFETY: we hold the compiler's lock. The body's frames show the revision in its tag.
+        let source = unsafe { function.current().get() };
+        if code.mode == Jit::Off || source.ops.len() > limits::COMPILED_OPERATIONS {
+            function.heat.note_compile(false);
+            return false;
+        }
+        let began = Instant::now();
+        let result = self.define(code, function, source);
+        self.trace.iter().for_each(|trace| trace.compiled(&*function.name, began));
+        function.heat.note_compile(result.is_ok());
+        match result {
+            Ok(()) => return true,
+            Err(error) if is_full(&error) => {}
+            Err(error) => {
+                let name = &function.name;
+                self.ending
+                    .declare(Err(Error::system(format!("cannot compile `{name}`: {error}"))));
+            }
+        }
+        false
+    }
+}
+
+impl Cranelift {
+    pub(crate) fn new(
+        cache: &CodeCache,
+        debug_info: bool,
+        trace: Option<Arc<Trace>>,
+        ending: Arc<Ending>,
+    ) -> Result<Self, Error> {
         Ok(Self {
             // The optimizer moves instructions between lines, and removes lines altogether.
             optimising: Backend::new(cache, !debug_info, debug_info)?,
@@ -75,47 +108,26 @@ impl Compiler {
             context: Context::new(),
             scratch: FunctionBuilderContext::new(),
             versions: HashMap::new(),
+            trace,
+            ending,
         })
-    }
-
-    /// Gives `function` a new body in place of any that it has, and says whether it could.
-    pub(crate) fn install(&mut self, machine: &Machine, function: &Function) -> bool {
-        // SAFETY: we hold the compiler's lock. The body's frames show the revision in its tag.
-        let source = unsafe { function.current().get() };
-        if machine.options.jit == Jit::Off || source.ops.len() > limits::COMPILED_OPERATIONS {
-            function.heat.note_compile(false);
-            return false;
-        }
-        let began = Instant::now();
-        let result = self.define(machine, function, source);
-        machine.options.trace.iter().for_each(|trace| trace.compiled(&*function.name, began));
-        function.heat.note_compile(result.is_ok());
-        match result {
-            Ok(()) => return true,
-            Err(error) if is_full(&error) => {}
-            Err(error) => {
-                let name = &function.name;
-                machine.end(Err(Error::system(format!("cannot compile `{name}`: {error}"))));
-            }
-        }
-        false
     }
 
     #[expect(clippy::result_large_err, reason = "the error type is Cranelift's")]
     fn define(
         &mut self,
-        machine: &Machine,
+        code: &Code,
         function: &Function,
         source: &Definition,
     ) -> ModuleResult<()> {
-        let Self { optimising, plain, context, scratch, versions } = self;
+        let Self { optimising, plain, context, scratch, versions, .. } = self;
         let backend = if source.ops.len() > LONG_FUNCTION_OPS { plain } else { optimising };
         let id = backend.declare(function)?;
         let module = &mut backend.module;
 
         let target = module.target_config();
         module.clear_context(context);
-        translate::translate(&machine.functions, source, &mut context.func, scratch, target);
+        translate::translate(&code.functions, source, &mut context.func, scratch, target);
         module.define_function(id, context)?;
 
         let version = versions.entry(function.id).or_default();
@@ -126,7 +138,7 @@ impl Compiler {
         };
         let body = module.definition(id).expect("it was just defined");
         arch::polish(body.code_mut(), count_returns(context));
-        body.name(&*function.name).source(&*machine.file, source.first_line).tag(tag.encode());
+        body.name(&*function.name).source(&*code.file, source.first_line).tag(tag.encode());
         module.finalize_definitions()?;
         *version = tag.version;
         Ok(())

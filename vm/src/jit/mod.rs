@@ -3,4 +3,4 @@
 mod compiler;
 mod translate;
 
-pub(crate) use compiler::Compiler;
+pub(crate) use compiler::Cranelift;

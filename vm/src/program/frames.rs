@@ -3,13 +3,12 @@
 //! An interpreted frame is a [`Marker`]. A compiled frame is an address, whose body carries a
 //! [`Tag`] and a line table.
 
-use std::sync::Arc;
-
+use codecache::CodeCache;
 use stackwalk::Frame;
 
-use super::{FunctionId, Revision, SourceId};
+use super::{FunctionId, Functions, Revision, SourceId};
 use crate::limits;
-use crate::runtime::Machine;
+use crate::report::GuestFrame;
 
 /// The upper half of a marker or a tag.
 fn pack(function: FunctionId, revision: Revision) -> u64 {
@@ -64,44 +63,31 @@ impl Tag {
     }
 }
 
-/// One call of a guest function that has not returned.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct GuestFrame {
-    /// The name of the function that was called.
-    pub function: Arc<str>,
-    /// The source line that it has reached.
-    pub line: u32,
-    /// Which of the function's bodies it is running, counted from 1, or `None` if it is interpreted.
-    pub version: Option<u32>,
-    /// Whether a [reload](crate::Vm::reload) has since changed, moved or deleted the function, so
-    /// that `line` counts in an earlier text of the file.
-    pub outdated: bool,
-}
-
-impl Machine {
-    /// Gives `None` for an address that is in no body. The frame's stack must not have run since it
-    /// was walked, or its body may have been replaced by another.
-    ///
-    /// # Safety
-    ///
-    /// The caller is a running carrier, or has stopped the world.
-    pub(crate) unsafe fn decode(&self, frame: Frame) -> Option<GuestFrame> {
-        let (function, revision, line, version) = if let Frame::Marker(word) = frame {
-            let (function, line) = Marker::decode(word);
-            (function, Marker::revision(word), line, None)
-        } else {
-            let pc = frame.code()?;
-            let body = self.cache.lookup(pc)?;
-            let Tag { function, revision, version } = Tag::decode(body.tag);
-            let line = self.cache.symbol(body.body)?.line_at(pc.0 - body.start.0)?;
-            (function, revision, line, Some(version))
-        };
-        let function = self.functions.get(function);
-        // SAFETY: no reload's walk can get past the caller.
-        let is_of = |source: SourceId| unsafe { source.get() }.revision == revision;
-        let outdated =
-            function.is_deleted() || !(is_of(function.written()) || is_of(function.current()));
-        Some(GuestFrame { function: function.name.clone(), line, version, outdated })
-    }
+/// Gives `None` for an address that is in no body. The frame's stack must not have run since it
+/// was walked, or its body may have been replaced by another.
+///
+/// # Safety
+///
+/// The caller is a running carrier, or has stopped the world.
+pub(crate) unsafe fn decode_frame(
+    functions: &Functions,
+    cache: &CodeCache,
+    frame: Frame,
+) -> Option<GuestFrame> {
+    let (function, revision, line, version) = if let Frame::Marker(word) = frame {
+        let (function, line) = Marker::decode(word);
+        (function, Marker::revision(word), line, None)
+    } else {
+        let pc = frame.code()?;
+        let body = cache.lookup(pc)?;
+        let Tag { function, revision, version } = Tag::decode(body.tag);
+        let line = cache.symbol(body.body)?.line_at(pc.0 - body.start.0)?;
+        (function, revision, line, Some(version))
+    };
+    let function = functions.get(function);
+    // SAFETY: no reload's walk can get past the caller.
+    let is_of = |source: SourceId| unsafe { source.get() }.revision == revision;
+    let outdated =
+        function.is_deleted() || !(is_of(function.written()) || is_of(function.current()));
+    Some(GuestFrame { function: function.name.clone(), line, version, outdated })
 }

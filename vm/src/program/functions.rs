@@ -7,13 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
-use codecache::{CodeCache, Entry, EntryCell};
+use codecache::{Entry, EntryCell};
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use stackwalk::CodeAddr;
 
 use super::{Definition, FunctionId, Heat, Op};
-use crate::runtime::{Kind, arch};
 
 /// The address of a definition that [`Functions`] owns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,12 +58,6 @@ impl Function {
         self.cell.load()
     }
 
-    /// The body that a call would enter now, which is good until the next safepoint.
-    #[inline]
-    pub(crate) fn body(&self) -> Option<CodeAddr> {
-        Some(self.target()).filter(|&target| target != fallback())
-    }
-
     /// The caller must hold the compiler's lock and retire the function's body under it.
     pub(crate) fn set_source(&self, source: SourceId) {
         // Pairs with the Acquire in `current`, whose caller goes on to read the definition.
@@ -91,10 +84,6 @@ impl Function {
     }
 }
 
-fn fallback() -> CodeAddr {
-    CodeAddr(arch::fallback as *const () as usize)
-}
-
 #[derive(Default)]
 pub(crate) struct Functions {
     table: boxcar::Vec<Function>,
@@ -103,13 +92,6 @@ pub(crate) struct Functions {
 }
 
 impl Functions {
-    /// The table of a program, in which each function has the id that the front end gave it.
-    pub(crate) fn new(cache: &CodeCache, definitions: Vec<Definition>) -> Self {
-        let functions = Self::default();
-        definitions.into_iter().for_each(|definition| functions.add(cache, definition));
-        functions
-    }
-
     /// Makes the definitions of another program refer to this table's functions, by name. Gives
     /// each with its function's id: for a new name, the one it gets if all are added in order.
     pub(crate) fn link(&self, mut definitions: Vec<Definition>) -> Vec<(FunctionId, Definition)> {
@@ -126,13 +108,9 @@ impl Functions {
     }
 
     /// Adds a function of a new name. Calls of this must not overlap.
-    pub(crate) fn add(&self, cache: &CodeCache, definition: Definition) {
+    pub(crate) fn add(&self, entry: Entry, definition: Definition) {
         let (id, name) = (FunctionId(self.len() as u32), definition.name.clone());
         let (arity, source) = (definition.arity, self.own(definition));
-        let entry = cache.entry();
-        // SAFETY: the fallback serves a call of any guest function.
-        unsafe { entry.set_fallback(fallback()) };
-        entry.set_evictable(true);
         self.ids.insert(name.clone(), id);
         self.table.push(Function {
             id,
@@ -193,8 +171,7 @@ impl Functions {
     }
 
     #[inline]
-    pub(crate) fn by_handle(&self, handle: i64) -> Option<&Function> {
-        let function = self.table.get(Kind::Function.index(handle)?)?;
-        (function.id.handle() == handle).then_some(function)
+    pub(crate) fn try_get(&self, index: usize) -> Option<&Function> {
+        self.table.get(index)
     }
 }

@@ -9,7 +9,6 @@ pub(crate) use bytecode::{
     Args, BinaryOp, Builtin, Definition, FunctionId, Op, Revision, Slot, Target, Template, UnaryOp,
     with_builtins,
 };
-pub use frames::GuestFrame;
-pub(crate) use frames::{Marker, Tag};
+pub(crate) use frames::{Marker, Tag, decode_frame};
 pub(crate) use functions::{Function, Functions, SourceId};
 pub(crate) use heat::{Heat, Temperature};

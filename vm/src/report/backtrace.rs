@@ -6,13 +6,26 @@ use std::sync::Arc;
 
 use stackwalk::Frame;
 
-use crate::program::GuestFrame;
-
 /// A long backtrace shows this many lines from each end.
 const LINES_AT_EACH_END: usize = 20;
 
 /// A place that is on an overflowed stack this often is part of the runaway recursion.
 const RUNAWAY_FRAMES: usize = 32;
+
+/// One call of a guest function that has not returned.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct GuestFrame {
+    /// The name of the function that was called.
+    pub function: Arc<str>,
+    /// The source line that it has reached.
+    pub line: u32,
+    /// Which of the function's bodies it is running, counted from 1, or `None` if it is interpreted.
+    pub version: Option<u32>,
+    /// Whether a [reload](crate::Vm::reload) has since changed, moved or deleted the function, so
+    /// that `line` counts in an earlier text of the file.
+    pub outdated: bool,
+}
 
 /// The guest frames of one task, through all the continuations that it has resumed.
 ///

@@ -24,7 +24,7 @@ pub enum Error {
     },
 
     /// `main` takes another number of arguments.
-    #[error("{}", crate::front::wrong_count("main", *arity, *given))]
+    #[error("{}", wrong_count("main", *arity, *given))]
     #[non_exhaustive]
     Arguments {
         /// How many it takes.
@@ -94,4 +94,10 @@ pub struct RuntimeError {
     pub message: String,
     /// The guest frames of the task that failed.
     pub backtrace: GuestBacktrace,
+}
+
+/// The complaint about a call's arguments, the same whether it is found before the run or in it.
+pub(crate) fn wrong_count(function: &str, arity: usize, given: usize) -> String {
+    let plural = if arity == 1 { "" } else { "s" };
+    format!("`{function}` takes {arity} argument{plural}, but was given {given}")
 }

@@ -4,8 +4,9 @@ mod backtrace;
 pub mod dump;
 mod error;
 
-pub use backtrace::GuestBacktrace;
 pub(crate) use backtrace::thinned;
+pub use backtrace::{GuestBacktrace, GuestFrame};
 pub use dump::Dump;
 pub(crate) use dump::list;
+pub(crate) use error::wrong_count;
 pub use error::{Error, RuntimeError};

@@ -23,7 +23,7 @@ pub(crate) fn spawn(guest: &Guest, callee: i64, args: &[i64]) -> Outcome {
     let task = move || _ = unsafe { call.start(None) };
     // SAFETY: guest frames keep nothing of a thread's across a switch, and nothing reads a parked
     // task's stack.
-    match unsafe { guest.machine().scheduler.spawn(function.id.0.into(), task) } {
+    match unsafe { guest.machine().tasks.scheduler.spawn(function.id.0.into(), task) } {
         Ok(()) => Ok(0),
         Err(error) => Err(Fault::other(format!("cannot spawn: {error}"))),
     }
@@ -31,11 +31,11 @@ pub(crate) fn spawn(guest: &Guest, callee: i64, args: &[i64]) -> Outcome {
 
 pub(crate) fn cont(guest: &Guest, callee: i64, args: &[i64]) -> Outcome {
     let call = Deferred::new(guest, guest.callee(callee, args.len())?, args);
-    let machine = guest.machine();
-    let (handle, slot) = (machine.continuations)
-        .allocate(machine.carrier_number(), ContinuationSlot::default)
+    let tasks = &guest.machine().tasks;
+    let (handle, slot) = (tasks.continuations)
+        .allocate(tasks.carrier_number(), ContinuationSlot::default)
         .ok_or_else(|| too_many(Kind::Continuation, limits::CONTINUATIONS))?;
-    slot.open(handle, machine, call)?;
+    slot.open(handle, &tasks.stacks, call)?;
     Ok(handle)
 }
 
@@ -62,9 +62,9 @@ pub(crate) fn chan(guest: &Guest, capacity: i64) -> Outcome {
             format!("a channel's capacity is {capacity}, outside the limits of 0 to {limit}");
         return Err(Fault::other(message));
     }
-    let machine = guest.machine();
-    let (handle, channel) = (machine.channels)
-        .allocate(machine.carrier_number(), || Channel::closed(&machine.scheduler))
+    let tasks = &guest.machine().tasks;
+    let (handle, channel) = (tasks.channels)
+        .allocate(tasks.carrier_number(), || Channel::closed(&tasks.scheduler))
         .ok_or_else(|| too_many(Kind::Channel, limits::CHANNELS))?;
     channel.open(handle.cast_unsigned(), capacity as usize);
     Ok(handle)
@@ -72,7 +72,7 @@ pub(crate) fn chan(guest: &Guest, capacity: i64) -> Outcome {
 
 #[inline(always)]
 fn channel(guest: &Guest, handle: i64) -> Result<&Channel<i64>, Fault> {
-    guest.machine().channels.get(handle).ok_or(Fault::NotA(Kind::Channel, handle))
+    guest.machine().tasks.channels.get(handle).ok_or(Fault::NotA(Kind::Channel, handle))
 }
 
 #[cfg_attr(not(debug_assertions), inline(always))]
@@ -88,16 +88,16 @@ pub(crate) fn recv(guest: &Guest, handle: i64) -> Outcome {
 }
 
 pub(crate) fn free(guest: &Guest, handle: i64) -> Outcome {
-    let machine = guest.machine();
+    let tasks = &guest.machine().tasks;
     if Kind::Channel.index(handle).is_some() {
         channel(guest, handle)?.close(handle.cast_unsigned()).map_err(|error| match error {
             CloseError::HasWaiters => Fault::other("cannot free a channel that has waiters"),
             _ => Fault::NotA(Kind::Channel, handle),
         })?;
-        machine.channels.release(machine.carrier_number(), handle);
+        tasks.channels.release(tasks.carrier_number(), handle);
     } else if Kind::Continuation.index(handle).is_some() {
         continuation(guest, handle)?.close(handle)?;
-        machine.continuations.release(machine.carrier_number(), handle);
+        tasks.continuations.release(tasks.carrier_number(), handle);
     } else {
         return Err(Fault::other(format!(
             "{} is not a live channel or continuation",
@@ -117,17 +117,17 @@ fn milliseconds(ms: i64) -> Duration {
 
 #[inline]
 pub(crate) fn r#yield(guest: &Guest) -> Outcome {
-    guest.machine().scheduler.yield_now();
+    guest.machine().tasks.scheduler.yield_now();
     Ok(0)
 }
 
 #[inline]
 pub(crate) fn sleep(guest: &Guest, ms: i64) -> Outcome {
-    guest.machine().scheduler.sleep(milliseconds(ms)).map(|()| 0).map_err(|_| Fault::Ended)
+    guest.machine().tasks.scheduler.sleep(milliseconds(ms)).map(|()| 0).map_err(|_| Fault::Ended)
 }
 
 pub(crate) fn block(guest: &Guest, ms: i64) -> Outcome {
-    guest.machine().scheduler.block(milliseconds(ms)).map(|()| 0).map_err(|_| Fault::Ended)
+    guest.machine().tasks.scheduler.block(milliseconds(ms)).map(|()| 0).map_err(|_| Fault::Ended)
 }
 
 pub(crate) fn spin(guest: &Guest, ms: i64) -> Outcome {
@@ -145,14 +145,14 @@ pub(crate) fn nanos(guest: &Guest) -> Outcome {
 }
 
 pub(crate) fn carrier(guest: &Guest) -> Outcome {
-    Ok(guest.machine().carrier_number() as i64)
+    Ok(guest.machine().tasks.carrier_number() as i64)
 }
 
 // Continuations.
 
 #[inline]
 fn continuation(guest: &Guest, handle: i64) -> Result<&ContinuationSlot, Fault> {
-    guest.machine().continuations.get(handle).ok_or(Fault::NotA(Kind::Continuation, handle))
+    guest.machine().tasks.continuations.get(handle).ok_or(Fault::NotA(Kind::Continuation, handle))
 }
 
 #[inline]
@@ -173,11 +173,11 @@ pub(crate) fn done(guest: &Guest, handle: i64) -> Outcome {
 // Code.
 
 pub(crate) fn compile(guest: &Guest, function: i64) -> Outcome {
-    Ok(guest.machine().compile(guest.function(function)?).into())
+    Ok(guest.machine().code.compile(guest.function(function)?).into())
 }
 
 pub(crate) fn recompile(guest: &Guest, function: i64) -> Outcome {
-    Ok(guest.machine().recompile(guest.function(function)?, None).into())
+    Ok(guest.machine().code.recompile(guest.function(function)?, None).into())
 }
 
 pub(crate) fn redefine(guest: &Guest, function: i64, source: i64) -> Outcome {
@@ -188,12 +188,12 @@ pub(crate) fn redefine(guest: &Guest, function: i64, source: i64) -> Outcome {
             function.name, function.arity, source.name, source.arity
         )));
     }
-    Ok(guest.machine().recompile(function, Some(source)).into())
+    Ok(guest.machine().code.recompile(function, Some(source)).into())
 }
 
 /// A cycle that could not reach a carrier has freed nothing.
 pub(crate) fn reclaim(guest: &Guest) -> Outcome {
-    Ok(guest.machine().cache.reclaim().map_or(0, |cycle| cycle.freed as i64))
+    Ok(guest.machine().code.cache.reclaim().map_or(0, |cycle| cycle.freed as i64))
 }
 
 pub(crate) fn versions(guest: &Guest, function: i64) -> Outcome {

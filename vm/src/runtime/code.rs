@@ -1,25 +1,75 @@
-//! The JIT: when functions get bodies, and how they lose them.
+//! A VM's code: when functions get bodies, and how they lose them.
 //!
 //! One lock serialises compiles and changes of source, so a body is always of its function's
 //! current source. A carrier counts as blocked while it waits for that lock and while it holds it.
 
+use std::sync::Arc;
+
+use codecache::CodeCache;
+use parking_lot::Mutex;
 use stackwalk::CodeAddr;
 
-use super::Machine;
-use crate::host::Jit;
-use crate::jit::Compiler;
-use crate::program::{Function, Temperature};
+use super::arch;
+use crate::program::{Definition, Function, Functions, Temperature};
 
-impl Machine {
-    pub(crate) fn with_compiler<R>(&self, work: impl FnOnce(&mut Compiler) -> R) -> R {
-        stackwalk::blocking(|| work(&mut self.compiler.lock()))
+/// When functions are compiled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Jit {
+    /// When they are hot, or at the first call if they have a loop.
+    #[default]
+    Auto,
+    /// At the first call.
+    Eager,
+    /// Never.
+    Off,
+}
+
+/// All that the runtime asks of the JIT.
+pub(crate) trait Compiler: Send {
+    /// Gives `function` a new body in place of any that it has, and says whether it could.
+    fn install(&mut self, code: &Code, function: &Function) -> bool;
+}
+
+/// What calls, compiles and reloads use.
+pub(crate) struct Code {
+    pub(crate) functions: Functions,
+    pub(crate) cache: CodeCache,
+    pub(crate) compiler: Mutex<Box<dyn Compiler>>,
+    pub(crate) mode: Jit,
+    /// The name of the source file.
+    pub(crate) file: Arc<str>,
+}
+
+fn fallback() -> CodeAddr {
+    CodeAddr(arch::fallback as *const () as usize)
+}
+
+/// The body that a call would enter now, which is good until the next safepoint.
+#[inline]
+pub(super) fn current_body(function: &Function) -> Option<CodeAddr> {
+    Some(function.target()).filter(|&target| target != fallback())
+}
+
+impl Code {
+    /// Adds a function of a new name, with the next id and no body. Calls must not overlap.
+    pub(crate) fn add(&self, definition: Definition) {
+        let entry = self.cache.entry();
+        // SAFETY: the fallback serves a call of any guest function.
+        unsafe { entry.set_fallback(fallback()) };
+        entry.set_evictable(true);
+        self.functions.add(entry, definition);
+    }
+
+    pub(crate) fn with_compiler<R>(&self, work: impl FnOnce(&mut dyn Compiler) -> R) -> R {
+        stackwalk::blocking(|| work(&mut **self.compiler.lock()))
     }
 
     /// For a call that found no body: compiles one if it is time to. The address is good until the
     /// next safepoint.
     #[inline(never)]
     pub(crate) fn body_for_call(&self, function: &Function) -> Option<CodeAddr> {
-        if self.options.jit == Jit::Off {
+        if self.mode == Jit::Off {
             return None;
         }
         if let Some(body) = function.entry.revive() {
@@ -27,7 +77,7 @@ impl Machine {
         }
         let is_due = match function.heat.count_call() {
             Temperature::Refused => false,
-            _ if self.options.jit == Jit::Eager || self.options.debug_info => true,
+            _ if self.mode == Jit::Eager => true,
             // A loop might never come back for a second call.
             // SAFETY: the caller is a running carrier.
             _ if unsafe { function.current().get() }.has_loop => true,
@@ -43,7 +93,7 @@ impl Machine {
                 return Some(body);
             }
         }
-        function.body()
+        current_body(function)
     }
 
     /// Gives `function` a body unless it has one, and says whether it then has.

@@ -3,12 +3,12 @@
 use std::cell::{Cell, UnsafeCell};
 use std::ptr::NonNull;
 
-use continuations::{Continuation, Portable, Resumed, Suspender};
+use continuations::{Continuation, Portable, Resumed, StackPool, Suspender};
 use parking_lot::{Mutex, MutexGuard};
 use stackwalk::StackId;
 
 use super::deferred::Deferred;
-use super::{Fault, Guest, Kind, Machine, Outcome};
+use super::{Fault, Guest, Kind, Outcome};
 use crate::limits;
 
 /// What a resume passes in.
@@ -96,7 +96,12 @@ unsafe impl Sync for ContinuationSlot {}
 
 impl ContinuationSlot {
     /// Makes this vacant slot the continuation that `handle` names.
-    pub(super) fn open(&self, handle: i64, machine: &Machine, call: Deferred) -> Result<(), Fault> {
+    pub(super) fn open(
+        &self,
+        handle: i64,
+        stacks: &StackPool,
+        call: Deferred,
+    ) -> Result<(), Fault> {
         let body = move |suspender: &Suspender<_, _>, Resumption { resumer, .. }| {
             let link =
                 Link { suspender: suspender.into(), resumer: resumer.into(), depth: 0.into() };
@@ -104,8 +109,8 @@ impl ContinuationSlot {
             // SAFETY: this is a fresh stack of the machine's pool, resumed by its guest code.
             unsafe { call.start(Some(&link)) }
         };
-        let continuation = Continuation::new(&machine.stacks, body)
-            .map_err(|error| Fault::other(error.to_string()))?;
+        let continuation =
+            Continuation::new(stacks, body).map_err(|error| Fault::other(error.to_string()))?;
         let mut status = self.status.lock();
         *status =
             Status { handle, phase: Phase::Ready, stack: continuation.stack_id(), resumer: None };

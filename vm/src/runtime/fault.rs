@@ -3,8 +3,7 @@
 use continuations::{TaskState, WaitError};
 
 use super::{Kind, Machine};
-use crate::program::GuestFrame;
-use crate::report::{Error, GuestBacktrace, RuntimeError};
+use crate::report::{Error, GuestBacktrace, GuestFrame, RuntimeError};
 
 /// The value of a built-in.
 pub(crate) type Outcome = Result<i64, Fault>;
@@ -46,7 +45,7 @@ impl Fault {
 
     /// The error that the program ends with, given the frames where this happened.
     pub(crate) fn into_error(self, machine: &Machine, frames: Vec<GuestFrame>) -> Error {
-        let file = machine.file.clone();
+        let file = machine.code.file.clone();
         let message = match self {
             Self::DivisionByZero => "division by zero".to_owned(),
             Self::NotA(kind, value) => format!("{} is not a live {kind}", super::Shown(value)),
@@ -65,7 +64,8 @@ impl Fault {
                 };
                 let unlisted =
                     |error| Error::system(format!("deadlock, and no dump of it: {error}"));
-                return machine.dump(Some(main)).map_or_else(unlisted, Error::Deadlock);
+                return (machine.dump_deadlock)(machine, main)
+                    .map_or_else(unlisted, Error::Deadlock);
             }
             Self::Ended => return Error::Interrupted,
         };

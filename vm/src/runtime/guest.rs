@@ -8,9 +8,11 @@ use std::sync::atomic::{Ordering::Acquire, fence};
 use stackwalk::{Anchor, Anchors, Carrier, POLL_MASK};
 
 use super::arch::{self, Call, Landing};
+use super::code::current_body;
 use super::continuation::Link;
-use super::{Fault, Kind, Machine, interpreter};
-use crate::program::{Function, GuestFrame};
+use super::{Code, Fault, Kind, Machine, interpreter};
+use crate::program::{Function, decode_frame};
+use crate::report::{GuestFrame, wrong_count};
 
 /// The size of the stack of `main`, of a task and of a continuation. Pages cost nothing until used.
 pub(crate) const STACK_BYTES: usize = 16 << 20;
@@ -71,7 +73,7 @@ impl Guest {
     /// `function` must take this many arguments.
     #[inline]
     pub(crate) unsafe fn call(&self, function: &Function, args: &[i64]) -> i64 {
-        match function.body().or_else(|| self.machine().body_for_call(function)) {
+        match current_body(function).or_else(|| self.machine().code.body_for_call(function)) {
             // SAFETY: a `Guest` is used only on its own stack, and the body has just been loaded.
             Some(body) => unsafe { arch::call(self, body, Call::new(function, args)) },
             None => interpreter::run(self, function, args),
@@ -109,18 +111,18 @@ impl Guest {
     pub(crate) fn callee(&self, handle: i64, count: usize) -> Result<&Function, Fault> {
         let function = self.function(handle)?;
         if function.arity != count {
-            return Err(Fault::other(crate::front::wrong_count(
-                &function.name,
-                function.arity,
-                count,
-            )));
+            return Err(Fault::other(wrong_count(&function.name, function.arity, count)));
         }
         Ok(function)
     }
 
     #[inline]
     pub(crate) fn function(&self, handle: i64) -> Result<&Function, Fault> {
-        self.machine().functions.by_handle(handle).ok_or(Fault::NotA(Kind::Function, handle))
+        let functions = &self.machine().code.functions;
+        let found = Kind::Function.index(handle).and_then(|index| functions.try_get(index));
+        found
+            .filter(|function| function.id.handle() == handle)
+            .ok_or(Fault::NotA(Kind::Function, handle))
     }
 
     /// Runs `work`, which may move this stack to another carrier.
@@ -155,7 +157,7 @@ impl Guest {
     pub(crate) fn safepoint(&self) -> Result<(), Fault> {
         self.carrier.safepoint();
         if self.carrier.take_yield_request() {
-            self.switching(|| self.machine().scheduler.yield_now());
+            self.switching(|| self.machine().tasks.scheduler.yield_now());
             // Copying a deep stack home, or mounting a deep chain again, can use up the new slice
             // with no guest code run.
             self.carrier.take_yield_request();
@@ -197,16 +199,18 @@ impl Guest {
 
     /// The frames of this stack and of those that resumed it, youngest first.
     fn backtrace(&self, overflowed: bool) -> Vec<GuestFrame> {
-        let machine = self.machine();
+        let Code { functions, cache, .. } = &self.machine().code;
         let mut frames = Vec::new();
         for guest in std::iter::successors(Some(self), |guest| guest.link().map(Link::resumer)) {
             // SAFETY: all these stacks are mounted on this carrier.
-            let mut found = unsafe { guest.anchors.frames(machine.cache.code_range()) };
+            let mut found = unsafe { guest.anchors.frames(cache.code_range()) };
             if overflowed {
                 found = crate::report::thinned(&found);
             }
             // SAFETY: this carrier is running.
-            frames.extend(found.into_iter().filter_map(|frame| unsafe { machine.decode(frame) }));
+            frames.extend(
+                found.iter().filter_map(|&it| unsafe { decode_frame(functions, cache, it) }),
+            );
         }
         frames
     }

@@ -58,7 +58,7 @@ pub(crate) unsafe extern "C" fn call_without_body(
     let anchor = Anchor::exit(fp, return_addr);
     // SAFETY: the caller vouches for the frame and the arguments.
     unsafe {
-        guest.anchored(&anchor, || match guest.machine().body_for_call(call.function) {
+        guest.anchored(&anchor, || match guest.machine().code.body_for_call(call.function) {
             Some(body) => Onward { value: 0, body },
             None => {
                 let value = interpreter::run(guest, call.function, call.args());

@@ -116,7 +116,7 @@ impl<'a> Activation<'a> {
                 }
                 Op::Call { dst, function, args } => {
                     guest.check_before_call()?;
-                    let function = guest.machine().functions.get(function);
+                    let function = guest.machine().code.functions.get(function);
                     return Ok(Transfer::Call { dst: dst.index(), function, args });
                 }
                 Op::CallValue { dst, callee, args } => {

@@ -129,7 +129,7 @@ impl Recorder {
 
 fn interpreted(machine: &Machine, marker: u64) -> Site {
     let (function, line) = Marker::decode(marker);
-    let function = machine.functions.get(function).name.to_string();
+    let function = machine.code.functions.get(function).name.to_string();
     Site { function, tier: Tier::Interpreted, line: Some(line) }
 }
 
