@@ -17,6 +17,7 @@ use crate::limits;
 use crate::program::Functions;
 use crate::report::Error;
 use crate::runtime::{Carriers, Code, Ending, Jit, STACK_BYTES};
+use crate::sys::address_space_limit;
 
 pub(super) fn cache(options: &Options, observers: Vec<Arc<dyn Observer>>) -> Result<Config, Error> {
     let mut config = Config::default();
@@ -72,7 +73,7 @@ pub(super) fn scheduler(
     carriers: Arc<Carriers>,
     profiling: Option<(Arc<Recorder>, CodeCache)>,
 ) -> SchedulerConfig {
-    let address_space = crate::sys::address_space_limit().unwrap_or(usize::MAX);
+    let address_space = address_space_limit().unwrap_or(usize::MAX);
     // Enough that carriers seldom want the same one.
     let homes = (8 * options.carriers).max(256);
     let memory = options.max_memory.unwrap_or_else(crate::sys::available_memory);

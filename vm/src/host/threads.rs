@@ -11,9 +11,13 @@ use crate::program::{Function, FunctionId};
 use crate::report::Error;
 use crate::runtime::arch::Call;
 use crate::runtime::{Code, Guest, MAIN, Machine, STACK_BYTES};
+use crate::sys::{address_space_limit, memory_in_use};
 
 /// How often the process's memory is compared with its limits.
 const MEMORY_CHECK_PERIOD: Duration = Duration::from_millis(10);
+
+/// What the program may allocate between two checks, and the VM needs to report the error.
+const ADDRESS_SPACE_MARGIN: usize = 48 << 20;
 
 /// After a reload, cycles run this often while any retired body is left.
 const CYCLE_PERIOD: Duration = Duration::from_millis(50);
@@ -110,7 +114,7 @@ impl Threads<'_> {
         let mut after_reloads = Some(|| self.reclaim_reloaded());
         let mut reload_thread = None;
         while !machine.ending.wait(MEMORY_CHECK_PERIOD) {
-            if let Err(error) = crate::sys::check(self.options.max_memory) {
+            if let Err(error) = check_memory(self.options.max_memory) {
                 machine.end(Err(error));
             }
             self.recorder.iter().for_each(|recorder| recorder.collect(machine));
@@ -137,4 +141,15 @@ impl Threads<'_> {
             spent = began.elapsed().min(Duration::from_millis(200));
         }
     }
+}
+
+/// Gives a runaway program an error, before the kernel or a failed allocation ends it without one.
+fn check_memory(max_resident: Option<usize>) -> Result<(), Error> {
+    let (mapped, resident) = memory_in_use();
+    let (what, limit) = match (max_resident, address_space_limit()) {
+        (Some(limit), _) if resident > limit => ("memory", limit),
+        (_, Some(limit)) if mapped + ADDRESS_SPACE_MARGIN > limit => ("address space", limit),
+        _ => return Ok(()),
+    };
+    Err(Error::OutOfMemory(format!("reached the {what} limit of {} MiB", limit >> 20)))
 }

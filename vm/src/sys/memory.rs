@@ -1,13 +1,7 @@
-//! How much memory the process has and may have, so that a runaway program ends with an error
-//! before the kernel or a failed allocation ends it without one.
+//! How much memory the process has, and may have.
 
 use std::fs;
 use std::path::Path;
-
-use crate::report::Error;
-
-/// What the program may allocate between two checks, and the VM needs to report the error.
-const ADDRESS_SPACE_MARGIN: usize = 48 << 20;
 
 /// The bytes of memory that this process can use: the machine's, or its control group's if fewer.
 pub fn available_memory() -> usize {
@@ -20,11 +14,8 @@ pub fn available_memory() -> usize {
             None => ("/sys/fs/cgroup", "memory.max", line.strip_prefix("0::").unwrap_or_default()),
         };
         Path::new(group).ancestors().filter_map(move |group| {
-            fs::read_to_string(format!("{root}{}/{file}", group.display()))
-                .ok()?
-                .trim()
-                .parse()
-                .ok()
+            let limit = fs::read_to_string(format!("{root}{}/{file}", group.display())).ok()?;
+            limit.trim().parse().ok()
         })
     });
     limits.fold(physical.saturating_mul(page_size()), usize::min)
@@ -43,20 +34,9 @@ pub(crate) fn address_space_limit() -> Option<usize> {
     (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
 }
 
-/// Fails if more than `max_resident` bytes are resident, or the address space is nearly full.
-/// Without `/proc` it cannot tell, and passes.
-pub(crate) fn check(max_resident: Option<usize>) -> Result<(), Error> {
+/// The bytes that are mapped, and those that are resident. Without `/proc`, both are 0.
+pub(crate) fn memory_in_use() -> (usize, usize) {
     let statm = fs::read_to_string("/proc/self/statm").unwrap_or_default();
     let mut bytes = statm.split(' ').map(|pages| pages.parse().unwrap_or(0) * page_size());
-    let (mapped, resident) = (bytes.next().unwrap_or(0), bytes.next().unwrap_or(0));
-    let reached = |what, limit: usize| {
-        Err(Error::OutOfMemory(format!("reached the {what} limit of {} MiB", limit >> 20)))
-    };
-    match (max_resident, address_space_limit()) {
-        (Some(limit), _) if resident > limit => reached("memory", limit),
-        (_, Some(limit)) if mapped + ADDRESS_SPACE_MARGIN > limit => {
-            reached("address space", limit)
-        }
-        _ => Ok(()),
-    }
+    (bytes.next().unwrap_or(0), bytes.next().unwrap_or(0))
 }

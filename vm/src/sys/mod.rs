@@ -3,4 +3,4 @@
 mod memory;
 
 pub use memory::available_memory;
-pub(crate) use memory::{address_space_limit, check};
+pub(crate) use memory::{address_space_limit, memory_in_use};

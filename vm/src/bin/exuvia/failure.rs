@@ -4,7 +4,8 @@ use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use exuvia::{Error, SourceError};
-use signal_hook::consts::SIGPIPE;
+
+use crate::sys::SIGPIPE;
 
 pub(crate) struct Failure {
     status: u8,

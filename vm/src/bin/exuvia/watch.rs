@@ -3,9 +3,7 @@
 //! It polls the path, where a notification would follow an inode. So it needs no special case for a
 //! save by rename, a symlink that is pointed elsewhere, a replaced directory or a network mount.
 
-use std::fs::{self, Metadata};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
@@ -13,6 +11,7 @@ use std::time::Duration;
 use exuvia::{Program, Vm};
 
 use crate::failure::Failure;
+use crate::sys::file_stamp;
 use crate::{read_source, say};
 
 /// A file is read once it has stayed the same for this long, which lets a save finish.
@@ -23,26 +22,8 @@ const PERIODS_TO_SETTLE: u32 = 50;
 /// Editors remove a file while they save it. It is reported only if it stays away this long.
 const PERIODS_TO_MISS: u32 = 20;
 
-/// What tells one state of a file from the next.
-#[derive(PartialEq)]
-struct Stamp {
-    file: (u64, u64),
-    len: u64,
-    changed: (i64, i64),
-}
-
-impl Stamp {
-    fn of(path: &Path) -> io::Result<Self> {
-        // Reading a pipe or a device again would take its data, or wait for ever.
-        let file = Some(fs::metadata(path)?).filter(Metadata::is_file);
-        let file = file.ok_or_else(|| io::Error::other("it is not a regular file"))?;
-        let changed = (file.ctime(), file.ctime_nsec());
-        Ok(Self { file: (file.dev(), file.ino()), len: file.len(), changed })
-    }
-}
-
 pub(crate) fn check(path: &Path) -> Result<(), Failure> {
-    Stamp::of(path).map(drop).map_err(|error| Failure::usage(unwatchable(path, &error)))
+    file_stamp(path).map(drop).map_err(|error| Failure::usage(unwatchable(path, &error)))
 }
 
 fn unwatchable(path: &Path, error: &io::Error) -> String {
@@ -60,7 +41,7 @@ fn watch(vm: &Vm, path: &Path, source: Vec<u8>) -> ! {
     let (mut last_stamp, mut last_source, mut unchanged_for) = (None, Some(source), 0);
     loop {
         thread::sleep(PERIOD);
-        let stamp = Stamp::of(path);
+        let stamp = file_stamp(path);
         if stamp.as_ref().ok() != last_stamp.as_ref() {
             (last_stamp, unchanged_for) = (stamp.ok(), 0);
             continue;
@@ -72,7 +53,7 @@ fn watch(vm: &Vm, path: &Path, source: Vec<u8>) -> ! {
         match stamp.and_then(|_| read_source(path)) {
             Ok(source) if last_source.as_ref() == Some(&source) => {}
             // A save began during the read.
-            Ok(_) if Stamp::of(path).ok() != last_stamp => {}
+            Ok(_) if file_stamp(path).ok() != last_stamp => {}
             Ok(source) => {
                 say(&reload(vm, path, &source));
                 last_source = Some(source);
