@@ -9,13 +9,13 @@ use crate::program::{Definition, Op, Revision, Slot, Target, Template};
 
 /// A forward jump whose target is not known yet.
 #[must_use]
-pub(super) struct Pending(usize);
+pub(super) struct ForwardJump(usize);
 
 /// The `break`s and `continue`s of one loop.
 #[derive(Default)]
 pub(super) struct LoopExits {
-    pub(super) breaks: Vec<Pending>,
-    pub(super) continues: Vec<Pending>,
+    pub(super) breaks: Vec<ForwardJump>,
+    pub(super) continues: Vec<ForwardJump>,
 }
 
 /// What to go back to when a scope ends.
@@ -50,20 +50,20 @@ impl<'a> Emitter<'a> {
         self.ops.len() as Target
     }
 
-    pub(super) fn jump(&mut self, line: u32) -> Pending {
+    pub(super) fn jump(&mut self, line: u32) -> ForwardJump {
         self.emit(line, Op::Jump { target: 0 });
-        Pending(self.ops.len() - 1)
+        ForwardJump(self.ops.len() - 1)
     }
 
-    pub(super) fn branch(&mut self, line: u32, condition: Slot, when: bool) -> Pending {
+    pub(super) fn branch(&mut self, line: u32, condition: Slot, when: bool) -> ForwardJump {
         self.emit(line, Op::Branch { condition, when, target: 0 });
-        Pending(self.ops.len() - 1)
+        ForwardJump(self.ops.len() - 1)
     }
 
     /// Makes `jumps` lead to the next operation emitted.
-    pub(super) fn land(&mut self, jumps: impl IntoIterator<Item = Pending>) {
+    pub(super) fn land(&mut self, jumps: impl IntoIterator<Item = ForwardJump>) {
         let here = self.here();
-        for Pending(index) in jumps {
+        for ForwardJump(index) in jumps {
             if let Op::Jump { target } | Op::Branch { target, .. } = &mut self.ops[index] {
                 *target = here;
             }

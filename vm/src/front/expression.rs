@@ -5,7 +5,7 @@
 
 use super::Parser;
 use super::diagnostic::Problem;
-use super::lexer::{Kind, Token};
+use super::lexer::{Token, TokenKind};
 use crate::program::{Args, BinaryOp, Builtin, FunctionId, Op, Slot, UnaryOp};
 use crate::report::wrong_count;
 
@@ -118,15 +118,15 @@ impl<'a> Parser<'a> {
         let token = self.tokens.next;
         let free = self.code.free_slot();
         match (token.kind, token.text) {
-            (Kind::Integer, _) => {
+            (TokenKind::Integer, _) => {
                 self.tokens.take()?;
                 self.constant(token.integer()?)
             }
-            (Kind::Name, _) => {
+            (TokenKind::Name, _) => {
                 self.tokens.take()?;
                 if self.tokens.next.is("(") { self.call(token) } else { self.value_of(token) }
             }
-            (Kind::String, _) => {
+            (TokenKind::String, _) => {
                 Err(token.span.problem("a string can only be an argument of `print` or `assert`"))
             }
             (_, "(") => {
@@ -228,7 +228,7 @@ impl<'a> Parser<'a> {
             if !std::mem::take(&mut is_first) {
                 piece.push(' ');
             }
-            if self.tokens.next.kind == Kind::String {
+            if self.tokens.next.kind == TokenKind::String {
                 piece += &self.tokens.take()?.string()?;
             } else {
                 self.nested(Self::expression_in_new_slot)?;
@@ -245,7 +245,7 @@ impl<'a> Parser<'a> {
         let condition = self.nested(Self::expression)?;
         let mut message = "assertion failed".to_owned();
         if self.tokens.another_item(false)? {
-            if self.tokens.next.kind != Kind::String {
+            if self.tokens.next.kind != TokenKind::String {
                 return Err(self.tokens.expected("a string"));
             }
             message = format!("{message}: {}", self.tokens.take()?.string()?);

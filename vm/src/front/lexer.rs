@@ -3,7 +3,7 @@
 use super::diagnostic::{Problem, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum TokenKind {
     Name,
     Integer,
     String,
@@ -14,7 +14,7 @@ pub(super) enum Kind {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Token<'a> {
-    pub(super) kind: Kind,
+    pub(super) kind: TokenKind,
     pub(super) text: &'a str,
     pub(super) span: Span,
     pub(super) line: u32,
@@ -46,17 +46,24 @@ impl<'a> Lexer<'a> {
             // What is missing at the end of a file is missing after its last token.
             [] => {
                 let span = Span::new(previous_end, 0);
-                return Ok(Token { kind: Kind::End, text: "", span, line: self.line });
+                return Ok(Token { kind: TokenKind::End, text: "", span, line: self.line });
             }
-            [b'0'..=b'9', ..] => (Kind::Integer, word().unwrap_or(rest.len())),
+            [b'0'..=b'9', ..] => (TokenKind::Integer, word().unwrap_or(rest.len())),
             [b'a'..=b'z' | b'A'..=b'Z' | b'_', ..] => {
                 let len = word().unwrap_or(rest.len());
-                (if KEYWORDS.contains(&&rest[..len]) { Kind::Symbol } else { Kind::Name }, len)
+                (
+                    if KEYWORDS.contains(&&rest[..len]) {
+                        TokenKind::Symbol
+                    } else {
+                        TokenKind::Name
+                    },
+                    len,
+                )
             }
-            [b'"', ..] => (Kind::String, self.string_len(rest)?),
-            [b'+' | b'-' | b'=' | b'!' | b'<' | b'>', b'=', ..] => (Kind::Symbol, 2),
-            [a @ (b'<' | b'>' | b'&' | b'|' | b'.'), b, ..] if a == b => (Kind::Symbol, 2),
-            [byte, ..] if b"(){},;=+-*/%<>&^|!".contains(byte) => (Kind::Symbol, 1),
+            [b'"', ..] => (TokenKind::String, self.string_len(rest)?),
+            [b'+' | b'-' | b'=' | b'!' | b'<' | b'>', b'=', ..] => (TokenKind::Symbol, 2),
+            [a @ (b'<' | b'>' | b'&' | b'|' | b'.'), b, ..] if a == b => (TokenKind::Symbol, 2),
+            [byte, ..] if b"(){},;=+-*/%<>&^|!".contains(byte) => (TokenKind::Symbol, 1),
             _ => return Err(self.stray_character(rest)),
         };
         let span = Span::new(self.offset, len);
@@ -99,7 +106,7 @@ impl<'a> Lexer<'a> {
 
 impl Token<'_> {
     pub(super) fn is(&self, symbol: &str) -> bool {
-        self.kind == Kind::Symbol && self.text == symbol
+        self.kind == TokenKind::Symbol && self.text == symbol
     }
 
     /// The value of an integer literal. Any 64 bits will do, since values wrap.
@@ -154,7 +161,7 @@ impl<'a> Tokens<'a> {
 
     pub(super) fn take(&mut self) -> Result<Token<'a>, Problem> {
         self.last = self.next;
-        if self.next.kind != Kind::End {
+        if self.next.kind != TokenKind::End {
             self.next = self.lexer.next()?;
         }
         Ok(self.last)
@@ -186,7 +193,7 @@ impl<'a> Tokens<'a> {
     }
 
     pub(super) fn name(&mut self) -> Result<Token<'a>, Problem> {
-        if self.next.kind == Kind::Name { self.take() } else { Err(self.expected("a name")) }
+        if self.next.kind == TokenKind::Name { self.take() } else { Err(self.expected("a name")) }
     }
 
     /// Takes what separates the items of a list in parentheses, and says whether one follows.
@@ -201,8 +208,8 @@ impl<'a> Tokens<'a> {
 
     pub(super) fn expected(&self, what: &str) -> Problem {
         let found = match self.next.kind {
-            Kind::End => "the end of the file".to_owned(),
-            Kind::String => "a string".to_owned(),
+            TokenKind::End => "the end of the file".to_owned(),
+            TokenKind::String => "a string".to_owned(),
             _ => format!("`{}`", self.next.text),
         };
         self.next.span.problem(format!("expected {what}, found {found}"))

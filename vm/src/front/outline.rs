@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::diagnostic::Problem;
-use super::lexer::{Kind, Token, Tokens};
+use super::lexer::{Token, TokenKind, Tokens};
 use crate::limits;
 use crate::program::FunctionId;
 
@@ -25,7 +25,7 @@ impl<'a> Outline<'a> {
     pub(super) fn read(text: &'a str) -> Result<Self, Problem> {
         let mut outline = Self::default();
         let mut tokens = Tokens::new(text)?;
-        while tokens.next.kind != Kind::End {
+        while tokens.next.kind != TokenKind::End {
             if !tokens.accept("fn")? {
                 return Err(tokens.expected("`fn`"));
             }
@@ -33,7 +33,7 @@ impl<'a> Outline<'a> {
             let parameters = parameters(&mut tokens)?;
             outline.add(Header { name, parameters, body: tokens })?;
             // Functions do not nest, so the next `fn` starts one. The second pass matches braces.
-            while tokens.next.kind != Kind::End && !tokens.next.is("fn") {
+            while tokens.next.kind != TokenKind::End && !tokens.next.is("fn") {
                 tokens.take()?;
             }
         }

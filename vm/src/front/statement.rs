@@ -2,8 +2,8 @@
 
 use super::Parser;
 use super::diagnostic::Problem;
-use super::emitter::{LoopExits, Pending};
-use super::lexer::{Kind, Token};
+use super::emitter::{ForwardJump, LoopExits};
+use super::lexer::{Token, TokenKind};
 use super::outline::Header;
 use crate::program::{BinaryOp, Definition, Op, Slot, Target};
 
@@ -16,7 +16,7 @@ impl<'a> Parser<'a> {
         self.block()?;
         let src = self.constant(0)?;
         self.code.emit(self.tokens.last.line, Op::Return { src });
-        if self.tokens.next.kind != Kind::End && !self.tokens.next.is("fn") {
+        if self.tokens.next.kind != TokenKind::End && !self.tokens.next.is("fn") {
             return Err(self.tokens.expected("`fn`"));
         }
         Ok(self.code.finish(header))
@@ -27,7 +27,7 @@ impl<'a> Parser<'a> {
             let open = this.tokens.expect("{")?;
             let scope = this.code.open_scope();
             while !this.tokens.accept("}")? {
-                if this.tokens.next.kind == Kind::End {
+                if this.tokens.next.kind == TokenKind::End {
                     return Err(open.span.problem("this `{` is never closed"));
                 }
                 this.statement()?;
@@ -78,7 +78,7 @@ impl<'a> Parser<'a> {
                 let (callee, args) = self.deferred_call()?;
                 self.code.emit(first.line, Op::Spawn { callee, args });
             }
-            _ if first.kind == Kind::Name
+            _ if first.kind == TokenKind::Name
                 && matches!(self.tokens.second()?.text, "=" | "+=" | "-=") =>
             {
                 self.assignment()?;
@@ -115,7 +115,7 @@ impl<'a> Parser<'a> {
     }
 
     /// Takes a keyword and its condition. The jump is for when the condition fails.
-    fn condition(&mut self) -> Result<Pending, Problem> {
+    fn condition(&mut self) -> Result<ForwardJump, Problem> {
         let keyword = self.tokens.take()?;
         let free = self.code.free_slot();
         let condition = self.expression()?;
@@ -176,7 +176,7 @@ impl<'a> Parser<'a> {
         &mut self,
         line: u32,
         head: Target,
-        finished: Pending,
+        finished: ForwardJump,
         counter: Option<Slot>,
     ) -> Result<(), Problem> {
         self.code.loops.push(LoopExits { breaks: vec![finished], continues: Vec::new() });

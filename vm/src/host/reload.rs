@@ -18,7 +18,7 @@ use stackwalk::{Frame, WalkOptions};
 
 use crate::front::Program;
 use crate::limits;
-use crate::program::{Definition, FunctionId, Functions, Marker, Revision, SourceId, Tag};
+use crate::program::{Definition, DefinitionId, FunctionId, Functions, Marker, Revision, Tag};
 use crate::report::{Error, list};
 use crate::runtime::{Code, Machine};
 
@@ -59,7 +59,7 @@ pub(super) struct Reloads {
 
 /// The definitions that reloads have replaced, and that frames may still be running.
 #[derive(Default)]
-struct Superseded(Vec<(Revision, SourceId)>);
+struct Superseded(Vec<(Revision, DefinitionId)>);
 
 /// What a reload is about to do.
 #[derive(Default)]

@@ -65,7 +65,7 @@ impl Threads<'_> {
             machine.tasks.carriers.add(MAIN, carrier);
             let _sampling = self.recorder.map(|it| it.sample(&machine.code.cache, &machine.ending));
             machine.ending.set_main(carrier.handle());
-            if !machine.ending.has_come() {
+            if !machine.ending.has_ended() {
                 // SAFETY: the thread's stack is fresh, of that size and attached, and `run` has
                 // counted the arguments.
                 let start = || unsafe { Guest::start(machine, None, Call::new(main, args)) };

@@ -18,7 +18,7 @@ use crate::inspect::{Pauses, Profile, Recorder, Stats, Verifier, take_dump};
 use crate::limits;
 use crate::program::FunctionId;
 use crate::report::{Dump, Error};
-use crate::runtime::{Carriers, Ending, Inspections, Kind, Machine, Output, Table, Tasks};
+use crate::runtime::{Carriers, Ending, HandleKind, Inspections, Machine, Output, Table, Tasks};
 
 /// One program with its carriers and its code cache.
 ///
@@ -66,8 +66,8 @@ impl Vm {
 
         let with_main = options.carriers + 1;
         let tasks = Tasks {
-            channels: Table::new(Kind::Channel, limits::CHANNELS, with_main),
-            continuations: Table::new(Kind::Continuation, limits::CONTINUATIONS, with_main),
+            channels: Table::new(HandleKind::Channel, limits::CHANNELS, with_main),
+            continuations: Table::new(HandleKind::Continuation, limits::CONTINUATIONS, with_main),
             scheduler: scheduler.handle().clone(),
             stacks: StackPool::new(cache.registry(), setup::stacks()).map_err(Error::system)?,
             carriers,

@@ -15,80 +15,80 @@ use stackwalk::{CarrierId, Frame, StackId, StackInfo, World};
 use crate::program::{FunctionId, Tag, decode_frame};
 use crate::report::dump::{Activity, Dump, Group, Owner, RetiredBody};
 use crate::report::{Error, GuestBacktrace, GuestFrame};
-use crate::runtime::{Code, Kind, MAIN, Machine, Standing};
+use crate::runtime::{Code, ContinuationState, HandleKind, MAIN, Machine};
 
 /// `main` passes its own state, if it is the one that asks.
 pub(crate) fn take_dump(machine: &Machine, main: Option<TaskState>) -> Result<Dump, Error> {
     machine.inspect(|options| {
-        // First, so that each of these is still retired when the census finds its holders.
+        // First, so that each of these is still retired when the snapshot finds its holders.
         let retained = machine.code.cache.retained().map_err(Error::system)?;
-        let take = |world: &mut World| Census::take(machine, world, main);
-        let census = machine.code.cache.registry().stop_the_world(options, take);
-        Ok(census.map_err(Error::system)?.finish(retained.iter().map(|body| body.location)))
+        let take = |world: &mut World| Snapshot::take(machine, world, main);
+        let snapshot = machine.code.cache.registry().stop_the_world(options, take);
+        Ok(snapshot.map_err(Error::system)?.finish(retained.iter().map(|body| body.location)))
     })
 }
 
 /// The decoded frames of one stack.
 #[derive(PartialEq, Eq, Hash, Clone)]
-struct Trail {
+struct DecodedStack {
     frames: Vec<GuestFrame>,
     bodies: Vec<BodyId>,
 }
 
-/// An index into [`Walked::trails`].
+/// An index into [`Walked::decoded`].
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct TrailId(u32);
+struct DecodedId(u32);
 
 /// What the walk found.
 #[derive(Default)]
 struct Walked {
-    trails: Vec<Trail>,
+    decoded: Vec<DecodedStack>,
     /// By [`StackId::slot`].
-    stacks: Vec<Option<(StackId, TrailId)>>,
+    stacks: Vec<Option<(StackId, DecodedId)>>,
     on_carriers: HashMap<StackId, StackInfo>,
 }
 
 impl Walked {
     fn walk(code: &Code, world: &mut World) -> Self {
         let mut walked = Self::default();
-        // Two return addresses on one line make different frames but the same trail.
-        let mut by_frames = HashMap::<Box<[Frame]>, TrailId>::new();
-        let mut by_trail = HashMap::<Trail, TrailId>::new();
+        // Two return addresses on one line make different frames but decode alike.
+        let mut by_frames = HashMap::<Box<[Frame]>, DecodedId>::new();
+        let mut by_decoded = HashMap::<DecodedStack, DecodedId>::new();
         world.walk_all_stack_frames(|stack, frames| {
-            let trail = by_frames.get(frames).copied().unwrap_or_else(|| {
-                let next = TrailId(by_trail.len() as u32);
+            let id = by_frames.get(frames).copied().unwrap_or_else(|| {
+                let next = DecodedId(by_decoded.len() as u32);
                 // SAFETY: `world` is the proof.
-                let decoded = unsafe { Trail::decode(code, frames) };
-                let trail = *by_trail.entry(decoded).or_insert(next);
-                by_frames.insert(frames.into(), trail);
-                trail
+                let found = unsafe { DecodedStack::decode(code, frames) };
+                let id = *by_decoded.entry(found).or_insert(next);
+                by_frames.insert(frames.into(), id);
+                id
             });
             let slot = stack.id.slot();
             walked.stacks.resize(walked.stacks.len().max(slot + 1), None);
-            walked.stacks[slot] = Some((stack.id, trail));
+            walked.stacks[slot] = Some((stack.id, id));
             if stack.carrier.is_some() {
                 walked.on_carriers.insert(stack.id, *stack);
             }
             ControlFlow::Continue(())
         });
-        let mut trails: Vec<_> = by_trail.into_iter().collect();
-        trails.sort_unstable_by_key(|&(_, id)| id);
-        walked.trails = trails.into_iter().map(|(trail, _)| trail).collect();
+        let mut decoded: Vec<_> = by_decoded.into_iter().collect();
+        decoded.sort_unstable_by_key(|&(_, id)| id);
+        walked.decoded = decoded.into_iter().map(|(stack, _)| stack).collect();
         walked
     }
 
     /// `None` if the stack has no frames.
-    fn trail_of(&self, stack: StackId) -> Option<TrailId> {
-        let (found, trail) = (*self.stacks.get(stack.slot())?)?;
-        (found == stack && !self.trail(trail).frames.is_empty()).then_some(trail)
+    fn decoded_id(&self, stack: StackId) -> Option<DecodedId> {
+        let (found, id) = (*self.stacks.get(stack.slot())?)?;
+        (found == stack && !self.get(id).frames.is_empty()).then_some(id)
     }
 
-    fn trail(&self, id: TrailId) -> &Trail {
-        &self.trails[id.0 as usize]
+    fn get(&self, id: DecodedId) -> &DecodedStack {
+        &self.decoded[id.0 as usize]
     }
 }
 
-impl Trail {
+impl DecodedStack {
     /// # Safety
     ///
     /// The caller has stopped the world.
@@ -104,11 +104,11 @@ impl Trail {
 
 /// What the members of a [`Group`] have in common.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct Likeness {
+struct GroupKey {
     owner: Owner,
     activity: Activity,
     /// The owner's own stack, then each continuation that it is inside of.
-    chain: smallvec::SmallVec<[TrailId; 2]>,
+    chain: smallvec::SmallVec<[DecodedId; 2]>,
     approximate: bool,
 }
 
@@ -118,21 +118,21 @@ struct Members {
     places: Vec<usize>,
 }
 
-struct Census<'a> {
+struct Snapshot<'a> {
     machine: &'a Machine,
     walked: Walked,
     /// From a stack to the continuation that it is resuming.
     resumed: HashMap<StackId, StackId>,
     /// The scheduler's carriers that no task has been found on.
     idle: HashMap<CarrierId, usize>,
-    groups: HashMap<Likeness, Members>,
+    groups: HashMap<GroupKey, Members>,
 }
 
-impl<'a> Census<'a> {
+impl<'a> Snapshot<'a> {
     fn take(machine: &'a Machine, world: &mut World, main: Option<TaskState>) -> Self {
         let carriers = machine.tasks.carriers.list();
         let scheduler_carriers = carriers.iter().filter(|carrier| carrier.number != MAIN);
-        let mut census = Self {
+        let mut snapshot = Self {
             machine,
             walked: Walked::walk(&machine.code, world),
             resumed: HashMap::new(),
@@ -140,33 +140,35 @@ impl<'a> Census<'a> {
             groups: HashMap::new(),
         };
         for (_, slot) in machine.tasks.continuations.iter() {
-            census.add_continuation(slot.standing());
+            snapshot.add_continuation(slot.state());
         }
         // Its carrier is gone once it has returned.
         if let Some(carrier) = carriers.iter().find(|carrier| carrier.number == MAIN)
-            && census.walked.on_carriers.contains_key(&carrier.stack)
+            && snapshot.walked.on_carriers.contains_key(&carrier.stack)
         {
             let state = main.or_else(|| machine.tasks.scheduler.carrier_wait(carrier.id));
             let (activity, place) = state.map_or((Activity::Running, Some(MAIN)), waiting);
-            census.add(Owner::Main, activity, place, Some(carrier.stack));
+            snapshot.add(Owner::Main, activity, place, Some(carrier.stack));
         }
         machine.tasks.scheduler.for_each_task(|task| {
             let (activity, place) = match task.stack {
                 None => (Activity::Unstarted, None),
-                Some(stack) => census.on_carrier(stack).unwrap_or_else(|| waiting(task.state)),
+                Some(stack) => snapshot.on_carrier(stack).unwrap_or_else(|| waiting(task.state)),
             };
             let function = machine.code.functions.get(FunctionId(task.label as u32)).name.clone();
-            census.add(Owner::Task(function), activity, place, task.stack);
+            snapshot.add(Owner::Task(function), activity, place, task.stack);
         });
-        census
+        snapshot
     }
 
-    fn add_continuation(&mut self, standing: Standing) {
-        match standing {
-            Standing::Gone => {}
-            Standing::Resumed { stack, resumer } => _ = self.resumed.insert(resumer, stack),
-            Standing::Ready(stack) => {
-                let started = self.walked.trail_of(stack).is_some();
+    fn add_continuation(&mut self, state: ContinuationState) {
+        match state {
+            ContinuationState::Gone => {}
+            ContinuationState::Resumed { stack, resumer } => {
+                _ = self.resumed.insert(resumer, stack)
+            }
+            ContinuationState::Ready(stack) => {
+                let started = self.walked.decoded_id(stack).is_some();
                 let activity = if started { Activity::Suspended } else { Activity::Unstarted };
                 self.add(Owner::Continuation, activity, None, Some(stack));
             }
@@ -194,9 +196,9 @@ impl<'a> Census<'a> {
         let approximate =
             own.and_then(|own| walked.on_carriers.get(&own)).is_some_and(|own| own.interrupted);
         let stacks = iter::successors(own, |stack| resumed.remove(stack));
-        let chain = stacks.filter_map(|stack| walked.trail_of(stack)).collect();
+        let chain = stacks.filter_map(|stack| walked.decoded_id(stack)).collect();
         let members =
-            self.groups.entry(Likeness { owner, activity, chain, approximate }).or_default();
+            self.groups.entry(GroupKey { owner, activity, chain, approximate }).or_default();
         members.count += 1;
         members.places.extend(place.filter(|place| members.places.last() != Some(place)));
     }
@@ -215,14 +217,14 @@ impl<'a> Census<'a> {
 
         let mut holders = HashMap::<BodyId, Vec<usize>>::new();
         let mut groups = Vec::new();
-        for (Likeness { owner, activity, chain, approximate }, members) in sorted {
-            let trails = chain.iter().rev().map(|&id| walked.trail(id));
-            for &body in trails.clone().flat_map(|trail| &trail.bodies).collect::<HashSet<_>>() {
+        for (GroupKey { owner, activity, chain, approximate }, members) in sorted {
+            let decoded = chain.iter().rev().map(|&id| walked.get(id));
+            for &body in decoded.clone().flat_map(|it| &it.bodies).collect::<HashSet<_>>() {
                 holders.entry(body).or_default().push(groups.len());
             }
             let backtrace = GuestBacktrace::of_chain(
                 machine.code.file.clone(),
-                trails.map(|it| &it.frames[..]),
+                decoded.map(|it| &it.frames[..]),
             );
             let Members { count, mut places } = members;
             places.sort_unstable();
@@ -244,7 +246,7 @@ impl<'a> Census<'a> {
 
 /// The activity and channel of whoever is in `state`, and is not running.
 fn waiting(state: TaskState) -> (Activity, Option<usize>) {
-    let channel = |tag: u64| Kind::Channel.index(tag.cast_signed()).map(|index| index + 1);
+    let channel = |tag: u64| HandleKind::Channel.index(tag.cast_signed()).map(|index| index + 1);
     match state {
         TaskState::Sending { tag } => (Activity::Sending, channel(tag)),
         TaskState::Receiving { tag } => (Activity::Receiving, channel(tag)),

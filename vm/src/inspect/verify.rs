@@ -14,7 +14,7 @@ use stackwalk::{Frame, StackId, World};
 
 use crate::program::{FunctionId, Tag};
 use crate::report::Error;
-use crate::runtime::{Machine, Numbered};
+use crate::runtime::{Machine, NumberedCarrier};
 
 /// A carrier that has to be interrupted goes unchecked, so one that is merely slow gets longer to
 /// stop than a cycle would give it.
@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_millis(100);
 
 /// Whose a stack is.
 #[derive(Clone, Copy)]
-enum Owner {
+enum StackOwner {
     Carrier(usize),
     Task(FunctionId),
     Continuation(usize),
@@ -39,31 +39,32 @@ impl Verifier {
         self.machine.get_or_init(|| machine);
     }
 
-    fn check(&self, machine: &Machine, world: &mut World, doomed: &[Body<'_>]) {
-        let doomed: HashMap<_, _> = doomed.iter().map(|body| (body.location.body, body)).collect();
+    fn check(&self, machine: &Machine, world: &mut World, condemned: &[Body<'_>]) {
+        let condemned: HashMap<_, _> =
+            condemned.iter().map(|body| (body.location.body, body)).collect();
         let mut check_stack = |owner, stack| {
             // A carrier that was interrupted, not stopped, has no precise walk to give.
             for &frame in world.frames(stack).unwrap_or_default() {
                 let Some(pc) = frame.code() else { continue };
                 let location = machine.code.cache.lookup(pc);
-                let body = location.and_then(|location| doomed.get(&location.body).copied());
+                let body = location.and_then(|location| condemned.get(&location.body).copied());
                 if body.is_some() || location.is_none() {
                     abort(&Violation { machine, frame, body, owner, stack });
                 }
             }
         };
 
-        for Numbered { number, stack, .. } in machine.tasks.carriers.list() {
-            check_stack(Owner::Carrier(number), stack);
+        for NumberedCarrier { number, stack, .. } in machine.tasks.carriers.list() {
+            check_stack(StackOwner::Carrier(number), stack);
         }
         machine.tasks.scheduler.for_each_task(|task| {
             if let Some(stack) = task.stack {
-                check_stack(Owner::Task(FunctionId(task.label as u32)), stack);
+                check_stack(StackOwner::Task(FunctionId(task.label as u32)), stack);
             }
         });
         for (index, slot) in machine.tasks.continuations.iter() {
             if let Some(stack) = slot.stack() {
-                check_stack(Owner::Continuation(index + 1), stack);
+                check_stack(StackOwner::Continuation(index + 1), stack);
             }
         }
     }
@@ -87,7 +88,7 @@ struct Violation<'a> {
     machine: &'a Machine,
     frame: Frame,
     body: Option<&'a Body<'a>>,
-    owner: Owner,
+    owner: StackOwner,
     stack: StackId,
 }
 
@@ -110,9 +111,9 @@ impl fmt::Display for Violation<'_> {
         }
         write!(f, ", on {} of ", self.stack)?;
         match self.owner {
-            Owner::Carrier(number) => write!(f, "carrier {number}"),
-            Owner::Task(function) => write!(f, "a task of `{}`", name(function)),
-            Owner::Continuation(number) => write!(f, "continuation {number}"),
+            StackOwner::Carrier(number) => write!(f, "carrier {number}"),
+            StackOwner::Task(function) => write!(f, "a task of `{}`", name(function)),
+            StackOwner::Continuation(number) => write!(f, "continuation {number}"),
         }
     }
 }

@@ -74,13 +74,13 @@ impl Compiler for Cranelift {
         // SAFETY: we hold the compiler's lock. The body's frames show the revision in its tag.
         let source = unsafe { function.current().get() };
         if code.mode == Jit::Off || source.ops.len() > limits::COMPILED_OPERATIONS {
-            function.heat.note_compile(false);
+            function.counter.note_compile(false);
             return false;
         }
         let began = Instant::now();
         let result = self.define(code, function, source);
         self.trace.iter().for_each(|trace| trace.compiled(&*function.name, began));
-        function.heat.note_compile(result.is_ok());
+        function.counter.note_compile(result.is_ok());
         match result {
             Ok(()) => return true,
             Err(error) if is_full(&error) => {}
@@ -137,7 +137,7 @@ impl Cranelift {
             version: version.wrapping_add(1),
         };
         let body = module.definition(id).expect("it was just defined");
-        arch::polish(body.code_mut(), count_returns(context));
+        arch::patch_epilogues(body.code_mut(), count_returns(context));
         body.name(&*function.name).source(&*code.file, source.first_line).tag(tag.encode());
         module.finalize_definitions()?;
         *version = tag.version;

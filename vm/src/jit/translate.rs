@@ -51,7 +51,7 @@ pub(super) fn translate(
     for (index, (&op, &line)) in definition.ops.iter().zip(&definition.lines).enumerate() {
         translator.builder.set_srcloc(SourceLoc::new(line));
         translator.arrive_at(index);
-        if translator.path != Path::Unreachable {
+        if translator.path != PathState::Unreachable {
             translator.operation(op);
         }
     }
@@ -61,7 +61,7 @@ pub(super) fn translate(
 
 /// What is known on every way to a point. Where ways join, the least holds.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Path {
+enum PathState {
     Unchecked,
     /// The stack has been checked and the carrier polled since the function began.
     Checked,
@@ -71,7 +71,7 @@ enum Path {
 #[derive(Clone, Copy)]
 struct Label {
     block: Option<Block>,
-    path: Path,
+    path: PathState,
     starts_loop: bool,
 }
 
@@ -86,7 +86,7 @@ struct Translator<'a> {
     outgoing: StackSlot,
     /// One for each operation.
     labels: Vec<Label>,
-    path: Path,
+    path: PathState,
     signatures: HashMap<(CallConv, usize), SigRef>,
     poll_signature: SigRef,
 }
@@ -97,7 +97,7 @@ impl<'a> Translator<'a> {
         definition: &'a Definition,
         mut builder: FunctionBuilder<'a>,
     ) -> Self {
-        let unused = Label { block: None, path: Path::Unreachable, starts_loop: false };
+        let unused = Label { block: None, path: PathState::Unreachable, starts_loop: false };
         let mut labels = vec![unused; definition.ops.len()];
         for op in &definition.ops {
             if let Op::Loop { target } = *op {
@@ -114,7 +114,7 @@ impl<'a> Translator<'a> {
             frame: builder.create_sized_stack_slot(words(definition.slots - variables)),
             outgoing: builder.create_sized_stack_slot(words(0)),
             labels,
-            path: Path::Unchecked,
+            path: PathState::Unchecked,
             signatures: HashMap::new(),
             poll_signature: builder.import_signature(Signature::new(CallConv::PreserveAll)),
             builder,
@@ -188,7 +188,7 @@ impl<'a> Translator<'a> {
             Op::Return { src } => {
                 let value = self.get(src);
                 self.builder.ins().return_(&[value]);
-                self.path = Path::Unreachable;
+                self.path = PathState::Unreachable;
                 return;
             }
         };
@@ -310,7 +310,7 @@ impl<'a> Translator<'a> {
 
     fn arrive_at(&mut self, index: usize) {
         let Label { block, starts_loop, .. } = self.labels[index];
-        if (block.is_some() || starts_loop) && self.path != Path::Unreachable {
+        if (block.is_some() || starts_loop) && self.path != PathState::Unreachable {
             self.jump(index as Target);
         }
         if let Label { block: Some(block), path, .. } = self.labels[index] {
@@ -325,7 +325,7 @@ impl<'a> Translator<'a> {
     fn jump(&mut self, target: Target) {
         let block = self.label(target);
         self.builder.ins().jump(block, &[]);
-        self.path = Path::Unreachable;
+        self.path = PathState::Unreachable;
     }
 
     fn branch(&mut self, condition: Slot, when: bool, target: Target) {
@@ -342,13 +342,13 @@ impl<'a> Translator<'a> {
         block
     }
 
-    /// `Failure` is a helper that never returns.
-    fn fail_unless<Failure: Helper>(&mut self, holds: Value, template: Option<u32>) {
+    /// `H` is a helper that never returns.
+    fn fail_unless<H: Helper>(&mut self, holds: Value, template: Option<u32>) {
         let (next, failed) = (self.builder.create_block(), self.cold_block());
         self.builder.ins().brif(holds, next, &[], failed, &[]);
         self.continue_in(failed);
         let template = template.map(|index| self.template(index));
-        self.helper::<Failure>(template.as_slice());
+        self.helper::<H>(template.as_slice());
         self.builder.ins().trap(TrapCode::unwrap_user(1));
         self.continue_in(next);
     }
@@ -370,13 +370,13 @@ impl<'a> Translator<'a> {
     // Calls.
 
     fn check_before_call(&mut self) {
-        if self.path == Path::Unchecked {
+        if self.path == PathState::Unchecked {
             let (guest, sp) = (self.guest(), self.builder.ins().get_stack_pointer(I64));
             let limit = self.load(guest, offset_of!(Guest, stack_limit));
             let has_room = self.builder.ins().icmp(IntCC::UnsignedGreaterThan, sp, limit);
             self.fail_unless::<helpers::StackOverflow>(has_room, None);
             self.poll(guest);
-            self.path = Path::Checked;
+            self.path = PathState::Checked;
         }
     }
 

@@ -6,7 +6,7 @@
 use codecache::CodeCache;
 use stackwalk::Frame;
 
-use super::{FunctionId, Functions, Revision, SourceId};
+use super::{DefinitionId, FunctionId, Functions, Revision};
 use crate::limits;
 use crate::report::GuestFrame;
 
@@ -86,7 +86,7 @@ pub(crate) unsafe fn decode_frame(
     };
     let function = functions.get(function);
     // SAFETY: no reload's walk can get past the caller.
-    let is_of = |source: SourceId| unsafe { source.get() }.revision == revision;
+    let is_of = |source: DefinitionId| unsafe { source.get() }.revision == revision;
     let outdated =
         function.is_deleted() || !(is_of(function.written()) || is_of(function.current()));
     Some(GuestFrame { function: function.name.clone(), line, version, outdated })

@@ -12,16 +12,16 @@ use dashmap::DashMap;
 use parking_lot::Mutex;
 use stackwalk::CodeAddr;
 
-use super::{Definition, FunctionId, Heat, Op};
+use super::{CallCounter, Definition, FunctionId, Op};
 
 /// The address of a definition that [`Functions`] owns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct SourceId(*mut Definition);
+pub(crate) struct DefinitionId(*mut Definition);
 
 // SAFETY: it stands for a shared reference to a `Sync` type.
-unsafe impl Send for SourceId {}
+unsafe impl Send for DefinitionId {}
 
-impl SourceId {
+impl DefinitionId {
     /// # Safety
     ///
     /// No reload frees it while the result is in use. For a source just read from a function, any of
@@ -42,7 +42,7 @@ pub(crate) struct Function {
     cell: EntryCell,
     /// For compiled code that has only the function.
     pub(crate) cell_address: usize,
-    pub(crate) heat: Heat,
+    pub(crate) counter: CallCounter,
     /// The source that the function was written with.
     written: AtomicPtr<Definition>,
     /// The source that calls run.
@@ -59,20 +59,20 @@ impl Function {
     }
 
     /// The caller must hold the compiler's lock and retire the function's body under it.
-    pub(crate) fn set_source(&self, source: SourceId) {
+    pub(crate) fn set_source(&self, source: DefinitionId) {
         // Pairs with the Acquire in `current`, whose caller goes on to read the definition.
         self.current.store(source.0, Release);
     }
 
     #[inline]
-    pub(crate) fn current(&self) -> SourceId {
+    pub(crate) fn current(&self) -> DefinitionId {
         // Pairs with the Release in `set_source`.
-        SourceId(self.current.load(Acquire))
+        DefinitionId(self.current.load(Acquire))
     }
 
-    pub(crate) fn written(&self) -> SourceId {
+    pub(crate) fn written(&self) -> DefinitionId {
         // Pairs with the Release in `Functions::rewrite`.
-        SourceId(self.written.load(Acquire))
+        DefinitionId(self.written.load(Acquire))
     }
 
     pub(crate) fn is_deleted(&self) -> bool {
@@ -87,7 +87,7 @@ impl Function {
 #[derive(Default)]
 pub(crate) struct Functions {
     table: boxcar::Vec<Function>,
-    definitions: Mutex<HashMap<SourceId, Arc<Definition>>>,
+    definitions: Mutex<HashMap<DefinitionId, Arc<Definition>>>,
     ids: DashMap<Arc<str>, FunctionId>,
 }
 
@@ -119,7 +119,7 @@ impl Functions {
             cell: entry.cell(),
             cell_address: entry.cell().address().expose_provenance(),
             entry,
-            heat: Heat::default(),
+            counter: CallCounter::default(),
             written: source.0.into(),
             current: source.0.into(),
             is_deleted: false.into(),
@@ -128,15 +128,19 @@ impl Functions {
 
     /// Changes what `function` counts as written with, though not yet what calls run. Gives the old
     /// source and the new.
-    pub(crate) fn rewrite(&self, function: &Function, new: Definition) -> (SourceId, SourceId) {
+    pub(crate) fn rewrite(
+        &self,
+        function: &Function,
+        new: Definition,
+    ) -> (DefinitionId, DefinitionId) {
         let new = self.own(new);
         // Pairs with the Acquire in `Function::written`.
-        (SourceId(function.written.swap(new.0, Release)), new)
+        (DefinitionId(function.written.swap(new.0, Release)), new)
     }
 
-    fn own(&self, definition: Definition) -> SourceId {
+    fn own(&self, definition: Definition) -> DefinitionId {
         let definition = Arc::new(definition);
-        let source = SourceId(Arc::as_ptr(&definition).cast_mut());
+        let source = DefinitionId(Arc::as_ptr(&definition).cast_mut());
         self.definitions.lock().insert(source, definition);
         source
     }
@@ -144,7 +148,7 @@ impl Functions {
     /// # Safety
     ///
     /// No function has `source`, and nothing uses it.
-    pub(crate) unsafe fn free(&self, source: SourceId) {
+    pub(crate) unsafe fn free(&self, source: DefinitionId) {
         self.definitions.lock().remove(&source);
     }
 

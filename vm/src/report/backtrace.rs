@@ -45,7 +45,7 @@ fn place(frame: &GuestFrame) -> (&str, u32, bool) {
 
 /// An overflowed stack has up to a million frames. This leaves out, before any is decoded, most of
 /// the repeats that [`GuestBacktrace::of_overflow`] has no use for.
-pub(crate) fn thinned(frames: &[Frame]) -> Vec<Frame> {
+pub(crate) fn without_repeats(frames: &[Frame]) -> Vec<Frame> {
     const RECENT: usize = 61;
     let mut recent = [(0, 0); RECENT];
     let mut kept = Vec::new();

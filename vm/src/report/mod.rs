@@ -4,7 +4,7 @@ mod backtrace;
 pub mod dump;
 mod error;
 
-pub(crate) use backtrace::thinned;
+pub(crate) use backtrace::without_repeats;
 pub use backtrace::{GuestBacktrace, GuestFrame};
 pub use dump::Dump;
 pub(crate) use dump::list;

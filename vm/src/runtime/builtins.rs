@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use continuations::{Channel, CloseError};
 
 use super::deferred::Deferred;
-use super::{ContinuationSlot, Fault, Guest, Kind, Outcome, Shown, Wait};
+use super::{ContinuationSlot, DisplayValue, Fault, Guest, HandleKind, Outcome, Wait};
 use crate::limits;
 use crate::program::Template;
 use crate::report::Error;
@@ -34,13 +34,13 @@ pub(crate) fn cont(guest: &Guest, callee: i64, args: &[i64]) -> Outcome {
     let tasks = &guest.machine().tasks;
     let (handle, slot) = (tasks.continuations)
         .allocate(tasks.carrier_number(), ContinuationSlot::default)
-        .ok_or_else(|| too_many(Kind::Continuation, limits::CONTINUATIONS))?;
+        .ok_or_else(|| too_many(HandleKind::Continuation, limits::CONTINUATIONS))?;
     slot.open(handle, &tasks.stacks, call)?;
     Ok(handle)
 }
 
 #[cold]
-fn too_many(kind: Kind, limit: usize) -> Fault {
+fn too_many(kind: HandleKind, limit: usize) -> Fault {
     Fault::other(format!("more live {kind}s than the limit of {limit}"))
 }
 
@@ -65,14 +65,14 @@ pub(crate) fn chan(guest: &Guest, capacity: i64) -> Outcome {
     let tasks = &guest.machine().tasks;
     let (handle, channel) = (tasks.channels)
         .allocate(tasks.carrier_number(), || Channel::closed(&tasks.scheduler))
-        .ok_or_else(|| too_many(Kind::Channel, limits::CHANNELS))?;
+        .ok_or_else(|| too_many(HandleKind::Channel, limits::CHANNELS))?;
     channel.open(handle.cast_unsigned(), capacity as usize);
     Ok(handle)
 }
 
 #[inline(always)]
 fn channel(guest: &Guest, handle: i64) -> Result<&Channel<i64>, Fault> {
-    guest.machine().tasks.channels.get(handle).ok_or(Fault::NotA(Kind::Channel, handle))
+    guest.machine().tasks.channels.get(handle).ok_or(Fault::NotA(HandleKind::Channel, handle))
 }
 
 #[cfg_attr(not(debug_assertions), inline(always))]
@@ -89,19 +89,19 @@ pub(crate) fn recv(guest: &Guest, handle: i64) -> Outcome {
 
 pub(crate) fn free(guest: &Guest, handle: i64) -> Outcome {
     let tasks = &guest.machine().tasks;
-    if Kind::Channel.index(handle).is_some() {
+    if HandleKind::Channel.index(handle).is_some() {
         channel(guest, handle)?.close(handle.cast_unsigned()).map_err(|error| match error {
             CloseError::HasWaiters => Fault::other("cannot free a channel that has waiters"),
-            _ => Fault::NotA(Kind::Channel, handle),
+            _ => Fault::NotA(HandleKind::Channel, handle),
         })?;
         tasks.channels.release(tasks.carrier_number(), handle);
-    } else if Kind::Continuation.index(handle).is_some() {
+    } else if HandleKind::Continuation.index(handle).is_some() {
         continuation(guest, handle)?.close(handle)?;
         tasks.continuations.release(tasks.carrier_number(), handle);
     } else {
         return Err(Fault::other(format!(
             "{} is not a live channel or continuation",
-            Shown(handle)
+            DisplayValue(handle)
         )));
     }
     Ok(0)
@@ -152,7 +152,12 @@ pub(crate) fn carrier(guest: &Guest) -> Outcome {
 
 #[inline]
 fn continuation(guest: &Guest, handle: i64) -> Result<&ContinuationSlot, Fault> {
-    guest.machine().tasks.continuations.get(handle).ok_or(Fault::NotA(Kind::Continuation, handle))
+    guest
+        .machine()
+        .tasks
+        .continuations
+        .get(handle)
+        .ok_or(Fault::NotA(HandleKind::Continuation, handle))
 }
 
 #[inline]

@@ -10,7 +10,7 @@ use stackwalk::{Carrier, CarrierId, StackId};
 pub(crate) const MAIN: usize = 0;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Numbered {
+pub(crate) struct NumberedCarrier {
     pub(crate) number: usize,
     pub(crate) id: CarrierId,
     /// Its thread's own.
@@ -18,7 +18,7 @@ pub(crate) struct Numbered {
 }
 
 pub(crate) struct Carriers {
-    started: Mutex<Vec<Numbered>>,
+    started: Mutex<Vec<NumberedCarrier>>,
     trace: Option<Arc<Trace>>,
 }
 
@@ -29,13 +29,17 @@ impl Carriers {
 
     /// Each carrier calls this before it runs guest code.
     pub(crate) fn add(&self, number: usize, carrier: Carrier) {
-        self.started.lock().push(Numbered { number, id: carrier.id(), stack: carrier.stack_id() });
+        self.started.lock().push(NumberedCarrier {
+            number,
+            id: carrier.id(),
+            stack: carrier.stack_id(),
+        });
         if let Some(trace) = &self.trace {
             trace.name_carrier(carrier.id(), format!("carrier {number}"));
         }
     }
 
-    pub(crate) fn list(&self) -> Vec<Numbered> {
+    pub(crate) fn list(&self) -> Vec<NumberedCarrier> {
         self.started.lock().clone()
     }
 }

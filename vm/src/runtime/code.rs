@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use stackwalk::CodeAddr;
 
 use super::arch;
-use crate::program::{Definition, Function, Functions, Temperature};
+use crate::program::{Definition, Function, Functions, Hotness};
 
 /// When functions are compiled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -75,17 +75,17 @@ impl Code {
         if let Some(body) = function.entry.revive() {
             return Some(body);
         }
-        let is_due = match function.heat.count_call() {
-            Temperature::Refused => false,
+        let is_due = match function.counter.count_call() {
+            Hotness::Refused => false,
             _ if self.mode == Jit::Eager => true,
             // A loop might never come back for a second call.
             // SAFETY: the caller is a running carrier.
             _ if unsafe { function.current().get() }.has_loop => true,
             // Interpreting gets further than queueing behind another's compile.
-            Temperature::Hot => !self.compiler.is_locked(),
+            Hotness::Hot => !self.compiler.is_locked(),
             // But each interpreted call may be a task that parks with a larger frame.
-            Temperature::Overdue => true,
-            Temperature::Cold => false,
+            Hotness::Overdue => true,
+            Hotness::Cold => false,
         };
         // Another task may retire the body before we have its address, so that is not the end.
         while is_due && self.compile(function) {

@@ -8,7 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use stackwalk::StackId;
 
 use super::deferred::Deferred;
-use super::{Fault, Guest, Kind, Outcome};
+use super::{Fault, Guest, HandleKind, Outcome};
 use crate::limits;
 
 /// What a resume passes in.
@@ -75,7 +75,7 @@ struct Status {
 }
 
 /// Where a continuation's frames belong in a dump.
-pub(crate) enum Standing {
+pub(crate) enum ContinuationState {
     Gone,
     Ready(StackId),
     Resumed { stack: StackId, resumer: StackId },
@@ -122,7 +122,7 @@ impl ContinuationSlot {
     fn status(&self, handle: i64) -> Result<MutexGuard<'_, Status>, Fault> {
         Some(self.status.lock())
             .filter(|status| status.handle == handle && status.phase != Phase::Vacant)
-            .ok_or(Fault::NotA(Kind::Continuation, handle))
+            .ok_or(Fault::NotA(HandleKind::Continuation, handle))
     }
 
     #[inline(never)]
@@ -182,12 +182,14 @@ impl ContinuationSlot {
         Ok(())
     }
 
-    pub(crate) fn standing(&self) -> Standing {
+    pub(crate) fn state(&self) -> ContinuationState {
         let Status { phase, stack, resumer, .. } = *self.status.lock();
         match (phase, stack, resumer) {
-            (Phase::Ready, Some(stack), _) => Standing::Ready(stack),
-            (Phase::Resumed, Some(stack), Some(resumer)) => Standing::Resumed { stack, resumer },
-            _ => Standing::Gone,
+            (Phase::Ready, Some(stack), _) => ContinuationState::Ready(stack),
+            (Phase::Resumed, Some(stack), Some(resumer)) => {
+                ContinuationState::Resumed { stack, resumer }
+            }
+            _ => ContinuationState::Gone,
         }
     }
 

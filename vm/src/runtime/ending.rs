@@ -13,7 +13,7 @@ use crate::report::Error;
 pub(crate) struct Ending {
     /// Written under the lock. Relaxed, since whoever wants the result takes the lock. The fence in
     /// `declare` brings it to `main`.
-    has_come: AtomicBool,
+    has_ended: AtomicBool,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -26,13 +26,13 @@ struct State {
 
 impl Ending {
     #[inline]
-    pub(crate) fn has_come(&self) -> bool {
-        self.has_come.load(Relaxed)
+    pub(crate) fn has_ended(&self) -> bool {
+        self.has_ended.load(Relaxed)
     }
 
     pub(crate) fn declare(&self, result: Result<i64, Error>) {
         let mut state = self.state.lock();
-        if !self.has_come.swap(true, Relaxed) {
+        if !self.has_ended.swap(true, Relaxed) {
             state.result = Some(result);
             self.changed.notify_all();
             // Brings `main` to a safepoint, as the scheduler does for tasks. Pairs with the fence in
@@ -49,8 +49,8 @@ impl Ending {
 
     /// Waits at most `timeout` for the end, and says whether it has come.
     pub(crate) fn wait(&self, timeout: Duration) -> bool {
-        self.changed.wait_while_for(&mut self.state.lock(), |_| !self.has_come(), timeout);
-        self.has_come()
+        self.changed.wait_while_for(&mut self.state.lock(), |_| !self.has_ended(), timeout);
+        self.has_ended()
     }
 
     pub(crate) fn take_result(&self) -> Option<Result<i64, Error>> {

@@ -2,7 +2,7 @@
 
 use continuations::{TaskState, WaitError};
 
-use super::{Kind, Machine};
+use super::{HandleKind, Machine};
 use crate::report::{Error, GuestBacktrace, GuestFrame, RuntimeError};
 
 /// The value of a built-in.
@@ -13,7 +13,7 @@ pub(crate) type Outcome = Result<i64, Fault>;
 pub(crate) enum Fault {
     DivisionByZero,
     StackOverflow,
-    NotA(Kind, i64),
+    NotA(HandleKind, i64),
     #[expect(clippy::box_collection, reason = "a thin pointer keeps the fault small")]
     Other(Box<String>),
     /// `main` found that nothing could wake it from this operation on this channel.
@@ -37,7 +37,7 @@ impl Fault {
     #[cold]
     pub(crate) fn of_channel(error: WaitError, wait: Wait, channel: i64) -> Self {
         match error {
-            WaitError::Closed => Self::NotA(Kind::Channel, channel),
+            WaitError::Closed => Self::NotA(HandleKind::Channel, channel),
             WaitError::Deadlock => Self::Deadlock(wait, channel),
             _ => Self::Ended,
         }
@@ -48,7 +48,9 @@ impl Fault {
         let file = machine.code.file.clone();
         let message = match self {
             Self::DivisionByZero => "division by zero".to_owned(),
-            Self::NotA(kind, value) => format!("{} is not a live {kind}", super::Shown(value)),
+            Self::NotA(kind, value) => {
+                format!("{} is not a live {kind}", super::DisplayValue(value))
+            }
             Self::Other(message) => *message,
             Self::StackOverflow => {
                 let limit = super::STACK_BYTES >> 20;

@@ -10,7 +10,7 @@ use stackwalk::{Anchor, Anchors, Carrier, POLL_MASK};
 use super::arch::{self, Call, Landing};
 use super::code::current_body;
 use super::continuation::Link;
-use super::{Code, Fault, Kind, Machine, interpreter};
+use super::{Code, Fault, HandleKind, Machine, interpreter};
 use crate::program::{Function, decode_frame};
 use crate::report::{GuestFrame, wrong_count};
 
@@ -119,10 +119,10 @@ impl Guest {
     #[inline]
     pub(crate) fn function(&self, handle: i64) -> Result<&Function, Fault> {
         let functions = &self.machine().code.functions;
-        let found = Kind::Function.index(handle).and_then(|index| functions.try_get(index));
+        let found = HandleKind::Function.index(handle).and_then(|index| functions.try_get(index));
         found
             .filter(|function| function.id.handle() == handle)
-            .ok_or(Fault::NotA(Kind::Function, handle))
+            .ok_or(Fault::NotA(HandleKind::Function, handle))
     }
 
     /// Runs `work`, which may move this stack to another carrier.
@@ -169,7 +169,7 @@ impl Guest {
 
     #[inline]
     pub(crate) fn check_running(&self) -> Result<(), Fault> {
-        if self.machine().ending.has_come() { Err(Fault::Ended) } else { Ok(()) }
+        if self.machine().ending.has_ended() { Err(Fault::Ended) } else { Ok(()) }
     }
 
     /// Ends the program with `fault`, unless it has ended already, and abandons this stack's guest
@@ -191,7 +191,7 @@ impl Guest {
     #[inline(never)]
     fn record(&self, fault: Fault) {
         let machine = self.machine();
-        if !machine.ending.has_come() {
+        if !machine.ending.has_ended() {
             let frames = self.backtrace(matches!(fault, Fault::StackOverflow));
             machine.end(Err(fault.into_error(machine, frames)));
         }
@@ -205,7 +205,7 @@ impl Guest {
             // SAFETY: all these stacks are mounted on this carrier.
             let mut found = unsafe { guest.anchors.frames(cache.code_range()) };
             if overflowed {
-                found = crate::report::thinned(&found);
+                found = crate::report::without_repeats(&found);
             }
             // SAFETY: this carrier is running.
             frames.extend(

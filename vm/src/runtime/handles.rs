@@ -21,13 +21,13 @@ const KIND_SHIFT: u32 = 60;
 const _: () = assert!(limits::CHANNELS <= 1 << INDEX_BITS);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum HandleKind {
     Function = 1,
     Channel = 2,
     Continuation = 3,
 }
 
-impl Kind {
+impl HandleKind {
     fn first_handle(self, index: usize) -> i64 {
         (self as i64) << KIND_SHIFT | index as i64
     }
@@ -43,7 +43,7 @@ impl Kind {
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for HandleKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Function => "function",
@@ -54,11 +54,11 @@ impl fmt::Display for Kind {
 }
 
 /// Displays a value that looks like a handle as its kind and number, and any other as it is.
-pub(crate) struct Shown(pub(crate) i64);
+pub(crate) struct DisplayValue(pub(crate) i64);
 
-impl fmt::Display for Shown {
+impl fmt::Display for DisplayValue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kinds = [Kind::Function, Kind::Channel, Kind::Continuation];
+        let kinds = [HandleKind::Function, HandleKind::Channel, HandleKind::Continuation];
         match kinds.into_iter().find_map(|kind| Some((kind, kind.index(self.0)?))) {
             Some((kind, index)) => write!(f, "{kind} {}", index + 1),
             None => self.0.fmt(f),
@@ -68,7 +68,7 @@ impl fmt::Display for Shown {
 
 impl FunctionId {
     pub(crate) fn handle(self) -> i64 {
-        Kind::Function.first_handle(self.0 as usize)
+        HandleKind::Function.first_handle(self.0 as usize)
     }
 }
 
@@ -78,7 +78,7 @@ const BATCH: usize = 64;
 
 /// Each `T` checks the handles presented to it against the one that it was last opened with.
 pub(crate) struct Table<T> {
-    kind: Kind,
+    kind: HandleKind,
     limit: usize,
     batches: boxcar::Vec<Box<[T; BATCH]>>,
     /// Unused handles, by carrier number. Only that carrier takes the lock.
@@ -87,7 +87,7 @@ pub(crate) struct Table<T> {
 }
 
 impl<T> Table<T> {
-    pub(crate) fn new(kind: Kind, limit: usize, carriers: usize) -> Self {
+    pub(crate) fn new(kind: HandleKind, limit: usize, carriers: usize) -> Self {
         let local = (0..carriers).map(|_| CachePadded::default()).collect();
         Self { kind, limit, batches: boxcar::Vec::new(), local, shared: CachePadded::default() }
     }
@@ -140,7 +140,7 @@ mod tests {
 
     #[test]
     fn slots_freed_on_one_carrier_are_reused_on_another() {
-        let table = Table::new(Kind::Channel, 2 * BATCH, 2);
+        let table = Table::new(HandleKind::Channel, 2 * BATCH, 2);
         let mut seen = std::collections::HashSet::new();
         for _ in 0..100 * BATCH {
             let (handle, ()) = table.allocate(0, || ()).expect("freed slots come back");
@@ -151,14 +151,14 @@ mod tests {
 
     #[test]
     fn full_table_refuses() {
-        let table = Table::new(Kind::Channel, BATCH, 1);
+        let table = Table::new(HandleKind::Channel, BATCH, 1);
         assert_eq!(std::iter::from_fn(|| table.allocate(0, || ())).count(), BATCH);
     }
 
     #[test]
     fn last_generation_wraps_without_changing_kind_or_index() {
-        let first = Kind::Channel.first_handle(5);
+        let first = HandleKind::Channel.first_handle(5);
         let last = first | ((1 << KIND_SHIFT) - (1 << INDEX_BITS));
-        assert_eq!(Kind::Channel.next_generation(last), first);
+        assert_eq!(HandleKind::Channel.next_generation(last), first);
     }
 }

@@ -4,7 +4,7 @@ use std::slice;
 
 use stackwalk::{Anchor, CodeAddr, ReturnAddr, StackAddr};
 
-use super::arch::{self, Call, Onward};
+use super::arch::{self, Call, FallbackResult};
 use super::{Fault, Guest, Outcome, builtins, interpreter};
 use crate::program::{Builtin, Template, with_builtins};
 
@@ -53,16 +53,16 @@ pub(crate) unsafe extern "C" fn call_without_body(
     guest: &Guest,
     fp: StackAddr,
     return_addr: ReturnAddr,
-) -> Onward {
+) -> FallbackResult {
     // A stack's first call comes from Rust, and this anchor then leads to no frame.
     let anchor = Anchor::exit(fp, return_addr);
     // SAFETY: the caller vouches for the frame and the arguments.
     unsafe {
         guest.anchored(&anchor, || match guest.machine().code.body_for_call(call.function) {
-            Some(body) => Onward { value: 0, body },
+            Some(body) => FallbackResult { value: 0, body },
             None => {
                 let value = interpreter::run(guest, call.function, call.args());
-                Onward { value, body: CodeAddr(0) }
+                FallbackResult { value, body: CodeAddr(0) }
             }
         })
     }

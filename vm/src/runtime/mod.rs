@@ -17,14 +17,14 @@ mod interpreter;
 mod machine;
 mod output;
 
-pub(crate) use carriers::{Carriers, MAIN, Numbered};
+pub(crate) use carriers::{Carriers, MAIN, NumberedCarrier};
 pub use code::Jit;
 pub(crate) use code::{Code, Compiler};
-pub(crate) use continuation::{ContinuationSlot, Standing};
+pub(crate) use continuation::{ContinuationSlot, ContinuationState};
 pub(crate) use ending::Ending;
 pub(crate) use fault::{Fault, Outcome, Wait};
 pub(crate) use guest::{Guest, STACK_BYTES};
-pub(crate) use handles::{Kind, Shown, Table};
+pub(crate) use handles::{DisplayValue, HandleKind, Table};
 pub(crate) use inspection::Inspections;
 pub(crate) use machine::{Machine, Tasks};
 pub(crate) use output::Output;

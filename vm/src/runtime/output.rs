@@ -17,16 +17,16 @@ pub(crate) struct Output(Mutex<Option<Borrowed>>);
 impl Output {
     /// Lines go to `writer` while `run` runs. Tasks that print later than that print nothing.
     pub(crate) fn lend<R>(&self, writer: &mut (dyn Write + Send), run: impl FnOnce() -> R) -> R {
-        struct Recall<'a>(&'a Output);
-        impl Drop for Recall<'_> {
+        struct LoanGuard<'a>(&'a Output);
+        impl Drop for LoanGuard<'_> {
             fn drop(&mut self) {
                 *self.0.0.lock() = None;
             }
         }
 
-        // SAFETY: only the lifetime changes, and `Recall` ends all use before the borrow does.
+        // SAFETY: only the lifetime changes, and `LoanGuard` ends all use before the borrow does.
         let writer: &mut (dyn Write + Send + 'static) = unsafe { std::mem::transmute(writer) };
-        let _recall = Recall(self);
+        let _recall = LoanGuard(self);
         *self.0.lock() = Some(Borrowed(writer.into()));
         run()
     }

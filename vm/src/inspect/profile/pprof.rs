@@ -22,7 +22,7 @@ struct Root {
     #[prost(message, repeated, tag = "4")]
     locations: Vec<Location>,
     #[prost(message, repeated, tag = "5")]
-    functions: Vec<Function>,
+    functions: Vec<FunctionEntry>,
     #[prost(string, repeated, tag = "6")]
     strings: Vec<String>,
     #[prost(int64, tag = "10")]
@@ -49,11 +49,11 @@ struct Sample {
     #[prost(int64, repeated, tag = "2")]
     values: Vec<i64>,
     #[prost(message, repeated, tag = "3")]
-    labels: Vec<Label>,
+    labels: Vec<SampleLabel>,
 }
 
 #[derive(Message)]
-struct Label {
+struct SampleLabel {
     #[prost(int64, tag = "1")]
     key: Text,
     #[prost(int64, tag = "2")]
@@ -94,7 +94,7 @@ struct Line {
 }
 
 #[derive(Message)]
-struct Function {
+struct FunctionEntry {
     #[prost(uint64, tag = "1")]
     id: u64,
     #[prost(int64, tag = "2")]
@@ -127,7 +127,7 @@ impl Root {
             let function_id = *function_ids.entry(&site.function).or_insert_with(|| {
                 let (id, name) = (root.functions.len() as u64 + 1, root.text(&site.function));
                 let file = if site.tier == Tier::Runtime { none } else { file };
-                root.functions.push(Function { id, name, file });
+                root.functions.push(FunctionEntry { id, name, file });
                 id
             });
             let line = Line { function_id, line: site.line.unwrap_or(0).into() };
@@ -138,7 +138,7 @@ impl Root {
         let tier_names = Tier::ALL.map(|tier| root.text(tier.name()));
         for (stack, &samples) in &profile.stacks {
             let tier = stack.last().map(|&youngest| profile.site(youngest).tier);
-            let label = tier.map(|tier| Label { key, value: tier_names[tier as usize] });
+            let label = tier.map(|tier| SampleLabel { key, value: tier_names[tier as usize] });
             root.samples.push(Sample {
                 location_ids: stack.iter().rev().map(|&site| u64::from(site) + 1).collect(),
                 values: vec![samples as i64, profile.cpu_time(samples).as_nanos() as i64],

@@ -108,7 +108,7 @@ impl Recorder {
         if let lost @ 1.. = self.lost.swap(0, Relaxed) {
             profile.add([Site::runtime("lost")], lost);
         }
-        if !machine.ending.has_come() || profile.duration.is_zero() {
+        if !machine.ending.has_ended() || profile.duration.is_zero() {
             profile.duration = machine.started.elapsed();
         }
         let symbols = &mut self.symbols.lock().by_body;

@@ -13,7 +13,7 @@ use crate::runtime::helpers::{self, Helper};
 pub(crate) const GUEST_CONVENTION: CallConv = CallConv::SystemV;
 
 /// Cranelift's epilogues need no touching up here.
-pub(crate) fn polish(_code: &mut [u8], _returns: usize) {}
+pub(crate) fn patch_epilogues(_code: &mut [u8], _returns: usize) {}
 
 /// `sp`, the address to go on from, `x19` and `x29` at [`enter`]. Inline assembly cannot declare
 /// the last two clobbered.

@@ -19,7 +19,8 @@
 mod native;
 
 pub(crate) use native::{
-    GUEST_CONVENTION, Landing, call, enter, escape, fallback, polish, preserving_shim, shim,
+    GUEST_CONVENTION, Landing, call, enter, escape, fallback, patch_epilogues, preserving_shim,
+    shim,
 };
 
 use stackwalk::CodeAddr;
@@ -68,7 +69,7 @@ impl<'a> Call<'a> {
 /// How the fallback goes on: into `body` with the same arguments, or if that is 0, back to the
 /// caller with `value`.
 #[repr(C)]
-pub(crate) struct Onward {
+pub(crate) struct FallbackResult {
     pub(crate) value: i64,
     pub(crate) body: CodeAddr,
 }

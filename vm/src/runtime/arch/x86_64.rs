@@ -19,7 +19,7 @@ pub(crate) const GUEST_CONVENTION: CallConv = CallConv::Winch;
 ///
 /// Cranelift has restored `rsp` by then. The move only makes it depend on the `rbp` that the last
 /// callee popped, which chains every return to the one before and slows call-heavy code by half.
-pub(crate) fn polish(code: &mut [u8], returns: usize) {
+pub(crate) fn patch_epilogues(code: &mut [u8], returns: usize) {
     const MOV_POP_RET: [u8; 5] = [0x48, 0x89, 0xec, 0x5d, 0xc3];
     const NOP: [u8; 3] = [0x0f, 0x1f, 0x00];
     let found = (0..code.len()).filter(|&offset| code[offset..].starts_with(&MOV_POP_RET));

@@ -16,7 +16,7 @@ const LONGEST_WAIT: u32 = 1 << 20;
 ///
 /// All accesses are Relaxed, and none is a read-modify-write: a lost count only delays a compile.
 #[derive(Default)]
-pub(crate) struct Heat {
+pub(crate) struct CallCounter {
     calls: AtomicU32,
     /// Calls to interpret before trying again. A refusal costs a compile and a cycle, so this
     /// doubles with each in a row.
@@ -24,7 +24,7 @@ pub(crate) struct Heat {
 }
 
 /// What one more call has made of a function.
-pub(crate) enum Temperature {
+pub(crate) enum Hotness {
     /// The cache refused it too recently to ask again.
     Refused,
     Cold,
@@ -32,15 +32,15 @@ pub(crate) enum Temperature {
     Overdue,
 }
 
-impl Heat {
-    pub(crate) fn count_call(&self) -> Temperature {
+impl CallCounter {
+    pub(crate) fn count_call(&self) -> Hotness {
         let calls = self.calls.load(Relaxed).saturating_add(1);
         self.calls.store(calls, Relaxed);
         match calls {
-            _ if calls <= self.wait.load(Relaxed) => Temperature::Refused,
-            ..HOT => Temperature::Cold,
-            HOT..OVERDUE => Temperature::Hot,
-            _ => Temperature::Overdue,
+            _ if calls <= self.wait.load(Relaxed) => Hotness::Refused,
+            ..HOT => Hotness::Cold,
+            HOT..OVERDUE => Hotness::Hot,
+            _ => Hotness::Overdue,
         }
     }
 
