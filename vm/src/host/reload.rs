@@ -3,8 +3,10 @@
 //! The new text is checked and compared with the old while the program runs. Then all the changes
 //! are made in one brief stop, so that new code never calls old.
 //!
-//! Bytecode is reclaimed the way machine code is. No call can reach a replaced definition, and each
-//! frame shows the [`Revision`] that it runs, so a walk finds which ones have been left for good.
+//! No call can reach a replaced definition, and each frame shows the [`Revision`] that it runs, so
+//! the walk that cycles use finds which ones have been left for good. They cannot be attached to
+//! bodies instead: an interpreted frame holds a definition but no body, and a summary lists only
+//! bodies. Besides, they must go even where the cache runs no cycles.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
@@ -103,7 +105,7 @@ impl Reloads {
 
 /// With none left, sharing one is safe: it only keeps bytecode for longer.
 fn unused_revision(functions: &Functions, superseded: &Superseded) -> Revision {
-    // SAFETY: the caller holds the reload lock.
+    // SAFETY: only a reload frees a definition, and this one holds the reload lock.
     let written = functions.iter().map(|it| unsafe { it.written().get() }.revision);
     let used: HashSet<_> = written.chain(superseded.0.iter().map(|&(it, _)| it)).collect();
     Revision::all().find(|revision| !used.contains(revision)).unwrap_or_default()
@@ -125,7 +127,7 @@ fn plan(functions: &Functions, program: Program, revision: Revision) -> Result<P
         if new.arity != function.arity {
             return Err(Error::Arity { function: name, old: function.arity, new: new.arity });
         }
-        // SAFETY: the caller holds the reload lock.
+        // SAFETY: only a reload frees a definition, and this one holds the reload lock.
         let old = unsafe { function.written().get() };
         let change = compare(old, &new);
         match change {

@@ -57,7 +57,7 @@ impl Walked {
         world.walk_all_stack_frames(|stack, frames| {
             let id = by_frames.get(frames).copied().unwrap_or_else(|| {
                 let next = DecodedId(by_decoded.len() as u32);
-                // SAFETY: `world` is the proof.
+                // SAFETY: the world stays stopped while `world` is borrowed.
                 let found = unsafe { DecodedStack::decode(code, frames) };
                 let id = *by_decoded.entry(found).or_insert(next);
                 by_frames.insert(frames.into(), id);
@@ -96,7 +96,7 @@ impl DecodedStack {
         let body = |frame: &Frame| Some(cache.lookup(frame.code()?)?.body);
         let mut bodies: Vec<_> = frames.iter().filter_map(body).collect();
         bodies.dedup();
-        // SAFETY: the caller's promise.
+        // SAFETY: the world is stopped, so no reload can walk or free.
         let decode = |&frame| unsafe { decode_frame(functions, cache, frame) };
         Self { frames: frames.iter().filter_map(decode).collect(), bodies }
     }

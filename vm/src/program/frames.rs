@@ -85,7 +85,7 @@ pub(crate) unsafe fn decode_frame(
         (function, revision, line, Some(version))
     };
     let function = functions.get(function);
-    // SAFETY: no reload's walk can get past the caller.
+    // SAFETY: a reload frees only after a walk, which a running carrier or a stopped world holds up.
     let is_of = |source: DefinitionId| unsafe { source.get() }.revision == revision;
     let outdated =
         function.is_deleted() || !(is_of(function.written()) || is_of(function.current()));

@@ -29,7 +29,7 @@ impl DefinitionId {
     /// its next safepoint; being a frame that shows its revision to walkers.
     #[inline]
     pub(crate) unsafe fn get<'a>(self) -> &'a Definition {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Functions` owns it until `free`, which a reload calls only once nothing uses it.
         unsafe { &*self.0 }
     }
 }

@@ -79,7 +79,7 @@ impl Code {
             Hotness::Refused => false,
             _ if self.mode == Jit::Eager => true,
             // A loop might never come back for a second call.
-            // SAFETY: the caller is a running carrier.
+            // SAFETY: only guest calls come here, so this carrier is running, and holds up any reload.
             _ if unsafe { function.current().get() }.has_loop => true,
             // Interpreting gets further than queueing behind another's compile.
             Hotness::Hot => !self.compiler.is_locked(),

@@ -72,6 +72,6 @@ unsafe fn start_wide(
 ) -> i64 {
     let args = *boxed;
     drop(boxed);
-    // SAFETY: the caller's promise.
+    // SAFETY: `Deferred::start` is on a fresh stack, and `args` is as long as any arity.
     unsafe { Guest::start(machine, link, Call::new(function, &args)) }
 }

@@ -184,7 +184,7 @@ impl Guest {
         self.record(fault);
         // SAFETY: this is our own stack, and every anchor on it lies in a frame that is about to go.
         unsafe { self.anchors.clear() };
-        // SAFETY: the caller vouches for the frames, and `record` has dropped the fault.
+        // SAFETY: guest frames and helpers own nothing, and `record` has dropped the fault.
         unsafe { arch::escape(self) }
     }
 

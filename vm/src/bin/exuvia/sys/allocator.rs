@@ -37,22 +37,22 @@ fn or_exit(memory: *mut u8) -> *mut u8 {
 // SAFETY: each method is `System`'s, under the same contract.
 unsafe impl GlobalAlloc for ExitWhenFull {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: `GlobalAlloc` is never asked for zero bytes.
         or_exit(unsafe { System.alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: `GlobalAlloc` is never asked for zero bytes.
         or_exit(unsafe { System.alloc_zeroed(layout) })
     }
 
     unsafe fn realloc(&self, memory: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller's promise.
+        // SAFETY: `System` gave `memory` with this layout, and `GlobalAlloc` bounds `size`.
         or_exit(unsafe { System.realloc(memory, layout, size) })
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `System` gave `memory` with this layout, as it gives all of ours.
         unsafe { System.dealloc(memory, layout) }
     }
 }
