@@ -1,7 +1,5 @@
 //! Source errors, and how they are shown.
 
-use std::fmt;
-
 use codespan_reporting::diagnostic::{Diagnostic, Label};
 use codespan_reporting::files::{Error, Files};
 use codespan_reporting::term;
@@ -31,7 +29,8 @@ pub(super) struct Problem {
 }
 
 /// The first error in a source file. It displays as `FILE:LINE:COLUMN` with the line shown.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}", rendered.trim_end())]
 #[non_exhaustive]
 pub struct SourceError {
     /// What is wrong.
@@ -64,14 +63,6 @@ impl SourceError {
         Self { message, line, column, rendered }
     }
 }
-
-impl fmt::Display for SourceError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.rendered.trim_end())
-    }
-}
-
-impl std::error::Error for SourceError {}
 
 /// A part of one line, which reports the position of the error in the whole file.
 struct Excerpt<'a> {

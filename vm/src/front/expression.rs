@@ -12,10 +12,8 @@ use crate::report::wrong_count;
 #[derive(Clone, Copy)]
 enum Infix {
     Strict(BinaryOp),
-    /// `&&` or `||`: the right side is skipped when the truth of the left is `decided_by`.
-    Lazy {
-        decided_by: bool,
-    },
+    /// `&&` or `||`: the right side is skipped when the truth of the left is this.
+    Lazy(bool),
 }
 
 const COMPARISON: u8 = 3;
@@ -24,8 +22,8 @@ const COMPARISON: u8 = 3;
 fn infix(token: Token<'_>) -> Option<(Infix, u8)> {
     use BinaryOp::*;
     let (op, precedence) = match token.text {
-        "||" => return Some((Infix::Lazy { decided_by: true }, 1)),
-        "&&" => return Some((Infix::Lazy { decided_by: false }, 2)),
+        "||" => return Some((Infix::Lazy(true), 1)),
+        "&&" => return Some((Infix::Lazy(false), 2)),
         "==" => (Eq, COMPARISON),
         "!=" => (Ne, COMPARISON),
         "<" => (Lt, COMPARISON),
@@ -100,7 +98,7 @@ impl<'a> Parser<'a> {
                     let rhs = self.operators_above(precedence)?;
                     self.code.emit(line, Op::Binary { op, dst: free, lhs, rhs });
                 }
-                Infix::Lazy { decided_by } => {
+                Infix::Lazy(decided_by) => {
                     self.code.emit(line, Op::Unary { op: UnaryOp::Truth, dst: free, src: lhs });
                     let decided = self.code.branch(line, free, decided_by);
                     self.code.release_from(free);

@@ -83,16 +83,12 @@ impl Default for Options {
 
 impl Options {
     pub(crate) fn check(&self) -> Result<(), Error> {
+        let (least_cache, most_cache) = (Config::MIN_CAPACITY, limits::CODE_CACHE_BYTES);
         let settings = [
             ("the number of carriers", Some(self.carriers), 1, limits::CARRIERS),
             ("the profile rate", self.profile_rate, 1, limits::PROFILE_RATE),
             ("the number of homes", self.homes, 2, limits::HOMES),
-            (
-                "the code cache's size in bytes",
-                Some(self.code_cache),
-                Config::MIN_CAPACITY,
-                limits::CODE_CACHE_BYTES,
-            ),
+            ("the code cache's size in bytes", Some(self.code_cache), least_cache, most_cache),
         ];
         for (setting, value, least, most) in settings {
             if let Some(value) = value.filter(|value| !(least..=most).contains(value)) {

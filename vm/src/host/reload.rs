@@ -60,8 +60,7 @@ pub(super) struct Reloads {
 }
 
 /// The definitions that reloads have replaced, and that frames may still be running.
-#[derive(Default)]
-struct Superseded(Vec<(Revision, DefinitionId)>);
+type Superseded = Vec<(Revision, DefinitionId)>;
 
 /// What a reload is about to do.
 #[derive(Default)]
@@ -107,8 +106,8 @@ impl Reloads {
 fn unused_revision(functions: &Functions, superseded: &Superseded) -> Revision {
     // SAFETY: only a reload frees a definition, and this one holds the reload lock.
     let written = functions.iter().map(|it| unsafe { it.written().get() }.revision);
-    let used: HashSet<_> = written.chain(superseded.0.iter().map(|&(it, _)| it)).collect();
-    Revision::all().find(|revision| !used.contains(revision)).unwrap_or_default()
+    let used: HashSet<_> = written.chain(superseded.iter().map(|&(it, _)| it)).collect();
+    (0..Revision::COUNT as u16).map(Revision).find(|it| !used.contains(it)).unwrap_or_default()
 }
 
 /// Changes nothing.
@@ -158,7 +157,7 @@ fn apply(code: &Code, plan: Plan, superseded: &mut Superseded) {
     for (id, definition, change) in plan.replacements {
         let (old, new) = functions.rewrite(functions.get(id), definition);
         // SAFETY: we hold the reload lock, and it is not yet listed to be freed.
-        superseded.0.push((unsafe { old.get() }.revision, old));
+        superseded.push((unsafe { old.get() }.revision, old));
         successors.insert(old, new);
         if change == Change::Code {
             edited.insert(id, new);
@@ -176,7 +175,7 @@ fn apply(code: &Code, plan: Plan, superseded: &mut Superseded) {
 
 /// If the walk cannot be exact, the next reload tries again.
 fn free_unused(code: &Code, superseded: &mut Superseded, options: &WalkOptions) {
-    if superseded.0.is_empty() {
+    if superseded.is_empty() {
         return;
     }
     let (mut in_use, mut exact) = (vec![false; Revision::COUNT], true);
@@ -188,7 +187,7 @@ fn free_unused(code: &Code, superseded: &mut Superseded, options: &WalkOptions) 
         ControlFlow::Continue(())
     });
     if walked.is_ok() && exact {
-        for (_, source) in superseded.0.extract_if(.., |(it, _)| !in_use[it.index()]) {
+        for (_, source) in superseded.extract_if(.., |(it, _)| !in_use[it.index()]) {
             // SAFETY: no function has had it since before the walk. Every carrier has passed a
             // safepoint since, so only a frame could still be using it, and none is.
             unsafe { code.functions.free(source) };
@@ -198,7 +197,7 @@ fn free_unused(code: &Code, superseded: &mut Superseded, options: &WalkOptions) 
 
 fn revision_of(code: &Code, frame: Frame) -> Option<Revision> {
     match frame {
-        Frame::Marker(word) => Some(Marker::revision(word)),
+        Frame::Marker(word) => Some(Marker::decode(word).1),
         _ => Some(Tag::decode(code.cache.lookup(frame.code()?)?.tag).revision),
     }
 }

@@ -1,4 +1,4 @@
-//! From [`Options`] to the settings of the parts.
+//! From [`Options`] to the settings of the libraries.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,17 +6,14 @@ use std::time::Duration;
 use codecache::tools::GdbJit;
 use codecache::{CodeCache, Config, Observer, Reclaimer};
 use continuations::{Failure, SchedulerConfig, StackConfig};
-use parking_lot::Mutex;
 use stackwalk::signal::Signal;
 use stackwalk::{Interrupts, Walker};
 
 use super::{Options, Reclaim};
 use crate::inspect::Recorder;
-use crate::jit::Cranelift;
 use crate::limits;
-use crate::program::Functions;
 use crate::report::Error;
-use crate::runtime::{Carriers, Code, Ending, Jit, STACK_BYTES};
+use crate::runtime::{Carriers, Ending, STACK_BYTES};
 use crate::sys::address_space_limit;
 
 pub(super) fn cache(options: &Options, observers: Vec<Arc<dyn Observer>>) -> Result<Config, Error> {
@@ -46,19 +43,6 @@ pub(super) fn cache(options: &Options, observers: Vec<Arc<dyn Observer>>) -> Res
         config.interrupts = Some(Interrupts::new(install().map_err(Error::system)?));
     }
     Ok(config)
-}
-
-pub(super) fn code(
-    options: &Options,
-    cache: CodeCache,
-    file: Arc<str>,
-    ending: Arc<Ending>,
-) -> Result<Code, Error> {
-    let compiler = Cranelift::new(&cache, options.debug_info, options.trace.clone(), ending)?;
-    let mode =
-        if options.debug_info && options.jit == Jit::Auto { Jit::Eager } else { options.jit };
-    let compiler = Mutex::new(Box::new(compiler) as _);
-    Ok(Code { functions: Functions::default(), cache, compiler, mode, file })
 }
 
 pub(super) fn stacks() -> StackConfig {

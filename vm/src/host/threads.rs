@@ -4,13 +4,11 @@ use std::panic::resume_unwind;
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
-use super::reload::Reloads;
-use super::{Options, Reclaim};
-use crate::inspect::Recorder;
+use super::{Reclaim, Vm};
 use crate::program::{Function, FunctionId};
 use crate::report::Error;
 use crate::runtime::arch::Call;
-use crate::runtime::{Code, Guest, MAIN, Machine, STACK_BYTES};
+use crate::runtime::{Code, Guest, MAIN, STACK_BYTES};
 use crate::sys::{address_space_limit, memory_in_use};
 
 /// How often the process's memory is compared with its limits.
@@ -22,16 +20,9 @@ const ADDRESS_SPACE_MARGIN: usize = 48 << 20;
 /// After a reload, cycles run this often while any retired body is left.
 const CYCLE_PERIOD: Duration = Duration::from_millis(50);
 
-pub(super) struct Threads<'a> {
-    pub(super) machine: &'a Machine,
-    pub(super) options: &'a Options,
-    pub(super) reloads: &'a Reloads,
-    pub(super) recorder: Option<&'a Recorder>,
-}
-
-impl Threads<'_> {
+impl Vm {
     /// Returns once the program has ended.
-    pub(super) fn run(&self, main: &Function, args: &[i64]) {
+    pub(super) fn run_threads(&self, main: &Function, args: &[i64]) {
         assert_eq!(args.len(), main.arity, "the caller has checked the arguments");
         thread::scope(|scope| {
             let main = self.start_thread(scope, "exuvia-main", || self.call_main(main, args));
@@ -60,13 +51,13 @@ impl Threads<'_> {
 
     /// The thread of carrier 0.
     fn call_main(&self, main: &Function, args: &[i64]) {
-        let machine = self.machine;
-        let attached = machine.code.cache.attach(|carrier| {
+        let (machine, cache) = (&*self.machine, &self.machine.code.cache);
+        let attached = cache.attach(|carrier| {
             machine.tasks.carriers.add(MAIN, carrier);
-            let _sampling = self.recorder.map(|it| it.sample(&machine.code.cache, &machine.ending));
+            let _sampling = self.recorder.as_ref().map(|it| it.sample(cache, &machine.ending));
             machine.ending.set_main(carrier.handle());
             if !machine.ending.has_ended() {
-                // SAFETY: the thread's stack is fresh, of that size and attached, and `run` has
+                // SAFETY: the thread's stack is fresh, of that size and attached, and `Vm::run` has
                 // counted the arguments.
                 let start = || unsafe { Guest::start(machine, None, Call::new(main, args)) };
                 machine.tasks.scheduler.enter(|| machine.end(Ok(start())));
@@ -110,7 +101,7 @@ impl Threads<'_> {
         &'scope self,
         scope: &'scope Scope<'scope, '_>,
     ) -> Option<ScopedJoinHandle<'scope, ()>> {
-        let machine = self.machine;
+        let machine = &*self.machine;
         let mut after_reloads = Some(|| self.reclaim_reloaded());
         let mut reload_thread = None;
         while !machine.ending.wait(MEMORY_CHECK_PERIOD) {

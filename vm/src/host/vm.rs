@@ -11,14 +11,16 @@ use codecache::{Background, CodeCache, Observer};
 use continuations::{Scheduler, StackPool};
 
 use super::reload::Reloads;
-use super::threads::Threads;
 use super::{Options, Reclaim, Reload, setup};
 use crate::front::Program;
 use crate::inspect::{Pauses, Profile, Recorder, Stats, Verifier, take_dump};
+use crate::jit::Cranelift;
 use crate::limits;
 use crate::program::FunctionId;
 use crate::report::{Dump, Error};
-use crate::runtime::{Carriers, Ending, HandleKind, Inspections, Machine, Output, Table, Tasks};
+use crate::runtime::{
+    Carriers, Code, Ending, HandleKind, Inspections, Jit, Machine, Output, Table, Tasks,
+};
 
 /// One program with its carriers and its code cache.
 ///
@@ -29,11 +31,11 @@ pub struct Vm {
     _background_cycles: Option<Background>,
     _scheduler: Scheduler,
     pub(super) machine: Arc<Machine>,
-    options: Options,
-    reloads: Reloads,
+    pub(super) options: Options,
+    pub(super) reloads: Reloads,
     main: FunctionId,
     pauses: Arc<Pauses>,
-    recorder: Option<Arc<Recorder>>,
+    pub(super) recorder: Option<Arc<Recorder>>,
     has_run: AtomicBool,
 }
 
@@ -72,7 +74,10 @@ impl Vm {
             stacks: StackPool::new(cache.registry(), setup::stacks()).map_err(Error::system)?,
             carriers,
         };
-        let code = setup::code(&options, cache, program.file, ending.clone())?;
+        let Options { jit, debug_info, .. } = options;
+        let mode = if debug_info && jit == Jit::Auto { Jit::Eager } else { jit };
+        let compiler = Cranelift::new(&cache, debug_info, options.trace.clone(), ending.clone())?;
+        let code = Code::new(cache, program.file, Box::new(compiler), mode);
         program.definitions.into_iter().for_each(|definition| code.add(definition));
         let machine = Arc::new(Machine {
             tasks,
@@ -113,9 +118,7 @@ impl Vm {
         if self.has_run.swap(true, Relaxed) {
             return Err(Error::AlreadyRun);
         }
-        let Self { options, reloads, recorder, .. } = self;
-        let threads = Threads { machine, options, reloads, recorder: recorder.as_deref() };
-        machine.output.lend(output, || threads.run(main, args));
+        machine.output.lend(output, || self.run_threads(main, args));
         machine.ending.take_result().expect("the supervisor has waited for the end")
     }
 

@@ -29,7 +29,7 @@ pub(crate) fn take_dump(machine: &Machine, main: Option<TaskState>) -> Result<Du
 }
 
 /// The decoded frames of one stack.
-#[derive(PartialEq, Eq, Hash, Clone)]
+#[derive(PartialEq, Eq, Hash)]
 struct DecodedStack {
     frames: Vec<GuestFrame>,
     bodies: Vec<BodyId>,
@@ -102,8 +102,11 @@ impl DecodedStack {
     }
 }
 
+/// An activity, with the number of the channel or carrier that it speaks of.
+type ActivityAt = (Activity, Option<usize>);
+
 /// What the members of a [`Group`] have in common.
-#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(PartialEq, Eq, Hash)]
 struct GroupKey {
     owner: Owner,
     activity: Activity,
@@ -147,16 +150,16 @@ impl<'a> Snapshot<'a> {
             && snapshot.walked.on_carriers.contains_key(&carrier.stack)
         {
             let state = main.or_else(|| machine.tasks.scheduler.carrier_wait(carrier.id));
-            let (activity, place) = state.map_or((Activity::Running, Some(MAIN)), waiting);
-            snapshot.add(Owner::Main, activity, place, Some(carrier.stack));
+            let activity = state.map_or((Activity::Running, Some(MAIN)), waiting);
+            snapshot.add(Owner::Main, activity, Some(carrier.stack));
         }
         machine.tasks.scheduler.for_each_task(|task| {
-            let (activity, place) = match task.stack {
+            let activity = match task.stack {
                 None => (Activity::Unstarted, None),
                 Some(stack) => snapshot.on_carrier(stack).unwrap_or_else(|| waiting(task.state)),
             };
             let function = machine.code.functions.get(FunctionId(task.label as u32)).name.clone();
-            snapshot.add(Owner::Task(function), activity, place, task.stack);
+            snapshot.add(Owner::Task(function), activity, task.stack);
         });
         snapshot
     }
@@ -170,13 +173,13 @@ impl<'a> Snapshot<'a> {
             ContinuationState::Ready(stack) => {
                 let started = self.walked.decoded_id(stack).is_some();
                 let activity = if started { Activity::Suspended } else { Activity::Unstarted };
-                self.add(Owner::Continuation, activity, None, Some(stack));
+                self.add(Owner::Continuation, (activity, None), Some(stack));
             }
         }
     }
 
     /// The activity and carrier of the task with this stack, if a carrier has it.
-    fn on_carrier(&mut self, stack: StackId) -> Option<(Activity, Option<usize>)> {
+    fn on_carrier(&mut self, stack: StackId) -> Option<ActivityAt> {
         let carrier = self.walked.on_carriers.get(&stack)?.carrier?;
         let activity = match self.machine.tasks.scheduler.carrier_wait(carrier) {
             Some(_) => Activity::Blocking,
@@ -185,13 +188,7 @@ impl<'a> Snapshot<'a> {
         Some((activity, self.idle.remove(&carrier)))
     }
 
-    fn add(
-        &mut self,
-        owner: Owner,
-        activity: Activity,
-        place: Option<usize>,
-        own: Option<StackId>,
-    ) {
+    fn add(&mut self, owner: Owner, (activity, place): ActivityAt, own: Option<StackId>) {
         let Self { walked, resumed, .. } = self;
         let approximate =
             own.and_then(|own| walked.on_carriers.get(&own)).is_some_and(|own| own.interrupted);
@@ -206,13 +203,8 @@ impl<'a> Snapshot<'a> {
     fn finish(self, retired: impl Iterator<Item = Location>) -> Dump {
         let Self { machine, walked, idle, groups, .. } = self;
         let mut sorted = Vec::from_iter(groups);
-        sorted.sort_unstable_by(|(a, a_members), (b, b_members)| {
-            (&a.owner, a.activity, Reverse(a_members.count), &a.chain).cmp(&(
-                &b.owner,
-                b.activity,
-                Reverse(b_members.count),
-                &b.chain,
-            ))
+        sorted.sort_by_cached_key(|(key, members)| {
+            (key.owner.clone(), key.activity, Reverse(members.count), key.chain.clone())
         });
 
         let mut holders = HashMap::<BodyId, Vec<usize>>::new();
@@ -245,7 +237,7 @@ impl<'a> Snapshot<'a> {
 }
 
 /// The activity and channel of whoever is in `state`, and is not running.
-fn waiting(state: TaskState) -> (Activity, Option<usize>) {
+fn waiting(state: TaskState) -> ActivityAt {
     let channel = |tag: u64| HandleKind::Channel.index(tag.cast_signed()).map(|index| index + 1);
     match state {
         TaskState::Sending { tag } => (Activity::Sending, channel(tag)),

@@ -102,10 +102,8 @@ impl fmt::Display for Violation<'_> {
             Some(Body { location, .. }) => {
                 let Tag { function, version, .. } = Tag::decode(location.tag);
                 let (body, name) = (location.body, name(function));
-                write!(
-                    f,
-                    "is in {body} (`{name}`, version {version}), which is about to be freed"
-                )?;
+                write!(f, "is in {body} (`{name}`, version {version}), ")?;
+                write!(f, "which is about to be freed")?;
             }
             None => write!(f, "is in code that has been freed")?,
         }

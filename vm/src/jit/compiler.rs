@@ -78,7 +78,7 @@ impl Compiler for Cranelift {
             return false;
         }
         let began = Instant::now();
-        let result = self.define(code, function, source);
+        let result = self.emit(code, function, source);
         self.trace.iter().for_each(|trace| trace.compiled(&*function.name, began));
         function.counter.note_compile(result.is_ok());
         match result {
@@ -114,12 +114,7 @@ impl Cranelift {
     }
 
     #[expect(clippy::result_large_err, reason = "the error type is Cranelift's")]
-    fn define(
-        &mut self,
-        code: &Code,
-        function: &Function,
-        source: &Definition,
-    ) -> ModuleResult<()> {
+    fn emit(&mut self, code: &Code, function: &Function, source: &Definition) -> ModuleResult<()> {
         let Self { optimising, plain, context, scratch, versions, .. } = self;
         let backend = if source.ops.len() > LONG_FUNCTION_OPS { plain } else { optimising };
         let id = backend.declare(function)?;
@@ -131,16 +126,13 @@ impl Cranelift {
         module.define_function(id, context)?;
 
         let version = versions.entry(function.id).or_default();
-        let tag = Tag {
-            function: function.id,
-            revision: source.revision,
-            version: version.wrapping_add(1),
-        };
+        let next = version.wrapping_add(1);
+        let tag = Tag { function: function.id, revision: source.revision, version: next };
         let body = module.definition(id).expect("it was just defined");
         arch::patch_epilogues(body.code_mut(), count_returns(context));
         body.name(&*function.name).source(&*code.file, source.first_line).tag(tag.encode());
         module.finalize_definitions()?;
-        *version = tag.version;
+        *version = next;
         Ok(())
     }
 }

@@ -20,10 +20,6 @@ impl Revision {
     /// As many as fit in 32 bits beside a [`FunctionId`].
     pub(crate) const COUNT: usize = (1 << 32) / crate::limits::FUNCTIONS;
 
-    pub(crate) fn all() -> impl Iterator<Item = Self> {
-        (0..Self::COUNT as u16).map(Self)
-    }
-
     pub(crate) fn index(self) -> usize {
         self.0.into()
     }
@@ -56,82 +52,30 @@ impl Args {
 pub(crate) type Target = u32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[rustfmt::skip]
 pub(crate) enum Op {
-    Const {
-        dst: Slot,
-        value: i64,
-    },
+    Const { dst: Slot, value: i64 },
     /// The handle of a function.
-    Function {
-        dst: Slot,
-        function: FunctionId,
-    },
-    Move {
-        dst: Slot,
-        src: Slot,
-    },
-    Unary {
-        op: UnaryOp,
-        dst: Slot,
-        src: Slot,
-    },
-    Binary {
-        op: BinaryOp,
-        dst: Slot,
-        lhs: Slot,
-        rhs: Slot,
-    },
+    Function { dst: Slot, function: FunctionId },
+    Move { dst: Slot, src: Slot },
+    Unary { op: UnaryOp, dst: Slot, src: Slot },
+    Binary { op: BinaryOp, dst: Slot, lhs: Slot, rhs: Slot },
     /// Jumps forward.
-    Jump {
-        target: Target,
-    },
+    Jump { target: Target },
     /// Jumps forward if the truth of `condition` is `when`.
-    Branch {
-        condition: Slot,
-        when: bool,
-        target: Target,
-    },
+    Branch { condition: Slot, when: bool, target: Target },
     /// Jumps backward, by way of a safepoint.
-    Loop {
-        target: Target,
-    },
-    Call {
-        dst: Slot,
-        function: FunctionId,
-        args: Args,
-    },
-    CallValue {
-        dst: Slot,
-        callee: Slot,
-        args: Args,
-    },
-    Spawn {
-        callee: Slot,
-        args: Args,
-    },
-    Cont {
-        dst: Slot,
-        callee: Slot,
-        args: Args,
-    },
-    Builtin {
-        dst: Slot,
-        builtin: Builtin,
-        args: Args,
-    },
+    Loop { target: Target },
+    Call { dst: Slot, function: FunctionId, args: Args },
+    CallValue { dst: Slot, callee: Slot, args: Args },
+    Spawn { callee: Slot, args: Args },
+    Cont { dst: Slot, callee: Slot, args: Args },
+    Builtin { dst: Slot, builtin: Builtin, args: Args },
     /// Prints `args` between the pieces of a template.
-    Print {
-        template: u32,
-        args: Args,
-    },
+    Print { template: u32, args: Args },
     /// Fails with a template as its message, unless `condition` holds.
-    Assert {
-        condition: Slot,
-        template: u32,
-    },
-    Return {
-        src: Slot,
-    },
+    Assert { condition: Slot, template: u32 },
+    Return { src: Slot },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

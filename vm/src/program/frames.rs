@@ -15,9 +15,10 @@ fn pack(function: FunctionId, revision: Revision) -> u64 {
     ((revision.index() * limits::FUNCTIONS) as u64 | u64::from(function.0)) << 32
 }
 
-fn unpack(word: u64) -> (FunctionId, Revision) {
+fn unpack(word: u64) -> (FunctionId, Revision, u32) {
     let upper = (word >> 32) as usize;
-    (FunctionId((upper % limits::FUNCTIONS) as u32), Revision((upper / limits::FUNCTIONS) as u16))
+    let (function, revision) = (upper % limits::FUNCTIONS, upper / limits::FUNCTIONS);
+    (FunctionId(function as u32), Revision(revision as u16), word as u32)
 }
 
 /// The word that an interpreted frame shows to walkers: its revision and function above its line.
@@ -33,13 +34,9 @@ impl Marker {
         self.0 | u64::from(line)
     }
 
-    /// The function and the line.
-    pub(crate) fn decode(word: u64) -> (FunctionId, u32) {
-        (unpack(word).0, word as u32)
-    }
-
-    pub(crate) fn revision(word: u64) -> Revision {
-        unpack(word).1
+    /// The function, its revision and the line.
+    pub(crate) fn decode(word: u64) -> (FunctionId, Revision, u32) {
+        unpack(word)
     }
 }
 
@@ -58,8 +55,8 @@ impl Tag {
     }
 
     pub(crate) fn decode(word: u64) -> Self {
-        let (function, revision) = unpack(word);
-        Self { function, revision, version: word as u32 }
+        let (function, revision, version) = unpack(word);
+        Self { function, revision, version }
     }
 }
 
@@ -75,8 +72,8 @@ pub(crate) unsafe fn decode_frame(
     frame: Frame,
 ) -> Option<GuestFrame> {
     let (function, revision, line, version) = if let Frame::Marker(word) = frame {
-        let (function, line) = Marker::decode(word);
-        (function, Marker::revision(word), line, None)
+        let (function, revision, line) = Marker::decode(word);
+        (function, revision, line, None)
     } else {
         let pc = frame.code()?;
         let body = cache.lookup(pc)?;
@@ -85,7 +82,7 @@ pub(crate) unsafe fn decode_frame(
         (function, revision, line, Some(version))
     };
     let function = functions.get(function);
-    // SAFETY: a reload frees only after a walk, which a running carrier or a stopped world holds up.
+    // SAFETY: a reload walks before it frees, and a running carrier or a stop holds that walk up.
     let is_of = |source: DefinitionId| unsafe { source.get() }.revision == revision;
     let outdated =
         function.is_deleted() || !(is_of(function.written()) || is_of(function.current()));

@@ -96,9 +96,8 @@ impl Functions {
     /// each with its function's id: for a new name, the one it gets if all are added in order.
     pub(crate) fn link(&self, mut definitions: Vec<Definition>) -> Vec<(FunctionId, Definition)> {
         let mut unused_ids = (self.len() as u32..).map(FunctionId);
-        let ids: Vec<_> = (definitions.iter())
-            .filter_map(|definition| self.named(&definition.name).or_else(|| unused_ids.next()))
-            .collect();
+        let id = |name| self.ids.get(name).map(|id| *id).or_else(|| unused_ids.next());
+        let ids: Vec<_> = definitions.iter().map(|it| &*it.name).filter_map(id).collect();
         for op in definitions.iter_mut().flat_map(|definition| &mut definition.ops) {
             if let Op::Function { function, .. } | Op::Call { function, .. } = op {
                 *function = ids[function.0 as usize];
@@ -163,10 +162,6 @@ impl Functions {
 
     pub(crate) fn len(&self) -> usize {
         self.table.count()
-    }
-
-    pub(crate) fn named(&self, name: &str) -> Option<FunctionId> {
-        self.ids.get(name).map(|id| *id)
     }
 
     #[inline]

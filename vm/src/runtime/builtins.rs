@@ -99,10 +99,8 @@ pub(crate) fn free(guest: &Guest, handle: i64) -> Outcome {
         continuation(guest, handle)?.close(handle)?;
         tasks.continuations.release(tasks.carrier_number(), handle);
     } else {
-        return Err(Fault::other(format!(
-            "{} is not a live channel or continuation",
-            DisplayValue(handle)
-        )));
+        let value = DisplayValue(handle);
+        return Err(Fault::other(format!("{value} is not a live channel or continuation")));
     }
     Ok(0)
 }

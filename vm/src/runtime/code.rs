@@ -35,7 +35,7 @@ pub(crate) trait Compiler: Send {
 pub(crate) struct Code {
     pub(crate) functions: Functions,
     pub(crate) cache: CodeCache,
-    pub(crate) compiler: Mutex<Box<dyn Compiler>>,
+    compiler: Mutex<Box<dyn Compiler>>,
     pub(crate) mode: Jit,
     /// The name of the source file.
     pub(crate) file: Arc<str>,
@@ -52,6 +52,10 @@ pub(super) fn current_body(function: &Function) -> Option<CodeAddr> {
 }
 
 impl Code {
+    pub(crate) fn new(cache: CodeCache, file: Arc<str>, jit: Box<dyn Compiler>, mode: Jit) -> Self {
+        Self { functions: Functions::default(), cache, compiler: Mutex::new(jit), mode, file }
+    }
+
     /// Adds a function of a new name, with the next id and no body. Calls must not overlap.
     pub(crate) fn add(&self, definition: Definition) {
         let entry = self.cache.entry();
@@ -79,7 +83,7 @@ impl Code {
             Hotness::Refused => false,
             _ if self.mode == Jit::Eager => true,
             // A loop might never come back for a second call.
-            // SAFETY: only guest calls come here, so this carrier is running, and holds up any reload.
+            // SAFETY: only guest calls come here, and a running carrier holds up any reload.
             _ if unsafe { function.current().get() }.has_loop => true,
             // Interpreting gets further than queueing behind another's compile.
             Hotness::Hot => !self.compiler.is_locked(),

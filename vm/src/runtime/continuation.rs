@@ -131,9 +131,8 @@ impl ContinuationSlot {
         guest.poll()?;
         let limit = limits::CONTINUATION_DEPTH;
         if depth(guest) == limit {
-            return Err(Fault::other(format!(
-                "stack overflow: the limit is {limit} nested continuations"
-            )));
+            let message = format!("stack overflow: the limit is {limit} nested continuations");
+            return Err(Fault::other(message));
         }
         let mut status = self.status(handle)?;
         match status.phase {

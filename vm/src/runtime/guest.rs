@@ -208,9 +208,8 @@ impl Guest {
                 found = crate::report::without_repeats(&found);
             }
             // SAFETY: this carrier is running.
-            frames.extend(
-                found.iter().filter_map(|&it| unsafe { decode_frame(functions, cache, it) }),
-            );
+            let decode = |frame| unsafe { decode_frame(functions, cache, frame) };
+            frames.extend(found.into_iter().filter_map(decode));
         }
         frames
     }

@@ -34,8 +34,8 @@ pub(crate) unsafe extern "C" fn from_compiled<H: Helper>(
     return_addr: ReturnAddr,
 ) -> i64 {
     let anchor = Anchor::exit(fp, return_addr);
-    // SAFETY: the shim read `fp` and `return_addr` from the calling frame, the translator passes the
-    // words that `H` declares, and neither guest frames nor this one own anything.
+    // SAFETY: the shim read `fp` and `return_addr` from the calling frame, the translator passes
+    // the words that `H` declares, and neither guest frames nor this one own anything.
     unsafe {
         guest.anchored(&anchor, || {
             H::run(guest, [first, second, third]).unwrap_or_else(|fault| guest.raise(fault))
@@ -57,7 +57,7 @@ pub(crate) unsafe extern "C" fn call_without_body(
 ) -> FallbackResult {
     // A stack's first call comes from Rust, and this anchor then leads to no frame.
     let anchor = Anchor::exit(fp, return_addr);
-    // SAFETY: the fallback read the anchor from the calling frame, and each call's arity is checked.
+    // SAFETY: the fallback read the anchor from the calling frame, and all arities are checked.
     unsafe {
         guest.anchored(&anchor, || match guest.machine().code.body_for_call(call.function) {
             Some(body) => FallbackResult { value: 0, body },

@@ -128,7 +128,7 @@ impl Recorder {
 }
 
 fn interpreted(machine: &Machine, marker: u64) -> Site {
-    let (function, line) = Marker::decode(marker);
+    let (function, _, line) = Marker::decode(marker);
     let function = machine.code.functions.get(function).name.to_string();
     Site { function, tier: Tier::Interpreted, line: Some(line) }
 }

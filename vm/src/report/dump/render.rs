@@ -57,10 +57,8 @@ impl Dump {
             let owners = groups.chunk_by(|a, b| a.owner == b.owner);
             let owners =
                 owners.map(|same| subject(&same[0].owner, same.iter().map(|it| it.count).sum()));
-            lines.push(format!(
-                "  `{function}` version {version}, by {}",
-                list(&Vec::from_iter(owners))
-            ));
+            let owners = list(&Vec::from_iter(owners));
+            lines.push(format!("  `{function}` version {version}, by {owners}"));
         }
         if held.len() > limit {
             lines.push(format!("  ... {} more", held.len() - limit));
