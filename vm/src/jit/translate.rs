@@ -416,6 +416,8 @@ impl<'a> Translator<'a> {
             words.extend(args.slots().map(|slot| self.get(slot)));
         }
         // No safepoint lies between this load and the call, so the body cannot be freed between.
+        // It needs no acquire: bodies are published one at a time, each after a barrier on every
+        // core, and a reload only retires, in a stop that new code meets before its first call.
         let target = self.load(cell, 0);
         self.call(GUEST_CONVENTION, target, &words)
     }
