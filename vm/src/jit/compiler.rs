@@ -45,6 +45,9 @@ impl Backend {
             ("opt_level", if optimise { "speed" } else { "none" }),
             ("enable_pinned_reg", "true"),
             ("preserve_frame_pointers", "true"),
+            // Callers check the stack's limit, and the reserve beyond it holds the largest frame.
+            // Probes would only make a parked stack's untouched pages resident.
+            ("enable_probestack", "false"),
             ("unwind_info", flag(unwind_info)),
             // Other threads write the poll word and the entries, so each load of them must stay.
             ("enable_alias_analysis", "false"),
