@@ -58,6 +58,7 @@ pub struct Suspender<In, Out> {
     output: Handoff<Out>,
     body: UnsafeCell<BoxedBody<In, Out>>,
     bounds: StackBounds,
+    anchors: Anchors,
 }
 
 /// Holds a value for the length of a switch.
@@ -101,6 +102,7 @@ impl<In: 'static, Out: 'static> Continuation<In, Out> {
             output: Handoff::new(),
             body: UnsafeCell::new(Box::new(once)),
             bounds,
+            anchors: stack.anchors(),
         });
         let inside = Rc::as_ptr(&suspender);
         // SAFETY: only `resume` starts the fiber, and it has put an input and holds the `Rc`.
@@ -213,26 +215,22 @@ impl<In, Out> Suspender<In, Out> {
         let is_here = self.bounds.contains(StackAddr::of_caller());
         assert!(is_here, "a continuation can be suspended only from its own stack");
         self.output.put(output);
+        // SAFETY: a suspender is lent only by `run_body`, which has set it.
+        let link = unsafe { self.link.get().assume_init() };
         // SAFETY: the stack pointer is within this fiber's bounds, so we run on it.
-        unsafe { (*self.control).leave_by(self.link(), Switch::Suspend) };
+        unsafe { (*self.control).leave_by(link, Switch::Suspend) };
         // SAFETY: `resume` put it. A drop makes `leave` unwind instead.
         unsafe { self.input.take() }
     }
 
     /// The list that code on this stack pushes its anchors on.
     pub fn anchors(&self) -> Anchors {
-        self.link().anchors
+        self.anchors
     }
 
     /// The memory of this stack.
     pub fn bounds(&self) -> StackBounds {
         self.bounds
-    }
-
-    #[inline(always)]
-    fn link(&self) -> ParentLink {
-        // SAFETY: a suspender is lent only by `run_body`, which has set it.
-        unsafe { self.link.get().assume_init() }
     }
 
     /// # Safety

@@ -24,13 +24,13 @@
 
 use std::any::Any;
 use std::cell::{Cell, UnsafeCell};
-use std::mem::ManuallyDrop;
+use std::mem::{self, ManuallyDrop};
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 
 use corosensei::stack::StackPointer;
 use corosensei::{CoroutineResult, Yielder};
-use stackwalk::{Anchors, Carrier, Registry, Stack, StackBounds, StackId};
+use stackwalk::{Carrier, Registry, Stack, StackAddr, StackBounds, StackId};
 
 /// What a panic carries.
 pub(crate) type Payload = Box<dyn Any + Send>;
@@ -109,7 +109,6 @@ pub(crate) struct ControlBlock {
     /// Until the fiber starts, its entry lies here instead. The owner adds [`Self::CANCELLED`] to
     /// have the fiber unwind.
     yielder: Cell<*const Yielder<(), Switch>>,
-    anchors: Anchors,
 }
 
 impl ControlBlock {
@@ -132,7 +131,7 @@ impl ControlBlock {
     /// It is good only while the fiber runs.
     #[inline(always)]
     pub(crate) fn link(&self) -> ParentLink {
-        ParentLink { yielder: self.yielder.get(), anchors: self.anchors }
+        ParentLink(self.yielder.get())
     }
 
     /// Switches back to whoever ran the fiber, and returns when it is run again.
@@ -149,11 +148,8 @@ impl ControlBlock {
     /// As for [`leave`](Self::leave), and `link` is this fiber's.
     #[inline(always)]
     pub(crate) unsafe fn leave_by(&self, link: ParentLink, switch: Switch) {
-        // SAFETY: the yielder and the anchors are those of the running stack (rule 2).
-        unsafe {
-            link.anchors.note_suspension();
-            (*link.yielder).suspend(switch);
-        }
+        // SAFETY: the yielder is that of the running stack (rule 2).
+        unsafe { (*link.0).suspend(switch) };
         if self.yielder.get().addr() & Self::CANCELLED != 0 {
             self.unwind();
         }
@@ -171,12 +167,31 @@ impl ControlBlock {
     }
 }
 
-/// What a fiber needs in order to leave. A switch cannot begin until these have been loaded, so a
-/// copy that is one pointer nearer than the [`ControlBlock`] makes it quicker.
+/// What a fiber needs in order to leave. A switch cannot begin until it has been loaded, so a copy
+/// that is one pointer nearer than the [`ControlBlock`] makes it quicker.
 #[derive(Clone, Copy)]
-pub(crate) struct ParentLink {
-    yielder: *const Yielder<(), Switch>,
-    pub(crate) anchors: Anchors,
+pub(crate) struct ParentLink(*const Yielder<(), Switch>);
+
+/// The stack pointer that corosensei saved as `coroutine` left.
+///
+/// The field is private, but it is the one word that `force_reset` clears. The search folds to a
+/// constant, which leaves one load.
+#[inline]
+fn stack_pointer(coroutine: &Coroutine) -> StackAddr {
+    type Words = [usize; size_of::<Coroutine>() / size_of::<usize>()];
+    // SAFETY: the pinned version has only word-sized fields, so no padding, and each may hold a 1.
+    // Outside Windows `force_reset` follows no pointer, and the probe is never dropped.
+    let probe = unsafe {
+        let mut probe = mem::transmute::<Words, ManuallyDrop<Coroutine>>([1; _]);
+        probe.force_reset();
+        mem::transmute::<ManuallyDrop<Coroutine>, Words>(probe)
+    };
+    let mut index = 0;
+    while probe[index] != 0 {
+        index += 1;
+    }
+    // SAFETY: the index is that of one of the coroutine's words.
+    StackAddr(unsafe { ptr::from_ref(coroutine).cast::<usize>().add(index).read() })
 }
 
 /// The oldest frame of ours. The compiler inlines next to nothing into corosensei's, which it takes
@@ -225,8 +240,7 @@ impl Fiber {
         let control = ControlBlock::of(bounds);
         // SAFETY: the memory is the fiber's, and a word fits in the yielder's place.
         unsafe {
-            control
-                .write(ControlBlock { yielder: Cell::new(ptr::null()), anchors: stack.anchors() });
+            control.write(ControlBlock { yielder: Cell::new(ptr::null()) });
             (*control).yielder.as_ptr().cast::<Start>().write(entry);
         }
         let pointer = |address| StackPointer::new(address).expect("a stack is mapped");
@@ -269,7 +283,9 @@ impl Fiber {
         prepare();
         match coroutine.resume(()) {
             CoroutineResult::Yield(switch) => {
-                mounted.unmount();
+                // SAFETY: corosensei pushes rbx and rbp, or x19 and x29, before it saves the pointer.
+                // It declares the other registers clobbered, so the frames above have spilled them.
+                unsafe { mounted.unmount_at(stack_pointer(coroutine)) };
                 Exit::Left(switch)
             }
             CoroutineResult::Return(panic) => {
@@ -342,24 +358,15 @@ impl Fiber {
         }
         stack
     }
-}
 
-impl Fiber {
     /// The bytes that a fiber which has left needs in order to go on.
-    ///
-    /// corosensei keeps the stack pointer private, and a margin below our own reading of it would
-    /// depend on inlining. But the coroutine is nothing but words, and of those that point into the
-    /// stack it is the lowest.
     ///
     /// # Safety
     /// The caller is the owner, and the fiber has left.
     #[inline]
     pub(crate) unsafe fn live_bytes(&self, bounds: StackBounds) -> std::ops::Range<usize> {
-        const WORDS: usize = size_of::<Coroutine>() / size_of::<usize>();
-        // SAFETY: the pinned version of corosensei has only word-sized fields, so no padding.
-        let words = unsafe { self.coroutine.get().cast::<[usize; WORDS]>().read() };
-        let inside = words.into_iter().filter(|&word| bounds.low.0 < word && word < bounds.high.0);
-        inside.min().expect("a fiber that has left has a stack pointer")..bounds.high.0
+        // SAFETY: it is the owner's (rule 1).
+        stack_pointer(unsafe { &*self.coroutine.get() }).0..bounds.high.0
     }
 
     /// As [`Stack::relocate`].
@@ -369,5 +376,33 @@ impl Fiber {
     pub(crate) unsafe fn relocate(&self, copy: impl FnOnce() -> isize) {
         // SAFETY: the handle is the owner's (rule 1), and `copy` says where the live bytes are.
         unsafe { (**self.stack.get()).relocate(copy) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn saved_stack_pointer_lies_just_below_the_frames_that_left() {
+        let memory = crate::stack::StackMemory::map(1).unwrap();
+        let pointer = |address: StackAddr| StackPointer::new(address.0).unwrap();
+        let stack = BorrowedStack {
+            base: pointer(memory.bounds().high),
+            #[cfg(feature = "sanitizer")]
+            limit: pointer(memory.bounds().low),
+        };
+        let seen = std::rc::Rc::new(Cell::new(StackAddr(0)));
+        let report = seen.clone();
+        let mut coroutine = Coroutine::with_stack(stack, move |yielder, ()| {
+            report.set(StackAddr::of_caller());
+            yielder.suspend(Switch::Suspend);
+            None
+        });
+        coroutine.resume(());
+        let (saved, seen) = (stack_pointer(&coroutine), seen.get());
+        assert!(saved < seen && seen.0 - saved.0 < 2048, "saved {saved}, but ran at {seen}");
+        coroutine.resume(());
+        assert_eq!(stack_pointer(&coroutine), StackAddr(0));
     }
 }
