@@ -4,13 +4,14 @@ use std::cell::{Cell, UnsafeCell};
 use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::rc::Rc;
-use std::{fmt, panic};
+use std::{fmt, mem, panic, ptr};
 
 use stackwalk::{Anchors, Carrier, StackAddr, StackBounds, StackId};
 
 use crate::error::Result;
 use crate::stack::{
-    ControlBlock, DedicatedStack, Disposal, Exit, Fiber, ParentLink, StackMemory, StackPool, Switch,
+    ControlBlock, DedicatedStack, Disposal, Exit, Fiber, Nesting, OnDrop, ParentLink, StackMemory,
+    StackPool, Switch,
 };
 
 /// Called once. A boxed `FnOnce` would be freed by its call's return, which never comes for a
@@ -38,6 +39,14 @@ pub enum Resumed<Out> {
 ///     std::thread::spawn(move || drop(continuation));
 /// }
 /// ```
+///
+/// # Orphans
+/// When a stack is dropped without unwinding, each continuation that it was the last to resume,
+/// through a handle that then lay on it, becomes an *orphan*. If the handle was moved out and has
+/// survived, the next resume works as usual and ends that state. But when a code cache would otherwise
+/// be full, or at [`Registry::run_last_resorts`](stackwalk::Registry::run_last_resorts), every orphan
+/// loses its frames, and can then only be dropped. To rule that out, resume a continuation that will
+/// outlive its resumer through a `Box`.
 pub struct Continuation<In, Out> {
     fiber: Fiber,
     /// The only owner: unlike a `Box`, it lets the body hold a reference meanwhile.
@@ -46,6 +55,10 @@ pub struct Continuation<In, Out> {
     memory: Option<StackMemory>,
     /// False once it has ended, and while it is parked within a task, which may be abandoned.
     resumable: bool,
+    /// This handle's address, if it is resumable, and was last resumed there without being nested.
+    /// Otherwise zero.
+    plain_at: usize,
+    nesting: Nesting,
     pool: StackPool,
 }
 
@@ -109,7 +122,8 @@ impl<In: 'static, Out: 'static> Continuation<In, Out> {
         let entry = move || unsafe { (*inside).run_body() };
         // SAFETY: the pool bound this stack to its memory.
         let fiber = unsafe { Fiber::new(stack, bounds, entry) };
-        Ok(Self { fiber, suspender, memory: Some(memory), resumable: true, pool: pool.clone() })
+        let (memory, nesting, pool) = (Some(memory), Nesting::None, pool.clone());
+        Ok(Self { fiber, suspender, memory, resumable: true, plain_at: 0, nesting, pool })
     }
 }
 
@@ -120,12 +134,16 @@ impl<In, Out> Continuation<In, Out> {
     /// and this call may return on another carrier.
     ///
     /// # Panics
-    /// If the body does; if it has finished; or if `carrier` is blocked or of another registry.
+    /// If the body does; if it has finished; if it lost its frames as an [orphan](Self#orphans); or if
+    /// `carrier` is blocked or of another registry.
     #[inline(always)]
     pub fn resume(&mut self, carrier: Carrier, input: In) -> Resumed<Out> {
-        assert!(self.resumable, "the continuation has finished");
+        if self.plain_at != ptr::from_mut(self).addr() {
+            self.check_resumer(carrier);
+        }
         let hand_over = || self.suspender.input.put(input);
-        // SAFETY: `&mut self` makes us the owner, and the assertion covers the rest.
+        // SAFETY: `&mut self` makes us the owner, and either check shows that the fiber is parked with
+        // its frames, and no orphan (orphan rule 1).
         match unsafe { self.fiber.run(carrier, hand_over) } {
             Exit::Left(Switch::Suspend) => {
                 // SAFETY: `suspend` put it.
@@ -136,6 +154,38 @@ impl<In, Out> Continuation<In, Out> {
         }
     }
 
+    /// The start of a resume of a handle that is new, has moved, is nested or cannot be resumed.
+    #[cold]
+    #[inline(never)]
+    fn check_resumer(&mut self, carrier: Carrier) {
+        let handle = StackAddr(ptr::from_mut(self).addr());
+        match self.nesting {
+            Nesting::In { parent, handle: last }
+                if self.resumable && last == handle && parent == carrier.stack_id() => {}
+            _ => self.record_resumer(carrier, handle),
+        }
+    }
+
+    /// Apart, so that a nested resume that finds no change saves few registers.
+    #[inline(never)]
+    fn record_resumer(&mut self, carrier: Carrier, handle: StackAddr) {
+        assert!(self.resumable, "the continuation has finished");
+        // The mount refuses a carrier that is not running.
+        if !carrier.is_running_in(self.pool.registry()) {
+            return;
+        }
+        let orphans = self.pool.orphans();
+        // SAFETY: `&mut self` makes us the owner. With a record, `plain_at` stays zero, so every
+        // resume is checked; `drop` and `release_stack` remove it.
+        self.nesting = unsafe { orphans.record(&self.fiber, self.nesting, carrier, handle) };
+        self.plain_at = if self.nesting == Nesting::None { handle.0 } else { 0 };
+        assert!(
+            self.nesting != Nesting::Forfeited,
+            "the continuation was orphaned when the stack that last resumed it was dropped without \
+             unwinding, and its frames were discarded as a last resort to free code"
+        );
+    }
+
     /// The rest of a resume that has not simply suspended.
     ///
     /// # Safety
@@ -144,10 +194,11 @@ impl<In, Out> Continuation<In, Out> {
     #[inline(never)]
     unsafe fn park_or_end(&mut self, carrier: Carrier, exit: Exit) -> Resumed<Out> {
         self.resumable = false;
+        let plain_at = mem::take(&mut self.plain_at);
         // SAFETY: `&mut self` has kept us the owner since the run that gave `exit`.
         match unsafe { self.fiber.follow(carrier, exit) } {
             Exit::Left(_) => {
-                self.resumable = true;
+                (self.resumable, self.plain_at) = (true, plain_at);
                 // SAFETY: `suspend` put it.
                 Resumed::Suspended(unsafe { self.suspender.output.take() })
             }
@@ -174,11 +225,20 @@ impl<In, Out> Continuation<In, Out> {
         self.memory.as_ref().map(|_| unsafe { self.fiber.stack_id() })
     }
 
+    fn unnest(&mut self) {
+        // SAFETY: `&mut self` makes us the owner, and `nesting` keeps every result.
+        self.nesting = unsafe { self.pool.orphans().remove(&self.fiber, self.nesting) };
+    }
+
     #[cold]
     fn release_stack(&mut self, disposal: Disposal) {
         let memory = self.memory.take().expect("a stack is released once");
+        self.unnest();
         // SAFETY: we are the owner, and without the memory nothing uses the fiber again.
-        let stack = unsafe { self.fiber.destroy() };
+        let stack = unsafe {
+            self.pool.orphans().orphan_children(&self.fiber);
+            self.fiber.destroy()
+        };
         self.pool.give(DedicatedStack { stack, memory }, disposal);
     }
 }
@@ -195,10 +255,16 @@ impl<In, Out> Drop for Continuation<In, Out> {
         }
 
         if !self.is_finished() {
+            self.unnest();
+            let policy = match self.pool.on_drop() {
+                // The code that its frames would return into may be gone.
+                OnDrop::Unwind if self.nesting == Nesting::Forfeited => OnDrop::Leak,
+                policy => policy,
+            };
             let mut release = Release(self, Disposal::Leak);
             let Self { fiber, pool, .. } = &*release.0;
             // SAFETY: we are the owner, and a dedicated stack is always at home.
-            release.1 = unsafe { fiber.abandon(pool.on_drop(), pool.registry()) };
+            release.1 = unsafe { fiber.abandon(policy, pool.registry()) };
         }
     }
 }
@@ -207,6 +273,13 @@ impl<In, Out> Suspender<In, Out> {
     /// Makes the pending [`Continuation::resume`] give `output`, and returns the input of the next.
     ///
     /// Inside a [blocked region](stackwalk::blocking) it aborts the process.
+    ///
+    /// # Thread-locals
+    /// This is the one exception to the soundness of the safe API: **do not suspend inside
+    /// [`LocalKey::with`](std::thread::LocalKey::with)**, or while holding any other borrow of a
+    /// thread-local. The borrow would stay on the parked stack while the thread exits and destroys the
+    /// value, and then be used by a scoped thread, or by a resume or an unwinding drop from another
+    /// thread-local's destructor. Copy or clone the value out, and suspend after `with` has returned.
     ///
     /// # Panics
     /// If the caller is on another stack, such as that of a nested continuation.

@@ -179,6 +179,7 @@ impl<'a> StackCache<'a> {
                 Stage::Unstarted(job) => drop(ManuallyDrop::into_inner(std::ptr::read(job))),
                 Stage::Dedicated(fiber, _) => {
                     let disposal = fiber.abandon(policy, pool.registry());
+                    pool.orphans().orphan_children(fiber);
                     pool.give(take_dedicated(task), disposal);
                 }
                 Stage::Compact(compact) => {
@@ -187,6 +188,7 @@ impl<'a> StackCache<'a> {
                         // Nothing points into a compact stack, so whatever is left can go.
                         let _ = compact.fiber.abandon(policy, pool.registry());
                     }
+                    pool.orphans().orphan_children(&compact.fiber);
                     self.swapper.remove(&permit, compact);
                 }
             }

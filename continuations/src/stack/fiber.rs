@@ -268,6 +268,24 @@ impl Fiber {
         unsafe { &*self.stack.get() }.id()
     }
 
+    /// # Safety
+    /// As for [`stack_id`](Self::stack_id).
+    #[inline]
+    pub(super) unsafe fn has_ended(&self) -> bool {
+        // SAFETY: it is the owner's (rule 1).
+        unsafe { &*self.coroutine.get() }.done()
+    }
+
+    /// A second handle to the stack, which stays where it is when the fiber moves.
+    ///
+    /// # Safety
+    /// As for [`stack_id`](Self::stack_id). The result is not used while the fiber runs, nor once it
+    /// is destroyed. If it discards the frames, the fiber never runs again.
+    pub(super) unsafe fn alias_stack(&self) -> ManuallyDrop<Stack> {
+        // SAFETY: a handle only points at its slot and its registry, and this copy is never dropped.
+        unsafe { self.stack.get().read() }
+    }
+
     /// Mounts the fiber, runs it until it leaves or ends, and unmounts it.
     /// `prepare` is called just before the switch, and not if the mount panics.
     ///

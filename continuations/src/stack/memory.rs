@@ -13,6 +13,11 @@ use stackwalk::{StackAddr, StackBounds};
 use crate::error::Result;
 use crate::sys::{GRANULE, GuardedStack, release_pages};
 
+/// Stacks are page-aligned, so the busiest bytes of homes would all compete for the same few cache
+/// sets. Each home's base is lowered by a multiple of this.
+const STAGGER: usize = 320;
+const STAGGERS: usize = 11;
+
 /// A guarded stack. Pages are only backed once they are touched.
 pub(crate) struct StackMemory(GuardedStack);
 
@@ -27,6 +32,21 @@ impl StackMemory {
     pub(crate) fn bounds(&self) -> StackBounds {
         let Range { start, end } = self.0.extent();
         StackBounds { low: StackAddr(start), high: StackAddr(end) }
+    }
+
+    /// The same for the home with this index.
+    #[inline]
+    pub(crate) fn staggered_bounds(&self, index: usize) -> StackBounds {
+        let mut bounds = self.bounds();
+        bounds.high.0 -= index % STAGGERS * STAGGER;
+        bounds
+    }
+
+    /// Whether `bounds` has the size of one of ours. A thread's own stack, which is cut off where the
+    /// thread attached, does so only by rare chance.
+    pub(crate) fn fits(bounds: StackBounds) -> bool {
+        let stagger = bounds.low.0.wrapping_sub(bounds.high.0) % GRANULE;
+        stagger.is_multiple_of(STAGGER) && stagger / STAGGER < STAGGERS
     }
 
     /// Gives back the pages that a deep call chain touched. A stack that stayed shallow costs no

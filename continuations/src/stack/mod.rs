@@ -3,10 +3,12 @@
 pub(crate) mod compact;
 mod fiber;
 mod memory;
+mod orphans;
 mod pool;
 pub(crate) mod slab;
 
 pub(crate) use self::fiber::{ControlBlock, Disposal, Exit, Fiber, OnDrop, ParentLink, Switch};
 pub(crate) use self::memory::StackMemory;
+pub(crate) use self::orphans::Nesting;
 pub(crate) use self::pool::DedicatedStack;
 pub use self::pool::{StackConfig, StackPool};

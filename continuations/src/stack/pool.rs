@@ -6,6 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use stackwalk::{Registry, Stack};
 
+use super::orphans::Orphans;
 use crate::error::{Error, Result, check_range};
 use crate::stack::{Disposal, OnDrop, StackMemory};
 use crate::sys::GRANULE;
@@ -19,6 +20,9 @@ const WARM_STACKS: usize = 512;
 /// By default such a stack is *leaked*: no destructor runs, and its memory is never reused. That
 /// cannot abort, whatever frames are on it, and it keeps the promises that safe code relies on, such
 /// as those of `Pin` and `std::thread::scope`. Either of the alternatives gets the memory back.
+///
+/// A stack that is not unwound does not drop the continuations that it owns. See
+/// [orphans](crate::Continuation#orphans).
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct StackConfig {
@@ -87,6 +91,7 @@ struct PoolState {
     registry: Registry,
     config: StackConfig,
     spare: Mutex<Spare>,
+    orphans: Arc<Orphans>,
 }
 
 #[derive(Default)]
@@ -101,16 +106,18 @@ impl StackPool {
     /// A pool that maps stacks as they are needed.
     pub fn new(registry: &Registry, config: StackConfig) -> Result<Self> {
         config.check()?;
-        Ok(Self(Arc::new(PoolState {
-            registry: registry.clone(),
-            config,
-            spare: Mutex::default(),
-        })))
+        let (registry, orphans) = (registry.clone(), Orphans::of(registry));
+        Ok(Self(Arc::new(PoolState { registry, config, spare: Mutex::default(), orphans })))
     }
 
     #[inline]
     pub(crate) fn registry(&self) -> &Registry {
         &self.0.registry
+    }
+
+    #[inline]
+    pub(crate) fn orphans(&self) -> &Orphans {
+        &self.0.orphans
     }
 
     pub(crate) fn on_drop(&self) -> OnDrop {

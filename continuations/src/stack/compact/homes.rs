@@ -23,10 +23,6 @@ const WANTED: u32 = 2;
 
 /// The most vacant homes that a carrier remembers.
 const REMEMBERED: usize = 128;
-/// Stacks are page-aligned, so their busiest bytes would all compete for the same few cache sets.
-/// Each home's base is lowered by a multiple of this.
-const STAGGER: usize = 320;
-const STAGGERS: usize = 11;
 
 /// Which home.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,9 +76,7 @@ impl Permit<'_> {
 
     #[inline]
     pub(super) fn bounds(&self) -> StackBounds {
-        let mut bounds = self.memory().bounds();
-        bounds.high.0 -= self.id.0 as usize % STAGGERS * STAGGER;
-        bounds
+        self.memory().staggered_bounds(self.id.0 as usize)
     }
 
     #[inline]
