@@ -1,6 +1,7 @@
 //! What can go wrong.
 
-use crate::{CarrierId, MAX_STACKS};
+use crate::carrier::CarrierId;
+use crate::stack::MAX_STACKS;
 use std::io;
 use std::time::Duration;
 

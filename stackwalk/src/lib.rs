@@ -26,50 +26,26 @@
 //! its comments cite are those of `docs/architecture.md`.
 
 mod addr;
-mod anchor;
 mod arch;
-mod blocking;
-#[cfg(not(loom))]
-mod capture;
 mod carrier;
-mod carrier_record;
-mod carrier_word;
 mod error;
-mod frames;
-mod handshake;
-mod mount;
-mod pass;
-mod pause;
 #[doc(hidden)]
 pub mod planted;
-mod registry;
-mod roster;
 #[cfg(not(loom))]
 pub mod signal;
-mod slot;
 mod stack;
-mod stack_word;
 #[doc(hidden)]
 pub mod sync;
-mod table;
-mod visit;
+mod unwind;
 mod walk;
-mod world;
 
 pub use addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds};
-pub use anchor::{Anchor, Anchors};
-pub use blocking::blocking;
-#[cfg(not(loom))]
-pub use capture::Interrupts;
-pub use carrier::{Carrier, CarrierHandle, CarrierId, POLL_MASK};
+pub use carrier::{
+    Carrier, CarrierHandle, CarrierId, Mounted, POLL_MASK, Pause, PauseKind, Registry, blocking,
+};
 pub use error::Error;
-pub use frames::{Frame, Walker};
-pub use mount::Mounted;
-pub use pause::{Pause, PauseKind};
-pub use registry::Registry;
-pub use stack::Stack;
-pub use stack_word::StackId;
-pub use table::MAX_STACKS;
-pub use visit::{StackInfo, StackState, Visitor, WalkOptions};
-pub use walk::{DirtyStacks, Progress, Walk};
-pub use world::World;
+pub use stack::{Anchor, Anchors, MAX_STACKS, Stack, StackId};
+pub use unwind::{Frame, Walker};
+pub use walk::{
+    DirtyStacks, Interrupts, Progress, StackInfo, StackState, Visitor, Walk, WalkOptions, World,
+};

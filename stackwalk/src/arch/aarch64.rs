@@ -1,6 +1,6 @@
 //! aarch64, AAPCS64. `x86_64.rs` documents each function.
 
-use crate::StackAddr;
+use crate::addr::StackAddr;
 use std::arch::asm;
 use std::mem::MaybeUninit;
 

@@ -11,7 +11,7 @@
 #[cfg_attr(not(target_arch = "aarch64"), path = "x86_64.rs")]
 mod imp;
 
-use crate::StackAddr;
+use crate::addr::StackAddr;
 pub(crate) use imp::*;
 
 /// Runs `work` beneath a frame that holds every callee-saved register, and gives it that frame's

@@ -1,6 +1,6 @@
 //! x86-64, System V ABI.
 
-use crate::StackAddr;
+use crate::addr::StackAddr;
 use std::arch::asm;
 use std::mem::MaybeUninit;
 

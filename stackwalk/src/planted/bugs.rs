@@ -1,8 +1,7 @@
 //! The bugs that can be planted. `docs/verification.md` says what catches each.
 
-use crate::carrier_record::CarrierRecord;
-use crate::carrier_word::REQUESTED;
-use crate::table::StackTable;
+use crate::carrier::{CarrierRecord, REQUESTED};
+use crate::stack::StackTable;
 use parking_lot::Mutex;
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicBool;

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::arch;
-use crate::{CodeAddr, StackAddr};
+use crate::addr::{CodeAddr, StackAddr};
 
 /// The registers of a thread at the instruction where a signal stopped it.
 #[derive(Clone, Copy)]
@@ -11,7 +11,7 @@ pub struct Context<'a>(&'a libc::mcontext_t);
 
 /// How to find the caller of an interrupted function. Its frame record is incomplete for the first
 /// instructions of its prologue, and gone at its `ret`.
-pub(super) enum Caller {
+pub(crate) enum Caller {
     /// In the frame record at this address.
     Record(usize),
     /// The frame pointer is still, or again, the caller's, and this is the return address.
@@ -51,7 +51,7 @@ impl<'a> Context<'a> {
     /// # Safety
     ///
     /// The word at the stack pointer must be readable.
-    pub(super) unsafe fn caller(self) -> Caller {
+    pub(crate) unsafe fn caller(self) -> Caller {
         // SAFETY: the thread was running the code at its PC, so that code is mapped too.
         unsafe { arch::caller(self.0) }
     }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::registration::{self, ListenerId};
 use super::{Context, Error, check};
-use crate::StackAddr;
+use crate::addr::StackAddr;
 
 /// Signals that report a fault of the running instruction. Blocking one makes it fatal.
 const FAULTS: [c_int; 6] =

@@ -36,7 +36,6 @@
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod arch;
-mod backtrace;
 mod context;
 mod handler;
 mod interrupter;
@@ -47,6 +46,7 @@ mod suspend;
 use std::io;
 use std::time::Duration;
 
+pub(crate) use context::Caller;
 pub use context::Context;
 pub use handler::{Counters, Signal, stack_room};
 pub use interrupter::Interrupter;

@@ -3,9 +3,9 @@
 //! A slot's bit mirrors the `DIRTY` flag of its word, and only the slot's owner changes either. So
 //! the set never outgrows the table (rule 9), and a walk that is abandoned has nothing to put back.
 
-use crate::Error;
-use crate::slot::Slot;
-use crate::stack_word::StackWord;
+use super::slot::Slot;
+use super::word::StackWord;
+use crate::error::Error;
 use crate::sync::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sync::{AtomicU64, AtomicUsize, Mutex};
 use std::sync::OnceLock;

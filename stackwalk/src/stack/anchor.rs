@@ -11,9 +11,9 @@
 //!   younger | Rust  interpret |  marker anchor: a word of the embedder's
 //! ```
 
-use crate::frames::Search;
-use crate::slot::Slot;
-use crate::{CodeAddr, Frame, ReturnAddr, StackAddr, Walker};
+use super::slot::Slot;
+use crate::addr::{CodeAddr, ReturnAddr, StackAddr};
+use crate::unwind::{Frame, Search, Walker};
 use std::cell::Cell;
 use std::ops::Range;
 use std::ptr::{self, NonNull};

@@ -1,8 +1,8 @@
 //! The two walkers: each turns one stack that is not changing into a list of frames.
 
-use crate::addr::WORD;
-use crate::slot::Slot;
-use crate::{Anchor, CodeAddr, ReturnAddr, StackAddr, StackBounds, arch};
+use crate::addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds, WORD};
+use crate::arch;
+use crate::stack::{Anchor, Slot};
 use std::fmt;
 use std::io::Write;
 use std::ops::Range;

@@ -1,10 +1,12 @@
 //! The registry's record of a carrier, and how a thread finds its own.
 
-use crate::carrier_word::CarrierWord;
-use crate::slot::Slot;
+use super::proof::CarrierId;
+use super::registry::Registry;
+use super::word::CarrierWord;
+use crate::arch;
+use crate::stack::Slot;
 use crate::sync::Ordering::{Acquire, SeqCst};
 use crate::sync::{Arc, AtomicU64, Cell};
-use crate::{CarrierId, Registry, arch};
 use std::sync::Weak;
 use std::sync::atomic::compiler_fence;
 

@@ -1,7 +1,7 @@
 //! Blocked regions: stretches in which walks go on without a carrier.
 
+use super::record::{CarrierRecord, current_record};
 use crate::arch;
-use crate::carrier_record::{CarrierRecord, current_record};
 
 /// Calls `f` so that its locals lie below the caller's stack pointer.
 #[inline(never)]

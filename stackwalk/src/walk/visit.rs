@@ -1,7 +1,9 @@
 //! What a walk is asked to do, and what its visitor is told.
 
-use crate::frames::Search;
-use crate::{CarrierId, CodeAddr, Frame, StackId, Walker};
+use crate::addr::CodeAddr;
+use crate::carrier::CarrierId;
+use crate::stack::StackId;
+use crate::unwind::{Frame, Search, Walker};
 use std::ops::{ControlFlow, Range};
 use std::time::Duration;
 

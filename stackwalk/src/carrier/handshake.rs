@@ -3,13 +3,15 @@
 //! A carrier copies out its own frames and goes on. It never waits for another carrier, and never
 //! runs the visitor.
 
-use crate::carrier_record::{Activity, CarrierRecord};
-use crate::carrier_word::{BLOCKED, CLAIMED, CarrierWord, Epoch, REQUESTED, STOP, TIMED};
-use crate::frames::Search;
-use crate::slot::Slot;
+use super::pause::PauseKind;
+use super::record::{Activity, CarrierRecord};
+use super::word::{BLOCKED, CLAIMED, CarrierWord, Epoch, REQUESTED, STOP, TIMED};
+use crate::addr::StackAddr;
+use crate::stack::Slot;
 use crate::sync::Ordering::{AcqRel, Acquire, Relaxed};
-use crate::visit::Report;
-use crate::{PauseKind, StackAddr, StackInfo, StackState, arch, plant};
+use crate::unwind::Search;
+use crate::walk::{Report, StackInfo, StackState};
+use crate::{arch, plant};
 use std::time::Instant;
 
 /// What a carrier does once it has answered.

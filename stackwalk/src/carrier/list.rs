@@ -1,14 +1,13 @@
 //! The carriers of a registry, and the opening and closing of the one walk that may be under way.
 
-use crate::carrier_record::CarrierRecord;
-use crate::carrier_word::{
-    BARRIER, BLOCKED, CARRIERS_OWN, CLAIMED, CarrierWord, Epoch, REQUESTED, STOP,
-};
-use crate::frames::Search;
+use super::proof::CarrierId;
+use super::record::CarrierRecord;
+use super::word::{BARRIER, BLOCKED, CARRIERS_OWN, CLAIMED, CarrierWord, Epoch, REQUESTED, STOP};
+use crate::error::Error;
 use crate::sync::Ordering::{AcqRel, Relaxed, Release};
 use crate::sync::{Arc, Backoff, Condvar, Mutex, MutexGuard, wait_for, wait_until};
-use crate::visit::Report;
-use crate::{CarrierId, Error};
+use crate::unwind::Search;
+use crate::walk::Report;
 use std::time::Duration;
 
 pub(crate) struct Roster {

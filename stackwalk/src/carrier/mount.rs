@@ -4,14 +4,16 @@
 //! stacks only after every carrier has answered it, and a carrier that has answered sees `BARRIER`
 //! and claims too.
 
-use crate::carrier_record::{Activity, CarrierRecord};
-use crate::carrier_word::{ALL_STACKS, BARRIER, CarrierWord, REQUESTED, STOP};
-use crate::frames::corrupt;
+use super::pause::PauseKind;
+use super::proof::Carrier;
+use super::record::{Activity, CarrierRecord};
+use super::word::{ALL_STACKS, BARRIER, CarrierWord, REQUESTED, STOP};
+use crate::addr::StackAddr;
+use crate::plant;
 use crate::planted::step;
-use crate::slot::Slot;
-use crate::stack_word::StackWord;
-use crate::visit::Report;
-use crate::{Carrier, PauseKind, Stack, StackAddr, StackInfo, StackState, plant};
+use crate::stack::{Slot, Stack, StackWord};
+use crate::unwind::corrupt;
+use crate::walk::{Report, StackInfo, StackState};
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;

@@ -1,13 +1,15 @@
 //! The registry's record of one stack, and the claim that lets a thread read a parked one.
 
-use crate::anchor::Anchor;
-use crate::arch::{self, Registers};
-use crate::carrier_word::Epoch;
-use crate::stack_word::StackWord;
+use super::anchor::Anchor;
+use super::table::StackTable;
+use super::word::{StackId, StackWord};
+use crate::addr::{StackAddr, StackBounds};
+use crate::arch;
+use crate::arch::Registers;
+use crate::carrier::Epoch;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicU64, Backoff, Cell};
-use crate::table::StackTable;
-use crate::{StackAddr, StackBounds, StackId};
+use crate::unwind::corrupt;
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::ptr;
@@ -100,7 +102,7 @@ impl Slot {
     pub(crate) fn claim_own(&self, on_wait: impl FnMut()) -> ClaimGuard<'_> {
         match self.claim(on_wait) {
             Claim::Won(guard) => guard,
-            Claim::Mounted(id) => crate::frames::corrupt(format_args!("{id} is still mounted")),
+            Claim::Mounted(id) => corrupt(format_args!("{id} is still mounted")),
         }
     }
 

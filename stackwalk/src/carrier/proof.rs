@@ -1,10 +1,14 @@
 //! What an attached thread can do as a carrier.
 
-use crate::carrier_record::{CarrierRecord, current_record};
-use crate::carrier_word::{REQUESTED, STOP, YIELD};
+use super::blocking::blocking;
+use super::record::{CarrierRecord, current_record};
+use super::registry::Registry;
+use super::word::{REQUESTED, STOP, YIELD};
+use crate::addr::StackBounds;
+use crate::arch;
+use crate::stack::{Anchors, StackId};
 use crate::sync::Arc;
 use crate::sync::Ordering::Relaxed;
-use crate::{Anchors, Registry, StackBounds, StackId, arch, blocking};
 use std::fmt;
 use std::marker::PhantomData;
 

@@ -7,16 +7,16 @@
 //! To the rest of the walk this is a handshake like any other. It does not come at a safepoint, so
 //! the thread may have loaded an entry and not yet called it; that address is in the copy.
 
+use super::visit::{Report, StackInfo};
 use crate::addr::WORD;
-use crate::carrier_record::{Activity, CarrierRecord};
-use crate::carrier_word::{Epoch, REQUESTED};
-use crate::frames::Search;
-use crate::signal::{self, Context, Signal};
-use crate::slot::Slot;
+use crate::carrier::{Activity, CarrierRecord, Epoch, PauseKind, REQUESTED};
+use crate::error::Error;
+use crate::signal::{Context, Signal};
+use crate::stack::Slot;
 use crate::sync::Arc;
 use crate::sync::Ordering::Relaxed;
-use crate::visit::Report;
-use crate::{Error, PauseKind, StackInfo, arch};
+use crate::unwind::Search;
+use crate::{arch, signal};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 

@@ -1,12 +1,15 @@
 //! The registry, and how a thread joins and leaves it.
 
-use crate::blocking::in_younger_frame;
-use crate::carrier_record::{CarrierRecord, current_record, set_current_record};
-use crate::roster::Roster;
-use crate::slot::{ClaimGuard, Slot};
+use super::blocking::in_younger_frame;
+use super::list::Roster;
+use super::pause::{Pause, PauseKind};
+use super::proof::{Carrier, CarrierId};
+use super::record::{CarrierRecord, current_record, set_current_record};
+use crate::addr::{StackAddr, StackBounds};
+use crate::error::Error;
+use crate::stack::{ClaimGuard, Slot, Stack, StackTable};
 use crate::sync::{Arc, AtomicBool, ThreadSet};
-use crate::table::StackTable;
-use crate::{Carrier, CarrierId, Error, Pause, PauseKind, Stack, StackAddr, StackBounds};
+use crate::unwind::corrupt;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Weak;
@@ -167,7 +170,7 @@ impl Drop for Attachment {
     fn drop(&mut self) {
         let slot = self.native.slot();
         if !std::ptr::eq(self.record.top(), slot) {
-            crate::frames::corrupt(format_args!("{} left with a stack mounted", self.record.id));
+            corrupt(format_args!("{} left with a stack mounted", self.record.id));
         }
         // Answers first, if a walk is waiting (rule 8).
         self.record.enter_blocked_region(slot.bounds.get().high);

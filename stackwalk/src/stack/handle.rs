@@ -1,7 +1,11 @@
 //! The handle of a registered coroutine stack.
 
-use crate::slot::Slot;
-use crate::{Anchors, Error, Registry, StackBounds, StackId};
+use super::anchor::Anchors;
+use super::slot::Slot;
+use super::word::StackId;
+use crate::addr::StackBounds;
+use crate::carrier::Registry;
+use crate::error::Error;
 use std::fmt;
 use std::ptr::NonNull;
 

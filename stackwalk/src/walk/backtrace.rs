@@ -6,12 +6,12 @@
 
 use std::ops::{ControlFlow, Range};
 
-use super::Interrupt;
-use super::context::Caller;
-use crate::addr::WORD;
-use crate::carrier_record::{Activity, CarrierRecord};
-use crate::slot::Slot;
-use crate::{Anchor, CodeAddr, Frame, ReturnAddr, StackAddr, StackBounds, arch};
+use crate::addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds, WORD};
+use crate::arch;
+use crate::carrier::{Activity, CarrierRecord};
+use crate::signal::{Caller, Interrupt};
+use crate::stack::{Anchor, Slot};
+use crate::unwind::Frame;
 
 impl Interrupt<'_> {
     /// Visits the interrupted thread's frames in `code`, youngest first, through all the stacks that

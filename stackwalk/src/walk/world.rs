@@ -1,8 +1,11 @@
 //! A walk during which the carriers stay stopped.
 
-use crate::carrier_word::{ALL_STACKS, BLOCKED, STOP};
-use crate::slot::Claim;
-use crate::{Error, Frame, Registry, StackId, StackInfo, Walk, WalkOptions, blocking};
+use super::stages::Walk;
+use super::visit::{StackInfo, WalkOptions};
+use crate::carrier::{ALL_STACKS, BLOCKED, Registry, STOP, blocking};
+use crate::error::Error;
+use crate::stack::{Claim, StackId};
+use crate::unwind::Frame;
 use std::collections::HashSet;
 use std::ops::ControlFlow;
 

@@ -10,15 +10,16 @@
 //! Whoever deals with a stack stamps its slot with the walk's epoch, so none is visited twice, and
 //! no pass is needed to clear the stamps.
 
-use crate::carrier_record::CarrierRecord;
-use crate::carrier_word::{ALL_STACKS, Epoch, REQUESTED, TIMED};
-use crate::frames::Search;
-use crate::pass::Pass;
-use crate::slot::Claim;
+use super::capture::Capture;
+use super::pass::Pass;
+use super::visit::{Report, StackInfo, StackState, Visitor, WalkOptions};
+use crate::carrier::{ALL_STACKS, CarrierRecord, Epoch, REQUESTED, Registry, TIMED, blocking};
+use crate::error::Error;
+use crate::plant;
+use crate::stack::Claim;
 use crate::sync::Ordering::Relaxed;
 use crate::sync::{Arc, Backoff};
-use crate::visit::Report;
-use crate::{Error, Frame, Registry, StackInfo, StackState, Visitor, WalkOptions, blocking, plant};
+use crate::unwind::{Frame, Search};
 use std::fmt;
 use std::ops::ControlFlow;
 use std::time::Instant;
@@ -95,7 +96,7 @@ pub struct Walk {
     stage: Stage,
     frames: Vec<Frame>,
     #[cfg(not(loom))]
-    capture: crate::capture::Capture,
+    capture: Capture,
 }
 
 enum Stage {

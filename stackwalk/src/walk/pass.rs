@@ -1,8 +1,7 @@
 //! A walk's one pass over the slots.
 
-use crate::frames::Search;
-use crate::slot::Claim;
-use crate::table::StackTable;
+use crate::stack::{Claim, StackTable};
+use crate::unwind::Search;
 use std::collections::VecDeque;
 use std::ops::Range;
 

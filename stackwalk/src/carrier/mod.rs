@@ -1,0 +1,19 @@
+//! The threads that run JIT code, and their side of a walk.
+
+mod blocking;
+mod handshake;
+mod list;
+mod mount;
+mod pause;
+mod proof;
+mod record;
+mod registry;
+mod word;
+
+pub use blocking::blocking;
+pub use mount::Mounted;
+pub use pause::{Pause, PauseKind};
+pub use proof::{Carrier, CarrierHandle, CarrierId, POLL_MASK};
+pub(crate) use record::{Activity, CarrierRecord};
+pub use registry::Registry;
+pub(crate) use word::{ALL_STACKS, BLOCKED, Epoch, REQUESTED, STOP, TIMED};

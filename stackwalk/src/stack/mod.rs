@@ -1,0 +1,15 @@
+//! Which stacks exist, and who owns each of them now.
+
+mod anchor;
+mod handle;
+mod slot;
+mod table;
+mod word;
+
+pub use anchor::{Anchor, Anchors};
+pub use handle::Stack;
+pub(crate) use slot::{Claim, ClaimGuard, Slot};
+pub use table::MAX_STACKS;
+pub(crate) use table::StackTable;
+pub use word::StackId;
+pub(crate) use word::StackWord;

@@ -1,0 +1,6 @@
+//! What is on one stack.
+
+mod search;
+
+pub use search::{Frame, Walker};
+pub(crate) use search::{Search, corrupt};
