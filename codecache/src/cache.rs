@@ -1,14 +1,16 @@
 //! The cache itself: its parts, and the questions that it answers.
 
-use crate::background::Demand;
-use crate::body::{CacheId, Life};
-use crate::cycle::CycleState;
+use crate::config::Config;
+use crate::error::Error;
 use crate::held_panic::HeldPanic;
-use crate::index::Index;
-use crate::ledger::Ledger;
-use crate::memory::CodeMemory;
+use crate::observer::Observer;
+use crate::reclaim::{CycleState, Demand};
+use crate::space::Index;
+use crate::stats::Stats;
+use crate::symbol::Symbol;
+use crate::sys::CodeMemory;
+use crate::table::{BodyId, CacheId, Ledger, Life, Location};
 use crate::unwinder::Unwinder;
-use crate::{BodyId, Config, Error, Location, Observer, Stats, Symbol};
 use stackwalk::sync::{Mutex, ThreadSet};
 use stackwalk::{Carrier, CodeAddr, Pause, Registry, WalkOptions};
 use std::fmt;

@@ -1,6 +1,6 @@
 //! How a cache is set up.
 
-use crate::Observer;
+use crate::observer::Observer;
 use stackwalk::{WalkOptions, Walker};
 use std::fmt;
 use std::sync::Arc;

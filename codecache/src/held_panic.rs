@@ -1,6 +1,6 @@
 //! Calling an embedder's code from the middle of an operation.
 
-use crate::Observer;
+use crate::observer::Observer;
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;

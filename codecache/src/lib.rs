@@ -51,54 +51,32 @@
 //!
 //! The numbered rules that comments cite are those of `docs/architecture.md`.
 
-mod allocator;
 #[cfg(not(loom))]
 mod arch;
-mod background;
-mod body;
 mod cache;
-mod condemn;
+mod code;
 mod config;
 #[cfg(feature = "cranelift")]
 pub mod cranelift;
-mod cycle;
-mod entry;
 mod error;
-mod function;
-mod held;
 mod held_panic;
-mod index;
-mod ledger;
-mod marker;
-mod memory;
-mod no_body;
 mod observer;
-mod pages;
-mod pin;
-mod publish;
-mod recency;
-mod region;
-mod retained;
+mod reclaim;
+mod space;
 mod stats;
-mod summaries;
 mod symbol;
+mod sys;
+mod table;
 pub mod tools;
 mod unwinder;
 
-pub use background::Background;
-pub use body::{BodyId, Location};
 pub use cache::CodeCache;
+pub use code::{Batch, Entry, EntryCell, Function, Held, Pin, Region, Untyped};
 pub use config::{Config, Reclaimer};
-pub use cycle::{Cycle, Slice};
-pub use entry::{Entry, EntryCell};
 pub use error::Error;
-pub use function::{Function, Untyped};
-pub use held::Held;
 pub use observer::{Body, Observer, Phase, PhaseKind};
-pub use pin::Pin;
-pub use publish::Batch;
-pub use region::Region;
-pub use retained::{Holder, Retained};
+pub use reclaim::{Background, Cycle, Holder, Retained, Slice};
 pub use stackwalk::{self, Carrier, CodeAddr, Walker};
 pub use stats::Stats;
 pub use symbol::{LineRow, Symbol};
+pub use table::{BodyId, Location};

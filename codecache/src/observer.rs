@@ -1,7 +1,9 @@
 //! The one interface through which tools hear what the cache does.
 
 use crate::cache::Shared;
-use crate::{BodyId, Location, Stats, Symbol};
+use crate::stats::Stats;
+use crate::symbol::Symbol;
+use crate::table::{BodyId, Location};
 use stackwalk::Pause;
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::{Body, BodyId, Observer, Symbol};
+use crate::observer::{Body, Observer};
+use crate::symbol::Symbol;
+use crate::table::BodyId;
 
 unsafe extern "C" {
     fn __register_frame(first: *const u8);

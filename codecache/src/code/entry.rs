@@ -1,9 +1,10 @@
 //! Entries: the cells through which callers reach a function's current body.
 
-use crate::body::BodySlot;
-use crate::ledger::Ledger;
-use crate::recency::Warmth;
-use crate::{BodyId, CodeCache, Function, Pin, Untyped, no_body};
+use super::function::{Function, Untyped};
+use super::pin::Pin;
+use crate::cache::CodeCache;
+use crate::table::no_body;
+use crate::table::{BodyId, BodySlot, Ledger, Warmth};
 use stackwalk::sync::Ordering::{Acquire, Relaxed, Release};
 use stackwalk::{Carrier, CodeAddr};
 use std::fmt;

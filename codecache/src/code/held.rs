@@ -1,6 +1,7 @@
 //! Holding an address between loading it and calling it.
 
-use crate::{Entry, Function};
+use super::entry::Entry;
+use super::function::Function;
 use stackwalk::{Anchor, Anchors, Carrier, CodeAddr, StackId};
 use std::fmt;
 

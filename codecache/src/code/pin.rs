@@ -1,7 +1,8 @@
 //! Pins: holds on a body for whoever keeps its address outside a stack.
 
-use crate::body::BodyRecord;
-use crate::{BodyId, CodeCache, Error};
+use crate::cache::CodeCache;
+use crate::error::Error;
+use crate::table::{BodyId, BodyRecord};
 use stackwalk::CodeAddr;
 
 /// Keeps one body from being freed, retired or not. A cycle that it overlaps frees that body neither

@@ -1,9 +1,11 @@
 //! Making written code callable (rule 14).
 
-use crate::cache::Shared;
-use crate::entry::EntryState;
+use super::entry::{Entry, EntryState};
+use super::region::Region;
+use crate::cache::{CodeCache, Shared};
+use crate::error::Error;
 use crate::held_panic::HeldPanic;
-use crate::{BodyId, CodeCache, Entry, Error, Location, Region};
+use crate::table::{BodyId, Location};
 use std::fmt;
 use std::sync::Arc;
 

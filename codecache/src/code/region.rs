@@ -1,9 +1,12 @@
 //! Reserving room for a body, and writing it.
 
-use crate::allocator::{Extent, GRANULE};
-use crate::body::{Attachment, Life};
-use crate::cache::tell_pause;
-use crate::{BodyId, CodeCache, Entry, Error, Reclaimer, Symbol};
+use super::entry::Entry;
+use crate::cache::{CodeCache, tell_pause};
+use crate::config::Reclaimer;
+use crate::error::Error;
+use crate::space::{Extent, GRANULE};
+use crate::symbol::Symbol;
+use crate::table::{Attachment, BodyId, Life};
 use stackwalk::{Carrier, CodeAddr, Pause, PauseKind};
 use std::fmt;
 use std::time::Instant;

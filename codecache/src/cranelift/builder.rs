@@ -11,7 +11,7 @@ use cranelift_codegen::settings::{self, Configurable};
 use cranelift_module::{ModuleError, ModuleResult};
 
 use super::{arch, error};
-use crate::CodeCache;
+use crate::cache::CodeCache;
 
 type LibCallNames = Box<dyn Fn(LibCall) -> String + Send + Sync>;
 type SymbolLookup = Box<dyn Fn(&str) -> Option<*const u8> + Send>;

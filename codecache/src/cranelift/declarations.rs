@@ -13,7 +13,9 @@ use cranelift_module::{
     DataId, FuncId, FuncOrDataId, Linkage, ModuleDeclarations, ModuleError, ModuleResult,
 };
 
-use crate::{BodyId, CodeCache, Entry};
+use crate::cache::CodeCache;
+use crate::code::Entry;
+use crate::table::BodyId;
 
 /// A declared function or data object.
 pub(super) struct Item<T> {

@@ -10,7 +10,8 @@ use cranelift_module::{FuncId, ModuleError, ModuleReloc, ModuleResult};
 use gimli::write::{Address, EhFrame, EndianVec, FrameDescriptionEntry, FrameTable};
 
 use super::{arch, error};
-use crate::{Entry, LineRow, Region, Symbol};
+use crate::code::{Entry, Region};
+use crate::symbol::{LineRow, Symbol};
 
 /// A function body that is defined but not yet finalized; see
 /// [`CacheModule::definition`](super::CacheModule::definition).

@@ -5,7 +5,7 @@ use std::io;
 use cranelift_codegen::binemit::{CodeOffset, Reloc};
 use cranelift_module::ModuleError;
 
-use crate::Error;
+use crate::error::Error;
 
 /// Whether `error` says that the cache had no room, even after reclaiming and evicting.
 ///

@@ -12,7 +12,9 @@ use super::data::DataDefinition;
 use super::declarations::{Declarations, Item, Placed};
 use super::definition::{self, Definition};
 use super::error;
-use crate::{BodyId, Entry, Region, Symbol};
+use crate::code::{Entry, Region};
+use crate::symbol::Symbol;
+use crate::table::BodyId;
 
 /// The namespaces in which `Module` puts ids.
 const FUNCTIONS: u32 = 0;

@@ -17,7 +17,7 @@ use super::declarations::{Declarations, Item};
 use super::definition::Definition;
 use super::error;
 use super::link::{Linker, Pending};
-use crate::Entry;
+use crate::code::Entry;
 
 /// A Cranelift module whose code lives in a [`CodeCache`](crate::CodeCache).
 ///

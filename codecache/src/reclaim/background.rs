@@ -1,6 +1,7 @@
 //! Cycles on a thread of their own.
 
-use crate::{CodeCache, Error};
+use crate::cache::CodeCache;
+use crate::error::Error;
 use parking_lot::{Condvar, Mutex};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;

@@ -5,12 +5,14 @@
 //! 3. The walk marks: the dirty stacks, or with the world stopped all of them.
 //! 4. The sweep frees the candidates that nothing reaches.
 
-use crate::body::{Attachment, CycleNumber};
-use crate::cache::Shared;
+use super::marker::Marker;
+use super::summaries::Summaries;
+use crate::cache::{CodeCache, Shared};
+use crate::config::Reclaimer;
+use crate::error::Error;
 use crate::held_panic::HeldPanic;
-use crate::marker::Marker;
-use crate::summaries::Summaries;
-use crate::{BodyId, CodeCache, Error, Phase, PhaseKind, Reclaimer};
+use crate::observer::{Phase, PhaseKind};
+use crate::table::{Attachment, BodyId, CycleNumber};
 use stackwalk::{DirtyStacks, Progress, Visitor, Walk, blocking, plant};
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -1,8 +1,8 @@
 //! The visitor through which both reclaimers mark.
 
-use crate::body::BodySlot;
+use super::summaries::Summaries;
 use crate::cache::Shared;
-use crate::summaries::Summaries;
+use crate::table::BodySlot;
 use stackwalk::{Frame, ReturnAddr, StackId, StackInfo, StackState, Visitor};
 use std::io::Write;
 use std::ops::ControlFlow;

@@ -1,7 +1,8 @@
 //! Why is a retired body still alive?
 
-use crate::body::Life;
-use crate::{BodyId, CodeCache, Error, Location};
+use crate::cache::CodeCache;
+use crate::error::Error;
+use crate::table::{BodyId, Life, Location};
 use stackwalk::{Frame, StackInfo};
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;

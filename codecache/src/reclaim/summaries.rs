@@ -3,8 +3,7 @@
 //! A million stacks hold only a few distinct sets of bodies, so each set is stored once and a stack
 //! costs eight bytes. Only the reclaimer touches any of this.
 
-use crate::body::BodySlot;
-use crate::ledger::Ledger;
+use crate::table::{BodySlot, Ledger};
 use stackwalk::StackId;
 use stackwalk::sync::Mutex;
 use std::collections::HashMap;

@@ -7,9 +7,10 @@
 //! These atomics are std's even under loom. They live in mapped memory, and the protocol relies
 //! only on the entry's store to publish them.
 
-use crate::allocator::GRANULE;
-use crate::body::{BodySlot, CacheId};
-use crate::{BodyId, Error, Location, Symbol};
+use super::allocator::GRANULE;
+use crate::error::Error;
+use crate::symbol::Symbol;
+use crate::table::{BodyId, BodySlot, CacheId, Location};
 use crossbeam_epoch::{Atomic, Collector, Owned, Shared};
 use memmap2::{MmapOptions, MmapRaw};
 use stackwalk::CodeAddr;

@@ -7,8 +7,9 @@
 //!
 //! A forked child inherits neither view, and no descriptor stays open.
 
-use crate::allocator::Extent;
-use crate::{Error, arch};
+use crate::arch;
+use crate::error::Error;
+use crate::space::Extent;
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use stackwalk::CodeAddr;
 use std::fs::{File, OpenOptions};

@@ -1,8 +1,8 @@
 //! For loom: addresses with nothing behind them. A model runs no machine code, and would spend most
 //! of its time mapping memory.
 
-use crate::Error;
-use crate::allocator::Extent;
+use crate::error::Error;
+use crate::space::Extent;
 use stackwalk::CodeAddr;
 use std::io;
 use std::ops::Range;

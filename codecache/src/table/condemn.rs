@@ -5,9 +5,8 @@
 //! One with a caller left over is reached from outside, and saves all that it calls. The work is
 //! bounded by the group, not by the cache.
 
-use crate::BodyId;
-use crate::body::{BodySlot, Life};
-use crate::ledger::Ledger;
+use super::ledger::Ledger;
+use super::record::{BodyId, BodySlot, Life};
 use std::collections::BTreeMap;
 
 impl Ledger {

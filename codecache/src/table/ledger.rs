@@ -4,13 +4,14 @@
 //! destructor (rule 7), so a running carrier may wait for it. Pinning and condemning both happen
 //! under it, so one of them wins outright (rule 5).
 
-use crate::allocator::{Allocator, Extent, GRANULE};
-use crate::body::{Attachment, BodyRecord, BodySlot, CacheId, CycleNumber, Life};
-use crate::entry::EntryState;
-use crate::memory::{self, CodeMemory};
-use crate::pages::Pages;
-use crate::recency::{Recency, Warmth};
-use crate::{BodyId, Error, Stats};
+use super::recency::{Recency, Warmth};
+use super::record::{Attachment, BodyId, BodyRecord, BodySlot, CacheId, CycleNumber, Life};
+use crate::code::EntryState;
+use crate::error::Error;
+use crate::space::{Allocator, Extent, GRANULE, Pages};
+use crate::stats::Stats;
+use crate::sys;
+use crate::sys::CodeMemory;
 use stackwalk::CodeAddr;
 use std::collections::BTreeSet;
 use std::num::NonZeroU64;
@@ -70,7 +71,7 @@ impl Ledger {
             cell_users: BTreeSet::new(),
             capacity,
             allocator: Allocator::new(Extent { offset: Self::FIRST_OFFSET, size: capacity }),
-            pages: Pages::new(memory::page_size()),
+            pages: Pages::new(sys::page_size()),
             recency: Recency::default(),
             stats: Stats::default(),
         }

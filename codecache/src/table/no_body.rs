@@ -1,6 +1,6 @@
 //! Where a declared caller arrives if its entry has neither a body nor a fallback.
 
-use crate::entry::EntryState;
+use crate::code::EntryState;
 use parking_lot::Mutex;
 use stackwalk::CodeAddr;
 use std::io::Write;

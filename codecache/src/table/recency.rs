@@ -4,7 +4,7 @@
 //! entries lead to the fallback, though the code stays. A call revives a cold body and sends it to
 //! the back of the warm queue. So the front of the cold queue has gone longest without a call.
 
-use crate::body::BodySlot;
+use super::record::BodySlot;
 use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,8 +1,8 @@
 //! Bodies: their names, and the ledger's record of each.
 
-use crate::allocator::Extent;
-use crate::entry::EntryState;
-use crate::recency::Rank;
+use super::recency::Rank;
+use crate::code::EntryState;
+use crate::space::Extent;
 use stackwalk::CodeAddr;
 use std::any::Any;
 use std::fmt;

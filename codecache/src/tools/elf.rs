@@ -12,7 +12,7 @@ use gimli::{Encoding, Format, LineEncoding, LittleEndian};
 use object::write::elf::{FileHeader, ProgramHeader, SectionHeader, Sym, Writer};
 use object::{Endianness, elf};
 
-use crate::{LineRow, Symbol};
+use crate::symbol::{LineRow, Symbol};
 
 const MACHINE: elf::Machine =
     if cfg!(target_arch = "x86_64") { elf::EM_X86_64 } else { elf::EM_AARCH64 };

@@ -11,7 +11,8 @@ use std::process;
 use memmap2::{Mmap, MmapOptions};
 use parking_lot::Mutex;
 
-use crate::{Body, LineRow, Observer, Symbol};
+use crate::observer::{Body, Observer};
+use crate::symbol::{LineRow, Symbol};
 
 const MAGIC: u32 = u32::from_be_bytes(*b"JiTD");
 const VERSION: u32 = 1;

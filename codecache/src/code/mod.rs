@@ -1,0 +1,16 @@
+//! The handles through which an embedder installs, calls and keeps code.
+
+mod entry;
+mod function;
+mod held;
+mod pin;
+mod publish;
+mod region;
+
+pub(crate) use entry::EntryState;
+pub use entry::{Entry, EntryCell};
+pub use function::{Function, Untyped};
+pub use held::Held;
+pub use pin::Pin;
+pub use publish::Batch;
+pub use region::Region;

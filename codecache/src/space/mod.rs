@@ -1,0 +1,9 @@
+//! Which bytes of the code memory are in use, and by which body.
+
+mod allocator;
+mod index;
+mod pages;
+
+pub(crate) use allocator::{Allocator, Extent, GRANULE};
+pub(crate) use index::Index;
+pub(crate) use pages::Pages;
