@@ -6,6 +6,7 @@ use crate::report::{CurveResult, Report, RowResult, Side};
 use crate::sample::Summary;
 
 const NOT_RUN: &str = "not run";
+const LEGEND: &str = "Figures read: median (quartiles, number of values).\n";
 
 pub(crate) fn render(report: &Report) -> String {
     let mut blocks = vec![format!("Measured on {}.\n", report.machine)];
@@ -17,10 +18,11 @@ pub(crate) fn render(report: &Report) -> String {
             report.peers.iter().map(|(peer, version)| format!("- {peer}: `{version}`\n"));
         blocks.push(versions.collect());
     }
-    blocks
-        .push("Each figure is a median, with its quartiles and the number of values.\n".to_owned());
-    let header = ["benchmark", "what", "Exuvia", "against", "ratio", "target", "result"];
-    blocks.push(table(header.map(str::to_owned).into(), report.rows.iter().map(row)));
+    blocks.push(LEGEND.to_owned());
+    let header = ["what", "Exuvia", "against", "ratio (target)"];
+    let above = [None].into_iter().chain(report.rows.iter().map(Some));
+    let rows = report.rows.iter().zip(above).map(|(this, above)| row(this, above, &report.curves));
+    blocks.push(table(header.map(str::to_owned).into(), rows));
     blocks.extend(report.curves.iter().filter(|curve| !curve.lines.is_empty()).map(curve));
     blocks.extend(report.failures.iter().map(|failure| {
         failure.lines().fold("Failed:\n\n".to_owned(), |block, line| block + "    " + line + "\n")
@@ -34,21 +36,44 @@ fn table(header: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> String
     lines.map(|cells| format!("| {} |\n", cells.join(" | "))).collect()
 }
 
-fn row(row: &RowResult) -> Vec<String> {
-    let side = |side: &Side| match (side.summary, &side.command) {
-        (Some(constant), None) => quantity(constant.median, row.unit),
-        (summary, _) => figure(summary, row.unit),
+/// Leaves out what the row above says, and the figures that a curve gives.
+fn row(row: &RowResult, above: Option<&RowResult>, curves: &[CurveResult]) -> Vec<String> {
+    let above = above.filter(|above| above.benchmark == row.benchmark);
+    let is_in_curve = |summary| {
+        let curves = curves.iter().filter(|curve| curve.benchmark == row.benchmark);
+        curves.flat_map(|curve| &curve.lines).any(|line| line.nanoseconds.contains(&Some(summary)))
     };
-    let theirs = row.theirs.as_ref().map(|theirs| format!("{}: {}", theirs.label, side(theirs)));
-    let target = row.target.map(|target| match target {
-        Target::SpeedupAtLeast(bound) => format!("at least {}×", exact(bound)),
-        Target::CostAtMost(bound) => format!("at most {}×", exact(bound)),
-        Target::CostBelow(bound) => format!("below {}×", exact(bound)),
+    let side = |side: &Side, above: Option<&Side>| match side.summary {
+        Some(constant) if side.command.is_none() => quantity(constant.median, row.unit),
+        Some(summary) if is_in_curve(summary) => "below".to_owned(),
+        Some(_) if above.is_some_and(|above| above.summary == side.summary) => "ditto".to_owned(),
+        summary => figure(summary, row.unit),
+    };
+    let [what, ours] = match above {
+        Some(above) if above.what == row.what && above.ours.summary == row.ours.summary => {
+            Default::default()
+        }
+        Some(_) => [row.what.clone(), side(&row.ours, None)],
+        None => {
+            let what = row.what.strip_prefix(&format!("{} ", row.benchmark)).unwrap_or(&row.what);
+            [format!("`{}`: {what}", row.benchmark), side(&row.ours, None)]
+        }
+    };
+    let theirs = row.theirs.as_ref().map(|theirs| {
+        format!("{}: {}", theirs.label, side(theirs, above.and_then(|above| above.theirs.as_ref())))
     });
-    let result = row.met.map(|met| if met { "met" } else { "**missed**" }.to_owned());
-    let always = [format!("`{}`", row.benchmark), row.what.clone(), side(&row.ours)];
-    let sometimes = [theirs, ratio(row), target, result].map(Option::unwrap_or_default);
-    always.into_iter().chain(sometimes).collect()
+    let verdict: Vec<_> = [ratio(row), target(row)].into_iter().flatten().collect();
+    vec![what, ours, theirs.unwrap_or_default(), verdict.join(" ")]
+}
+
+fn target(row: &RowResult) -> Option<String> {
+    let (sign, bound) = match row.target? {
+        Target::SpeedupAtLeast(bound) => ('≥', bound),
+        Target::CostAtMost(bound) => ('≤', bound),
+        Target::CostBelow(bound) => ('<', bound),
+    };
+    let missed = if row.met == Some(false) { ", **missed**" } else { "" };
+    Some(format!("({sign}{}×{missed})", exact(bound)))
 }
 
 /// The ratio, the same way up as its target.
@@ -64,7 +89,7 @@ fn ratio(row: &RowResult) -> Option<String> {
         Unit::Bytes => (cost, "memory"),
         Unit::Count => (cost, "number"),
     };
-    Some(format!("{}× the {of}", significant(ratio)))
+    Some(format!("{}× {of}", significant(ratio)))
 }
 
 fn figure(summary: Option<Summary>, unit: Unit) -> String {
@@ -72,9 +97,12 @@ fn figure(summary: Option<Summary>, unit: Unit) -> String {
         return NOT_RUN.to_owned();
     };
     let [low, median, high] = [lower_quartile, median, upper_quartile].map(|v| quantity(v, unit));
+    let symbol = median.find(' ').map_or("", |space| &median[space..]);
+    let bare = low.strip_suffix(symbol).zip(high.strip_suffix(symbol));
+    let (low, high) = bare.unwrap_or((&low, &high));
     match count {
         1 => format!("{median} (n=1)"),
-        _ => format!("{median} ({low} to {high}, n={count})"),
+        _ => format!("{median} ({low}–{high}, n={count})"),
     }
 }
 

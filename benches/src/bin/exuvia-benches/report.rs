@@ -202,9 +202,9 @@ mod tests {
         assert_eq!(verdicts, [met, missed, met, missed, missed, None]);
         assert!(report.failures.is_empty());
         let table = markdown::render(&report);
-        let line = "| 10.0 ms (9.00 ms to 500 ms, n=3) | Go: 40.0 ms (n=1) | 4.00× the speed \
-                    | at least 4.1× | **missed** |";
-        assert!(table.contains(line), "{table}");
+        let lines = "| `b`: a < b | 10.0 ms (9.00–500, n=3) | Go: 40.0 ms (n=1) | 4.00× speed (≥4×) |\n\
+                     |  |  | Go: ditto | 4.00× speed (≥4.1×, **missed**) |";
+        assert!(table.contains(lines), "{table}");
         assert!(chart::ratios(&report.rows).unwrap().contains(">a &lt; b<"));
     }
 

@@ -142,8 +142,8 @@ fn skynet(leaves: u64) -> Benchmark {
         time().speedup(work.on(Go).time(), 6.0),
         time().beside(work.on(HotSpot).time()),
         time().beside(work.on(Beam).time()),
-        memory().below(work.on(Go).memory()),
         time().cost(never_freed.time(), 1.03),
+        memory().below(work.on(Go).memory()),
         row("skynet on 2 carriers", carriers(2).time()).speedup(carriers(1).time(), 1.6),
         row("bodies freed during one skynet", ours.reading("bodies_freed", Count)),
     ];
