@@ -45,14 +45,6 @@ impl ReturnAddr {
     }
 }
 
-impl StackAddr {
-    /// The caller's stack pointer.
-    #[inline(always)]
-    pub fn of_caller() -> Self {
-        crate::arch::stack_pointer()
-    }
-}
-
 /// The memory of a stack, without its guard. Older frames lie nearer to `high`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StackBounds {

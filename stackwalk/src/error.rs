@@ -1,8 +1,9 @@
 //! What can go wrong.
 
-use crate::carrier::CarrierId;
-use crate::stack::MAX_STACKS;
-use std::io;
+use crate::id::{CarrierId, MAX_STACKS};
+use crate::sys;
+use std::fmt;
+use std::io::{self, Write};
 use std::time::Duration;
 
 /// Why a thread or stack could not be registered, or a walk not finished.
@@ -54,4 +55,17 @@ pub enum Error {
         /// What it reported.
         cause: io::Error,
     },
+}
+
+impl From<sys::Refused> for Error {
+    fn from(sys::Refused { call, cause }: sys::Refused) -> Self {
+        Self::Os { call, cause }
+    }
+}
+
+/// Going on could free live code, and unwinding would run on the same broken state.
+#[cold]
+pub(crate) fn corrupt(what: fmt::Arguments<'_>) -> ! {
+    let _ = writeln!(std::io::stderr(), "stackwalk: {what}");
+    std::process::abort()
 }

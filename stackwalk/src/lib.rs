@@ -29,23 +29,24 @@ mod addr;
 mod arch;
 mod carrier;
 mod error;
+mod id;
 #[doc(hidden)]
 pub mod planted;
-#[cfg(not(loom))]
 pub mod signal;
 mod stack;
 #[doc(hidden)]
 pub mod sync;
+mod sys;
 mod unwind;
 mod walk;
 
 pub use addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds};
 pub use carrier::{
-    Carrier, CarrierHandle, CarrierId, Mounted, POLL_MASK, Pause, PauseKind, Registry, blocking,
+    Carrier, CarrierHandle, Mounted, POLL_MASK, Pause, PauseKind, Registry, StackInfo, StackState,
+    blocking,
 };
 pub use error::Error;
-pub use stack::{Anchor, Anchors, MAX_STACKS, Stack, StackId};
+pub use id::{CarrierId, MAX_STACKS, StackId};
+pub use stack::{Anchor, Anchors, Stack};
 pub use unwind::{Frame, Walker};
-pub use walk::{
-    DirtyStacks, Interrupts, Progress, StackInfo, StackState, Visitor, Walk, WalkOptions, World,
-};
+pub use walk::{DirtyStacks, Interrupts, Progress, Visitor, Walk, WalkOptions, World};

@@ -182,7 +182,7 @@ impl Shared {
         work: impl FnOnce(&mut Run<'_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
         self.memory.ensure_not_forked()?;
-        if self.registry.visitors().has_caller() {
+        if self.registry.refuses_walks() {
             return Err(stackwalk::Error::NestedWalk.into());
         }
         // Blocked before waiting for the lock (rule 7), and before any frame of ours holds the
@@ -307,8 +307,8 @@ impl Run<'_> {
             let phase =
                 Phase { cycle: cycle.0, kind, began: *began, duration: end - *began, stats };
             // The cycle's walk may still be open.
-            let visitors = self.cache.registry.visitors();
-            visitors.with_caller(|| self.panic.tell(observers, |observer| observer.phase(&phase)));
+            let tell = || self.panic.tell(observers, |observer| observer.phase(&phase));
+            self.cache.registry.refusing_walks(tell);
         }
         *began = end;
     }

@@ -24,3 +24,11 @@ pub(crate) fn with_registers_on_stack<R>(work: impl FnOnce(StackAddr) -> R) -> R
     std::hint::black_box(&registers);
     result
 }
+
+impl StackAddr {
+    /// The caller's stack pointer.
+    #[inline(always)]
+    pub fn of_caller() -> Self {
+        stack_pointer()
+    }
+}

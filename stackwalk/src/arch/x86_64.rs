@@ -46,7 +46,7 @@ pub(crate) fn save_registers(to: &mut MaybeUninit<Registers>) -> StackAddr {
 #[inline(always)]
 pub(crate) unsafe fn read_word(addr: usize) -> usize {
     let word;
-    // SAFETY: the caller vouches for the address, and an aligned load does not tear.
+    // SAFETY: the address is readable, and an aligned load does not tear.
     unsafe {
         asm!("mov {}, [{}]", lateout(reg) word, in(reg) addr,
             options(readonly, nostack, preserves_flags));

@@ -5,12 +5,13 @@
 
 use super::pause::PauseKind;
 use super::record::{Activity, CarrierRecord};
-use super::word::{BLOCKED, CLAIMED, CarrierWord, Epoch, REQUESTED, STOP, TIMED};
+use super::report::{Report, StackInfo, StackState};
+use super::word::{BLOCKED, CLAIMED, CarrierWord, REQUESTED, STOP, TIMED};
 use crate::addr::StackAddr;
+use crate::id::Epoch;
 use crate::stack::Slot;
 use crate::sync::Ordering::{AcqRel, Acquire, Relaxed};
 use crate::unwind::Search;
-use crate::walk::{Report, StackInfo, StackState};
 use crate::{arch, plant};
 use std::time::Instant;
 
@@ -65,20 +66,20 @@ impl CarrierRecord {
         loop {
             let word = self.load_word();
             let began = word.any(REQUESTED).then(Instant::now);
-            let roster = &self.registry.shared.roster;
+            let carriers = &self.registry.shared.carriers;
             if word.any(REQUESTED)
-                && let Some(search) = roster.search(word.epoch())
+                && let Some(search) = carriers.search(word.epoch())
             {
                 let mut reports = Vec::new();
                 // SAFETY: the chain is this thread's own, and its stack pointer is published.
                 unsafe { self.report_chain(word.epoch(), &search, &mut reports) };
-                roster.deliver(word.epoch(), reports);
+                carriers.deliver(word.epoch(), reports);
             }
             let then = if word.any(STOP) { Then::Block } else { wish };
             let next = word.without(REQUESTED).with(if then == Then::Block { BLOCKED } else { 0 });
             // One step, so that a walk waits for no blocked carrier, and an answer to an abandoned
             // walk cannot pass for one to the next. Pairs with the Acquire in `load_word` and in
-            // `Roster::open`: the walker sees our reports, our dirty bits and our frames.
+            // `CarrierList::open`: the walker sees our reports, our dirty bits and our frames.
             if self.word.compare_exchange(word.0, next.0, AcqRel, Relaxed).is_ok() {
                 if let Some(began) = began.filter(|_| !word.any(STOP)) {
                     self.report_pause(word, PauseKind::Handshake, began);
@@ -89,13 +90,13 @@ impl CarrierRecord {
     }
 
     fn unblock(&self) {
-        // Pairs with the Releases in `Roster::open` and `Roster::close`: the walker's reads of our
+        // Pairs with the Releases in `CarrierList::open` and `CarrierList::close`: the walker's reads of our
         // stacks are over, and we see every retirement before its walk.
         if let Err(word) = self.word.fetch_update(Acquire, Relaxed, |word| {
             (word & (CLAIMED | STOP) == 0).then_some(word & !BLOCKED)
         }) {
             let (word, began) = (CarrierWord(word), Instant::now());
-            self.registry.shared.roster.unblock_when_released(self);
+            self.registry.shared.carriers.unblock_when_released(self);
             let kind = if word.any(STOP) { PauseKind::Stop } else { PauseKind::Claim };
             self.report_pause(word, kind, began);
         }
@@ -117,7 +118,7 @@ impl CarrierRecord {
         &self,
         epoch: Epoch,
     ) -> impl Iterator<Item = (&Slot, StackInfo)> {
-        // SAFETY: the chain cannot change, by the caller's promise.
+        // SAFETY: only its own thread changes a chain, and that is us or is held.
         let chain = unsafe { self.top().chain() };
         let top_depth = chain.clone().count() - 1;
         let top_state = match self.activity() {
@@ -143,7 +144,7 @@ impl CarrierRecord {
     /// # Safety
     /// As for `unseen_stacks`, and the top stack's pointer is published.
     pub(crate) unsafe fn report_chain(&self, epoch: Epoch, search: &Search, out: &mut Vec<Report>) {
-        // SAFETY: passed on to the caller.
+        // SAFETY: the thread is ours or is held, as `unseen_stacks` requires.
         for (slot, stack) in unsafe { self.unseen_stacks(epoch) } {
             let mut frames = Vec::new();
             // SAFETY: the chain is ours, and each stack beneath the top published its pointer when

@@ -1,16 +1,16 @@
 //! The carriers of a registry, and the opening and closing of the one walk that may be under way.
 
-use super::proof::CarrierId;
 use super::record::CarrierRecord;
-use super::word::{BARRIER, BLOCKED, CARRIERS_OWN, CLAIMED, CarrierWord, Epoch, REQUESTED, STOP};
+use super::report::Report;
+use super::word::{BARRIER, BLOCKED, CARRIERS_OWN, CLAIMED, CarrierWord, REQUESTED, STOP};
 use crate::error::Error;
+use crate::id::{CarrierId, Epoch};
 use crate::sync::Ordering::{AcqRel, Relaxed, Release};
-use crate::sync::{Arc, Backoff, Condvar, Mutex, MutexGuard, wait_for, wait_until};
+use crate::sync::{Arc, Backoff, Condvar, Mutex, MutexGuard, wait_for};
 use crate::unwind::Search;
-use crate::walk::Report;
 use std::time::Duration;
 
-pub(crate) struct Roster {
+pub(crate) struct CarrierList {
     members: Mutex<Members>,
     /// Notified when a walk closes, and when the last carrier that it stopped has woken.
     closed: Condvar,
@@ -45,7 +45,7 @@ struct Inbox {
     reports: Vec<Report>,
 }
 
-impl Roster {
+impl CarrierList {
     pub(crate) fn new() -> Self {
         Self {
             members: Mutex::new(Members::default()),
@@ -86,7 +86,9 @@ impl Roster {
         let mut members = self.members.lock();
         if members.announcement.any(STOP) {
             members.stopped += 1;
-            members = wait_until(&self.closed, members, |members| !members.announcement.any(STOP));
+            while members.announcement.any(STOP) {
+                members = wait_for(&self.closed, members, Duration::MAX).0;
+            }
             members.stopped -= 1;
             if members.stopped == 0 {
                 self.closed.notify_all();
@@ -95,7 +97,7 @@ impl Roster {
         members
     }
 
-    pub(crate) fn carriers(&self) -> Vec<Arc<CarrierRecord>> {
+    pub(crate) fn all(&self) -> Vec<Arc<CarrierRecord>> {
         self.members.lock().carriers.clone()
     }
 
@@ -146,12 +148,12 @@ impl Roster {
         deadline: Duration,
     ) -> Result<(Epoch, Vec<Arc<CarrierRecord>>), Error> {
         let mut members = self.await_turn(flags, deadline.max(LEAST_PATIENCE))?;
-        let epoch = members.epoch.next();
+        let epoch = Epoch(members.epoch.0 + 1);
         let announcement = CarrierWord::announcing(epoch, flags);
         (members.epoch, members.announcement) = (epoch, announcement);
         *self.inbox.lock() = Some(Inbox { epoch, search: search.clone(), reports: Vec::new() });
 
-        let mut owing = Vec::new();
+        let mut unanswered = Vec::new();
         let mut reports = Vec::new();
         for carrier in &members.carriers {
             // Release, paired with the Acquire in `load_word`: a carrier that learns of this walk
@@ -167,11 +169,11 @@ impl Roster {
                 // Pairs with the Acquire in `unblock`: our reads end before it runs on.
                 carrier.word.fetch_and(!CLAIMED, Release);
             } else {
-                owing.push(carrier.clone());
+                unanswered.push(carrier.clone());
             }
         }
         self.deliver(epoch, reports);
-        Ok((epoch, owing))
+        Ok((epoch, unanswered))
     }
 
     /// Ends the open walk, finished or not.
@@ -232,7 +234,7 @@ mod tests {
         options.deadline *= 20;
         let (steps, done) = (AtomicU64::new(0), AtomicBool::new(false));
         let steps_once_asleep = || {
-            wait_for(|| registry.shared.roster.members.lock().stopped == 1);
+            wait_for(|| registry.shared.carriers.members.lock().stopped == 1);
             steps.load(SeqCst)
         };
         let seen: Vec<_> = std::thread::scope(|scope| {

@@ -8,12 +8,15 @@ mod pause;
 mod proof;
 mod record;
 mod registry;
+mod report;
 mod word;
 
 pub use blocking::blocking;
 pub use mount::Mounted;
 pub use pause::{Pause, PauseKind};
-pub use proof::{Carrier, CarrierHandle, CarrierId, POLL_MASK};
+pub use proof::{Carrier, CarrierHandle, POLL_MASK};
 pub(crate) use record::{Activity, CarrierRecord};
 pub use registry::Registry;
-pub(crate) use word::{ALL_STACKS, BLOCKED, Epoch, REQUESTED, STOP, TIMED};
+pub(crate) use report::Report;
+pub use report::{StackInfo, StackState};
+pub(crate) use word::{ALL_STACKS, BLOCKED, REQUESTED, STOP, TIMED};

@@ -7,13 +7,13 @@
 use super::pause::PauseKind;
 use super::proof::Carrier;
 use super::record::{Activity, CarrierRecord};
+use super::report::{Report, StackInfo, StackState};
 use super::word::{ALL_STACKS, BARRIER, CarrierWord, REQUESTED, STOP};
 use crate::addr::StackAddr;
+use crate::error::corrupt;
 use crate::plant;
 use crate::planted::step;
 use crate::stack::{Slot, Stack, StackWord};
-use crate::unwind::corrupt;
-use crate::walk::{Report, StackInfo, StackState};
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
@@ -46,7 +46,7 @@ impl Carrier {
     pub unsafe fn mount(self, stack: &mut Stack) -> Mounted<'_> {
         let record = self.record();
         assert!(
-            record.registry == stack.registry && record.is_running_here(),
+            record.is_of(&stack.table) && record.is_running_here(),
             "a stack is mounted only by a running carrier of its own registry"
         );
         let (parent, slot) = (record.top(), stack.slot());
@@ -62,7 +62,7 @@ impl Carrier {
         } else {
             // The last walk's claims ended before `BARRIER` was cleared, and the next one makes
             // none until we have answered it.
-            slot.publish(record.registry.shared.stacks.mark_dirty(slot.own_word()).mounted());
+            slot.publish(stack.table.mark_dirty(slot.own_word()).mounted());
             record.push(parent, slot);
         }
         plant!(MissMountInProgress => crate::planted::linger(record));
@@ -159,7 +159,7 @@ impl CarrierRecord {
     #[cold]
     #[inline(never)]
     fn mount_during_walk(&self, slot: &Slot, word: CarrierWord) {
-        let mut claim = self.registry.claim_own(slot);
+        let mut claim = self.registry.shared.stacks.claim_own(slot);
         step!(MountClaimed);
         // If we have yet to answer, the handshake below reports this stack with the rest.
         if !word.any(REQUESTED) {
@@ -184,8 +184,8 @@ impl CarrierRecord {
             return;
         }
         let began = Instant::now();
-        let roster = &self.registry.shared.roster;
-        let Some(search) = roster.search(word.epoch()) else { return };
+        let carriers = &self.registry.shared.carriers;
+        let Some(search) = carriers.search(word.epoch()) else { return };
         let mut frames = Vec::new();
         // SAFETY: the caller has claimed this parked stack.
         unsafe { search.collect(slot, &mut frames) };
@@ -193,7 +193,7 @@ impl CarrierRecord {
         let depth = unsafe { self.top().chain() }.count();
         let (id, state) = (stack.id(), StackState::Mounting);
         let stack = StackInfo { id, state, carrier: Some(self.id), depth, interrupted: false };
-        roster.deliver(word.epoch(), vec![Report { stack, frames }]);
+        carriers.deliver(word.epoch(), vec![Report { stack, frames }]);
         self.report_pause(word, PauseKind::Barrier, began);
     }
 }

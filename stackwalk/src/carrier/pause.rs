@@ -1,6 +1,6 @@
 //! The stretches in which a walk keeps a carrier from its own work.
 
-use super::proof::CarrierId;
+use crate::id::CarrierId;
 use std::time::{Duration, Instant};
 
 /// One stretch in which a walk kept a carrier from its own work.

@@ -6,7 +6,8 @@ use super::registry::Registry;
 use super::word::{REQUESTED, STOP, YIELD};
 use crate::addr::StackBounds;
 use crate::arch;
-use crate::stack::{Anchors, StackId};
+use crate::id::{CarrierId, StackId};
+use crate::stack::Anchors;
 use crate::sync::Arc;
 use crate::sync::Ordering::Relaxed;
 use std::fmt;
@@ -14,16 +15,6 @@ use std::marker::PhantomData;
 
 /// JIT code should reach a safepoint when the byte at [`Carrier::poll_word`] has any of these bits.
 pub const POLL_MASK: u8 = (REQUESTED | STOP | YIELD) as u8;
-
-/// Numbers the carriers of a registry in the order they attached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct CarrierId(pub u64);
-
-impl fmt::Display for CarrierId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "carrier {}", self.0)
-    }
-}
 
 /// Proof that this thread is attached to a [`Registry`].
 ///

@@ -1,12 +1,13 @@
 //! The registry's record of a carrier, and how a thread finds its own.
 
-use super::proof::CarrierId;
 use super::registry::Registry;
 use super::word::CarrierWord;
 use crate::arch;
-use crate::stack::Slot;
+use crate::id::CarrierId;
+use crate::signal;
+use crate::stack::{Slot, StackTable};
 use crate::sync::Ordering::{Acquire, SeqCst};
-use crate::sync::{Arc, AtomicU64, Cell};
+use crate::sync::{Arc, AtomicU64, CARRIER, Cell};
 use std::sync::Weak;
 use std::sync::atomic::compiler_fence;
 
@@ -33,9 +34,10 @@ pub(crate) struct CarrierRecord {
     pub(crate) id: CarrierId,
     pub(crate) thread_name: String,
     /// `None` if the thread attached among its last destructors, when it can take no signal.
-    #[cfg(not(loom))]
-    pub(crate) thread: Option<crate::signal::Thread>,
+    pub(crate) thread: Option<signal::Thread>,
     pub(crate) registry: Registry,
+    /// That of `registry`, one load nearer.
+    stacks: *const StackTable,
     this: Weak<Self>,
 }
 
@@ -52,9 +54,9 @@ impl CarrierRecord {
             activity: Cell::new(Activity::Waiting),
             id,
             thread_name: std::thread::current().name().unwrap_or("unnamed").to_owned(),
-            #[cfg(not(loom))]
-            thread: crate::signal::Thread::current().ok(),
+            thread: signal::Thread::current().ok(),
             registry: registry.clone(),
+            stacks: Arc::as_ptr(&registry.shared.stacks),
             this: this.clone(),
         })
     }
@@ -64,8 +66,13 @@ impl CarrierRecord {
     }
 
     #[inline]
+    pub(crate) fn is_of(&self, stacks: &StackTable) -> bool {
+        std::ptr::eq(self.stacks, stacks)
+    }
+
+    #[inline]
     pub(crate) fn load_word(&self) -> CarrierWord {
-        // Pairs with the Releases in `Roster::open` and `Roster::close`; and, when a walker is the
+        // Pairs with the Releases in `CarrierList::open` and `CarrierList::close`; and, when a walker is the
         // one loading, with the AcqRel in `answer`.
         CarrierWord(self.word.load(Acquire))
     }
@@ -103,17 +110,12 @@ impl CarrierRecord {
     }
 }
 
-#[cfg(not(loom))]
-thread_local!(static CURRENT: Cell<*const CarrierRecord> = const { Cell::new(std::ptr::null()) });
-#[cfg(loom)]
-loom::thread_local!(static CURRENT: Cell<*const CarrierRecord> = Cell::new(std::ptr::null()));
-
 /// This thread's record. It must not be kept across a switch, nor past the end of `attach`.
 #[inline(always)]
 pub(crate) fn current_record<'a>() -> Option<&'a CarrierRecord> {
     #[inline]
     extern "C" fn read() -> *const () {
-        CURRENT.with(Cell::get).cast()
+        CARRIER.with(Cell::get)
     }
 
     // Inlined, `read` would reuse the thread-local's address after a migration. Unlike
@@ -124,7 +126,6 @@ pub(crate) fn current_record<'a>() -> Option<&'a CarrierRecord> {
 }
 
 pub(crate) fn set_current_record(record: *const CarrierRecord) {
-    #[cfg(not(loom))]
-    crate::signal::set_carrier(record.expose_provenance());
-    CURRENT.with(|current| current.set(record));
+    signal::set_carrier(record.expose_provenance());
+    CARRIER.with(|current| current.set(record.cast()));
 }

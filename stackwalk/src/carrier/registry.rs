@@ -1,15 +1,16 @@
 //! The registry, and how a thread joins and leaves it.
 
 use super::blocking::in_younger_frame;
-use super::list::Roster;
+use super::list::CarrierList;
 use super::pause::{Pause, PauseKind};
-use super::proof::{Carrier, CarrierId};
+use super::proof::Carrier;
 use super::record::{CarrierRecord, current_record, set_current_record};
 use crate::addr::{StackAddr, StackBounds};
-use crate::error::Error;
-use crate::stack::{ClaimGuard, Slot, Stack, StackTable};
-use crate::sync::{Arc, AtomicBool, ThreadSet};
-use crate::unwind::corrupt;
+use crate::error::{Error, corrupt};
+use crate::id::CarrierId;
+use crate::stack::{Stack, StackTable};
+use crate::sync::{Arc, AtomicBool, IS_MODEL, ThreadSet};
+use crate::{arch, sys};
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Weak;
@@ -25,11 +26,11 @@ pub struct Registry {
 }
 
 pub(crate) struct Shared {
-    pub(crate) stacks: StackTable,
-    pub(crate) roster: Roster,
+    pub(crate) stacks: Arc<StackTable>,
+    pub(crate) carriers: CarrierList,
     /// Whether the one [`DirtyStacks`](crate::DirtyStacks) has been given out.
     pub(crate) dirty_stacks_taken: AtomicBool,
-    visitors: ThreadSet,
+    refusing: ThreadSet,
     pause_observer: Option<PauseObserver>,
     /// It decides nothing in the protocol, so loom does not see it.
     last_resorts: parking_lot::Mutex<Vec<Weak<LastResort>>>,
@@ -53,10 +54,10 @@ impl Registry {
     fn with(pause_observer: Option<PauseObserver>) -> Self {
         Self {
             shared: Arc::new(Shared {
-                stacks: StackTable::new(),
-                roster: Roster::new(),
+                stacks: Arc::new(StackTable::new(waited_for_claim)),
+                carriers: CarrierList::new(),
                 dirty_stacks_taken: AtomicBool::new(false),
-                visitors: ThreadSet::default(),
+                refusing: ThreadSet::default(),
                 pause_observer,
                 last_resorts: Default::default(),
             }),
@@ -68,8 +69,18 @@ impl Registry {
     /// A walk waits for each carrier's next [safepoint](Carrier::safepoint), so `work` should wrap
     /// long waits in [`Carrier::blocking`].
     pub fn attach<R>(&self, work: impl FnOnce(Carrier) -> R) -> Result<R, Error> {
-        let _attachment = Attachment::new(self, crate::arch::stack_pointer())?;
+        let _attachment = Attachment::new(self, arch::stack_pointer())?;
         Ok(in_younger_frame(|| work(Carrier::assume_attached())))
+    }
+
+    /// Registers the stack of a coroutine, before its first mount (rule 1).
+    ///
+    /// # Safety
+    /// Whenever the stack has frames, the memory from its stack pointer to `bounds.high` is readable:
+    /// drop the result, or discard its frames, before unmapping it.
+    pub unsafe fn register_stack(&self, bounds: StackBounds) -> Result<Stack, Error> {
+        // SAFETY: the two contracts are the same.
+        unsafe { Stack::new(&self.shared.stacks, bounds) }
     }
 
     /// Adds a way to give up frames that are probably dead, which says whether it gave up any. It
@@ -89,10 +100,15 @@ impl Registry {
         all.iter().filter(|give_up| give_up()).count() > 0
     }
 
-    /// The threads that an open walk is waiting for, while they run an embedder's code.
-    #[doc(hidden)]
-    pub fn visitors(&self) -> &ThreadSet {
-        &self.shared.visitors
+    /// Runs `work`, during which a walk that this thread starts gives [`Error::NestedWalk`]. It is for
+    /// calling others' code while holding a [`Walk`](crate::Walk), which they would wait for.
+    pub fn refusing_walks<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.shared.refusing.with_caller(work)
+    }
+
+    /// Whether this thread is in a walk's visitor, or otherwise [refusing](Self::refusing_walks).
+    pub fn refuses_walks(&self) -> bool {
+        self.shared.refusing.has_caller()
     }
 
     /// Reports a pause of `carrier` that ends now.
@@ -103,18 +119,12 @@ impl Registry {
             let _ = catch_unwind(AssertUnwindSafe(|| observer(pause)));
         }
     }
+}
 
-    /// Claims a stack whose handle the caller holds. If that keeps a carrier waiting, it is a pause.
-    pub(crate) fn claim_own<'a>(&self, slot: &'a Slot) -> ClaimGuard<'a> {
-        let mut began = None;
-        let claim = slot.claim_own(|| _ = began.get_or_insert_with(Instant::now));
-        if let Some(began) = began
-            && let Some(record) = current_record()
-            && record.registry == *self
-        {
-            record.report_pause(record.load_word(), PauseKind::Claim, began);
-        }
-        claim
+/// A wait for one's own stack is a pause, if the caller is a carrier.
+fn waited_for_claim(stacks: &StackTable, began: Instant) {
+    if let Some(record) = current_record().filter(|record| record.is_of(stacks)) {
+        record.report_pause(record.load_word(), PauseKind::Claim, began);
     }
 }
 
@@ -151,15 +161,21 @@ impl Attachment {
         if current_record().is_some() {
             return Err(Error::AlreadyAttached);
         }
+        let whole = sys::thread_stack()?;
+        if !whole.contains(sp) {
+            return Err(Error::NotOnNativeStack);
+        }
+        // No JIT frame can lie in the older part. A model's anchors lie anywhere.
+        let bounds = if IS_MODEL { whole } else { StackBounds { high: sp, ..whole } };
         // SAFETY: the stack is this thread's, and `attach` drops the handle before it returns.
-        let native = unsafe { registry.register_stack(native_bounds(sp)?) }?;
+        let native = unsafe { registry.register_stack(bounds) }?;
         let slot = native.slot();
-        let mut claim = slot.claim_own(|| ());
+        let mut claim = native.table.claim_own(slot);
         slot.set_parent(std::ptr::null());
         claim.word = claim.word.mounted();
         drop(claim);
 
-        let record = registry.shared.roster.join(|id| CarrierRecord::new(id, registry, slot));
+        let record = registry.shared.carriers.join(|id| CarrierRecord::new(id, registry, slot));
         set_current_record(Arc::as_ptr(&record));
         record.leave_blocked_region();
         Ok(Self { record, native })
@@ -174,35 +190,9 @@ impl Drop for Attachment {
         }
         // Answers first, if a walk is waiting (rule 8).
         self.record.enter_blocked_region(slot.bounds.get().high);
-        self.record.registry.shared.roster.leave(&self.record);
+        self.record.registry.shared.carriers.leave(&self.record);
         set_current_record(std::ptr::null());
         slot.forget_frames();
         slot.publish(slot.own_word().finished());
     }
-}
-
-/// The part of this thread's stack that is younger than `sp`. No JIT frame can lie in the rest.
-#[cfg(not(loom))]
-fn native_bounds(sp: StackAddr) -> Result<StackBounds, Error> {
-    let mut attributes = std::mem::MaybeUninit::uninit();
-    // SAFETY: the thread is our own, and the call initialises `attributes`.
-    let status = unsafe { libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) };
-    if status != 0 {
-        let cause = std::io::Error::from_raw_os_error(status);
-        return Err(Error::Os { call: "pthread_getattr_np", cause });
-    }
-    let (mut low, mut size) = (std::ptr::null_mut(), 0);
-    // SAFETY: `attributes` was initialised above, and is not used after it is destroyed.
-    unsafe {
-        libc::pthread_attr_getstack(attributes.as_ptr(), &mut low, &mut size);
-        libc::pthread_attr_destroy(attributes.as_mut_ptr());
-    }
-    let whole = StackBounds { low: StackAddr(low.addr()), high: StackAddr(low.addr() + size) };
-    whole.contains(sp).then_some(StackBounds { high: sp, ..whole }).ok_or(Error::NotOnNativeStack)
-}
-
-/// Loom's threads run on stacks of its own, so models walk precisely.
-#[cfg(loom)]
-fn native_bounds(_sp: StackAddr) -> Result<StackBounds, Error> {
-    Ok(StackBounds { low: StackAddr(0), high: StackAddr(usize::MAX) })
 }

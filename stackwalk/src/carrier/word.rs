@@ -12,6 +12,8 @@
 //!
 //! Every change is a read-modify-write.
 
+use crate::id::Epoch;
+
 pub(crate) const REQUESTED: u64 = 1;
 pub(crate) const STOP: u64 = 1 << 1;
 pub(crate) const YIELD: u64 = 1 << 2;
@@ -24,16 +26,6 @@ const EPOCH_SHIFT: u32 = 8;
 
 /// The bits that outlive a walk.
 pub(crate) const CARRIERS_OWN: u64 = YIELD | BLOCKED;
-
-/// Numbers the walks of a registry, from 1.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Epoch(u64);
-
-impl Epoch {
-    pub(crate) fn next(self) -> Self {
-        Self(self.0 + 1)
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct CarrierWord(pub(crate) u64);

@@ -1,5 +1,6 @@
 //! Interrupts by wall time, sent from a thread that does nothing else.
 
+use crate::sys;
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -15,12 +16,12 @@ use super::{Error, Interrupt, Registration, Signal, check_period};
 /// still runs their callback.
 #[derive(Debug)]
 pub struct Interrupter {
-    shared: Arc<Shared>,
+    shared: Arc<Ticker>,
     thread: Option<JoinHandle<()>>,
 }
 
 #[derive(Debug)]
-struct Shared {
+struct Ticker {
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -38,7 +39,7 @@ impl Interrupter {
     pub fn start(signal: Signal, period: Duration) -> Result<Interrupter, Error> {
         check_period(period)?;
         let state = Mutex::new(State { period, targets: Vec::new(), stopping: false });
-        let shared = Arc::new(Shared { state, changed: Condvar::new() });
+        let shared = Arc::new(Ticker { state, changed: Condvar::new() });
         let for_thread = shared.clone();
         let thread = thread::Builder::new()
             .name("interrupter".into())
@@ -80,7 +81,7 @@ impl Interrupter {
     }
 }
 
-impl Shared {
+impl Ticker {
     fn run(&self, signal: Signal) {
         let mut state = self.state.lock();
         while !state.stopping {
@@ -93,7 +94,7 @@ impl Shared {
                     if mailbox.post(1) {
                         // This fails if the thread has just exited or the kernel's queue is full.
                         // The period stays due, and the next round tries again.
-                        let _ = signal.send(mailbox.thread.id());
+                        let _ = sys::send_signal(signal.number(), mailbox.thread.id());
                     }
                     true
                 });

@@ -33,22 +33,18 @@
 //! async-signal-safe. A panic aborts the process. It runs on the interrupted stack (see
 //! [`stack_room`]). It may change `errno`, and it is never re-entered.
 
-#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
-#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
-mod arch;
-mod context;
 mod handler;
 mod interrupter;
 mod registration;
 mod sampler;
 mod suspend;
 
+use crate::sys;
 use std::io;
 use std::time::Duration;
 
-pub(crate) use context::Caller;
-pub use context::Context;
-pub use handler::{Counters, Signal, stack_room};
+pub use crate::sys::{Context, stack_room};
+pub use handler::{Counters, Signal};
 pub use interrupter::Interrupter;
 pub(crate) use registration::set_carrier;
 pub use registration::{Disabled, Interrupt, Registration};
@@ -93,15 +89,8 @@ fn check_period(period: Duration) -> Result<(), Error> {
     if period < MIN_PERIOD { Err(Error::PeriodTooShort) } else { Ok(()) }
 }
 
-/// Turns the status of the C function `call` into a result.
-fn check(call: &'static str, status: impl Into<i64>) -> Result<(), Error> {
-    match status.into() {
-        -1 => Err(Error::Os { call, cause: io::Error::last_os_error() }),
-        _ => Ok(()),
+impl From<sys::Refused> for Error {
+    fn from(sys::Refused { call, cause }: sys::Refused) -> Self {
+        Self::Os { call, cause }
     }
-}
-
-fn timespec(duration: Duration) -> libc::timespec {
-    let tv_sec = duration.as_secs().try_into().unwrap_or(i64::MAX);
-    libc::timespec { tv_sec, tv_nsec: duration.subsec_nanos().into() }
 }

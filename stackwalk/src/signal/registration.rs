@@ -7,13 +7,12 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::mem::{self, ManuallyDrop};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
-use std::{io, ptr};
 
-use super::sampler::Timer;
 use super::{Context, Error, Thread};
+use crate::sys::{CpuTimer, ThreadKey};
 
 /// What a callback is told.
 #[derive(Clone, Copy, Debug)]
@@ -31,12 +30,9 @@ pub struct Interrupt<'a> {
 type Callback = Box<dyn FnMut(&Interrupt<'_>)>;
 
 /// Names a listener among all that its thread has had, so a late signal cannot reach a successor.
+/// Zero names none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct ListenerId(pub(super) u32);
-
-impl ListenerId {
-    pub(super) const NONE: ListenerId = ListenerId(0);
-}
 
 /// The part of a listener that senders see. Its counts publish no other data.
 #[derive(Debug)]
@@ -66,7 +62,7 @@ impl Mailbox {
 struct Listener {
     mailbox: Arc<Mailbox>,
     callback: Callback,
-    _timer: Option<Timer>,
+    _timer: Option<CpuTimer>,
 }
 
 #[derive(Default)]
@@ -96,34 +92,8 @@ thread_local! {
     static AT_EXIT: AtExit = const { AtExit };
 }
 
-/// How a handler finds its `PER_THREAD`. In a library loaded by `dlopen`, reading a thread-local can
-/// allocate: the first time, and again after other libraries have been loaded (rule 11).
-static KEY: OnceLock<libc::pthread_key_t> = OnceLock::new();
-
-fn show_to_handler(per_thread: &PerThread) -> Result<(), Error> {
-    let fail = |call, status| Error::Os { call, cause: io::Error::from_raw_os_error(status) };
-    let key = match KEY.get() {
-        Some(&key) => key,
-        None => {
-            let mut key = 0;
-            // SAFETY: `key` is valid for the call.
-            match unsafe { libc::pthread_key_create(&mut key, None) } {
-                0 => {}
-                status => return Err(fail("pthread_key_create", status)),
-            }
-            if KEY.set(key).is_err() {
-                // SAFETY: another thread's key has won, so nobody has used this one.
-                unsafe { libc::pthread_key_delete(key) };
-            }
-            return show_to_handler(per_thread);
-        }
-    };
-    // SAFETY: the key is never deleted.
-    match unsafe { libc::pthread_setspecific(key, ptr::from_ref(per_thread).cast()) } {
-        0 => Ok(()),
-        status => Err(fail("pthread_setspecific", status)),
-    }
-}
+/// How a handler finds its `PER_THREAD`.
+static KEY: ThreadKey = ThreadKey::new();
 
 impl PerThread {
     /// Gives `None` if the code that this call interrupted is using the state.
@@ -166,16 +136,17 @@ impl Drop for AtExit {
 #[inline(never)]
 pub(super) fn current_thread() -> Result<Thread, Error> {
     AT_EXIT.try_with(|_| ()).map_err(|_| Error::Exited)?;
-    PER_THREAD.with(show_to_handler)?;
+    PER_THREAD.with(|it| KEY.set(std::ptr::from_ref(it).cast()))?;
     Ok(with_local(|local| local.thread.get_or_insert_with(Thread::describe_caller).clone()))
 }
 
 /// Does all that is due on this thread, after crediting `periods` to the listener `fired`. Gives
 /// whether there was anything to do.
 pub(super) fn serve(fired: ListenerId, periods: u64, context: Context<'_>) -> bool {
-    // SAFETY: the key is never deleted, and its value is null or this thread's `PER_THREAD`.
-    let per_thread = |&key| unsafe { libc::pthread_getspecific(key).cast::<PerThread>().as_ref() };
-    let Some(per_thread) = KEY.get().and_then(per_thread) else { return false };
+    // SAFETY: it is null, or this thread's `PER_THREAD`.
+    let Some(per_thread) = (unsafe { KEY.get().cast::<PerThread>().as_ref() }) else {
+        return false;
+    };
     // Pairs with the Release in `set_carrier`.
     let carrier = per_thread.carrier.load(Acquire);
     let served = per_thread.try_with(|local| {
@@ -218,7 +189,7 @@ impl Registration {
     /// if one sends them.
     pub(super) fn new(
         callback: Callback,
-        connect: impl FnOnce(&Arc<Mailbox>) -> Result<Option<Timer>, Error>,
+        connect: impl FnOnce(&Arc<Mailbox>) -> Result<Option<CpuTimer>, Error>,
     ) -> Result<Registration, Error> {
         let thread = current_thread()?;
         let id = with_local(|local| {

@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use super::{Context, Error, Signal, registration};
+use crate::sys::{futex_wait, futex_wake, send_signal, thread_id};
 
 const RUNNING: u32 = 0;
 const ASKED: u32 = 1;
@@ -29,7 +30,7 @@ const EXITED: u32 = 3;
 static SUSPENDER: ReentrantMutex<()> = ReentrantMutex::new(());
 
 /// Changes when a thread that was asked has frozen or exited. The one suspender sleeps on it.
-static DOORBELL: AtomicU32 = AtomicU32::new(0);
+static ANSWERS: AtomicU32 = AtomicU32::new(0);
 
 /// How long one request stands. Then other suspenders get a turn, and the signal is sent again in
 /// case it merged with a foreign one or found the thread changing its registrations.
@@ -37,11 +38,11 @@ pub(crate) const ATTEMPT: Duration = Duration::from_millis(2);
 
 /// A thread that others can suspend. The handle may outlive it.
 #[derive(Clone, Debug)]
-pub struct Thread(Arc<Shared>);
+pub struct Thread(Arc<ThreadState>);
 
 #[derive(Debug)]
-struct Shared {
-    id: libc::pid_t,
+struct ThreadState {
+    id: i32,
     state: AtomicU32,
     /// Points into the thread's handler, while it is `FROZEN`.
     stop: AtomicPtr<Stop<'static>>,
@@ -62,7 +63,7 @@ impl Thread {
 
     pub(super) fn describe_caller() -> Thread {
         let (state, stop, depth) = (RUNNING.into(), AtomicPtr::default(), 0.into());
-        Thread(Arc::new(Shared { id: caller_id(), state, stop, depth }))
+        Thread(Arc::new(ThreadState { id: thread_id(), state, stop, depth }))
     }
 
     /// The kernel's id of the thread.
@@ -88,7 +89,7 @@ impl Thread {
     }
 
     pub(crate) fn is_caller(&self) -> bool {
-        self.state() != EXITED && self.id() == caller_id()
+        self.state() != EXITED && self.id() == thread_id()
     }
 
     fn state(&self) -> u32 {
@@ -100,9 +101,9 @@ impl Thread {
         // Pairs with the Acquire in `freeze_if_asked`: a thread that has not yet noticed its last
         // resumption takes this for it.
         match self.0.state.compare_exchange(RUNNING, ASKED, Release, Relaxed) {
-            Ok(_) => signal.send(self.id()).or_else(|error| match self.state() {
+            Ok(_) => send_signal(signal.number(), self.id()).or_else(|error| match self.state() {
                 EXITED => Ok(()),
-                _ => Err(error),
+                _ => Err(error.into()),
             }),
             // It has exited, or the caller holds it already.
             Err(_) => Ok(()),
@@ -135,7 +136,7 @@ impl Thread {
         if state.compare_exchange(ASKED, FROZEN, Release, Relaxed).is_err() {
             return false;
         }
-        ring_suspender();
+        wake_suspender();
         // Pairs with the Releases in `release` and `ask`.
         while state.load(Acquire) == FROZEN {
             futex_wait(state, FROZEN, None);
@@ -145,7 +146,7 @@ impl Thread {
 
     pub(super) fn note_exit(&self) {
         if self.0.state.swap(EXITED, Relaxed) == ASKED {
-            ring_suspender();
+            wake_suspender();
         }
     }
 }
@@ -175,9 +176,9 @@ pub(crate) fn suspend_any<'a>(
 
 fn await_first(threads: &[&Thread], deadline: Instant) -> Result<usize, Error> {
     loop {
-        // Pairs with the Release in `ring_suspender`: an answer is either seen below or ends the
+        // Pairs with the Release in `wake_suspender`: an answer is either seen below or ends the
         // wait.
-        let rings = DOORBELL.load(Acquire);
+        let answers = ANSWERS.load(Acquire);
         if let Some(index) = threads.iter().position(|thread| thread.state() == FROZEN) {
             return Ok(index);
         }
@@ -185,14 +186,14 @@ fn await_first(threads: &[&Thread], deadline: Instant) -> Result<usize, Error> {
             return Err(Error::Exited);
         }
         let left = deadline.checked_duration_since(Instant::now()).ok_or(Error::Unanswered)?;
-        futex_wait(&DOORBELL, rings, Some(left));
+        futex_wait(&ANSWERS, answers, Some(left));
     }
 }
 
-fn ring_suspender() {
+fn wake_suspender() {
     // Pairs with the Acquire in `await_first`.
-    DOORBELL.fetch_add(1, Release);
-    futex_wake(&DOORBELL);
+    ANSWERS.fetch_add(1, Release);
+    futex_wake(&ANSWERS);
 }
 
 /// A thread that is stopped. Dropping the last of these resumes it.
@@ -226,24 +227,4 @@ impl Drop for Suspended<'_> {
         self.thread.0.depth.fetch_sub(1, Relaxed);
         self.thread.release();
     }
-}
-
-fn caller_id() -> libc::pid_t {
-    // SAFETY: `gettid` takes no arguments and cannot fail.
-    unsafe { libc::syscall(libc::SYS_gettid) as libc::pid_t }
-}
-
-/// Sleeps while `word` holds `value`. It may return early, so callers check again.
-fn futex_wait(word: &AtomicU32, value: u32, timeout: Option<Duration>) {
-    let timeout = timeout.map(super::timespec);
-    let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
-    let operation = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
-    // SAFETY: the word and the timeout are valid for the whole call.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, timeout) };
-}
-
-fn futex_wake(word: &AtomicU32) {
-    let operation = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
-    // SAFETY: the word is valid for the whole call.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, i32::MAX) };
 }

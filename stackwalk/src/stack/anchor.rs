@@ -13,9 +13,7 @@
 
 use super::slot::Slot;
 use crate::addr::{CodeAddr, ReturnAddr, StackAddr};
-use crate::unwind::{Frame, Search, Walker};
 use std::cell::Cell;
-use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
@@ -53,7 +51,7 @@ impl Anchor {
         Self { older: Cell::new(ptr::null()), fp: StackAddr(Self::MARKER), word: Cell::new(word) }
     }
 
-    /// An address that this stack may yet call. Every walker reports it as a [`Frame::Word`].
+    /// An address that this stack may yet call. Every walker reports it as a [`Frame::Word`](crate::Frame::Word).
     #[inline]
     pub fn holder(code: CodeAddr) -> Self {
         let word = Cell::new(code.0 as u64);
@@ -84,6 +82,14 @@ impl Anchors {
         Self(NonNull::from(slot))
     }
 
+    /// # Safety
+    /// The stack is on the caller's chain.
+    #[inline(always)]
+    pub(crate) unsafe fn slot<'a>(self) -> &'a Slot {
+        // SAFETY: a carrier holds the registry, and so the slots, of the stacks that it has mounted.
+        unsafe { self.0.as_ref() }
+    }
+
     /// Makes `anchor` the youngest.
     ///
     /// # Safety
@@ -91,8 +97,8 @@ impl Anchors {
     /// truly, and does not move until it is popped or the stack's frames are discarded.
     #[inline(always)]
     pub unsafe fn push(self, anchor: &Anchor) {
-        // SAFETY: the stack is mounted by this thread, so its slot is alive and ours.
-        let youngest = unsafe { &self.0.as_ref().youngest_anchor };
+        // SAFETY: the caller runs on the stack, so the slot is ours.
+        let youngest = unsafe { &self.slot().youngest_anchor };
         anchor.older.set(youngest.get());
         // A sampler's signal handler on this thread must not find a link half made.
         compiler_fence(SeqCst);
@@ -105,8 +111,8 @@ impl Anchors {
     /// The caller runs on this stack, is not blocked, and has pushed `anchor` on it.
     #[inline(always)]
     pub unsafe fn pop(self, anchor: &Anchor) {
-        // SAFETY: as in `push`.
-        unsafe { self.0.as_ref() }.youngest_anchor.set(anchor.older.get());
+        // SAFETY: the caller runs on the stack, so the slot is ours.
+        unsafe { self.slot() }.youngest_anchor.set(anchor.older.get());
         // Unlinked before its memory is reused, as a signal handler on this thread sees it.
         compiler_fence(SeqCst);
     }
@@ -117,21 +123,10 @@ impl Anchors {
     /// The caller runs on this stack, is not blocked, and will not return into their frames.
     #[inline]
     pub unsafe fn clear(self) {
-        // SAFETY: as in `push`.
-        unsafe { self.0.as_ref() }.youngest_anchor.set(ptr::null());
+        // SAFETY: the caller runs on the stack, so the slot is ours.
+        unsafe { self.slot() }.youngest_anchor.set(ptr::null());
         // As in `pop`.
         compiler_fence(SeqCst);
-    }
-
-    /// This stack's frames as the precise walker finds them, youngest first: a backtrace.
-    ///
-    /// # Safety
-    /// The stack is on the caller's chain: it runs on it, or on one mounted above it.
-    pub unsafe fn frames(self, code: Range<CodeAddr>) -> Vec<Frame> {
-        let mut frames = Vec::new();
-        // SAFETY: the chain is this thread's own, and a precise walk needs no stack pointer.
-        unsafe { Search { code, walker: Walker::Precise }.collect(self.0.as_ref(), &mut frames) };
-        frames
     }
 
     /// [`Carrier::suspending`](crate::Carrier::suspending), for a switch that cannot be wrapped in a
@@ -141,7 +136,7 @@ impl Anchors {
     /// The caller runs on this stack and is not blocked. It switches away next, before it returns.
     #[inline(always)]
     pub unsafe fn note_suspension(self) {
-        // SAFETY: the stack is mounted by this thread, so its slot is alive and ours.
-        unsafe { self.0.as_ref().leave_here() };
+        // SAFETY: the caller runs on the stack, so the slot is ours.
+        unsafe { self.slot().leave_here() };
     }
 }

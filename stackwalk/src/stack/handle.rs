@@ -2,10 +2,11 @@
 
 use super::anchor::Anchors;
 use super::slot::Slot;
-use super::word::StackId;
+use super::table::StackTable;
 use crate::addr::StackBounds;
-use crate::carrier::Registry;
 use crate::error::Error;
+use crate::id::StackId;
+use crate::sync::Arc;
 use std::fmt;
 use std::ptr::NonNull;
 
@@ -15,33 +16,27 @@ use std::ptr::NonNull;
 /// again. Dropping it discards its frames and unregisters it.
 pub struct Stack {
     slot: NonNull<Slot>,
-    pub(crate) registry: Registry,
+    pub(crate) table: Arc<StackTable>,
 }
 
-// SAFETY: `registry` keeps the slot alive, and a stack that is not mounted belongs to no thread.
+// SAFETY: `table` keeps the slot alive, and a stack that is not mounted belongs to no thread.
 unsafe impl Send for Stack {}
 // SAFETY: the `&self` methods read only the atomic word.
 unsafe impl Sync for Stack {}
 
-impl Registry {
-    /// Registers the stack of a coroutine, before its first mount (rule 1).
-    ///
+impl Stack {
     /// # Safety
-    /// Whenever the stack has frames, the memory from its stack pointer to `bounds.high` is readable:
-    /// drop the result, or discard its frames, before unmapping it.
-    pub unsafe fn register_stack(&self, bounds: StackBounds) -> Result<Stack, Error> {
-        let slot = NonNull::from(self.shared.stacks.allocate()?);
-        let mut stack = Stack { slot, registry: self.clone() };
-        // SAFETY: a fresh slot has no frames, and the caller vouches for the memory.
+    /// As for [`Registry::register_stack`](crate::Registry::register_stack).
+    pub(crate) unsafe fn new(table: &Arc<StackTable>, bounds: StackBounds) -> Result<Self, Error> {
+        let mut stack = Self { slot: NonNull::from(table.allocate()?), table: table.clone() };
+        // SAFETY: a fresh slot has no frames, and `bounds` is as registering requires.
         unsafe { stack.rebind(bounds) };
         Ok(stack)
     }
-}
 
-impl Stack {
     #[inline]
     pub(crate) fn slot(&self) -> &Slot {
-        // SAFETY: slots live as long as the registry, which `self` holds.
+        // SAFETY: slots live as long as the table, which `self` holds.
         unsafe { self.slot.as_ref() }
     }
 
@@ -60,7 +55,7 @@ impl Stack {
     /// Points the handle at other memory.
     ///
     /// # Safety
-    /// The stack has no frames, and `bounds` is as [`Registry::register_stack`] requires.
+    /// The stack has no frames, and `bounds` is as [`register_stack`](crate::Registry::register_stack) requires.
     #[inline]
     pub unsafe fn rebind(&mut self, bounds: StackBounds) {
         let slot = self.slot();
@@ -78,7 +73,7 @@ impl Stack {
     /// `copy` reaches no safepoint and does not block.
     pub unsafe fn relocate(&mut self, copy: impl FnOnce() -> isize) {
         let slot = self.slot();
-        let _claim = self.registry.claim_own(slot);
+        let _claim = self.table.claim_own(slot);
         slot.set_copy_offset(copy());
     }
 
@@ -90,10 +85,10 @@ impl Stack {
         if !slot.own_word().has_frames() {
             return;
         }
-        let mut claim = self.registry.claim_own(slot);
+        let mut claim = self.table.claim_own(slot);
         slot.forget_frames();
         // The next cycle finds it among the dirty, and gives up its summary (rule 9).
-        claim.mark_dirty(&self.registry.shared.stacks);
+        claim.mark_dirty(&self.table);
         claim.word = claim.word.finished();
     }
 }
@@ -101,7 +96,7 @@ impl Stack {
 impl Drop for Stack {
     fn drop(&mut self) {
         self.discard_frames();
-        self.registry.shared.stacks.release(self.slot());
+        self.table.release(self.slot());
     }
 }
 

@@ -8,8 +8,6 @@ mod word;
 
 pub use anchor::{Anchor, Anchors};
 pub use handle::Stack;
-pub(crate) use slot::{Claim, ClaimGuard, Slot};
-pub use table::MAX_STACKS;
+pub(crate) use slot::{Claim, Slot};
 pub(crate) use table::StackTable;
-pub use word::StackId;
 pub(crate) use word::StackWord;

@@ -2,14 +2,13 @@
 
 use super::anchor::Anchor;
 use super::table::StackTable;
-use super::word::{StackId, StackWord};
+use super::word::StackWord;
 use crate::addr::{StackAddr, StackBounds};
 use crate::arch;
 use crate::arch::Registers;
-use crate::carrier::Epoch;
+use crate::id::{Epoch, StackId};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicU64, Backoff, Cell};
-use crate::unwind::corrupt;
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::ptr;
@@ -98,14 +97,6 @@ impl Slot {
         }
     }
 
-    /// Claims a stack whose handle the caller holds, so that nobody else can have mounted it.
-    pub(crate) fn claim_own(&self, on_wait: impl FnMut()) -> ClaimGuard<'_> {
-        match self.claim(on_wait) {
-            Claim::Won(guard) => guard,
-            Claim::Mounted(id) => corrupt(format_args!("{id} is still mounted")),
-        }
-    }
-
     /// Records that walk `epoch` has dealt with this slot, and says whether it had not before.
     pub(crate) fn first_sight(&self, epoch: Epoch) -> bool {
         let first = self.seen.get() < epoch;
@@ -145,6 +136,12 @@ impl Slot {
     #[inline]
     pub(crate) fn sp(&self) -> StackAddr {
         StackAddr(self.sp.get() & !WITH_REGISTERS)
+    }
+
+    /// The address of its youngest anchor, or zero.
+    #[inline]
+    pub(crate) fn anchor(&self) -> StackAddr {
+        StackAddr(self.youngest_anchor.get().addr())
     }
 
     /// The registers that the stack was left with, unless they lie on it.

@@ -3,20 +3,19 @@
 //! A slot's bit mirrors the `DIRTY` flag of its word, and only the slot's owner changes either. So
 //! the set never outgrows the table (rule 9), and a walk that is abandoned has nothing to put back.
 
-use super::slot::Slot;
+use super::slot::{Claim, ClaimGuard, Slot};
 use super::word::StackWord;
-use crate::error::Error;
+use crate::error::{Error, corrupt};
+use crate::id::MAX_STACKS;
 use crate::sync::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use crate::sync::{AtomicU64, AtomicUsize, Mutex};
+use crate::sync::{AtomicU64, AtomicUsize, Mutex, scaled};
 use std::sync::OnceLock;
+use std::time::Instant;
 
-const SLOTS_PER_LEAF: usize = if cfg!(loom) { 2 } else { 64 };
-const LEAVES_PER_CHUNK: usize = if cfg!(loom) { 2 } else { 64 };
+const SLOTS_PER_LEAF: usize = scaled(64, 2);
+const LEAVES_PER_CHUNK: usize = scaled(64, 2);
 const SLOTS_PER_CHUNK: usize = SLOTS_PER_LEAF * LEAVES_PER_CHUNK;
-const MAX_CHUNKS: usize = if cfg!(loom) { 3 } else { 8192 };
-
-/// How many stacks one registry can hold at once, its carriers' own included.
-pub const MAX_STACKS: usize = MAX_CHUNKS * SLOTS_PER_CHUNK;
+const MAX_CHUNKS: usize = MAX_STACKS / SLOTS_PER_CHUNK;
 
 struct Chunk {
     slots: Vec<Slot>,
@@ -44,11 +43,14 @@ pub(crate) struct StackTable {
     /// How many slots have ever been handed out. Written under the `free` lock.
     len: AtomicUsize,
     free: Mutex<Vec<u32>>,
+    /// Told since when, after a stack's holder has had to wait for a walker.
+    waited: fn(&Self, Instant),
 }
 
 impl StackTable {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(waited: fn(&Self, Instant)) -> Self {
         Self {
+            waited,
             chunks: (0..MAX_CHUNKS).map(|_| OnceLock::new()).collect(),
             roots: (0..MAX_CHUNKS).map(|_| AtomicU64::new(0)).collect(),
             len: AtomicUsize::new(0),
@@ -74,6 +76,17 @@ impl StackTable {
 
     pub(crate) fn release(&self, slot: &Slot) {
         self.free.lock().push(slot.own_word().id().slot() as u32);
+    }
+
+    /// Claims a stack whose handle the caller holds, so that nobody else can have mounted it.
+    pub(crate) fn claim_own<'a>(&self, slot: &'a Slot) -> ClaimGuard<'a> {
+        let mut began = None;
+        let claim = slot.claim(|| _ = began.get_or_insert_with(Instant::now));
+        began.inspect(|&began| (self.waited)(self, began));
+        match claim {
+            Claim::Won(guard) => guard,
+            Claim::Mounted(id) => corrupt(format_args!("{id} is still mounted")),
+        }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -171,7 +184,7 @@ mod tests {
     #[test]
     fn dirty_set_agrees_with_a_plain_set() {
         const SLOTS: usize = 3 * SLOTS_PER_CHUNK + 5;
-        let table = StackTable::new();
+        let table = StackTable::new(|_, _| ());
         for _ in 0..SLOTS {
             table.allocate().unwrap();
         }

@@ -10,7 +10,7 @@
 //! `MOUNTED` and `CLAIMED` each give one thread the stack's memory and the cells of its slot, and
 //! are never set together. With neither, a stack that has `FRAMES` is parked.
 
-use std::fmt;
+use crate::id::StackId;
 
 const FRAMES: u64 = 1;
 const MOUNTED: u64 = 1 << 1;
@@ -18,51 +18,6 @@ const CLAIMED: u64 = 1 << 2;
 const DIRTY: u64 = 1 << 3;
 const FLAG_BITS: u32 = 4;
 const GENERATION: u64 = 1 << 32;
-
-/// Names one life of a stack, from its first frame to its last.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct StackId {
-    slot: u32,
-    generation: u32,
-}
-
-impl StackId {
-    /// A small dense number, reused by later stacks: an index for side tables.
-    pub fn slot(self) -> usize {
-        self.slot as usize
-    }
-
-    /// Tells apart the stacks that have had this [`slot`](Self::slot). It wraps.
-    pub fn generation(self) -> u32 {
-        self.generation
-    }
-
-    /// The id as one word, to keep in an atomic.
-    #[doc(hidden)]
-    #[inline]
-    pub fn to_bits(self) -> u64 {
-        u64::from(self.generation) << 32 | u64::from(self.slot)
-    }
-
-    /// The inverse of [`to_bits`](Self::to_bits).
-    #[doc(hidden)]
-    #[inline]
-    pub fn from_bits(bits: u64) -> Self {
-        Self { slot: bits as u32, generation: (bits >> 32) as u32 }
-    }
-}
-
-impl fmt::Display for StackId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "stack {}.{}", self.slot, self.generation)
-    }
-}
-
-impl fmt::Debug for StackId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct StackWord(pub(crate) u64);

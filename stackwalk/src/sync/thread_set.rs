@@ -1,9 +1,6 @@
 //! Which threads are inside something, so that one can be refused where it would wait for itself.
 
-#[cfg(loom)]
-use loom::thread::{self, ThreadId};
-#[cfg(not(loom))]
-use std::thread::{self, ThreadId};
+use super::imp::thread::{self, ThreadId};
 
 /// Each thread asks only about itself, so the lock orders nothing and loom does not see it.
 #[derive(Default)]

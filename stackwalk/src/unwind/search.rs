@@ -1,10 +1,10 @@
 //! The two walkers: each turns one stack that is not changing into a list of frames.
 
-use crate::addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds, WORD};
+use super::cursor::{BadLink, Cursor, Found, StackView};
+use crate::addr::{CodeAddr, ReturnAddr, StackBounds};
 use crate::arch;
-use crate::stack::{Anchor, Slot};
-use std::fmt;
-use std::io::Write;
+use crate::error::corrupt;
+use crate::stack::{Anchors, Slot};
 use std::ops::Range;
 
 /// How frames are found. On one stack, the precise walker finds no code that the other does not.
@@ -57,10 +57,30 @@ impl Search {
     /// # Safety
     /// The caller owns `slot`, whose `sp` and anchors describe the stack as it is.
     pub(crate) unsafe fn collect(&self, slot: &Slot, frames: &mut Vec<Frame>) {
-        let stack = StackView { slot, bounds: slot.bounds.get(), offset: slot.copy_offset() };
-        match self.walker {
-            Walker::Conservative => self.scan(&stack, frames),
-            Walker::Precise => self.follow_anchors(&stack, frames),
+        let bounds @ StackBounds { low, high } = slot.bounds.get();
+        // SAFETY: registration makes the live part readable, at home or at the offset.
+        let stack = unsafe { StackView::new(bounds, slot.copy_offset()) };
+        let outcome = match self.walker {
+            Walker::Conservative => stack.words(slot.sp()).map(|words| {
+                // SAFETY: the slot is ours.
+                let registers = unsafe { slot.registers() }.iter();
+                frames.extend(registers.filter_map(|&word| self.as_frame(word)));
+                frames.extend(words.filter_map(|word| self.as_frame(word)));
+            }),
+            Walker::Precise => {
+                Cursor::new(stack, &self.code, slot.anchor()).try_for_each(|found| {
+                    match found? {
+                        Found::Jit(frame) => frames.push(Frame::Return(frame.pc)),
+                        Found::Marker(word) => frames.push(Frame::Marker(word)),
+                        Found::Held(word) => frames.extend(self.as_frame(word)),
+                    }
+                    Ok(())
+                })
+            }
+        };
+        if let Err(BadLink(what, addr)) = outcome {
+            let id = slot.own_word().id();
+            corrupt(format_args!("bad {what} {addr} on {id}, which spans {low}..{high}"))
         }
     }
 
@@ -73,7 +93,7 @@ impl Search {
         const LINES: usize = 8;
         let first = match self.walker {
             Walker::Conservative => slot.sp().0,
-            Walker::Precise => slot.youngest_anchor.get().addr(),
+            Walker::Precise => slot.anchor().0,
         };
         if first != 0 {
             let (end, offset) = (slot.bounds.get().high.0, slot.copy_offset());
@@ -88,95 +108,17 @@ impl Search {
         let addr = CodeAddr(arch::strip_signature(word));
         self.code.contains(&addr).then_some(Frame::Word(addr))
     }
-
-    fn scan(&self, stack: &StackView<'_>, frames: &mut Vec<Frame>) {
-        let sp = stack.slot.sp();
-        stack.check("stack pointer", sp, 0);
-        // SAFETY: a view is made only by the slot's owner.
-        let registers = unsafe { stack.slot.registers() };
-        frames.extend(registers.iter().filter_map(|&word| self.as_frame(word)));
-        let words = (sp.0..stack.bounds.high.0 & !(WORD - 1)).step_by(WORD);
-        // SAFETY: each word lies between the stack pointer, just checked, and the stack's end.
-        frames.extend(words.filter_map(|addr| self.as_frame(unsafe { stack.word(addr) })));
-    }
-
-    fn follow_anchors(&self, stack: &StackView<'_>, frames: &mut Vec<Frame>) {
-        // Anchors that share a Rust frame can lie in any order, so progress is checked by count.
-        let mut room = (stack.bounds.high.0 - stack.bounds.low.0) / (Anchor::WORDS * WORD);
-        let mut anchor = StackAddr(stack.slot.youngest_anchor.get().addr());
-        while anchor != StackAddr(0) {
-            let [older, fp, word] = stack.read::<{ Anchor::WORDS }>("anchor", anchor);
-            match fp {
-                Anchor::MARKER => frames.push(Frame::Marker(word as u64)),
-                Anchor::HOLDER => frames.extend(self.as_frame(word)),
-                _ => self.follow_frame_pointers(stack, StackAddr(fp), word, frames),
-            }
-            room = room.checked_sub(1).unwrap_or_else(|| stack.reject("looping anchor", anchor));
-            anchor = StackAddr(older);
-        }
-    }
-
-    fn follow_frame_pointers(
-        &self,
-        stack: &StackView<'_>,
-        mut fp: StackAddr,
-        mut return_word: usize,
-        frames: &mut Vec<Frame>,
-    ) {
-        let mut younger_fp = StackAddr(0);
-        loop {
-            let return_addr = ReturnAddr(arch::strip_signature(return_word));
-            if !self.code.contains(&return_addr.call_site()) {
-                return;
-            }
-            if fp <= younger_fp {
-                stack.reject("backward frame pointer", fp);
-            }
-            frames.push(Frame::Return(return_addr));
-            let [older_fp, older_return] = stack.read("frame pointer", fp);
-            (younger_fp, fp, return_word) = (fp, StackAddr(older_fp), older_return);
-        }
-    }
 }
 
-/// A stack that the walker owns, addressed as at home wherever its bytes are now.
-struct StackView<'a> {
-    slot: &'a Slot,
-    bounds: StackBounds,
-    offset: isize,
-}
-
-impl StackView<'_> {
-    fn read<const N: usize>(&self, what: &str, addr: StackAddr) -> [usize; N] {
-        self.check(what, addr, N);
-        // SAFETY: just checked; an anchor or frame record is live, so a copy includes it.
-        std::array::from_fn(|index| unsafe { self.word(addr.0 + index * WORD) })
-    }
-
+impl Anchors {
+    /// This stack's frames as the precise walker finds them, youngest first: a backtrace.
+    ///
     /// # Safety
-    /// `addr` is an aligned address in the stack's live part.
-    #[inline]
-    unsafe fn word(&self, addr: usize) -> usize {
-        // SAFETY: registration promises that the live part is readable, at home or at the offset.
-        unsafe { arch::read_word(addr.wrapping_add_signed(self.offset)) }
+    /// The stack is on the caller's chain: it runs on it, or on one mounted above it.
+    pub unsafe fn frames(self, code: Range<CodeAddr>) -> Vec<Frame> {
+        let mut frames = Vec::new();
+        // SAFETY: the chain is this thread's own, and a precise walk needs no stack pointer.
+        unsafe { Search { code, walker: Walker::Precise }.collect(self.slot(), &mut frames) };
+        frames
     }
-
-    fn check(&self, what: &str, addr: StackAddr, words: usize) {
-        if !self.bounds.holds(addr, words) {
-            self.reject(what, addr);
-        }
-    }
-
-    #[cold]
-    fn reject(&self, what: &str, addr: StackAddr) -> ! {
-        let (id, StackBounds { low, high }) = (self.slot.own_word().id(), self.bounds);
-        corrupt(format_args!("bad {what} {addr} on {id}, which spans {low}..{high}"))
-    }
-}
-
-/// Going on could free live code, and unwinding would run on the same broken state.
-#[cold]
-pub(crate) fn corrupt(what: fmt::Arguments<'_>) -> ! {
-    let _ = writeln!(std::io::stderr(), "stackwalk: {what}");
-    std::process::abort()
 }

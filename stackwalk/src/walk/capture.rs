@@ -7,10 +7,10 @@
 //! To the rest of the walk this is a handshake like any other. It does not come at a safepoint, so
 //! the thread may have loaded an entry and not yet called it; that address is in the copy.
 
-use super::visit::{Report, StackInfo};
 use crate::addr::WORD;
-use crate::carrier::{Activity, CarrierRecord, Epoch, PauseKind, REQUESTED};
+use crate::carrier::{Activity, CarrierRecord, PauseKind, REQUESTED, Report, StackInfo};
 use crate::error::Error;
+use crate::id::Epoch;
 use crate::signal::{Context, Signal};
 use crate::stack::Slot;
 use crate::sync::Arc;
@@ -65,18 +65,18 @@ impl Capture {
     const FIRST_STACKS: usize = 8;
     const TIME_TO_MOVE_ON: Duration = Duration::from_micros(20);
 
-    /// Tries to answer walk `epoch` for one of the carriers in `owing`: whichever stops first. It
+    /// Tries to answer walk `epoch` for one of the carriers in `unanswered`: whichever stops first. It
     /// takes at most [`signal::ATTEMPT`] plus the copy. Gives whether it got any further.
     pub(crate) fn interrupt_one(
         &mut self,
-        owing: &mut [Arc<CarrierRecord>],
+        unanswered: &mut [Arc<CarrierRecord>],
         signal: Signal,
         epoch: Epoch,
         search: &Search,
     ) -> Result<bool, Error> {
         // So that one that always declines cannot stand in front of the others.
-        owing.rotate_left(1);
-        let (carriers, threads): (Vec<_>, Vec<_>) = owing
+        unanswered.rotate_left(1);
+        let (carriers, threads): (Vec<_>, Vec<_>) = unanswered
             .iter()
             .filter_map(|carrier| Some((carrier, carrier.thread.as_ref()?)))
             .filter(|(_, thread)| !thread.is_caller())
@@ -98,7 +98,7 @@ impl Capture {
         carrier.report_pause(carrier.load_word(), PauseKind::Interrupt, since);
 
         match outcome {
-            Outcome::Copied => carrier.registry.shared.roster.deliver(epoch, self.scan(search)),
+            Outcome::Copied => carrier.registry.shared.carriers.deliver(epoch, self.scan(search)),
             Outcome::Answered => {}
             Outcome::Declined => {
                 // Asked again at once, it would stop at the same instruction.

@@ -1,13 +1,14 @@
 //! A walk's one pass over the slots.
 
 use crate::stack::{Claim, StackTable};
+use crate::sync::scaled;
 use crate::unwind::Search;
 use std::collections::VecDeque;
 use std::ops::Range;
 
 /// A parked stack is rarely in the processor's cache, and each frame gives the address of the next.
 /// So this many are prefetched at a time, the next to be visited among them.
-const LOOKAHEAD: usize = if cfg!(loom) { 2 } else { 4 };
+const LOOKAHEAD: usize = scaled(4, 2);
 
 /// The slots that are still to be visited, in order.
 pub(crate) struct Pass {

@@ -12,20 +12,23 @@
 
 use super::capture::Capture;
 use super::pass::Pass;
-use super::visit::{Report, StackInfo, StackState, Visitor, WalkOptions};
-use crate::carrier::{ALL_STACKS, CarrierRecord, Epoch, REQUESTED, Registry, TIMED, blocking};
+use super::visit::{Visitor, WalkOptions};
+use crate::carrier::{
+    ALL_STACKS, CarrierRecord, REQUESTED, Registry, Report, StackInfo, StackState, TIMED, blocking,
+};
 use crate::error::Error;
+use crate::id::Epoch;
 use crate::plant;
 use crate::stack::Claim;
 use crate::sync::Ordering::Relaxed;
-use crate::sync::{Arc, Backoff};
+use crate::sync::{Arc, Backoff, scaled};
 use crate::unwind::{Frame, Search};
 use std::fmt;
 use std::ops::ControlFlow;
 use std::time::Instant;
 
 /// How much work, in stacks plus frames, is done between two looks at the clock.
-const WORK_PER_CLOCK_READ: usize = if cfg!(loom) { 1 } else { 128 };
+const WORK_PER_CLOCK_READ: usize = scaled(128, 1);
 
 impl Registry {
     /// Visits every stack, exactly once, without stopping the world.
@@ -69,7 +72,7 @@ impl DirtyStacks {
     pub fn begin_walk(&mut self, options: &WalkOptions) -> Result<Walk, Error> {
         plant!(ReadDirtySetEarly => crate::planted::read_dirty_set(&self.0.shared.stacks));
         let walk = blocking(|| Walk::open(&self.0, options, 0))?;
-        self.0.shared.roster.set_paused(true);
+        self.0.shared.carriers.set_paused(true);
         Ok(walk)
     }
 }
@@ -95,12 +98,11 @@ pub struct Walk {
     opened: Instant,
     stage: Stage,
     frames: Vec<Frame>,
-    #[cfg(not(loom))]
     capture: Capture,
 }
 
 enum Stage {
-    Handshakes { owing: Vec<Arc<CarrierRecord>> },
+    Handshakes { unanswered: Vec<Arc<CarrierRecord>> },
     Slots(Pass),
     Reports(std::vec::IntoIter<Report>),
 }
@@ -112,13 +114,13 @@ impl Walk {
         options: &WalkOptions,
         flags: u64,
     ) -> Result<Self, Error> {
-        if registry.visitors().has_caller() {
+        if registry.refuses_walks() {
             return Err(Error::NestedWalk);
         }
         let search = options.search();
         let timed = if options.report_pauses { TIMED } else { 0 };
-        let (epoch, owing) =
-            registry.shared.roster.open(&search, flags | timed, options.deadline)?;
+        let (epoch, unanswered) =
+            registry.shared.carriers.open(&search, flags | timed, options.deadline)?;
         Ok(Self {
             registry: registry.clone(),
             search,
@@ -126,9 +128,8 @@ impl Walk {
             options: options.clone(),
             only_dirty: flags & ALL_STACKS == 0,
             opened: Instant::now(),
-            stage: Stage::Handshakes { owing },
+            stage: Stage::Handshakes { unanswered },
             frames: Vec::new(),
-            #[cfg(not(loom))]
             capture: Default::default(),
         })
     }
@@ -145,7 +146,7 @@ impl Walk {
     /// Lets a walk that would wait for this one call `finish` instead, on its own thread and counted as
     /// blocked. `finish` drops this walk, or gives false to be called again shortly.
     pub fn when_awaited(&mut self, finish: impl Fn() -> bool + Send + Sync + 'static) {
-        self.registry.shared.roster.set_finisher(Arc::new(finish));
+        self.registry.shared.carriers.set_finisher(Arc::new(finish));
     }
 
     /// Runs `work` counted as blocked, and with the walk not counted as left alone.
@@ -154,31 +155,37 @@ impl Walk {
         struct Turn<'a>(&'a mut Walk);
         impl Drop for Turn<'_> {
             fn drop(&mut self) {
-                self.0.registry.shared.roster.set_paused(true);
+                self.0.registry.shared.carriers.set_paused(true);
             }
         }
-        self.registry.shared.roster.set_paused(false);
+        self.registry.shared.carriers.set_paused(false);
         let turn = Turn(self);
         blocking(|| work(turn.0))
     }
 
     /// The caller is blocked.
     pub(crate) fn handshake(&mut self, until: Option<Instant>) -> Result<Progress, Error> {
-        let Stage::Handshakes { owing } = &mut self.stage else { return Ok(Progress::Finished) };
+        let Stage::Handshakes { unanswered } = &mut self.stage else {
+            return Ok(Progress::Finished);
+        };
         let (opened, deadline) = (self.opened, self.options.deadline);
         let mut backoff = Backoff::default();
         loop {
             // Read before the words, so that a walker that was itself held up blames nobody.
             let now = Instant::now();
-            owing.retain(|carrier| carrier.load_word().any(REQUESTED));
-            if owing.is_empty() {
+            unanswered.retain(|carrier| carrier.load_word().any(REQUESTED));
+            if unanswered.is_empty() {
                 self.stage = Stage::Slots(Pass::new(&self.registry.shared.stacks, self.only_dirty));
                 return Ok(Progress::Finished);
             }
-            #[cfg(not(loom))]
             if let Some(interrupts) = self.options.interrupts
                 && now - opened >= interrupts.patience
-                && self.capture.interrupt_one(owing, interrupts.signal, self.epoch, &self.search)?
+                && self.capture.interrupt_one(
+                    unanswered,
+                    interrupts.signal,
+                    self.epoch,
+                    &self.search,
+                )?
             {
                 match until {
                     Some(until) if now >= until => return Ok(Progress::Paused),
@@ -186,7 +193,7 @@ impl Walk {
                 }
             }
             if now - opened >= deadline {
-                let (carrier, thread) = (owing[0].id, owing[0].thread_name.clone());
+                let (carrier, thread) = (unanswered[0].id, unanswered[0].thread_name.clone());
                 return Err(Error::Unreachable { carrier, thread, deadline });
             }
             if until.is_some_and(|until| now >= until) {
@@ -217,7 +224,7 @@ impl Walk {
         if self.handshake(until)? == Progress::Paused {
             return Ok(Progress::Paused);
         }
-        Ok(self.registry.clone().visitors().with_caller(|| self.visit(until, visitor)))
+        Ok(self.registry.clone().refusing_walks(|| self.visit(until, visitor)))
     }
 
     fn visit(&mut self, until: Option<Instant>, visitor: &mut impl Visitor) -> Progress {
@@ -241,7 +248,7 @@ impl Walk {
                 return Some(self.visit_slot(index, visitor));
             }
             // Each stack that the pass left to a barrier had been reported by the time it was left.
-            self.stage = Stage::Reports(self.registry.shared.roster.take_reports().into_iter());
+            self.stage = Stage::Reports(self.registry.shared.carriers.take_reports().into_iter());
         }
         let Stage::Reports(reports) = &mut self.stage else { return None };
         let Report { stack, frames } = reports.next()?;
@@ -284,7 +291,7 @@ impl Walk {
 
 impl Drop for Walk {
     fn drop(&mut self) {
-        self.registry.shared.roster.close();
+        self.registry.shared.carriers.close();
     }
 }
 

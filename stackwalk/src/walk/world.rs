@@ -1,10 +1,11 @@
 //! A walk during which the carriers stay stopped.
 
 use super::stages::Walk;
-use super::visit::{StackInfo, WalkOptions};
-use crate::carrier::{ALL_STACKS, BLOCKED, Registry, STOP, blocking};
+use super::visit::WalkOptions;
+use crate::carrier::{ALL_STACKS, BLOCKED, Registry, STOP, StackInfo, blocking};
 use crate::error::Error;
-use crate::stack::{Claim, StackId};
+use crate::id::StackId;
+use crate::stack::Claim;
 use crate::unwind::Frame;
 use std::collections::HashSet;
 use std::ops::ControlFlow;
@@ -33,14 +34,14 @@ impl Registry {
             let mut walk = Walk::open(self, options, ALL_STACKS | STOP)?;
             let _finished = walk.handshake(None)?;
             let mut held = HashSet::new();
-            for carrier in self.shared.roster.carriers() {
+            for carrier in self.shared.carriers.all() {
                 if carrier.load_word().any(BLOCKED) {
                     // SAFETY: `STOP` keeps a blocked carrier blocked, and attached.
                     held.extend(unsafe { carrier.top().chain() }.map(|slot| slot.own_word().id()));
                 }
             }
             let mut world = World { walk, held, frames: Vec::new() };
-            Ok(self.visitors().with_caller(|| inspect(&mut world)))
+            Ok(self.refusing_walks(|| inspect(&mut world)))
         })
     }
 }
@@ -69,7 +70,7 @@ impl World {
         let claim = slot.claim(|| ());
         let readable = match &claim {
             Claim::Won(claim) => claim.word.id() == id && claim.word.has_frames(),
-            Claim::Mounted(tenant) if *tenant != id => false,
+            Claim::Mounted(current) if *current != id => false,
             Claim::Mounted(_) if self.held.contains(&id) => true,
             Claim::Mounted(_) => return None,
         };

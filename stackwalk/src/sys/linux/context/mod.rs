@@ -1,8 +1,11 @@
 //! The registers of an interrupted thread.
 
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod arch;
+
 use std::fmt;
 
-use super::arch;
 use crate::addr::{CodeAddr, StackAddr};
 
 /// The registers of a thread at the instruction where a signal stopped it.
@@ -26,7 +29,7 @@ impl<'a> Context<'a> {
     ///
     /// `frame` must be the third argument of a signal handler that does not return during `'a`.
     pub(super) unsafe fn new(frame: *const libc::ucontext_t) -> Self {
-        // SAFETY: the caller keeps the frame alive, and nothing writes to it.
+        // SAFETY: the handler has not returned, and nothing writes to it.
         Context(unsafe { &(*frame).uc_mcontext })
     }
 

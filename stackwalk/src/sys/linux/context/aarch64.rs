@@ -2,7 +2,7 @@
 
 use libc::mcontext_t;
 
-use super::context::Caller;
+use super::Caller;
 
 /// Linux lets no function keep data below the stack pointer.
 pub(super) const RED_ZONE: usize = 0;
@@ -41,7 +41,7 @@ pub(super) unsafe fn caller(machine: &mcontext_t) -> Caller {
     const PACIASP: u32 = 0xd503_233f;
     const AUTIASP: u32 = 0xd503_23bf;
 
-    // SAFETY: the caller vouches for it, and instructions are aligned.
+    // SAFETY: the instruction is readable, and instructions are aligned.
     match unsafe { (pc(machine) as *const u32).read_volatile() } {
         BTI_C | PACIASP | PUSH_RECORD | MOV_FP_SP | AUTIASP | RET => {
             Caller::Frameless(machine.regs[30] as usize)

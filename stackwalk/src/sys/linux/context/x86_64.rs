@@ -2,7 +2,7 @@
 
 use libc::{REG_RBP, REG_RIP, REG_RSP, mcontext_t};
 
-use super::context::Caller;
+use super::Caller;
 
 /// A leaf function may keep data this far below the stack pointer.
 pub(super) const RED_ZONE: usize = 128;
@@ -32,7 +32,7 @@ pub(super) unsafe fn caller(machine: &mcontext_t) -> Caller {
     let code = |offset| unsafe { ((pc(machine) + offset) as *const u8).read_volatile() };
     let is_at = |bytes: &[u8]| (0..bytes.len()).all(|offset| code(offset) == bytes[offset]);
     if is_at(ENDBR64) || is_at(PUSH_RBP) || is_at(RET) {
-        // SAFETY: the caller vouches for the stack.
+        // SAFETY: the word at the stack pointer is readable.
         Caller::Frameless(unsafe { crate::arch::read_word(sp(machine)) })
     } else {
         Caller::Record(if is_at(MOV_RBP_RSP) { sp(machine) } else { fp(machine) })

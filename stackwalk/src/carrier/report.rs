@@ -1,0 +1,43 @@
+//! What a walk is told of each stack.
+
+use crate::id::{CarrierId, StackId};
+use crate::unwind::Frame;
+
+/// What a stack was doing at the moment it was walked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StackState {
+    /// It is a carrier's own stack, running or beneath a continuation.
+    Native,
+    /// A carrier was about to switch to it.
+    Mounting,
+    /// It was running, or beneath a nested continuation.
+    Mounted,
+    /// A carrier had just switched away from it.
+    Unmounting,
+    /// No carrier had it.
+    Parked,
+}
+
+/// Which stack a visitor is looking at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StackInfo {
+    /// The stack.
+    pub id: StackId,
+    /// What it was doing.
+    pub state: StackState,
+    /// The carrier that had it, unless it was parked.
+    pub carrier: Option<CarrierId>,
+    /// How many stacks lay beneath it on that carrier.
+    pub depth: usize,
+    /// Whether a signal caught that carrier away from any safepoint, so that the frames were found
+    /// conservatively.
+    pub interrupted: bool,
+}
+
+/// The frames of a stack that was on a carrier, copied for the visitor to see later.
+pub(crate) struct Report {
+    pub(crate) stack: StackInfo,
+    pub(crate) frames: Vec<Frame>,
+}

@@ -1,0 +1,50 @@
+//! Loom's types, with the same interface.
+
+mod atomics;
+
+use std::sync::PoisonError;
+
+pub use atomics::{AtomicU32, AtomicU64, AtomicUsize};
+pub use loom::cell::Cell;
+pub use loom::sync::atomic::{AtomicBool, AtomicPtr, fence};
+pub use loom::sync::{Condvar, MutexGuard};
+pub(super) use loom::thread;
+
+pub const IS_MODEL: bool = true;
+
+loom::thread_local!(pub(crate) static CARRIER: Cell<*const ()> = Cell::new(std::ptr::null()));
+
+/// Loom's mutex with parking_lot's interface.
+#[derive(Debug, Default)]
+pub struct Mutex<T>(loom::sync::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub fn new(value: T) -> Self {
+        Self(loom::sync::Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        self.0.try_lock().ok()
+    }
+}
+
+pub fn wait_for<'a, T>(
+    condvar: &Condvar,
+    guard: MutexGuard<'a, T>,
+    _timeout: std::time::Duration,
+) -> (MutexGuard<'a, T>, bool) {
+    (condvar.wait(guard).unwrap_or_else(PoisonError::into_inner), false)
+}
+
+#[derive(Default)]
+pub struct Backoff {}
+
+impl Backoff {
+    pub fn snooze(&mut self) {
+        loom::thread::yield_now();
+    }
+}

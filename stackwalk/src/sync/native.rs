@@ -1,0 +1,45 @@
+//! The real thing.
+
+use std::time::Duration;
+
+pub use parking_lot::{Condvar, Mutex, MutexGuard};
+pub use std::cell::Cell;
+pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence};
+pub(super) use std::thread;
+
+pub const IS_MODEL: bool = false;
+
+thread_local!(pub(crate) static CARRIER: Cell<*const ()> = const { Cell::new(std::ptr::null()) });
+
+/// Sleeps on `condvar` once, and says whether `timeout` passed.
+pub fn wait_for<'a, T>(
+    condvar: &Condvar,
+    mut guard: MutexGuard<'a, T>,
+    timeout: Duration,
+) -> (MutexGuard<'a, T>, bool) {
+    let timed_out = condvar.wait_for(&mut guard, timeout).timed_out();
+    (guard, timed_out)
+}
+
+/// Waits for another thread to finish a short step, at no cost to that thread.
+#[derive(Default)]
+pub struct Backoff {
+    tries: u32,
+}
+
+impl Backoff {
+    const SPINS: u32 = 200;
+    const FIRST_NAP: Duration = Duration::from_micros(10);
+    const NAP_DOUBLINGS: u32 = 6;
+
+    pub fn snooze(&mut self) {
+        match self.tries.checked_sub(Self::SPINS) {
+            None => std::hint::spin_loop(),
+            // The other thread may need this core. Yielding would give it a whole time slice.
+            Some(naps) => {
+                std::thread::sleep(Self::FIRST_NAP * (1 << (naps / 4).min(Self::NAP_DOUBLINGS)))
+            }
+        }
+        self.tries = self.tries.saturating_add(1);
+    }
+}

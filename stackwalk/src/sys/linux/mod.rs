@@ -1,0 +1,29 @@
+//! Linux.
+
+mod context;
+mod signal;
+mod thread;
+
+pub(crate) use context::Caller;
+pub use context::Context;
+pub use signal::stack_room;
+pub(crate) use signal::{CpuTimer, Handler, INTERRUPT_SIGNAL, SAMPLE_SIGNAL, SIGNALS};
+pub(crate) use signal::{can_handle, install_handler, send_signal};
+pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id, thread_stack};
+
+use super::Refused;
+use std::io;
+use std::time::Duration;
+
+/// For a call that gives -1 and sets `errno`.
+fn check(call: &'static str, status: impl Into<i64>) -> Result<(), Refused> {
+    match status.into() {
+        -1 => Err(Refused { call, cause: io::Error::last_os_error() }),
+        _ => Ok(()),
+    }
+}
+
+fn timespec(duration: Duration) -> libc::timespec {
+    let tv_sec = duration.as_secs().try_into().unwrap_or(i64::MAX);
+    libc::timespec { tv_sec, tv_nsec: duration.subsec_nanos().into() }
+}

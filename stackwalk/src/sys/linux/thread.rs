@@ -1,0 +1,81 @@
+//! Threads: their ids, stacks and keys, and waits that a signal handler may use.
+
+use super::{Refused, timespec};
+use crate::addr::{StackAddr, StackBounds};
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
+use std::{io, mem, ptr};
+
+fn check_pthread(call: &'static str, status: libc::c_int) -> Result<(), Refused> {
+    match status {
+        0 => Ok(()),
+        _ => Err(Refused { call, cause: io::Error::from_raw_os_error(status) }),
+    }
+}
+
+pub(crate) fn thread_id() -> i32 {
+    // SAFETY: `gettid` takes no arguments and cannot fail.
+    unsafe { libc::syscall(libc::SYS_gettid) as i32 }
+}
+
+/// The calling thread's own stack.
+pub(crate) fn thread_stack() -> Result<StackBounds, Refused> {
+    let (mut attributes, mut low, mut size) = (mem::MaybeUninit::uninit(), ptr::null_mut(), 0);
+    // SAFETY: the first call initialises `attributes`, which is not used after it is destroyed.
+    unsafe {
+        let status = libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr());
+        check_pthread("pthread_getattr_np", status)?;
+        libc::pthread_attr_getstack(attributes.as_ptr(), &mut low, &mut size);
+        libc::pthread_attr_destroy(attributes.as_mut_ptr());
+    }
+    Ok(StackBounds { low: StackAddr(low.addr()), high: StackAddr(low.addr() + size) })
+}
+
+/// A pointer for each thread, which its signal handler can read. A thread-local will not do: in a
+/// library loaded by `dlopen`, reading one can allocate, and not only the first time (rule 11).
+pub(crate) struct ThreadKey(OnceLock<libc::pthread_key_t>);
+
+impl ThreadKey {
+    pub(crate) const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    pub(crate) fn set(&self, value: *const ()) -> Result<(), Refused> {
+        if self.0.get().is_none() {
+            let mut key = 0;
+            // SAFETY: `key` is valid for the call.
+            check_pthread("pthread_key_create", unsafe {
+                libc::pthread_key_create(&mut key, None)
+            })?;
+            if self.0.set(key).is_err() {
+                // SAFETY: another thread's key has won, so nobody has used this one.
+                unsafe { libc::pthread_key_delete(key) };
+            }
+        }
+        // SAFETY: a key that has won is never deleted.
+        let status = unsafe { libc::pthread_setspecific(*self.0.wait(), value.cast()) };
+        check_pthread("pthread_setspecific", status)
+    }
+
+    /// Null until this thread has set it.
+    pub(crate) fn get(&self) -> *const () {
+        // SAFETY: a key that has won is never deleted.
+        self.0.get().map_or(ptr::null(), |&key| unsafe { libc::pthread_getspecific(key) }.cast())
+    }
+}
+
+/// Sleeps while `word` holds `value`. It may return early, so callers check again.
+pub(crate) fn futex_wait(word: &AtomicU32, value: u32, timeout: Option<Duration>) {
+    let timeout = timeout.map(timespec);
+    let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+    let operation = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
+    // SAFETY: the word and the timeout are valid for the whole call.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, timeout) };
+}
+
+pub(crate) fn futex_wake(word: &AtomicU32) {
+    let operation = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
+    // SAFETY: the word is valid for the whole call.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, i32::MAX) };
+}

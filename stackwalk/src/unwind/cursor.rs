@@ -1,0 +1,191 @@
+//! The one way through a stack's anchors and frame records, for walks, backtraces and samplers.
+//!
+//! It trusts nothing that it reads: each link is checked for bounds, alignment and progress. What to
+//! do about a bad one is up to its user.
+
+use crate::addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds, WORD};
+use crate::arch;
+use crate::stack::Anchor;
+use std::ops::Range;
+
+/// A stack that is not changing, addressed as at home wherever its bytes are now.
+#[derive(Clone, Copy)]
+pub(crate) struct StackView {
+    bounds: StackBounds,
+    offset: isize,
+}
+
+/// A link that leads where none can: what it was, and its value.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct BadLink(pub(crate) &'static str, pub(crate) StackAddr);
+
+impl StackView {
+    /// # Safety
+    /// For as long as the view is used, the stack's live part is readable at `offset` from its
+    /// addresses. Either that is all of `bounds`, or the stack's links are whole.
+    pub(crate) unsafe fn new(bounds: StackBounds, offset: isize) -> Self {
+        Self { bounds, offset }
+    }
+
+    pub(crate) fn read<const N: usize>(
+        self,
+        what: &'static str,
+        addr: StackAddr,
+    ) -> Result<[usize; N], BadLink> {
+        let word = |index| self.word(addr.0 + index * WORD);
+        self.bounds.holds(addr, N).then(|| std::array::from_fn(word)).ok_or(BadLink(what, addr))
+    }
+
+    /// Every word from `sp` to the stack's end.
+    pub(crate) fn words(self, sp: StackAddr) -> Result<impl Iterator<Item = usize>, BadLink> {
+        let [] = self.read("stack pointer", sp)?;
+        Ok((sp.0..self.bounds.high.0 & !(WORD - 1)).step_by(WORD).map(move |addr| self.word(addr)))
+    }
+
+    #[inline]
+    fn word(self, addr: usize) -> usize {
+        // SAFETY: both callers have checked `addr` against the bounds, and `new` says the rest.
+        unsafe { arch::read_word(addr.wrapping_add_signed(self.offset)) }
+    }
+}
+
+/// One frame of JIT code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct JitFrame {
+    pub(crate) pc: ReturnAddr,
+    pub(crate) fp: StackAddr,
+    /// The frame record of its callee. The youngest frame of a run has none that we know of: an anchor
+    /// or a register gave a copy of its `pc`.
+    callee: Option<StackAddr>,
+}
+
+impl JitFrame {
+    pub(crate) fn youngest(fp: StackAddr, pc: usize) -> Self {
+        Self { pc: ReturnAddr(arch::strip_signature(pc)), fp, callee: None }
+    }
+
+    /// Where `pc` is stored, for the callee to return through.
+    pub(crate) fn return_slot(self) -> Option<StackAddr> {
+        self.callee.map(|record| StackAddr(record.0 + WORD))
+    }
+
+    /// The first word past the callee's record. On x86-64, and wherever a callee saves its record
+    /// first, that is the stack pointer at the call.
+    pub(crate) fn sp(self) -> Option<StackAddr> {
+        self.return_slot().map(|slot| StackAddr(slot.0 + WORD))
+    }
+}
+
+/// What a cursor finds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Found {
+    Jit(JitFrame),
+    Marker(u64),
+    Held(usize),
+}
+
+/// Goes from younger frames to older. After a bad frame pointer it goes on at the next anchor.
+pub(crate) struct Cursor<'a> {
+    stack: StackView,
+    code: &'a Range<CodeAddr>,
+    frame: Result<Option<JitFrame>, BadLink>,
+    anchor: StackAddr,
+    /// Anchors that share a Rust frame can lie in any order, so their progress is checked by count.
+    anchors_left: usize,
+}
+
+impl<'a> Cursor<'a> {
+    pub(crate) fn new(stack: StackView, code: &'a Range<CodeAddr>, anchor: StackAddr) -> Self {
+        let size = stack.bounds.high.0.saturating_sub(stack.bounds.low.0);
+        Self { stack, code, frame: Ok(None), anchor, anchors_left: size / (Anchor::WORDS * WORD) }
+    }
+
+    /// Begins with the run of `frame`, which no anchor need lead to.
+    pub(crate) fn starting_at(self, frame: Option<JitFrame>) -> Self {
+        Self { frame: Ok(frame), ..self }
+    }
+
+    /// The frame that called the owner of the frame record at `record`.
+    #[inline]
+    pub(crate) fn caller(&self, record: StackAddr) -> Result<JitFrame, BadLink> {
+        let [fp, pc] = self.stack.read("frame pointer", record)?;
+        Ok(JitFrame { callee: Some(record), ..JitFrame::youngest(StackAddr(fp), pc) })
+    }
+
+    #[inline]
+    fn step(&mut self) -> Result<Option<Found>, BadLink> {
+        loop {
+            let frame = std::mem::replace(&mut self.frame, Ok(None))?;
+            if let Some(frame) = frame.filter(|frame| self.code.contains(&frame.pc.call_site())) {
+                self.frame = match frame.sp().is_some_and(|sp| frame.fp < sp) {
+                    true => Err(BadLink("backward frame pointer", frame.fp)),
+                    false => self.caller(frame.fp).map(Some),
+                };
+                return Ok(Some(Found::Jit(frame)));
+            }
+            let anchor = std::mem::replace(&mut self.anchor, StackAddr(0));
+            if anchor == StackAddr(0) {
+                return Ok(None);
+            }
+            let [older, fp, word] = self.stack.read::<{ Anchor::WORDS }>("anchor", anchor)?;
+            let left = self.anchors_left.checked_sub(1).ok_or(BadLink("looping anchor", anchor))?;
+            (self.anchor, self.anchors_left) = (StackAddr(older), left);
+            match fp {
+                Anchor::MARKER => return Ok(Some(Found::Marker(word as u64))),
+                Anchor::HOLDER => return Ok(Some(Found::Held(word))),
+                _ => self.frame = Ok(Some(JitFrame::youngest(StackAddr(fp), word))),
+            }
+        }
+    }
+}
+
+impl Iterator for Cursor<'_> {
+    type Item = Result<Found, BadLink>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        self.step().transpose()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CODE: Range<CodeAddr> = CodeAddr(0x100)..CodeAddr(0x200);
+
+    /// The address of the `index`th word of a stack that lies only in a copy.
+    fn at(index: usize) -> usize {
+        0x1000 + index * WORD
+    }
+
+    fn walk(copy: &[usize]) -> Vec<Result<Found, BadLink>> {
+        let bounds = StackBounds { low: StackAddr(at(0)), high: StackAddr(at(copy.len())) };
+        let offset = copy.as_ptr().expose_provenance().wrapping_sub(at(0)).cast_signed();
+        // SAFETY: all of the bounds lie in `copy`.
+        Cursor::new(unsafe { StackView::new(bounds, offset) }, &CODE, bounds.low).collect()
+    }
+
+    #[test]
+    fn frame_in_a_copy_has_its_pointers_and_return_slot_as_at_home() {
+        let found = walk(&[0, at(3), 0x110, at(6), 0x120, 0, 0, 0x999]);
+        let [Ok(Found::Jit(young)), Ok(Found::Jit(old))] = found[..] else { panic!("{found:?}") };
+        assert_eq!((young.pc.0, young.fp.0, young.sp()), (0x110, at(3), None));
+        assert_eq!((old.pc.0, old.fp.0), (0x120, at(6)));
+        assert_eq!([old.return_slot(), old.sp()], [4, 5].map(|index| Some(StackAddr(at(index)))));
+    }
+
+    #[test]
+    fn bad_link_is_named_and_ends_only_its_own_run() {
+        for (fp, what) in [(at(7), "backward frame pointer"), (at(9), "frame pointer")] {
+            let found = walk(&[at(3), at(6), 0x110, 0, Anchor::MARKER, 7, fp, 0x120, 0, 0]);
+            assert_eq!(found[2..], [Err(BadLink(what, StackAddr(fp))), Ok(Found::Marker(7))]);
+        }
+        let looping = walk(&[at(0), Anchor::HOLDER, 7, 0, 0, 0]);
+        assert_eq!(
+            looping[1..],
+            [Ok(Found::Held(7)), Err(BadLink("looping anchor", StackAddr(at(0))))]
+        );
+        assert_eq!(walk(&[at(1), 0, 0])[1..], [Err(BadLink("anchor", StackAddr(at(1))))]);
+    }
+}
