@@ -1,21 +1,18 @@
-//! The cache itself: its parts, and the questions that it answers.
+//! The cache as its embedder sees it: a front over the parts.
 
+use crate::body::{BodyId, Location};
+use crate::code::{Batch, Entry, Pin, Region};
 use crate::config::Config;
 use crate::error::Error;
-use crate::held_panic::HeldPanic;
-use crate::observer::Observer;
-use crate::reclaim::{CycleState, Demand};
-use crate::space::Index;
+use crate::reclaim::{Background, Core, Cycle, Retained, Slice, find_retained};
 use crate::stats::Stats;
+use crate::store::Store;
 use crate::symbol::Symbol;
-use crate::sys::CodeMemory;
-use crate::table::{BodyId, CacheId, Ledger, Life, Location};
-use crate::unwinder::Unwinder;
-use stackwalk::sync::{Mutex, ThreadSet};
-use stackwalk::{Carrier, CodeAddr, Pause, Registry, WalkOptions};
+use stackwalk::{Carrier, CodeAddr, Registry, WalkOptions};
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 /// A bounded store of machine code that frees each body once nothing can run it.
 ///
@@ -23,53 +20,19 @@ use std::sync::Arc;
 /// [`Pin`](crate::Pin) and [`Region`](crate::Region) have gone.
 #[derive(Clone)]
 pub struct CodeCache {
-    pub(crate) shared: Arc<Shared>,
-}
-
-/// `cycles` is taken before `ledger`, and only by a thread that counts as blocked.
-pub(crate) struct Shared {
-    pub(crate) config: Config,
-    pub(crate) registry: Registry,
-    pub(crate) cycles: Mutex<CycleState>,
-    /// The thread that holds `cycles`, while it tells the observers of a free.
-    pub(crate) freeing: ThreadSet,
-    pub(crate) ledger: Mutex<Ledger>,
-    pub(crate) demand: Demand,
-    pub(crate) index: Index,
-    pub(crate) memory: CodeMemory,
+    pub(crate) core: Arc<Core>,
 }
 
 impl CodeCache {
     /// Maps an empty cache, with a [`Registry`] of its own.
-    pub fn new(mut config: Config) -> Result<Self, Error> {
-        if !(Config::MIN_CAPACITY..=Config::MAX_CAPACITY).contains(&config.capacity) {
-            return Err(Error::Capacity(config.capacity));
-        }
-        let memory = CodeMemory::new(Ledger::FIRST_OFFSET + config.capacity, config.debuggable)?;
-        if config.unwindable {
-            config.observers.push(Arc::new(Unwinder::default()));
-        }
-        let observers = config.observers.clone();
-        let registry = Registry::with_pause_observer(move |pause| tell_pause(&observers, pause));
-        let dirty_stacks = registry.take_dirty_stacks().expect("the registry is new");
-        let id = CacheId::fresh();
-        let shared = Shared {
-            registry,
-            cycles: Mutex::new(CycleState::new(dirty_stacks)),
-            freeing: ThreadSet::default(),
-            ledger: Mutex::new(Ledger::new(id, config.capacity)),
-            demand: Demand::default(),
-            index: Index::new(id, memory.range())?,
-            memory,
-            config,
-        };
-        Ok(Self { shared: Arc::new(shared) })
+    pub fn new(config: Config) -> Result<Self, Error> {
+        Ok(Self { core: Arc::new(Core::new(Store::new(config)?)) })
     }
 
     /// The threads and stacks that may run this cache's code. Register coroutine stacks with it.
     #[inline]
     pub fn registry(&self) -> &Registry {
-        &self.shared.registry
+        &self.core.store.registry
     }
 
     /// Runs `work` with this thread as a carrier, which may [call](crate::Entry::call) this cache's
@@ -81,21 +44,17 @@ impl CodeCache {
 
     /// Its [`Config::capacity`].
     pub fn capacity(&self) -> usize {
-        self.shared.config.capacity
-    }
-
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.shared, &other.shared)
+        self.core.store.config.capacity
     }
 
     /// The addresses at which this cache's code can lie.
     pub fn code_range(&self) -> Range<CodeAddr> {
-        self.shared.memory.range()
+        self.core.store.memory.range()
     }
 
     /// Options for walking the [`registry`](Self::registry) as this cache's cycles do.
     pub fn walk_options(&self) -> WalkOptions {
-        self.shared.walk_options()
+        self.core.store.walk_options()
     }
 
     /// The published body that `pc` lies in, or just past: a last call returns there.
@@ -103,96 +62,111 @@ impl CodeCache {
     /// It takes no lock and does not allocate, so a signal handler may call it.
     #[inline]
     pub fn lookup(&self, pc: CodeAddr) -> Option<Location> {
-        self.shared.index.lookup(pc)
+        self.core.store.index.lookup(pc)
     }
 
     /// What was [said](crate::Region::describe) of a body that has not been freed. It takes no lock,
     /// but it allocates.
     pub fn symbol(&self, body: BodyId) -> Option<Arc<Symbol>> {
-        self.shared.index.symbol(body)
+        self.core.store.index.symbol(body)
+    }
+
+    /// A new entry, with no body yet.
+    pub fn entry<F>(&self) -> Entry<F> {
+        Entry::new(&self.core, false)
+    }
+
+    /// Reserves `len` bytes, aligned to `align` and to at least 32.
+    ///
+    /// If there is no room it runs a cycle, then [evicts](crate::Entry::set_evictable) cold code,
+    /// and then fails with [`Error::Full`]. It also runs a cycle that is
+    /// [due](crate::Config::threshold). So it is a safepoint.
+    ///
+    /// Such a cycle waits for every carrier, up to the [deadline](crate::Config::deadline). If it
+    /// fails and there is no room, the error is the cycle's.
+    pub fn reserve(&self, len: usize, align: usize) -> Result<Region, Error> {
+        Region::reserve(&self.core, len, align)
+    }
+
+    /// Makes `region` the current body of `entry`, and retires the one before.
+    ///
+    /// # Safety
+    /// The code keeps [the contract](crate#the-contract).
+    ///
+    /// # Panics
+    /// If `entry` or `region` is of another cache.
+    pub unsafe fn publish<F>(&self, entry: &Entry<F>, region: Region) -> Result<BodyId, Error> {
+        let mut batch = self.batch();
+        // SAFETY: both keep the same contract.
+        let body = unsafe { batch.add(entry, region) };
+        batch.publish().map(|()| body)
+    }
+
+    /// An empty batch.
+    pub fn batch(&self) -> Batch<'_> {
+        Batch::new(&self.core)
+    }
+
+    /// Pins a published body, unless a cycle has condemned it first.
+    pub fn pin(&self, body: BodyId) -> Result<Pin, Error> {
+        Pin::new(&self.core, &mut self.core.store.ledger.lock(), body)
     }
 
     /// Unlinks `body` from its entry, and says whether it did. A stale id does nothing. Nor does that
     /// of a `CacheModule`'s stub or data object, which only the module can free.
     pub fn retire(&self, body: BodyId) -> bool {
-        self.shared.retiring(|ledger| {
-            let current = ledger.find(body).is_ok_and(|body| {
-                body.life == Life::Current
-                    && !body.entry.as_ref().is_some_and(|it| it.is_permanent())
-            });
-            if current {
-                ledger.retire(body.slot);
-            }
-            current
-        })
+        self.core.retiring(|ledger| ledger.retire(body))
+    }
+
+    /// Runs a whole cycle that begins after this call, while the calling thread counts as blocked.
+    ///
+    /// A body retired before the call is gone when it returns, unless during the cycle it had a
+    /// frame, a pin or a surviving caller, or a conservative walk took a stale word for a frame.
+    ///
+    /// # Errors
+    /// If a carrier cannot be reached by the [deadline](crate::Config::deadline), the error names it
+    /// and nothing is freed. Called from inside a cycle or a walk, it gives
+    /// [`NestedWalk`](stackwalk::Error::NestedWalk).
+    #[inline]
+    pub fn reclaim(&self) -> Result<Cycle, Error> {
+        self.core.reclaim()
+    }
+
+    /// Works on a cycle for about `budget`, beginning one if none is under way. Carriers mount and
+    /// unmount meanwhile, and any thread may take the next slice, which goes on where this one ends.
+    ///
+    /// A slice can overrun by one step: announcing the cycle, walking one stack, or freeing a few
+    /// bodies. [`Reclaimer::StopTheWorld`] marks in one step. If another thread is at work on a
+    /// cycle, this returns at once.
+    ///
+    /// A cycle may be left unfinished. Another walk of the [`registry`](Self::registry) then does the
+    /// rest of its marking first.
+    pub fn advance(&self, budget: Duration) -> Result<Slice, Error> {
+        self.core.advance(Instant::now().checked_add(budget))
+    }
+
+    /// Starts a thread that runs the cycles which [`reserve`](Self::reserve) would otherwise run.
+    /// Attachments are dropped on it.
+    pub fn reclaim_in_background(&self) -> Result<Background, Error> {
+        Background::start(&self.core)
+    }
+
+    /// Every retired body that has not been freed, oldest first, with what keeps it. It walks all
+    /// stacks afresh.
+    ///
+    /// It waits for a cycle that is under way, and finishes one that [slices](Self::advance) have left.
+    pub fn retained(&self) -> Result<Vec<Retained>, Error> {
+        self.core.between_cycles(|| find_retained(&self.core.store))
     }
 
     /// The counters as they are now.
     pub fn stats(&self) -> Stats {
-        self.shared.ledger.lock().stats()
+        self.core.store.ledger.lock().stats()
     }
-}
-
-impl Shared {
-    fn walk_options(&self) -> WalkOptions {
-        let mut options = WalkOptions::new(self.memory.range(), self.config.walker);
-        options.deadline = self.config.deadline;
-        #[cfg(not(loom))]
-        {
-            options.interrupts = self.config.interrupts;
-        }
-        options
-    }
-
-    pub(crate) fn cycle_walk_options(&self) -> WalkOptions {
-        let mut options = self.walk_options();
-        options.report_pauses = !self.config.observers.is_empty();
-        options
-    }
-
-    pub(crate) fn cycle_is_due(&self, ledger: &Ledger) -> bool {
-        self.config.threshold.is_some_and(|bytes| ledger.newly_retired >= bytes.max(1))
-    }
-
-    /// Makes a change to the ledger that may retire bodies, and so make a cycle due.
-    pub(crate) fn retiring<R>(&self, change: impl FnOnce(&mut Ledger) -> R) -> R {
-        let mut ledger = self.ledger.lock();
-        let result = change(&mut ledger);
-        let due = self.cycle_is_due(&ledger);
-        drop(ledger);
-        if due {
-            self.demand.request();
-        }
-        result
-    }
-}
-
-impl Drop for Shared {
-    /// Debuggers and unwinders must forget the code before its memory goes.
-    fn drop(&mut self) {
-        if self.config.observers.is_empty() || self.memory.ensure_not_forked().is_err() {
-            return;
-        }
-        // An observer may start a walk, and nobody is left to finish this one.
-        self.cycles.lock().abandon();
-        let ids: Vec<_> = self.ledger.lock().bodies().map(|body| body.id).collect();
-        // SAFETY: nothing else has the cache, and its memory is unmapped only after this returns.
-        let bodies = unsafe { self.observed(&ids) };
-        let mut panic = HeldPanic::default();
-        panic.tell(&self.config.observers, |observer| observer.closing(&bodies));
-        if !std::thread::panicking() {
-            panic.resume();
-        }
-    }
-}
-
-pub(crate) fn tell_pause(observers: &[Arc<dyn Observer>], pause: Pause) {
-    let mut ignored = HeldPanic::default();
-    ignored.tell(observers, |observer| observer.pause(pause));
 }
 
 impl fmt::Debug for CodeCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CodeCache").field("config", &self.shared.config).finish_non_exhaustive()
+        self.core.fmt(f)
     }
 }

@@ -43,7 +43,6 @@ pub struct Config {
     /// How long a carrier may take to answer before a cycle gives up and frees nothing.
     pub deadline: Duration,
     /// Lets a cycle reach, by signal, a carrier that comes to no safepoint. Off by default.
-    #[cfg(not(loom))]
     pub interrupts: Option<stackwalk::Interrupts>,
     /// Keeps code in private memory, written through `/proc/self/mem`, so that a debugger can set
     /// breakpoints in it. Installing is slower, and needs no `memfd_create`.
@@ -76,7 +75,6 @@ impl Default for Config {
             walker: Walker::default(),
             threshold: Some(1 << 20),
             deadline: WalkOptions::DEFAULT_DEADLINE,
-            #[cfg(not(loom))]
             interrupts: None,
             debuggable: false,
             unwindable: false,

@@ -1,7 +1,7 @@
 //! What can go wrong.
 
+use crate::body::BodyId;
 use crate::config::Config;
-use crate::table::BodyId;
 use std::io;
 
 /// Why an operation on the cache failed. The cache is usable after any of these but `Forked`.

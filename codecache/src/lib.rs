@@ -51,25 +51,27 @@
 //!
 //! The numbered rules that comments cite are those of `docs/architecture.md`.
 
-#[cfg(not(loom))]
 mod arch;
+mod body;
 mod cache;
 mod code;
 mod config;
 #[cfg(feature = "cranelift")]
 pub mod cranelift;
+mod deferred_panic;
 mod error;
-mod held_panic;
 mod observer;
 mod reclaim;
 mod space;
 mod stats;
+mod store;
 mod symbol;
 mod sys;
 mod table;
 pub mod tools;
 mod unwinder;
 
+pub use body::{BodyId, Location};
 pub use cache::CodeCache;
 pub use code::{Batch, Entry, EntryCell, Function, Held, Pin, Region, Untyped};
 pub use config::{Config, Reclaimer};
@@ -79,4 +81,3 @@ pub use reclaim::{Background, Cycle, Holder, Retained, Slice};
 pub use stackwalk::{self, Carrier, CodeAddr, Walker};
 pub use stats::Stats;
 pub use symbol::{LineRow, Symbol};
-pub use table::{BodyId, Location};

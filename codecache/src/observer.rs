@@ -1,9 +1,8 @@
 //! The one interface through which tools hear what the cache does.
 
-use crate::cache::Shared;
+use crate::body::Location;
 use crate::stats::Stats;
 use crate::symbol::Symbol;
-use crate::table::{BodyId, Location};
 use stackwalk::Pause;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -48,23 +47,6 @@ pub struct Body<'a> {
     pub symbol: Option<Arc<Symbol>>,
     /// Its machine code.
     pub code: &'a [u8],
-}
-
-impl Shared {
-    /// The published ones among `bodies`.
-    ///
-    /// # Safety
-    /// None of them is written or freed while the result lives.
-    pub(crate) unsafe fn observed(&self, bodies: &[BodyId]) -> Vec<Body<'_>> {
-        let published = bodies.iter().filter_map(|id| self.index.locate(id.slot));
-        let observed = published.map(|location| {
-            let start = std::ptr::with_exposed_provenance(location.start.0);
-            // SAFETY: executable memory is readable, and the caller keeps this part as it is.
-            let code = unsafe { std::slice::from_raw_parts(start, location.len) };
-            Body { location, symbol: self.index.symbol(location.body), code }
-        });
-        observed.collect()
-    }
 }
 
 /// One stretch of a cycle's work.

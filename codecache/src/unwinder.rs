@@ -5,14 +5,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::body::BodyId;
 use crate::observer::{Body, Observer};
 use crate::symbol::Symbol;
-use crate::table::BodyId;
-
-unsafe extern "C" {
-    fn __register_frame(first: *const u8);
-    fn __deregister_frame(first: *const u8);
-}
+use crate::sys;
 
 /// The observer behind [`Config::unwindable`](crate::Config::unwindable). It is private because
 /// safe code that kept a free from it would leave stale rules for the next body at that address.
@@ -51,7 +47,7 @@ impl Registration {
         let first = size_of::<u32>() + common_entry_len;
         let description = symbol.eh_frame.get(first..).filter(|rest| !rest.is_empty())?;
         // SAFETY: whoever published the body vouched for its symbol, which we keep until `drop`.
-        unsafe { __register_frame(description.as_ptr()) };
+        unsafe { sys::__register_frame(description.as_ptr()) };
         Some(Self { symbol: Arc::clone(symbol), first })
     }
 }
@@ -59,6 +55,6 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         // SAFETY: `new` registered this address, once.
-        unsafe { __deregister_frame(self.symbol.eh_frame[self.first..].as_ptr()) }
+        unsafe { sys::__deregister_frame(self.symbol.eh_frame[self.first..].as_ptr()) }
     }
 }

@@ -17,6 +17,6 @@ pub(crate) unsafe fn flush_instruction_cache(code: Range<CodeAddr>) {
         /// The compiler runtime's, which reads the line sizes from `CTR_EL0`.
         fn __clear_cache(start: *mut c_char, end: *mut c_char);
     }
-    // SAFETY: the caller vouches that the range is mapped, and nothing in it is changed.
+    // SAFETY: the range is mapped, and nothing in it is changed.
     unsafe { __clear_cache(code.start.0 as *mut c_char, code.end.0 as *mut c_char) }
 }

@@ -35,7 +35,7 @@ macro_rules! function {
             #[allow(non_snake_case)]
             unsafe fn call(code: CodeAddr, ($($arg,)*): Self::Args) -> R {
                 let code = std::ptr::with_exposed_provenance::<()>(code.0);
-                // SAFETY: the caller vouches that a function of this type is there.
+                // SAFETY: publishing promised a function of this type there (contract 1).
                 (unsafe { std::mem::transmute::<*const (), Self>(code) })($($arg),*)
             }
         }

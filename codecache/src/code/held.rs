@@ -59,11 +59,11 @@ impl<F: Function> Held<'_, F> {
     /// If the caller is blocked, or not on the stack that holds it.
     #[inline]
     pub fn call(&self, args: F::Args) -> F::Output {
-        let cache = &self.entry.owner.cache;
+        let store = self.entry.store();
         assert!(
-            self.carrier.is_running_in(cache.registry())
+            self.carrier.is_running_in(&store.registry)
                 && self.carrier.stack_id() == self.stack
-                && cache.shared.memory.ensure_not_forked().is_ok(),
+                && store.memory.ensure_not_forked().is_ok(),
             "a held address can be called only on the stack that holds it, and not while blocked"
         );
         // SAFETY: whoever published the body or set the fallback vouched for its type, and the anchor

@@ -7,7 +7,6 @@ mod pin;
 mod publish;
 mod region;
 
-pub(crate) use entry::EntryState;
 pub use entry::{Entry, EntryCell};
 pub use function::{Function, Untyped};
 pub use held::Held;

@@ -1,56 +1,48 @@
 //! Reserving room for a body, and writing it.
 
 use super::entry::Entry;
-use crate::cache::{CodeCache, tell_pause};
-use crate::config::Reclaimer;
+use crate::body::BodyId;
 use crate::error::Error;
+use crate::reclaim::Core;
 use crate::space::{Extent, GRANULE};
 use crate::symbol::Symbol;
-use crate::table::{Attachment, BodyId, Life};
-use stackwalk::{Carrier, CodeAddr, Pause, PauseKind};
+use crate::table::Attachment;
+use stackwalk::CodeAddr;
 use std::fmt;
-use std::time::Instant;
+use std::sync::Arc;
 
 const MAX_ALIGN: usize = 4096;
 
 /// Room for one body, at its final address. [Publish](CodeCache::publish) it, or drop it to give the
 /// room back.
 pub struct Region {
-    pub(crate) cache: CodeCache,
-    pub(crate) body: BodyId,
-    pub(crate) extent: Extent,
-    pub(crate) len: usize,
-    pub(crate) tag: u64,
-    pub(crate) symbol: Option<Symbol>,
-    pub(crate) attachments: Vec<Attachment>,
+    pub(super) core: Arc<Core>,
+    pub(super) body: BodyId,
+    pub(super) extent: Extent,
+    pub(super) len: usize,
+    pub(super) tag: u64,
+    pub(super) symbol: Option<Symbol>,
+    pub(super) attachments: Vec<Attachment>,
     /// Set once the ledger has taken over.
-    pub(crate) published: bool,
+    pub(super) published: bool,
 }
 
-impl CodeCache {
-    /// Reserves `len` bytes, aligned to `align` and to at least 32.
-    ///
-    /// If there is no room it runs a cycle, then [evicts](crate::Entry::set_evictable) cold code,
-    /// and then fails with [`Error::Full`]. It also runs a cycle that is
-    /// [due](crate::Config::threshold). So it is a safepoint.
-    ///
-    /// Such a cycle waits for every carrier, up to the [deadline](crate::Config::deadline). If it
-    /// fails and there is no room, the error is the cycle's.
-    pub fn reserve(&self, len: usize, align: usize) -> Result<Region, Error> {
-        self.shared.memory.ensure_not_forked()?;
+impl Region {
+    pub(crate) fn reserve(core: &Arc<Core>, len: usize, align: usize) -> Result<Self, Error> {
+        core.store.memory.ensure_not_forked()?;
         if !align.is_power_of_two() || align > MAX_ALIGN {
             return Err(Error::Alignment(align));
         }
-        let capacity = self.shared.config.capacity;
+        let capacity = core.store.config.capacity;
         let full = || Error::Full { requested: len, capacity };
         if len >= capacity {
             return Err(full());
         }
         // One byte more, so that a return address just past the code is in no other body.
         let size = (len + 1).next_multiple_of(GRANULE);
-        let (body, extent) = self.find_room(size, align)?.ok_or_else(full)?;
-        Ok(Region {
-            cache: self.clone(),
+        let (body, extent) = core.find_room(size, align)?.ok_or_else(full)?;
+        Ok(Self {
+            core: core.clone(),
             body,
             extent,
             len,
@@ -61,50 +53,6 @@ impl CodeCache {
         })
     }
 
-    fn find_room(&self, size: usize, align: usize) -> Result<Option<(BodyId, Extent)>, Error> {
-        let shared = &*self.shared;
-        let mut ledger = shared.ledger.lock();
-        if shared.config.reclaimer == Reclaimer::Off {
-            return Ok(ledger.reserve(size, align));
-        }
-        let overdue = shared.cycle_is_due(&ledger) && !shared.demand.request();
-        if !overdue && let Some(room) = ledger.reserve(size, align) {
-            return Ok(Some(room));
-        }
-        drop(ledger);
-
-        let began = Instant::now();
-        let room = self.make_room(size, align);
-        if let Some(carrier) = Carrier::current() {
-            let pause = Pause::since(began, carrier.id(), PauseKind::Space);
-            tell_pause(&shared.config.observers, pause);
-        }
-        room
-    }
-
-    #[cold]
-    fn make_room(&self, size: usize, align: usize) -> Result<Option<(BodyId, Extent)>, Error> {
-        let mut freed_before_evicting = None;
-        loop {
-            let cycle = self.reclaim();
-            let mut ledger = self.shared.ledger.lock();
-            if let Some(room) = ledger.reserve(size, align) {
-                return Ok(Some(room));
-            }
-            cycle?;
-            // If stacks held all that was just evicted, evicting more would only lose hot code.
-            let freed = Some(ledger.stats.freed);
-            let evicted = freed != freed_before_evicting && ledger.evict(size);
-            drop(ledger);
-            if !evicted && !self.registry().run_last_resorts() {
-                return Ok(None);
-            }
-            freed_before_evicting = freed;
-        }
-    }
-}
-
-impl Region {
     /// The name that the body will have.
     pub fn body(&self) -> BodyId {
         self.body
@@ -112,7 +60,7 @@ impl Region {
 
     /// The address at which the code will run.
     pub fn address(&self) -> CodeAddr {
-        self.cache.shared.memory.address(self.extent.offset)
+        self.core.store.memory.address(self.extent.offset)
     }
 
     /// Copies `bytes` to `offset` bytes past the region's start.
@@ -127,7 +75,7 @@ impl Region {
             self.len
         );
         // SAFETY: the bytes lie in our extent, to which nothing leads yet.
-        unsafe { self.cache.shared.memory.write(self.extent.offset + offset, bytes) }
+        unsafe { self.core.store.memory.write(self.extent.offset + offset, bytes) }
     }
 
     /// Keeps `data` until the body is freed, and then drops it, outside every lock of the cache.
@@ -155,10 +103,7 @@ impl Region {
     /// The callee may be retired, or another region. Publish such regions in one
     /// [`Batch`](crate::Batch).
     pub fn calls(&mut self, callee: BodyId) -> Result<CodeAddr, Error> {
-        let mut ledger = self.cache.shared.ledger.lock();
-        let offset = ledger.find(callee)?.extent.offset;
-        ledger.add_edge(self.body.slot, callee.slot);
-        Ok(self.cache.shared.memory.address(offset))
+        self.core.store.ledger.lock().add_edge(self.body.slot, callee)
     }
 
     /// Declares that this body loads and calls the cell of `entry`, and gives that cell's address.
@@ -170,34 +115,22 @@ impl Region {
     /// # Panics
     /// If `entry` is of another cache.
     pub fn calls_through<F>(&mut self, entry: &Entry<F>) -> *const usize {
-        assert!(self.cache.is(&entry.owner.cache), "the entry is of another cache");
-        let mut ledger = self.cache.shared.ledger.lock();
-        ledger.add_cell_user(self.body.slot, &entry.owner.state);
-        entry.expect_machine_calls(&mut ledger);
-        entry.cell().address()
+        let entry = entry.state_in(&self.core);
+        self.core.store.ledger.lock().add_cell_user(self.body.slot, entry);
+        entry.address()
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        let shared = &*self.cache.shared;
-        if self.published || shared.memory.ensure_not_forked().is_err() {
+        let store = &self.core.store;
+        if self.published || store.memory.ensure_not_forked().is_err() {
             return;
         }
         // As when a cycle frees a body, reuse is safe even if the traps cannot be written.
         // SAFETY: the extent is still ours, and nothing leads to it.
-        let _ = unsafe { shared.memory.fill_with_traps(self.extent.range()) };
-        let mut ledger = shared.ledger.lock();
-        let slot = self.body.slot;
-        debug_assert_eq!(ledger[slot].life, Life::Reserved);
-        ledger.cut_edges(slot);
-        if ledger[slot].callers > 0 {
-            // Another body still names this slot.
-            ledger.abandon(slot);
-        } else {
-            let _none_until_published = ledger.erase(slot);
-            ledger.release_empty_pages(&shared.memory);
-        }
+        let _ = unsafe { store.memory.fill_with_traps(self.extent.range()) };
+        store.ledger.lock().cancel(self.body, &store.memory);
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ffi::CString;
 use std::fmt;
 
 use cranelift_codegen::ir::LibCall;
@@ -12,6 +11,7 @@ use cranelift_module::{ModuleError, ModuleResult};
 
 use super::{arch, error};
 use crate::cache::CodeCache;
+use crate::sys;
 
 type LibCallNames = Box<dyn Fn(LibCall) -> String + Send + Sync>;
 type SymbolLookup = Box<dyn Fn(&str) -> Option<*const u8> + Send>;
@@ -125,7 +125,7 @@ impl HostSymbols {
             return Some(address);
         }
         let found = self.lookups.iter().rev().find_map(|lookup| lookup(name));
-        let address = found.or_else(|| dlsym(name))?.expose_provenance();
+        let address = found.or_else(|| sys::dlsym(name))?.expose_provenance();
         self.known.borrow_mut().insert(name.to_owned(), address);
         Some(address)
     }
@@ -134,13 +134,6 @@ impl HostSymbols {
         let name = (self.libcall_names)(libcall);
         self.find(&name).ok_or(ModuleError::Undeclared(name))
     }
-}
-
-fn dlsym(name: &str) -> Option<*const u8> {
-    let name = CString::new(name).ok()?;
-    // SAFETY: `name` is a C string that outlives the call.
-    let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
-    (!address.is_null()).then_some(address.cast_const().cast())
 }
 
 impl fmt::Debug for CacheBuilder {

@@ -13,9 +13,9 @@ use cranelift_module::{
     DataId, FuncId, FuncOrDataId, Linkage, ModuleDeclarations, ModuleError, ModuleResult,
 };
 
+use crate::body::BodyId;
 use crate::cache::CodeCache;
 use crate::code::Entry;
-use crate::table::BodyId;
 
 /// A declared function or data object.
 pub(super) struct Item<T> {
@@ -37,7 +37,7 @@ impl Function {
     pub(super) fn entry(&self, cache: &CodeCache) -> &Entry {
         self.entry.get_or_init(|| {
             let entry = cache.entry();
-            entry.expect_machine_calls(&mut cache.shared.ledger.lock());
+            entry.expect_machine_calls();
             entry
         })
     }

@@ -12,9 +12,9 @@ use super::data::DataDefinition;
 use super::declarations::{Declarations, Item, Placed};
 use super::definition::{self, Definition};
 use super::error;
+use crate::body::BodyId;
 use crate::code::{Entry, Region};
 use crate::symbol::Symbol;
-use crate::table::BodyId;
 
 /// The namespaces in which `Module` puts ids.
 const FUNCTIONS: u32 = 0;
@@ -250,7 +250,7 @@ impl<'a> Linker<'a> {
     fn place(&mut self, region: Region, address: usize, len: usize) -> Placed {
         let body = region.body();
         self.placed.insert(body, region);
-        Placed { address, len, body, entry: self.settings.cache.entry().permanent() }
+        Placed { address, len, body, entry: Entry::new(&self.settings.cache.core, true) }
     }
 }
 

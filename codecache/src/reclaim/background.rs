@@ -1,6 +1,6 @@
 //! Cycles on a thread of their own.
 
-use crate::cache::CodeCache;
+use super::core::Core;
 use crate::error::Error;
 use parking_lot::{Condvar, Mutex};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,7 +11,7 @@ use std::thread::{self, JoinHandle};
 
 /// Whether a background cycle is wanted. It decides only when cycles run, so loom does not see it.
 #[derive(Default)]
-pub(crate) struct Demand {
+pub(super) struct Demand {
     state: Mutex<DemandState>,
     changed: Condvar,
 }
@@ -46,34 +46,32 @@ impl Demand {
 #[derive(Debug)]
 #[must_use = "the thread ends when this is dropped"]
 pub struct Background {
-    cache: CodeCache,
+    core: Arc<Core>,
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl CodeCache {
-    /// Starts a thread that runs the cycles which [`reserve`](Self::reserve) would otherwise run.
-    /// Attachments are dropped on it.
-    pub fn reclaim_in_background(&self) -> Result<Background, Error> {
-        self.shared.memory.ensure_not_forked()?;
+impl Background {
+    pub(crate) fn start(core: &Arc<Core>) -> Result<Self, Error> {
+        core.store.memory.ensure_not_forked()?;
         let stop = Arc::new(AtomicBool::new(false));
-        let (cache, stopped) = (self.clone(), stop.clone());
+        let (shared, stopped) = (core.clone(), stop.clone());
         let thread = thread::Builder::new().name("reclaimer".into()).spawn(move || {
-            while cache.shared.demand.next(&stopped) {
+            while shared.demand.next(&stopped) {
                 // A failed cycle is counted, a panic has been printed, and neither has a caller.
-                let _ = catch_unwind(AssertUnwindSafe(|| cache.reclaim()));
+                let _ = catch_unwind(AssertUnwindSafe(|| shared.reclaim()));
             }
         });
         let thread = Some(thread.map_err(Error::os("pthread_create"))?);
-        self.shared.demand.state.lock().threads += 1;
-        Ok(Background { cache: self.clone(), stop, thread })
+        core.demand.state.lock().threads += 1;
+        Ok(Self { core: core.clone(), stop, thread })
     }
 }
 
 impl Drop for Background {
     fn drop(&mut self) {
-        let shared = &self.cache.shared;
-        if shared.memory.ensure_not_forked().is_err() {
+        let shared = &self.core;
+        if shared.store.memory.ensure_not_forked().is_err() {
             // The thread did not come along, so there is nothing to join or detach.
             return std::mem::forget(self.thread.take());
         }

@@ -7,18 +7,19 @@
 
 use super::marker::Marker;
 use super::summaries::Summaries;
-use crate::cache::{CodeCache, Shared};
+use crate::body::BodyId;
 use crate::config::Reclaimer;
+use crate::deferred_panic::DeferredPanic;
 use crate::error::Error;
-use crate::held_panic::HeldPanic;
 use crate::observer::{Phase, PhaseKind};
-use crate::table::{Attachment, BodyId, CycleNumber};
-use stackwalk::{DirtyStacks, Progress, Visitor, Walk, blocking, plant};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use crate::store::Store;
+use crate::table::{Attachment, CycleNumber};
+use stackwalk::sync::{ThreadSet, scaled};
+use stackwalk::{DirtyStacks, Progress, Visitor, Walk, WalkOptions, blocking, plant};
+use std::time::Instant;
 
 /// How many suspects a slice sweeps between two looks at the clock.
-const SUSPECTS_PER_STEP: usize = if cfg!(loom) { 1 } else { 32 };
+const SUSPECTS_PER_STEP: usize = scaled(32, 1);
 
 /// What one cycle did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,73 +41,21 @@ pub enum Slice {
     Unfinished,
 }
 
-impl CodeCache {
-    /// Runs a whole cycle that begins after this call, while the calling thread counts as blocked.
-    ///
-    /// A body retired before the call is gone when it returns, unless during the cycle it had a
-    /// frame, a pin or a surviving caller, or a conservative walk took a stale word for a frame.
-    ///
-    /// # Errors
-    /// If a carrier cannot be reached by the [deadline](crate::Config::deadline), the error names it
-    /// and nothing is freed. Called from inside a cycle or a walk, it gives
-    /// [`NestedWalk`](stackwalk::Error::NestedWalk).
-    #[inline]
-    pub fn reclaim(&self) -> Result<Cycle, Error> {
-        self.shared.run_cycles(|run| {
-            if self.shared.freeing.has_caller() {
-                return Err(stackwalk::Error::NestedWalk.into());
-            }
-            let mut state = self.shared.cycles.lock();
-            if state.open.is_some() {
-                // It took its candidates before this call, so it cannot stand for ours.
-                let _earlier = run.advance(&mut state, None)?;
-            }
-            match run.advance(&mut state, None)? {
-                Slice::Finished(cycle) => Ok(cycle),
-                Slice::Unfinished => unreachable!("a slice with no time limit ends its cycle"),
-            }
-        })
-    }
-
-    /// Works on a cycle for about `budget`, beginning one if none is under way. Carriers mount and
-    /// unmount meanwhile, and any thread may take the next slice, which goes on where this one ends.
-    ///
-    /// A slice can overrun by one step: announcing the cycle, walking one stack, or freeing a few
-    /// bodies. [`Reclaimer::StopTheWorld`] marks in one step. If another thread is at work on a
-    /// cycle, this returns at once.
-    ///
-    /// A cycle may be left unfinished. Another walk of the [`registry`](Self::registry) then does the
-    /// rest of its marking first.
-    pub fn advance(&self, budget: Duration) -> Result<Slice, Error> {
-        let until = Instant::now().checked_add(budget);
-        self.shared.run_cycles(|run| match self.shared.cycles.try_lock() {
-            Some(mut state) => {
-                let slice = run.advance(&mut state, until)?;
-                if let Some(walk) = state.open.as_mut().and_then(OpenCycle::walk) {
-                    let cache = Arc::downgrade(&self.shared);
-                    walk.when_awaited(move || cache.upgrade().is_some_and(|it| it.finish_walk()));
-                }
-                Ok(slice)
-            }
-            None => Ok(Slice::Unfinished),
-        })
-    }
-}
-
 /// What only the thread at work on a cycle may touch.
-pub(crate) struct CycleState {
+pub(super) struct CycleState {
     dirty_stacks: DirtyStacks,
     summaries: Summaries,
     open: Option<OpenCycle>,
 }
 
 impl CycleState {
-    pub(crate) fn new(dirty_stacks: DirtyStacks) -> Self {
+    pub(super) fn new(dirty_stacks: DirtyStacks) -> Self {
         Self { dirty_stacks, summaries: Summaries::default(), open: None }
     }
 
-    pub(crate) fn abandon(&mut self) {
-        self.open = None;
+    /// That of a cycle which slices have left marking.
+    pub(super) fn walk(&mut self) -> Option<&mut Walk> {
+        self.open.as_mut()?.walk()
     }
 }
 
@@ -134,75 +83,44 @@ enum Stage {
 }
 
 /// One call's work on cycles, and what it must put off until it holds no lock.
-struct Run<'a> {
-    cache: &'a Shared,
+pub(super) struct Run<'a> {
+    store: &'a Store,
+    /// The thread that is telling the observers of a free.
+    freeing: &'a ThreadSet,
     attachments: Vec<Attachment>,
-    panic: HeldPanic,
+    panic: DeferredPanic,
 }
 
-impl Shared {
-    /// Marks to the end, for another walk that is waiting. The sweep is left to the next slice: it runs
-    /// destructors, and the caller may hold another cache's lock.
-    fn finish_walk(&self) -> bool {
-        let finish = |run: &mut Run<'_>| {
-            let Some(mut state) = self.cycles.try_lock() else { return Ok(false) };
-            let Some(mut cycle) = state.open.take() else { return Ok(false) };
-            let mut began = Instant::now();
-            while cycle.walk().is_some() {
-                let _finished = run.step(&mut cycle, &mut state.summaries, None, &mut began)?;
-            }
-            state.open = Some(cycle);
-            Ok(true)
-        };
-        self.run_cycles(finish).unwrap_or(false)
-    }
-
-    /// Runs `walk`, counted as blocked, while no cycle has a walk open. One that slices have left
-    /// unfinished would hold it up, and the caller may be the only one to take them.
+impl<'a> Run<'a> {
+    /// Runs `work` counted as blocked: before it waits for a lock (rule 7), and before any frame of ours
+    /// holds the address of a candidate (rule 13).
     #[inline]
-    pub(crate) fn between_cycles<T>(
-        &self,
-        walk: impl FnOnce() -> Result<T, Error>,
+    pub(super) fn with<T>(
+        store: &'a Store,
+        freeing: &'a ThreadSet,
+        work: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.run_cycles(|run| {
-            if self.freeing.has_caller() {
-                return walk();
-            }
-            let mut state = self.cycles.lock();
-            if state.open.is_some() {
-                let _finished = run.advance(&mut state, None)?;
-            }
-            walk()
-        })
-    }
-
-    #[inline]
-    fn run_cycles<T>(
-        &self,
-        work: impl FnOnce(&mut Run<'_>) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        self.memory.ensure_not_forked()?;
-        if self.registry.refuses_walks() {
+        store.memory.ensure_not_forked()?;
+        if store.registry.refuses_walks() {
             return Err(stackwalk::Error::NestedWalk.into());
         }
-        // Blocked before waiting for the lock (rule 7), and before any frame of ours holds the
-        // address of a candidate (rule 13).
-        let (result, run) = blocking(|| {
-            let mut run = Run { cache: self, attachments: Vec::new(), panic: HeldPanic::default() };
+        let (result, Self { attachments, mut panic, .. }) = blocking(|| {
+            let mut run =
+                Self { store, freeing, attachments: Vec::new(), panic: DeferredPanic::default() };
             (work(&mut run), run)
         });
-        let Run { attachments, mut panic, .. } = run;
-        for attachment in attachments {
-            panic.shield(|| drop(attachment));
-        }
+        attachments.into_iter().for_each(|attachment| panic.shield(|| drop(attachment)));
         panic.resume();
         result
     }
-}
 
-impl Run<'_> {
-    fn advance(&mut self, state: &mut CycleState, until: Option<Instant>) -> Result<Slice, Error> {
-        if self.cache.config.reclaimer == Reclaimer::Off {
+    /// Goes on with the open cycle, or else with a new one.
+    pub(super) fn advance(
+        &mut self,
+        state: &mut CycleState,
+        until: Option<Instant>,
+    ) -> Result<Slice, Error> {
+        if self.store.config.reclaimer == Reclaimer::Off {
             return Ok(Slice::Finished(Cycle::default()));
         }
         let mut began = Instant::now();
@@ -220,19 +138,36 @@ impl Run<'_> {
         }
     }
 
+    /// Ends the open cycle, if there is one.
+    pub(super) fn finish(&mut self, state: &mut CycleState) -> Result<(), Error> {
+        state.open.is_some().then(|| self.advance(state, None)).transpose().map(drop)
+    }
+
+    /// Takes the open cycle as far as its sweep, and says whether there was one.
+    pub(super) fn finish_walk(&mut self, state: &mut CycleState) -> Result<bool, Error> {
+        let Some(mut cycle) = state.open.take() else { return Ok(false) };
+        let mut began = Instant::now();
+        while cycle.walk().is_some() {
+            let _finished = self.step(&mut cycle, &mut state.summaries, None, &mut began)?;
+        }
+        state.open = Some(cycle);
+        Ok(true)
+    }
+
     fn begin(&self, dirty_stacks: &mut DirtyStacks) -> Result<OpenCycle, Error> {
         // The lock orders every retirement that makes a candidate before the announcement.
-        let number = {
-            let mut ledger = self.cache.ledger.lock();
-            ledger.cycle.0 += 1;
-            ledger.newly_retired = 0;
-            ledger.cycle
-        };
-        let stage = match self.cache.config.reclaimer {
+        let number = self.store.ledger.lock().begin_cycle();
+        let stage = match self.store.config.reclaimer {
             Reclaimer::StopTheWorld => Stage::StoppingTheWorld,
-            _ => Stage::Handshaking(dirty_stacks.begin_walk(&self.cache.cycle_walk_options())?),
+            _ => Stage::Handshaking(dirty_stacks.begin_walk(&self.walk_options())?),
         };
         Ok(OpenCycle { number, stage, tally: Cycle::default() })
+    }
+
+    fn walk_options(&self) -> WalkOptions {
+        let mut options = self.store.walk_options();
+        options.report_pauses = !self.store.config.observers.is_empty();
+        options
     }
 
     /// Works on the present stage until it ends or the time is up.
@@ -243,22 +178,22 @@ impl Run<'_> {
         until: Option<Instant>,
         began: &mut Instant,
     ) -> Result<Progress, Error> {
-        let cache = self.cache;
+        let store = self.store;
         // An error drops the walk. No stack has been cleaned yet, so nothing is lost (rule 6).
-        let failed = |_: &_| cache.ledger.lock().stats.failed_cycles += 1;
+        let failed = |_: &_| store.ledger.lock().fail_cycle();
         let (kind, progress) = match &mut cycle.stage {
             Stage::Handshaking(walk) => {
                 (PhaseKind::Handshake, walk.await_handshakes(until).inspect_err(failed)?)
             }
             Stage::Marking(walk) => {
-                let mut marker = Marker::new(cache, Some(summaries));
+                let mut marker = Marker::new(store, Some(summaries));
                 let progress = walk.walk_all_stack_frames(until, &mut marker)?;
                 cycle.tally.stacks_walked += marker.stacks_walked;
                 (PhaseKind::Mark, progress)
             }
             Stage::StoppingTheWorld => {
-                let mut marker = Marker::new(cache, None);
-                let stopped = cache.registry.stop_the_world(&cache.cycle_walk_options(), |world| {
+                let mut marker = Marker::new(store, None);
+                let stopped = store.registry.stop_the_world(&self.walk_options(), |world| {
                     let stopped = Instant::now();
                     world.walk_all_stack_frames(|stack, frames| marker.stack(stack, frames));
                     stopped
@@ -275,17 +210,14 @@ impl Run<'_> {
             Stage::Done => return Ok(Progress::Finished),
         };
         if progress == Progress::Finished {
-            plant!(TakeCandidatesLate => if kind == PhaseKind::Handshake { cache.ledger.lock().cycle.0 += 1 });
+            plant!(TakeCandidatesLate => if kind == PhaseKind::Handshake { store.ledger.lock().begin_cycle(); });
             cycle.stage = match std::mem::replace(&mut cycle.stage, Stage::Done) {
                 Stage::Handshaking(walk) => Stage::Marking(walk),
                 Stage::Marking(_) | Stage::StoppingTheWorld => {
-                    Stage::Sweeping(std::mem::take(&mut cache.ledger.lock().suspects))
+                    Stage::Sweeping(store.ledger.lock().take_suspects())
                 }
                 Stage::Sweeping(_) | Stage::Done => {
-                    let stats = &mut cache.ledger.lock().stats;
-                    stats.cycles += 1;
-                    stats.stacks_walked += cycle.tally.stacks_walked as u64;
-                    stats.summarised_stacks = summaries.len();
+                    store.ledger.lock().end_cycle(cycle.tally.stacks_walked, summaries.len());
                     Stage::Done
                 }
             };
@@ -301,14 +233,14 @@ impl Run<'_> {
         began: &mut Instant,
         end: Instant,
     ) {
-        let observers = &self.cache.config.observers;
+        let observers = &self.store.config.observers;
         if !observers.is_empty() {
-            let stats = self.cache.ledger.lock().stats();
+            let stats = self.store.ledger.lock().stats();
             let phase =
                 Phase { cycle: cycle.0, kind, began: *began, duration: end - *began, stats };
             // The cycle's walk may still be open.
             let tell = || self.panic.tell(observers, |observer| observer.phase(&phase));
-            self.cache.registry.refusing_walks(tell);
+            self.store.registry.refusing_walks(tell);
         }
         *began = end;
     }
@@ -321,7 +253,7 @@ impl Run<'_> {
     ) -> Progress {
         while !suspects.is_empty() {
             let rest = until.map_or(0, |_| suspects.len().saturating_sub(SUSPECTS_PER_STEP));
-            let dead = self.cache.ledger.lock().condemn(&suspects[rest..]);
+            let dead = self.store.ledger.lock().condemn(&suspects[rest..]);
             suspects.truncate(rest);
             if !dead.is_empty() {
                 tally.freed += self.free(&dead);
@@ -333,34 +265,15 @@ impl Run<'_> {
         Progress::Finished
     }
 
-    /// Tells the observers, unindexes, fills with traps and only then reuses. Gives how many of
-    /// `dead` had been published.
+    /// Gives how many of `dead`, just condemned, had been published.
     fn free(&mut self, dead: &[BodyId]) -> usize {
-        let Shared { config, freeing, index, ledger, memory, .. } = self.cache;
-        if !config.observers.is_empty() {
+        let observers = &self.store.config.observers;
+        if !observers.is_empty() {
             // SAFETY: they are condemned, so nobody but this function will touch them.
-            let bodies = unsafe { self.cache.observed(dead) };
-            freeing.with_caller(|| self.panic.tell(&config.observers, |it| it.freeing(&bodies)));
+            let bodies = unsafe { self.store.observed(dead) };
+            self.freeing.with_caller(|| self.panic.tell(observers, |it| it.freeing(&bodies)));
         }
-        index.remove(dead);
-
-        let extents: Vec<_> = {
-            let ledger = ledger.lock();
-            dead.iter().map(|id| ledger[id.slot].extent).collect()
-        };
-        for extent in extents {
-            // Traps only make a later bug loud. If they cannot be written, reuse is still safe.
-            // SAFETY: nothing reaches the body, and its extent is not yet free for others.
-            let _ = unsafe { memory.fill_with_traps(extent.range()) };
-            memory.flush(extent);
-        }
-
-        let mut ledger = ledger.lock();
-        let freed_before = ledger.stats.freed;
-        for id in dead {
-            self.attachments.append(&mut ledger.erase(id.slot));
-        }
-        ledger.release_empty_pages(memory);
-        (ledger.stats.freed - freed_before) as usize
+        // SAFETY: `sweep` has condemned them.
+        unsafe { self.store.free(dead, &mut self.attachments) }
     }
 }

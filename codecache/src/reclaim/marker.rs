@@ -1,14 +1,14 @@
 //! The visitor through which both reclaimers mark.
 
 use super::summaries::Summaries;
-use crate::cache::Shared;
-use crate::table::BodySlot;
+use crate::body::BodySlot;
+use crate::store::Store;
 use stackwalk::{Frame, ReturnAddr, StackId, StackInfo, StackState, Visitor};
 use std::io::Write;
 use std::ops::ControlFlow;
 
 pub(crate) struct Marker<'a> {
-    cache: &'a Shared,
+    store: &'a Store,
     /// Absent when the world is stopped: every stack then counts for this cycle alone.
     summaries: Option<&'a mut Summaries>,
     bodies: Vec<BodySlot>,
@@ -17,15 +17,15 @@ pub(crate) struct Marker<'a> {
 }
 
 impl<'a> Marker<'a> {
-    pub(crate) fn new(cache: &'a Shared, summaries: Option<&'a mut Summaries>) -> Self {
-        Self { cache, summaries, bodies: Vec::new(), last_marked: Vec::new(), stacks_walked: 0 }
+    pub(crate) fn new(store: &'a Store, summaries: Option<&'a mut Summaries>) -> Self {
+        Self { store, summaries, bodies: Vec::new(), last_marked: Vec::new(), stacks_walked: 0 }
     }
 
     /// A body found here stays in the index until this same cycle frees it, so its slot is stable.
     fn find_bodies(&mut self, stack: &StackInfo, frames: &[Frame]) {
         self.bodies.clear();
         for &frame in frames {
-            match (frame.code().and_then(|pc| self.cache.index.lookup(pc)), frame) {
+            match (frame.code().and_then(|pc| self.store.index.lookup(pc)), frame) {
                 (Some(found), _) if self.bodies.last() == Some(&found.body.slot) => {}
                 (Some(found), _) => self.bodies.push(found.body.slot),
                 (None, Frame::Return(addr)) => invalid_return_address(addr, stack),
@@ -38,7 +38,7 @@ impl<'a> Marker<'a> {
 
     fn mark_for_this_cycle(&mut self) {
         if !self.bodies.is_empty() && self.bodies != self.last_marked {
-            let mut ledger = self.cache.ledger.lock();
+            let mut ledger = self.store.ledger.lock();
             self.bodies.iter().for_each(|&body| ledger.mark_used(body));
             std::mem::swap(&mut self.bodies, &mut self.last_marked);
         }
@@ -51,11 +51,11 @@ impl Visitor for Marker<'_> {
         self.find_bodies(stack, frames);
         match &mut self.summaries {
             Some(summaries) if stack.state == StackState::Parked => {
-                summaries.set(stack.id, &self.bodies, &self.cache.ledger);
+                summaries.set(stack.id, &self.bodies, &self.store.ledger);
             }
             // A stack on a carrier is still changing, so it gets no summary (rule 3).
             Some(summaries) => {
-                summaries.remove(stack.id, &self.cache.ledger);
+                summaries.remove(stack.id, &self.store.ledger);
                 self.mark_for_this_cycle();
             }
             None => self.mark_for_this_cycle(),
@@ -65,7 +65,7 @@ impl Visitor for Marker<'_> {
 
     fn superseded(&mut self, current: StackId) {
         if let Some(summaries) = &mut self.summaries {
-            summaries.remove_superseded(current, &self.cache.ledger);
+            summaries.remove_superseded(current, &self.store.ledger);
         }
     }
 }
@@ -74,7 +74,7 @@ impl Visitor for Marker<'_> {
 #[cold]
 fn invalid_return_address(addr: ReturnAddr, stack: &StackInfo) -> ! {
     let what = format!("invalid JIT return address {addr} on {} ({:?})", stack.id, stack.state);
-    if cfg!(loom) {
+    if stackwalk::sync::IS_MODEL {
         panic!("{what}");
     }
     let _ = writeln!(std::io::stderr(), "codecache: {what}");

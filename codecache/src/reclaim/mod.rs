@@ -1,13 +1,14 @@
 //! Cycles: finding the retired bodies that nothing reaches, and freeing them.
 
 mod background;
+mod core;
 mod cycle;
 mod marker;
 mod retained;
 mod summaries;
 
 pub use background::Background;
-pub(crate) use background::Demand;
-pub(crate) use cycle::CycleState;
+pub(crate) use core::Core;
 pub use cycle::{Cycle, Slice};
+pub(crate) use retained::find_retained;
 pub use retained::{Holder, Retained};

@@ -1,8 +1,8 @@
 //! Why is a retired body still alive?
 
-use crate::cache::CodeCache;
+use crate::body::{BodyId, Location};
 use crate::error::Error;
-use crate::table::{BodyId, Life, Location};
+use crate::store::Store;
 use stackwalk::{Frame, StackInfo};
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -45,57 +45,40 @@ pub enum Holder {
     Caller(BodyId),
 }
 
-impl CodeCache {
-    /// Every retired body that has not been freed, oldest first, with what keeps it. It walks all
-    /// stacks afresh.
-    ///
-    /// It waits for a cycle that is under way, and finishes one that [slices](Self::advance) have left.
-    pub fn retained(&self) -> Result<Vec<Retained>, Error> {
-        // Blocked from the start, or the walk would find the addresses in our own frames (rule 13).
-        self.shared.between_cycles(|| {
-            let mut retained = self.retired_bodies();
-            let mut seen = Vec::new();
-            self.registry().walk_all_stack_frames(&self.walk_options(), |&stack, frames| {
-                seen.clear();
-                seen.extend(frames.iter().enumerate().filter_map(|(younger, frame)| {
-                    Some((self.lookup(frame.code()?)?.body, younger))
-                }));
-                seen.sort_unstable();
-                seen.dedup_by_key(|&mut (body, _)| body);
-                for &(body, younger) in &seen {
-                    let Some(body) = retained.get_mut(&body) else { continue };
-                    body.stacks += 1;
-                    if body.stacks <= Retained::MAX_STACKS_LISTED {
-                        body.holders.push(Holder::Stack { stack, frame: frames[younger], younger });
-                    }
-                }
-                ControlFlow::Continue(())
-            })?;
-            Ok(retained.into_values().collect())
-        })
-    }
-
-    /// With their pins and callers.
-    fn retired_bodies(&self) -> BTreeMap<BodyId, Retained> {
-        let ledger = self.shared.ledger.lock();
-        let retired = ledger.bodies().filter(|body| matches!(body.life, Life::Retired { .. }));
-        let mut retained: BTreeMap<_, _> = retired
-            .filter_map(|body| {
-                let location = self.shared.index.locate(body.id.slot)?;
-                let holders = Vec::from_iter((body.pins > 0).then_some(Holder::Pins(body.pins)));
-                Some((body.id, Retained { location, holders, stacks: 0 }))
-            })
-            .collect();
-        for caller in ledger.bodies() {
-            let holder = Holder::Caller(caller.id);
-            for &callee in caller.callees.iter().filter(|&&callee| callee != caller.id.slot) {
-                if let Some(callee) = retained.get_mut(&ledger[callee].id)
-                    && callee.holders.last() != Some(&holder)
-                {
-                    callee.holders.push(holder);
-                }
+/// The caller is blocked, or the walk would find the addresses in our own frames (rule 13).
+pub(crate) fn find_retained(store: &Store) -> Result<Vec<Retained>, Error> {
+    let (mut retained, mut seen) = (with_pins_and_callers(store), Vec::new());
+    store.registry.walk_all_stack_frames(&store.walk_options(), |&stack, frames| {
+        seen.clear();
+        seen.extend(frames.iter().enumerate().filter_map(|(younger, frame)| {
+            Some((store.index.lookup(frame.code()?)?.body, younger))
+        }));
+        seen.sort_unstable();
+        seen.dedup_by_key(|&mut (body, _)| body);
+        for &(body, younger) in &seen {
+            let Some(body) = retained.get_mut(&body) else { continue };
+            body.stacks += 1;
+            if body.stacks <= Retained::MAX_STACKS_LISTED {
+                body.holders.push(Holder::Stack { stack, frame: frames[younger], younger });
             }
         }
-        retained
+        ControlFlow::Continue(())
+    })?;
+    Ok(retained.into_values().collect())
+}
+
+fn with_pins_and_callers(store: &Store) -> BTreeMap<BodyId, Retained> {
+    let ledger = store.ledger.lock();
+    let mut retained = BTreeMap::from_iter(ledger.retired().filter_map(|(id, pins)| {
+        let holders = Vec::from_iter((pins > 0).then_some(Holder::Pins(pins)));
+        Some((id, Retained { location: store.index.locate(id.slot)?, holders, stacks: 0 }))
+    }));
+    for (caller, callee) in ledger.edges().filter(|(caller, callee)| caller != callee) {
+        if let Some(callee) = retained.get_mut(&callee)
+            && callee.holders.last() != Some(&Holder::Caller(caller))
+        {
+            callee.holders.push(Holder::Caller(caller));
+        }
     }
+    retained
 }

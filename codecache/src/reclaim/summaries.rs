@@ -3,14 +3,15 @@
 //! A million stacks hold only a few distinct sets of bodies, so each set is stored once and a stack
 //! costs eight bytes. Only the reclaimer touches any of this.
 
-use crate::table::{BodySlot, Ledger};
+use crate::body::BodySlot;
+use crate::table::Ledger;
 use stackwalk::StackId;
-use stackwalk::sync::Mutex;
+use stackwalk::sync::{Mutex, scaled};
 use std::collections::HashMap;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-const STACKS_PER_PAGE: usize = if cfg!(loom) { 4 } else { 512 };
+const STACKS_PER_PAGE: usize = scaled(512, 4);
 
 /// One more than an index into `Summaries::sets`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -120,9 +121,7 @@ impl Summaries {
     }
 
     fn create(&mut self, bodies: &[BodySlot], ledger: &mut Ledger) -> SetId {
-        for &body in bodies {
-            ledger[body].summaries += 1;
-        }
+        ledger.add_summary(bodies);
         let id = self.vacant.pop().unwrap_or_else(|| {
             let id = SetId(NonZeroU32::MIN.saturating_add(self.sets.len() as u32));
             self.sets.push(Set { bodies: Arc::default(), stacks: 0 });
@@ -144,10 +143,6 @@ impl Summaries {
         let bodies = std::mem::take(&mut set.bodies);
         self.ids.remove(&bodies);
         self.vacant.push(id);
-        let mut ledger = ledger.lock();
-        for &body in bodies.iter() {
-            ledger[body].summaries -= 1;
-            ledger.suspect(body);
-        }
+        ledger.lock().drop_summary(&bodies);
     }
 }

@@ -8,19 +8,20 @@
 //! only on the entry's store to publish them.
 
 use super::allocator::GRANULE;
+use crate::body::{BodyId, BodySlot, CacheId, Location};
 use crate::error::Error;
 use crate::symbol::Symbol;
-use crate::table::{BodyId, BodySlot, CacheId, Location};
+use crate::sys::ZeroedWords;
 use crossbeam_epoch::{Atomic, Collector, Owned, Shared};
-use memmap2::{MmapOptions, MmapRaw};
 use stackwalk::CodeAddr;
+use stackwalk::sync::scaled;
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, OnceLock};
 
-const RECORDS_PER_CHUNK: usize = if cfg!(loom) { 8 } else { 1024 };
+const RECORDS_PER_CHUNK: usize = scaled(1024, 8);
 
 #[derive(Default)]
 struct Record {
@@ -42,8 +43,8 @@ impl Drop for Record {
 pub(crate) struct Index {
     cache: CacheId,
     code: Range<CodeAddr>,
-    /// One `AtomicU32` slot number for each granule.
-    granules: MmapRaw,
+    /// One slot number for each granule.
+    granules: ZeroedWords,
     records: Box<[OnceLock<Box<[Record]>>]>,
     /// Keeps a symbol readable while its body is being freed. It is private so that other users of
     /// crossbeam cannot delay it.
@@ -53,21 +54,13 @@ pub(crate) struct Index {
 impl Index {
     pub(crate) fn new(cache: CacheId, code: Range<CodeAddr>) -> Result<Self, Error> {
         let granules = (code.end.0 - code.start.0).div_ceil(GRANULE);
-        let map = MmapOptions::new().len(granules * size_of::<u32>()).no_reserve_swap().map_anon();
         Ok(Self {
             cache,
             code,
-            granules: map.map_err(Error::os("mmap"))?.into(),
+            granules: ZeroedWords::new(granules)?,
             records: (0..granules.div_ceil(RECORDS_PER_CHUNK)).map(|_| OnceLock::new()).collect(),
             collector: Collector::new(),
         })
-    }
-
-    #[inline]
-    fn granules(&self) -> &[AtomicU32] {
-        let len = self.granules.len() / size_of::<u32>();
-        // SAFETY: the mapping is page-aligned, starts as zeros, and is used only through this slice.
-        unsafe { std::slice::from_raw_parts(self.granules.as_mut_ptr().cast(), len) }
     }
 
     #[inline]
@@ -95,7 +88,7 @@ impl Index {
         }
         // Pairs with the Acquire in `locate`, which then sees the fields above.
         record.serial.store(body.serial(), Release);
-        for granule in &self.granules()[offset / GRANULE..=(offset + len) / GRANULE] {
+        for granule in &self.granules.get()[offset / GRANULE..=(offset + len) / GRANULE] {
             // Relaxed: a granule is only a hint of which record to check.
             granule.store(body.slot.0, Relaxed);
         }
@@ -123,7 +116,7 @@ impl Index {
     /// The body that `pc` lies in or just past.
     #[inline]
     pub(crate) fn lookup(&self, pc: CodeAddr) -> Option<Location> {
-        let granule = self.granules().get(pc.0.wrapping_sub(self.code.start.0) / GRANULE)?;
+        let granule = self.granules.get().get(pc.0.wrapping_sub(self.code.start.0) / GRANULE)?;
         let location = self.locate(BodySlot(granule.load(Relaxed)))?;
         (pc.0.wrapping_sub(location.start.0) <= location.len).then_some(location)
     }
@@ -151,7 +144,7 @@ impl Index {
             .filter(|record| body.cache == self.cache && record.has_symbol())?;
         let handle = self.collector.register();
         let guard = handle.pin();
-        // Pairs with the Release in `insert`. If it is the next tenant's, we then see a new serial.
+        // Pairs with the Release in `insert`. If it is the next body's, we then see a new serial.
         let symbol = record.symbol.load(Acquire, &guard);
         // SAFETY: `remove` defers its destruction past our guard.
         let symbol = unsafe { symbol.as_ref() }?;

@@ -10,14 +10,14 @@ const KEPT_EMPTY_BYTES: usize = 64 << 10;
 pub(crate) struct Pages {
     page_size: usize,
     /// For each page ever used: how many extents touch it, or `None` if it is not resident.
-    tenants: Vec<Option<u16>>,
+    extents: Vec<Option<u16>>,
     resident: usize,
     empty: usize,
 }
 
 impl Pages {
     pub(crate) fn new(page_size: usize) -> Self {
-        Self { page_size, tenants: Vec::new(), resident: 0, empty: 0 }
+        Self { page_size, extents: Vec::new(), resident: 0, empty: 0 }
     }
 
     pub(crate) fn resident_bytes(&self) -> usize {
@@ -30,21 +30,21 @@ impl Pages {
 
     pub(crate) fn occupy(&mut self, extent: Extent) {
         let pages = self.touched_by(extent);
-        if self.tenants.len() < pages.end {
-            self.tenants.resize(pages.end, None);
+        if self.extents.len() < pages.end {
+            self.extents.resize(pages.end, None);
         }
-        for tenants in &mut self.tenants[pages] {
-            self.resident += usize::from(tenants.is_none());
-            self.empty -= usize::from(*tenants == Some(0));
-            *tenants.get_or_insert(0) += 1;
+        for extents in &mut self.extents[pages] {
+            self.resident += usize::from(extents.is_none());
+            self.empty -= usize::from(*extents == Some(0));
+            *extents.get_or_insert(0) += 1;
         }
     }
 
     pub(crate) fn vacate(&mut self, extent: Extent) {
         let pages = self.touched_by(extent);
-        for tenants in self.tenants[pages].iter_mut().flatten() {
-            *tenants -= 1;
-            self.empty += usize::from(*tenants == 0);
+        for extents in self.extents[pages].iter_mut().flatten() {
+            *extents -= 1;
+            self.empty += usize::from(*extents == 0);
         }
     }
 
@@ -55,7 +55,7 @@ impl Pages {
             return;
         }
         let mut offset = 0;
-        for run in self.tenants.chunk_by_mut(|a, b| a == b) {
+        for run in self.extents.chunk_by_mut(|a, b| a == b) {
             let size = run.len() * self.page_size;
             if run[0] == Some(0) && release(Extent { offset, size }) {
                 run.fill(None);

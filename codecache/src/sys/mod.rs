@@ -1,7 +1,11 @@
-//! The memory that code lives in.
+//! Every call to the operating system. Another system is one more folder with the items of `linux`.
 
-#[cfg_attr(loom, path = "model.rs")]
-#[cfg_attr(not(loom), path = "linux.rs")]
-mod imp;
+#[cfg_attr(loom, allow(dead_code))]
+mod linux;
+#[cfg(loom)]
+mod model;
 
-pub(crate) use imp::{CodeMemory, page_size};
+#[cfg(not(loom))]
+pub(crate) use linux::*;
+#[cfg(loom)]
+pub(crate) use model::*;

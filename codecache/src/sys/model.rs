@@ -1,8 +1,9 @@
 //! For loom: addresses with nothing behind them. A model runs no machine code, and would spend most
 //! of its time mapping memory.
 
+pub(crate) use super::linux::*;
 use crate::error::Error;
-use crate::space::Extent;
+
 use stackwalk::CodeAddr;
 use std::io;
 use std::ops::Range;
@@ -39,17 +40,13 @@ impl CodeMemory {
         Ok(())
     }
 
-    pub(crate) fn flush(&self, _extent: Extent) {}
+    pub(crate) fn flush(&self, _bytes: Range<usize>) {}
 
     pub(crate) fn serialise_cores(&self) -> Result<(), Error> {
         Ok(())
     }
 
-    pub(crate) unsafe fn release(&self, _pages: Extent) -> io::Result<()> {
+    pub(crate) unsafe fn release(&self, _pages: Range<usize>) -> io::Result<()> {
         Ok(())
     }
-}
-
-pub(crate) fn page_size() -> usize {
-    4096
 }

@@ -1,67 +1,67 @@
-//! The ledger: every body, its life, and what holds it.
+//! The ledger, whose methods are the steps of a body's life.
+//!
+//! ```text
+//!  reserve           install          retire, evict           condemn            erase
+//! --------> Reserved -------> Current -------------> Retired --------> Condemned ------>
+//! ```
 //!
 //! One lock guards it. That lock is never held across a handshake, an observer or an embedder's
 //! destructor (rule 7), so a running carrier may wait for it. Pinning and condemning both happen
 //! under it, so one of them wins outright (rule 5).
 
+use super::cell::EntryState;
+use super::condemn::unreached;
+use super::no_body;
 use super::recency::{Recency, Warmth};
-use super::record::{Attachment, BodyId, BodyRecord, BodySlot, CacheId, CycleNumber, Life};
-use crate::code::EntryState;
+use super::record::{Attachment, BodyRecord, CycleNumber, Life};
+use crate::body::{BodyId, BodySlot, CacheId};
 use crate::error::Error;
 use crate::space::{Allocator, Extent, GRANULE, Pages};
 use crate::stats::Stats;
 use crate::sys;
 use crate::sys::CodeMemory;
 use stackwalk::CodeAddr;
+use stackwalk::sync::Mutex;
 use std::collections::BTreeSet;
+use std::mem;
 use std::num::NonZeroU64;
-use std::ops::{Index, IndexMut};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) struct Ledger {
     cache: CacheId,
+    /// The address of offset zero.
+    base: CodeAddr,
     bodies: Vec<Option<BodyRecord>>,
     vacant: Vec<BodySlot>,
     next_serial: NonZeroU64,
     /// Retired bodies that may have lost their last holder. A cycle looks at no others, so the ones
     /// that are still held cost it nothing.
-    pub(crate) suspects: Vec<BodyId>,
+    suspects: Vec<BodyId>,
     /// The last cycle to have begun.
-    pub(crate) cycle: CycleNumber,
+    cycle: CycleNumber,
     /// Bytes retired since then.
-    pub(crate) newly_retired: usize,
+    newly_retired: usize,
     /// Which bodies call through which entries, the entry's address standing for it.
     cell_users: BTreeSet<(usize, BodySlot)>,
     capacity: usize,
     allocator: Allocator,
     pages: Pages,
     recency: Recency,
-    pub(crate) stats: Stats,
+    stats: Stats,
 }
 
-impl Index<BodySlot> for Ledger {
-    type Output = BodyRecord;
-
-    fn index(&self, slot: BodySlot) -> &BodyRecord {
-        self.bodies[slot.0 as usize].as_ref().expect("a held body has not been freed")
-    }
-}
-
-impl IndexMut<BodySlot> for Ledger {
-    fn index_mut(&mut self, slot: BodySlot) -> &mut BodyRecord {
-        self.bodies[slot.0 as usize].as_mut().expect("a held body has not been freed")
-    }
-}
-
+/// Questions.
 impl Ledger {
     /// Code starts here. The address of the memory itself lies about in many a frame, and would
     /// keep a body at offset zero alive through every conservative walk.
     pub(crate) const FIRST_OFFSET: usize = GRANULE;
 
-    pub(crate) fn new(cache: CacheId, capacity: usize) -> Self {
+    pub(crate) fn new(cache: CacheId, base: CodeAddr, capacity: usize) -> Arc<Mutex<Self>> {
         let capacity = capacity - capacity % GRANULE;
-        Self {
+        let ledger = Arc::new(Mutex::new(Self {
             cache,
+            base,
             bodies: Vec::new(),
             vacant: Vec::new(),
             next_serial: NonZeroU64::MIN,
@@ -74,23 +74,79 @@ impl Ledger {
             pages: Pages::new(sys::page_size()),
             recency: Recency::default(),
             stats: Stats::default(),
-        }
+        }));
+        no_body::watch(&ledger);
+        ledger
     }
 
     pub(crate) fn stats(&self) -> Stats {
         Stats { resident_bytes: self.pages.resident_bytes(), ..self.stats }
     }
 
-    pub(crate) fn bodies(&self) -> impl Iterator<Item = &BodyRecord> {
-        self.bodies.iter().flatten()
+    /// Whether `threshold` bytes have been retired since the last cycle began.
+    pub(crate) fn is_due(&self, threshold: Option<usize>) -> bool {
+        threshold.is_some_and(|bytes| self.newly_retired >= bytes.max(1))
+    }
+
+    pub(crate) fn current(&self, entry: &EntryState) -> Option<BodyId> {
+        entry.current().map(|slot| self.body(slot).id)
+    }
+
+    pub(crate) fn extent(&self, slot: BodySlot) -> Extent {
+        self.body(slot).extent
+    }
+
+    pub(crate) fn ids(&self) -> impl Iterator<Item = BodyId> {
+        self.bodies.iter().flatten().map(|body| body.id)
+    }
+
+    /// Each retired body, with how many pins it has.
+    pub(crate) fn retired(&self) -> impl Iterator<Item = (BodyId, usize)> {
+        let retired =
+            self.bodies.iter().flatten().filter(|body| matches!(body.life, Life::Retired { .. }));
+        retired.map(|body| (body.id, body.pins))
+    }
+
+    /// Each direct call, as its caller and its callee.
+    pub(crate) fn edges(&self) -> impl Iterator<Item = (BodyId, BodyId)> {
+        let bodies = self.bodies.iter().flatten();
+        bodies.flat_map(|caller| caller.callees.iter().map(|&slot| (caller.id, self.body(slot).id)))
+    }
+
+    /// The entries that bodies have or call through, some more than once.
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Arc<EntryState>> {
+        self.bodies.iter().flatten().flat_map(|body| body.entry.iter().chain(&body.calls_through))
+    }
+
+    fn body(&self, slot: BodySlot) -> &BodyRecord {
+        self.bodies[slot.0 as usize].as_ref().expect("a held body has not been freed")
+    }
+
+    fn body_mut(&mut self, slot: BodySlot) -> &mut BodyRecord {
+        self.bodies[slot.0 as usize].as_mut().expect("a held body has not been freed")
     }
 
     /// The record of `id`, unless that body is freed or condemned.
-    pub(crate) fn find(&mut self, id: BodyId) -> Result<&mut BodyRecord, Error> {
+    fn find(&mut self, id: BodyId) -> Result<&mut BodyRecord, Error> {
         let record = self.bodies.get_mut(id.slot.0 as usize).and_then(Option::as_mut);
         record.filter(|body| body.id == id && body.life != Life::Condemned).ok_or(Error::Freed(id))
     }
 
+    fn start(&self, slot: BodySlot) -> CodeAddr {
+        CodeAddr(self.base.0 + self.extent(slot).offset)
+    }
+
+    fn entry_of(&self, slot: BodySlot) -> &EntryState {
+        self.body(slot).entry.as_deref().expect("a current body has an entry")
+    }
+
+    fn free_bytes(&self) -> usize {
+        self.capacity - self.stats.used_bytes
+    }
+}
+
+/// A body that is reserved, and then current.
+impl Ledger {
     pub(crate) fn reserve(&mut self, size: usize, align: usize) -> Option<(BodyId, Extent)> {
         let extent = self.allocator.allocate(size, align)?;
         self.pages.occupy(extent);
@@ -106,19 +162,44 @@ impl Ledger {
         Some((id, extent))
     }
 
+    /// Gives up a body that was never published.
+    pub(crate) fn cancel(&mut self, id: BodyId, memory: &CodeMemory) {
+        self.cut_edges(id.slot);
+        match self.body(id.slot).callers {
+            0 => _ = self.erase(&[id], memory, &mut Vec::new()),
+            // Another body still names this slot.
+            _ => self.leave_to_cycles(id.slot),
+        }
+    }
+
+    /// Gives the address to call.
+    pub(crate) fn add_edge(&mut self, caller: BodySlot, callee: BodyId) -> Result<CodeAddr, Error> {
+        self.find(callee)?.callers += 1;
+        self.body_mut(caller).callees.push(callee.slot);
+        Ok(self.start(callee.slot))
+    }
+
+    pub(crate) fn add_cell_user(&mut self, user: BodySlot, entry: &Arc<EntryState>) {
+        if self.cell_users.insert((Arc::as_ptr(entry).addr(), user)) {
+            self.body_mut(user).calls_through.push(entry.clone());
+        }
+        self.expect_machine_calls(entry);
+    }
+
     /// Makes a reserved body the one that `entry` leads to, and retires the one before.
-    pub(crate) fn install(&mut self, slot: BodySlot, entry: &Arc<EntryState>, start: CodeAddr) {
+    pub(crate) fn install(
+        &mut self,
+        slot: BodySlot,
+        entry: &Arc<EntryState>,
+        data: Vec<Attachment>,
+    ) {
         let previous = entry.current();
-        entry.lead_to(slot, start);
+        let body = self.body_mut(slot);
+        (body.life, body.entry, body.attachments) = (Life::Current, Some(entry.clone()), data);
+        self.warm(entry, slot);
         entry.count_version(1);
-        (self[slot].life, self[slot].entry) = (Life::Current, Some(entry.clone()));
         self.stats.installed += 1;
-        if let Some(previous) = previous {
-            self.mark_retired(previous);
-        }
-        if entry.is_evictable() {
-            self.rank(slot, Some(Warmth::Warm));
-        }
+        previous.inspect(|&previous| self.mark_retired(previous));
         // Only here, and not on revival: code that fits must settle, however much of it is hot.
         while let Some(slot) = self.recency.next_to_cool(self.free_bytes()) {
             self.rank(slot, Some(Warmth::Cold));
@@ -126,117 +207,73 @@ impl Ledger {
         }
     }
 
-    /// Unlinks a current body from its entry.
-    pub(crate) fn retire(&mut self, slot: BodySlot) {
-        self.entry_of(slot).lead_to_fallback(None);
-        self.mark_retired(slot);
-    }
-
-    fn mark_retired(&mut self, slot: BodySlot) {
-        self.stats.retired += 1;
-        self.abandon(slot);
-    }
-
-    /// Leaves a body that no entry leads to for later cycles to free.
-    pub(crate) fn abandon(&mut self, slot: BodySlot) {
-        self.rank(slot, None);
-        self[slot].life = Life::Retired { after: self.cycle };
-        self.newly_retired += self[slot].extent.size;
-        self.suspect(slot);
-    }
-
-    /// Asks the next sweep to look at a body, if it is retired and nothing will ask later.
-    pub(crate) fn suspect(&mut self, slot: BodySlot) {
-        let body = &mut self[slot];
-        if matches!(body.life, Life::Retired { .. }) && !body.is_held() && !body.suspected {
-            body.suspected = true;
-            let id = body.id;
-            self.suspects.push(id);
+    /// Keeps the cell from ever holding zero, unless the embedder has asked for that.
+    pub(crate) fn expect_machine_calls(&mut self, entry: &EntryState) {
+        if !entry.has_fallback.load(Relaxed) {
+            self.set_fallback(entry, no_body::address());
         }
     }
 
-    /// Keeps a body through the present cycle.
-    pub(crate) fn mark_used(&mut self, slot: BodySlot) {
-        self[slot].used_in = self.cycle;
-        self.suspect(slot);
-    }
-
-    pub(crate) fn add_edge(&mut self, caller: BodySlot, callee: BodySlot) {
-        self[callee].callers += 1;
-        self[caller].callees.push(callee);
-    }
-
-    pub(crate) fn add_cell_user(&mut self, user: BodySlot, entry: &Arc<EntryState>) {
-        if self.cell_users.insert((Arc::as_ptr(entry).addr(), user)) {
-            self[user].calls_through.push(entry.clone());
+    pub(crate) fn set_fallback(&mut self, entry: &EntryState, fallback: CodeAddr) {
+        entry.set_fallback(fallback);
+        let Some(slot) = entry.current() else { return entry.lead_to_fallback(None) };
+        match (self.body(slot).rank.map(|rank| rank.warmth), entry.is_evictable()) {
+            (Some(Warmth::Cold), true) => entry.lead_to_fallback(Some(slot)),
+            (Some(Warmth::Warm), true) => {}
+            _ => self.warm(entry, slot),
         }
+    }
+
+    pub(crate) fn set_evictable(&mut self, entry: &EntryState, evictable: bool) {
+        entry.evictable.store(evictable, Relaxed);
+        self.revive(entry);
+    }
+
+    /// Points the cell at the current body again, if there is one.
+    pub(crate) fn revive(&mut self, entry: &EntryState) -> Option<CodeAddr> {
+        self.warm(entry, entry.current()?);
+        // Loaded, or the compiler could keep only an offset past the lock, which no interrupt finds.
+        Some(entry.word())
+    }
+
+    fn warm(&mut self, entry: &EntryState, slot: BodySlot) {
+        self.rank(slot, entry.is_evictable().then_some(Warmth::Warm));
+        entry.lead_to(slot, self.start(slot));
+    }
+
+    /// Moves a body to the back of a queue for eviction, or out of both.
+    fn rank(&mut self, slot: BodySlot, warmth: Option<Warmth>) {
+        let size = self.extent(slot).size;
+        self.body(slot).rank.inspect(|&rank| self.recency.remove(rank, size));
+        self.body_mut(slot).rank = warmth.map(|warmth| self.recency.push(slot, size, warmth));
+    }
+}
+
+/// Retiring.
+impl Ledger {
+    /// Unlinks a body from its entry, if it is current there.
+    pub(crate) fn retire(&mut self, id: BodyId) -> bool {
+        let is_current = self.find(id).is_ok_and(|body| body.life == Life::Current);
+        let may_go = is_current && !self.entry_of(id.slot).permanent;
+        may_go.then(|| self.unlink(id.slot)).is_some()
     }
 
     /// Retires the body of an entry whose last handle has gone. Nothing can change the cell again, so
     /// it is left leading there, and each call through it becomes a direct call.
-    pub(crate) fn close_entry(&mut self, entry: &Arc<EntryState>, memory: &CodeMemory) {
-        let Some(body) = entry.current() else { return };
+    pub(crate) fn close_entry(&mut self, entry: &Arc<EntryState>) {
+        let Some(body) = self.current(entry) else { return };
         let key = Arc::as_ptr(entry).addr();
         let users = self.cell_users.range((key, BodySlot(0))..=(key, BodySlot(u32::MAX)));
         let users: Vec<_> = users.map(|&(_, user)| user).collect();
         if users.is_empty() {
-            return self.retire(body);
+            return self.unlink(body.slot);
         }
         // It may be cold.
-        entry.lead_to(body, memory.address(self[body].extent.offset));
+        self.warm(entry, body.slot);
         for user in users {
-            self.add_edge(user, body);
+            self.add_edge(user, body).expect("it is current");
         }
-        self.mark_retired(body);
-    }
-
-    /// Drops the calls that a body makes.
-    pub(crate) fn cut_edges(&mut self, slot: BodySlot) {
-        for entry in std::mem::take(&mut self[slot].calls_through) {
-            self.cell_users.remove(&(Arc::as_ptr(&entry).addr(), slot));
-        }
-        for callee in std::mem::take(&mut self[slot].callees) {
-            self[callee].callers -= 1;
-            self.suspect(callee);
-        }
-    }
-
-    /// Forgets a body that has no edges left, and makes its extent free. The caller drops the result
-    /// once it holds no lock.
-    #[must_use]
-    pub(crate) fn erase(&mut self, slot: BodySlot) -> Vec<Attachment> {
-        let body = self.bodies[slot.0 as usize].take().expect("a body is erased once");
-        self.vacant.push(slot);
-        self.allocator.free(body.extent);
-        self.pages.vacate(body.extent);
-        self.stats.used_bytes -= body.extent.size;
-        if let Some(entry) = body.entry {
-            entry.count_version(-1);
-            self.stats.freed += 1;
-        }
-        body.attachments
-    }
-
-    pub(crate) fn release_empty_pages(&mut self, memory: &CodeMemory) {
-        // SAFETY: no extent touches them, and none can be reserved while the ledger is borrowed.
-        self.pages.trim(|pages| unsafe { memory.release(pages) }.is_ok());
-    }
-
-    fn entry_of(&self, slot: BodySlot) -> &EntryState {
-        self[slot].entry.as_deref().expect("a current body has an entry")
-    }
-
-    fn free_bytes(&self) -> usize {
-        self.capacity - self.stats.used_bytes
-    }
-
-    /// Moves a body to the back of a queue for eviction, or out of both.
-    pub(crate) fn rank(&mut self, slot: BodySlot, warmth: Option<Warmth>) {
-        let size = self[slot].extent.size;
-        if let Some(rank) = self[slot].rank {
-            self.recency.remove(rank, size);
-        }
-        self[slot].rank = warmth.map(|warmth| self.recency.push(slot, size, warmth));
+        self.mark_retired(body.slot);
     }
 
     /// Retires the coldest bodies to make room for `size` bytes, and says whether there were any. It
@@ -251,9 +288,156 @@ impl Ledger {
         while before - self.recency.bytes() < goal
             && let Some(slot) = self.recency.next_to_evict()
         {
-            self.retire(slot);
+            self.unlink(slot);
             self.stats.evicted += 1;
         }
         self.recency.bytes() < before
+    }
+
+    fn unlink(&mut self, slot: BodySlot) {
+        self.entry_of(slot).lead_to_fallback(None);
+        self.mark_retired(slot);
+    }
+
+    fn mark_retired(&mut self, slot: BodySlot) {
+        self.stats.retired += 1;
+        self.leave_to_cycles(slot);
+    }
+
+    fn leave_to_cycles(&mut self, slot: BodySlot) {
+        self.rank(slot, None);
+        self.body_mut(slot).life = Life::Retired { after: self.cycle };
+        self.newly_retired += self.extent(slot).size;
+        self.suspect(slot);
+    }
+}
+
+/// Holders. Each kind counts in [`BodyRecord::is_held`], and makes a suspect as it lets go.
+impl Ledger {
+    /// Gives the body's offset.
+    pub(crate) fn pin(&mut self, id: BodyId) -> Result<usize, Error> {
+        let body = self.find(id)?;
+        // Its life would not tell: a dropped region counts as retired while a caller names it.
+        body.entry.as_ref().ok_or(Error::Unpublished(id))?;
+        body.pins += 1;
+        Ok(body.extent.offset)
+    }
+
+    pub(crate) fn unpin(&mut self, slot: BodySlot) {
+        self.body_mut(slot).pins -= 1;
+        stackwalk::plant!(ForgetReleasedPin => return self.suspect(slot));
+        // A stack that this cycle has walked already may have entered the body under the pin.
+        self.mark_used(slot);
+    }
+
+    pub(crate) fn add_summary(&mut self, bodies: &[BodySlot]) {
+        bodies.iter().for_each(|&slot| self.body_mut(slot).summaries += 1);
+    }
+
+    pub(crate) fn drop_summary(&mut self, bodies: &[BodySlot]) {
+        for &slot in bodies {
+            self.body_mut(slot).summaries -= 1;
+            self.suspect(slot);
+        }
+    }
+
+    /// Keeps a body through the present cycle.
+    pub(crate) fn mark_used(&mut self, slot: BodySlot) {
+        self.body_mut(slot).used_in = self.cycle;
+        self.suspect(slot);
+    }
+
+    /// Drops the calls that a body makes.
+    fn cut_edges(&mut self, slot: BodySlot) {
+        for entry in mem::take(&mut self.body_mut(slot).calls_through) {
+            self.cell_users.remove(&(Arc::as_ptr(&entry).addr(), slot));
+        }
+        for callee in mem::take(&mut self.body_mut(slot).callees) {
+            self.body_mut(callee).callers -= 1;
+            self.suspect(callee);
+        }
+    }
+
+    /// Asks the next sweep to look at a body, if it is retired and nothing will ask later.
+    fn suspect(&mut self, slot: BodySlot) {
+        let body = self.body_mut(slot);
+        if matches!(body.life, Life::Retired { .. }) && !body.is_held() && !body.suspected {
+            body.suspected = true;
+            let id = body.id;
+            self.suspects.push(id);
+        }
+    }
+}
+
+/// A cycle.
+impl Ledger {
+    /// Makes candidates of the bodies retired so far.
+    pub(crate) fn begin_cycle(&mut self) -> CycleNumber {
+        (self.cycle.0, self.newly_retired) = (self.cycle.0 + 1, 0);
+        self.cycle
+    }
+
+    pub(crate) fn take_suspects(&mut self) -> Vec<BodyId> {
+        mem::take(&mut self.suspects)
+    }
+
+    /// Condemns and gives the dead among `suspects` and the bodies that they call. Every stack has
+    /// been accounted for in the present cycle.
+    ///
+    /// Suspects may be taken a few at a time: one that is saved by a caller still to be examined is
+    /// gathered again with that caller.
+    pub(crate) fn condemn(&mut self, suspects: &[BodyId]) -> Vec<BodyId> {
+        let (mut dead, mut linked, cycle) = (Vec::new(), Vec::new(), self.cycle);
+        for &id in suspects {
+            let Ok(body) = self.find(id) else { continue };
+            body.suspected = false;
+            if !body.is_unrooted(cycle) {
+                // Too young, or in use only for now: the next cycle looks again.
+                self.suspect(id.slot);
+            } else if body.callers == 0 && body.callees.is_empty() {
+                dead.push(id);
+            } else {
+                linked.push(id.slot);
+            }
+        }
+        dead.extend(
+            unreached(linked, cycle, |slot| self.body(slot)).map(|slot| self.body(slot).id),
+        );
+        dead.iter().for_each(|id| self.body_mut(id.slot).life = Life::Condemned);
+        dead.iter().for_each(|id| self.cut_edges(id.slot));
+        dead
+    }
+
+    /// Forgets bodies that have no edges left, and makes their extents free. Gives how many had been
+    /// published. The caller drops their `data` once it holds no lock.
+    pub(crate) fn erase(
+        &mut self,
+        dead: &[BodyId],
+        memory: &CodeMemory,
+        data: &mut Vec<Attachment>,
+    ) -> usize {
+        let before = self.stats.freed;
+        for BodyId { slot, .. } in dead {
+            let body = self.bodies[slot.0 as usize].take().expect("a body is erased once");
+            self.vacant.push(*slot);
+            self.allocator.free(body.extent);
+            self.pages.vacate(body.extent);
+            self.stats.used_bytes -= body.extent.size;
+            self.stats.freed += u64::from(body.entry.inspect(|it| it.count_version(-1)).is_some());
+            data.extend(body.attachments);
+        }
+        // SAFETY: no extent touches them, and none can be reserved while the ledger is borrowed.
+        self.pages.trim(|pages| unsafe { memory.release(pages.range()) }.is_ok());
+        (self.stats.freed - before) as usize
+    }
+
+    pub(crate) fn end_cycle(&mut self, stacks_walked: usize, summarised_stacks: usize) {
+        self.stats.cycles += 1;
+        self.stats.stacks_walked += stacks_walked as u64;
+        self.stats.summarised_stacks = summarised_stacks;
+    }
+
+    pub(crate) fn fail_cycle(&mut self) {
+        self.stats.failed_cycles += 1;
     }
 }

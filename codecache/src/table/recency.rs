@@ -4,24 +4,24 @@
 //! entries lead to the fallback, though the code stays. A call revives a cold body and sends it to
 //! the back of the warm queue. So the front of the cold queue has gone longest without a call.
 
-use super::record::BodySlot;
+use crate::body::BodySlot;
 use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Warmth {
+pub(super) enum Warmth {
     Cold,
     Warm,
 }
 
 /// Lower ranks are evicted first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Rank {
-    pub(crate) warmth: Warmth,
+pub(super) struct Rank {
+    pub(super) warmth: Warmth,
     turn: u64,
 }
 
 #[derive(Default)]
-pub(crate) struct Recency {
+pub(super) struct Recency {
     queue: BTreeMap<Rank, BodySlot>,
     turns: u64,
     warm_bytes: usize,
@@ -29,7 +29,7 @@ pub(crate) struct Recency {
 }
 
 impl Recency {
-    pub(crate) fn bytes(&self) -> usize {
+    pub(super) fn bytes(&self) -> usize {
         self.warm_bytes + self.cold_bytes
     }
 
@@ -40,7 +40,7 @@ impl Recency {
         }
     }
 
-    pub(crate) fn push(&mut self, body: BodySlot, size: usize, warmth: Warmth) -> Rank {
+    pub(super) fn push(&mut self, body: BodySlot, size: usize, warmth: Warmth) -> Rank {
         self.turns += 1;
         let rank = Rank { warmth, turn: self.turns };
         self.queue.insert(rank, body);
@@ -48,18 +48,18 @@ impl Recency {
         rank
     }
 
-    pub(crate) fn remove(&mut self, rank: Rank, size: usize) {
+    pub(super) fn remove(&mut self, rank: Rank, size: usize) {
         self.queue.remove(&rank);
         *self.bytes_of(rank.warmth) -= size;
     }
 
-    pub(crate) fn next_to_evict(&self) -> Option<BodySlot> {
+    pub(super) fn next_to_evict(&self) -> Option<BodySlot> {
         self.queue.values().next().copied()
     }
 
     /// The oldest warm body, if the warm ones take more than half of the room that evictable code
     /// could have. The youngest is never cooled: it has had no chance to be called.
-    pub(crate) fn next_to_cool(&self, free_bytes: usize) -> Option<BodySlot> {
+    pub(super) fn next_to_cool(&self, free_bytes: usize) -> Option<BodySlot> {
         if self.warm_bytes <= (self.bytes() + free_bytes) / 2 {
             return None;
         }

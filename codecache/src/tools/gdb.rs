@@ -18,8 +18,8 @@ use std::ptr::{self, NonNull};
 use parking_lot::Mutex;
 
 use super::elf;
+use crate::body::BodyId;
 use crate::observer::{Body, Observer};
-use crate::table::BodyId;
 
 /// Shows bodies to gdb and lldb: name, source lines and unwind information.
 ///

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process;
 
-use memmap2::{Mmap, MmapOptions};
+use crate::sys::perf::{MACHINE, Mmap, map_marker, now, thread_id};
 use parking_lot::Mutex;
 
 use crate::observer::{Body, Observer};
@@ -17,7 +17,6 @@ use crate::symbol::{LineRow, Symbol};
 const MAGIC: u32 = u32::from_be_bytes(*b"JiTD");
 const VERSION: u32 = 1;
 const HEADER_LEN: u32 = 40;
-const MACHINE: u16 = if cfg!(target_arch = "x86_64") { libc::EM_X86_64 } else { libc::EM_AARCH64 };
 
 #[derive(Clone, Copy)]
 enum Record {
@@ -65,9 +64,7 @@ impl JitDump {
         header.extend([now(), 0].map(u64::to_ne_bytes).as_flattened());
         file.write_all(&header).map_err(|error| failed("write", error))?;
 
-        // SAFETY: the mapping is never read, so a change to the file cannot be observed.
-        let marker = unsafe { MmapOptions::new().len(header.len()).map_exec(&file) };
-        let marker = marker.map_err(|error| failed("mmap", error))?;
+        let marker = map_marker(&file, header.len()).map_err(|error| failed("mmap", error))?;
         Ok(Self { path, log: Mutex::new(Log { file, bodies: 0, failure: None }), _marker: marker })
     }
 
@@ -123,10 +120,8 @@ fn debug_info(body: &Body<'_>, symbol: &Symbol) -> Vec<u8> {
 }
 
 fn code_load(body: &Body<'_>, symbol: &Symbol, index: u64) -> Vec<u8> {
-    // SAFETY: it has no preconditions.
-    let thread = unsafe { libc::gettid() }.cast_unsigned();
     let start = body.location.start.0 as u64;
-    let mut fields = [process::id(), thread].map(u32::to_ne_bytes).concat();
+    let mut fields = [process::id(), thread_id()].map(u32::to_ne_bytes).concat();
     fields
         .extend([start, start, body.code.len() as u64, index].map(u64::to_ne_bytes).as_flattened());
     fields.extend(c_string(&symbol.name));
@@ -142,14 +137,6 @@ fn record(kind: Record, fields: &[u8]) -> Vec<u8> {
 
 fn c_string(text: &str) -> Vec<u8> {
     [text.replace('\0', "\\0").as_bytes(), &[0]].concat()
-}
-
-/// Nanoseconds on the clock that `perf record -k mono` stamps its samples with.
-fn now() -> u64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is writable. With a clock that every kernel has, the call cannot fail.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
 fn in_call(call: &str, path: &Path, error: &io::Error) -> io::Error {

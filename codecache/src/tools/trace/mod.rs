@@ -17,9 +17,9 @@ use parking_lot::Mutex;
 use stackwalk::{CarrierId, Pause};
 
 use self::timeline::Timeline;
+use crate::body::Location;
 use crate::observer::{Body, Observer, Phase};
 use crate::symbol::Symbol;
-use crate::table::Location;
 
 const QUEUED_EVENTS: usize = 1 << 15;
 /// Of the bodies that are freed together, this many are named.

@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 use stackwalk::{CarrierId, Pause};
 
 use super::{Event, Named};
+use crate::body::Location;
 use crate::observer::{Phase, PhaseKind};
-use crate::table::Location;
 
 const POLL_PERIOD: Duration = Duration::from_millis(10);
 

@@ -9,7 +9,6 @@
 
 use crate::arch;
 use crate::error::Error;
-use crate::space::Extent;
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use stackwalk::CodeAddr;
 use std::fs::{File, OpenOptions};
@@ -18,11 +17,12 @@ use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::fd::FromRawFd;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::AtomicU32;
 
 pub(crate) struct CodeMemory {
     views: ManuallyDrop<Views>,
     /// A page whose first byte is 1, but 0 in a forked child.
-    birthmark: MmapRaw,
+    fork_marker: MmapRaw,
 }
 
 struct Views {
@@ -39,14 +39,14 @@ impl CodeMemory {
             view.advise(Advice::DontFork).map_err(Error::os("madvise"))?;
         }
 
-        let mut birthmark = MmapOptions::new().len(1).map_anon().map_err(Error::os("mmap"))?;
-        birthmark[0] = 1;
+        let mut fork_marker = MmapOptions::new().len(1).map_anon().map_err(Error::os("mmap"))?;
+        fork_marker[0] = 1;
         // SAFETY: the range is our own mapping, and the advice changes nothing in this process.
         let status =
-            unsafe { libc::madvise(birthmark.as_mut_ptr().cast(), 1, libc::MADV_WIPEONFORK) };
+            unsafe { libc::madvise(fork_marker.as_mut_ptr().cast(), 1, libc::MADV_WIPEONFORK) };
         check("madvise", status.into())?;
 
-        let memory = Self { views: ManuallyDrop::new(views), birthmark: birthmark.into() };
+        let memory = Self { views: ManuallyDrop::new(views), fork_marker: fork_marker.into() };
         if debuggable {
             // Some kernels forbid such writes. Find out now.
             // SAFETY: nobody else knows this memory yet.
@@ -68,7 +68,7 @@ impl CodeMemory {
     #[inline]
     pub(crate) fn ensure_not_forked(&self) -> Result<(), Error> {
         // SAFETY: the page is mapped, in a child too. Volatile, since it is `fork` that changes it.
-        match unsafe { self.birthmark.as_ptr().read_volatile() } {
+        match unsafe { self.fork_marker.as_ptr().read_volatile() } {
             0 => Err(Error::Forked),
             _ => Ok(()),
         }
@@ -108,10 +108,11 @@ impl CodeMemory {
     }
 
     /// The first half of making written code runnable; `serialise_cores` is the second.
-    pub(crate) fn flush(&self, extent: Extent) {
-        let Range { start, end } = extent.range();
+    pub(crate) fn flush(&self, bytes: Range<usize>) {
         // SAFETY: every extent lies within the view.
-        unsafe { arch::flush_instruction_cache(self.address(start)..self.address(end)) };
+        unsafe {
+            arch::flush_instruction_cache(self.address(bytes.start)..self.address(bytes.end))
+        };
     }
 
     /// Makes every core drop the instructions that it has already fetched.
@@ -123,14 +124,14 @@ impl CodeMemory {
     ///
     /// # Safety
     /// No body lies on them.
-    pub(crate) unsafe fn release(&self, pages: Extent) -> io::Result<()> {
+    pub(crate) unsafe fn release(&self, pages: Range<usize>) -> io::Result<()> {
         let (view, advice) = match &self.views.writable {
             // `DontNeed` would only unmap shared pages, and free nothing.
             Some(writable) => (writable, UncheckedAdvice::Remove),
             None => (&self.views.executable, UncheckedAdvice::DontNeed),
         };
-        // SAFETY: by the caller's promise, nothing refers to these pages.
-        unsafe { view.unchecked_advise_range(advice, pages.offset, pages.size) }
+        // SAFETY: no body lies on these pages, so nothing refers to them.
+        unsafe { view.unchecked_advise_range(advice, pages.start, pages.len()) }
     }
 }
 
@@ -163,6 +164,24 @@ impl Views {
         let pages = MmapOptions::new().len(len).no_reserve_swap().map_anon();
         let executable = pages.map_err(Error::os("mmap"))?.make_exec();
         Ok(Self { executable: executable.map_err(Error::os("mprotect"))?.into(), writable: None })
+    }
+}
+
+/// A table that takes memory only where it is written.
+pub(crate) struct ZeroedWords(MmapRaw);
+
+impl ZeroedWords {
+    pub(crate) fn new(len: usize) -> Result<Self, Error> {
+        let map = MmapOptions::new().len(len * size_of::<u32>()).no_reserve_swap().map_anon();
+        Ok(Self(map.map_err(Error::os("mmap"))?.into()))
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> &[AtomicU32] {
+        // SAFETY: the mapping is page-aligned, starts as zeros, and is used only through this slice.
+        unsafe {
+            std::slice::from_raw_parts(self.0.as_mut_ptr().cast(), self.0.len() / size_of::<u32>())
+        }
     }
 }
 

@@ -8,9 +8,9 @@ use std::sync::Arc;
 /// Holds back the first panic of an embedder's code until the cache is in order again.
 #[derive(Default)]
 #[must_use]
-pub(crate) struct HeldPanic(Option<Box<dyn Any + Send>>);
+pub(crate) struct DeferredPanic(Option<Box<dyn Any + Send>>);
 
-impl HeldPanic {
+impl DeferredPanic {
     pub(crate) fn shield(&mut self, callback: impl FnOnce()) {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(callback)) {
             self.0.get_or_insert(panic);
@@ -28,4 +28,9 @@ impl HeldPanic {
             resume_unwind(panic);
         }
     }
+}
+
+/// A panic is ignored: the caller may be in the middle of a mount.
+pub(crate) fn tell_pause(observers: &[Arc<dyn Observer>], pause: stackwalk::Pause) {
+    DeferredPanic::default().tell(observers, |observer| observer.pause(pause));
 }

@@ -1,0 +1,109 @@
+//! The state of an entry, which only the ledger changes.
+
+use super::no_body;
+use crate::body::BodySlot;
+use stackwalk::CodeAddr;
+use stackwalk::sync::Ordering::{Acquire, Relaxed, Release};
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+
+/// All fields but `word` are atomic only so that they can be shared, or read as a hint, and so are
+/// Relaxed and hidden from loom.
+#[derive(Default)]
+pub(crate) struct EntryState {
+    /// The cell: the start of the current body unless it is cold, and otherwise `fallback`.
+    word: stackwalk::sync::AtomicUsize,
+    fallback: AtomicUsize,
+    /// One more than the slot of the current body, or zero.
+    current: AtomicU32,
+    versions: AtomicUsize,
+    pub(super) evictable: AtomicBool,
+    /// Whether it has been given a fallback, if only zero.
+    pub(super) has_fallback: AtomicBool,
+    /// Whether only dropping the entry retires its body, since its address has been given out.
+    pub(super) permanent: bool,
+    /// That of the last body to have a symbol.
+    name: parking_lot::Mutex<String>,
+}
+
+// Nothing panics under its one lock.
+impl std::panic::RefUnwindSafe for EntryState {}
+
+impl EntryState {
+    pub(crate) fn new(permanent: bool) -> Self {
+        Self { permanent, ..Self::default() }
+    }
+
+    #[inline]
+    pub(crate) fn address(&self) -> *const usize {
+        std::ptr::from_ref(&self.word).cast()
+    }
+
+    /// What machine code finds in the cell.
+    #[inline]
+    pub(super) fn word(&self) -> CodeAddr {
+        // Pairs with the Releases in `lead_to` and `lead_to_fallback`.
+        CodeAddr(self.word.load(Acquire))
+    }
+
+    /// A body, the embedder's fallback, or zero.
+    #[inline]
+    pub(crate) fn target(&self) -> CodeAddr {
+        Some(self.word()).filter(|&word| word != no_body::address()).unwrap_or(CodeAddr(0))
+    }
+
+    #[inline]
+    pub(crate) fn fallback(&self) -> CodeAddr {
+        CodeAddr(self.fallback.load(Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn current(&self) -> Option<BodySlot> {
+        self.current.load(Relaxed).checked_sub(1).map(BodySlot)
+    }
+
+    pub(crate) fn versions(&self) -> usize {
+        self.versions.load(Relaxed)
+    }
+
+    pub(crate) fn set_name(&self, name: &str) {
+        name.clone_into(&mut self.name.lock());
+    }
+
+    pub(super) fn is_evictable(&self) -> bool {
+        // Otherwise its callers could neither revive a body nor compile another.
+        self.evictable.load(Relaxed) && self.fallback() != no_body::address()
+    }
+
+    pub(super) fn set_fallback(&self, fallback: CodeAddr) {
+        self.has_fallback.store(true, Relaxed);
+        self.fallback.store(fallback.0, Relaxed);
+    }
+
+    pub(super) fn lead_to(&self, body: BodySlot, start: CodeAddr) {
+        self.current.store(body.0 + 1, Relaxed);
+        // Pairs with the Acquire in `word`: whoever calls the body sees it in the index.
+        self.word.store(start.0, Release);
+    }
+
+    /// `cold` is the body that stays current all the same.
+    pub(super) fn lead_to_fallback(&self, cold: Option<BodySlot>) {
+        self.current.store(cold.map_or(0, |body| body.0 + 1), Relaxed);
+        // A carrier is sure to see this once it has seen the next cycle's announcement. Pairs with
+        // the Acquire in `word`, for a fallback that is itself new code.
+        self.word.store(self.fallback().0, Release);
+    }
+
+    pub(super) fn count_version(&self, change: isize) {
+        self.versions.store(self.versions().wrapping_add_signed(change), Relaxed);
+    }
+}
+
+impl fmt::Display for EntryState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &**self.name.lock() {
+            "" => write!(f, "the entry whose cell is at {:p}", self.address()),
+            name => write!(f, "`{name}`, whose cell is at {:p}", self.address()),
+        }
+    }
+}
