@@ -10,6 +10,7 @@ mod generated;
 mod growth;
 mod held_carriers;
 mod hostile;
+mod imports;
 mod jitdump;
 mod language;
 mod library;
