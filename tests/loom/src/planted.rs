@@ -8,7 +8,7 @@ use std::process::Command;
 const FREED_UNDER_A_FRAME: &str = "live code was freed: body 1 has a frame";
 // Loom says where a cell was created only when it reports a data race on it.
 const FREE_RACES_WITH_A_RETURN: &str = "created: tests/loom/src/harness/code.rs";
-const WALK_RACES_WITH_THE_OWNER: &str = "created: stackwalk/src/slot.rs";
+const WALK_RACES_WITH_THE_OWNER: &str = "created: stackwalk/src/stack/slot.rs";
 
 fn assert_caught(bug: Bug, model: &str, reason: &str) {
     let child = Command::new(std::env::current_exe().unwrap())
