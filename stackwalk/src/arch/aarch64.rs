@@ -1,5 +1,6 @@
 //! aarch64, AAPCS64. `x86_64.rs` documents each function.
 
+use super::Registers;
 use crate::addr::StackAddr;
 use std::arch::asm;
 use std::mem::MaybeUninit;
@@ -12,27 +13,20 @@ pub(crate) fn stack_pointer() -> StackAddr {
     StackAddr(sp)
 }
 
-/// `x19` to `x30`, and `d8` to `d15`, to which compilers spill addresses too.
-pub(crate) type Registers = [usize; 20];
-
+/// Compilers spill addresses to `d8` to `d15` too.
 #[inline(always)]
 pub(crate) fn save_registers(to: &mut MaybeUninit<Registers>) -> StackAddr {
     let sp;
     // SAFETY: it fills `to`.
     unsafe {
         asm!(
-            "stp x19, x20, [x9]",
-            "stp x21, x22, [x9, #16]",
-            "stp x23, x24, [x9, #32]",
-            "stp x25, x26, [x9, #48]",
-            "stp x27, x28, [x9, #64]",
-            "stp x29, x30, [x9, #80]",
-            "stp d8, d9, [x9, #96]",
-            "stp d10, d11, [x9, #112]",
-            "stp d12, d13, [x9, #128]",
-            "stp d14, d15, [x9, #144]",
+            "stp x19, x29, [x9]",
             "mov x9, sp",
             inout("x9") to.as_mut_ptr() => sp,
+            out("x20") _, out("x21") _, out("x22") _, out("x23") _, out("x24") _,
+            out("x25") _, out("x26") _, out("x27") _, out("x28") _, out("lr") _,
+            out("v8") _, out("v9") _, out("v10") _, out("v11") _,
+            out("v12") _, out("v13") _, out("v14") _, out("v15") _,
             options(preserves_flags),
         );
     }

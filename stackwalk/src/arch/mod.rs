@@ -14,6 +14,9 @@ mod imp;
 use crate::addr::StackAddr;
 pub(crate) use imp::*;
 
+/// The two callee-saved registers that the compiler cannot be made to spill.
+pub(crate) type Registers = [usize; 2];
+
 /// Runs `work` beneath a frame that holds every callee-saved register, and gives it that frame's
 /// stack pointer (rule 15).
 #[inline(always)]

@@ -1,5 +1,6 @@
 //! x86-64, System V ABI.
 
+use super::Registers;
 use crate::addr::StackAddr;
 use std::arch::asm;
 use std::mem::MaybeUninit;
@@ -13,11 +14,8 @@ pub(crate) fn stack_pointer() -> StackAddr {
     StackAddr(sp)
 }
 
-/// `rbx`, `rbp` and `r12` to `r15`.
-pub(crate) type Registers = [usize; 6];
-
-/// Stores every callee-saved register, and gives the stack pointer. Whatever a caller has left in
-/// such a register is then in `to`, or in a frame at or above the result.
+/// Stores the callee-saved registers that the compiler reserves, makes it spill the others to the
+/// caller's frame, and gives the stack pointer.
 #[inline(always)]
 pub(crate) fn save_registers(to: &mut MaybeUninit<Registers>) -> StackAddr {
     let sp;
@@ -26,12 +24,9 @@ pub(crate) fn save_registers(to: &mut MaybeUninit<Registers>) -> StackAddr {
         asm!(
             "mov [rax], rbx",
             "mov [rax + 8], rbp",
-            "mov [rax + 16], r12",
-            "mov [rax + 24], r13",
-            "mov [rax + 32], r14",
-            "mov [rax + 40], r15",
             "mov rax, rsp",
             inout("rax") to.as_mut_ptr() => sp,
+            out("r12") _, out("r13") _, out("r14") _, out("r15") _,
             options(preserves_flags),
         );
     }

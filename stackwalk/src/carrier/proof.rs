@@ -94,7 +94,7 @@ impl Carrier {
     #[inline(always)]
     pub fn suspending<R>(self, switch: impl FnOnce() -> R) -> R {
         arch::with_registers_on_stack(|sp| {
-            self.running_record().top().leave_at(sp);
+            self.running_record().top().suspend_at(sp);
             switch()
         })
     }

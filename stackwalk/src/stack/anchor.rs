@@ -13,6 +13,7 @@
 
 use super::slot::Slot;
 use crate::addr::{CodeAddr, ReturnAddr, StackAddr};
+use crate::arch;
 use std::cell::Cell;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
@@ -133,10 +134,11 @@ impl Anchors {
     /// closure. It notes where the live part ends, and keeps the registers beside the stack.
     ///
     /// # Safety
-    /// The caller runs on this stack and is not blocked. It switches away next, before it returns.
+    /// The caller runs on this stack and is not blocked. It switches away next, and the frames that
+    /// return before it does so take at most 1 KiB.
     #[inline(always)]
     pub unsafe fn note_suspension(self) {
         // SAFETY: the caller runs on the stack, so the slot is ours.
-        unsafe { self.slot().leave_here() };
+        arch::with_registers_on_stack(|sp| unsafe { self.slot().suspend_from_hook(sp) });
     }
 }

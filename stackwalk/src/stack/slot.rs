@@ -3,7 +3,7 @@
 use super::anchor::Anchor;
 use super::table::StackTable;
 use super::word::StackWord;
-use crate::addr::{StackAddr, StackBounds};
+use crate::addr::{StackAddr, StackBounds, WORD};
 use crate::arch;
 use crate::arch::Registers;
 use crate::id::{Epoch, StackId};
@@ -26,18 +26,29 @@ pub(crate) struct Slot {
     /// The last walk that has dealt with this slot.
     seen: Cell<Epoch>,
     pub(crate) bounds: Cell<StackBounds>,
-    /// Where the live part ends, unless the stack is running; plus `WITH_REGISTERS`.
+    /// Where the live part ends, unless the stack is running; plus how it was left.
     sp: Cell<usize>,
     pub(crate) youngest_anchor: Cell<*const Anchor>,
     /// While mounted, the stack beneath, plus `BENEATH`. Otherwise, how far from home the live part
     /// has been copied. Sharing a word keeps the slot to one cache line.
     place: Cell<*const Slot>,
     /// For a stack whose switch may save registers where no walker looks. Few ever need it.
-    registers: UnsafeCell<Option<Box<MaybeUninit<Registers>>>>,
+    saved: UnsafeCell<Option<Box<Saved>>>,
 }
 
-/// Flags in the low bit of a word that is otherwise aligned.
+struct Saved {
+    registers: MaybeUninit<Registers>,
+    /// A copy of the youngest frames, which may return before the switch and so give up their spills.
+    frames: Vec<usize>,
+}
+
+/// A kibibyte for the embedder's frames, and the rest for ours.
+const SAVED_FRAME_BYTES: usize = 1280;
+
+/// Flags in the low bits of words that are otherwise aligned.
 const WITH_REGISTERS: usize = 1;
+const WITH_FRAMES: usize = 2;
+const SUSPENDING: usize = 4;
 const BENEATH: usize = 1;
 
 // SAFETY: the state word hands the cells from one owner to the next, as described above.
@@ -60,7 +71,7 @@ impl Slot {
             sp: Cell::new(0),
             youngest_anchor: Cell::new(ptr::null()),
             place: Cell::new(ptr::null()),
-            registers: UnsafeCell::new(None),
+            saved: UnsafeCell::new(None),
         }
     }
 
@@ -118,24 +129,47 @@ impl Slot {
         self.sp.set(sp.0);
     }
 
-    /// Notes that the live part ends at the caller's frame, and keeps the registers (rule 15).
+    /// As `leave_at`, just before a switch away.
+    #[inline(always)]
+    pub(crate) fn suspend_at(&self, sp: StackAddr) {
+        self.sp.set(sp.0 + SUSPENDING);
+    }
+
+    /// Whether the stack was last left by a switch of its own, since this was last asked.
+    pub(crate) fn take_suspension(&self) -> bool {
+        self.sp.replace(self.sp.get() & !SUSPENDING) & SUSPENDING != 0
+    }
+
+    /// Notes that the live part ends at the caller's frame, which outlasts the switch, and keeps the
+    /// registers that are not in it (rule 15).
     ///
     /// # Safety
     /// The caller owns the slot.
     #[inline(always)]
     pub(crate) unsafe fn leave_here(&self) {
-        #[cold]
-        fn allocate() -> Box<MaybeUninit<Registers>> {
-            Box::new_uninit()
-        }
         // SAFETY: the cells are the owner's.
-        let registers = unsafe { &mut *self.registers.get() }.get_or_insert_with(allocate);
-        self.sp.set(arch::save_registers(registers).0 + WITH_REGISTERS);
+        let saved = unsafe { &mut *self.saved.get() }.get_or_insert_with(Saved::new);
+        self.sp.set(arch::save_registers(&mut saved.registers).0 + WITH_REGISTERS);
+    }
+
+    /// As `suspend_at`, for frames that may return before the switch (rule 15).
+    ///
+    /// # Safety
+    /// The caller owns the slot and runs on its stack, beneath `sp`.
+    #[inline(never)]
+    pub(crate) unsafe fn suspend_from_hook(&self, sp: StackAddr) {
+        // SAFETY: the cells are the owner's.
+        let saved = unsafe { &mut *self.saved.get() }.get_or_insert_with(Saved::new);
+        let words = sp.0..(sp.0 + SAVED_FRAME_BYTES).min(self.bounds.get().high.0 & !(WORD - 1));
+        saved.frames.clear();
+        // SAFETY: they are aligned words of the caller's own frames.
+        saved.frames.extend(words.step_by(WORD).map(|addr| unsafe { arch::read_word(addr) }));
+        self.sp.set(sp.0 + WITH_FRAMES + SUSPENDING);
     }
 
     #[inline]
     pub(crate) fn sp(&self) -> StackAddr {
-        StackAddr(self.sp.get() & !WITH_REGISTERS)
+        StackAddr(self.sp.get() & !(WITH_REGISTERS | WITH_FRAMES | SUSPENDING))
     }
 
     /// The address of its youngest anchor, or zero.
@@ -150,11 +184,13 @@ impl Slot {
     /// The caller owns the slot for as long as it uses the result.
     #[inline]
     pub(crate) unsafe fn registers(&self) -> &[usize] {
-        if self.sp.get() & WITH_REGISTERS == 0 {
-            return &[];
+        // SAFETY: the cells are the owner's.
+        match (unsafe { &*self.saved.get() }, self.sp.get() & (WITH_REGISTERS | WITH_FRAMES)) {
+            // SAFETY: `leave_here` sets the flag once it has filled them.
+            (Some(saved), WITH_REGISTERS) => unsafe { saved.registers.assume_init_ref() },
+            (Some(saved), WITH_FRAMES) => &saved.frames,
+            _ => &[],
         }
-        // SAFETY: the cells are the owner's, and `leave_here` sets the flag once it has filled them.
-        unsafe { (*self.registers.get()).as_ref().map_or(&[], |saved| saved.assume_init_ref()) }
     }
 
     #[inline(always)]
@@ -187,6 +223,13 @@ impl Slot {
     pub(crate) unsafe fn chain(&self) -> impl Iterator<Item = &Slot> + Clone {
         // SAFETY: a parent stays mounted beneath its child, and slots live as long as their table.
         std::iter::successors(Some(self), |slot| unsafe { slot.parent().as_ref() })
+    }
+}
+
+impl Saved {
+    #[cold]
+    fn new() -> Box<Self> {
+        Box::new(Self { registers: MaybeUninit::uninit(), frames: Vec::new() })
     }
 }
 
