@@ -25,7 +25,9 @@ const PROBES: [(&str, &str); 2] =
 pub struct CacheBuilder {
     pub(super) cache: CodeCache,
     pub(super) isa: OwnedTargetIsa,
-    pub(super) host: HostSymbols,
+    known: RefCell<HashMap<String, usize>>,
+    lookups: Vec<SymbolLookup>,
+    libcall_names: LibCallNames,
 }
 
 impl CacheBuilder {
@@ -68,14 +70,19 @@ impl CacheBuilder {
     }
 
     fn with_exactly(cache: &CodeCache, isa: OwnedTargetIsa, libcall_names: LibCallNames) -> Self {
-        let host = HostSymbols { known: RefCell::default(), lookups: Vec::new(), libcall_names };
-        Self { cache: cache.clone(), isa, host }
+        Self {
+            cache: cache.clone(),
+            isa,
+            known: RefCell::default(),
+            lookups: Vec::new(),
+            libcall_names,
+        }
     }
 
     /// Gives the address of a host function or object, which may lie at any distance from the
     /// cache. A later address for the same name replaces an earlier one.
     pub fn symbol<K: Into<String>>(&mut self, name: K, address: *const u8) -> &mut Self {
-        self.host.known.get_mut().insert(name.into(), address.expose_provenance());
+        self.known.get_mut().insert(name.into(), address.expose_provenance());
         self
     }
 
@@ -91,13 +98,29 @@ impl CacheBuilder {
     /// Adds a way to find the names that [`symbol`](Self::symbol) did not give. The one added last
     /// is asked first, and `dlsym` after them all.
     pub fn symbol_lookup_fn(&mut self, lookup: SymbolLookup) -> &mut Self {
-        self.host.lookups.push(lookup);
+        self.lookups.push(lookup);
         self
     }
 
     /// Whether a relative call reaches from any body of the cache to any other.
     pub(super) fn all_code_is_near(&self) -> bool {
         self.cache.capacity() <= arch::NEAR
+    }
+
+    /// Resolves a name that a module declares but does not define.
+    pub(super) fn find_symbol(&self, name: &str) -> Option<usize> {
+        if let Some(&address) = self.known.borrow().get(name) {
+            return Some(address);
+        }
+        let found = self.lookups.iter().rev().find_map(|lookup| lookup(name));
+        let address = found.or_else(|| sys::dlsym(name))?.expose_provenance();
+        self.known.borrow_mut().insert(name.to_owned(), address);
+        Some(address)
+    }
+
+    pub(super) fn find_libcall(&self, libcall: LibCall) -> ModuleResult<usize> {
+        let name = (self.libcall_names)(libcall);
+        self.find_symbol(&name).ok_or(ModuleError::Undeclared(name))
     }
 }
 
@@ -110,30 +133,6 @@ fn finish<'a>(
         settings.set(name, value)?;
     }
     Ok(target.finish(settings::Flags::new(settings))?)
-}
-
-/// Resolves the names that a module declares but does not define.
-pub(super) struct HostSymbols {
-    known: RefCell<HashMap<String, usize>>,
-    lookups: Vec<SymbolLookup>,
-    libcall_names: LibCallNames,
-}
-
-impl HostSymbols {
-    pub(super) fn find(&self, name: &str) -> Option<usize> {
-        if let Some(&address) = self.known.borrow().get(name) {
-            return Some(address);
-        }
-        let found = self.lookups.iter().rev().find_map(|lookup| lookup(name));
-        let address = found.or_else(|| sys::dlsym(name))?.expose_provenance();
-        self.known.borrow_mut().insert(name.to_owned(), address);
-        Some(address)
-    }
-
-    pub(super) fn libcall(&self, libcall: LibCall) -> ModuleResult<usize> {
-        let name = (self.libcall_names)(libcall);
-        self.find(&name).ok_or(ModuleError::Undeclared(name))
-    }
 }
 
 impl fmt::Debug for CacheBuilder {

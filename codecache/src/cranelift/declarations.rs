@@ -5,9 +5,8 @@
 //! that has the same signature.
 
 use std::cell::{Cell, OnceCell};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use cranelift_codegen::entity::EntityRef;
 use cranelift_codegen::ir::Signature;
 use cranelift_module::{
     DataId, FuncId, FuncOrDataId, Linkage, ModuleDeclarations, ModuleError, ModuleResult,
@@ -20,7 +19,7 @@ use crate::code::Entry;
 /// A declared function or data object.
 pub(super) struct Item<T> {
     pub(super) name: Option<String>,
-    linkage: Linkage,
+    linkage: Cell<Linkage>,
     pub(super) state: T,
 }
 
@@ -44,7 +43,6 @@ impl Function {
 }
 
 /// A stub or a data object: something at a fixed address, which lasts as long as `body`.
-#[derive(Clone)]
 pub(super) struct Placed {
     pub(super) address: usize,
     pub(super) len: usize,
@@ -55,7 +53,7 @@ pub(super) struct Placed {
 
 impl<T: Default> Item<T> {
     fn new(name: Option<&str>, linkage: Linkage) -> Self {
-        Self { name: name.map(str::to_owned), linkage, state: T::default() }
+        Self { name: name.map(str::to_owned), linkage: linkage.into(), state: T::default() }
     }
 
     pub(super) fn label(&self) -> &str {
@@ -63,20 +61,20 @@ impl<T: Default> Item<T> {
     }
 
     pub(super) fn is_definable(&self) -> bool {
-        self.linkage.is_definable()
+        self.linkage.get().is_definable()
     }
 
     /// Whether its address is null, and no error, when nobody defines it.
     pub(super) fn is_weak(&self) -> bool {
-        self.linkage == Linkage::Preemptible
+        self.linkage.get() == Linkage::Preemptible
     }
 
-    fn redeclare(&mut self, linkage: Linkage) {
+    fn redeclare(&self, linkage: Linkage) {
         use Linkage::{Export, Hidden, Import, Local, Preemptible};
         let strength =
             |of| [Import, Local, Hidden, Preemptible, Export].iter().position(|&l| l == of);
-        if strength(linkage) > strength(self.linkage) {
-            self.linkage = linkage;
+        if strength(linkage) > strength(self.linkage.get()) {
+            self.linkage.set(linkage);
         }
     }
 }
@@ -85,8 +83,8 @@ impl<T: Default> Item<T> {
 pub(super) struct Declarations {
     pub(super) cranelift: ModuleDeclarations,
     names: HashMap<String, FuncOrDataId>,
-    functions: Vec<Option<Item<Function>>>,
-    data: Vec<Option<Item<OnceCell<Placed>>>>,
+    functions: BTreeMap<FuncId, Item<Function>>,
+    data: BTreeMap<DataId, Item<OnceCell<Placed>>>,
     /// Freed, but perhaps still named by a pending definition, which must not meet a successor.
     freed: Vec<FuncOrDataId>,
     spare_functions: HashMap<Signature, Vec<FuncId>>,
@@ -103,19 +101,11 @@ impl Declarations {
     }
 
     pub(super) fn function(&self, id: FuncId) -> ModuleResult<&Item<Function>> {
-        self.functions.get(id.index()).and_then(Option::as_ref).ok_or_else(|| undeclared(id))
-    }
-
-    pub(super) fn function_mut(&mut self, id: FuncId) -> ModuleResult<&mut Item<Function>> {
-        self.functions.get_mut(id.index()).and_then(Option::as_mut).ok_or_else(|| undeclared(id))
+        self.functions.get(&id).ok_or_else(|| undeclared(id))
     }
 
     pub(super) fn data(&self, id: DataId) -> ModuleResult<&Item<OnceCell<Placed>>> {
-        self.data.get(id.index()).and_then(Option::as_ref).ok_or_else(|| undeclared(id))
-    }
-
-    pub(super) fn data_mut(&mut self, id: DataId) -> ModuleResult<&mut Item<OnceCell<Placed>>> {
-        self.data.get_mut(id.index()).and_then(Option::as_mut).ok_or_else(|| undeclared(id))
+        self.data.get(&id).ok_or_else(|| undeclared(id))
     }
 
     pub(super) fn declare_function(
@@ -135,7 +125,7 @@ impl Declarations {
             if self.cranelift.get_name(name) == Some(known) {
                 self.cranelift.declare_function(name, linkage, signature)?;
             }
-            self.function_mut(id)?.redeclare(linkage);
+            self.function(id)?.redeclare(linkage);
             return Ok(id);
         }
 
@@ -145,7 +135,7 @@ impl Declarations {
             (None, Some(name)) => self.cranelift.declare_function(name, linkage, signature)?.0,
             (None, None) => self.cranelift.declare_anonymous_function(signature)?,
         };
-        *slot(&mut self.functions, id) = Some(Item::new(name, linkage));
+        self.functions.insert(id, Item::new(name, linkage));
         self.names.extend(name.map(|name| (name.to_owned(), FuncOrDataId::Func(id))));
         Ok(id)
     }
@@ -163,7 +153,7 @@ impl Declarations {
             if self.cranelift.get_name(name) == Some(known) {
                 self.cranelift.declare_data(name, linkage, writable, false)?;
             }
-            self.data_mut(id)?.redeclare(linkage);
+            self.data(id)?.redeclare(linkage);
             return Ok(id);
         }
 
@@ -172,7 +162,7 @@ impl Declarations {
             (None, Some(name)) => self.cranelift.declare_data(name, linkage, writable, false)?.0,
             (None, None) => self.cranelift.declare_anonymous_data(writable, false)?,
         };
-        *slot(&mut self.data, id) = Some(Item::new(name, linkage));
+        self.data.insert(id, Item::new(name, linkage));
         self.names.extend(name.map(|name| (name.to_owned(), FuncOrDataId::Data(id))));
         Ok(id)
     }
@@ -185,11 +175,9 @@ impl Declarations {
     pub(super) fn free(&mut self, id: FuncOrDataId) -> ModuleResult<()> {
         let name = match id {
             FuncOrDataId::Func(id) => {
-                take_name(&mut self.functions, id).ok_or_else(|| undeclared(id))?
+                self.functions.remove(&id).ok_or_else(|| undeclared(id))?.name
             }
-            FuncOrDataId::Data(id) => {
-                take_name(&mut self.data, id).ok_or_else(|| undeclared(id))?
-            }
+            FuncOrDataId::Data(id) => self.data.remove(&id).ok_or_else(|| undeclared(id))?.name,
         };
         if let Some(name) = name {
             self.names.remove(&name);
@@ -209,16 +197,6 @@ impl Declarations {
             }
         }
     }
-}
-
-fn slot<T>(items: &mut Vec<Option<T>>, id: impl EntityRef) -> &mut Option<T> {
-    items.resize_with(items.len().max(id.index() + 1), || None);
-    &mut items[id.index()]
-}
-
-/// Empties a slot, and gives the name of the item that was in it.
-fn take_name<T>(items: &mut [Option<Item<T>>], id: impl EntityRef) -> Option<Option<String>> {
-    Some(items.get_mut(id.index())?.take()?.name)
 }
 
 fn undeclared(id: impl ToString) -> ModuleError {

@@ -2,7 +2,6 @@
 
 use std::io;
 
-use cranelift_codegen::binemit::{CodeOffset, Reloc};
 use cranelift_module::ModuleError;
 
 use crate::error::Error;
@@ -33,10 +32,4 @@ pub(super) enum BadRelocation {
     OutOfBounds,
     #[error("cannot reach its target; use an absolute relocation")]
     OutOfRange,
-}
-
-impl BadRelocation {
-    pub(super) fn at(self, kind: Reloc, offset: CodeOffset, name: &str) -> ModuleError {
-        backend(format!("the {kind:?} relocation at offset {offset} of `{name}` {self}"))
-    }
 }

@@ -207,7 +207,7 @@ impl<'a> Linker<'a> {
                 }
             }
             ModuleRelocTarget::LibCall(libcall) => {
-                Ok(Target { address: self.settings.host.libcall(libcall)?, body: None })
+                Ok(Target { address: self.settings.find_libcall(libcall)?, body: None })
             }
             ModuleRelocTarget::FunctionOffset(..) => Err(error::backend(format!(
                 "{name} lies inside another function, which may be redefined"
@@ -217,7 +217,7 @@ impl<'a> Linker<'a> {
     }
 
     fn import<T: Default>(&self, item: &Item<T>) -> ModuleResult<Target> {
-        let found = item.name.as_deref().and_then(|name| self.settings.host.find(name));
+        let found = item.name.as_deref().and_then(|name| self.settings.find_symbol(name));
         match found.or(item.is_weak().then_some(0)) {
             Some(address) => Ok(Target { address, body: None }),
             None => Err(ModuleError::Undeclared(item.label().to_owned())),
@@ -273,5 +273,8 @@ fn relocate(
     reloc: &ModuleReloc,
     target: usize,
 ) -> ModuleResult<()> {
-    arch::relocate(bytes, base, reloc, target).map_err(|bad| bad.at(reloc.kind, reloc.offset, name))
+    let ModuleReloc { kind, offset, .. } = reloc;
+    arch::relocate(bytes, base, reloc, target).map_err(|bad| {
+        error::backend(format!("the {kind:?} relocation at offset {offset} of `{name}` {bad}"))
+    })
 }
