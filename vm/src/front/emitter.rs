@@ -12,7 +12,6 @@ use crate::program::{Definition, Op, Revision, Slot, Target, Template};
 pub(super) struct ForwardJump(usize);
 
 /// The `break`s and `continue`s of one loop.
-#[derive(Default)]
 pub(super) struct LoopExits {
     pub(super) breaks: Vec<ForwardJump>,
     pub(super) continues: Vec<ForwardJump>,

@@ -26,40 +26,27 @@ const KEYWORDS: [&str; 12] = [
 
 /// Reads tokens on demand. A copy is a bookmark.
 #[derive(Clone, Copy)]
-pub(super) struct Lexer<'a> {
+struct Lexer<'a> {
     text: &'a str,
     offset: usize,
     line: u32,
 }
 
 impl<'a> Lexer<'a> {
-    pub(super) fn new(text: &'a str) -> Self {
-        Self { text, offset: 0, line: 1 }
-    }
-
-    pub(super) fn next(&mut self) -> Result<Token<'a>, Problem> {
+    fn next(&mut self) -> Result<Token<'a>, Problem> {
         let previous_end = self.offset;
         self.skip_blanks();
         let rest = &self.text[self.offset..];
-        let word = || rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        let word = rest.bytes().take_while(|&c| c.is_ascii_alphanumeric() || c == b'_').count();
         let (kind, len) = match rest.as_bytes() {
             // What is missing at the end of a file is missing after its last token.
             [] => {
                 let span = Span::new(previous_end, 0);
                 return Ok(Token { kind: TokenKind::End, text: "", span, line: self.line });
             }
-            [b'0'..=b'9', ..] => (TokenKind::Integer, word().unwrap_or(rest.len())),
-            [b'a'..=b'z' | b'A'..=b'Z' | b'_', ..] => {
-                let len = word().unwrap_or(rest.len());
-                (
-                    if KEYWORDS.contains(&&rest[..len]) {
-                        TokenKind::Symbol
-                    } else {
-                        TokenKind::Name
-                    },
-                    len,
-                )
-            }
+            [b'0'..=b'9', ..] => (TokenKind::Integer, word),
+            _ if KEYWORDS.contains(&&rest[..word]) => (TokenKind::Symbol, word),
+            _ if word > 0 => (TokenKind::Name, word),
             [b'"', ..] => (TokenKind::String, self.string_len(rest)?),
             [b'+' | b'-' | b'=' | b'!' | b'<' | b'>', b'=', ..] => (TokenKind::Symbol, 2),
             [a @ (b'<' | b'>' | b'&' | b'|' | b'.'), b, ..] if a == b => (TokenKind::Symbol, 2),
@@ -154,7 +141,7 @@ pub(super) struct Tokens<'a> {
 
 impl<'a> Tokens<'a> {
     pub(super) fn new(text: &'a str) -> Result<Self, Problem> {
-        let mut lexer = Lexer::new(text);
+        let mut lexer = Lexer { text, offset: 0, line: 1 };
         let next = lexer.next()?;
         Ok(Self { lexer, next, last: next })
     }

@@ -67,15 +67,11 @@ type Superseded = Vec<(Revision, DefinitionId)>;
 struct Plan {
     report: Reload,
     additions: Vec<Definition>,
-    replacements: Vec<(FunctionId, Definition, Change)>,
+    replacements: Vec<(FunctionId, Definition)>,
+    /// Those of the replacements that change the code, and not only its lines.
+    edited: HashSet<FunctionId>,
     /// Whether each function that exists already is in the new text.
     present: Vec<bool>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Change {
-    Code,
-    Lines,
 }
 
 impl Reloads {
@@ -128,14 +124,17 @@ fn plan(functions: &Functions, program: Program, revision: Revision) -> Result<P
         }
         // SAFETY: only a reload frees a definition, and this one holds the reload lock.
         let old = unsafe { function.written().get() };
-        let change = compare(old, &new);
-        match change {
-            _ if function.is_deleted() => plan.report.added.push(name),
-            Some(Change::Code) => plan.report.redefined.push(name),
-            Some(Change::Lines) => plan.report.moved.push(name),
-            None => {}
+        let is_edited = (&old.ops, &old.templates) != (&new.ops, &new.templates);
+        let is_moved = (old.first_line, &old.lines) != (new.first_line, &new.lines);
+        if function.is_deleted() {
+            plan.report.added.push(name);
+        } else if is_edited {
+            plan.report.redefined.push(name);
+        } else if is_moved {
+            plan.report.moved.push(name);
         }
-        plan.replacements.extend(change.map(|change| (id, new, change)));
+        plan.edited.extend(is_edited.then_some(id));
+        plan.replacements.extend((is_edited || is_moved).then_some((id, new)));
     }
 
     let (value, most) = (functions.len() + plan.additions.len(), limits::FUNCTIONS);
@@ -153,20 +152,17 @@ fn apply(code: &Code, plan: Plan, superseded: &mut Superseded) {
     let functions = &code.functions;
     plan.additions.into_iter().for_each(|definition| code.add(definition));
     let mut successors = HashMap::new();
-    let mut edited = HashMap::new();
-    for (id, definition, change) in plan.replacements {
+    for (id, definition) in plan.replacements {
         let (old, new) = functions.rewrite(functions.get(id), definition);
         // SAFETY: we hold the reload lock, and it is not yet listed to be freed.
         superseded.push((unsafe { old.get() }.revision, old));
         successors.insert(old, new);
-        if change == Change::Code {
-            edited.insert(id, new);
-        }
     }
     for (function, present) in functions.iter().zip(plan.present) {
         function.set_deleted(!present);
         // One that `redefine` gave another's source follows that source, until it is edited itself.
-        if let Some(&new) = edited.get(&function.id).or(successors.get(&function.current())) {
+        let edited = plan.edited.contains(&function.id).then(|| function.written());
+        if let Some(new) = edited.or(successors.get(&function.current()).copied()) {
             function.set_source(new);
             function.entry.retire();
         }
@@ -200,13 +196,6 @@ fn revision_of(code: &Code, frame: Frame) -> Option<Revision> {
         Frame::Marker(word) => Some(Marker::decode(word).1),
         _ => Some(Tag::decode(code.cache.lookup(frame.code()?)?.tag).revision),
     }
-}
-
-fn compare(old: &Definition, new: &Definition) -> Option<Change> {
-    if (&old.ops, &old.templates) != (&new.ops, &new.templates) {
-        return Some(Change::Code);
-    }
-    ((old.first_line, &old.lines) != (new.first_line, &new.lines)).then_some(Change::Lines)
 }
 
 #[cfg(test)]

@@ -49,16 +49,21 @@ struct Walked {
 }
 
 impl Walked {
-    fn walk(code: &Code, world: &mut World) -> Self {
+    fn walk(Code { functions, cache, .. }: &Code, world: &mut World) -> Self {
+        let body = |frame: &Frame| Some(cache.lookup(frame.code()?)?.body);
+        // SAFETY: the world stays stopped while `world` is borrowed, so no reload can walk or free.
+        let decode = |&frame: &Frame| unsafe { decode_frame(functions, cache, frame) };
         let mut walked = Self::default();
         // Two return addresses on one line make different frames but decode alike.
         let mut by_frames = HashMap::<Box<[Frame]>, DecodedId>::new();
         let mut by_decoded = HashMap::<DecodedStack, DecodedId>::new();
         world.walk_all_stack_frames(|stack, frames| {
             let id = by_frames.get(frames).copied().unwrap_or_else(|| {
+                let mut bodies: Vec<_> = frames.iter().filter_map(body).collect();
+                bodies.dedup();
+                let found =
+                    DecodedStack { frames: frames.iter().filter_map(decode).collect(), bodies };
                 let next = DecodedId(by_decoded.len() as u32);
-                // SAFETY: the world stays stopped while `world` is borrowed.
-                let found = unsafe { DecodedStack::decode(code, frames) };
                 let id = *by_decoded.entry(found).or_insert(next);
                 by_frames.insert(frames.into(), id);
                 id
@@ -85,20 +90,6 @@ impl Walked {
 
     fn get(&self, id: DecodedId) -> &DecodedStack {
         &self.decoded[id.0 as usize]
-    }
-}
-
-impl DecodedStack {
-    /// # Safety
-    ///
-    /// The caller has stopped the world.
-    unsafe fn decode(Code { functions, cache, .. }: &Code, frames: &[Frame]) -> Self {
-        let body = |frame: &Frame| Some(cache.lookup(frame.code()?)?.body);
-        let mut bodies: Vec<_> = frames.iter().filter_map(body).collect();
-        bodies.dedup();
-        // SAFETY: the world is stopped, so no reload can walk or free.
-        let decode = |&frame| unsafe { decode_frame(functions, cache, frame) };
-        Self { frames: frames.iter().filter_map(decode).collect(), bodies }
     }
 }
 

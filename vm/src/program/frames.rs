@@ -15,12 +15,6 @@ fn pack(function: FunctionId, revision: Revision) -> u64 {
     ((revision.index() * limits::FUNCTIONS) as u64 | u64::from(function.0)) << 32
 }
 
-fn unpack(word: u64) -> (FunctionId, Revision, u32) {
-    let upper = (word >> 32) as usize;
-    let (function, revision) = (upper % limits::FUNCTIONS, upper / limits::FUNCTIONS);
-    (FunctionId(function as u32), Revision(revision as u16), word as u32)
-}
-
 /// The word that an interpreted frame shows to walkers: its revision and function above its line.
 #[derive(Clone, Copy)]
 pub(crate) struct Marker(u64);
@@ -36,11 +30,13 @@ impl Marker {
 
     /// The function, its revision and the line.
     pub(crate) fn decode(word: u64) -> (FunctionId, Revision, u32) {
-        unpack(word)
+        let upper = (word >> 32) as usize;
+        let (function, revision) = (upper % limits::FUNCTIONS, upper / limits::FUNCTIONS);
+        (FunctionId(function as u32), Revision(revision as u16), word as u32)
     }
 }
 
-/// What the cache knows a body by.
+/// What the cache knows a body by. It is laid out as a [`Marker`], with a version for the line.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tag {
     pub(crate) function: FunctionId,
@@ -55,7 +51,7 @@ impl Tag {
     }
 
     pub(crate) fn decode(word: u64) -> Self {
-        let (function, revision, version) = unpack(word);
+        let (function, revision, version) = Marker::decode(word);
         Self { function, revision, version }
     }
 }

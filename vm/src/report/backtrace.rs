@@ -105,44 +105,35 @@ impl GuestBacktrace {
     pub fn frames(&self) -> &[GuestFrame] {
         &self.frames
     }
-
-    fn describe(&self, repeats: &[Row<'_>]) -> String {
-        let Row { place: (function, line, outdated), version, resumes } = repeats[0];
-        let text = if outdated { " before a reload" } else { "" };
-        let mut row = format!("  at {function} ({}:{line}{text})", self.file);
-        match version {
-            Some(Some(version)) => row += &format!(", version {version}"),
-            Some(None) => row += ", interpreted",
-            None => {}
-        }
-        if resumes {
-            row += ", resuming the continuation above";
-        }
-        if repeats.len() > 1 {
-            row += &format!(", {} times", repeats.len());
-        }
-        row
-    }
-}
-
-/// What is shown of a frame. Equal neighbours share a line.
-#[derive(Clone, Copy, PartialEq)]
-struct Row<'a> {
-    place: (&'a str, u32, bool),
-    /// `None` if versions are not shown.
-    version: Option<Option<u32>>,
-    resumes: bool,
 }
 
 impl fmt::Display for GuestBacktrace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let row = |(index, frame): (usize, _)| Row {
-            place: place(frame),
-            version: f.alternate().then_some(frame.version),
-            resumes: self.resumers.binary_search(&index).is_ok(),
+        let with_versions = f.alternate();
+        // What is shown of a frame. Equal neighbours share a line.
+        let row = |(index, frame): (usize, _)| {
+            let resumes = self.resumers.binary_search(&index).is_ok();
+            (place(frame), frame.version.filter(|_| with_versions), resumes)
         };
         let rows: Vec<_> = self.frames.iter().enumerate().map(row).collect();
-        let runs: Vec<_> = rows.chunk_by(Row::eq).collect();
+        let describe = |run: &&[_]| {
+            let ((function, line, outdated), version, resumes) = run[0];
+            let text = if outdated { " before a reload" } else { "" };
+            let mut row = format!("  at {function} ({}:{line}{text})", self.file);
+            match version {
+                Some(version) => row += &format!(", version {version}"),
+                None if with_versions => row += ", interpreted",
+                None => {}
+            }
+            if resumes {
+                row += ", resuming the continuation above";
+            }
+            if run.len() > 1 {
+                row += &format!(", {} times", run.len());
+            }
+            row
+        };
+        let runs: Vec<_> = rows.chunk_by(PartialEq::eq).collect();
         let (younger, rest) = runs.split_at(runs.len().min(LINES_AT_EACH_END));
         let (hidden, older) = rest.split_at(rest.len().saturating_sub(LINES_AT_EACH_END));
 
@@ -150,12 +141,12 @@ impl fmt::Display for GuestBacktrace {
         if self.overflowed {
             lines.push("  ... the recursion goes on; each place is shown once".to_owned());
         }
-        lines.extend(younger.iter().map(|run| self.describe(run)));
+        lines.extend(younger.iter().map(describe));
         if !hidden.is_empty() {
             let frames: usize = hidden.iter().map(|run| run.len()).sum();
             lines.push(format!("  ... {frames} more"));
         }
-        lines.extend(older.iter().map(|run| self.describe(run)));
+        lines.extend(older.iter().map(describe));
         f.write_str(&lines.join("\n"))
     }
 }

@@ -30,11 +30,9 @@ impl Failure {
     }
 
     /// Keeps what each has to say, and the status of the first that failed.
-    pub(crate) fn both(first: Result<(), Self>, second: Result<(), Self>) -> Result<(), Self> {
-        match (first, second) {
-            (Err(first), Err(second)) => Err(Self { text: first.text + &second.text, ..first }),
-            (first, second) => first.and(second),
-        }
+    pub(crate) fn all(results: impl IntoIterator<Item = Result<(), Self>>) -> Result<(), Self> {
+        let join = |first: Self, next: Self| Self { text: first.text + &next.text, ..first };
+        results.into_iter().filter_map(Result::err).reduce(join).map_or(Ok(()), Err)
     }
 
     pub(crate) fn report(self) -> ExitCode {

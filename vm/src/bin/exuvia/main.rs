@@ -74,7 +74,7 @@ fn run(args: &Run) -> Result<(), Failure> {
         .map_err(|error| Failure::run(format!("cannot start tracing: {error}")))?;
     let trace = Arc::new(trace);
     let ran = execute(args, program, watched, Some(trace.clone()));
-    Failure::both(ran, trace.finish().map_err(|error| Failure::run(unwritable(path, &error))))
+    Failure::all([ran, trace.finish().map_err(|error| Failure::run(unwritable(path, &error)))])
 }
 
 /// `watched` is the program's source, if its file is to be watched.
@@ -85,7 +85,7 @@ fn execute(
     trace: Option<Arc<Trace>>,
 ) -> Result<(), Failure> {
     let jitdump = args.jitdump.as_ref().map(JitDump::create).transpose();
-    let jitdump = jitdump.map_err(|error| Failure::usage(error.to_string()))?.map(Arc::new);
+    let jitdump = jitdump.map_err(Failure::usage)?.map(Arc::new);
     let mut options = args.options();
     options.jitdump = jitdump.clone();
     options.trace = trace;
@@ -106,9 +106,7 @@ fn execute(
         Err(error) => Err(error.into()),
     };
 
-    let dumped = jitdump.map_or(Ok(()), |dump| dump.status());
-    let ran = Failure::both(ran, dumped.map_err(|error| Failure::run(error.to_string())));
-
+    let dumped = jitdump.map_or(Ok(()), |dump| dump.status()).map_err(Failure::run);
     let mut profiled = Ok(());
     if let (Some(file), Some(profile), Some((_, format))) =
         (profile_file, vm.profile(), &args.profile)
@@ -117,7 +115,6 @@ fn execute(
         profile.write(*format, &mut bytes).expect("writing to memory cannot fail");
         profiled = file.write(&bytes);
     }
-    let ran = Failure::both(ran, profiled);
 
     let stats = vm.stats();
     if args.stats {
@@ -125,7 +122,7 @@ fn execute(
     }
     let json = serde_json::to_string_pretty(&stats).expect("integers always serialise") + "\n";
     let reported = stats_json.map_or(Ok(()), |report| report.write(json.as_bytes()));
-    Failure::both(ran, reported)
+    Failure::all([ran, dumped, profiled, reported])
 }
 
 /// Tells the user something while the program runs. One write keeps it whole beside other output.
