@@ -203,7 +203,7 @@ impl Progress {
             Self::Deadlock => Err(WaitError::Deadlock),
             Self::Stopped => Err(WaitError::Stopped),
             Self::Queued(control) => {
-                // SAFETY: the caller is on that fiber.
+                // SAFETY: `wait` found this to be the running fiber, and nothing has switched since.
                 unsafe { (*control).leave(Switch::Park) };
                 Ok(after_waking())
             }

@@ -59,7 +59,7 @@ impl Job {
     #[inline]
     pub(super) unsafe fn call(job: *const ManuallyDrop<Self>) {
         let job = job.cast::<Self>();
-        // SAFETY: the operations were made for this closure, and the caller gives it up.
+        // SAFETY: the operations were made for this closure, and `ManuallyDrop` prevents a second drop.
         unsafe { ((*job).operations.call)(&raw const (*job).closure) }
     }
 }
