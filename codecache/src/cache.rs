@@ -24,7 +24,7 @@ pub struct CodeCache {
 }
 
 impl CodeCache {
-    /// Maps an empty cache, with a [`Registry`] of its own.
+    /// Maps an empty cache, with a [`Registry`] of its own unless [`Config::registry`] gives one.
     pub fn new(config: Config) -> Result<Self, Error> {
         Ok(Self { core: Arc::new(Core::new(Store::new(config)?)) })
     }
@@ -38,6 +38,10 @@ impl CodeCache {
     /// Runs `work` with this thread as a carrier, which may [call](crate::Entry::call) this cache's
     /// code. A cycle waits for each carrier to reach a [safepoint](Carrier::safepoint), unless it is
     /// [blocked](Carrier::blocking).
+    ///
+    /// It may be called from anywhere: inside another `attach`, to this cache or another; from a callback
+    /// of native code that was called while blocked; or on a fiber that the cache has not been told of.
+    /// [`Registry::attach`] has the details.
     pub fn attach<R>(&self, work: impl FnOnce(Carrier) -> R) -> Result<R, Error> {
         Ok(self.registry().attach(work)?)
     }
@@ -79,11 +83,12 @@ impl CodeCache {
     /// Reserves `len` bytes, aligned to `align` and to at least 32.
     ///
     /// If there is no room it runs a cycle, then [evicts](crate::Entry::set_evictable) cold code,
-    /// and then fails with [`Error::Full`]. It also runs a cycle that is
-    /// [due](crate::Config::threshold). So it is a safepoint.
+    /// runs the registry's [last resorts](Registry::run_last_resorts), and then fails with
+    /// [`Error::Full`]. Those cycles wait for every carrier, up to the [deadline](crate::Config::deadline).
+    /// If one fails and there is no room, the error is the cycle's.
     ///
-    /// Such a cycle waits for every carrier, up to the [deadline](crate::Config::deadline). If it
-    /// fails and there is no room, the error is the cycle's.
+    /// It also works on a cycle that is [due](crate::Config::threshold), but leaves that for a later call
+    /// if a carrier does not answer at once. Either way it is a safepoint.
     pub fn reserve(&self, len: usize, align: usize) -> Result<Region, Error> {
         Region::reserve(&self.core, len, align)
     }

@@ -1,7 +1,7 @@
 //! How a cache is set up.
 
 use crate::observer::Observer;
-use stackwalk::{WalkOptions, Walker};
+use stackwalk::{Registry, WalkOptions, Walker};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,7 +37,7 @@ pub struct Config {
     pub walker: Walker,
     /// A cycle is due once this many bytes have been retired since the last began. A
     /// [`Background`](crate::Background) thread runs it, or else the next
-    /// [`reserve`](crate::CodeCache::reserve). 1 MiB by default. With `None`, only a full cache starts
+    /// [`reserve`](crate::CodeCache::reserve), which does not wait for a slow carrier. 1 MiB by default. With `None`, only a full cache starts
     /// a cycle unasked.
     pub threshold: Option<usize>,
     /// How long a carrier may take to answer before a cycle gives up and frees nothing.
@@ -57,6 +57,10 @@ pub struct Config {
     pub unwindable: bool,
     /// Who hears of installs, frees, cycles and pauses.
     pub observers: Vec<Arc<dyn Observer>>,
+    /// A registry to share with other caches, so that a thread attaches, and a coroutine reports a
+    /// switch, once for them all. Their cycles take turns, and their observers hear of each other's
+    /// pauses. With `None`, the default, the cache makes its own.
+    pub registry: Option<Registry>,
 }
 
 impl Config {
@@ -79,6 +83,7 @@ impl Default for Config {
             debuggable: false,
             unwindable: false,
             observers: Vec::new(),
+            registry: None,
         }
     }
 }

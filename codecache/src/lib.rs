@@ -35,7 +35,8 @@
 //!
 //! [Publishing](CodeCache::publish) is the one `unsafe` step. By it you promise:
 //!
-//! 1. The region holds code that is sound to call as the entry's type, with any arguments. Any
+//! 1. The region holds code that is sound to call as the entry's type: with any arguments, unless that
+//!    is an `unsafe fn`. Any
 //!    [unwind information](Symbol::eh_frame) describes it truly.
 //! 2. It runs only on carriers of this cache that are not blocked, on their own or registered stacks.
 //! 3. A call into it keeps its return address undisguised, on its stack or in a callee-saved
@@ -47,7 +48,8 @@
 //!    So does the cache, for as long as the code may run. A region that it calls is published
 //!    before it runs.
 //! 5. With [`Walker::Precise`], it keeps frame pointers, and each call out of the cache that may
-//!    reach a safepoint pushes an [anchor](stackwalk::Anchor).
+//!    reach a safepoint pushes an [anchor](stackwalk::Anchor). With [`Walker::Bracketed`], it runs
+//!    only beneath [`Entry::call`], [`call!`] or a hold, on the same stack.
 //!
 //! The numbered rules that comments cite are those of `docs/architecture.md`.
 

@@ -13,12 +13,16 @@ use stackwalk::sync::Mutex;
 use stackwalk::{Registry, WalkOptions};
 use std::sync::Arc;
 
+type PauseObserver = dyn Fn(stackwalk::Pause) + Send + Sync;
+
 pub(crate) struct Store {
     pub(crate) config: Config,
     pub(crate) registry: Registry,
     pub(crate) ledger: Arc<Mutex<Ledger>>,
     pub(crate) index: Index,
     pub(crate) memory: CodeMemory,
+    /// The registry holds it only weakly.
+    _tell_pauses: Arc<PauseObserver>,
 }
 
 impl Store {
@@ -31,8 +35,12 @@ impl Store {
             config.observers.push(Arc::new(Unwinder::default()));
         }
         let (id, observers) = (CacheId::fresh(), config.observers.clone());
+        let registry = config.registry.take().unwrap_or_default();
+        let tell_pauses: Arc<PauseObserver> = Arc::new(move |pause| tell_pause(&observers, pause));
+        registry.add_pause_observer(Arc::downgrade(&tell_pauses));
         Ok(Self {
-            registry: Registry::with_pause_observer(move |pause| tell_pause(&observers, pause)),
+            registry,
+            _tell_pauses: tell_pauses,
             ledger: Ledger::new(id, memory.address(0), config.capacity),
             index: Index::new(id, memory.range())?,
             memory,

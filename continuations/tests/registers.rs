@@ -7,8 +7,8 @@ use corosensei::stack::{DefaultStack, Stack as _};
 use corosensei::{Coroutine, Yielder};
 use stackwalk::signal::Signal;
 use stackwalk::{
-    Carrier, CodeAddr, Frame, Interrupts, Registry, Stack, StackAddr, StackBounds, WalkOptions,
-    Walker,
+    Carrier, CodeAddr, Frame, Interrupts, Outgoing, Registry, Stack, StackAddr, StackBounds,
+    WalkOptions, Walker,
 };
 use std::arch::naked_asm;
 use std::cell::Cell;
@@ -360,6 +360,51 @@ fn across_a_raw_notice<S: Switch>() {
     });
 }
 
+/// The hook's frame, with whatever it has spilled, is gone by the time of the switch.
+fn across_a_hook<S: Switch>() {
+    #[inline(never)]
+    fn hook(registry: &Registry) {
+        // SAFETY: the switch comes next, and the resumer ends it.
+        unsafe { registry.before_switch(Outgoing::Parks) };
+    }
+    in_each_register(|registry, _, trial| {
+        let of_registry = registry.clone();
+        let mut fiber = Fiber::<S>::new(registry, move |this| {
+            // SAFETY: this is the fiber's body.
+            trial.holding(|| (hook(&of_registry), clobber_stack(), unsafe { S::leave(this) }).2)
+        });
+        hook(registry);
+        // SAFETY: each switch goes where it is said to.
+        unsafe {
+            registry.after_switch(Some(&mut fiber.stack));
+            S::enter(&raw mut *fiber.switch);
+            registry.after_switch(None);
+        }
+        trial.is_found(registry, None)
+    });
+}
+
+#[inline(never)]
+fn clobber_stack() {
+    std::hint::black_box(&mut [0_u8; 2048]);
+}
+
+fn across_a_foreign_fibers_block<S: Switch>() {
+    in_each_register(|registry, _, trial| {
+        let of_registry = registry.clone();
+        let mut fiber = Fiber::<S>::new(registry, move |this| {
+            // SAFETY: this is the fiber's body.
+            let block = || stackwalk::blocking(|| unsafe { S::leave(this) });
+            of_registry.attach(|_| trial.holding(block)).unwrap();
+        });
+        // SAFETY: it is the live box.
+        stackwalk::blocking(|| unsafe { S::enter(&raw mut *fiber.switch) });
+        // The registry will go on reading it.
+        mem::forget(fiber);
+        trial.is_found(registry, None)
+    });
+}
+
 fn beneath_a_mount<S: Switch>() {
     for interrupted in [false, true] {
         in_each_register(|registry, carrier, trial| {
@@ -391,6 +436,16 @@ macro_rules! with_each_switch {
             #[test]
             fn registers_are_found_across_a_raw_notice() {
                 across_a_raw_notice::<$switch>();
+            }
+
+            #[test]
+            fn registers_are_found_across_a_hook() {
+                across_a_hook::<$switch>();
+            }
+
+            #[test]
+            fn registers_are_found_across_a_foreign_fibers_block() {
+                across_a_foreign_fibers_block::<$switch>();
             }
 
             #[test]

@@ -55,6 +55,9 @@ pub struct StackBounds {
 }
 
 impl StackBounds {
+    pub(crate) const EMPTY: Self = Self { low: StackAddr(0), high: StackAddr(0) };
+    pub(crate) const ALL: Self = Self { low: StackAddr(0), high: StackAddr(usize::MAX) };
+
     /// Whether a stack pointer of `sp` is on this stack. That of an empty stack is `high`.
     #[inline]
     pub fn contains(self, sp: StackAddr) -> bool {

@@ -10,12 +10,13 @@ use std::time::Duration;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A thread is a carrier of one registry at a time.
-    #[error("this thread is already attached to a registry")]
+    /// `attach` was called from a pause observer, or in the middle of a switch.
+    #[error("this thread is already attached, and in the middle of a safepoint or a switch")]
     AlreadyAttached,
 
-    /// `attach` was called from inside a coroutine or on a signal stack.
-    #[error("a thread can attach only from its own native stack")]
+    /// A running carrier has switched stacks without a mount, so nobody knows where the frames that it left
+    /// end. It should have made the switch inside [`blocking`](crate::blocking).
+    #[error("this carrier switched stacks without `mount` or `blocking`, and cannot attach there")]
     NotOnNativeStack,
 
     /// The registry holds [`MAX_STACKS`] stacks.
@@ -38,14 +39,6 @@ pub enum Error {
     #[error("a walk or a cycle cannot start inside another")]
     NestedWalk,
 
-    /// A [`Walk`](crate::Walk) was neither finished nor dropped, and nobody went on with it.
-    #[error("another walk was left unfinished for {waited:?}: finish it or drop it")]
-    #[non_exhaustive]
-    WalkLeftOpen {
-        /// How long this one waited: its deadline, or a second if that is more.
-        waited: Duration,
-    },
-
     /// A system call failed.
     #[error("{call} failed: {cause}")]
     #[non_exhaustive]
@@ -54,6 +47,18 @@ pub enum Error {
         call: &'static str,
         /// What it reported.
         cause: io::Error,
+    },
+
+    /// The caller has stopped the world, and would wait for itself to let it go on.
+    #[error("a thread cannot run as a carrier while it keeps the world stopped")]
+    WorldStopped,
+
+    /// A [`Walk`](crate::Walk) was neither finished nor dropped, and nobody went on with it.
+    #[error("another walk was left unfinished for {waited:?}: finish it or drop it")]
+    #[non_exhaustive]
+    WalkLeftOpen {
+        /// How long this one waited: its deadline, or a second if that is more.
+        waited: Duration,
     },
 }
 

@@ -1,6 +1,5 @@
 //! `walk_all_stack_frames` on real coroutines: each stack once, in the state it was in.
 
-use corosensei::stack::DefaultStack;
 use stackwalk::{
     Anchor, Carrier, CodeAddr, Error, Frame, Progress, Registry, Stack, StackAddr, StackBounds,
     StackId, StackState, WalkOptions, Walker,
@@ -137,8 +136,11 @@ fn every_stack_is_visited_once_while_carriers_mount_join_and_leave() {
                 }
             });
         }
-        let walk = |walk: usize| holdings(&registry, WALKERS[walk % 2], walk % 3 == 0);
-        let walks: Vec<_> = (0..600).map(walk).collect();
+        let walkers = WALKERS.into_iter().chain([Walker::Bracketed]).cycle();
+        let walks: Vec<_> = (0..600)
+            .zip(walkers)
+            .map(|(walk, walker)| holdings(&registry, walker, walk % 4 == 0))
+            .collect();
         stop.store(true, SeqCst);
         walks
     });
@@ -271,12 +273,8 @@ fn a_hundred_walks_of_twenty_thousand_stacks_leak_nothing() {
 }
 
 #[test]
-fn misuse_is_refused() {
+fn dirty_stacks_are_taken_once() {
     let registry = Registry::new();
-    let nested = registry.attach(|_| Registry::new().attach(|_| ())).unwrap();
-    assert!(matches!(nested, Err(Error::AlreadyAttached)));
-    let in_coroutine = corosensei::on_stack(DefaultStack::default(), || registry.attach(|_| ()));
-    assert!(matches!(in_coroutine, Err(Error::NotOnNativeStack)));
     assert!(registry.take_dirty_stacks().is_some() && registry.take_dirty_stacks().is_none());
 }
 

@@ -7,7 +7,7 @@ use crate::reclaim::Core;
 use crate::store::Store;
 use crate::table::{EntryState, Ledger};
 use stackwalk::sync::MutexGuard;
-use stackwalk::{Carrier, CodeAddr};
+use stackwalk::{Carrier, CodeAddr, Walker};
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -43,6 +43,9 @@ impl<F: Function> Entry<F> {
     #[inline]
     #[must_use = "`None` means that nothing was called"]
     pub fn call(&self, carrier: Carrier, args: F::Args) -> Option<F::Output> {
+        if self.store().config.walker == Walker::Bracketed {
+            return self.hold(carrier, |held| held.call(args));
+        }
         // SAFETY: whoever published the body or set the fallback vouched for its type. This carrier
         // reaches no safepoint before the call, so no cycle can free it in between (rule 2).
         self.target(carrier).map(|target| unsafe { F::call(target, args) })
@@ -72,14 +75,28 @@ impl<F> Entry<F> {
         self.store().ledger.lock()
     }
 
-    /// Where a call goes, once it is known that the caller may make one.
+    /// Whether this process has the code.
+    ///
+    /// # Panics
+    /// Unless the caller may run it.
     #[inline(always)]
-    pub(super) fn target(&self, carrier: Carrier) -> Option<CodeAddr> {
+    pub(super) fn check_caller(&self, carrier: Carrier) -> Option<()> {
         assert!(
             carrier.is_running_in(&self.store().registry),
-            "JIT code can be called only by an unblocked carrier of its cache, on a registered stack"
+            "JIT code can be called only by an unblocked carrier of its cache, on a registered stack: `attach` first"
         );
-        self.store().memory.ensure_not_forked().ok()?;
+        self.store().memory.ensure_not_forked().ok()
+    }
+
+    /// Whether `pin` is of a body that was published here.
+    pub(super) fn is_entry_of(&self, pin: &Pin) -> bool {
+        pin.entry == Arc::as_ptr(&self.owner.state).addr()
+    }
+
+    /// Where a call goes.
+    #[inline(always)]
+    pub(super) fn target(&self, carrier: Carrier) -> Option<CodeAddr> {
+        self.check_caller(carrier)?;
         let target = self.owner.state.target();
         // Zero is the fallback of a moment ago, if the first is being set just now.
         if target.0 == 0 || target == self.owner.state.fallback() {

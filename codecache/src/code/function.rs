@@ -8,7 +8,8 @@ use stackwalk::CodeAddr;
 pub enum Untyped {}
 
 /// A function pointer type that Rust can [call](crate::Entry::call) through an entry:
-/// `extern "C" fn` or `extern "C-unwind" fn`, with up to eight arguments.
+/// `extern "C" fn`, or on x86-64 `extern "sysv64" fn` or `extern "win64" fn`, or their `-unwind` forms,
+/// with up to eight arguments. [`call!`](crate::call) takes every other.
 pub trait Function: sealed::Sealed {
     /// Its arguments, as a tuple.
     type Args;
@@ -46,6 +47,13 @@ macro_rules! functions {
     ($($first:ident $($rest:ident)*)?) => {
         function!("C"; $($first $($rest)*)?);
         function!("C-unwind"; $($first $($rest)*)?);
+        #[cfg(target_arch = "x86_64")]
+        const _: () = {
+            function!("sysv64"; $($first $($rest)*)?);
+            function!("sysv64-unwind"; $($first $($rest)*)?);
+            function!("win64"; $($first $($rest)*)?);
+            function!("win64-unwind"; $($first $($rest)*)?);
+        };
         $(functions!($($rest)*);)?
     };
 }

@@ -2,6 +2,7 @@
 
 use super::entry::Entry;
 use super::function::Function;
+use super::pin::Pin;
 use stackwalk::{Anchor, Anchors, Carrier, CodeAddr, StackId};
 use std::fmt;
 
@@ -26,22 +27,90 @@ impl<F> Entry<F> {
     #[inline]
     #[must_use = "`None` means that `work` did not run"]
     pub fn hold<R>(&self, carrier: Carrier, work: impl FnOnce(&Held<'_, F>) -> R) -> Option<R> {
+        self.hold_at(carrier, || self.target(carrier), work)
+    }
+
+    /// As [`hold`](Self::hold), with the body of `pin` in place of the current one. Gives `None` only in a
+    /// forked child.
+    ///
+    /// # Panics
+    /// As `hold` does, or if that body was not published under this entry.
+    #[inline]
+    #[must_use = "`None` means that `work` did not run"]
+    pub fn hold_pinned<R>(
+        &self,
+        carrier: Carrier,
+        pin: &Pin,
+        work: impl FnOnce(&Held<'_, F>) -> R,
+    ) -> Option<R> {
+        assert!(self.is_entry_of(pin), "the pin is of another entry");
+        self.hold_at(carrier, || self.check_caller(carrier).map(|()| pin.address()), work)
+    }
+
+    /// `load` checks the caller. It comes last, so that nothing is done between it and the push.
+    #[inline(always)]
+    fn hold_at<R>(
+        &self,
+        carrier: Carrier,
+        load: impl FnOnce() -> Option<CodeAddr>,
+        work: impl FnOnce(&Held<'_, F>) -> R,
+    ) -> Option<R> {
         struct Pushed<'a>(Anchors, &'a Anchor);
         impl Drop for Pushed<'_> {
             fn drop(&mut self) {
-                // SAFETY: `hold` pushed it on this stack, and `work` has left any block it entered.
+                // SAFETY: `hold_at` pushed it on this stack, and `work` has left any block it entered.
                 unsafe { self.0.pop(self.1) };
             }
         }
 
         let (anchors, stack) = (carrier.anchors(), carrier.stack_id());
-        let address = self.target(carrier)?;
+        let address = load()?;
         let anchor = Anchor::holder(address);
-        // SAFETY: `target` has checked that we run on that stack, and `Pushed` borrows the anchor.
+        // SAFETY: `load` has checked that we run on that stack, and `Pushed` borrows the anchor.
         unsafe { anchors.push(&anchor) };
         let _pushed = Pushed(anchors, &anchor);
         Some(work(&Held { entry: self, address, carrier, stack }))
     }
+}
+
+/// Calls an [`Entry`] of any function pointer type: `call!(entry, carrier, arguments...)`.
+///
+/// It is [`Entry::call`] for the types that no trait can cover: those that take references, `unsafe fn`
+/// types, and any convention or number of arguments. The arguments are checked as in a direct call, and an
+/// `unsafe fn` needs an `unsafe` block.
+///
+/// ```
+/// # use codecache::{CodeCache, call};
+/// # let cache = CodeCache::new(Default::default())?;
+/// let step = cache.entry::<extern "C" fn(&mut [u64; 4], u32) -> u32>();
+/// let read = cache.entry::<unsafe extern "C" fn(*const u64) -> u64>();
+/// let mut registers = [0; 4];
+/// cache.attach(|carrier| {
+///     // Neither has a body yet.
+///     assert_eq!(call!(step, carrier, &mut registers, 7), None);
+///     assert_eq!(unsafe { call!(read, carrier, registers.as_ptr()) }, None);
+/// })?;
+/// # Ok::<(), codecache::Error>(())
+/// ```
+///
+/// ```compile_fail,E0133
+/// # let cache = codecache::CodeCache::new(Default::default()).unwrap();
+/// let read = cache.entry::<unsafe extern "C" fn(*const u64) -> u64>();
+/// cache.attach(|carrier| codecache::call!(read, carrier, std::ptr::null()));
+/// ```
+///
+/// The arguments are evaluated in a closure, and only if there is something to call. So the result cannot
+/// borrow from a temporary among them.
+#[macro_export]
+macro_rules! call {
+    ($entry:expr, $carrier:expr $(, $argument:expr)* $(,)?) => {
+        $crate::Entry::hold(&$entry, $carrier, |held| {
+            // SAFETY: it is called once, on this stack, before the hold ends.
+            #[allow(unused_unsafe)]
+            let function = unsafe { held.function() };
+            function($($argument),*)
+        })
+    };
 }
 
 impl<F> Held<'_, F> {
@@ -49,6 +118,23 @@ impl<F> Held<'_, F> {
     #[inline]
     pub fn address(&self) -> CodeAddr {
         self.address
+    }
+
+    /// The address as a function pointer, for the types that [`call`](Self::call) does not take.
+    ///
+    /// # Safety
+    /// It is called only during the hold, on the stack that holds it, and not while blocked.
+    #[inline]
+    pub unsafe fn function(&self) -> F
+    where
+        F: Copy,
+    {
+        const {
+            assert!(size_of::<F>() == size_of::<usize>(), "the entry's type is no function pointer")
+        };
+        let code = std::ptr::with_exposed_provenance::<()>(self.address.0);
+        // SAFETY: publishing promised a function of this type there (contract 1).
+        unsafe { std::mem::transmute_copy(&code) }
     }
 }
 

@@ -9,17 +9,23 @@ use std::sync::Arc;
 
 /// Keeps one body from being freed, retired or not. A cycle that it overlaps frees that body neither
 /// (rule 5), so it is safe to drop a pin from inside the call made under it.
+///
+/// It belongs to no thread or stack, so it is how a future keeps a body across an `await`.
+/// [`Entry::hold_pinned`](crate::Entry::hold_pinned) calls that body safely.
 #[derive(Debug)]
 pub struct Pin {
     core: Arc<Core>,
     body: BodyId,
     /// Not the address, which a conservative walk would go on finding after the pin has gone.
     offset: usize,
+    /// The address of its entry's state, which the body keeps from being reused.
+    pub(super) entry: usize,
 }
 
 impl Pin {
     pub(crate) fn new(core: &Arc<Core>, ledger: &mut Ledger, body: BodyId) -> Result<Self, Error> {
-        Ok(Self { offset: ledger.pin(body)?, core: core.clone(), body })
+        let (offset, entry) = ledger.pin(body)?;
+        Ok(Self { core: core.clone(), body, offset, entry })
     }
 
     /// The body.

@@ -8,8 +8,8 @@ use crate::space::{Extent, GRANULE};
 use crate::symbol::Symbol;
 use crate::table::Attachment;
 use stackwalk::CodeAddr;
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, slice};
 
 const MAX_ALIGN: usize = 4096;
 
@@ -23,6 +23,8 @@ pub struct Region {
     pub(super) tag: u64,
     pub(super) symbol: Option<Symbol>,
     pub(super) attachments: Vec<Attachment>,
+    /// In a cache with no writable view, what `bytes_mut` lends. It is copied in on publishing.
+    pub(super) staged: Option<Vec<u8>>,
     /// Set once the ledger has taken over.
     pub(super) published: bool,
 }
@@ -38,9 +40,7 @@ impl Region {
         if len >= capacity {
             return Err(full());
         }
-        // One byte more, so that a return address just past the code is in no other body.
-        let size = (len + 1).next_multiple_of(GRANULE);
-        let (body, extent) = core.find_room(size, align)?.ok_or_else(full)?;
+        let (body, extent) = core.find_room(size_for(len), align)?.ok_or_else(full)?;
         Ok(Self {
             core: core.clone(),
             body,
@@ -49,6 +49,7 @@ impl Region {
             tag: 0,
             symbol: None,
             attachments: Vec::new(),
+            staged: None,
             published: false,
         })
     }
@@ -74,8 +75,50 @@ impl Region {
             bytes.len(),
             self.len
         );
+        if let Some(staged) = &mut self.staged {
+            staged[offset..][..bytes.len()].copy_from_slice(bytes);
+            return Ok(());
+        }
         // SAFETY: the bytes lie in our extent, to which nothing leads yet.
         unsafe { self.core.store.memory.write(self.extent.offset + offset, bytes) }
+    }
+
+    /// The region's bytes, for an assembler that emits in place. They stay where they are until the region
+    /// is published or dropped, so a pointer to them may be kept meanwhile.
+    ///
+    /// They are not at [`address`](Self::address), where the code runs: assemble for that.
+    pub fn bytes_mut(&mut self) -> Result<&mut [u8], Error> {
+        let memory = &self.core.store.memory;
+        memory.ensure_not_forked()?;
+        if let Some(start) = memory.writable(self.extent.offset) {
+            // SAFETY: the bytes lie in our extent, to which nothing leads yet, and `self` is borrowed.
+            return Ok(unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.len) });
+        }
+        let written = std::ptr::with_exposed_provenance(self.address().0);
+        // SAFETY: executable memory is readable, and only we write these bytes.
+        Ok(self
+            .staged
+            .get_or_insert_with(|| unsafe { slice::from_raw_parts(written, self.len) }.to_vec()))
+    }
+
+    /// Keeps only the first `len` bytes, and gives back the room of the rest: for code whose length is known
+    /// only once it has been written.
+    ///
+    /// # Panics
+    /// If the region is shorter than that.
+    pub fn truncate(&mut self, len: usize) {
+        assert!(len <= self.len, "a region of {} bytes cannot grow to {len}", self.len);
+        let (store, size) = (&self.core.store, size_for(len));
+        self.len = len;
+        self.staged.iter_mut().for_each(|staged| staged.truncate(len));
+        if size < self.extent.size && store.memory.ensure_not_forked().is_ok() {
+            // As in `drop`, reuse is safe even if the traps cannot be written.
+            // SAFETY: the bytes lie in our extent, to which nothing leads yet.
+            let _ = unsafe {
+                store.memory.fill_with_traps(self.extent.offset + size..self.extent.range().end)
+            };
+            self.extent = store.ledger.lock().shrink(self.body.slot, size);
+        }
     }
 
     /// Keeps `data` until the body is freed, and then drops it, outside every lock of the cache.
@@ -119,6 +162,11 @@ impl Region {
         self.core.store.ledger.lock().add_cell_user(self.body.slot, entry);
         entry.address()
     }
+}
+
+/// One byte more, so that a return address just past the code is in no other body.
+fn size_for(len: usize) -> usize {
+    (len + 1).next_multiple_of(GRANULE)
 }
 
 impl Drop for Region {

@@ -1,7 +1,7 @@
 //! When cycles run, and who runs them.
 
 use super::background::Demand;
-use super::cycle::{Cycle, CycleState, Run, Slice};
+use super::cycle::{Cycle, CycleState, Limits, Run, Slice};
 use crate::body::BodyId;
 use crate::config::Reclaimer;
 use crate::deferred_panic::tell_pause;
@@ -13,7 +13,11 @@ use stackwalk::sync::{Mutex, ThreadSet};
 use stackwalk::{Carrier, Pause, PauseKind};
 use std::fmt;
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+/// How long a cycle that is only due waits for the carriers: about what one on its core takes to answer.
+const BRIEF_WAIT: Duration = Duration::from_micros(200);
 
 /// A store, and the cycles that free it: what a cache and all its handles share.
 pub(crate) struct Core {
@@ -23,14 +27,25 @@ pub(crate) struct Core {
     /// The thread that holds `cycles`, while it tells the observers of a free.
     freeing: ThreadSet,
     pub(super) demand: Demand,
+    /// Whether `reserve` may have a cycle to go on with. Relaxed: it is only a hint.
+    left_open: AtomicBool,
     pub(crate) store: Store,
 }
 
 impl Core {
     pub(crate) fn new(store: Store) -> Self {
-        let dirty_stacks = store.registry.take_dirty_stacks().expect("the registry is new");
+        let dirty_stacks = store
+            .registry
+            .take_dirty_stacks()
+            .unwrap_or_else(|| store.registry.track_dirty_stacks());
         let cycles = Mutex::new(CycleState::new(dirty_stacks));
-        Self { cycles, freeing: ThreadSet::default(), demand: Demand::default(), store }
+        Self {
+            cycles,
+            freeing: ThreadSet::default(),
+            demand: Demand::default(),
+            left_open: AtomicBool::new(false),
+            store,
+        }
     }
 
     #[inline]
@@ -42,7 +57,7 @@ impl Core {
             let mut state = self.cycles.lock();
             // An open cycle took its candidates before this call, so it cannot stand for ours.
             run.finish(&mut state)?;
-            match run.advance(&mut state, None)? {
+            match run.advance(&mut state, Limits::NONE)? {
                 Slice::Finished(cycle) => Ok(cycle),
                 Slice::Unfinished => unreachable!("a slice with no time limit ends its cycle"),
             }
@@ -50,22 +65,33 @@ impl Core {
     }
 
     pub(crate) fn advance(self: &Arc<Self>, until: Option<Instant>) -> Result<Slice, Error> {
+        self.slice(|_| Some(Limits { waiting: until, working: until }))
+    }
+
+    /// Works on a cycle within the limits that `choose` gives, unless it gives none.
+    fn slice(
+        self: &Arc<Self>,
+        choose: impl FnOnce(&CycleState) -> Option<Limits>,
+    ) -> Result<Slice, Error> {
         Run::with(&self.store, &self.freeing, |run| {
             let Some(mut state) = self.cycles.try_lock() else { return Ok(Slice::Unfinished) };
-            let slice = run.advance(&mut state, until)?;
+            let Some(limits) = choose(&state) else { return Ok(Slice::Finished(Cycle::default())) };
+            let slice = run.advance(&mut state, limits)?;
             if let Some(walk) = state.walk() {
                 let core = Arc::downgrade(self);
-                walk.when_awaited(move || core.upgrade().is_some_and(|core| core.finish_walk()));
+                walk.when_awaited(move |until| {
+                    core.upgrade().is_some_and(|core| core.finish_walk(until))
+                });
             }
             Ok(slice)
         })
     }
 
-    /// Marks to the end, for another walk that is waiting. The sweep is left to the next slice: it runs
-    /// destructors, and the caller may hold another cache's lock.
-    fn finish_walk(&self) -> bool {
+    /// Marks for another walk that is waiting. The sweep is left to the next slice: it runs destructors,
+    /// and the caller may hold another cache's lock.
+    fn finish_walk(&self, until: Option<Instant>) -> bool {
         let finish = |run: &mut Run<'_>| {
-            self.cycles.try_lock().map_or(Ok(false), |mut it| run.finish_walk(&mut it))
+            self.cycles.try_lock().map_or(Ok(false), |mut it| run.finish_walk(&mut it, until))
         };
         Run::with(&self.store, &self.freeing, finish).unwrap_or(false)
     }
@@ -97,27 +123,46 @@ impl Core {
 
     /// Reserves an extent, after whatever cycles that takes or that are due.
     pub(crate) fn find_room(
-        &self,
+        self: &Arc<Self>,
         size: usize,
         align: usize,
     ) -> Result<Option<(BodyId, Extent)>, Error> {
         let Store { config, ledger, .. } = &self.store;
-        let mut ledger = ledger.lock();
+        let mut locked = ledger.lock();
         if config.reclaimer == Reclaimer::Off {
-            return Ok(ledger.reserve(size, align));
+            return Ok(locked.reserve(size, align));
         }
-        let overdue = ledger.is_due(config.threshold) && !self.demand.request();
-        if !overdue && let Some(room) = ledger.reserve(size, align) {
+        let overdue = locked.is_due(config.threshold) && !self.demand.request()
+            || self.left_open.load(Relaxed);
+        if !overdue && let Some(room) = locked.reserve(size, align) {
             return Ok(Some(room));
         }
-        drop(ledger);
+        drop(locked);
 
         let began = Instant::now();
-        let room = self.make_room(size, align);
-        if let Some(carrier) = Carrier::current() {
+        let room = overdue.then(|| {
+            self.work_on_due_cycle(began);
+            ledger.lock().reserve(size, align)
+        });
+        let room =
+            room.flatten().map_or_else(|| self.make_room(size, align), |room| Ok(Some(room)));
+        if let Some(carrier) =
+            Carrier::current().filter(|it| it.is_running_in(&self.store.registry))
+        {
             tell_pause(&config.observers, Pause::since(began, carrier.id(), PauseKind::Space));
         }
         room
+    }
+
+    /// Does all of it that needs no wait. An error has been counted, and its caller wants only room.
+    fn work_on_due_cycle(self: &Arc<Self>, now: Instant) {
+        let slice = self.slice(|state| {
+            let is_due = || self.store.ledger.lock().is_due(self.store.config.threshold);
+            let waiting =
+                if state.is_open() { Some(now) } else { is_due().then(|| now + BRIEF_WAIT) };
+            waiting.map(|_| Limits { waiting, working: None })
+        });
+        self.left_open.store(matches!(slice, Ok(Slice::Unfinished)), Relaxed);
     }
 
     #[cold]

@@ -16,10 +16,13 @@ use crate::store::Store;
 use crate::table::{Attachment, CycleNumber};
 use stackwalk::sync::{ThreadSet, scaled};
 use stackwalk::{DirtyStacks, Progress, Visitor, Walk, WalkOptions, blocking, plant};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// How many suspects a slice sweeps between two looks at the clock.
 const SUSPECTS_PER_STEP: usize = scaled(32, 1);
+
+/// A stop cannot be left for later. So one that is only due gets this long, and then fails.
+const BRIEF_STOP: Duration = Duration::from_millis(20);
 
 /// What one cycle did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,6 +44,17 @@ pub enum Slice {
     Unfinished,
 }
 
+/// Until when a call may wait for carriers and other walks, and until when it may mark and sweep.
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    pub(super) waiting: Option<Instant>,
+    pub(super) working: Option<Instant>,
+}
+
+impl Limits {
+    pub(super) const NONE: Self = Self { waiting: None, working: None };
+}
+
 /// What only the thread at work on a cycle may touch.
 pub(super) struct CycleState {
     dirty_stacks: DirtyStacks,
@@ -51,6 +65,10 @@ pub(super) struct CycleState {
 impl CycleState {
     pub(super) fn new(dirty_stacks: DirtyStacks) -> Self {
         Self { dirty_stacks, summaries: Summaries::default(), open: None }
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.open.is_some()
     }
 
     /// That of a cycle which slices have left marking.
@@ -75,6 +93,7 @@ impl OpenCycle {
 }
 
 enum Stage {
+    AwaitingItsTurn,
     Handshaking(Walk),
     Marking(Walk),
     StoppingTheWorld,
@@ -118,16 +137,15 @@ impl<'a> Run<'a> {
     pub(super) fn advance(
         &mut self,
         state: &mut CycleState,
-        until: Option<Instant>,
+        limits: Limits,
     ) -> Result<Slice, Error> {
         if self.store.config.reclaimer == Reclaimer::Off {
             return Ok(Slice::Finished(Cycle::default()));
         }
         let mut began = Instant::now();
-        let mut cycle =
-            state.open.take().map_or_else(|| self.begin(&mut state.dirty_stacks), Ok)?;
+        let mut cycle = state.open.take().unwrap_or_else(|| self.begin());
         loop {
-            let progress = self.step(&mut cycle, &mut state.summaries, until, &mut began)?;
+            let progress = self.step(&mut cycle, state, limits, &mut began)?;
             if matches!(cycle.stage, Stage::Done) {
                 return Ok(Slice::Finished(cycle.tally));
             }
@@ -140,28 +158,33 @@ impl<'a> Run<'a> {
 
     /// Ends the open cycle, if there is one.
     pub(super) fn finish(&mut self, state: &mut CycleState) -> Result<(), Error> {
-        state.open.is_some().then(|| self.advance(state, None)).transpose().map(drop)
+        state.is_open().then(|| self.advance(state, Limits::NONE)).transpose().map(drop)
     }
 
-    /// Takes the open cycle as far as its sweep, and says whether there was one.
-    pub(super) fn finish_walk(&mut self, state: &mut CycleState) -> Result<bool, Error> {
-        let Some(mut cycle) = state.open.take() else { return Ok(false) };
-        let mut began = Instant::now();
-        while cycle.walk().is_some() {
-            let _finished = self.step(&mut cycle, &mut state.summaries, None, &mut began)?;
-        }
-        state.open = Some(cycle);
-        Ok(true)
+    /// Takes the open cycle towards its sweep, and says whether that has ended its walk.
+    pub(super) fn finish_walk(
+        &mut self,
+        state: &mut CycleState,
+        until: Option<Instant>,
+    ) -> Result<bool, Error> {
+        let Some(mut cycle) = state.open.take_if(|cycle| cycle.walk().is_some()) else {
+            return Ok(false);
+        };
+        let (limits, mut began) = (Limits { waiting: until, working: until }, Instant::now());
+        while cycle.walk().is_some()
+            && self.step(&mut cycle, state, limits, &mut began)? == Progress::Finished
+        {}
+        Ok(state.open.insert(cycle).walk().is_none())
     }
 
-    fn begin(&self, dirty_stacks: &mut DirtyStacks) -> Result<OpenCycle, Error> {
+    fn begin(&self) -> OpenCycle {
         // The lock orders every retirement that makes a candidate before the announcement.
         let number = self.store.ledger.lock().begin_cycle();
         let stage = match self.store.config.reclaimer {
             Reclaimer::StopTheWorld => Stage::StoppingTheWorld,
-            _ => Stage::Handshaking(dirty_stacks.begin_walk(&self.walk_options())?),
+            _ => Stage::AwaitingItsTurn,
         };
-        Ok(OpenCycle { number, stage, tally: Cycle::default() })
+        OpenCycle { number, stage, tally: Cycle::default() }
     }
 
     fn walk_options(&self) -> WalkOptions {
@@ -174,26 +197,37 @@ impl<'a> Run<'a> {
     fn step(
         &mut self,
         cycle: &mut OpenCycle,
-        summaries: &mut Summaries,
-        until: Option<Instant>,
+        CycleState { dirty_stacks, summaries, .. }: &mut CycleState,
+        Limits { waiting, working }: Limits,
         began: &mut Instant,
     ) -> Result<Progress, Error> {
         let store = self.store;
         // An error drops the walk. No stack has been cleaned yet, so nothing is lost (rule 6).
         let failed = |_: &_| store.ledger.lock().fail_cycle();
         let (kind, progress) = match &mut cycle.stage {
+            Stage::AwaitingItsTurn => {
+                let walk = dirty_stacks
+                    .begin_walk_by(&self.walk_options(), waiting)
+                    .inspect_err(failed)?;
+                let Some(walk) = walk else { return Ok(Progress::Paused) };
+                cycle.stage = Stage::Handshaking(walk);
+                return Ok(Progress::Finished);
+            }
             Stage::Handshaking(walk) => {
-                (PhaseKind::Handshake, walk.await_handshakes(until).inspect_err(failed)?)
+                (PhaseKind::Handshake, walk.await_handshakes(waiting).inspect_err(failed)?)
             }
             Stage::Marking(walk) => {
                 let mut marker = Marker::new(store, Some(summaries));
-                let progress = walk.walk_all_stack_frames(until, &mut marker)?;
+                let progress = walk.walk_all_stack_frames(working, &mut marker)?;
                 cycle.tally.stacks_walked += marker.stacks_walked;
                 (PhaseKind::Mark, progress)
             }
             Stage::StoppingTheWorld => {
-                let mut marker = Marker::new(store, None);
-                let stopped = store.registry.stop_the_world(&self.walk_options(), |world| {
+                let (mut marker, mut options) = (Marker::new(store, None), self.walk_options());
+                if waiting.is_some() && working.is_none() {
+                    options.deadline = options.deadline.min(BRIEF_STOP);
+                }
+                let stopped = store.registry.stop_the_world(&options, |world| {
                     let stopped = Instant::now();
                     world.walk_all_stack_frames(|stack, frames| marker.stack(stack, frames));
                     stopped
@@ -205,7 +239,7 @@ impl<'a> Run<'a> {
                 (PhaseKind::Mark, Progress::Finished)
             }
             Stage::Sweeping(suspects) => {
-                (PhaseKind::Sweep, self.sweep(suspects, until, &mut cycle.tally))
+                (PhaseKind::Sweep, self.sweep(suspects, working, &mut cycle.tally))
             }
             Stage::Done => return Ok(Progress::Finished),
         };
@@ -216,7 +250,7 @@ impl<'a> Run<'a> {
                 Stage::Marking(_) | Stage::StoppingTheWorld => {
                     Stage::Sweeping(store.ledger.lock().take_suspects())
                 }
-                Stage::Sweeping(_) | Stage::Done => {
+                Stage::AwaitingItsTurn | Stage::Sweeping(_) | Stage::Done => {
                     store.ledger.lock().end_cycle(cycle.tally.stacks_walked, summaries.len());
                     Stage::Done
                 }

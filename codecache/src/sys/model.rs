@@ -32,6 +32,11 @@ impl CodeMemory {
         Ok(())
     }
 
+    /// Leaked: a model seldom asks, and has no memory of its own to lend.
+    pub(crate) fn writable(&self, _offset: usize) -> Option<std::ptr::NonNull<u8>> {
+        Some(std::ptr::NonNull::from(vec![0_u8; self.len].leak()).cast())
+    }
+
     pub(crate) unsafe fn write(&self, _offset: usize, _bytes: &[u8]) -> Result<(), Error> {
         Ok(())
     }

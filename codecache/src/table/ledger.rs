@@ -162,6 +162,21 @@ impl Ledger {
         Some((id, extent))
     }
 
+    /// Gives back all but the first `size` bytes of a reserved body's extent.
+    pub(crate) fn shrink(&mut self, slot: BodySlot, size: usize) -> Extent {
+        let whole = self.extent(slot);
+        let (kept, rest) = (
+            Extent { size, ..whole },
+            Extent { offset: whole.offset + size, size: whole.size - size },
+        );
+        self.body_mut(slot).extent = kept;
+        self.pages.occupy(kept);
+        self.pages.vacate(whole);
+        self.allocator.free(rest);
+        self.stats.used_bytes -= rest.size;
+        kept
+    }
+
     /// Gives up a body that was never published.
     pub(crate) fn cancel(&mut self, id: BodyId, memory: &CodeMemory) {
         self.cut_edges(id.slot);
@@ -314,13 +329,13 @@ impl Ledger {
 
 /// Holders. Each kind counts in [`BodyRecord::is_held`], and makes a suspect as it lets go.
 impl Ledger {
-    /// Gives the body's offset.
-    pub(crate) fn pin(&mut self, id: BodyId) -> Result<usize, Error> {
+    /// Gives the body's offset, and the address of its entry.
+    pub(crate) fn pin(&mut self, id: BodyId) -> Result<(usize, usize), Error> {
         let body = self.find(id)?;
         // Its life would not tell: a dropped region counts as retired while a caller names it.
-        body.entry.as_ref().ok_or(Error::Unpublished(id))?;
+        let entry = Arc::as_ptr(body.entry.as_ref().ok_or(Error::Unpublished(id))?).addr();
         body.pins += 1;
-        Ok(body.extent.offset)
+        Ok((body.extent.offset, entry))
     }
 
     pub(crate) fn unpin(&mut self, slot: BodySlot) {

@@ -1,7 +1,7 @@
 //! Past its budget the cache reclaims, then evicts, then refuses.
 
 use crate::support::*;
-use codecache::{CodeCache, Config, Entry, Error};
+use codecache::{CodeCache, Config, Entry, Error, Reclaimer};
 
 const BODY: usize = 1000;
 
@@ -86,6 +86,41 @@ fn retired_bytes_past_the_threshold_start_a_cycle() {
         assert!(entry.versions() <= 11);
     }
     assert_eq!(cache.stats().cycles, 9);
+}
+
+/// With its deadline of minutes, this would not end if `reserve` waited.
+#[test]
+fn cycle_that_is_only_due_waits_for_no_carrier_and_ends_once_that_one_has_answered() {
+    for reclaimer in RECLAIMERS {
+        let cache = cache_with(|c| (c.reclaimer, c.threshold) = (reclaimer, Some(10 * BODY)));
+        let entry = cache.entry();
+        let redefine = |times| {
+            (0..times).for_each(|_| _ = publish(&cache, &entry, host_region(&cache, BODY).unwrap()))
+        };
+        cache.attach(|_| elsewhere(|| redefine(35))).unwrap();
+        assert_eq!(cache.stats().freed, 0);
+        match reclaimer {
+            Reclaimer::Concurrent => {
+                redefine(1);
+                assert_eq!((cache.stats().freed, cache.stats().failed_cycles), (10, 0));
+            }
+            _ => {
+                redefine(10);
+                assert_eq!((cache.stats().freed, cache.stats().failed_cycles), (40, 3));
+            }
+        }
+    }
+}
+
+#[test]
+fn cycle_that_is_only_due_waits_for_no_other_walk() {
+    let cache = cache_with(|config| config.threshold = Some(1));
+    let entry = defined(&cache);
+    let walk = cache.registry().track_dirty_stacks().begin_walk(&cache.walk_options()).unwrap();
+    (0..3).for_each(|_| _ = define(&cache, &entry));
+    drop(walk);
+    (0..2).for_each(|_| drop(region(&cache)));
+    assert_eq!((cache.stats().freed, cache.stats().failed_cycles), (3, 0));
 }
 
 #[test]

@@ -63,10 +63,7 @@ fn plain_threads_survive_constant_redefinition() {
         };
         thread::scope(|scope| {
             (0..3).for_each(|_| _ = scope.spawn(|| cache.attach(work).unwrap()));
-            for _ in 0..300 {
-                define(&cache, &entry);
-                cache.reclaim().unwrap();
-            }
+            redefine_300_times(&cache, &entry);
             stop.store(true, SeqCst);
         });
         cache.reclaim().unwrap();
@@ -149,10 +146,7 @@ fn migrating_continuations_survive_constant_redefinition() {
                 let cache = &cache;
                 scope.spawn(move || cache.attach(run).unwrap());
             }
-            for _ in 0..300 {
-                define(&cache, &entry);
-                cache.reclaim().unwrap();
-            }
+            redefine_300_times(&cache, &entry);
             stop.store(true, SeqCst);
         });
         cache.reclaim().unwrap();

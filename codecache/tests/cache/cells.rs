@@ -138,7 +138,9 @@ fn held_address_outlives_an_interrupt() {
         let (entry, [loaded, go]) = (defined(&cache), [(); 2].map(|()| AtomicBool::new(false)));
         let spin_and_call = |held: &codecache::Held<'_, Host>| {
             loaded.store(true, SeqCst);
-            while !go.load(SeqCst) {}
+            while !go.load(SeqCst) {
+                std::hint::spin_loop();
+            }
             call(held);
         };
         let count = thread::scope(|scope| {

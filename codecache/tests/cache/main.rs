@@ -1,13 +1,18 @@
 //! The cache as an embedder with its own threads and coroutines uses it, with real machine code.
 
+mod attaching;
 mod bounded;
 mod callbacks;
 mod carriers;
 mod cells;
 mod direct_calls;
 mod failures;
+mod foreign_fibers;
+mod hooks;
 mod lifetimes;
 mod memory;
+mod sharing;
+mod signatures;
 mod slices;
 mod support;
 mod unwinder;

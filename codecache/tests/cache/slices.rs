@@ -23,7 +23,7 @@ fn slices_resume_on_any_thread_and_walk_each_stack_once_while_mounts_go_on() {
 fn slices_against_mounts(cache: CodeCache) {
     const STACKS: usize = 600;
     // Elsewhere, or its address could linger in a register that the coroutines inherit.
-    let dead = thread::scope(|scope| scope.spawn(|| defined(&cache)).join().unwrap());
+    let dead = elsewhere(|| defined(&cache));
     let held = defined(&cache);
     let start = |_| {
         let greens = (0..STACKS).map(|_| {
@@ -47,7 +47,7 @@ fn slices_against_mounts(cache: CodeCache) {
     let mut slices = 0;
     let cycle = loop {
         slices += 1;
-        if let Some(cycle) = thread::scope(|scope| scope.spawn(|| slice(&cache)).join().unwrap()) {
+        if let Some(cycle) = elsewhere(|| slice(&cache)) {
             break cycle;
         }
         let both_ends = [slices, STACKS - slices];

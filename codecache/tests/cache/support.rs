@@ -12,7 +12,7 @@ pub(crate) const RECLAIMERS: [Reclaimer; 2] = [Reclaimer::Concurrent, Reclaimer:
 /// only while no stack that has run the code is attached or parked.
 pub(crate) fn each_cache() -> impl Iterator<Item = CodeCache> {
     let with = |walker| RECLAIMERS.map(|it| cache_with(|c| (c.reclaimer, c.walker) = (it, walker)));
-    testkit::WALKERS.into_iter().flat_map(with)
+    testkit::WALKERS.into_iter().chain([Walker::Bracketed]).flat_map(with)
 }
 
 /// A precise cache that runs no cycle unasked, so that tests can count frees exactly.
@@ -65,6 +65,25 @@ pub(crate) fn defined(cache: &CodeCache) -> Entry<Host> {
 
 pub(crate) fn freed(cache: &CodeCache) -> usize {
     cache.reclaim().unwrap().freed
+}
+
+pub(crate) fn redefine_300_times(cache: &CodeCache, entry: &Entry<Host>) {
+    for _ in 0..300 {
+        define(cache, entry);
+        cache.reclaim().unwrap();
+    }
+}
+
+/// Runs `work` on a new thread, to that thread's very end.
+pub(crate) fn elsewhere<R: Send>(work: impl FnOnce() -> R + Send) -> R {
+    std::thread::scope(|scope| scope.spawn(work).join().unwrap())
+}
+
+pub(crate) fn panic_message(work: impl FnOnce()) -> String {
+    let panic = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_err();
+    panic
+        .downcast()
+        .map_or_else(|other| other.downcast_ref::<&str>().unwrap().to_string(), |text| *text)
 }
 
 pub(crate) fn carrier() -> Carrier {

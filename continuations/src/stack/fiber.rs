@@ -124,8 +124,11 @@ impl ControlBlock {
     /// The caller runs on a fiber, and uses the result only there.
     #[inline]
     pub(crate) unsafe fn innermost<'a>(carrier: Carrier) -> &'a Self {
+        let bounds = carrier
+            .coroutine_bounds()
+            .expect("a task cannot leave its stack inside an `attach` to another registry");
         // SAFETY: the stack that the carrier mounted last is that fiber's.
-        unsafe { &*Self::of(carrier.stack_bounds()) }
+        unsafe { &*Self::of(bounds) }
     }
 
     /// It is good only while the fiber runs.

@@ -47,18 +47,24 @@ impl CarrierRecord {
         }
     }
 
-    /// From here until `leave_blocked_region`, walkers read this thread's stacks above `sp`.
+    /// From here until it wakes, walkers read this thread's stacks above `sp`.
     #[inline(never)]
-    pub(crate) fn enter_blocked_region(&self, sp: StackAddr) {
+    pub(super) fn enter_blocked_region(&self, sp: StackAddr) {
         self.set_activity(Activity::Waiting);
         self.top().leave_at(sp);
         self.answer(Then::Block);
     }
 
+    /// The same, with the stack pointer that the top was last left with.
+    pub(super) fn block(&self) {
+        self.set_activity(Activity::Waiting);
+        self.answer(Then::Block);
+    }
+
     #[inline(never)]
-    pub(crate) fn leave_blocked_region(&self) {
+    pub(super) fn wake(&self, activity: Activity) {
         self.unblock();
-        self.set_activity(Activity::Running);
+        self.set_activity(activity);
     }
 
     /// Pays any handshake that is owed. A stopped world turns `RunOn` into `Block`.

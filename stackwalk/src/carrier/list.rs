@@ -2,13 +2,16 @@
 
 use super::record::CarrierRecord;
 use super::report::Report;
-use super::word::{BARRIER, BLOCKED, CARRIERS_OWN, CLAIMED, CarrierWord, REQUESTED, STOP};
+use super::word::{
+    ALL_STACKS, BARRIER, BLOCKED, CARRIERS_OWN, CLAIMED, CarrierWord, REQUESTED, STOP,
+};
 use crate::error::Error;
 use crate::id::{CarrierId, Epoch};
+use crate::plant;
 use crate::sync::Ordering::{AcqRel, Relaxed, Release};
 use crate::sync::{Arc, Backoff, Condvar, Mutex, MutexGuard, wait_for};
 use crate::unwind::Search;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub(crate) struct CarrierList {
     members: Mutex<Members>,
@@ -16,12 +19,15 @@ pub(crate) struct CarrierList {
     closed: Condvar,
     /// A lock of its own, taken after `members`, so that answering never waits for `open`.
     inbox: Mutex<Option<Inbox>>,
-    /// Odd while the open walk is paused. Only its owner writes it, and it guards no data.
-    turns: std::sync::atomic::AtomicU64,
+    /// It guards no data, so loom does not see it.
+    paused_since: parking_lot::Mutex<Option<Instant>>,
 }
 
-/// Ends the open walk on its owner's behalf, and says whether it could.
-pub(crate) type Finisher = Arc<dyn Fn() -> bool + Send + Sync>;
+/// Works on the open walk on its owner's behalf, until it ends or until then, and says which.
+pub(crate) type Finisher = Arc<dyn Fn(Option<Instant>) -> bool + Send + Sync>;
+
+/// A walk that has just been announced, and the carriers that owe it an answer.
+type Opened = (Epoch, Vec<Arc<CarrierRecord>>);
 
 /// A short deadline is meant for carriers. It must not blame a walker that is only descheduled.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
@@ -36,6 +42,8 @@ struct Members {
     /// How many carriers wait for a stopped world to go on, or have yet to notice that it has.
     stopped: usize,
     finisher: Option<Finisher>,
+    /// How many `DirtyStacks` there have ever been.
+    dirty_sets: usize,
 }
 
 /// Where carriers learn what the open walk looks for, and leave what they find.
@@ -51,7 +59,7 @@ impl CarrierList {
             members: Mutex::new(Members::default()),
             closed: Condvar::new(),
             inbox: Mutex::new(None),
-            turns: 0.into(),
+            paused_since: None.into(),
         }
     }
 
@@ -63,8 +71,9 @@ impl CarrierList {
         let mut members = self.members.lock();
         let record = make(CarrierId(members.joined));
         members.joined += 1;
-        // Nobody else knows the record until the lock is released.
-        record.word.store(members.announcement.with(BLOCKED).0, Relaxed);
+        // Pairs with the Acquire in `load_word`, for a walker that has yet to notice the answer which
+        // this record gave before it last left.
+        record.word.store(members.announcement.with(BLOCKED).0, Release);
         members.carriers.push(record.clone());
         record
     }
@@ -87,7 +96,7 @@ impl CarrierList {
         if members.announcement.any(STOP) {
             members.stopped += 1;
             while members.announcement.any(STOP) {
-                members = wait_for(&self.closed, members, Duration::MAX).0;
+                members = wait_for(&self.closed, members, Duration::MAX);
             }
             members.stopped -= 1;
             if members.stopped == 0 {
@@ -101,37 +110,51 @@ impl CarrierList {
         self.members.lock().carriers.clone()
     }
 
-    /// Waits until no walk is open. One that is between two calls is finished if it has said how, and
-    /// is an error once it has lain for all of `patience`.
-    fn await_turn(&self, flags: u64, patience: Duration) -> Result<MutexGuard<'_, Members>, Error> {
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.members.lock().announcement.any(STOP)
+    }
+
+    pub(crate) fn add_dirty_set(&self) {
+        self.members.lock().dirty_sets += 1;
+    }
+
+    /// Waits until no walk is open, or gives `None` at `until`. One that is between two calls is finished
+    /// if it has said how, and is an error once it has lain for all of `patience`.
+    fn await_turn(
+        &self,
+        flags: u64,
+        patience: Duration,
+        until: Option<Instant>,
+    ) -> Result<Option<MutexGuard<'_, Members>>, Error> {
         let (mut members, mut backoff) = (self.members.lock(), Backoff::default());
         // A sleeping carrier is slower to the lock than the thread that woke it, so stops that came
         // back to back would never let it run.
         while members.announcement.any(BARRIER) || flags & STOP != 0 && members.stopped > 0 {
+            let left =
+                || until.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
             if let Some(finish) = members.finisher.clone() {
                 drop(members);
-                if !finish() {
-                    backoff.snooze();
+                match (finish(until), left().is_zero()) {
+                    (true, _) => {}
+                    (false, true) => return Ok(None),
+                    (false, false) => backoff.snooze(),
                 }
                 drop(finish);
                 members = self.members.lock();
-                continue;
-            }
-            let before = self.turns.load(Relaxed);
-            let timed_out;
-            (members, timed_out) = wait_for(&self.closed, members, patience);
-            let is_paused = before % 2 == 1 && self.turns.load(Relaxed) == before;
-            if timed_out && is_paused && members.finisher.is_none() {
+            } else if self.paused_since.lock().is_some_and(|since| since.elapsed() >= patience) {
                 return Err(Error::WalkLeftOpen { waited: patience });
+            } else if left().is_zero() {
+                return Ok(None);
+            } else {
+                members = wait_for(&self.closed, members, patience.min(left()));
             }
         }
-        Ok(members)
+        Ok(Some(members))
     }
 
     /// Notes whether the open walk is between two calls of its owner's.
     pub(crate) fn set_paused(&self, paused: bool) {
-        let turns = self.turns.load(Relaxed);
-        self.turns.store(turns + u64::from(turns % 2 != u64::from(paused)), Relaxed);
+        *self.paused_since.lock() = paused.then(Instant::now);
     }
 
     pub(crate) fn set_finisher(&self, finisher: Finisher) {
@@ -140,14 +163,20 @@ impl CarrierList {
     }
 
     /// Waits for any other walk to close, then announces a new one. Blocked carriers are walked at
-    /// once on their behalf. Gives those that owe an answer.
+    /// once on their behalf.
     pub(crate) fn open(
         &self,
         search: &Search,
         flags: u64,
         deadline: Duration,
-    ) -> Result<(Epoch, Vec<Arc<CarrierRecord>>), Error> {
-        let mut members = self.await_turn(flags, deadline.max(LEAST_PATIENCE))?;
+        until: Option<Instant>,
+    ) -> Result<Option<Opened>, Error> {
+        let turn = self.await_turn(flags, deadline.max(LEAST_PATIENCE), until)?;
+        let Some(mut members) = turn else { return Ok(None) };
+        // A stack that is clean may be in this walk's backlog, which the mount barrier cannot see.
+        #[allow(unused_mut)]
+        let mut flags = if members.dirty_sets > 1 { flags | ALL_STACKS } else { flags };
+        plant!(BarrierIgnoresBacklog => if members.dirty_sets > 1 { flags &= !ALL_STACKS });
         let epoch = Epoch(members.epoch.0 + 1);
         let announcement = CarrierWord::announcing(epoch, flags);
         (members.epoch, members.announcement) = (epoch, announcement);
@@ -173,7 +202,7 @@ impl CarrierList {
             }
         }
         self.deliver(epoch, reports);
-        Ok((epoch, unanswered))
+        Ok(Some((epoch, unanswered)))
     }
 
     /// Ends the open walk, finished or not.

@@ -1,14 +1,17 @@
 //! The threads that run JIT code, and their side of a walk.
 
+mod attach;
 mod blocking;
 mod handshake;
 mod list;
+mod membership;
 mod mount;
 mod pause;
 mod proof;
 mod record;
 mod registry;
 mod report;
+mod switch;
 mod word;
 
 pub use blocking::blocking;
@@ -19,4 +22,5 @@ pub(crate) use record::{Activity, CarrierRecord};
 pub use registry::Registry;
 pub(crate) use report::Report;
 pub use report::{StackInfo, StackState};
+pub use switch::Outgoing;
 pub(crate) use word::{ALL_STACKS, BLOCKED, REQUESTED, STOP, TIMED};

@@ -8,6 +8,7 @@ use super::pause::PauseKind;
 use super::proof::Carrier;
 use super::record::{Activity, CarrierRecord};
 use super::report::{Report, StackInfo, StackState};
+use super::switch::Outgoing;
 use super::word::{ALL_STACKS, BARRIER, CarrierWord, REQUESTED, STOP};
 use crate::addr::StackAddr;
 use crate::error::corrupt;
@@ -19,6 +20,9 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 use std::time::Instant;
+
+pub(super) const PINNED: &str =
+    "a coroutine cannot suspend from inside an `attach` to another registry, or on a foreign fiber";
 
 /// A stack on this carrier's chain. Dropping it, as a panic does, is [`finish`](Self::finish).
 #[must_use = "call `unmount` or `finish` once the switch has come back"]
@@ -38,6 +42,7 @@ impl Carrier {
     ///   so by ending; through [`suspending`](Self::suspending), whose closure does nothing but
     ///   switch; or as [`Mounted::unmount_at`] describes.
     /// - The result is then consumed or dropped, before anything else is mounted or unmounted.
+    /// - If `stack` [switches](crate::Registry::before_switch) to another, it is that one which comes back.
     /// - Frames on `stack` run only between those two points, and not after they are discarded.
     ///
     /// # Panics
@@ -55,16 +60,7 @@ impl Carrier {
         step!(MountBegun);
         // SAFETY: the top of the chain is this thread's.
         unsafe { parent.leave_here() };
-        let word = record.load_word();
-        step!(MountDecided);
-        if word.any(BARRIER) {
-            record.mount_during_walk(slot, word);
-        } else {
-            // The last walk's claims ended before `BARRIER` was cleared, and the next one makes
-            // none until we have answered it.
-            slot.publish(stack.table.mark_dirty(slot.own_word()).mounted());
-            record.push(parent, slot);
-        }
+        record.take_on(slot);
         plant!(MissMountInProgress => crate::planted::linger(record));
         record.set_activity(Activity::Running);
         step!(MountEnded);
@@ -107,14 +103,50 @@ impl Mounted<'_> {
 impl Drop for Mounted<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        let slot = self.record.switched_back();
-        slot.forget_frames();
-        // It stays dirty, so the next cycle gives up its summary (rule 9).
-        self.record.pop(slot, slot.own_word().finished());
+        self.record.finish_top(self.record.switched_back());
     }
 }
 
 impl CarrierRecord {
+    /// Puts a stack whose handle the caller holds on the chain. The carrier is `Mounting`, and has said
+    /// where its top was left.
+    #[inline(always)]
+    pub(super) fn take_on(&self, slot: &Slot) {
+        let (parent, word) = (self.top(), self.load_word());
+        step!(MountDecided);
+        if word.any(BARRIER) {
+            self.mount_during_walk(slot, word);
+        } else {
+            // The last walk's claims ended before `BARRIER` was cleared, and the next one makes
+            // none until we have answered it.
+            slot.publish(self.stacks().mark_dirty(slot.own_word()).mounted());
+            self.push(parent, slot);
+        }
+    }
+
+    /// Takes the top off the chain. The carrier is `Unmounting`, and has said where a top that parks was
+    /// left.
+    pub(super) fn release_top(&self, outgoing: Outgoing) {
+        let slot = self.top();
+        plant!(EndOutgoingStack => return self.finish_top(slot));
+        match outgoing {
+            Outgoing::Parks => {
+                if self.load_word().any(REQUESTED | STOP) {
+                    self.serve_walk();
+                }
+                self.pop(slot, slot.own_word().parked());
+            }
+            Outgoing::Ends => self.finish_top(slot),
+        }
+    }
+
+    #[inline(always)]
+    fn finish_top(&self, slot: &Slot) {
+        slot.forget_frames();
+        // It stays dirty, so the next cycle gives up its summary (rule 9).
+        self.pop(slot, slot.own_word().finished());
+    }
+
     #[inline(always)]
     fn push(&self, parent: &Slot, slot: &Slot) {
         step!(MountPublished);
@@ -130,6 +162,8 @@ impl CarrierRecord {
         step!(SwitchedBack);
         if self.activity() != Activity::Running {
             corrupt(format_args!("a coroutine suspended while its carrier was blocked"));
+        } else if self.is_on_floor() {
+            corrupt(format_args!("{PINNED}"));
         }
         self.top()
     }
@@ -159,14 +193,14 @@ impl CarrierRecord {
     #[cold]
     #[inline(never)]
     fn mount_during_walk(&self, slot: &Slot, word: CarrierWord) {
-        let mut claim = self.registry.shared.stacks.claim_own(slot);
+        let mut claim = self.stacks().claim_own(slot);
         step!(MountClaimed);
         // If we have yet to answer, the handshake below reports this stack with the rest.
         if !word.any(REQUESTED) {
             self.mount_barrier(slot, claim.word, word);
         }
         step!(MountBarrierPassed);
-        claim.mark_dirty(&self.registry.shared.stacks);
+        claim.mark_dirty(self.stacks());
         claim.word = claim.word.mounted();
         drop(claim);
         self.push(self.top(), slot);

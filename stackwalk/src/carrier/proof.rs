@@ -1,6 +1,7 @@
 //! What an attached thread can do as a carrier.
 
 use super::blocking::blocking;
+use super::mount::PINNED;
 use super::record::{CarrierRecord, current_record};
 use super::registry::Registry;
 use super::word::{REQUESTED, STOP, YIELD};
@@ -19,7 +20,7 @@ pub const POLL_MASK: u8 = (REQUESTED | STOP | YIELD) as u8;
 /// Proof that this thread is attached to a [`Registry`].
 ///
 /// It holds nothing: each method looks up the current thread, so one that a coroutine keeps across a
-/// migration means the new carrier. A method panics if the thread is no longer attached.
+/// migration means the new carrier. Inside an `attach` to another registry, it means that one. A method panics if the thread is no longer attached.
 ///
 /// It cannot be sent to another thread:
 ///
@@ -90,11 +91,14 @@ impl Carrier {
     /// `switch` itself pushes.
     ///
     /// # Panics
-    /// If the caller is blocked, or not on the stack that this carrier mounted last.
+    /// If the caller is blocked, or not on the stack that this carrier mounted last; or if it has since
+    /// attached to another registry on that stack.
     #[inline(always)]
     pub fn suspending<R>(self, switch: impl FnOnce() -> R) -> R {
         arch::with_registers_on_stack(|sp| {
-            self.running_record().top().suspend_at(sp);
+            let record = self.running_record();
+            assert!(!record.is_on_floor() || record.top().parent().is_null(), "{PINNED}");
+            record.top().suspend_at(sp);
             switch()
         })
     }
@@ -104,13 +108,28 @@ impl Carrier {
         self.record().top().own_word().id()
     }
 
-    /// The memory of that stack. For a carrier's own, it is the part younger than `attach`.
+    /// The memory of that stack. For a carrier's own, it is the part younger than `attach`. For a fiber
+    /// that was never registered, it is as much of that part as has been seen in use.
     ///
     /// # Panics
     /// If the caller is blocked, or not on that stack.
     #[inline]
     pub fn stack_bounds(self) -> StackBounds {
         self.running_record().top().bounds.get()
+    }
+
+    /// The same, if that stack and every one beneath it but the carrier's own can suspend: they are
+    /// mounted coroutines, and none is inside an `attach` to another registry.
+    ///
+    /// # Panics
+    /// If the caller is blocked, or not on that stack.
+    #[inline]
+    pub fn coroutine_bounds(self) -> Option<StackBounds> {
+        let record = self.running_record();
+        // SAFETY: the floor is on this thread's chain.
+        let is_free =
+            !record.is_on_floor() && unsafe { &*record.scope.get().floor }.parent().is_null();
+        is_free.then(|| record.top().bounds.get())
     }
 
     /// The anchors of that stack.
@@ -120,7 +139,7 @@ impl Carrier {
     }
 
     /// The byte that JIT code tests against [`POLL_MASK`]. It is this thread's, so fetch it again
-    /// after anything that may have moved the caller to another carrier.
+    /// after anything that may have moved the caller to another carrier, and after each `attach`.
     #[inline]
     pub fn poll_word(self) -> *const u8 {
         std::ptr::from_ref(&self.record().word).cast()

@@ -1,15 +1,19 @@
 //! The registry's record of a carrier, and how a thread finds its own.
 
+use super::attach::ForeignFiber;
 use super::registry::Registry;
 use super::word::CarrierWord;
+use crate::addr::{StackAddr, StackBounds};
 use crate::arch;
 use crate::id::CarrierId;
 use crate::signal;
-use crate::stack::{Slot, StackTable};
+use crate::stack::{Slot, Stack, StackTable};
 use crate::sync::Ordering::{Acquire, SeqCst};
-use crate::sync::{Arc, AtomicU64, CARRIER, Cell};
+use crate::sync::{Arc, AtomicU64, CARRIER, Cell, thread};
+use crate::sys;
 use std::sync::Weak;
 use std::sync::atomic::compiler_fence;
+use std::{cell, ptr};
 
 /// What a carrier's thread is in the middle of. Its chain can be trusted by a signal handler only
 /// while it is `Running`, with its stack pointer on the top stack (rule 10).
@@ -39,6 +43,27 @@ pub(crate) struct CarrierRecord {
     /// That of `registry`, one load nearer.
     stacks: *const StackTable,
     this: Weak<Self>,
+    pub(super) thread_id: thread::ThreadId,
+    // Only its thread uses the rest, or a walker that has frozen it, so loom need not see them.
+    pub(super) scope: cell::Cell<Scope>,
+    pub(super) own_stack: cell::Cell<Option<Stack>>,
+    pub(super) memberships: cell::Cell<usize>,
+    pub(super) next_of_thread: cell::Cell<*const ()>,
+}
+
+/// What the innermost `attach` has made of the chain.
+#[derive(Clone, Copy)]
+pub(super) struct Scope {
+    /// The youngest stack that cannot be unmounted, since that `attach` was called on it.
+    pub(super) floor: *const Slot,
+    /// Set if the floor is a foreign fiber.
+    pub(super) fiber: *const ForeignFiber,
+}
+
+impl Scope {
+    pub(super) fn on(floor: *const Slot) -> Self {
+        Self { floor, fiber: ptr::null() }
+    }
 }
 
 // SAFETY: the word hands the cells between the thread and a walker, as described above.
@@ -47,10 +72,10 @@ unsafe impl Sync for CarrierRecord {}
 unsafe impl Send for CarrierRecord {}
 
 impl CarrierRecord {
-    pub(crate) fn new(id: CarrierId, registry: &Registry, native: &Slot) -> Arc<Self> {
+    pub(crate) fn new(id: CarrierId, registry: &Registry) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             word: AtomicU64::new(0),
-            top: Cell::new(native),
+            top: Cell::new(ptr::null()),
             activity: Cell::new(Activity::Waiting),
             id,
             thread_name: std::thread::current().name().unwrap_or("unnamed").to_owned(),
@@ -58,7 +83,19 @@ impl CarrierRecord {
             registry: registry.clone(),
             stacks: Arc::as_ptr(&registry.shared.stacks),
             this: this.clone(),
+            thread_id: thread::current().id(),
+            scope: Scope::on(ptr::null()).into(),
+            own_stack: None.into(),
+            memberships: 0.into(),
+            next_of_thread: ptr::null::<()>().into(),
         })
+    }
+
+    /// Gives a record that is joining its own stack.
+    pub(super) fn start_on(&self, own: Stack) {
+        self.top.set(own.slot());
+        self.scope.set(Scope::on(own.slot()));
+        self.own_stack.set(Some(own));
     }
 
     pub(crate) fn share(&self) -> Arc<Self> {
@@ -66,8 +103,14 @@ impl CarrierRecord {
     }
 
     #[inline]
+    pub(super) fn stacks(&self) -> &StackTable {
+        // SAFETY: `registry` holds it.
+        unsafe { &*self.stacks }
+    }
+
+    #[inline]
     pub(crate) fn is_of(&self, stacks: &StackTable) -> bool {
-        std::ptr::eq(self.stacks, stacks)
+        ptr::eq(self.stacks, stacks)
     }
 
     #[inline]
@@ -79,7 +122,7 @@ impl CarrierRecord {
 
     #[inline]
     pub(crate) fn top(&self) -> &Slot {
-        // SAFETY: `top` is never null, and slots live as long as the registry, which `self` holds.
+        // SAFETY: `top` is set before the record is shared, and slots live as long as the registry, which `self` holds.
         unsafe { &*self.top.get() }
     }
 
@@ -105,12 +148,53 @@ impl CarrierRecord {
     /// Whether the caller, which is this carrier's thread, is running on the top of its chain.
     #[inline]
     pub(crate) fn is_running_here(&self) -> bool {
+        let sp = arch::stack_pointer();
         self.activity() == Activity::Running
-            && self.top().bounds.get().contains(arch::stack_pointer())
+            && (self.top().bounds.get().contains(sp) || self.grow_top(sp))
+    }
+
+    #[cold]
+    fn grow_top(&self, sp: StackAddr) -> bool {
+        let bounds = self.top_bounds_towards(sp);
+        self.top().bounds.set(bounds);
+        bounds.contains(sp)
+    }
+
+    /// Nobody has said where a foreign fiber ends. It is taken to go on as far as `sp`, if no guard or
+    /// gap lies between. The caller is this carrier's thread, or has frozen it.
+    pub(crate) fn top_bounds_towards(&self, sp: StackAddr) -> StackBounds {
+        let mut bounds = self.top().bounds.get();
+        while self.foreign_top().is_some()
+            && sp < bounds.low
+            && let next = StackAddr(bounds.low.0 - sys::PROBE_STEP)
+            && sys::is_readable(next)
+        {
+            bounds.low = next;
+        }
+        bounds
+    }
+
+    #[inline]
+    pub(super) fn foreign_top(&self) -> Option<*const ForeignFiber> {
+        Some(self.scope.get().fiber).filter(|fiber| !fiber.is_null() && self.is_on_floor())
+    }
+
+    #[inline]
+    pub(super) fn is_on_floor(&self) -> bool {
+        self.top.get() == self.scope.get().floor
+    }
+
+    /// Whether no `attach` is under way on it, and nothing is mounted.
+    pub(super) fn is_idle(&self) -> bool {
+        self.top().bounds.get() == StackBounds::EMPTY
+    }
+
+    pub(super) fn is_current(&self) -> bool {
+        current_record().is_some_and(|current| ptr::eq(current, self))
     }
 }
 
-/// This thread's record. It must not be kept across a switch, nor past the end of `attach`.
+/// The record of this thread's innermost `attach`. It must not be kept across a switch, nor past the end of `attach`.
 #[inline(always)]
 pub(crate) fn current_record<'a>() -> Option<&'a CarrierRecord> {
     #[inline]
@@ -125,6 +209,8 @@ pub(crate) fn current_record<'a>() -> Option<&'a CarrierRecord> {
     unsafe { record.as_ref() }
 }
 
+// Never inlined, for the same reason.
+#[inline(never)]
 pub(crate) fn set_current_record(record: *const CarrierRecord) {
     signal::set_carrier(record.expose_provenance());
     CARRIER.with(|current| current.set(record.cast()));

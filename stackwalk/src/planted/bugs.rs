@@ -53,6 +53,18 @@ bugs! {
     ForgetReleasedPin = "forget-released-pin",
     /// A stack's state word is stored with `Relaxed` in place of `Release`.
     WeakenStateWord = "weaken-state-word",
+    /// An upcall runs JIT code while its carrier still counts as blocked.
+    UpcallStaysBlocked = "upcall-stays-blocked",
+    /// A foreign fiber that blocks is taken to have no frames.
+    ForgetParkedFiber = "forget-parked-fiber",
+    /// A stack that a paired switch leaves is taken to have ended.
+    EndOutgoingStack = "end-outgoing-stack",
+    /// An idle thread begins to run without saying so.
+    StayIdle = "stay-idle",
+    /// A walk that cleans a stack does not tell the registry's other users.
+    KeepDirtToOneself = "keep-dirt-to-oneself",
+    /// The mount barrier passes a clean stack that is in the walk's backlog.
+    BarrierIgnoresBacklog = "barrier-ignores-backlog",
 }
 
 impl Bug {

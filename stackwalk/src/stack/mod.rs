@@ -1,12 +1,14 @@
 //! Which stacks exist, and who owns each of them now.
 
 mod anchor;
+mod backlog;
 mod handle;
 mod slot;
 mod table;
 mod word;
 
 pub use anchor::{Anchor, Anchors};
+pub(crate) use backlog::Backlog;
 pub use handle::Stack;
 pub(crate) use slot::{Claim, Slot};
 pub(crate) use table::StackTable;

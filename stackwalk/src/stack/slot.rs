@@ -67,7 +67,7 @@ impl Slot {
         Self {
             word: AtomicU64::new(StackWord::unused(index).0),
             seen: Cell::new(Epoch::default()),
-            bounds: Cell::new(StackBounds { low: StackAddr(0), high: StackAddr(0) }),
+            bounds: Cell::new(StackBounds::EMPTY),
             sp: Cell::new(0),
             youngest_anchor: Cell::new(ptr::null()),
             place: Cell::new(ptr::null()),

@@ -5,20 +5,23 @@ use std::time::Duration;
 pub use parking_lot::{Condvar, Mutex, MutexGuard};
 pub use std::cell::Cell;
 pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence};
-pub(super) use std::thread;
+pub(crate) use std::{thread, thread_local};
 
 pub const IS_MODEL: bool = false;
 
-thread_local!(pub(crate) static CARRIER: Cell<*const ()> = const { Cell::new(std::ptr::null()) });
+thread_local! {
+    pub(crate) static CARRIER: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
+    pub(crate) static MEMBERSHIPS: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
+}
 
-/// Sleeps on `condvar` once, and says whether `timeout` passed.
+/// Sleeps on `condvar` once, for at most `timeout`.
 pub fn wait_for<'a, T>(
     condvar: &Condvar,
     mut guard: MutexGuard<'a, T>,
     timeout: Duration,
-) -> (MutexGuard<'a, T>, bool) {
-    let timed_out = condvar.wait_for(&mut guard, timeout).timed_out();
-    (guard, timed_out)
+) -> MutexGuard<'a, T> {
+    condvar.wait_for(&mut guard, timeout);
+    guard
 }
 
 /// Waits for another thread to finish a short step, at no cost to that thread.

@@ -3,9 +3,10 @@
 pub use super::linux::*;
 
 use super::Refused;
-use crate::addr::{StackAddr, StackBounds};
+use crate::addr::StackBounds;
+use crate::sync::ON_FOREIGN_FIBERS;
 
 /// Loom's threads run on stacks of its own, so models walk precisely.
 pub(crate) fn thread_stack() -> Result<StackBounds, Refused> {
-    Ok(StackBounds { low: StackAddr(0), high: StackAddr(usize::MAX) })
+    Ok(if ON_FOREIGN_FIBERS.get() { StackBounds::EMPTY } else { StackBounds::ALL })
 }

@@ -36,10 +36,14 @@ impl StackView {
         self.bounds.holds(addr, N).then(|| std::array::from_fn(word)).ok_or(BadLink(what, addr))
     }
 
-    /// Every word from `sp` to the stack's end.
-    pub(crate) fn words(self, sp: StackAddr) -> Result<impl Iterator<Item = usize>, BadLink> {
-        let [] = self.read("stack pointer", sp)?;
-        Ok((sp.0..self.bounds.high.0 & !(WORD - 1)).step_by(WORD).map(move |addr| self.word(addr)))
+    /// Every word from a stack pointer up to an address on the stack.
+    pub(crate) fn words(
+        self,
+        part: Range<StackAddr>,
+    ) -> Result<impl Iterator<Item = usize>, BadLink> {
+        let [] = self.read("stack pointer", part.start)?;
+        let end = part.end.min(self.bounds.high).0 & !(WORD - 1);
+        Ok((part.start.0..end).step_by(WORD).map(move |addr| self.word(addr)))
     }
 
     #[inline]
@@ -81,7 +85,11 @@ impl JitFrame {
 pub(crate) enum Found {
     Jit(JitFrame),
     Marker(u64),
-    Held(usize),
+    /// The word of a holder, and where that anchor ends.
+    Held {
+        word: usize,
+        end: StackAddr,
+    },
 }
 
 /// Goes from younger frames to older. After a bad frame pointer it goes on at the next anchor.
@@ -132,7 +140,10 @@ impl<'a> Cursor<'a> {
             (self.anchor, self.anchors_left) = (StackAddr(older), left);
             match fp {
                 Anchor::MARKER => return Ok(Some(Found::Marker(word as u64))),
-                Anchor::HOLDER => return Ok(Some(Found::Held(word))),
+                Anchor::HOLDER => {
+                    let end = StackAddr(anchor.0 + Anchor::WORDS * WORD);
+                    return Ok(Some(Found::Held { word, end }));
+                }
                 _ => self.frame = Ok(Some(JitFrame::youngest(StackAddr(fp), word))),
             }
         }
@@ -184,7 +195,10 @@ mod tests {
         let looping = walk(&[at(0), Anchor::HOLDER, 7, 0, 0, 0]);
         assert_eq!(
             looping[1..],
-            [Ok(Found::Held(7)), Err(BadLink("looping anchor", StackAddr(at(0))))]
+            [
+                Ok(Found::Held { word: 7, end: StackAddr(at(3)) }),
+                Err(BadLink("looping anchor", StackAddr(at(0))))
+            ]
         );
         assert_eq!(walk(&[at(1), 0, 0])[1..], [Err(BadLink("anchor", StackAddr(at(1))))]);
     }

@@ -1,4 +1,4 @@
-//! The two walkers: each turns one stack that is not changing into a list of frames.
+//! The walkers: each turns one stack that is not changing into a list of frames.
 
 use super::cursor::{BadLink, Cursor, Found, StackView};
 use crate::addr::{CodeAddr, ReturnAddr, StackBounds};
@@ -7,7 +7,7 @@ use crate::error::corrupt;
 use crate::stack::{Anchors, Slot};
 use std::ops::Range;
 
-/// How frames are found. On one stack, the precise walker finds no code that the other does not.
+/// How frames are found. On one stack, the precise walker finds no code that the conservative one does not.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Walker {
@@ -18,6 +18,10 @@ pub enum Walker {
     /// Follows frame pointers from each [`Anchor`]. JIT code must keep frame pointers, and each call
     /// out of it that may reach a safepoint must push an anchor.
     Precise,
+    /// As `Conservative`, but only beneath a stack's oldest [`Anchor::holder`]: a stack with none holds no
+    /// code, whatever words are left on it. Every way into JIT code must push one, as a code cache's
+    /// `Entry::call` then does.
+    Bracketed,
 }
 
 /// What a walker found on a stack.
@@ -60,19 +64,30 @@ impl Search {
         let bounds @ StackBounds { low, high } = slot.bounds.get();
         // SAFETY: registration makes the live part readable, at home or at the offset.
         let stack = unsafe { StackView::new(bounds, slot.copy_offset()) };
+        let mut scan = |end| {
+            // SAFETY: the slot is ours.
+            frames
+                .extend(unsafe { slot.registers() }.iter().filter_map(|&word| self.as_frame(word)));
+            frames.extend(stack.words(slot.sp()..end)?.filter_map(|word| self.as_frame(word)));
+            Ok(())
+        };
         let outcome = match self.walker {
-            Walker::Conservative => stack.words(slot.sp()).map(|words| {
-                // SAFETY: the slot is ours.
-                let registers = unsafe { slot.registers() }.iter();
-                frames.extend(registers.filter_map(|&word| self.as_frame(word)));
-                frames.extend(words.filter_map(|word| self.as_frame(word)));
-            }),
+            Walker::Conservative => scan(high),
+            Walker::Bracketed => {
+                // With no code to look for, the cursor follows no frame pointer.
+                let mut anchors = Cursor::new(stack, &(CodeAddr(0)..CodeAddr(0)), slot.anchor());
+                let oldest = anchors.try_fold(None, |oldest, found| match found? {
+                    Found::Held { end, .. } => Ok(oldest.max(Some(end))),
+                    _ => Ok(oldest),
+                });
+                oldest.and_then(|oldest| oldest.map_or(Ok(()), scan))
+            }
             Walker::Precise => {
                 Cursor::new(stack, &self.code, slot.anchor()).try_for_each(|found| {
                     match found? {
                         Found::Jit(frame) => frames.push(Frame::Return(frame.pc)),
                         Found::Marker(word) => frames.push(Frame::Marker(word)),
-                        Found::Held(word) => frames.extend(self.as_frame(word)),
+                        Found::Held { word, .. } => frames.extend(self.as_frame(word)),
                     }
                     Ok(())
                 })
@@ -93,7 +108,7 @@ impl Search {
         const LINES: usize = 8;
         let first = match self.walker {
             Walker::Conservative => slot.sp().0,
-            Walker::Precise => slot.anchor().0,
+            Walker::Precise | Walker::Bracketed => slot.anchor().0,
         };
         if first != 0 {
             let (end, offset) = (slot.bounds.get().high.0, slot.copy_offset());

@@ -47,7 +47,10 @@ impl Interrupt<'_> {
         let chain = carrier.filter(is_whole).into_iter().flat_map(|it| unsafe { it.top().chain() });
 
         // Just before and after a switch, the thread is not on the top of its chain (rule 10).
-        for (index, slot) in chain.skip_while(|slot| !slot.bounds.get().contains(sp)).enumerate() {
+        let is_on_top =
+            carrier.filter(is_whole).is_some_and(|it| it.top_bounds_towards(sp).contains(sp));
+        let chain = chain.skip_while(|slot| !is_on_top && !slot.bounds.get().contains(sp));
+        for (index, slot) in chain.enumerate() {
             let live =
                 StackBounds { low: if index == 0 { sp } else { slot.sp() }, ..slot.bounds.get() };
             // SAFETY: the bounds are the live part of a stack that this thread has mounted.
@@ -68,7 +71,7 @@ impl Interrupt<'_> {
                     visit(Frame::Return(frame.pc))
                 }
                 Found::Marker(word) => visit(Frame::Marker(word)),
-                Found::Jit(_) | Found::Held(_) => ControlFlow::Continue(()),
+                Found::Jit(_) | Found::Held { .. } => ControlFlow::Continue(()),
             })?;
         }
         ControlFlow::Continue(())

@@ -7,7 +7,7 @@
 //! To the rest of the walk this is a handshake like any other. It does not come at a safepoint, so
 //! the thread may have loaded an entry and not yet called it; that address is in the copy.
 
-use crate::addr::WORD;
+use crate::addr::{StackAddr, WORD};
 use crate::carrier::{Activity, CarrierRecord, PauseKind, REQUESTED, Report, StackInfo};
 use crate::error::Error;
 use crate::id::Epoch;
@@ -129,13 +129,18 @@ impl Capture {
         }
         // Between a mount and its switch, and between the switch back and the unmount, the chain is
         // whole but the thread is not on its top.
-        if carrier.activity() != Activity::Running || !carrier.top().bounds.get().contains(sp) {
+        if carrier.activity() != Activity::Running {
+            return Outcome::Declined;
+        }
+        let beneath = StackAddr(sp.0.saturating_sub(Context::RED_ZONE));
+        let top_bounds = carrier.top_bounds_towards(beneath);
+        if !top_bounds.contains(sp) {
             return Outcome::Declined;
         }
         let live_words = |slot: &Slot| {
             let bounds = slot.bounds.get();
             let (youngest, registers) = match std::ptr::eq(slot, carrier.top()) {
-                true => ((sp.0 - Context::RED_ZONE).max(bounds.low.0), &[][..]),
+                true => (beneath.max(top_bounds.low).0, &[][..]),
                 // SAFETY: the chain is ours while its thread is suspended.
                 false => (slot.sp().0, unsafe { slot.registers() }),
             };

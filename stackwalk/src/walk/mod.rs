@@ -2,12 +2,14 @@
 
 mod backtrace;
 mod capture;
+mod dirty;
 mod pass;
 mod stages;
 mod visit;
 mod world;
 
 pub use capture::Interrupts;
-pub use stages::{DirtyStacks, Progress, Walk};
+pub use dirty::DirtyStacks;
+pub use stages::{Progress, Walk};
 pub use visit::{Visitor, WalkOptions};
 pub use world::World;

@@ -19,8 +19,7 @@ use crate::carrier::{
 use crate::error::Error;
 use crate::id::Epoch;
 use crate::plant;
-use crate::stack::Claim;
-use crate::sync::Ordering::Relaxed;
+use crate::stack::{Backlog, Claim};
 use crate::sync::{Arc, Backoff, scaled};
 use crate::unwind::{Frame, Search};
 use std::fmt;
@@ -46,34 +45,7 @@ impl Registry {
         options: &WalkOptions,
         mut visitor: impl FnMut(&StackInfo, &[Frame]) -> ControlFlow<()>,
     ) -> Result<(), Error> {
-        blocking(|| Walk::open(self, options, ALL_STACKS)?.advance(None, &mut visitor).map(drop))
-    }
-
-    /// The right to walk only the dirty stacks. It is given once: two holders would each clean
-    /// stacks that the other has not seen.
-    pub fn take_dirty_stacks(&self) -> Option<DirtyStacks> {
-        // Relaxed: the flag guards no data.
-        let taken = self.shared.dirty_stacks_taken.swap(true, Relaxed);
-        (!taken).then(|| DirtyStacks(self.clone()))
-    }
-}
-
-/// The right to walk only the stacks that have run since they were last walked while parked.
-#[derive(Debug)]
-pub struct DirtyStacks(Registry);
-
-impl DirtyStacks {
-    /// Opens a walk of the stacks on carriers and the dirty parked ones, after waiting for any other
-    /// walk.
-    ///
-    /// A stack visited as [`StackState::Parked`] becomes clean: its frames stay as the visitor saw
-    /// them, or gain only code entered since a later walk began, until it is visited again or
-    /// [superseded](Visitor::superseded). One visited in any other state stays dirty (rule 3).
-    pub fn begin_walk(&mut self, options: &WalkOptions) -> Result<Walk, Error> {
-        plant!(ReadDirtySetEarly => crate::planted::read_dirty_set(&self.0.shared.stacks));
-        let walk = blocking(|| Walk::open(&self.0, options, 0))?;
-        self.0.shared.carriers.set_paused(true);
-        Ok(walk)
+        blocking(|| Walk::of_all(self, options, 0)?.advance(None, &mut visitor).map(drop))
     }
 }
 
@@ -94,7 +66,8 @@ pub struct Walk {
     pub(crate) search: Search,
     pub(crate) epoch: Epoch,
     options: WalkOptions,
-    only_dirty: bool,
+    /// Set in a walk of dirty stacks.
+    backlog: Option<Arc<Backlog>>,
     opened: Instant,
     stage: Stage,
     frames: Vec<Frame>,
@@ -109,29 +82,41 @@ enum Stage {
 
 impl Walk {
     /// The caller is blocked.
-    pub(crate) fn open(
+    pub(super) fn of_all(
         registry: &Registry,
         options: &WalkOptions,
         flags: u64,
     ) -> Result<Self, Error> {
+        let walk = Self::open(registry, options, flags | ALL_STACKS, None, None)?;
+        Ok(walk.expect("it had no time limit"))
+    }
+
+    /// The caller is blocked.
+    pub(super) fn open(
+        registry: &Registry,
+        options: &WalkOptions,
+        flags: u64,
+        backlog: Option<Arc<Backlog>>,
+        until: Option<Instant>,
+    ) -> Result<Option<Self>, Error> {
         if registry.refuses_walks() {
             return Err(Error::NestedWalk);
         }
         let search = options.search();
         let timed = if options.report_pauses { TIMED } else { 0 };
-        let (epoch, unanswered) =
-            registry.shared.carriers.open(&search, flags | timed, options.deadline)?;
-        Ok(Self {
+        let opened =
+            registry.shared.carriers.open(&search, flags | timed, options.deadline, until)?;
+        Ok(opened.map(|(epoch, unanswered)| Self {
             registry: registry.clone(),
             search,
             epoch,
             options: options.clone(),
-            only_dirty: flags & ALL_STACKS == 0,
+            backlog,
             opened: Instant::now(),
             stage: Stage::Handshakes { unanswered },
             frames: Vec::new(),
             capture: Default::default(),
-        })
+        }))
     }
 
     /// Waits until every carrier has answered, or until `until`. An attempt to interrupt a carrier can
@@ -144,8 +129,12 @@ impl Walk {
     }
 
     /// Lets a walk that would wait for this one call `finish` instead, on its own thread and counted as
-    /// blocked. `finish` drops this walk, or gives false to be called again shortly.
-    pub fn when_awaited(&mut self, finish: impl Fn() -> bool + Send + Sync + 'static) {
+    /// blocked. `finish` should go on with this walk, until the time that it is given if any, and drop it
+    /// once it ends. It gives false if it has not, to be called again shortly.
+    pub fn when_awaited(
+        &mut self,
+        finish: impl Fn(Option<Instant>) -> bool + Send + Sync + 'static,
+    ) {
         self.registry.shared.carriers.set_finisher(Arc::new(finish));
     }
 
@@ -175,7 +164,7 @@ impl Walk {
             let now = Instant::now();
             unanswered.retain(|carrier| carrier.load_word().any(REQUESTED));
             if unanswered.is_empty() {
-                self.stage = Stage::Slots(Pass::new(&self.registry.shared.stacks, self.only_dirty));
+                self.stage = Stage::Slots(Pass::new(&self.registry, self.backlog.as_ref()));
                 return Ok(Progress::Finished);
             }
             if let Some(interrupts) = self.options.interrupts
@@ -259,8 +248,13 @@ impl Walk {
     fn visit_slot(&mut self, index: usize, visitor: &mut impl Visitor) -> ControlFlow<()> {
         plant!(SkipUnmounted => return ControlFlow::Continue(()));
         plant!(ReadDirtySetEarly => if !crate::planted::was_dirty(index) { return ControlFlow::Continue(()) });
-        let stacks = &self.registry.shared.stacks;
+        let Stage::Slots(pass) = &self.stage else {
+            unreachable!("slots are visited in their stage")
+        };
+        let (stacks, only_dirty) = (&self.registry.shared.stacks, self.backlog.is_some());
         let slot = stacks.slot(index);
+        // If it is not walked below, it has the flag.
+        pass.forget(index);
         let (id, walked) = match slot.claim(|| ()) {
             Claim::Mounted(id) => (id, false),
             Claim::Won(mut claim) => {
@@ -270,8 +264,9 @@ impl Walk {
                     // SAFETY: the stack is parked, and we hold its claim.
                     unsafe { self.search.collect(slot, &mut self.frames) };
                 }
-                if self.only_dirty && (walked || empty) {
+                if only_dirty && (walked || empty) && claim.word.is_dirty() {
                     claim.mark_clean(stacks);
+                    pass.tell_others(index);
                 }
                 (claim.word.id(), walked)
             }
@@ -282,7 +277,7 @@ impl Walk {
             let stack = StackInfo { id, state, carrier: None, depth: 0, interrupted: false };
             return visitor.stack(&stack, &self.frames);
         }
-        if self.only_dirty {
+        if only_dirty {
             visitor.superseded(id);
         }
         ControlFlow::Continue(())

@@ -2,7 +2,7 @@
 
 use super::stages::Walk;
 use super::visit::WalkOptions;
-use crate::carrier::{ALL_STACKS, BLOCKED, Registry, STOP, StackInfo, blocking};
+use crate::carrier::{BLOCKED, Registry, STOP, StackInfo, blocking};
 use crate::error::Error;
 use crate::id::StackId;
 use crate::stack::Claim;
@@ -31,7 +31,7 @@ impl Registry {
         inspect: impl FnOnce(&mut World) -> R,
     ) -> Result<R, Error> {
         blocking(|| {
-            let mut walk = Walk::open(self, options, ALL_STACKS | STOP)?;
+            let mut walk = Walk::of_all(self, options, STOP)?;
             let _finished = walk.handshake(None)?;
             let mut held = HashSet::new();
             for carrier in self.shared.carriers.all() {

@@ -9,6 +9,7 @@ const FREED_UNDER_A_FRAME: &str = "live code was freed: body 1 has a frame";
 // Loom says where a cell was created only when it reports a data race on it.
 const FREE_RACES_WITH_A_RETURN: &str = "created: tests/loom/src/harness/code.rs";
 const WALK_RACES_WITH_THE_OWNER: &str = "created: stackwalk/src/stack/slot.rs";
+const WALK_RACES_WITH_THE_CARRIER: &str = "created: stackwalk/src/carrier/record.rs";
 
 fn assert_caught(bug: Bug, model: &str, reason: &str) {
     let child = Command::new(std::env::current_exe().unwrap())
@@ -54,4 +55,16 @@ caught! {
         ForgetReleasedPin by holders::pin_against_condemn, FREED_UNDER_A_FRAME;
     weakening_the_state_word_is_caught:
         WeakenStateWord by mounts::first_mount, WALK_RACES_WITH_THE_OWNER;
+    running_an_upcall_while_blocked_is_caught:
+        UpcallStaysBlocked by hosts::upcall, WALK_RACES_WITH_THE_CARRIER;
+    running_while_idle_is_caught:
+        StayIdle by hosts::idle_thread_attaches, WALK_RACES_WITH_THE_CARRIER;
+    forgetting_a_parked_fiber_is_caught:
+        ForgetParkedFiber by hosts::foreign_fiber_blocks, FREED_UNDER_A_FRAME;
+    ending_the_outgoing_stack_is_caught:
+        EndOutgoingStack by hosts::transfer, FREED_UNDER_A_FRAME;
+    keeping_dirt_to_oneself_is_caught:
+        KeepDirtToOneself by hosts::other_cache_cleans_a_stack, FREED_UNDER_A_FRAME;
+    passing_the_backlog_at_the_barrier_is_caught:
+        BarrierIgnoresBacklog by hosts::mount_of_a_stack_in_the_backlog, FREE_RACES_WITH_A_RETURN;
 }

@@ -17,6 +17,7 @@ use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::fd::FromRawFd;
 use std::os::unix::fs::FileExt;
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
 
 pub(crate) struct CodeMemory {
@@ -72,6 +73,11 @@ impl CodeMemory {
             0 => Err(Error::Forked),
             _ => Ok(()),
         }
+    }
+
+    /// Where the byte at `offset` can be written, if there is such a view.
+    pub(crate) fn writable(&self, offset: usize) -> Option<NonNull<u8>> {
+        NonNull::new(self.views.writable.as_ref()?.as_mut_ptr().wrapping_add(offset))
     }
 
     /// # Safety

@@ -8,11 +8,19 @@ pub use atomics::{AtomicU32, AtomicU64, AtomicUsize};
 pub use loom::cell::Cell;
 pub use loom::sync::atomic::{AtomicBool, AtomicPtr, fence};
 pub use loom::sync::{Condvar, MutexGuard};
-pub(super) use loom::thread;
+pub(crate) use loom::{thread, thread_local};
 
 pub const IS_MODEL: bool = true;
 
-loom::thread_local!(pub(crate) static CARRIER: Cell<*const ()> = Cell::new(std::ptr::null()));
+thread_local! {
+    pub(crate) static CARRIER: Cell<*const ()> = Cell::new(std::ptr::null());
+    pub(crate) static MEMBERSHIPS: Cell<*const ()> = Cell::new(std::ptr::null());
+}
+
+std::thread_local! {
+    /// Whether the threads of the running model are on fibers that were never registered.
+    pub static ON_FOREIGN_FIBERS: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
 
 /// Loom's mutex with parking_lot's interface.
 #[derive(Debug, Default)]
@@ -36,8 +44,8 @@ pub fn wait_for<'a, T>(
     condvar: &Condvar,
     guard: MutexGuard<'a, T>,
     _timeout: std::time::Duration,
-) -> (MutexGuard<'a, T>, bool) {
-    (condvar.wait(guard).unwrap_or_else(PoisonError::into_inner), false)
+) -> MutexGuard<'a, T> {
+    condvar.wait(guard).unwrap_or_else(PoisonError::into_inner)
 }
 
 #[derive(Default)]

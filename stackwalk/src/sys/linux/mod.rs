@@ -2,6 +2,7 @@
 
 mod context;
 mod signal;
+mod stack;
 mod thread;
 
 pub(crate) use context::Caller;
@@ -9,7 +10,8 @@ pub use context::Context;
 pub use signal::stack_room;
 pub(crate) use signal::{CpuTimer, Handler, INTERRUPT_SIGNAL, SAMPLE_SIGNAL, SIGNALS};
 pub(crate) use signal::{can_handle, install_handler, send_signal};
-pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id, thread_stack};
+pub(crate) use stack::{PROBE_STEP, is_readable, thread_stack};
+pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id};
 
 use super::Refused;
 use std::io;

@@ -1,13 +1,12 @@
-//! Threads: their ids, stacks and keys, and waits that a signal handler may use.
+//! Threads: their ids and keys, and waits that a signal handler may use.
 
 use super::{Refused, timespec};
-use crate::addr::{StackAddr, StackBounds};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
-use std::{io, mem, ptr};
+use std::{io, ptr};
 
-fn check_pthread(call: &'static str, status: libc::c_int) -> Result<(), Refused> {
+pub(super) fn check_pthread(call: &'static str, status: libc::c_int) -> Result<(), Refused> {
     match status {
         0 => Ok(()),
         _ => Err(Refused { call, cause: io::Error::from_raw_os_error(status) }),
@@ -17,19 +16,6 @@ fn check_pthread(call: &'static str, status: libc::c_int) -> Result<(), Refused>
 pub(crate) fn thread_id() -> i32 {
     // SAFETY: `gettid` takes no arguments and cannot fail.
     unsafe { libc::syscall(libc::SYS_gettid) as i32 }
-}
-
-/// The calling thread's own stack.
-pub(crate) fn thread_stack() -> Result<StackBounds, Refused> {
-    let (mut attributes, mut low, mut size) = (mem::MaybeUninit::uninit(), ptr::null_mut(), 0);
-    // SAFETY: the first call initialises `attributes`, which is not used after it is destroyed.
-    unsafe {
-        let status = libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr());
-        check_pthread("pthread_getattr_np", status)?;
-        libc::pthread_attr_getstack(attributes.as_ptr(), &mut low, &mut size);
-        libc::pthread_attr_destroy(attributes.as_mut_ptr());
-    }
-    Ok(StackBounds { low: StackAddr(low.addr()), high: StackAddr(low.addr() + size) })
 }
 
 /// A pointer for each thread, which its signal handler can read. A thread-local will not do: in a

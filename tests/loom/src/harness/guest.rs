@@ -5,7 +5,9 @@
 use super::code::Code;
 use super::{Function, Model};
 use codecache::CodeAddr;
-use stackwalk::{Anchor, Carrier, Mounted, ReturnAddr, Stack, StackAddr, StackBounds, StackId};
+use stackwalk::{
+    Anchor, Carrier, Mounted, Outgoing, ReturnAddr, Stack, StackAddr, StackBounds, StackId,
+};
 use std::rc::Rc;
 
 /// A frame record whose caller is not JIT code, so that the walker goes on to the next anchor.
@@ -87,6 +89,32 @@ impl Guest<'_> {
     /// Blocks, and wakes again.
     pub(crate) fn block(&self) {
         self.carrier.blocking(|| ());
+    }
+
+    /// Blocks, and runs `script` as a callback of native code would.
+    pub(crate) fn upcall(&mut self, script: impl FnOnce(&mut Guest<'_>)) {
+        stackwalk::blocking(|| self.model.attach(script));
+    }
+
+    /// Leaves whichever stack it is on for `task`, or else for its own, and runs `script` there.
+    pub(crate) fn switch_to(
+        &mut self,
+        outgoing: Outgoing,
+        task: Option<&mut Task>,
+        script: impl FnOnce(&mut Guest<'_>),
+    ) {
+        let registry = self.model.cache.registry();
+        let (stack, frames) = task.map(|task| (&mut task.stack, &mut task.frames)).unzip();
+        // SAFETY: the script stands for what follows the switch.
+        unsafe {
+            registry.before_switch(outgoing);
+            registry.after_switch(stack);
+        }
+        script(&mut Guest {
+            model: self.model,
+            carrier: self.carrier,
+            frames: frames.unwrap_or(self.frames),
+        });
     }
 
     /// Enters the body that the cell of `function` leads to, if any, and stays inside.

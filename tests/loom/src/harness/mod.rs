@@ -92,14 +92,26 @@ fn exit_when_a_model_panics() {
 
 impl Model {
     fn new(configure: fn(&mut Config)) -> Self {
+        let mut config = Self::config();
+        configure(&mut config);
+        Self { cache: CodeCache::new(config).unwrap(), bodies: RefCell::default() }
+    }
+
+    fn config() -> Config {
         let mut config = Config::default();
         config.capacity = Config::MIN_CAPACITY;
         config.walker = Walker::Precise;
         config.threshold = None;
         // The clock must decide nothing, or a schedule could not be replayed.
         config.deadline = Duration::MAX;
-        configure(&mut config);
-        Self { cache: CodeCache::new(config).unwrap(), bodies: RefCell::default() }
+        config
+    }
+
+    /// A cache with no code, in `registry` or in one of its own.
+    pub(crate) fn other_cache(&self, registry: Option<&stackwalk::Registry>) -> CodeCache {
+        let mut config = Self::config();
+        config.registry = registry.cloned();
+        CodeCache::new(config).unwrap()
     }
 
     /// For code that can capture nothing.

@@ -48,6 +48,19 @@ impl<'a> Race<'a> {
         self
     }
 
+    /// Adds a thread that is attached, but idle.
+    pub(crate) fn idle_thread(mut self, script: impl FnOnce() + 'a) -> Self {
+        let registry = self.model.cache.registry();
+        self.racers.push(Box::new(|gates| {
+            registry.attach_thread().unwrap();
+            gates.start();
+            script();
+            gates.finish();
+            registry.detach_thread();
+        }));
+        self
+    }
+
     /// Adds a thread that is no carrier.
     pub(crate) fn thread(mut self, script: impl FnOnce() + 'a) -> Self {
         self.racers.push(Box::new(|gates| {

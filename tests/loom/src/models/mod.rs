@@ -4,4 +4,5 @@ mod carriers;
 mod compact;
 mod cycles;
 mod holders;
+mod hosts;
 mod mounts;

@@ -1,0 +1,132 @@
+//! A thread's place among the carriers of a registry. It can have one in each of several.
+//!
+//! A member that is inside no `attach` is *idle*: it counts as blocked, and has no frames.
+
+use super::record::CarrierRecord;
+use super::registry::Registry;
+use crate::addr::StackBounds;
+use crate::error::{Error, corrupt};
+use crate::sync::{Arc, Cell, MEMBERSHIPS, thread, thread_local};
+use std::cell::RefCell;
+use std::ptr;
+
+thread_local!(static KEPT: RefCell<Vec<Membership>> = RefCell::new(Vec::new()));
+
+impl Registry {
+    /// Keeps this thread a carrier until [`detach_thread`](Self::detach_thread), or until it exits: for
+    /// a pool's start hook. Calls nest.
+    ///
+    /// The thread is *idle* outside [`attach`](Self::attach), so no walk waits for it. But `attach` then
+    /// takes no lock and does not allocate, the thread keeps its [`CarrierId`](crate::CarrierId), and a
+    /// scheduler's hooks can [report its switches](Self::before_switch).
+    ///
+    /// # Panics
+    /// Among the last destructors of a thread that is exiting.
+    pub fn attach_thread(&self) -> Result<(), Error> {
+        Membership::of(self, None).map(keep)
+    }
+
+    /// Undoes one [`attach_thread`](Self::attach_thread), and says whether there was one.
+    pub fn detach_thread(&self) -> bool {
+        take_kept(self).is_some()
+    }
+
+    /// This thread's record, whether or not it is the current one.
+    pub(super) fn record_of_thread<'a>(&self) -> Option<&'a CarrierRecord> {
+        memberships().find(|record| record.registry == *self)
+    }
+}
+
+// None of these is inlined: a caller on a green stack may have been on another thread a moment ago.
+
+#[inline(never)]
+fn keep(membership: Membership) {
+    KEPT.with(|kept| kept.borrow_mut().push(membership));
+}
+
+#[inline(never)]
+fn take_kept(registry: &Registry) -> Option<Membership> {
+    let take = |kept: &RefCell<Vec<Membership>>| {
+        kept.borrow_mut().extract_if(.., |it| it.0.registry == *registry).next()
+    };
+    KEPT.try_with(take).ok()?
+}
+
+#[inline(never)]
+fn memberships<'a>() -> impl Iterator<Item = &'a CarrierRecord> {
+    // SAFETY: a record is on its thread's list only while a `Membership` holds it.
+    let follow = |link: *const ()| unsafe { link.cast::<CarrierRecord>().as_ref() };
+    std::iter::successors(follow(MEMBERSHIPS.with(Cell::get)), move |it| {
+        follow(it.next_of_thread.get())
+    })
+}
+
+#[inline(never)]
+fn set_first_membership(record: *const ()) -> *const () {
+    MEMBERSHIPS.with(|first| first.replace(record))
+}
+
+/// One reason for a thread to be a member. It stays on that thread.
+pub(super) struct Membership(pub(super) Arc<CarrierRecord>);
+
+impl Membership {
+    /// Joins, idle, unless the thread is a member. `earlier` is used again if it was this thread's,
+    /// so that its id and its poll word stay the same.
+    pub(super) fn of(
+        registry: &Registry,
+        earlier: Option<Arc<CarrierRecord>>,
+    ) -> Result<Self, Error> {
+        let record = match registry.record_of_thread() {
+            Some(record) => record.share(),
+            None => Self::join(registry, earlier)?,
+        };
+        record.memberships.set(record.memberships.get() + 1);
+        Ok(Self(record))
+    }
+
+    #[cold]
+    fn join(
+        registry: &Registry,
+        earlier: Option<Arc<CarrierRecord>>,
+    ) -> Result<Arc<CarrierRecord>, Error> {
+        if registry.refuses_walks() && registry.shared.carriers.is_stopped() {
+            return Err(Error::WorldStopped);
+        }
+        // SAFETY: the bounds are empty.
+        let own = unsafe { registry.register_stack(StackBounds::EMPTY) }?;
+        let mut claim = own.table.claim_own(own.slot());
+        own.slot().set_parent(ptr::null());
+        claim.word = claim.word.mounted();
+        drop(claim);
+
+        let earlier = earlier.filter(|record| record.thread_id == thread::current().id());
+        let record = registry.shared.carriers.join(|id| {
+            let record = earlier.unwrap_or_else(|| CarrierRecord::new(id, registry));
+            record.start_on(own);
+            record
+        });
+        record.next_of_thread.set(set_first_membership(Arc::as_ptr(&record).cast()));
+        Ok(record)
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        let record = &self.0;
+        if record.memberships.replace(record.memberships.get() - 1) > 1 {
+            return;
+        }
+        if !record.is_idle() {
+            corrupt(format_args!("{} left with a stack mounted", record.id));
+        }
+        let (this, next) = (Arc::as_ptr(record).cast(), record.next_of_thread.get());
+        match memberships().find(|earlier| earlier.next_of_thread.get() == this) {
+            Some(earlier) => earlier.next_of_thread.set(next),
+            None => _ = set_first_membership(next),
+        }
+        // It answered as it became idle (rule 8).
+        record.registry.shared.carriers.leave(record);
+        let own = record.own_stack.take().expect("a member has a stack of its own");
+        own.slot().publish(own.slot().own_word().finished());
+    }
+}

@@ -1,0 +1,101 @@
+//! Switches that are reported by two calls, with no frame that spans them (rule 17).
+//!
+//! Between the calls the carrier counts as mounting, so it reaches no safepoint and takes no interrupt.
+
+use super::record::{Activity, current_record, set_current_record};
+use super::registry::Registry;
+use crate::addr::StackAddr;
+use crate::arch;
+use crate::stack::Stack;
+use std::ptr;
+
+/// What becomes of the stack that a switch leaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outgoing {
+    /// It will be switched to again. The carrier's own stack always does this.
+    Parks,
+    /// Its last frame has gone. Its handle can serve a new coroutine.
+    Ends,
+}
+
+impl Registry {
+    /// Says that this thread is about to leave the stack that it is on. [`after_switch`](Self::after_switch)
+    /// then says where it has arrived. It is a safepoint.
+    ///
+    /// The pair suits a switch straight from one fiber to another, and a scheduler that offers only hooks.
+    /// A registered stack comes off the carrier's chain here, and once the switch is over any carrier may
+    /// go on with it. The thread is inside [`attach`](Self::attach), or [idle](Self::attach_thread).
+    ///
+    /// A scheduler whose hooks both run on its own stack makes both calls in each hook. A fiber that parks
+    /// must then switch inside [`Carrier::suspending`](crate::Carrier::suspending).
+    ///
+    /// # Safety
+    /// - Until `after_switch` and the switch are both over, the thread runs no JIT code and pushes or pops
+    ///   no anchor.
+    /// - The frames that return between this call and the switch, such as a hook's, take at most 1 KiB.
+    /// - A stack that was left so is not [relocated](Stack::relocate).
+    ///
+    /// # Panics
+    /// If the thread is not attached, is blocked, or is in a switch already; if the carrier's own stack is
+    /// said to end; or if a fiber has left without saying where its frames end.
+    #[inline(always)]
+    pub unsafe fn before_switch(&self, outgoing: Outgoing) {
+        arch::with_registers_on_stack(|sp| self.leave_top(sp, outgoing));
+    }
+
+    #[inline(never)]
+    fn leave_top(&self, sp: StackAddr, outgoing: Outgoing) {
+        let record = self.record_of_thread().expect("`before_switch` needs an attached thread");
+        if current_record().is_none() && record.is_idle() {
+            set_current_record(record);
+            return record.wake(Activity::Mounting);
+        }
+        assert!(
+            record.is_current() && record.activity() == Activity::Running,
+            "`before_switch` was called twice, or while blocked or attached to another registry"
+        );
+        let (top, is_here) = (record.top(), record.is_running_here());
+        assert!(
+            !record.is_on_floor() || is_here && outgoing == Outgoing::Parks,
+            "the stack that `attach` was called on cannot end, and must be left from on top of it"
+        );
+        assert!(
+            is_here || outgoing == Outgoing::Ends || top.take_suspension(),
+            "a fiber has parked outside `suspending`, so nobody knows where its frames end"
+        );
+        record.set_activity(Activity::Unmounting);
+        if is_here && outgoing == Outgoing::Parks {
+            // SAFETY: the top of the chain is this thread's, and `sp` is that of our caller.
+            unsafe { top.suspend_from_hook(sp) };
+        }
+        if !record.is_on_floor() {
+            record.release_top(outgoing);
+        }
+        record.set_activity(Activity::Mounting);
+    }
+
+    /// Ends the switch that [`before_switch`](Self::before_switch) began. The thread has arrived on `incoming`,
+    /// or is about to. With `None` it is back on the stack beneath: its own, unless that has
+    /// [mounted](crate::Carrier::mount) another. It is a safepoint.
+    ///
+    /// # Safety
+    /// That is where the thread goes. `incoming` is not used again until a switch has left it.
+    ///
+    /// # Panics
+    /// If no switch has begun on this thread, or `incoming` is of another registry.
+    #[inline(never)]
+    pub unsafe fn after_switch(&self, incoming: Option<&mut Stack>) {
+        let record = current_record()
+            .filter(|record| record.registry == *self && record.activity() == Activity::Mounting)
+            .expect("`after_switch` must follow `before_switch`, on the same thread");
+        if let Some(stack) = incoming {
+            assert!(record.is_of(&stack.table), "the stack is of another registry");
+            record.take_on(stack.slot());
+            stack.slot().take_suspension();
+        } else if record.is_idle() {
+            record.block();
+            return set_current_record(ptr::null());
+        }
+        record.set_activity(Activity::Running);
+    }
+}

@@ -1,0 +1,62 @@
+//! Walks of only the stacks that have run.
+
+use super::stages::Walk;
+use super::visit::WalkOptions;
+use crate::carrier::{Registry, blocking};
+use crate::error::Error;
+use crate::plant;
+use crate::stack::Backlog;
+use crate::sync::Arc;
+use crate::sync::Ordering::Relaxed;
+use std::time::Instant;
+
+impl Registry {
+    /// A new record of which stacks have run, in which none has been seen yet. Each user has its own: a
+    /// stack that one has cleaned is still dirty for the others. A mount costs the same however many
+    /// there are.
+    pub fn track_dirty_stacks(&self) -> DirtyStacks {
+        self.shared.carriers.add_dirty_set();
+        // Listed first: a walk that does not know of it has cleaned only slots that exist by now.
+        let backlog = Arc::new(Backlog::default());
+        self.shared.backlogs.push(Arc::downgrade(&backlog));
+        backlog.insert_first(self.shared.stacks.len());
+        DirtyStacks { registry: self.clone(), backlog }
+    }
+
+    /// [`track_dirty_stacks`](Self::track_dirty_stacks) the first time, and afterwards `None`.
+    pub fn take_dirty_stacks(&self) -> Option<DirtyStacks> {
+        // Relaxed: the flag guards no data.
+        (!self.shared.dirty_stacks_taken.swap(true, Relaxed)).then(|| self.track_dirty_stacks())
+    }
+}
+
+/// The right to walk only the stacks that have run since this last walked them while parked.
+#[derive(Debug)]
+pub struct DirtyStacks {
+    registry: Registry,
+    backlog: Arc<Backlog>,
+}
+
+impl DirtyStacks {
+    /// Opens a walk of the stacks on carriers and the dirty parked ones, after waiting for any other
+    /// walk.
+    ///
+    /// A stack visited as [`Parked`](crate::StackState::Parked) becomes clean: its frames stay as the visitor saw
+    /// them, or gain only code entered since a later walk began, until it is visited again or
+    /// [superseded](crate::Visitor::superseded). One visited in any other state stays dirty (rule 3).
+    pub fn begin_walk(&mut self, options: &WalkOptions) -> Result<Walk, Error> {
+        self.begin_walk_by(options, None).map(|walk| walk.expect("it had no time limit"))
+    }
+
+    /// The same, but gives `None` if another walk is still open at `until`.
+    pub fn begin_walk_by(
+        &mut self,
+        options: &WalkOptions,
+        until: Option<Instant>,
+    ) -> Result<Option<Walk>, Error> {
+        let Self { registry, backlog } = self;
+        plant!(ReadDirtySetEarly => crate::planted::read_dirty_set(&registry.shared.stacks));
+        let walk = blocking(|| Walk::open(registry, options, 0, Some(backlog.clone()), until))?;
+        Ok(walk.inspect(|_| registry.shared.carriers.set_paused(true)))
+    }
+}

@@ -1,0 +1,53 @@
+//! Attaching on the main thread, which the test harness would keep for itself.
+
+use stackwalk::{Carrier, CodeAddr, Registry, StackAddr, StackState, WalkOptions, Walker};
+use std::ops::ControlFlow;
+
+/// What the C library makes of `/proc/self/maps`.
+fn lowest_address() -> usize {
+    let (mut attributes, mut low, mut size) =
+        (std::mem::MaybeUninit::uninit(), std::ptr::null_mut(), 0);
+    // SAFETY: the first call initialises `attributes`.
+    unsafe {
+        assert_eq!(libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()), 0);
+        libc::pthread_attr_getstack(attributes.as_ptr(), &mut low, &mut size);
+    }
+    low.addr()
+}
+
+#[inline(never)]
+fn beneath_a_mebibyte(work: impl FnOnce()) {
+    let mut frame = [0_u8; 1 << 20];
+    std::hint::black_box(&mut frame);
+    work();
+    std::hint::black_box(&frame);
+}
+
+fn main() {
+    let (registry, lowest) = (Registry::new(), lowest_address());
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is valid for both calls.
+    unsafe {
+        assert_eq!(libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit), 0);
+        assert_eq!(libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: 0, ..limit }), 0);
+    }
+
+    let mut states = Vec::new();
+    let look = |carrier: Carrier| {
+        let (low, here) = (carrier.stack_bounds().low.0, StackAddr::of_caller().0);
+        // A stack with no limit is cut off sooner than the C library would.
+        assert!(
+            low >= lowest && (low - lowest < 64 << 10 || here - low > 512 << 20),
+            "{low:x} {lowest:x}"
+        );
+        let options = WalkOptions::new(CodeAddr(1)..CodeAddr(2), Walker::Conservative);
+        let note = |stack: &stackwalk::StackInfo, _: &_| {
+            states.push(stack.state);
+            ControlFlow::Continue(())
+        };
+        beneath_a_mebibyte(|| registry.walk_all_stack_frames(&options, note).unwrap());
+    };
+    registry.attach(look).expect("it needs no descriptor");
+    assert_eq!(states, [StackState::Native]);
+    println!("the main thread attached with no descriptor to spare");
+}
