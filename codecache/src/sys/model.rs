@@ -9,6 +9,7 @@ use std::io;
 use std::ops::Range;
 
 pub(crate) struct CodeMemory {
+    base: usize,
     len: usize,
 }
 
@@ -17,7 +18,9 @@ impl CodeMemory {
     const BASE: usize = if cfg!(target_arch = "x86_64") { 0xc0de << 48 } else { 0xc0de << 32 };
 
     pub(crate) fn new(len: usize, _debuggable: bool) -> Result<Self, Error> {
-        Ok(Self { len })
+        // So that the caches of one model do not overlap.
+        thread_local!(static MADE: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+        Ok(Self { base: Self::BASE + ((MADE.replace(MADE.get() + 1) % 256) << 31), len })
     }
 
     pub(crate) fn range(&self) -> Range<CodeAddr> {
@@ -25,7 +28,7 @@ impl CodeMemory {
     }
 
     pub(crate) fn address(&self, offset: usize) -> CodeAddr {
-        CodeAddr(Self::BASE + offset)
+        CodeAddr(self.base + offset)
     }
 
     pub(crate) fn ensure_not_forked(&self) -> Result<(), Error> {

@@ -60,7 +60,7 @@ caught! {
     running_while_idle_is_caught:
         StayIdle by hosts::idle_thread_attaches, WALK_RACES_WITH_THE_CARRIER;
     forgetting_a_parked_fiber_is_caught:
-        ForgetParkedFiber by hosts::foreign_fiber_blocks, FREED_UNDER_A_FRAME;
+        ForgetParkedFiber by hosts::foreign_fiber_parks, FREED_UNDER_A_FRAME;
     ending_the_outgoing_stack_is_caught:
         EndOutgoingStack by hosts::transfer, FREED_UNDER_A_FRAME;
     keeping_dirt_to_oneself_is_caught:

@@ -1,6 +1,6 @@
 //! Upcalls, idle threads, foreign fibers, paired switches and shared registries against a cycle.
 
-use crate::harness::{Model, check, check_with};
+use crate::harness::{Guest, Model, check, check_with};
 use codecache::{Reclaimer, Slice};
 use stackwalk::Outgoing;
 use stackwalk::sync::ON_FOREIGN_FIBERS;
@@ -78,20 +78,27 @@ fn idle_thread_attaches() {
     });
 }
 
-/// Each block parks the fiber and takes its thread out of the registry.
+/// The block parks the fiber, and its end mounts it again.
 #[test]
 fn foreign_fiber_blocks() {
     ON_FOREIGN_FIBERS.set(true);
     check(|m| {
         let f = m.function();
-        m.race()
-            .busy_carrier(|c| {
-                c.call(&f);
-                c.block();
-                c.return_from_all();
-            })
-            .thread(|| m.unload(&f))
-            .run();
+        let call_and_block = |c: &mut Guest<'_>| {
+            c.call(&f);
+            c.block();
+        };
+        m.race().idle_thread(|| m.attach(call_and_block)).thread(|| m.unload(&f)).run();
+    });
+}
+
+/// Its thread leaves the registry as it parks.
+#[test]
+fn foreign_fiber_parks() {
+    ON_FOREIGN_FIBERS.set(true);
+    check(|m| {
+        let f = m.function();
+        m.race().busy_carrier(|c| c.call(&f)).thread(|| m.unload(&f)).run();
     });
 }
 
