@@ -141,7 +141,7 @@ impl CodeCache {
     /// unmount meanwhile, and any thread may take the next slice, which goes on where this one ends.
     ///
     /// A slice can overrun by one step: announcing the cycle, walking one stack, or freeing a few
-    /// bodies. [`Reclaimer::StopTheWorld`] marks in one step. If another thread is at work on a
+    /// bodies. [`Reclaimer::StopTheWorld`](crate::Reclaimer::StopTheWorld) marks in one step. If another thread is at work on a
     /// cycle, this returns at once.
     ///
     /// A cycle may be left unfinished. Another walk of the [`registry`](Self::registry) then does the

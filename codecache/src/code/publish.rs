@@ -43,10 +43,10 @@ impl<'a> Batch<'a> {
     pub fn publish(mut self) -> Result<(), Error> {
         let (store, bodies) = (&self.core.store, &mut self.bodies[..]);
         for (_, Region { extent, len, staged, .. }) in &*bodies {
-            // SAFETY: it is as long as the region, to which nothing leads yet.
-            staged
-                .iter()
-                .try_for_each(|code| unsafe { store.memory.write(extent.offset, code) })?;
+            if let Some(code) = staged {
+                // SAFETY: it is as long as the region, to which nothing leads yet.
+                unsafe { store.memory.write(extent.offset, code) }?;
+            }
             // SAFETY: the padding is part of the region's extent, to which nothing leads yet.
             unsafe { store.memory.fill_with_traps(extent.offset + len..extent.range().end) }?;
             store.memory.flush(extent.range());

@@ -13,7 +13,7 @@ use std::{fmt, slice};
 
 const MAX_ALIGN: usize = 4096;
 
-/// Room for one body, at its final address. [Publish](CodeCache::publish) it, or drop it to give the
+/// Room for one body, at its final address. [Publish](crate::CodeCache::publish) it, or drop it to give the
 /// room back.
 pub struct Region {
     pub(super) core: Arc<Core>,
@@ -129,12 +129,12 @@ impl Region {
         self.attachments.push(Box::new(data));
     }
 
-    /// Sets the word that [`CodeCache::lookup`] gives with the body.
+    /// Sets the word that [`CodeCache::lookup`](crate::CodeCache::lookup) gives with the body.
     pub fn tag(&mut self, tag: u64) {
         self.tag = tag;
     }
 
-    /// Describes the body for observers and [`CodeCache::symbol`].
+    /// Describes the body for observers and [`CodeCache::symbol`](crate::CodeCache::symbol).
     pub fn describe(&mut self, symbol: Symbol) {
         self.symbol = Some(symbol);
     }

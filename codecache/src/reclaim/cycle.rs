@@ -34,7 +34,7 @@ pub struct Cycle {
     pub stacks_walked: usize,
 }
 
-/// How far [`CodeCache::advance`] took a cycle.
+/// How far [`CodeCache::advance`](crate::CodeCache::advance) took a cycle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub enum Slice {

@@ -68,7 +68,7 @@ impl Handle {
     #[inline(always)]
     pub fn yield_now(&self) {
         match self.innermost() {
-            // SAFETY: the caller is on that fiber.
+            // SAFETY: `innermost` gave the fiber that we run on.
             Some(control) => unsafe { control.leave(Switch::Yield) },
             None => stackwalk::blocking(thread::yield_now),
         }
@@ -79,7 +79,7 @@ impl Handle {
     pub fn sleep(&self, duration: Duration) -> Result<(), WaitError> {
         let Some(control) = self.innermost() else { return self.block(duration) };
         let switch = if duration.is_zero() { Switch::Yield } else { self.set_timer(duration) };
-        // SAFETY: the caller is on that fiber.
+        // SAFETY: `innermost` gave the fiber that we run on.
         unsafe { control.leave(switch) };
         Ok(())
     }
@@ -104,7 +104,7 @@ impl Handle {
                 && let Some(control) = self.innermost()
             {
                 worker.block_after_next_yield(deadline);
-                // SAFETY: the caller is on that fiber.
+                // SAFETY: `innermost` gave the fiber that we run on.
                 unsafe { control.leave(Switch::Yield) };
                 return Ok(());
             }

@@ -10,7 +10,7 @@ use crate::sync::{Arc, Cell, MEMBERSHIPS, thread, thread_local};
 use std::cell::RefCell;
 use std::ptr;
 
-thread_local!(static KEPT: RefCell<Vec<Membership>> = RefCell::new(Vec::new()));
+thread_local!(static KEPT: RefCell<Vec<Membership>> = RefCell::default());
 
 impl Registry {
     /// Keeps this thread a carrier until [`detach_thread`](Self::detach_thread), or until it exits: for

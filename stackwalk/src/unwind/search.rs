@@ -15,10 +15,10 @@ pub enum Walker {
     /// words.
     #[default]
     Conservative,
-    /// Follows frame pointers from each [`Anchor`]. JIT code must keep frame pointers, and each call
+    /// Follows frame pointers from each [`Anchor`](crate::Anchor). JIT code must keep frame pointers, and each call
     /// out of it that may reach a safepoint must push an anchor.
     Precise,
-    /// As `Conservative`, but only beneath a stack's oldest [`Anchor::holder`]: a stack with none holds no
+    /// As `Conservative`, but only beneath a stack's oldest [`Anchor::holder`](crate::Anchor::holder): a stack with none holds no
     /// code, whatever words are left on it. Every way into JIT code must push one, as a code cache's
     /// `Entry::call` then does.
     Bracketed,
@@ -30,10 +30,10 @@ pub enum Walker {
 pub enum Frame {
     /// A JIT frame, found precisely.
     Return(ReturnAddr),
-    /// The word of an [`Anchor::marker`].
+    /// The word of an [`Anchor::marker`](crate::Anchor::marker).
     Marker(u64),
     /// A stack word or register that points into the code range, found conservatively; or the
-    /// address in an [`Anchor::holder`].
+    /// address in an [`Anchor::holder`](crate::Anchor::holder).
     Word(CodeAddr),
 }
 
