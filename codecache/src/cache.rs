@@ -4,7 +4,7 @@ use crate::body::{BodyId, Location};
 use crate::code::{Batch, Entry, Pin, Region};
 use crate::config::Config;
 use crate::error::Error;
-use crate::reclaim::{Background, Core, Cycle, Retained, Slice, find_retained};
+use crate::reclaim::{Background, Core, Cycle, Retained, Slice, find_retained, hand_on_at_forks};
 use crate::stats::Stats;
 use crate::store::Store;
 use crate::symbol::Symbol;
@@ -26,7 +26,11 @@ pub struct CodeCache {
 impl CodeCache {
     /// Maps an empty cache, with a [`Registry`] of its own unless [`Config::registry`] gives one.
     pub fn new(config: Config) -> Result<Self, Error> {
-        Ok(Self { core: Arc::new(Core::new(Store::new(config)?)) })
+        let core = Arc::new(Core::new(Store::new(config)?));
+        if core.store.config.inheritable {
+            hand_on_at_forks(&core)?;
+        }
+        Ok(Self { core })
     }
 
     /// The threads and stacks that may run this cache's code. Register coroutine stacks with it.
@@ -166,7 +170,7 @@ impl CodeCache {
 
     /// The counters as they are now.
     pub fn stats(&self) -> Stats {
-        self.core.store.ledger.lock().stats()
+        self.core.store.stats()
     }
 }
 

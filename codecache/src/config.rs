@@ -45,7 +45,7 @@ pub struct Config {
     /// Lets a cycle reach, by signal, a carrier that comes to no safepoint. Off by default.
     pub interrupts: Option<stackwalk::Interrupts>,
     /// Keeps code in private memory, written through `/proc/self/mem`, so that a debugger can set
-    /// breakpoints in it. Installing is slower, and needs no `memfd_create`.
+    /// breakpoints in it. Installing is slower, and needs `membarrier`.
     pub debuggable: bool,
     /// Lets unwinding pass through each body that has [`Symbol::eh_frame`](crate::Symbol::eh_frame):
     /// a panic reaches the `catch_unwind` beyond it, and unwinding a parked coroutine runs the
@@ -61,6 +61,10 @@ pub struct Config {
     /// switch, once for them all. Their cycles take turns, and their observers hear of each other's
     /// pauses. With `None`, the default, the cache makes its own.
     pub registry: Option<Registry>,
+    /// Lets a forked child go on with this cache: it keeps the code, the forking thread's stacks and the
+    /// parked ones, and from then on neither process can change the other's. Each `fork` waits for a cycle
+    /// that is running, and copies the resident code. An observer must not fork. Off by default.
+    pub inheritable: bool,
 }
 
 impl Config {
@@ -84,6 +88,7 @@ impl Default for Config {
             unwindable: false,
             observers: Vec::new(),
             registry: None,
+            inheritable: false,
         }
     }
 }
@@ -98,6 +103,7 @@ impl fmt::Debug for Config {
             .field("deadline", &self.deadline)
             .field("debuggable", &self.debuggable)
             .field("unwindable", &self.unwindable)
+            .field("inheritable", &self.inheritable)
             .finish_non_exhaustive()
     }
 }

@@ -38,7 +38,8 @@ pub enum Error {
     #[error("{0} has not been published")]
     Unpublished(BodyId),
 
-    /// The cache belongs to this process's parent. A forked child has none of its code.
+    /// The cache belongs to this process's parent. A forked child has none of its code, unless it is
+    /// [inheritable](Config::inheritable).
     #[error("this code cache was made before a fork, and belongs to the parent process")]
     Forked,
 
@@ -62,5 +63,11 @@ impl Error {
     /// For `map_err`: names the call that failed.
     pub(crate) fn os(call: &'static str) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Os { call, cause }
+    }
+
+    /// Adds to the cause of a failed call.
+    pub(crate) fn and(self, more: std::fmt::Arguments<'_>) -> Self {
+        let Self::Os { call, cause } = self else { return self };
+        Self::Os { call, cause: io::Error::new(cause.kind(), format!("{cause}; {more}")) }
     }
 }

@@ -81,5 +81,5 @@ pub use error::Error;
 pub use observer::{Body, Observer, Phase, PhaseKind};
 pub use reclaim::{Background, Cycle, Holder, Retained, Slice};
 pub use stackwalk::{self, Carrier, CodeAddr, Walker};
-pub use stats::Stats;
+pub use stats::{Backing, Coherence, Stats};
 pub use symbol::{LineRow, Symbol};

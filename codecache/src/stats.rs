@@ -1,5 +1,7 @@
 //! The cache's counters.
 
+use std::fmt;
+
 /// A snapshot of the cache's counters. Bytes include each body's padding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -26,4 +28,55 @@ pub struct Stats {
     pub peak_bytes: usize,
     /// Bytes of code pages that have not gone back to the system.
     pub resident_bytes: usize,
+    /// What the code lies in.
+    pub backing: Backing,
+    /// How new code is made visible to every core.
+    pub coherence: Coherence,
+}
+
+/// What a cache's code lies in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backing {
+    /// A memfd, mapped twice.
+    #[default]
+    Memfd,
+    /// Shared memory, mapped twice, since `memfd_create` was refused or the file-size limit is too low.
+    SharedMemory,
+    /// Private memory, for a [debugger](crate::Config::debuggable).
+    Private,
+}
+
+/// How a cache keeps a core from running what lay at an address before.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Coherence {
+    /// One core-serialising `membarrier` for each batch.
+    #[default]
+    Membarrier,
+    /// Each new body's pages are taken out of the page tables, since that call was refused. The kernel then
+    /// flushes every core that has used them, as when a library is replaced.
+    Unmapping,
+    /// Each new body's pages are mapped anew, since an emulator was seen to run stale code otherwise.
+    Remapping,
+}
+
+impl fmt::Display for Backing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Memfd => "a memfd",
+            Self::SharedMemory => "shared memory",
+            Self::Private => "private memory",
+        })
+    }
+}
+
+impl fmt::Display for Coherence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Membarrier => "membarrier",
+            Self::Unmapping => "unmapping",
+            Self::Remapping => "remapping",
+        })
+    }
 }

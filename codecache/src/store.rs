@@ -6,6 +6,7 @@ use crate::deferred_panic::{DeferredPanic, tell_pause};
 use crate::error::Error;
 use crate::observer::Body;
 use crate::space::Index;
+use crate::stats::Stats;
 use crate::sys::CodeMemory;
 use crate::table::{Attachment, Ledger};
 use crate::unwinder::Unwinder;
@@ -21,6 +22,8 @@ pub(crate) struct Store {
     pub(crate) ledger: Arc<Mutex<Ledger>>,
     pub(crate) index: Index,
     pub(crate) memory: CodeMemory,
+    /// Read-locked while the observers hear of an install, so that no fork finds them half done.
+    pub(crate) telling: std::sync::RwLock<()>,
     /// The registry holds it only weakly.
     _tell_pauses: Arc<PauseObserver>,
 }
@@ -30,22 +33,29 @@ impl Store {
         if !(Config::MIN_CAPACITY..=Config::MAX_CAPACITY).contains(&config.capacity) {
             return Err(Error::Capacity(config.capacity));
         }
-        let memory = CodeMemory::new(Ledger::FIRST_OFFSET + config.capacity, config.debuggable)?;
+        // First: forks are counted from when a registry is made.
+        let registry = config.registry.take().unwrap_or_default();
+        let memory = CodeMemory::new(Ledger::FIRST_OFFSET + config.capacity, &config)?;
         if config.unwindable {
             config.observers.push(Arc::new(Unwinder::default()));
         }
         let (id, observers) = (CacheId::fresh(), config.observers.clone());
-        let registry = config.registry.take().unwrap_or_default();
         let tell_pauses: Arc<PauseObserver> = Arc::new(move |pause| tell_pause(&observers, pause));
         registry.add_pause_observer(Arc::downgrade(&tell_pauses));
         Ok(Self {
             registry,
+            telling: Default::default(),
             _tell_pauses: tell_pauses,
             ledger: Ledger::new(id, memory.address(0), config.capacity),
             index: Index::new(id, memory.range())?,
             memory,
             config,
         })
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let (backing, coherence) = self.memory.methods();
+        Stats { backing, coherence, ..self.ledger.lock().stats() }
     }
 
     pub(crate) fn walk_options(&self) -> WalkOptions {

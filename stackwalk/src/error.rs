@@ -24,7 +24,8 @@ pub enum Error {
     TooManyStacks,
 
     /// A carrier reached no safepoint by the walk's deadline. Nothing was visited.
-    #[error("{carrier} (thread `{thread}`) did not reach a safepoint within {deadline:?}")]
+    #[error("{carrier} (thread `{thread}`) did not reach a safepoint within {deadline:?}{}",
+        .blocked_signal.map_or(String::new(), |it| format!(", and has blocked signal {it}, which would interrupt it")))]
     #[non_exhaustive]
     Unreachable {
         /// The carrier.
@@ -33,6 +34,8 @@ pub enum Error {
         thread: String,
         /// How long the walk waited.
         deadline: Duration,
+        /// The signal of [`Interrupts`](crate::Interrupts), if its thread has that blocked.
+        blocked_signal: Option<i32>,
     },
 
     /// The caller is inside a walk, a stop of the world or a cycle, and would wait for itself.

@@ -42,8 +42,8 @@ mod walk;
 
 pub use addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds};
 pub use carrier::{
-    Carrier, CarrierHandle, Mounted, Outgoing, POLL_MASK, Pause, PauseKind, Registry, StackInfo,
-    StackState, blocking,
+    Carrier, CarrierHandle, Frozen, Mounted, Outgoing, POLL_MASK, Pause, PauseKind, Registry,
+    StackInfo, StackState, blocking,
 };
 pub use error::Error;
 pub use id::{CarrierId, MAX_STACKS, StackId};

@@ -55,3 +55,40 @@ fn handler_does_not_allocate_after_more_libraries_are_loaded() {
         sampled(&SAMPLES, load_more_and_await_a_sample);
     });
 }
+
+#[test]
+fn nothing_runs_unmapped_code_or_grows_after_dlclose() {
+    let load_and_unload = || {
+        let on_a_thread_that_ends_afterwards = || {
+            let handle = open(&library());
+            // SAFETY: that is its type in `lib.rs`, and nothing of the library is kept.
+            unsafe {
+                mem::transmute::<*mut c_void, extern "C" fn()>(libc::dlsym(
+                    handle,
+                    c"serve".as_ptr(),
+                ))();
+                assert_eq!(libc::dlclose(handle), 0);
+            }
+        };
+        std::thread::spawn(on_a_thread_that_ends_afterwards).join().unwrap();
+        // SAFETY: a sample that arrives late, which the handler ignores.
+        unsafe { libc::raise(libc::SIGPROF) };
+    };
+    let resources = || {
+        let lines = |path| fs::read_to_string(path).unwrap().lines().count();
+        let files = |path| fs::read_dir(path).unwrap().count();
+        // SAFETY: it only reads the allocator's counters.
+        let heap_kib = unsafe { libc::mallinfo2() }.uordblks >> 10;
+        [lines("/proc/self/maps"), files("/proc/self/fd"), files("/proc/self/task"), heap_kib]
+    };
+    testkit::in_own_process(|| {
+        (0..200).for_each(|_| load_and_unload());
+        let before = resources();
+        (0..1000).for_each(|_| load_and_unload());
+        let after = resources();
+        assert!(
+            before.iter().zip(after).all(|(before, after)| after < before + 30),
+            "{before:?} {after:?}"
+        );
+    });
+}

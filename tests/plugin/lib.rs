@@ -19,3 +19,14 @@ pub extern "C" fn sampled(samples: &'static AtomicUsize, work: extern "C" fn()) 
     };
     Registry::new().attach(|_| work()).unwrap();
 }
+
+/// Uses all that outlives a call: a handler, a fork hook and thread-locals with destructors.
+#[unsafe(no_mangle)]
+pub extern "C" fn serve() {
+    static SAMPLES: AtomicUsize = AtomicUsize::new(0);
+    extern "C" fn work() {}
+    sampled(&SAMPLES, work);
+    let cache = codecache::CodeCache::new(Default::default()).unwrap();
+    let _background = cache.reclaim_in_background().unwrap();
+    cache.attach(|_| cache.reclaim()).unwrap().unwrap();
+}

@@ -16,6 +16,7 @@ mod language;
 mod library;
 mod limits;
 mod live;
+mod machines;
 #[cfg(feature = "planted-bugs")]
 mod planted;
 mod profile;

@@ -54,16 +54,23 @@ fn mmap() {
 }
 
 #[test]
-fn memfd_create() {
-    is_named("memfd_create", &[(libc::SYS_memfd_create, &[])], "");
-    run_denying(&[(libc::SYS_memfd_create, &[])], "--debug-info").printed("42\n");
+fn memfd_create_has_a_substitute() {
+    let memfd: Denial<'_> = (libc::SYS_memfd_create, &[]);
+    let run = run_denying(&[memfd], "--stats");
+    run.printed("42\n");
+    assert!(run.stderr.contains("shared memory"), "{run:#?}");
+    is_named("memfd_create", &[memfd, (libc::SYS_mremap, &[(1, Compare::Eq, 0)])], "");
+    run_denying(&[memfd], "--debug-info").printed("42\n");
 }
 
 #[test]
-fn membarrier_at_the_start_and_at_a_compile() {
-    is_named("membarrier", &[(libc::SYS_membarrier, &[])], "");
-    let sync_core = libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE as u64;
-    is_named("membarrier", &[(libc::SYS_membarrier, &[(0, Compare::Eq, sync_core)])], "");
+fn membarrier_has_a_substitute() {
+    let sync_core = [(0, Compare::Eq, libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE as u64)];
+    for conditions in [&[][..], &sync_core] {
+        let run = run_denying(&[(libc::SYS_membarrier, conditions)], "--stats");
+        run.printed("42\n");
+        assert!(run.stderr.contains("unmapping"), "{run:#?}");
+    }
 }
 
 #[test]

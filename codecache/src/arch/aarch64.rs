@@ -20,3 +20,8 @@ pub(crate) unsafe fn flush_instruction_cache(code: Range<CodeAddr>) {
     // SAFETY: the range is mapped, and nothing in it is changed.
     unsafe { __clear_cache(code.start.0 as *mut c_char, code.end.0 as *mut c_char) }
 }
+
+/// `fn() -> u8 { value }`: `movz w0, value; ret`.
+pub(crate) fn returning(value: u8) -> [u8; 8] {
+    (0xd65f_03c0_5280_0000 | u64::from(value) << 5).to_le_bytes()
+}

@@ -11,3 +11,8 @@ pub(crate) const TRAP: [u8; 4] = [0xcc; 4];
 /// # Safety
 /// `code` is mapped.
 pub(crate) unsafe fn flush_instruction_cache(_code: Range<CodeAddr>) {}
+
+/// `fn() -> u8 { value }`: `mov al, value; ret`.
+pub(crate) fn returning(value: u8) -> [u8; 3] {
+    [0xb0, value, 0xc3]
+}

@@ -36,7 +36,8 @@ struct EntryOwner {
 
 impl<F: Function> Entry<F> {
     /// Calls the current body, or else the fallback. Gives `None` if there is neither. It makes no
-    /// atomic read-modify-write, except to revive a cold body.
+    /// atomic read-modify-write, except to revive a cold body. If an argument is a reference, use
+    /// [`call!`](crate::call).
     ///
     /// # Panics
     /// Unless the caller is [running in](Carrier::is_running_in) this cache's registry.
@@ -83,7 +84,7 @@ impl<F> Entry<F> {
     pub(super) fn check_caller(&self, carrier: Carrier) -> Option<()> {
         assert!(
             carrier.is_running_in(&self.store().registry),
-            "JIT code can be called only by an unblocked carrier of its cache, on a registered stack: `attach` first"
+            "JIT code can be called only by an unblocked carrier of its cache, on a registered stack: `attach` first, and again inside `blocking` or an `attach` to another cache"
         );
         self.store().memory.ensure_not_forked().ok()
     }
@@ -178,7 +179,7 @@ impl<F> Entry<F> {
     }
 
     /// Points the cell at the current body again, if there is one, and gives its address. Like one
-    /// loaded from the cell, it is subject to rule 3 of [the contract](crate#the-contract).
+    /// loaded from the cell, it is subject to item 3 of [the contract](crate#the-contract).
     #[inline]
     pub fn revive(&self) -> Option<CodeAddr> {
         self.has_body().then(|| self.revive_current()).flatten()
@@ -230,7 +231,7 @@ impl EntryCell {
     }
 
     /// Where the word leads now: a body, the fallback, or else zero. While the entry lives, that is
-    /// good as far as rule 3 of [the contract](crate#the-contract) says; [`Entry::hold`] keeps it for
+    /// good as far as item 3 of [the contract](crate#the-contract) says; [`Entry::hold`] keeps it for
     /// longer. Afterwards the word may lead to code that has been freed.
     #[inline]
     pub fn load(&self) -> CodeAddr {

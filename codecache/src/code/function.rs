@@ -9,7 +9,8 @@ pub enum Untyped {}
 
 /// A function pointer type that Rust can [call](crate::Entry::call) through an entry:
 /// `extern "C" fn`, or on x86-64 `extern "sysv64" fn` or `extern "win64" fn`, or their `-unwind` forms,
-/// with up to eight arguments. [`call!`](crate::call) takes every other.
+/// with up to eight arguments. [`call!`](crate::call) takes every other, such as those with a reference among
+/// their arguments.
 pub trait Function: sealed::Sealed {
     /// Its arguments, as a tuple.
     type Args;

@@ -20,12 +20,13 @@ impl<F> Entry<F> {
     ///
     /// That body counts as a frame of the caller's stack until `work` returns. So `work` may keep the
     /// address anywhere, reach safepoints, block, park and be interrupted before it calls it, as long
-    /// as it calls it on this stack. Unlike a [pin](Self::pin) it takes no lock.
+    /// as it calls it on this stack: the one that [`Carrier::stack_id`] names now. Unlike a [pin](Self::pin)
+    /// it takes no lock.
     ///
     /// # Panics
     /// Unless the caller is [running in](Carrier::is_running_in) this cache's registry.
     #[inline]
-    #[must_use = "`None` means that `work` did not run"]
+    #[must_use = "`None` means that there was nothing to call"]
     pub fn hold<R>(&self, carrier: Carrier, work: impl FnOnce(&Held<'_, F>) -> R) -> Option<R> {
         self.hold_at(carrier, || self.target(carrier), work)
     }
@@ -36,7 +37,7 @@ impl<F> Entry<F> {
     /// # Panics
     /// As `hold` does, or if that body was not published under this entry.
     #[inline]
-    #[must_use = "`None` means that `work` did not run"]
+    #[must_use = "`None` means that there was nothing to call"]
     pub fn hold_pinned<R>(
         &self,
         carrier: Carrier,
@@ -123,7 +124,8 @@ impl<F> Held<'_, F> {
     /// The address as a function pointer, for the types that [`call`](Self::call) does not take.
     ///
     /// # Safety
-    /// It is called only during the hold, on the stack that holds it, and not while blocked.
+    /// It is called only during the hold, on the stack that holds it, and not while blocked. On a fiber
+    /// that was never registered, an upcall counts as another stack, and needs a hold of its own.
     #[inline]
     pub unsafe fn function(&self) -> F
     where

@@ -51,18 +51,18 @@ impl<'a> Batch<'a> {
             unsafe { store.memory.fill_with_traps(extent.offset + len..extent.range().end) }?;
             store.memory.flush(extent.range());
         }
-        store.memory.serialise_cores()?;
+        store.memory.make_runnable(bodies.iter().map(|(_, region)| region.extent.range()))?;
 
         // Nothing fails from here on: once a body is in the index, only a cycle may free it.
-        for (entry, region) in &mut *bodies {
-            region.symbol.iter().for_each(|symbol| entry.set_name(&symbol.name));
+        for (_, region) in &mut *bodies {
             let Region { body, len, tag, .. } = *region;
             let location = Location { body, start: region.address(), len, tag };
-            store.index.insert(location, region.symbol.take().map(Arc::new));
+            store.index.insert(location, region.symbol.clone());
             region.published = true;
         }
         let mut panic = DeferredPanic::default();
         if !store.config.observers.is_empty() {
+            let _no_fork = store.config.inheritable.then(|| store.telling.read());
             let ids: Vec<_> = bodies.iter().map(|(_, region)| region.body).collect();
             // SAFETY: they are written, and cannot be retired before they are installed below.
             for body in unsafe { store.observed(&ids) } {
@@ -71,7 +71,12 @@ impl<'a> Batch<'a> {
         }
         self.core.retiring(|ledger| {
             for (entry, region) in bodies {
-                ledger.install(region.body.slot, entry, std::mem::take(&mut region.attachments));
+                ledger.install(
+                    region.body.slot,
+                    entry,
+                    std::mem::take(&mut region.attachments),
+                    region.symbol.as_deref(),
+                );
             }
         });
         panic.resume();

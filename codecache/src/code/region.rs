@@ -21,7 +21,7 @@ pub struct Region {
     pub(super) extent: Extent,
     pub(super) len: usize,
     pub(super) tag: u64,
-    pub(super) symbol: Option<Symbol>,
+    pub(super) symbol: Option<Arc<Symbol>>,
     pub(super) attachments: Vec<Attachment>,
     /// In a cache with no writable view, what `bytes_mut` lends. It is copied in on publishing.
     pub(super) staged: Option<Vec<u8>>,
@@ -136,7 +136,7 @@ impl Region {
 
     /// Describes the body for observers and [`CodeCache::symbol`](crate::CodeCache::symbol).
     pub fn describe(&mut self, symbol: Symbol) {
-        self.symbol = Some(symbol);
+        self.symbol = Some(Arc::new(symbol));
     }
 
     /// Declares that this body calls `callee` directly, and gives the address to call. The callee

@@ -2,7 +2,8 @@
 
 use super::core::Core;
 use crate::error::Error;
-use parking_lot::{Condvar, Mutex};
+use stackwalk::sync::forks;
+use stackwalk::sync::plain::{Condvar, Mutex, MutexGuard, wait_for};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -17,7 +18,7 @@ pub(super) struct Demand {
 }
 
 #[derive(Default)]
-struct DemandState {
+pub(super) struct DemandState {
     wanted: bool,
     threads: usize,
 }
@@ -32,11 +33,17 @@ impl Demand {
         state.threads > 0
     }
 
+    pub(super) fn freeze(&self) -> MutexGuard<'_, DemandState> {
+        self.state.lock()
+    }
+
     /// Waits for a request, and gives false if `stop` is set first.
     fn next(&self, stop: &AtomicBool) -> bool {
         let mut state = self.state.lock();
         // Relaxed: `stop` is set under the lock.
-        self.changed.wait_while(&mut state, |state| !state.wanted && !stop.load(Relaxed));
+        while !state.wanted && !stop.load(Relaxed) {
+            state = wait_for(&self.changed, state, std::time::Duration::MAX);
+        }
         !stop.load(Relaxed) && std::mem::take(&mut state.wanted)
     }
 }
@@ -49,6 +56,8 @@ pub struct Background {
     core: Arc<Core>,
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
+    /// The process that the thread is in.
+    forks: u32,
 }
 
 impl Background {
@@ -64,14 +73,14 @@ impl Background {
         });
         let thread = Some(thread.map_err(Error::os("pthread_create"))?);
         core.demand.state.lock().threads += 1;
-        Ok(Self { core: core.clone(), stop, thread })
+        Ok(Self { core: core.clone(), stop, thread, forks: forks() })
     }
 }
 
 impl Drop for Background {
     fn drop(&mut self) {
         let shared = &self.core;
-        if shared.store.memory.ensure_not_forked().is_err() {
+        if self.forks != forks() || shared.store.memory.ensure_not_forked().is_err() {
             // The thread did not come along, so there is nothing to join or detach.
             return std::mem::forget(self.thread.take());
         }

@@ -9,7 +9,7 @@ use crate::error::Error;
 use crate::space::Extent;
 use crate::store::Store;
 use crate::table::Ledger;
-use stackwalk::sync::{Mutex, ThreadSet};
+use stackwalk::sync::{Mutex, MutexGuard, ThreadSet};
 use stackwalk::{Carrier, Pause, PauseKind};
 use std::fmt;
 use std::sync::Arc;
@@ -23,9 +23,11 @@ const BRIEF_WAIT: Duration = Duration::from_micros(200);
 pub(crate) struct Core {
     /// Taken before the ledger, and only by a thread that counts as blocked. Dropped before the store,
     /// whose observers may start a walk.
-    cycles: Mutex<CycleState>,
+    pub(super) cycles: Mutex<CycleState>,
+    /// Held while waiting for `cycles`, so that a thread which runs them back to back lets others in.
+    pub(super) next_in_line: Mutex<()>,
     /// The thread that holds `cycles`, while it tells the observers of a free.
-    freeing: ThreadSet,
+    pub(super) freeing: ThreadSet,
     pub(super) demand: Demand,
     /// Whether `reserve` may have a cycle to go on with. Relaxed: it is only a hint.
     left_open: AtomicBool,
@@ -34,6 +36,7 @@ pub(crate) struct Core {
 
 impl Core {
     pub(crate) fn new(store: Store) -> Self {
+        // Taken if it can be, so that `take_dirty_stacks` tells others that the registry has a user.
         let dirty_stacks = store
             .registry
             .take_dirty_stacks()
@@ -41,11 +44,17 @@ impl Core {
         let cycles = Mutex::new(CycleState::new(dirty_stacks));
         Self {
             cycles,
+            next_in_line: Mutex::new(()),
             freeing: ThreadSet::default(),
             demand: Demand::default(),
             left_open: AtomicBool::new(false),
             store,
         }
+    }
+
+    fn lock_cycles(&self) -> MutexGuard<'_, CycleState> {
+        let _next = self.next_in_line.lock();
+        self.cycles.lock()
     }
 
     #[inline]
@@ -54,7 +63,7 @@ impl Core {
             if self.freeing.has_caller() {
                 return Err(stackwalk::Error::NestedWalk.into());
             }
-            let mut state = self.cycles.lock();
+            let mut state = self.lock_cycles();
             // An open cycle took its candidates before this call, so it cannot stand for ours.
             run.finish(&mut state)?;
             match run.advance(&mut state, Limits::NONE)? {
@@ -103,7 +112,7 @@ impl Core {
         work: impl FnOnce() -> Result<T, Error>,
     ) -> Result<T, Error> {
         Run::with(&self.store, &self.freeing, |run| {
-            let mut state = (!self.freeing.has_caller()).then(|| self.cycles.lock());
+            let mut state = (!self.freeing.has_caller()).then(|| self.lock_cycles());
             state.iter_mut().try_for_each(|state| run.finish(state))?;
             work()
         })

@@ -71,6 +71,11 @@ impl CycleState {
         self.open.is_some()
     }
 
+    /// Gives up a cycle that is marking. What it has cleaned has its summaries, so nothing is lost.
+    pub(super) fn close_walk(&mut self) {
+        self.open.take_if(|cycle| cycle.walk().is_some());
+    }
+
     /// That of a cycle which slices have left marking.
     pub(super) fn walk(&mut self) -> Option<&mut Walk> {
         self.open.as_mut()?.walk()
@@ -269,7 +274,7 @@ impl<'a> Run<'a> {
     ) {
         let observers = &self.store.config.observers;
         if !observers.is_empty() {
-            let stats = self.store.ledger.lock().stats();
+            let stats = self.store.stats();
             let phase =
                 Phase { cycle: cycle.0, kind, began: *began, duration: end - *began, stats };
             // The cycle's walk may still be open.

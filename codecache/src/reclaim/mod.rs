@@ -3,6 +3,7 @@
 mod background;
 mod core;
 mod cycle;
+mod fork;
 mod marker;
 mod retained;
 mod summaries;
@@ -10,5 +11,6 @@ mod summaries;
 pub use background::Background;
 pub(crate) use core::Core;
 pub use cycle::{Cycle, Slice};
+pub(crate) use fork::hand_on_at_forks;
 pub(crate) use retained::find_retained;
 pub use retained::{Holder, Retained};

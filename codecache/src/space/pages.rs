@@ -24,6 +24,16 @@ impl Pages {
         self.resident * self.page_size
     }
 
+    /// Each run of resident pages, in order.
+    pub(crate) fn resident(&self) -> impl Iterator<Item = Range<usize>> {
+        let mut end = 0;
+        self.extents.chunk_by(|a, b| a.is_some() == b.is_some()).filter_map(move |run| {
+            let bytes = end..end + run.len() * self.page_size;
+            end = bytes.end;
+            run[0].map(|_| bytes)
+        })
+    }
+
     fn touched_by(&self, extent: Extent) -> Range<usize> {
         extent.offset / self.page_size..extent.range().end.div_ceil(self.page_size)
     }
@@ -49,12 +59,12 @@ impl Pages {
     }
 
     /// If too many pages are empty, offers each run of them to `release`, which says whether the
-    /// system took it.
-    pub(crate) fn trim(&mut self, mut release: impl FnMut(Extent) -> bool) {
+    /// system took it. Says whether it took any.
+    pub(crate) fn trim(&mut self, mut release: impl FnMut(Extent) -> bool) -> bool {
         if self.empty <= (KEPT_EMPTY_BYTES / self.page_size).max((self.resident - self.empty) / 8) {
-            return;
+            return false;
         }
-        let mut offset = 0;
+        let (mut offset, before) = (0, self.resident);
         for run in self.extents.chunk_by_mut(|a, b| a == b) {
             let size = run.len() * self.page_size;
             if run[0] == Some(0) && release(Extent { offset, size }) {
@@ -64,5 +74,6 @@ impl Pages {
             }
             offset += size;
         }
+        self.resident < before
     }
 }

@@ -2,10 +2,11 @@
 //! of its time mapping memory.
 
 pub(crate) use super::linux::*;
+use crate::config::Config;
 use crate::error::Error;
+use crate::stats::{Backing, Coherence};
 
 use stackwalk::CodeAddr;
-use std::io;
 use std::ops::Range;
 
 pub(crate) struct CodeMemory {
@@ -17,7 +18,7 @@ impl CodeMemory {
     /// Not a canonical address, so no real pointer on a stack is taken for code.
     const BASE: usize = if cfg!(target_arch = "x86_64") { 0xc0de << 48 } else { 0xc0de << 32 };
 
-    pub(crate) fn new(len: usize, _debuggable: bool) -> Result<Self, Error> {
+    pub(crate) fn new(len: usize, _config: &Config) -> Result<Self, Error> {
         // So that the caches of one model do not overlap.
         thread_local!(static MADE: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
         Ok(Self { base: Self::BASE + ((MADE.replace(MADE.get() + 1) % 256) << 31), len })
@@ -50,11 +51,27 @@ impl CodeMemory {
 
     pub(crate) fn flush(&self, _bytes: Range<usize>) {}
 
-    pub(crate) fn serialise_cores(&self) -> Result<(), Error> {
+    pub(crate) fn make_runnable(&self, _extents: impl Iterator) -> Result<(), Error> {
         Ok(())
     }
 
-    pub(crate) unsafe fn release(&self, _pages: Range<usize>) -> io::Result<()> {
+    pub(crate) unsafe fn release(&self, _pages: Range<usize>) -> Result<(), Error> {
         Ok(())
     }
+
+    pub(crate) fn methods(&self) -> (Backing, Coherence) {
+        Default::default()
+    }
+
+    pub(crate) fn dump_only(&self, _resident: impl Iterator) {}
+
+    pub(crate) fn snapshot(&self, _resident: impl Iterator) -> Result<Snapshot, Error> {
+        Err(Error::Forked)
+    }
+
+    pub(crate) unsafe fn take_over(&self, _snapshot: Snapshot) -> Result<(), Error> {
+        Err(Error::Forked)
+    }
+
+    pub(crate) fn shut_out(&self) {}
 }

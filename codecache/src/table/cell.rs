@@ -23,11 +23,8 @@ pub(crate) struct EntryState {
     /// Whether only dropping the entry retires its body, since its address has been given out.
     pub(super) permanent: bool,
     /// That of the last body to have a symbol.
-    name: parking_lot::Mutex<String>,
+    name: stackwalk::sync::plain::Mutex<String>,
 }
-
-// Nothing panics under its one lock.
-impl std::panic::RefUnwindSafe for EntryState {}
 
 impl EntryState {
     pub(crate) fn new(permanent: bool) -> Self {
@@ -66,7 +63,7 @@ impl EntryState {
         self.versions.load(Relaxed)
     }
 
-    pub(crate) fn set_name(&self, name: &str) {
+    pub(super) fn set_name(&self, name: &str) {
         name.clone_into(&mut self.name.lock());
     }
 

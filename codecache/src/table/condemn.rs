@@ -1,4 +1,4 @@
-//! Step 4 of a cycle: which suspects does nothing reach?
+//! The sweep's question: which suspects does nothing reach?
 //!
 //! Counts alone would keep a group of bodies that only call each other. So, from the suspects, we
 //! gather every body that has no root of its own, and subtract the calls made within that group.

@@ -18,6 +18,7 @@ use crate::body::{BodyId, BodySlot, CacheId};
 use crate::error::Error;
 use crate::space::{Allocator, Extent, GRANULE, Pages};
 use crate::stats::Stats;
+use crate::symbol::Symbol;
 use crate::sys;
 use crate::sys::CodeMemory;
 use stackwalk::CodeAddr;
@@ -25,6 +26,7 @@ use stackwalk::sync::Mutex;
 use std::collections::BTreeSet;
 use std::mem;
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -75,8 +77,18 @@ impl Ledger {
             recency: Recency::default(),
             stats: Stats::default(),
         }));
-        no_body::watch(&ledger);
+        Self::make_known(&ledger);
         ledger
+    }
+
+    /// Once in each process, so that a call which finds no body can name its entry.
+    pub(crate) fn make_known(ledger: &Arc<Mutex<Self>>) {
+        no_body::watch(ledger);
+    }
+
+    /// The pages that may hold code.
+    pub(crate) fn resident(&self) -> impl Iterator<Item = Range<usize>> {
+        self.pages.resident()
     }
 
     pub(crate) fn stats(&self) -> Stats {
@@ -207,7 +219,9 @@ impl Ledger {
         slot: BodySlot,
         entry: &Arc<EntryState>,
         data: Vec<Attachment>,
+        symbol: Option<&Symbol>,
     ) {
+        symbol.inspect(|symbol| entry.set_name(&symbol.name));
         let previous = entry.current();
         let body = self.body_mut(slot);
         (body.life, body.entry, body.attachments) = (Life::Current, Some(entry.clone()), data);
@@ -327,7 +341,8 @@ impl Ledger {
     }
 }
 
-/// Holders. Each kind counts in [`BodyRecord::is_held`], and makes a suspect as it lets go.
+/// Holders. Each makes a suspect as it lets go. One whose address a carrier may have taken meanwhile, as from
+/// a pin, also marks the body used in this cycle (rule 5).
 impl Ledger {
     /// Gives the body's offset, and the address of its entry.
     pub(crate) fn pin(&mut self, id: BodyId) -> Result<(usize, usize), Error> {
@@ -442,7 +457,9 @@ impl Ledger {
             data.extend(body.attachments);
         }
         // SAFETY: no extent touches them, and none can be reserved while the ledger is borrowed.
-        self.pages.trim(|pages| unsafe { memory.release(pages.range()) }.is_ok());
+        if self.pages.trim(|pages| unsafe { memory.release(pages.range()) }.is_ok()) {
+            memory.dump_only(self.resident());
+        }
         (self.stats.freed - before) as usize
     }
 

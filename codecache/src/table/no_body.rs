@@ -2,18 +2,14 @@
 
 use super::ledger::Ledger;
 use stackwalk::CodeAddr;
-use stackwalk::sync::Mutex;
+use stackwalk::sync::{Mutex, PerProcess, plain};
 use std::io::Write;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 const MOST_NAMED: usize = 8;
 
 /// Those of every cache, since a jump says nothing of where it came from.
-static LEDGERS: parking_lot::Mutex<Vec<Weak<Mutex<Ledger>>>> = parking_lot::Mutex::new(Vec::new());
-
-/// In a forked child the lock's holder may be gone. Only the entry's name is then lost.
-const PATIENCE: Duration = Duration::from_secs(1);
+static LEDGERS: PerProcess<plain::Mutex<Vec<Weak<Mutex<Ledger>>>>> = PerProcess::new();
 
 #[inline]
 pub(super) fn address() -> CodeAddr {
@@ -21,19 +17,16 @@ pub(super) fn address() -> CodeAddr {
 }
 
 pub(super) fn watch(ledger: &Arc<Mutex<Ledger>>) {
-    if let Some(mut ledgers) = LEDGERS.try_lock_for(PATIENCE) {
-        ledgers.retain(|ledger| ledger.strong_count() > 0);
-        ledgers.push(Arc::downgrade(ledger));
-    }
+    let mut ledgers = LEDGERS.get().lock();
+    ledgers.retain(|ledger| ledger.strong_count() > 0);
+    ledgers.push(Arc::downgrade(ledger));
 }
 
 /// It reads no argument and never returns, so it can stand for any function.
 #[inline(never)]
 extern "C" fn stop() -> ! {
     let mut names = std::collections::BTreeSet::new();
-    for ledger in
-        LEDGERS.try_lock_for(PATIENCE).iter().flat_map(|all| &**all).filter_map(Weak::upgrade)
-    {
+    for ledger in LEDGERS.get().lock().iter().filter_map(Weak::upgrade) {
         let ledger = ledger.lock();
         let empty = ledger.entries().filter(|entry| entry.word() == address());
         names.extend(empty.map(|entry| entry.to_string()));

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process;
 
 use crate::sys::perf::{MACHINE, Mmap, map_marker, now, thread_id};
-use parking_lot::Mutex;
+use stackwalk::sync::plain::Mutex;
 
 use crate::observer::{Body, Observer};
 use crate::symbol::{LineRow, Symbol};

@@ -1,21 +1,20 @@
 //! System calls that fail, as under a container's seccomp profile.
 
 use crate::support::*;
-use codecache::{CodeCache, Config};
+use codecache::{Backing, CodeCache, Coherence, Config};
 use testkit::seccomp::denying;
 
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "needs seccomp, and CI emulates this target")]
 fn failing_call_is_named() {
-    for (call, name) in [
-        (libc::SYS_mmap, "mmap"),
-        (libc::SYS_memfd_create, "memfd_create"),
-        (libc::SYS_ftruncate, "ftruncate"),
-        (libc::SYS_madvise, "madvise"),
-        (libc::SYS_membarrier, "membarrier"),
+    for (calls, names) in [
+        (&[libc::SYS_mmap][..], ["mmap"; 2]),
+        (&[libc::SYS_madvise], ["madvise"; 2]),
+        (&[libc::SYS_memfd_create, libc::SYS_mremap], ["memfd_create", "mremap"]),
+        (&[libc::SYS_ftruncate, libc::SYS_mremap], ["ftruncate", "mremap"]),
     ] {
-        let error = denying(&[call], || CodeCache::new(Config::default()).unwrap_err());
-        assert!(error.to_string().starts_with(&format!("{name} failed: ")), "{error}");
+        let error = denying(calls, || CodeCache::new(Config::default()).unwrap_err()).to_string();
+        assert!(error.starts_with(names[0]) && error.contains(names[1]), "{error}");
     }
     let cache = cache();
     let error = denying(&[libc::SYS_clone, libc::SYS_clone3], || cache.reclaim_in_background());
@@ -29,8 +28,9 @@ fn failed_publish_leaves_the_old_body_current() {
     let entry = defined(&cache);
     let (body, used) = (entry.body(), cache.stats().used_bytes);
     // SAFETY: the region holds a `Host`.
-    let result =
-        denying(&[libc::SYS_membarrier], || unsafe { cache.publish(&entry, region(&cache)) });
+    let result = denying(&[libc::SYS_membarrier, libc::SYS_madvise], || unsafe {
+        cache.publish(&entry, region(&cache))
+    });
     assert!(result.unwrap_err().to_string().starts_with("membarrier failed: "));
     assert_eq!((entry.body(), cache.stats().used_bytes), (body, used));
 }
@@ -44,4 +44,23 @@ fn debuggable_cache_needs_no_memfd() {
         cache.attach(|_| inside(&defined(&cache), || ran = true)).unwrap();
         assert!(ran);
     });
+}
+
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "needs seccomp, and CI emulates this target")]
+fn missing_call_has_a_substitute_that_the_statistics_name() {
+    for (calls, expected) in [
+        (&[libc::SYS_memfd_create][..], (Backing::SharedMemory, Coherence::Membarrier)),
+        (&[libc::SYS_membarrier], (Backing::Memfd, Coherence::Unmapping)),
+        (
+            &[libc::SYS_memfd_create, libc::SYS_membarrier],
+            (Backing::SharedMemory, Coherence::Unmapping),
+        ),
+    ] {
+        denying(calls, || {
+            let cache = cache();
+            assert_reused_addresses_run_new_code(&cache);
+            assert_eq!((cache.stats().backing, cache.stats().coherence), expected);
+        });
+    }
 }

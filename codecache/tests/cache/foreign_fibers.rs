@@ -1,10 +1,12 @@
 //! Fibers that the cache was never told of.
 
 use crate::support::*;
-use codecache::stackwalk::{self, Interrupts, blocking, signal::Signal};
+use codecache::stackwalk::signal::Signal;
+use codecache::stackwalk::{self, Anchor, Anchors, CodeAddr, Frame, Interrupts, blocking};
 use codecache::{Carrier, CodeCache, Entry, Error};
-use corosensei::stack::DefaultStack;
+use corosensei::stack::{DefaultStack, StackPointer};
 use corosensei::{Coroutine, Yielder};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
@@ -237,4 +239,59 @@ fn migrating_fibers_survive_constant_redefinition() {
         cache.reclaim().unwrap();
         assert_eq!((cache.stats().freed, entry.versions()), (300, 1));
     }
+}
+
+#[test]
+fn backtrace_is_taken_deep_in_a_fiber() {
+    let cache = cache();
+    let code = cache.code_range();
+    let mut fiber = Fiber::attached(&cache, move |_| {
+        let anchors = carrier().anchors();
+        deep(|| assert_eq!(frames_beneath_a_marker(anchors, code), [Frame::Marker(7)]));
+    });
+    assert!(fiber.resume());
+}
+
+#[inline(never)]
+fn frames_beneath_a_marker(anchors: Anchors, code: Range<CodeAddr>) -> Vec<Frame> {
+    let marker = Anchor::marker(7);
+    // SAFETY: they are this stack's anchors, and the marker stays put.
+    unsafe {
+        anchors.push(&marker);
+        let frames = anchors.frames(code);
+        anchors.pop(&marker);
+        frames
+    }
+}
+
+/// The lower fiber looks like an upcall of the higher, whose return would hide its frames.
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "runs itself again, and CI emulates this target")]
+fn fibers_carved_from_the_threads_stack_abort_before_a_frame_is_lost() {
+    const SIZE: usize = 256 << 10;
+    struct Carved(StackPointer);
+    // SAFETY: each is given `SIZE` bytes of its own, which is far more than it uses.
+    unsafe impl corosensei::stack::Stack for Carved {
+        fn base(&self) -> StackPointer {
+            self.0.saturating_add(SIZE)
+        }
+        fn limit(&self) -> StackPointer {
+            self.0
+        }
+    }
+    testkit::dies(libc::SIGABRT, "a fiber lies within another stack", || {
+        let mut memory = [0_u128; 2 * SIZE / 16];
+        let start = StackPointer::new(memory.as_mut_ptr().expose_provenance()).unwrap();
+        let (cache, mut fibers) = (cache(), Vec::new());
+        for low in [start.saturating_add(SIZE), start] {
+            let cache = cache.clone();
+            let body = move |yielder: &Yielder<(), ()>, ()| {
+                cache.attach(|_| blocking(|| yielder.suspend(()))).unwrap()
+            };
+            fibers.push(Coroutine::with_stack(Carved(low), body));
+        }
+        for turn in [0, 1, 0] {
+            fibers[turn].resume(());
+        }
+    });
 }

@@ -8,6 +8,8 @@ mod cells;
 mod direct_calls;
 mod failures;
 mod foreign_fibers;
+#[cfg(target_arch = "x86_64")] // CI emulates the other, where a test cannot run itself again.
+mod fork;
 mod hooks;
 mod lifetimes;
 mod memory;

@@ -121,3 +121,46 @@ fn forked_child_cannot_change_the_parents_code() {
 fn write_past_the_region_is_refused() {
     let _ = region(&cache()).write(37, &[0; 4]);
 }
+
+/// What an emulator gets wrong unless it is told.
+#[test]
+fn reused_address_runs_the_new_code() {
+    for debuggable in [false, true] {
+        assert_reused_addresses_run_new_code(&cache_with(|config| config.debuggable = debuggable));
+    }
+}
+
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "runs itself again, and CI emulates this target")]
+fn file_size_limit_does_not_bound_the_cache() {
+    testkit::in_own_process(|| {
+        let limit = libc::rlimit { rlim_cur: 4096, rlim_max: 4096 };
+        // SAFETY: the limit is valid for the call.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &limit) }, 0);
+        let cache = cache();
+        assert_reused_addresses_run_new_code(&cache);
+        assert_eq!(cache.stats().backing, codecache::Backing::SharedMemory);
+    });
+}
+
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "an emulator shows its own view of the mappings")]
+fn core_dump_takes_the_code_and_not_the_room_for_it() {
+    let cache = cache();
+    let entry = defined(&cache);
+    let (code, pin) = (cache.code_range(), entry.pin().unwrap());
+    let (maps, mut mapping, mut dumped) =
+        (std::fs::read_to_string("/proc/self/smaps").unwrap(), 0..0, Vec::new());
+    for line in maps.lines() {
+        let hex = |text| usize::from_str_radix(text, 16).ok();
+        let range = line.split(' ').next().unwrap().split_once('-');
+        if let Some(range) = range.and_then(|(low, high)| Some(hex(low)?..hex(high)?)) {
+            mapping = range;
+        } else if line.starts_with("VmFlags:") && !line.contains(" dd") {
+            dumped.push(mapping.clone());
+        }
+    }
+    dumped.retain(|it| (code.start.0..code.end.0).contains(&it.start));
+    assert!(dumped.iter().any(|it| it.contains(&pin.address().0)), "{dumped:x?}");
+    assert!(dumped.iter().map(|it| it.len()).sum::<usize>() <= 256 << 10, "{dumped:x?}");
+}

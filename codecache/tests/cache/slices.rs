@@ -118,3 +118,26 @@ fn background_thread_runs_the_cycles_that_are_due() {
     publish(&cache, &cache.entry(), body);
     assert_eq!(on_thread.recv().unwrap().as_deref(), Some("reclaimer"));
 }
+
+#[test]
+fn reclaim_has_its_whole_deadline_after_a_cycle_was_left_waiting() {
+    let deadline = Duration::from_secs(3);
+    let cache = cache_with(|config| config.deadline = deadline);
+    let (attached, is_attached) = std::sync::mpsc::channel();
+    let (answer, may_answer) = std::sync::mpsc::channel();
+    std::thread::scope(|scope| {
+        let cache = &cache;
+        scope.spawn(move || {
+            cache.attach(|_| {
+                attached.send(()).unwrap();
+                may_answer.recv().unwrap();
+                std::thread::sleep(deadline / 30);
+            })
+        });
+        is_attached.recv().unwrap();
+        assert_eq!(cache.advance(deadline / 100).unwrap(), Slice::Unfinished);
+        std::thread::sleep(deadline);
+        answer.send(()).unwrap();
+        cache.reclaim().unwrap();
+    });
+}

@@ -121,3 +121,31 @@ pub(crate) fn watch(region: &mut Region) -> impl Fn() -> bool + use<> {
     region.attach(OnDrop(move || flag.store(true, SeqCst)));
     move || seen.load(SeqCst)
 }
+
+pub(crate) type Constant = extern "C" fn() -> u32;
+
+/// Gives `entry` a body that returns `value`.
+pub(crate) fn define_constant(cache: &CodeCache, entry: &Entry<Constant>, value: u16) {
+    #[cfg(target_arch = "x86_64")]
+    let code = [&[0xb8][..], &u32::from(value).to_le_bytes(), &[0xc3]].concat();
+    #[cfg(target_arch = "aarch64")]
+    let code = [0x5280_0000 | u32::from(value) << 5, 0xd65f_03c0].map(u32::to_le_bytes).concat();
+    let mut region = cache.reserve(code.len(), 16).unwrap();
+    region.write(0, &code).unwrap();
+    // SAFETY: it is a move and a return.
+    unsafe { cache.publish(entry, region) }.unwrap();
+}
+
+pub(crate) fn constant(cache: &CodeCache, entry: &Entry<Constant>) -> Option<u32> {
+    cache.attach(|carrier| entry.call(carrier, ())).unwrap()
+}
+
+pub(crate) fn assert_reused_addresses_run_new_code(cache: &CodeCache) {
+    let (entry, peak) = (cache.entry(), cache.stats().used_bytes + 128);
+    for value in 0..200 {
+        define_constant(cache, &entry, value);
+        assert_eq!(constant(cache, &entry), Some(value.into()));
+        cache.reclaim().unwrap();
+    }
+    assert!(cache.stats().used_bytes <= peak);
+}

@@ -37,7 +37,9 @@ impl Registry {
     /// - Inside an `attach` to another registry, the thread counts as blocked there meanwhile, and a
     ///   coroutine of that registry that it is on cannot suspend.
     /// - On a fiber that was never registered, it registers the part that `work` uses. That fiber may
-    ///   switch away, and go on on any thread, inside a blocked region and nowhere else.
+    ///   switch away, and go on on any thread, inside a blocked region and nowhere else. An `attach`
+    ///   inside that region registers a stack of its own, with another [id](Carrier::stack_id): the
+    ///   [anchors](Carrier::anchors) of the outer one do not serve there.
     ///
     /// # Errors
     /// If the thread is running in this registry but has switched stacks without saying so; if it has
@@ -45,7 +47,7 @@ impl Registry {
     pub fn attach<R>(&self, work: impl FnOnce(Carrier) -> R) -> Result<R, Error> {
         match current_record() {
             Some(record) if record.registry != *self => blocking(|| {
-                let _pinned = Pinned::if_on_this_stack();
+                let _floor = RaisedFloor::if_on_this_stack();
                 self.enter(work)
             }),
             _ => self.enter(work),
@@ -65,7 +67,7 @@ impl Registry {
 enum Entered {
     Nested,
     Upcall(Upcall),
-    OwnStack(Visit),
+    OwnStack(Stay),
     /// It is undone as it is dropped.
     ForeignFiber,
 }
@@ -83,7 +85,7 @@ impl Entered {
                 return Ok(Self::Nested);
             }
             record.check_can_wake()?;
-            if record.top().bounds.get().contains(sp) {
+            if record.top().bounds.get().contains(sp) && sp < record.top().sp() {
                 return Ok(Self::Upcall(Upcall::new(record)));
             }
         }
@@ -91,13 +93,13 @@ impl Entered {
         let younger = |low| if IS_MODEL { StackBounds::ALL } else { StackBounds { low, high: sp } };
         let (membership, own) = (Membership::of(registry, None)?, own_stack()?);
         if membership.0.is_idle() && own.contains(sp) {
-            return Ok(Self::OwnStack(Visit::on_own_stack(membership, younger(own.low))));
+            return Ok(Self::OwnStack(Stay::on_own_stack(membership, younger(own.low))));
         }
         // SAFETY: the memory is that of our callers' callees, and `enter` drops the handle.
         let stack =
             unsafe { registry.register_stack(younger(StackAddr(sp.0 & !(sys::PROBE_STEP - 1)))) }?;
         fiber
-            .insert(ForeignFiber { stack, visit: RefCell::new(None), parked_from: Cell::new(None) })
+            .insert(ForeignFiber { stack, stay: RefCell::new(None), parked_from: Cell::new(None) })
             .mount(membership);
         Ok(Self::ForeignFiber)
     }
@@ -133,7 +135,7 @@ impl CarrierRecord {
 }
 
 /// A blocked carrier that runs again on the same stack. That stack may move to another carrier
-/// meanwhile, unless `outer` is set: it is then pinned.
+/// meanwhile, unless `outer` is set: it is then the floor.
 struct Upcall {
     blocked_at: StackAddr,
     outer: Option<*const CarrierRecord>,
@@ -159,9 +161,9 @@ impl Drop for Upcall {
 }
 
 /// Keeps a registry's coroutine from suspending while another registry has frames on it.
-struct Pinned(Arc<CarrierRecord>, Scope);
+struct RaisedFloor(Arc<CarrierRecord>, Scope);
 
-impl Pinned {
+impl RaisedFloor {
     fn if_on_this_stack() -> Option<Self> {
         let record =
             current_record().filter(|it| it.top().bounds.get().contains(arch::stack_pointer()))?;
@@ -169,7 +171,7 @@ impl Pinned {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for RaisedFloor {
     fn drop(&mut self) {
         self.0.scope.set(self.1);
     }
@@ -177,7 +179,7 @@ impl Drop for Pinned {
 
 /// A stretch in which a thread runs on a stack that `attach` has put on its chain. Afterwards the carrier
 /// is blocked or idle, as it was.
-struct Visit {
+struct Stay {
     membership: Membership,
     outer: *const CarrierRecord,
     outer_scope: Scope,
@@ -185,7 +187,7 @@ struct Visit {
     outgoing: Outgoing,
 }
 
-impl Visit {
+impl Stay {
     /// Leaves the carrier awake, and mounting.
     fn new(membership: Membership) -> Self {
         let record = &membership.0;
@@ -196,16 +198,16 @@ impl Visit {
     }
 
     fn on_own_stack(membership: Membership, bounds: StackBounds) -> Self {
-        let visit = Self::new(membership);
-        let record = &visit.membership.0;
+        let stay = Self::new(membership);
+        let record = &stay.membership.0;
         record.top().bounds.set(bounds);
         record.top().forget_frames();
         record.set_activity(Activity::Running);
-        visit
+        stay
     }
 }
 
-impl Drop for Visit {
+impl Drop for Stay {
     fn drop(&mut self) {
         let record = &self.membership.0;
         // First, since nothing else of the record may be read from another thread.
@@ -230,29 +232,29 @@ impl Drop for Visit {
 /// so that the fiber is then tied to no thread.
 pub(super) struct ForeignFiber {
     /// Dropped before the stack.
-    visit: RefCell<Option<Visit>>,
+    stay: RefCell<Option<Stay>>,
     stack: Stack,
     parked_from: Cell<Option<Arc<CarrierRecord>>>,
 }
 
 impl ForeignFiber {
     fn mount(&self, membership: Membership) {
-        let visit = Visit::new(membership);
-        let (record, slot) = (&visit.membership.0, self.stack.slot());
+        let stay = Stay::new(membership);
+        let (record, slot) = (&stay.membership.0, self.stack.slot());
         record.take_on(slot);
         record.scope.set(Scope { fiber: self, ..Scope::on(slot) });
         record.set_activity(Activity::Running);
-        self.visit.replace(Some(visit));
+        self.stay.replace(Some(stay));
     }
 
     /// The caller runs on this fiber, whose registers lie at or above `sp`.
     #[cold]
     pub(super) fn park(&self, sp: StackAddr) {
-        let mut visit = self.visit.take().expect("a fiber that runs is mounted");
+        let mut stay = self.stay.take().expect("a fiber that runs is mounted");
         self.stack.slot().leave_at(sp);
-        self.parked_from.set(Some(visit.membership.0.clone()));
-        visit.outgoing = Outgoing::Parks;
-        plant!(ForgetParkedFiber => visit.outgoing = Outgoing::Ends);
+        self.parked_from.set(Some(stay.membership.0.clone()));
+        stay.outgoing = Outgoing::Parks;
+        plant!(ForgetParkedFiber => stay.outgoing = Outgoing::Ends);
     }
 
     /// Mounts it on the calling thread. Nothing can be returned or unwound to: the caller may be JIT code.

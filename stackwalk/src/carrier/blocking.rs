@@ -29,33 +29,37 @@ pub fn blocking<R>(wait: impl FnOnce() -> R) -> R {
     })
 }
 
-/// The foreign fiber that was parked, if that is what the carrier was on.
-struct Blocked(Option<*const ForeignFiber>);
+enum Blocked {
+    At(StackAddr),
+    Parked(*const ForeignFiber),
+}
 
 impl Blocked {
     #[inline]
     fn new(record: &CarrierRecord, sp: StackAddr) -> Self {
-        let fiber = record.foreign_top();
-        match fiber {
+        if let Some(fiber) = record.foreign_top().filter(|_| !record.registry.is_left_behind()) {
             // SAFETY: it lies in the frame of the `attach` that we are inside of.
-            Some(fiber) => unsafe { &*fiber }.park(sp),
-            None => record.enter_blocked_region(sp),
+            unsafe { &*fiber }.park(sp);
+            return Self::Parked(fiber);
         }
-        Self(fiber)
+        record.enter_blocked_region(sp);
+        Self::At(sp)
     }
 }
 
 impl Drop for Blocked {
     #[inline]
     fn drop(&mut self) {
-        match (self.0, current_record()) {
+        // Looked up afresh, since the stack may have moved to another carrier in an upcall.
+        match (&*self, current_record()) {
             // SAFETY: as in `new`.
-            (Some(fiber), _) => unsafe { &*fiber }.unpark(),
-            // Looked up afresh, since the stack may have moved to another carrier in an upcall.
-            (None, Some(record)) if record.top().bounds.get().contains(arch::stack_pointer()) => {
+            (&Self::Parked(fiber), _) => unsafe { &*fiber }.unpark(),
+            (&Self::At(sp), Some(record)) if record.top().sp() == sp => {
                 record.wake(Activity::Running)
             }
-            _ => corrupt(format_args!("a registered stack switched away inside `blocking`")),
+            _ => corrupt(format_args!(
+                "a registered stack switched away inside `blocking`, or a fiber lies within another stack"
+            )),
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::error::Error;
 use crate::id::{CarrierId, Epoch};
 use crate::plant;
 use crate::sync::Ordering::{AcqRel, Relaxed, Release};
-use crate::sync::{Arc, Backoff, Condvar, Mutex, MutexGuard, wait_for};
+use crate::sync::{Arc, Backoff, Condvar, Mutex, MutexGuard, plain, wait_for};
 use crate::unwind::Search;
 use std::time::{Duration, Instant};
 
@@ -20,7 +20,7 @@ pub(crate) struct CarrierList {
     /// A lock of its own, taken after `members`, so that answering never waits for `open`.
     inbox: Mutex<Option<Inbox>>,
     /// It guards no data, so loom does not see it.
-    paused_since: parking_lot::Mutex<Option<Instant>>,
+    paused_since: plain::Mutex<Option<Instant>>,
 }
 
 /// Works on the open walk on its owner's behalf, until it ends or until then, and says which.
@@ -53,13 +53,30 @@ struct Inbox {
     reports: Vec<Report>,
 }
 
+pub(super) struct FrozenList<'a> {
+    members: MutexGuard<'a, Members>,
+    _inbox: MutexGuard<'a, Option<Inbox>>,
+    _paused: plain::MutexGuard<'a, Option<Instant>>,
+}
+
+impl FrozenList<'_> {
+    /// The other records are leaked: their threads have gone, and left them in any state.
+    pub(super) fn keep_only(&mut self, own: Option<&CarrierRecord>) {
+        std::mem::forget(std::mem::replace(
+            &mut self.members.carriers,
+            Vec::from_iter(own.map(CarrierRecord::share)),
+        ));
+        self.members.stopped = 0;
+    }
+}
+
 impl CarrierList {
     pub(crate) fn new() -> Self {
         Self {
             members: Mutex::new(Members::default()),
             closed: Condvar::new(),
             inbox: Mutex::new(None),
-            paused_since: None.into(),
+            paused_since: plain::Mutex::new(None),
         }
     }
 
@@ -108,6 +125,12 @@ impl CarrierList {
 
     pub(crate) fn all(&self) -> Vec<Arc<CarrierRecord>> {
         self.members.lock().carriers.clone()
+    }
+
+    /// Gives `None` if a walk is open.
+    pub(super) fn freeze(&self) -> Option<FrozenList<'_>> {
+        let members = Some(self.members.lock()).filter(|it| !it.announcement.any(BARRIER))?;
+        Some(FrozenList { members, _inbox: self.inbox.lock(), _paused: self.paused_since.lock() })
     }
 
     pub(crate) fn is_stopped(&self) -> bool {

@@ -26,7 +26,8 @@ impl Registry {
         Membership::of(self, None).map(keep)
     }
 
-    /// Undoes one [`attach_thread`](Self::attach_thread), and says whether there was one.
+    /// Undoes one [`attach_thread`](Self::attach_thread), and says whether there was one. The last one
+    /// aborts in the middle of a reported switch, or on the fiber that it led to.
     pub fn detach_thread(&self) -> bool {
         take_kept(self).is_some()
     }
@@ -53,7 +54,7 @@ fn take_kept(registry: &Registry) -> Option<Membership> {
 }
 
 #[inline(never)]
-fn memberships<'a>() -> impl Iterator<Item = &'a CarrierRecord> {
+pub(super) fn memberships<'a>() -> impl Iterator<Item = &'a CarrierRecord> {
     // SAFETY: a record is on its thread's list only while a `Membership` holds it.
     let follow = |link: *const ()| unsafe { link.cast::<CarrierRecord>().as_ref() };
     std::iter::successors(follow(MEMBERSHIPS.with(Cell::get)), move |it| {
@@ -118,15 +119,20 @@ impl Drop for Membership {
         }
         if !record.is_idle() {
             corrupt(format_args!("{} left with a stack mounted", record.id));
+        } else if record.is_current() {
+            corrupt(format_args!("{} left in the middle of a switch", record.id));
         }
         let (this, next) = (Arc::as_ptr(record).cast(), record.next_of_thread.get());
         match memberships().find(|earlier| earlier.next_of_thread.get() == this) {
             Some(earlier) => earlier.next_of_thread.set(next),
             None => _ = set_first_membership(next),
         }
+        let own = record.own_stack.take().expect("a member has a stack of its own");
+        if record.registry.is_left_behind() {
+            return std::mem::forget(own);
+        }
         // It answered as it became idle (rule 8).
         record.registry.shared.carriers.leave(record);
-        let own = record.own_stack.take().expect("a member has a stack of its own");
         own.slot().publish(own.slot().own_word().finished());
     }
 }

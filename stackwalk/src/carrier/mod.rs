@@ -2,6 +2,7 @@
 
 mod attach;
 mod blocking;
+mod fork;
 mod handshake;
 mod list;
 mod membership;
@@ -15,10 +16,11 @@ mod switch;
 mod word;
 
 pub use blocking::blocking;
+pub use fork::Frozen;
 pub use mount::Mounted;
 pub use pause::{Pause, PauseKind};
 pub use proof::{Carrier, CarrierHandle, POLL_MASK};
-pub(crate) use record::{Activity, CarrierRecord};
+pub(crate) use record::{Activity, CarrierRecord, current_record};
 pub use registry::Registry;
 pub(crate) use report::Report;
 pub use report::{StackInfo, StackState};

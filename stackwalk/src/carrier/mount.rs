@@ -21,7 +21,7 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 use std::time::Instant;
 
-pub(super) const PINNED: &str =
+pub(super) const FLOOR_CANNOT_SUSPEND: &str =
     "a coroutine cannot suspend from inside an `attach` to another registry, or on a foreign fiber";
 
 /// A stack on this carrier's chain. Dropping it, as a panic does, is [`finish`](Self::finish).
@@ -163,7 +163,7 @@ impl CarrierRecord {
         if self.activity() != Activity::Running {
             corrupt(format_args!("a coroutine suspended while its carrier was blocked"));
         } else if self.is_on_floor() {
-            corrupt(format_args!("{PINNED}"));
+            corrupt(format_args!("{FLOOR_CANNOT_SUSPEND}"));
         }
         self.top()
     }

@@ -1,7 +1,7 @@
 //! What an attached thread can do as a carrier.
 
 use super::blocking::blocking;
-use super::mount::PINNED;
+use super::mount::FLOOR_CANNOT_SUSPEND;
 use super::record::{CarrierRecord, current_record};
 use super::registry::Registry;
 use super::word::{REQUESTED, STOP, YIELD};
@@ -97,7 +97,10 @@ impl Carrier {
     pub fn suspending<R>(self, switch: impl FnOnce() -> R) -> R {
         arch::with_registers_on_stack(|sp| {
             let record = self.running_record();
-            assert!(!record.is_on_floor() || record.top().parent().is_null(), "{PINNED}");
+            assert!(
+                !record.is_on_floor() || record.top().parent().is_null(),
+                "{FLOOR_CANNOT_SUSPEND}"
+            );
             record.top().suspend_at(sp);
             switch()
         })
@@ -132,7 +135,8 @@ impl Carrier {
         is_free.then(|| record.top().bounds.get())
     }
 
-    /// The anchors of that stack.
+    /// The anchors of that stack. Take them afresh in each `attach`: on a fiber that was never registered,
+    /// those of an outer one are not walked for it.
     #[inline]
     pub fn anchors(self) -> Anchors {
         Anchors::of(self.record().top())

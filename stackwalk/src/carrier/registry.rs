@@ -1,5 +1,6 @@
 //! The registry: the carriers and stacks of one runtime.
 
+use super::fork::expect_forks;
 use super::list::CarrierList;
 use super::pause::{Pause, PauseKind};
 use super::record::current_record;
@@ -7,7 +8,7 @@ use crate::addr::StackBounds;
 use crate::error::Error;
 use crate::id::CarrierId;
 use crate::stack::{Backlog, Stack, StackTable};
-use crate::sync::{Arc, AtomicBool, ThreadSet};
+use crate::sync::{Arc, AtomicBool, ThreadSet, forks, plain};
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Weak;
@@ -33,24 +34,37 @@ pub(crate) struct Shared {
     pause_observers: WeakList<PauseObserver>,
     _own_pause_observer: Option<Arc<PauseObserver>>,
     last_resorts: WeakList<LastResort>,
+    /// The process that it belongs to. It changes only in a child, while that has one thread.
+    pub(super) forks: std::sync::atomic::AtomicU32,
+}
+
+impl Shared {
+    pub(super) fn freeze_lists(&self) -> impl Sized {
+        (
+            self.refusing.freeze(),
+            self.backlogs.0.lock(),
+            self.pause_observers.0.lock(),
+            self.last_resorts.0.lock(),
+        )
+    }
 }
 
 /// What others have added, for as long as they keep it. It orders nothing, so loom does not see it.
-pub(crate) struct WeakList<T: ?Sized>(parking_lot::RwLock<Vec<Weak<T>>>);
+pub(crate) struct WeakList<T: ?Sized>(plain::Mutex<Vec<Weak<T>>>);
 
 impl<T: ?Sized> WeakList<T> {
     fn of(first: Option<&Arc<T>>) -> Self {
-        Self(Vec::from_iter(first.map(Arc::downgrade)).into())
+        Self(plain::Mutex::new(Vec::from_iter(first.map(Arc::downgrade))))
     }
 
     pub(crate) fn push(&self, item: Weak<T>) {
-        let mut items = self.0.write();
+        let mut items = self.0.lock();
         items.retain(|it| it.strong_count() > 0);
         items.push(item);
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<T>> {
-        self.0.read().iter().filter_map(Weak::upgrade).collect()
+        self.0.lock().iter().filter_map(Weak::upgrade).collect()
     }
 }
 
@@ -70,6 +84,7 @@ impl Registry {
     }
 
     fn with(pause_observer: Option<Arc<PauseObserver>>) -> Self {
+        expect_forks();
         Self {
             shared: Arc::new(Shared {
                 stacks: Arc::new(StackTable::new(waited_for_claim)),
@@ -80,6 +95,7 @@ impl Registry {
                 pause_observers: WeakList::of(pause_observer.as_ref()),
                 _own_pause_observer: pause_observer,
                 last_resorts: WeakList::of(None),
+                forks: forks().into(),
             }),
         }
     }

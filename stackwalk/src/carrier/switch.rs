@@ -36,7 +36,7 @@ impl Registry {
     /// - A stack that was left so is not [relocated](Stack::relocate).
     ///
     /// # Panics
-    /// If the thread is not attached, is blocked, or is in a switch already; if the carrier's own stack is
+    /// If the thread is not attached, is inside [`blocking`](crate::blocking), or is in a switch already; if the carrier's own stack is
     /// said to end; or if a fiber has left without saying where its frames end.
     #[inline(always)]
     pub unsafe fn before_switch(&self, outgoing: Outgoing) {
@@ -76,7 +76,8 @@ impl Registry {
 
     /// Ends the switch that [`before_switch`](Self::before_switch) began. The thread has arrived on `incoming`,
     /// or is about to. With `None` it is back on the stack beneath: its own, unless that has
-    /// [mounted](crate::Carrier::mount) another. It is a safepoint.
+    /// [mounted](crate::Carrier::mount) another. It is a safepoint. On `incoming` even a thread that was
+    /// idle is a running carrier, and walks wait for it.
     ///
     /// # Safety
     /// That is where the thread goes. `incoming` is not used again until a switch has left it.

@@ -2,7 +2,7 @@
 
 use crate::carrier::{CarrierRecord, REQUESTED};
 use crate::stack::StackTable;
-use parking_lot::Mutex;
+use crate::sync::plain::Mutex;
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

@@ -1,9 +1,9 @@
 //! The signal numbers that we handle, and what has come on each.
 
 use super::{Context, Error, registration};
+use crate::sync::{PerProcess, plain::Mutex};
 use crate::sys;
-use parking_lot::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// For each number, the fields of its [`Counters`]. They order nothing.
 static COUNTERS: [[AtomicU64; 3]; sys::SIGNALS] = [const { [const { AtomicU64::new(0) }; _] }; _];
@@ -36,22 +36,27 @@ impl Signal {
         Signal::install(sys::SAMPLE_SIGNAL)
     }
 
-    /// Installs the handler for signal `number`, unless an earlier call has.
+    /// Installs the handler for signal `number`, unless an earlier call has. It also unblocks the signal
+    /// on this thread, and so on those that it starts: a launcher may have left it blocked.
     ///
     /// A signal that this library did not send goes to the handler that was there before, and is
     /// ignored if there was none. Ours stays for the life of the process: one of our signals may be
     /// pending on a thread that blocks it, and a handler installed later may chain to ours.
     pub fn install(number: i32) -> Result<Signal, Error> {
-        static INSTALLED: Mutex<[bool; sys::SIGNALS]> = Mutex::new([false; _]);
+        static INSTALLING: PerProcess<Mutex<()>> = PerProcess::new();
+        /// Relaxed: it is used under that lock.
+        static INSTALLED: [AtomicBool; sys::SIGNALS] = [const { AtomicBool::new(false) }; _];
 
         if !sys::can_handle(number) {
             return Err(Error::UnusableSignal(number));
         }
-        let installed = &mut INSTALLED.lock()[number as usize];
-        if !*installed {
+        registration::expect_forks();
+        let _installing = INSTALLING.get().lock();
+        if !INSTALLED[number as usize].load(Relaxed) {
             sys::install_handler::<Signal>(number)?;
-            *installed = true;
+            INSTALLED[number as usize].store(true, Relaxed);
         }
+        sys::unblock(number);
         Ok(Signal(number))
     }
 

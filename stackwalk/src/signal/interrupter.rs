@@ -3,9 +3,9 @@
 use crate::sys;
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use crate::sync::plain::{Condvar, Mutex, wait_for};
 
 use super::registration::Mailbox;
 use super::{Error, Interrupt, Registration, Signal, check_period};
@@ -85,10 +85,10 @@ impl Ticker {
     fn run(&self, signal: Signal) {
         let mut state = self.state.lock();
         while !state.stopping {
-            let period = state.period;
-            if state.targets.is_empty() {
-                self.changed.wait(&mut state);
-            } else if self.changed.wait_for(&mut state, period).timed_out() {
+            let period = if state.targets.is_empty() { Duration::MAX } else { state.period };
+            let began = Instant::now();
+            state = wait_for(&self.changed, state, period);
+            if began.elapsed() >= period {
                 state.targets.retain(|target| {
                     let Some(mailbox) = target.upgrade() else { return false };
                     if mailbox.post(1) {

@@ -38,6 +38,7 @@ mod interrupter;
 mod registration;
 mod sampler;
 mod suspend;
+mod turn;
 
 use crate::sys;
 use std::io;

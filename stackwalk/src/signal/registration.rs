@@ -11,8 +11,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
+use super::turn::Turn;
 use super::{Context, Error, Thread};
-use crate::sys::{CpuTimer, ThreadKey};
+use crate::sys::{CpuTimer, InChild, ThreadKey, settle_in};
 
 /// What a callback is told.
 #[derive(Clone, Copy, Debug)]
@@ -135,9 +136,25 @@ impl Drop for AtExit {
 
 #[inline(never)]
 pub(super) fn current_thread() -> Result<Thread, Error> {
+    expect_forks();
     AT_EXIT.try_with(|_| ()).map_err(|_| Error::Exited)?;
     PER_THREAD.with(|it| KEY.set(std::ptr::from_ref(it).cast()))?;
     Ok(with_local(|local| local.thread.get_or_insert_with(Thread::describe_caller).clone()))
+}
+
+pub(super) fn expect_forks() {
+    /// The thread has a new id, and none of its timers. The child's own will reuse their numbers.
+    extern "C" fn start_afresh() {
+        Turn::reset();
+        let renew = |local: &mut Local| {
+            local.thread.iter().for_each(Thread::renew);
+            local.listeners.iter_mut().for_each(|listener| mem::forget(listener._timer.take()));
+        };
+        PER_THREAD.with(|it| it.try_with(renew));
+    }
+    static START_AFRESH: InChild = InChild::new(start_afresh);
+    settle_in();
+    START_AFRESH.register();
 }
 
 /// Does all that is due on this thread, after crediting `periods` to the listener `fired`. Gives

@@ -12,11 +12,10 @@
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-
+use super::turn::Turn;
 use super::{Context, Error, Signal, registration};
 use crate::sys::{futex_wait, futex_wake, send_signal, thread_id};
 
@@ -24,10 +23,6 @@ const RUNNING: u32 = 0;
 const ASKED: u32 = 1;
 const FROZEN: u32 = 2;
 const EXITED: u32 = 3;
-
-/// Held from asking a thread to stop until it is resumed. Two threads that stopped each other would
-/// both wait for ever; with one suspender in the process at a time, a suspender is never frozen.
-static SUSPENDER: ReentrantMutex<()> = ReentrantMutex::new(());
 
 /// Changes when a thread that was asked has frozen or exited. The one suspender sleeps on it.
 static ANSWERS: AtomicU32 = AtomicU32::new(0);
@@ -42,11 +37,12 @@ pub struct Thread(Arc<ThreadState>);
 
 #[derive(Debug)]
 struct ThreadState {
-    id: i32,
+    /// It changes only in a forked child, while that has one thread.
+    id: AtomicI32,
     state: AtomicU32,
     /// Points into the thread's handler, while it is `FROZEN`.
     stop: AtomicPtr<Stop<'static>>,
-    /// How many [`Suspended`] exist. Guarded by [`SUSPENDER`].
+    /// How many [`Suspended`] exist. Guarded by the [`Turn`].
     depth: AtomicUsize,
 }
 
@@ -63,12 +59,19 @@ impl Thread {
 
     pub(super) fn describe_caller() -> Thread {
         let (state, stop, depth) = (RUNNING.into(), AtomicPtr::default(), 0.into());
-        Thread(Arc::new(ThreadState { id: thread_id(), state, stop, depth }))
+        Thread(Arc::new(ThreadState { id: thread_id().into(), state, stop, depth }))
+    }
+
+    /// In a forked child, for the thread that forked.
+    pub(super) fn renew(&self) {
+        self.0.id.store(thread_id(), Relaxed);
+        self.0.state.store(RUNNING, Relaxed);
+        self.0.depth.store(0, Relaxed);
     }
 
     /// The kernel's id of the thread.
     pub fn id(&self) -> i32 {
-        self.0.id
+        self.0.id.load(Relaxed)
     }
 
     /// Stops the thread until the result is dropped. Suspensions nest, and a caller may hold those
@@ -158,20 +161,14 @@ pub(crate) fn suspend_any<'a>(
     signal: Signal,
     deadline: Instant,
 ) -> Result<(usize, Suspended<'a>), Error> {
-    let turn = SUSPENDER.try_lock_until(deadline).ok_or(Error::Unanswered)?;
+    let turn = Turn::take(deadline).ok_or(Error::Unanswered)?;
     let first = threads
         .iter()
         .try_for_each(|thread| thread.ask(signal))
         .and_then(|()| await_first(threads, deadline))
         .inspect(|&index| _ = threads[index].0.depth.fetch_add(1, Relaxed));
     threads.iter().for_each(|thread| thread.release());
-    match first {
-        Ok(index) => Ok((index, Suspended { thread: threads[index], _turn: turn })),
-        Err(error) => {
-            ReentrantMutexGuard::unlock_fair(turn);
-            Err(error)
-        }
-    }
+    first.map(|index| (index, Suspended { thread: threads[index], _turn: turn }))
 }
 
 fn await_first(threads: &[&Thread], deadline: Instant) -> Result<usize, Error> {
@@ -201,8 +198,8 @@ fn wake_suspender() {
 #[must_use = "dropping this resumes the thread"]
 pub struct Suspended<'a> {
     thread: &'a Thread,
-    /// Released only after the thread is resumed, since unlocking may need a lock that it holds.
-    _turn: ReentrantMutexGuard<'static, ()>,
+    /// Given up only after the thread is resumed.
+    _turn: Turn,
 }
 
 impl Suspended<'_> {

@@ -68,6 +68,8 @@ impl Anchor {
 }
 
 /// The anchors of one stack. It stays valid when the stack moves to another carrier.
+///
+/// Code runs *on this stack* while [`Carrier::stack_id`](crate::Carrier::stack_id) names it.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
 pub struct Anchors(NonNull<Slot>);

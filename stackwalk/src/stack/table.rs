@@ -74,6 +74,11 @@ impl StackTable {
         Ok(self.slot(index))
     }
 
+    /// Keeps other threads from allocating or releasing a slot.
+    pub(crate) fn freeze(&self) -> impl Sized {
+        self.free.lock()
+    }
+
     pub(crate) fn release(&self, slot: &Slot) {
         self.free.lock().push(slot.own_word().id().slot() as u32);
     }

@@ -54,6 +54,10 @@ impl StackWord {
         Self(self.0 | CLAIMED)
     }
 
+    pub(crate) fn unclaimed(self) -> Self {
+        Self(self.0 & !CLAIMED)
+    }
+
     #[inline]
     pub(crate) fn mounted(self) -> Self {
         Self(self.0 | MOUNTED | FRAMES)

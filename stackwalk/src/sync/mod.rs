@@ -8,9 +8,13 @@
 #[cfg_attr(loom, path = "model/mod.rs")]
 #[cfg_attr(not(loom), path = "native.rs")]
 mod imp;
+mod per_process;
+pub mod plain;
 mod thread_set;
 
+pub use crate::sys::forks;
 pub use imp::*;
+pub use per_process::PerProcess;
 pub use std::sync::Arc;
 pub use std::sync::atomic::Ordering;
 pub use thread_set::ThreadSet;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-pub use parking_lot::{Condvar, Mutex, MutexGuard};
+pub use super::plain::{Condvar, Mutex, MutexGuard, wait_for};
 pub use std::cell::Cell;
 pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence};
 pub(crate) use std::{thread, thread_local};
@@ -12,16 +12,6 @@ pub const IS_MODEL: bool = false;
 thread_local! {
     pub(crate) static CARRIER: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
     pub(crate) static MEMBERSHIPS: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
-}
-
-/// Sleeps on `condvar` once, for at most `timeout`.
-pub fn wait_for<'a, T>(
-    condvar: &Condvar,
-    mut guard: MutexGuard<'a, T>,
-    timeout: Duration,
-) -> MutexGuard<'a, T> {
-    condvar.wait_for(&mut guard, timeout);
-    guard
 }
 
 /// Waits for another thread to finish a short step, at no cost to that thread.

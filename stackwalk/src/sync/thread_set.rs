@@ -1,15 +1,21 @@
 //! Which threads are inside something, so that one can be refused where it would wait for itself.
 
 use super::imp::thread::{self, ThreadId};
+use super::plain::Mutex;
 
 /// Each thread asks only about itself, so the lock orders nothing and loom does not see it.
 #[derive(Default)]
-pub struct ThreadSet(parking_lot::Mutex<Vec<ThreadId>>);
+pub struct ThreadSet(Mutex<Vec<ThreadId>>);
 
 impl ThreadSet {
     pub fn has_caller(&self) -> bool {
         let threads = self.0.lock();
         !threads.is_empty() && threads.contains(&thread::current().id())
+    }
+
+    /// Keeps other threads out, across a fork.
+    pub fn freeze(&self) -> impl Sized {
+        self.0.lock()
     }
 
     /// Runs `work`, which stays on this thread, with the caller in the set.

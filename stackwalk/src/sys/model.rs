@@ -4,7 +4,11 @@ pub use super::linux::*;
 
 use super::Refused;
 use crate::addr::StackBounds;
-use crate::sync::ON_FOREIGN_FIBERS;
+
+thread_local! {
+    /// Whether the threads of the running model are on fibers that were never registered.
+    pub static ON_FOREIGN_FIBERS: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
 
 /// Loom's threads run on stacks of its own, so models walk precisely.
 pub(crate) fn thread_stack() -> Result<StackBounds, Refused> {

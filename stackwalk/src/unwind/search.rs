@@ -4,7 +4,7 @@ use super::cursor::{BadLink, Cursor, Found, StackView};
 use crate::addr::{CodeAddr, ReturnAddr, StackBounds};
 use crate::arch;
 use crate::error::corrupt;
-use crate::stack::{Anchors, Slot};
+use crate::stack::Slot;
 use std::ops::Range;
 
 /// How frames are found. On one stack, the precise walker finds no code that the conservative one does not.
@@ -19,7 +19,7 @@ pub enum Walker {
     /// out of it that may reach a safepoint must push an anchor.
     Precise,
     /// As `Conservative`, but only beneath a stack's oldest [`Anchor::holder`](crate::Anchor::holder): a stack with none holds no
-    /// code, whatever words are left on it. Every way into JIT code must push one, as a code cache's
+    /// code, whatever words are left on it. Every way into JIT code, an upcall too, must push one, as a code cache's
     /// `Entry::call` then does.
     Bracketed,
 }
@@ -122,18 +122,5 @@ impl Search {
     pub(crate) fn as_frame(&self, word: usize) -> Option<Frame> {
         let addr = CodeAddr(arch::strip_signature(word));
         self.code.contains(&addr).then_some(Frame::Word(addr))
-    }
-}
-
-impl Anchors {
-    /// This stack's frames as the precise walker finds them, youngest first: a backtrace.
-    ///
-    /// # Safety
-    /// The stack is on the caller's chain: it runs on it, or on one mounted above it.
-    pub unsafe fn frames(self, code: Range<CodeAddr>) -> Vec<Frame> {
-        let mut frames = Vec::new();
-        // SAFETY: the chain is this thread's own, and a precise walk needs no stack pointer.
-        unsafe { Search { code, walker: Walker::Precise }.collect(self.slot(), &mut frames) };
-        frames
     }
 }

@@ -1,16 +1,17 @@
-//! A sampler's walk of the thread that it has interrupted.
+//! Backtraces: a thread's own, and a sampler's of the thread that it has interrupted.
 //!
-//! The precise walker runs where the stack is known to be whole, and aborts if it is not. This one
+//! The precise walker runs where the stack is known to be whole, and aborts if it is not. A sampler
 //! runs between any two instructions, so a bad link just ends that part of the walk.
 
 use std::ops::{ControlFlow, Range};
 use std::ptr;
 
 use crate::addr::{CodeAddr, StackAddr, StackBounds};
-use crate::carrier::{Activity, CarrierRecord};
+use crate::carrier::{Activity, CarrierRecord, current_record};
 use crate::signal::Interrupt;
+use crate::stack::Anchors;
 use crate::sys::Caller;
-use crate::unwind::{Cursor, Found, Frame, JitFrame, StackView};
+use crate::unwind::{Cursor, Found, Frame, JitFrame, Search, StackView, Walker};
 
 impl Interrupt<'_> {
     /// Visits the interrupted thread's frames in `code`, youngest first, through all the stacks that
@@ -75,5 +76,20 @@ impl Interrupt<'_> {
             })?;
         }
         ControlFlow::Continue(())
+    }
+}
+
+impl Anchors {
+    /// This stack's frames as the precise walker finds them, youngest first: a backtrace.
+    ///
+    /// # Safety
+    /// The stack is on the caller's chain: it runs on it, or on one mounted above it.
+    pub unsafe fn frames(self, code: Range<CodeAddr>) -> Vec<Frame> {
+        // Asking grows the bounds of a foreign fiber as far as the caller.
+        let _ = current_record().map(CarrierRecord::is_running_here);
+        let mut frames = Vec::new();
+        // SAFETY: the chain is this thread's own, and a precise walk needs no stack pointer.
+        unsafe { Search { code, walker: Walker::Precise }.collect(self.slot(), &mut frames) };
+        frames
     }
 }

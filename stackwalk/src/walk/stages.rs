@@ -18,10 +18,10 @@ use crate::carrier::{
 };
 use crate::error::Error;
 use crate::id::Epoch;
-use crate::plant;
 use crate::stack::{Backlog, Claim};
 use crate::sync::{Arc, Backoff, scaled};
 use crate::unwind::{Frame, Search};
+use crate::{plant, signal, sys};
 use std::fmt;
 use std::ops::ControlFlow;
 use std::time::Instant;
@@ -158,6 +158,8 @@ impl Walk {
             return Ok(Progress::Finished);
         };
         let (opened, deadline) = (self.opened, self.options.deadline);
+        // A caller that will wait gets the whole deadline, however long ago a slice opened the walk.
+        let waiting_since = if until.is_none() { Instant::now() } else { opened };
         let mut backoff = Backoff::default();
         loop {
             // Read before the words, so that a walker that was itself held up blames nobody.
@@ -181,9 +183,13 @@ impl Walk {
                     _ => continue,
                 }
             }
-            if now - opened >= deadline {
+            if now - waiting_since >= deadline {
                 let (carrier, thread) = (unanswered[0].id, unanswered[0].thread_name.clone());
-                return Err(Error::Unreachable { carrier, thread, deadline });
+                let signal = self.options.interrupts.map(|it| it.signal.number());
+                let id = unanswered[0].thread.as_ref().map(signal::Thread::id);
+                let blocked_signal =
+                    signal.filter(|&it| id.is_some_and(|id| sys::is_blocking(id, it)));
+                return Err(Error::Unreachable { carrier, thread, deadline, blocked_signal });
             }
             if until.is_some_and(|until| now >= until) {
                 return Ok(Progress::Paused);

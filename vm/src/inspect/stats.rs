@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use codecache::{Backing, Coherence};
+
 use super::Pauses;
 use crate::runtime::Machine;
 
@@ -34,6 +36,12 @@ pub struct Stats {
     pub pause_p99_ns: u64,
     /// The longest of them.
     pub pause_max_ns: u64,
+    /// What the code lies in. Only displayed: every serialised value is a number.
+    #[serde(skip)]
+    pub backing: Backing,
+    /// How new code reaches every core. Only displayed.
+    #[serde(skip)]
+    pub coherence: Coherence,
 }
 
 impl Stats {
@@ -53,6 +61,8 @@ impl Stats {
             pauses,
             pause_p99_ns,
             pause_max_ns,
+            backing: cache.backing,
+            coherence: cache.coherence,
         }
     }
 }
@@ -69,6 +79,7 @@ impl fmt::Display for Stats {
              {bodies_evicted} evicted"
         )?;
         writeln!(f, "code    {} bytes at the peak", self.code_bytes_peak)?;
+        writeln!(f, "memory  {}, kept coherent by {}", self.backing, self.coherence)?;
         writeln!(f, "cycles  {cycles} run, {cycles_failed} failed, {stacks_walked} stacks walked")?;
         write!(f, "pauses  {pauses}, p99 {p99:.1?}, longest {max:.1?}")
     }

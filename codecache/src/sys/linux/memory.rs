@@ -1,90 +1,108 @@
 //! Executable memory that is never writable where it is executable (rule 14).
 //!
-//! One memfd is mapped twice: code runs from one view and is written through the other. For
-//! debuggers, which cannot plant breakpoints in a shared mapping, there is instead one private view,
-//! written as they write it, through `/proc/self/mem`. No protection is ever flipped, so code keeps
-//! running while its neighbours on the page are written.
+//! It is mapped twice: code runs from one view and is written through the other. For debuggers, which cannot
+//! plant breakpoints in a shared mapping, there is instead one private view, written as they write it, through
+//! `/proc/self/mem`. No page ever stops being executable, so code keeps running while its neighbours are written.
 //!
-//! A forked child inherits neither view, and no descriptor stays open.
+//! A forked child inherits neither view unless it is to take them over. No descriptor stays open, except under
+//! an emulator.
 
+use super::explained;
+use super::views::{View, Views};
 use crate::arch;
+use crate::config::Config;
 use crate::error::Error;
-use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
+use crate::stats::{Backing, Coherence};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use stackwalk::CodeAddr;
+use stackwalk::sync::{forks, plain::Mutex};
 use std::fs::{File, OpenOptions};
-use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::os::fd::FromRawFd;
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+
+/// A core dump holds the code in parts of at least this size, and in no more parts than that. Each may be a
+/// mapping of its own.
+const SMALLEST_PART: usize = 256 << 10;
+const MOST_PARTS: usize = 1024;
 
 pub(crate) struct CodeMemory {
-    views: ManuallyDrop<Views>,
-    /// A page whose first byte is 1, but 0 in a forked child.
-    fork_marker: MmapRaw,
+    pub(super) views: ManuallyDrop<Views>,
+    backing: Backing,
+    inheritable: bool,
+    /// One more than `forks()` in the process that may use this. Where the kernel can, it also wipes the word
+    /// in a child, which covers one that was made without `fork`.
+    owner: ZeroedWords,
+    /// Whether a core dump holds each part. Relaxed: only a dump depends on it.
+    dumped: Box<[AtomicBool]>,
+    part_size: usize,
+    /// Whether a tool translates the code, and the memfd if that is so.
+    pub(super) is_translated: bool,
+    pub(super) file: Mutex<Option<File>>,
+    pub(super) lacks_membarrier: AtomicBool,
 }
 
-struct Views {
-    executable: MmapRaw,
-    writable: Option<MmapRaw>,
-}
+/// A copy of the code, for a child to take over. Private memory needs none.
+pub(crate) struct Snapshot(Option<(Views, Option<File>)>);
 
 impl CodeMemory {
-    pub(crate) fn new(len: usize, debuggable: bool) -> Result<Self, Error> {
-        membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE)?;
+    pub(crate) fn new(len: usize, config: &Config) -> Result<Self, Error> {
         let len = len.next_multiple_of(page_size());
-        let views = if debuggable { Views::private(len) } else { Views::dual(len) }?;
-        for view in views.writable.iter().chain([&views.executable]) {
-            view.advise(Advice::DontFork).map_err(Error::os("madvise"))?;
-        }
-
-        let mut fork_marker = MmapOptions::new().len(1).map_anon().map_err(Error::os("mmap"))?;
-        fork_marker[0] = 1;
+        let (views, file) =
+            if config.debuggable { (Views::private(len)?, None) } else { Views::dual(len)? };
+        let owner = ZeroedWords::new(1)?;
+        owner.get()[0].store(forks() + 1, Relaxed);
         // SAFETY: the range is our own mapping, and the advice changes nothing in this process.
-        let status =
-            unsafe { libc::madvise(fork_marker.as_mut_ptr().cast(), 1, libc::MADV_WIPEONFORK) };
-        check("madvise", status.into())?;
+        unsafe { libc::madvise(owner.0.as_mut_ptr().cast(), 1, libc::MADV_WIPEONFORK) };
 
-        let memory = Self { views: ManuallyDrop::new(views), fork_marker: fork_marker.into() };
-        if debuggable {
-            // Some kernels forbid such writes. Find out now.
-            // SAFETY: nobody else knows this memory yet.
-            unsafe { memory.write(0, &arch::TRAP) }?;
-        }
+        let part_size = SMALLEST_PART.max(len.div_ceil(MOST_PARTS).next_power_of_two());
+        let mut memory = Self {
+            backing: match (&file, &views.writable) {
+                (Some(_), _) => Backing::Memfd,
+                (None, Some(_)) => Backing::SharedMemory,
+                (None, None) => Backing::Private,
+            },
+            views: ManuallyDrop::new(views),
+            inheritable: config.inheritable,
+            owner,
+            dumped: (0..len.div_ceil(part_size)).map(|_| AtomicBool::new(false)).collect(),
+            part_size,
+            is_translated: false,
+            file: Mutex::new(file),
+            lacks_membarrier: AtomicBool::new(false),
+        };
+        memory.views.both().try_for_each(|view| memory.keep_from_children(view, 0..len))?;
+        memory.choose_coherence()?;
+        memory.dump_nothing();
         Ok(memory)
+    }
+
+    pub(crate) fn methods(&self) -> (Backing, Coherence) {
+        (self.backing, self.coherence())
     }
 
     #[inline]
     pub(crate) fn range(&self) -> Range<CodeAddr> {
-        self.address(0)..self.address(self.views.executable.len())
+        self.address(0)..self.address(self.views.executable.len)
     }
 
     #[inline]
     pub(crate) fn address(&self, offset: usize) -> CodeAddr {
-        CodeAddr(self.views.executable.as_ptr().expose_provenance() + offset)
-    }
-
-    #[inline]
-    pub(crate) fn ensure_not_forked(&self) -> Result<(), Error> {
-        // SAFETY: the page is mapped, in a child too. Volatile, since it is `fork` that changes it.
-        match unsafe { self.fork_marker.as_ptr().read_volatile() } {
-            0 => Err(Error::Forked),
-            _ => Ok(()),
-        }
+        CodeAddr(self.views.executable.start + offset)
     }
 
     /// Where the byte at `offset` can be written, if there is such a view.
     pub(crate) fn writable(&self, offset: usize) -> Option<NonNull<u8>> {
-        NonNull::new(self.views.writable.as_ref()?.as_mut_ptr().wrapping_add(offset))
+        NonNull::new(self.views.writable.as_ref()?.at(offset).cast())
     }
 
     /// # Safety
     /// The bytes at `offset` lie in an extent that the caller owns, and nobody runs or reads.
     pub(crate) unsafe fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         self.ensure_not_forked()?;
-        let Some(writable) = &self.views.writable else {
+        let Some(writable) = self.writable(offset) else {
             // Opened each time: a child that inherited the descriptor could write to its parent.
             let memory = OpenOptions::new().write(true).open("/proc/self/mem");
             let memory = memory.map_err(Error::os("open of /proc/self/mem"))?;
@@ -92,9 +110,7 @@ impl CodeMemory {
             return written.map_err(Error::os("pwrite to /proc/self/mem"));
         };
         // SAFETY: the caller owns the target, which is within the view, so `bytes` cannot overlap it.
-        unsafe {
-            writable.as_mut_ptr().add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
-        };
+        unsafe { writable.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         Ok(())
     }
 
@@ -113,31 +129,110 @@ impl CodeMemory {
         Ok(())
     }
 
-    /// The first half of making written code runnable; `serialise_cores` is the second.
-    pub(crate) fn flush(&self, bytes: Range<usize>) {
-        // SAFETY: every extent lies within the view.
-        unsafe {
-            arch::flush_instruction_cache(self.address(bytes.start)..self.address(bytes.end))
-        };
-    }
-
-    /// Makes every core drop the instructions that it has already fetched.
-    pub(crate) fn serialise_cores(&self) -> Result<(), Error> {
-        membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE)
-    }
-
     /// Gives whole pages back to the system. They then read as zeros.
     ///
     /// # Safety
     /// No body lies on them.
-    pub(crate) unsafe fn release(&self, pages: Range<usize>) -> io::Result<()> {
+    pub(crate) unsafe fn release(&self, pages: Range<usize>) -> Result<(), Error> {
         let (view, advice) = match &self.views.writable {
-            // `DontNeed` would only unmap shared pages, and free nothing.
-            Some(writable) => (writable, UncheckedAdvice::Remove),
-            None => (&self.views.executable, UncheckedAdvice::DontNeed),
+            // `MADV_DONTNEED` would only unmap shared pages, and free nothing.
+            Some(writable) => (writable, libc::MADV_REMOVE),
+            None => (&self.views.executable, libc::MADV_DONTNEED),
         };
         // SAFETY: no body lies on these pages, so nothing refers to them.
-        unsafe { view.unchecked_advise_range(advice, pages.start, pages.len()) }
+        unsafe { view.advise(pages, advice) }
+    }
+}
+
+/// Core dumps. A failure only makes one larger or smaller.
+impl CodeMemory {
+    fn dump_nothing(&self) {
+        // SAFETY: the advice changes no byte.
+        self.views
+            .both()
+            .for_each(|view| _ = unsafe { view.advise(0..view.len, libc::MADV_DONTDUMP) });
+        self.dumped.iter().for_each(|part| part.store(false, Relaxed));
+    }
+
+    pub(super) fn dump(&self, bytes: Range<usize>) {
+        self.parts(bytes).for_each(|part| self.set_dumped(part, true));
+    }
+
+    /// Leaves in a dump only the parts that `resident` touches.
+    pub(crate) fn dump_only(&self, resident: impl Iterator<Item = Range<usize>>) {
+        let mut wanted = vec![false; self.dumped.len()];
+        resident.for_each(|bytes| wanted[self.parts(bytes)].fill(true));
+        wanted.into_iter().enumerate().for_each(|(part, wanted)| self.set_dumped(part, wanted));
+    }
+
+    fn parts(&self, bytes: Range<usize>) -> Range<usize> {
+        bytes.start / self.part_size..bytes.end.div_ceil(self.part_size)
+    }
+
+    fn set_dumped(&self, part: usize, wanted: bool) {
+        if self.dumped[part].load(Relaxed) != wanted {
+            let (view, start) = (&self.views.executable, part * self.part_size);
+            let advice = if wanted { libc::MADV_DODUMP } else { libc::MADV_DONTDUMP };
+            // SAFETY: the advice changes no byte.
+            let _ = unsafe { view.advise(start..view.len.min(start + self.part_size), advice) };
+            self.dumped[part].store(wanted, Relaxed);
+        }
+    }
+}
+
+/// Forks.
+impl CodeMemory {
+    #[inline]
+    pub(crate) fn ensure_not_forked(&self) -> Result<(), Error> {
+        // SAFETY: the page is mapped, in a child too. Volatile, since it is the kernel that wipes it.
+        let owner = unsafe { self.owner.0.as_ptr().cast::<u32>().read_volatile() };
+        if owner == forks() + 1 { Ok(()) } else { Err(Error::Forked) }
+    }
+
+    /// A child that is to take over keeps the addresses, so that nothing else is mapped there first.
+    pub(super) fn keep_from_children(&self, view: &View, pages: Range<usize>) -> Result<(), Error> {
+        // SAFETY: the advice changes nothing in this process.
+        if self.inheritable { Ok(()) } else { unsafe { view.advise(pages, libc::MADV_DONTFORK) } }
+    }
+
+    pub(crate) fn snapshot(
+        &self,
+        resident: impl Iterator<Item = Range<usize>>,
+    ) -> Result<Snapshot, Error> {
+        let Some(from) = &self.views.writable else { return Ok(Snapshot(None)) };
+        let (views, file) = Views::dual(from.len)?;
+        let to = views.writable.as_ref().expect("there are two views");
+        for pages in resident {
+            // SAFETY: the pages lie in both. A region that another thread is writing is no use to the child.
+            unsafe { libc::memcpy(to.at(pages.start), from.at(pages.start), pages.len()) };
+        }
+        Ok(Snapshot(Some((views, file))))
+    }
+
+    /// # Safety
+    /// The caller is a forked child's only thread, and `snapshot` was made of this memory just before the fork.
+    pub(crate) unsafe fn take_over(&self, Snapshot(copy): Snapshot) -> Result<(), Error> {
+        if let Some((Views { executable, writable }, file)) = copy {
+            // SAFETY: each copy has the bytes of its original.
+            self.views
+                .both()
+                .zip(writable.into_iter().chain([executable]))
+                .try_for_each(|(view, copy)| unsafe { view.replace_with(copy) })?;
+            if self.is_translated {
+                *self.file.try_lock().ok_or(Error::Forked)? = file;
+            }
+        }
+        self.dump_nothing();
+        self.owner.get()[0].store(forks() + 1, Relaxed);
+        Ok(())
+    }
+
+    /// In a child that has not taken over: leaves it no way to the parent's code.
+    pub(crate) fn shut_out(&self) {
+        // SAFETY: the child may not use the code, and every way to write it has been refused.
+        self.views
+            .both()
+            .for_each(|view| _ = unsafe { view.protect(0..view.len, libc::PROT_NONE) });
     }
 }
 
@@ -151,35 +246,16 @@ impl Drop for CodeMemory {
     }
 }
 
-impl Views {
-    fn dual(len: usize) -> Result<Self, Error> {
-        // SAFETY: the name is a C string.
-        let fd = unsafe { libc::memfd_create(c"codecache".as_ptr(), libc::MFD_CLOEXEC) };
-        check("memfd_create", fd.into())?;
-        // SAFETY: the descriptor is new, and ours alone.
-        let file = unsafe { File::from_raw_fd(fd) };
-        file.set_len(len as u64).map_err(Error::os("ftruncate"))?;
-        let writable = MmapOptions::new().map_raw(&file).map_err(Error::os("mmap"))?;
-        // SAFETY: it becomes a raw mapping at once, so no slice of the changing file is ever made.
-        let executable =
-            unsafe { MmapOptions::new().map_exec(&file) }.map_err(Error::os("mmap"))?;
-        Ok(Self { executable: executable.into(), writable: Some(writable) })
-    }
-
-    fn private(len: usize) -> Result<Self, Error> {
-        let pages = MmapOptions::new().len(len).no_reserve_swap().map_anon();
-        let executable = pages.map_err(Error::os("mmap"))?.make_exec();
-        Ok(Self { executable: executable.map_err(Error::os("mprotect"))?.into(), writable: None })
-    }
-}
-
 /// A table that takes memory only where it is written.
 pub(crate) struct ZeroedWords(MmapRaw);
 
 impl ZeroedWords {
     pub(crate) fn new(len: usize) -> Result<Self, Error> {
         let map = MmapOptions::new().len(len * size_of::<u32>()).no_reserve_swap().map_anon();
-        Ok(Self(map.map_err(Error::os("mmap"))?.into()))
+        let map = map.map_err(|cause| explained("mmap", cause))?;
+        // A dump that goes through a pipe would hold all of it. It can be made again from the ledger.
+        let _ = map.advise(Advice::DontDump);
+        Ok(Self(map.into()))
     }
 
     #[inline]
@@ -194,16 +270,4 @@ impl ZeroedWords {
 pub(crate) fn page_size() -> usize {
     // SAFETY: it only reads a constant of the process.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
-fn membarrier(command: libc::c_int) -> Result<(), Error> {
-    // SAFETY: the call takes no pointer.
-    check("membarrier", unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) })
-}
-
-fn check(call: &'static str, status: libc::c_long) -> Result<(), Error> {
-    match status {
-        -1 => Err(Error::Os { call, cause: io::Error::last_os_error() }),
-        _ => Ok(()),
-    }
 }

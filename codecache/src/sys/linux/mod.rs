@@ -1,8 +1,13 @@
 //! Linux.
 
+mod coherence;
 mod memory;
+mod views;
 
-pub(crate) use memory::{CodeMemory, ZeroedWords, page_size};
+use crate::error::Error;
+use std::io;
+
+pub(crate) use memory::{CodeMemory, Snapshot, ZeroedWords, page_size};
 
 unsafe extern "C" {
     pub(crate) fn __register_frame(first: *const u8);
@@ -42,4 +47,44 @@ pub(crate) mod perf {
         unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
         time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
     }
+}
+
+/// Has `fork` call these, on the forking thread.
+pub(crate) fn around_fork(
+    before: extern "C" fn(),
+    in_parent: extern "C" fn(),
+    in_child: extern "C" fn(),
+) -> Result<(), Error> {
+    // SAFETY: all three are safe to call, and a library that has made a registry stays loaded.
+    match unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) } {
+        0 => Ok(()),
+        status => {
+            Err(Error::Os { call: "pthread_atfork", cause: io::Error::from_raw_os_error(status) })
+        }
+    }
+}
+
+fn check(call: &'static str, status: libc::c_long) -> Result<(), Error> {
+    if status == -1 { Err(explained(call, io::Error::last_os_error())) } else { Ok(()) }
+}
+
+/// Names the limits that may be why there is no memory.
+fn explained(call: &'static str, cause: io::Error) -> Error {
+    let is_memory = cause.kind() == io::ErrorKind::OutOfMemory;
+    let limits = [(libc::RLIMIT_AS, "address space", 'v'), (libc::RLIMIT_DATA, "data", 'd')];
+    limits.into_iter().fold(Error::Os { call, cause }, |error, (resource, name, flag)| match limit(
+        resource as _,
+    ) {
+        Some(bytes) if is_memory => {
+            error.and(format_args!("the {name} limit is {} MiB (ulimit -{flag})", bytes >> 20))
+        }
+        _ => error,
+    })
+}
+
+fn limit(resource: u32) -> Option<usize> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: it writes only to `limit`, which says "no limit" if the call fails.
+    unsafe { libc::getrlimit(resource as _, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
 }

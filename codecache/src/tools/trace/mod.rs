@@ -13,7 +13,7 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use stackwalk::sync::plain::Mutex;
 use stackwalk::{CarrierId, Pause};
 
 use self::timeline::Timeline;

@@ -8,9 +8,9 @@
 //! hidden. A mark is a condition variable that nobody waits on: to loom's scheduler two touches are a
 //! race, yet they order no memory, and the load can still be stale.
 
+use crate::sync::plain::Mutex;
 use loom::sync::Condvar;
 use loom::thread::{self, ThreadId};
-use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 

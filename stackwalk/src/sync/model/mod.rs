@@ -17,12 +17,9 @@ thread_local! {
     pub(crate) static MEMBERSHIPS: Cell<*const ()> = Cell::new(std::ptr::null());
 }
 
-std::thread_local! {
-    /// Whether the threads of the running model are on fibers that were never registered.
-    pub static ON_FOREIGN_FIBERS: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
-}
+pub use crate::sys::ON_FOREIGN_FIBERS;
 
-/// Loom's mutex with parking_lot's interface.
+/// Loom's mutex, never poisoned.
 #[derive(Debug, Default)]
 pub struct Mutex<T>(loom::sync::Mutex<T>);
 

@@ -4,7 +4,7 @@ use super::{Context, Refused, check, timespec};
 use crate::addr::StackAddr;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicPtr, Ordering::Acquire, Ordering::Release};
 use std::time::Duration;
 use std::{mem, ptr};
 
@@ -17,7 +17,14 @@ pub(crate) const SIGNALS: usize = 65;
 const FAULTS: [c_int; 6] =
     [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS];
 
-static PREVIOUS: [OnceLock<libc::sigaction>; SIGNALS] = [const { OnceLock::new() }; _];
+/// Each is set once, and never freed.
+static PREVIOUS: [AtomicPtr<libc::sigaction>; SIGNALS] =
+    [const { AtomicPtr::new(ptr::null_mut()) }; _];
+
+fn previous_action(number: i32) -> Option<&'static libc::sigaction> {
+    // SAFETY: it is null, or leaked. Pairs with the Release in `install_handler`.
+    unsafe { PREVIOUS[number as usize].load(Acquire).as_ref() }
+}
 
 /// What the handler calls. Both keep rule 11.
 pub(crate) trait Handler {
@@ -34,14 +41,17 @@ pub(crate) fn can_handle(number: i32) -> bool {
         && !FAULTS.contains(&number)
 }
 
-/// It has not succeeded for this number before.
+/// No other thread is installing one.
 pub(crate) fn install_handler<H: Handler>(number: i32) -> Result<(), Refused> {
     // SAFETY: all zeros is a valid `sigaction`.
     let [mut previous, mut ours]: [libc::sigaction; 2] = unsafe { mem::zeroed() };
     // SAFETY: this only reads the disposition, into a valid place.
     check("sigaction", unsafe { libc::sigaction(number, ptr::null(), &mut previous) })?;
     // Stored first, since a foreign signal may arrive as soon as the handler is ours.
-    let previous = PREVIOUS[number as usize].get_or_init(|| previous);
+    if previous_action(number).is_none() {
+        // Pairs with the Acquire in `previous_action`.
+        PREVIOUS[number as usize].store(Box::leak(Box::new(previous)), Release);
+    }
 
     ours.sa_sigaction = handle::<H> as *const () as usize;
     ours.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
@@ -60,6 +70,27 @@ pub(crate) fn install_handler<H: Handler>(number: i32) -> Result<(), Refused> {
     }
     // SAFETY: `handle` has the signature that `SA_SIGINFO` asks for and is async-signal-safe.
     check("sigaction", unsafe { libc::sigaction(number, &ours, ptr::null_mut()) })
+}
+
+/// On the calling thread, and so on those that it starts.
+pub(crate) fn unblock(number: i32) {
+    // SAFETY: the set is initialised before it is used, and the number is valid.
+    unsafe {
+        let mut set = mem::zeroed();
+        libc::sigemptyset(&mut set);
+        libc::sigaddset(&mut set, number);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, ptr::null_mut());
+    }
+}
+
+/// Whether thread `tid` is known to have the signal blocked.
+pub(crate) fn is_blocking(tid: i32, number: i32) -> bool {
+    let status =
+        std::fs::read_to_string(format!("/proc/self/task/{tid}/status")).unwrap_or_default();
+    let mask = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigBlk:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (number - 1) & 1 == 1)
 }
 
 /// Makes thread `tid` of this process do whatever is due on it.
@@ -218,7 +249,7 @@ extern "C" fn handle<H: Handler>(number: c_int, info: *mut libc::siginfo_t, fram
         }
         None => {
             H::foreign(number);
-            if let Some(previous) = PREVIOUS[number as usize].get() {
+            if let Some(previous) = previous_action(number) {
                 // SAFETY: these are the arguments with which the kernel would have called it.
                 unsafe { chain(previous, number, info, frame) };
             }

@@ -1,8 +1,8 @@
 //! Threads: their ids and keys, and waits that a signal handler may use.
 
 use super::{Refused, timespec};
-use std::sync::OnceLock;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 use std::{io, ptr};
 
@@ -20,34 +20,44 @@ pub(crate) fn thread_id() -> i32 {
 
 /// A pointer for each thread, which its signal handler can read. A thread-local will not do: in a
 /// library loaded by `dlopen`, reading one can allocate, and not only the first time (rule 11).
-pub(crate) struct ThreadKey(OnceLock<libc::pthread_key_t>);
+pub(crate) struct ThreadKey(AtomicU64);
 
 impl ThreadKey {
+    const NONE: u64 = u64::MAX;
+
     pub(crate) const fn new() -> Self {
-        Self(OnceLock::new())
+        Self(AtomicU64::new(Self::NONE))
+    }
+
+    fn key(&self) -> Option<libc::pthread_key_t> {
+        // Pairs with the Release in `set`.
+        self.0.load(Acquire).try_into().ok()
     }
 
     pub(crate) fn set(&self, value: *const ()) -> Result<(), Refused> {
-        if self.0.get().is_none() {
+        let Some(key) = self.key() else {
             let mut key = 0;
             // SAFETY: `key` is valid for the call.
             check_pthread("pthread_key_create", unsafe {
                 libc::pthread_key_create(&mut key, None)
             })?;
-            if self.0.set(key).is_err() {
+            // Pairs with the Acquire in `key`.
+            if self.0.compare_exchange(Self::NONE, key.into(), Release, Relaxed).is_err() {
                 // SAFETY: another thread's key has won, so nobody has used this one.
                 unsafe { libc::pthread_key_delete(key) };
             }
-        }
+            return self.set(value);
+        };
         // SAFETY: a key that has won is never deleted.
-        let status = unsafe { libc::pthread_setspecific(*self.0.wait(), value.cast()) };
-        check_pthread("pthread_setspecific", status)
+        check_pthread("pthread_setspecific", unsafe {
+            libc::pthread_setspecific(key, value.cast())
+        })
     }
 
     /// Null until this thread has set it.
     pub(crate) fn get(&self) -> *const () {
         // SAFETY: a key that has won is never deleted.
-        self.0.get().map_or(ptr::null(), |&key| unsafe { libc::pthread_getspecific(key) }.cast())
+        self.key().map_or(ptr::null(), |key| unsafe { libc::pthread_getspecific(key) }.cast())
     }
 }
 

@@ -1,0 +1,139 @@
+//! Handing a cache on to a forked child (rule 19).
+//!
+//! The forking thread holds every lock across the fork, so the child finds each part whole. It copies the code
+//! beforehand: once there are two processes, the parent could change it before the child had read it.
+
+use super::background::DemandState;
+use super::core::Core;
+use crate::error::Error;
+use crate::store::Store;
+use crate::sys;
+use crate::sys::Snapshot;
+use crate::table::Ledger;
+use stackwalk::sync::{MutexGuard, PerProcess, plain};
+use stackwalk::{Frozen, blocking};
+use std::cell::Cell;
+use std::ops::ControlFlow;
+use std::sync::{Arc, Once, Weak};
+
+type List = Vec<Weak<Core>>;
+
+static INHERITABLE: PerProcess<plain::Mutex<List>> = PerProcess::new();
+
+thread_local!(static FORKING: Cell<Option<Box<Forking>>> = const { Cell::new(None) });
+
+pub(crate) fn hand_on_at_forks(core: &Arc<Core>) -> Result<(), Error> {
+    static HOOKED: Once = Once::new();
+    let mut outcome = Ok(());
+    HOOKED.call_once(|| outcome = sys::around_fork(before, in_parent, in_child));
+    // A fork may hold the list while it waits for a cycle, which waits for us (rule 7).
+    blocking(|| {
+        let mut list = INHERITABLE.get().lock();
+        list.retain(|core| core.strong_count() > 0);
+        list.push(Arc::downgrade(core));
+    });
+    outcome
+}
+
+/// What the forking thread holds. The fields are dropped in order, so `all` outlives what borrows from it.
+struct Forking {
+    caches: Vec<FrozenCache>,
+    registries: Vec<Frozen<'static>>,
+    _list: plain::MutexGuard<'static, List>,
+    all: Vec<Arc<Core>>,
+}
+
+struct FrozenCache {
+    core: &'static Core,
+    code: Option<Snapshot>,
+    demand: plain::MutexGuard<'static, DemandState>,
+    ledger: MutexGuard<'static, Ledger>,
+    _other_locks: Box<dyn Held>,
+}
+
+trait Held {}
+impl<T> Held for T {}
+
+extern "C" fn before() {
+    // The waits that may be long come first, while we count as blocked.
+    let (list, all, quiet) = blocking(|| {
+        let list = INHERITABLE.get().lock();
+        let all = Vec::from_iter(list.iter().filter_map(Weak::upgrade));
+        // SAFETY: each lives as long as `all`, which `Forking` drops last.
+        let cores = all.iter().map(|core| unsafe { &*Arc::as_ptr(core) });
+        // A fork from inside a cycle or a walk would wait for itself.
+        let cores =
+            cores.filter(|core| !core.freeing.has_caller() && !core.store.registry.refuses_walks());
+        let quiet = Vec::from_iter(cores.map(|core: &'static Core| {
+            let (next, mut cycles) = (core.next_in_line.lock(), core.cycles.lock());
+            cycles.close_walk();
+            (core, (next, cycles, core.store.telling.write()))
+        }));
+        (list, all, quiet)
+    });
+    let mut stores = Vec::<&Store>::new();
+    for (core, _) in &quiet {
+        stores.retain(|store| store.registry != core.store.registry);
+        stores.push(&core.store);
+    }
+    let registries = freeze_all(&mut stores);
+    let frozen = quiet
+        .into_iter()
+        .filter(|(core, _)| stores.iter().any(|it| it.registry == core.store.registry));
+    let caches = Vec::from_iter(frozen.map(|(core, cycles)| {
+        let ledger = core.store.ledger.lock();
+        let code = core.store.memory.snapshot(ledger.resident()).ok();
+        let _other_locks = Box::new((cycles, core.freeing.freeze()));
+        FrozenCache { core, code, demand: core.demand.freeze(), ledger, _other_locks }
+    }));
+    FORKING.set(Some(Box::new(Forking { caches, registries, _list: list, all })));
+}
+
+/// Freezes the registry of each store, and drops from `stores` those whose walk does not end.
+fn freeze_all(stores: &mut Vec<&'static Store>) -> Vec<Frozen<'static>> {
+    loop {
+        let busy = match stores
+            .iter()
+            .enumerate()
+            .map(|(at, it)| it.registry.freeze().ok_or(at))
+            .collect()
+        {
+            Ok(frozen) => return frozen,
+            Err(busy) => busy,
+        };
+        // A walk of our own begins once that one has ended.
+        let Store { registry, .. } = stores[busy];
+        let waited = registry
+            .walk_all_stack_frames(&stores[busy].walk_options(), |_, _| ControlFlow::Break(()));
+        if let Err(stackwalk::Error::WalkLeftOpen { .. }) = waited {
+            stores.swap_remove(busy);
+        }
+    }
+}
+
+extern "C" fn in_parent() {
+    drop(FORKING.take());
+}
+
+extern "C" fn in_child() {
+    let Some(mut forking) = FORKING.take() else { return };
+    for registry in forking.registries.drain(..) {
+        // SAFETY: it was frozen before the fork, and this is the child's only thread.
+        unsafe { registry.take_over() };
+    }
+    for FrozenCache { core, code, demand, ledger, .. } in &mut forking.caches {
+        **demand = DemandState::default();
+        // SAFETY: this is the child's only thread, and the snapshot is of this memory.
+        if code.take().is_some_and(|code| unsafe { core.store.memory.take_over(code) }.is_ok()) {
+            core.store.memory.dump_only(ledger.resident());
+            Ledger::make_known(&core.store.ledger);
+        }
+    }
+    let mut list = INHERITABLE.get().lock();
+    for core in &forking.all {
+        match core.store.memory.ensure_not_forked() {
+            Ok(()) => list.push(Arc::downgrade(core)),
+            Err(_) => core.store.memory.shut_out(),
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! What a forked child can do. Each test has a process of its own, since a fork copies the others' locks.
+
+use crate::support::*;
+use codecache::stackwalk::signal::Signal;
+use codecache::stackwalk::{Interrupts, blocking};
+use codecache::{CodeCache, Config};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
+use testkit::in_own_process;
+
+/// Gives the child's id in the parent.
+fn fork() -> Option<libc::pid_t> {
+    // SAFETY: the C library's allocator is usable in a child, and the rest is under test.
+    match unsafe { libc::fork() } {
+        0 => {
+            // SAFETY: it only ends a child that hangs.
+            unsafe { libc::alarm(100) };
+            None
+        }
+        child => Some(child),
+    }
+}
+
+/// Runs `test` in the child and ends it, or in the parent waits for that.
+fn join(child: Option<libc::pid_t>, test: impl FnOnce()) {
+    let Some(child) = child else {
+        let failed = catch_unwind(AssertUnwindSafe(test)).is_err();
+        // SAFETY: it ends the child.
+        unsafe { libc::_exit(failed.into()) };
+    };
+    let mut status = -1;
+    // SAFETY: the child is ours.
+    while blocking(|| unsafe { libc::waitpid(child, &mut status, 0) }) != child {}
+    assert_eq!(status, 0);
+}
+
+fn interrupting(config: &mut Config) {
+    let signal = Signal::install(libc::SIGURG).unwrap();
+    config.interrupts.insert(Interrupts::new(signal)).patience = Duration::ZERO;
+}
+
+/// Runs `work` while one thread redefines and reclaims, and another answers only to a signal.
+fn amid_churn(cache: &CodeCache, work: impl FnOnce()) {
+    let (entry, done) = (cache.entry(), AtomicBool::new(false));
+    // Rust's runtime holds a lock of its own while a thread starts or ends.
+    let started = std::sync::Barrier::new(3);
+    define_constant(cache, &entry, 1);
+    thread::scope(|scope| {
+        let _done = OnDrop(|| done.store(true, SeqCst));
+        scope.spawn(|| {
+            started.wait();
+            cache.attach(|carrier| {
+                while !done.load(SeqCst) {
+                    assert_eq!(entry.call(carrier, ()), Some(1));
+                    thread::yield_now();
+                }
+            })
+        });
+        scope.spawn(|| {
+            started.wait();
+            while !done.load(SeqCst) {
+                define_constant(cache, &entry, 1);
+                cache.reclaim().unwrap();
+            }
+        });
+        started.wait();
+        work();
+    });
+}
+
+#[test]
+fn new_cache_works_whatever_the_parent_was_doing() {
+    in_own_process(|| {
+        let inherited = cache_with(interrupting);
+        let in_child = || {
+            let cache = cache_with(interrupting);
+            amid_churn(&cache, || (0..3).for_each(|_| _ = cache.reclaim().unwrap()));
+            let entry = cache.entry();
+            define_constant(&cache, &entry, 5);
+            assert_eq!(constant(&cache, &entry), Some(5));
+        };
+        amid_churn(&inherited, || {
+            for _ in 0..10 {
+                join(fork(), in_child);
+                inherited.attach(|_| join(fork(), in_child)).unwrap();
+                join(inherited.attach(|_| fork()).unwrap(), in_child);
+            }
+        });
+    });
+}
+
+#[test]
+fn heir_keeps_the_code_and_its_stacks_and_frees_on_its_own() {
+    in_own_process(|| {
+        for (reclaimer, debuggable) in RECLAIMERS.into_iter().zip([false, true]) {
+            let cache = cache_with(|config| {
+                (config.inheritable, config.reclaimer, config.debuggable) =
+                    (true, reclaimer, debuggable);
+            });
+            let (running, parked) = (defined(&cache), defined(&cache));
+            let work = |_| {
+                let (mut green, mut child) = (parked_in(&cache, &parked), None);
+                inside(&running, || {
+                    child = fork();
+                    running.retire();
+                    parked.retire();
+                    assert_eq!(freed(&cache), 0);
+                });
+                let mut finish = || {
+                    assert_eq!(freed(&cache), 1);
+                    assert!(green.resume());
+                    assert_eq!(freed(&cache), 1);
+                    assert_reused_addresses_run_new_code(&cache);
+                };
+                join(child, &mut finish);
+                finish();
+            };
+            cache.attach(work).unwrap();
+        }
+    });
+}
+
+#[test]
+fn neither_process_changes_the_code_of_the_other() {
+    in_own_process(|| {
+        for walker in testkit::WALKERS {
+            let cache = cache_with(|config| {
+                (config.inheritable, config.walker) = (true, walker);
+                interrupting(config);
+            });
+            let (ours, theirs) = (cache.entry(), cache.entry());
+            let overwrite = |entry| {
+                for _ in 0..3 {
+                    define_constant(&cache, entry, 9);
+                    cache.reclaim().unwrap();
+                }
+            };
+            amid_churn(&cache, || {
+                for _ in 0..10 {
+                    define_constant(&cache, &ours, 1);
+                    define_constant(&cache, &theirs, 2);
+                    let child = fork();
+                    overwrite(if child.is_some() { &theirs } else { &ours });
+                    let in_child = || assert_eq!(constant(&cache, &theirs), Some(2));
+                    join(child, || {
+                        join(fork(), in_child);
+                        amid_churn(&cache, in_child);
+                    });
+                    assert_eq!(constant(&cache, &ours), Some(1));
+                }
+            });
+        }
+    });
+}

@@ -1,0 +1,65 @@
+//! The process: its forks, and the library that we may have been loaded in.
+
+use std::mem;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+
+/// Relaxed: it changes only in a child, while that has one thread.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// Changes in a forked child. It is right from the first call of [`settle_in`].
+#[inline]
+pub fn forks() -> u32 {
+    FORKS.load(Relaxed)
+}
+
+/// Comes before anything of ours that outlasts a call.
+pub(crate) fn settle_in() {
+    extern "C" fn count() {
+        FORKS.fetch_add(1, Relaxed);
+    }
+    static COUNT: InChild = InChild::new(count);
+    if COUNT.register() {
+        stay_loaded();
+    }
+}
+
+/// A function that a forked child runs before `fork` returns.
+pub(crate) struct InChild(extern "C" fn(), AtomicBool);
+
+impl InChild {
+    pub(crate) const fn new(hook: extern "C" fn()) -> Self {
+        Self(hook, AtomicBool::new(false))
+    }
+
+    /// Says whether it had not been. Threads that race both register it, since one that waited for the
+    /// other could be left waiting by a fork.
+    pub(crate) fn register(&self) -> bool {
+        // Relaxed: the C library's own lock orders the registration before any fork.
+        let is_new = !self.1.load(Relaxed);
+        // SAFETY: the hook is safe to call, and stays mapped.
+        if is_new && unsafe { libc::pthread_atfork(None, None, Some(self.0)) } == 0 {
+            self.1.store(true, Relaxed);
+        }
+        is_new
+    }
+}
+
+/// Makes `dlclose` leave this library mapped. Our handler may be chained to by a later one, and threads of
+/// the host's keep destructors of ours and of std's, so there is no moment at which it could safely go.
+fn stay_loaded() {
+    // SAFETY: all zeros is a valid `Dl_info`, and `dladdr` only fills it in.
+    let object_at = |address: usize| unsafe {
+        let mut info: libc::Dl_info = mem::zeroed();
+        (libc::dladdr(address as *const _, &mut info) != 0).then_some(info)
+    };
+    // SAFETY: `getauxval` has no preconditions.
+    let program = object_at(unsafe { libc::getauxval(libc::AT_PHDR) } as usize);
+    if let Some(ours) = object_at(stay_loaded as *const () as usize)
+        && program.is_none_or(|program| program.dli_fbase != ours.dli_fbase)
+    {
+        // SAFETY: the name is the loader's own, and nothing is loaded.
+        unsafe {
+            libc::dlopen(ours.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE)
+        };
+    }
+}
