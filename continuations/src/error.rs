@@ -20,7 +20,7 @@ pub enum Error {
     /// The kernel refused to map or guard another stack.
     #[error(
         "no memory for a stack: {call} failed: {cause}; \
-         stacks are limited by vm.max_map_count and by the address space (ulimit -v)"
+         stacks are limited by vm.max_map_count and by {limits}"
     )]
     #[non_exhaustive]
     StackRefused {
@@ -28,6 +28,8 @@ pub enum Error {
         call: &'static str,
         /// What it reported.
         cause: io::Error,
+        /// Names the limits on the process's mappings.
+        limits: &'static str,
     },
     /// The scheduler has as many live tasks as it may.
     #[error("the limit of {limit} live tasks is reached")]
@@ -44,15 +46,15 @@ pub enum Error {
         limit: usize,
     },
     /// The system has no memory for a task's record or for the copy of its stack.
-    #[error(
-        "no memory for a task: {call} failed: {cause}; the address space may be limited (ulimit -v)"
-    )]
+    #[error("no memory for a task: {call} failed: {cause}; tasks are limited by {limits}")]
     #[non_exhaustive]
     OutOfMemory {
         /// The call that failed.
         call: &'static str,
         /// What it reported.
         cause: io::Error,
+        /// Names the limits on the process's mappings.
+        limits: &'static str,
     },
     /// A setting lies outside its range.
     #[error("{setting} must be from {} to {}, not {value}", .allowed.start(), .allowed.end())]

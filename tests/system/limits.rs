@@ -1,10 +1,8 @@
 //! At a limit a program runs; past it, the refusal names the limit.
 
-use std::os::unix::process::CommandExt;
-
 use exuvia::limits;
 
-use crate::support::{Finished, Script, repeated};
+use crate::support::{Finished, Script, limited, repeated};
 
 /// Asserts that the program for `limit` prints `expected`, and that the one for one more is refused.
 #[track_caller]
@@ -123,16 +121,8 @@ fn runaway_program_ends_at_the_memory_limit() {
 }
 
 fn with_address_space(script: &Script, args: &str, bytes: u64) -> Finished {
-    let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
-    // SAFETY: `limit` is valid for the read.
-    let restrict = move || match unsafe { libc::setrlimit(libc::RLIMIT_AS, &raw const limit) } {
-        0 => Ok(()),
-        _ => Err(std::io::Error::last_os_error()),
-    };
-    let mut command = script.command(&format!("{args} --carriers 2"));
-    // SAFETY: `setrlimit` may be called between `fork` and `exec`.
-    unsafe { command.pre_exec(restrict) };
-    Finished::of(&mut command)
+    let command = script.command(&format!("{args} --carriers 2"));
+    Finished::of(&mut limited(command, libc::RLIMIT_AS, bytes))
 }
 
 #[test]
@@ -142,4 +132,26 @@ fn small_address_space_runs_programs_and_refuses_runaways() {
         with_address_space(&Script::new(source), "", 512 << 20).failed(1, "error: ");
     }
     with_address_space(&Script::example("fib"), "10", 100 << 20).failed(1, "error: ");
+}
+
+#[test]
+fn data_limit_runs_programs_or_is_named() {
+    let under = |script: &Script, args: &str, mebibytes: u64| {
+        let command = script.command(&format!("{args} --carriers 2"));
+        Finished::of(&mut limited(command, libc::RLIMIT_DATA, mebibytes << 20))
+    };
+    let is_named = |run: Finished| {
+        run.failed(1, "ulimit -d");
+        assert!(!run.stderr.contains("ulimit -v"), "{run:#?}");
+    };
+    under(&Script::example("skynet"), "10000", 256).printed("49995000\n");
+    under(&Script::example("parked"), "1000", 256).printed("502500\n");
+    let sleeper = Script::new("fn main() { sleep(50); }");
+    under(&sleeper, "", 48).printed("");
+    for mebibytes in [2, 5, 8, 12, 20] {
+        is_named(under(&sleeper, "--code-cache 64KiB", mebibytes));
+    }
+    for source in RUNAWAYS {
+        is_named(under(&Script::new(source), "", 128));
+    }
 }

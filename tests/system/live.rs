@@ -1,7 +1,7 @@
 //! Programs that a test talks to while they run.
 
 use std::io::{self, BufRead, BufReader, Read};
-use std::process::{Child, ChildStderr, ChildStdout};
+use std::process::{Child, ChildStderr, ChildStdout, Command};
 use std::time::{Duration, Instant};
 
 use exuvia::{Dump, Error, Options, Program, Vm};
@@ -26,7 +26,11 @@ fn read_through(stream: &mut impl BufRead, end: &str) -> String {
 
 impl Live {
     pub(crate) fn start(script: &Script, args: &str) -> Self {
-        let mut child = script.command(args).spawn().unwrap();
+        Self::of(&mut script.command(args))
+    }
+
+    pub(crate) fn of(command: &mut Command) -> Self {
+        let mut child = command.spawn().unwrap();
         let stdout = BufReader::new(child.stdout.take().unwrap());
         let stderr = BufReader::new(child.stderr.take().unwrap());
         Self { child, stdout, stderr }
@@ -48,9 +52,13 @@ impl Live {
         read_through(&mut self.stderr, &format!("{end}\n"))
     }
 
+    pub(crate) fn id(&self) -> i32 {
+        self.child.id().cast_signed()
+    }
+
     pub(crate) fn signal(&self, signal: i32) {
         // SAFETY: the child has not been reaped, so the id is still its own.
-        assert_eq!(unsafe { libc::kill(self.child.id() as i32, signal) }, 0);
+        assert_eq!(unsafe { libc::kill(self.id(), signal) }, 0);
     }
 
     /// Asks for dumps until one has all of `parts`.

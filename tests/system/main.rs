@@ -13,6 +13,7 @@ mod hostile;
 mod imports;
 mod jitdump;
 mod language;
+mod launcher;
 mod library;
 mod limits;
 mod live;

@@ -208,5 +208,13 @@ fn refused_timer_is_an_error_that_names_the_call() {
     let mut command = script.command("--profile out.svg");
     // SAFETY: `setrlimit` may be called between `fork` and `exec`.
     unsafe { command.pre_exec(forbid_timers) };
-    Finished::of(&mut command).failed(1, "timer_create failed");
+    let refused = Finished::of(&mut command);
+    refused.failed(1, "timer_create failed");
+    refused.failed(1, "ulimit -i");
+}
+
+#[test]
+fn empty_profile_comes_with_a_warning() {
+    let run = Script::new("fn main() {}").run("--profile out.folded --profile-rate 1");
+    run.failed(0, "warning: the profile is empty");
 }

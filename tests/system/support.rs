@@ -100,6 +100,20 @@ impl Script {
     }
 }
 
+/// Makes `command` start under a limit, one of libc's `RLIMIT_` constants.
+pub(crate) fn limited(mut command: Command, resource: impl TryInto<u8>, value: u64) -> Command {
+    let resource = resource.try_into().ok().unwrap();
+    let limit = libc::rlimit { rlim_cur: value, rlim_max: value };
+    // SAFETY: `limit` is valid for the read.
+    let restrict = move || match unsafe { libc::setrlimit(resource.into(), &raw const limit) } {
+        0 => Ok(()),
+        _ => Err(std::io::Error::last_os_error()),
+    };
+    // SAFETY: `setrlimit` may be called between `fork` and `exec`.
+    unsafe { command.pre_exec(restrict) };
+    command
+}
+
 pub(crate) type Stats = std::collections::BTreeMap<String, u64>;
 
 /// What a run did.

@@ -9,7 +9,7 @@ use stackwalk::Carrier;
 
 use crate::error::{Error, Result, check_range};
 use crate::stack::StackConfig;
-use crate::sys::{address_space_limit, physical_memory};
+use crate::sys::{mapping_limit, physical_memory};
 
 const MAX_CARRIERS: usize = 4096;
 const MIN_HOMES: usize = 2;
@@ -78,7 +78,7 @@ impl SchedulerConfig {
     /// the pool is exhausted, a parked task's live bytes are copied away while another uses its home.
     ///
     /// No more tasks than homes can run at once, and a task waits while another runs in its home.
-    /// Under `ulimit -v` the pool shrinks to a quarter of the address space.
+    /// Under `ulimit -v` or `ulimit -d` the pool shrinks to a quarter of the limit.
     ///
     /// # Safety
     /// From the moment a task parks, yields or [blocks](super::Handle::block) until it runs again,
@@ -136,7 +136,7 @@ impl SchedulerConfig {
 
     /// How many homes to use, if any. They must leave room for the copies, and for the heap.
     pub(super) fn affordable_homes(&self) -> Option<u32> {
-        let affordable = address_space_limit() / 4 / self.stacks.size;
+        let affordable = mapping_limit() / 4 / self.stacks.size;
         self.homes.map(|homes| homes.min(affordable).max(MIN_HOMES) as u32)
     }
 }

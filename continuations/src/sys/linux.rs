@@ -33,7 +33,7 @@ impl GuardedStack {
 
     fn unguarded(size: usize) -> Result<Self> {
         let map = MmapOptions::new().len(GRANULE + size).stack().no_reserve_swap().map_anon();
-        map.map(|map| Self(map.into())).map_err(|cause| Error::StackRefused { call: "mmap", cause })
+        map.map(|map| Self(map.into())).map_err(|cause| stack_refused("mmap", cause))
     }
 
     fn install_guard(&self) -> bool {
@@ -50,7 +50,7 @@ impl GuardedStack {
         // SAFETY: the granule is ours and holds nothing.
         match unsafe { libc::mprotect(self.0.as_mut_ptr().cast(), GRANULE, libc::PROT_NONE) } {
             0 => Ok(()),
-            _ => Err(Error::StackRefused { call: "mprotect", cause: io::Error::last_os_error() }),
+            _ => Err(stack_refused("mprotect", io::Error::last_os_error())),
         }
     }
 
@@ -63,13 +63,19 @@ impl GuardedStack {
     }
 }
 
+fn stack_refused(call: &'static str, cause: io::Error) -> Error {
+    Error::StackRefused { call, cause, limits: name_mapping_limits() }
+}
+
 /// Zeroed memory for a slab.
 pub(crate) struct Chunk(MmapRaw);
 
 impl Chunk {
     pub(crate) fn map(size: usize) -> Result<Self> {
         let map = MmapOptions::new().len(size).map_anon();
-        map.map(|map| Self(map.into())).map_err(|cause| Error::OutOfMemory { call: "mmap", cause })
+        let refused =
+            |cause| Error::OutOfMemory { call: "mmap", cause, limits: name_mapping_limits() };
+        map.map(|map| Self(map.into())).map_err(refused)
     }
 
     pub(crate) fn start(&self) -> usize {
@@ -93,11 +99,30 @@ pub(crate) unsafe fn release_pages(pages: Range<usize>) {
     unsafe { libc::madvise(start, pages.len(), libc::MADV_DONTNEED) };
 }
 
-pub(crate) fn address_space_limit() -> usize {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
-    // SAFETY: it writes only to `limit`, which says "no limit" if the call fails.
-    unsafe { libc::getrlimit(libc::RLIMIT_AS, &raw mut limit) };
-    limit.rlim_cur as usize
+/// `ulimit -v` and `ulimit -d`. A stack counts against both in full, touched or not.
+fn mapping_limits() -> [usize; 2] {
+    [libc::RLIMIT_AS, libc::RLIMIT_DATA].map(|resource| {
+        let mut limit =
+            libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+        // SAFETY: it writes only to `limit`, which says "no limit" if the call fails.
+        unsafe { libc::getrlimit(resource, &raw mut limit) };
+        limit.rlim_cur as usize
+    })
+}
+
+/// The most bytes that the process may map for stacks and data.
+pub(crate) fn mapping_limit() -> usize {
+    let [address_space, data] = mapping_limits();
+    address_space.min(data)
+}
+
+/// What to blame for a refused mapping.
+pub(crate) fn name_mapping_limits() -> &'static str {
+    match mapping_limits() {
+        [_, usize::MAX] => "the address space (ulimit -v)",
+        [usize::MAX, _] => "the data limit (ulimit -d)",
+        _ => "the address space (ulimit -v) and the data limit (ulimit -d)",
+    }
 }
 
 pub(crate) fn physical_memory() -> Option<usize> {

@@ -5,7 +5,8 @@
 mod imp;
 
 pub(crate) use self::imp::{
-    Chunk, GuardedStack, IS_MODEL, address_space_limit, physical_memory, release_pages,
+    Chunk, GuardedStack, IS_MODEL, mapping_limit, name_mapping_limits, physical_memory,
+    release_pages,
 };
 
 /// A multiple of every supported page size: the size of a guard, and the unit of a stack's.

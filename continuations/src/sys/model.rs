@@ -30,8 +30,12 @@ impl Chunk {
 
 pub(crate) unsafe fn release_pages(_pages: Range<usize>) {}
 
-pub(crate) fn address_space_limit() -> usize {
+pub(crate) fn mapping_limit() -> usize {
     usize::MAX
+}
+
+pub(crate) fn name_mapping_limits() -> &'static str {
+    "the heap"
 }
 
 pub(crate) fn physical_memory() -> Option<usize> {

@@ -159,6 +159,23 @@ fn homes_leave_room_in_a_limited_address_space() {
 }
 
 #[test]
+#[cfg_attr(feature = "sanitizer", ignore = "needs the address space that the sanitizer takes")]
+fn data_limit_shrinks_the_homes_and_is_named_when_stacks_run_out() {
+    in_own_process(|| {
+        let limit = libc::rlimit { rlim_cur: 512 << 20, rlim_max: 512 << 20 };
+        // SAFETY: it only reads `limit`.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_DATA, &raw const limit) }, 0);
+        run(compact(1, 1024).stacks(stacks().size(8 << 20)), |runtime| {
+            park_tasks(runtime, 2000, 0);
+            runtime.await_channel_waiters(2000);
+        });
+        let config = dedicated(1).stacks(stacks().size(1 << 30));
+        let error = stack_refusal(config, |runtime| park_tasks(runtime, 1, 0));
+        assert!(error.contains("ulimit -d") && !error.contains("ulimit -v"), "{error}");
+    });
+}
+
+#[test]
 fn deep_stack_gives_back_its_pages() {
     let deep = stacks().size(16 << 20);
     let registry = Registry::new();

@@ -1,5 +1,6 @@
 //! The [`Vm`] that a host holds: it puts the other parts together, and runs and reloads them.
 
+mod memory;
 mod options;
 mod reload;
 mod setup;

@@ -14,9 +14,27 @@ use crate::inspect::Recorder;
 use crate::limits;
 use crate::report::Error;
 use crate::runtime::{Carriers, Ending, STACK_BYTES};
-use crate::sys::address_space_limit;
+use crate::sys::{address_space_limit, unblock_signal};
 
-pub(super) fn cache(options: &Options, observers: Vec<Arc<dyn Observer>>) -> Result<Config, Error> {
+/// Installs the signal with which cycles and dumps reach a carrier, if the options allow one.
+pub(super) fn interrupts(options: &Options) -> Result<Option<Signal>, Error> {
+    // lldb stops at the usual signal. Like gdb, it passes on the sampler's in silence.
+    let install = if options.debug_info { Signal::for_sampling } else { Signal::for_interrupts };
+    options.interrupts.then(install).transpose().map_err(Error::system)
+}
+
+/// Lets `interrupts` reach the calling carrier, whatever mask it has inherited.
+pub(super) fn admit(interrupts: Option<Signal>) {
+    if let Some(signal) = interrupts {
+        unblock_signal(signal.number());
+    }
+}
+
+pub(super) fn cache(
+    options: &Options,
+    observers: Vec<Arc<dyn Observer>>,
+    interrupts: Option<Signal>,
+) -> Config {
     let mut config = Config::default();
     config.capacity = options.code_cache;
     config.reclaimer = match options.reclaim {
@@ -36,13 +54,8 @@ pub(super) fn cache(options: &Options, observers: Vec<Arc<dyn Observer>>) -> Res
         // A carrier does not answer while it sits at a breakpoint.
         config.deadline = Duration::from_hours(24);
     }
-    if options.interrupts {
-        // lldb stops at the usual signal. Like gdb, it passes on the sampler's in silence.
-        let install =
-            if options.debug_info { Signal::for_sampling } else { Signal::for_interrupts };
-        config.interrupts = Some(Interrupts::new(install().map_err(Error::system)?));
-    }
-    Ok(config)
+    config.interrupts = interrupts.map(Interrupts::new);
+    config
 }
 
 pub(super) fn stacks() -> StackConfig {
@@ -55,6 +68,7 @@ pub(super) fn scheduler(
     options: &Options,
     ending: Arc<Ending>,
     carriers: Arc<Carriers>,
+    interrupts: Option<Signal>,
     profiling: Option<(Arc<Recorder>, CodeCache)>,
 ) -> SchedulerConfig {
     let address_space = address_space_limit().unwrap_or(usize::MAX);
@@ -69,6 +83,7 @@ pub(super) fn scheduler(
         .max_tasks(limits::TASKS)
         .memory_limit(memory.min(address_space / 2))
         .on_carrier_start(move |index, carrier| {
+            admit(interrupts);
             carriers.add(index + 1, carrier);
             profiling.as_ref().map(|(recorder, cache)| recorder.sample(cache, &at_start))
         })

@@ -4,18 +4,15 @@ use std::panic::resume_unwind;
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
-use super::{Reclaim, Vm};
+use super::memory::{self, thread_refused};
+use super::{Reclaim, Vm, setup};
 use crate::program::{Function, FunctionId};
 use crate::report::Error;
 use crate::runtime::arch::Call;
 use crate::runtime::{Code, Guest, MAIN, STACK_BYTES};
-use crate::sys::{address_space_limit, memory_in_use};
 
 /// How often the process's memory is compared with its limits.
 const MEMORY_CHECK_PERIOD: Duration = Duration::from_millis(10);
-
-/// What the program may allocate between two checks, and the VM needs to report the error.
-const ADDRESS_SPACE_MARGIN: usize = 48 << 20;
 
 /// After a reload, cycles run this often while any retired body is left.
 const CYCLE_PERIOD: Duration = Duration::from_millis(50);
@@ -44,14 +41,16 @@ impl Vm {
         work: impl FnOnce() + Send + 'scope,
     ) -> Option<ScopedJoinHandle<'scope, ()>> {
         let thread = thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES);
-        let fail =
-            |error| self.machine.end(Err(Error::system(format!("pthread_create failed: {error}"))));
+        let fail = |error| {
+            self.machine.end(Err(thread_refused(format!("pthread_create failed: {error}"))))
+        };
         thread.spawn_scoped(scope, work).map_err(fail).ok()
     }
 
     /// The thread of carrier 0.
     fn call_main(&self, main: &Function, args: &[i64]) {
         let (machine, cache) = (&*self.machine, &self.machine.code.cache);
+        setup::admit(self.interrupts);
         let attached = cache.attach(|carrier| {
             machine.tasks.carriers.add(MAIN, carrier);
             let _sampling = self.recorder.as_ref().map(|it| it.sample(cache, &machine.ending));
@@ -105,7 +104,7 @@ impl Vm {
         let mut after_reloads = Some(|| self.reclaim_reloaded());
         let mut reload_thread = None;
         while !machine.ending.wait(MEMORY_CHECK_PERIOD) {
-            if let Err(error) = check_memory(self.options.max_memory) {
+            if let Err(error) = memory::check(self.options.max_memory) {
                 machine.end(Err(error));
             }
             self.recorder.iter().for_each(|recorder| recorder.collect(machine));
@@ -132,15 +131,4 @@ impl Vm {
             spent = began.elapsed().min(Duration::from_millis(200));
         }
     }
-}
-
-/// Gives a runaway program an error, before the kernel or a failed allocation ends it without one.
-fn check_memory(max_resident: Option<usize>) -> Result<(), Error> {
-    let (mapped, resident) = memory_in_use();
-    let (what, limit) = match (max_resident, address_space_limit()) {
-        (Some(limit), _) if resident > limit => ("memory", limit),
-        (_, Some(limit)) if mapped + ADDRESS_SPACE_MARGIN > limit => ("address space", limit),
-        _ => return Ok(()),
-    };
-    Err(Error::OutOfMemory(format!("reached the {what} limit of {} MiB", limit >> 20)))
 }

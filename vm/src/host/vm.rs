@@ -9,7 +9,9 @@ use std::time::Instant;
 
 use codecache::{Background, CodeCache, Observer};
 use continuations::{Scheduler, StackPool};
+use stackwalk::signal::Signal;
 
+use super::memory::thread_refused;
 use super::reload::Reloads;
 use super::{Options, Reclaim, Reload, setup};
 use crate::front::Program;
@@ -36,6 +38,7 @@ pub struct Vm {
     main: FunctionId,
     pauses: Arc<Pauses>,
     pub(super) recorder: Option<Arc<Recorder>>,
+    pub(super) interrupts: Option<Signal>,
     has_run: AtomicBool,
 }
 
@@ -55,16 +58,19 @@ impl Vm {
         let recorder =
             options.profile_rate.map(|rate| Recorder::new(&program.file, rate)).transpose()?;
         observers.extend(recorder.clone().map(|recorder| recorder as _));
-        let cache = CodeCache::new(setup::cache(&options, observers)?).map_err(Error::system)?;
+        let interrupts = setup::interrupts(&options)?;
+        let cache =
+            CodeCache::new(setup::cache(&options, observers, interrupts)).map_err(Error::system)?;
         let background_cycles = (options.reclaim != Reclaim::Off)
-            .then(|| cache.reclaim_in_background().map_err(Error::system))
+            .then(|| cache.reclaim_in_background().map_err(thread_refused))
             .transpose()?;
 
         let carriers = Arc::new(Carriers::new(options.trace.clone()));
         let ending = Arc::<Ending>::default();
         let profiling = recorder.clone().map(|recorder| (recorder, cache.clone()));
-        let config = setup::scheduler(&options, ending.clone(), carriers.clone(), profiling);
-        let scheduler = Scheduler::start(cache.registry(), config).map_err(Error::system)?;
+        let config =
+            setup::scheduler(&options, ending.clone(), carriers.clone(), interrupts, profiling);
+        let scheduler = Scheduler::start(cache.registry(), config).map_err(thread_refused)?;
 
         let with_main = options.carriers + 1;
         let tasks = Tasks {
@@ -99,6 +105,7 @@ impl Vm {
             main: program.main,
             pauses,
             recorder,
+            interrupts,
             has_run: AtomicBool::new(false),
         })
     }

@@ -28,15 +28,33 @@ fn page_size() -> usize {
 
 /// The limit that `ulimit -v` sets.
 pub(crate) fn address_space_limit() -> Option<usize> {
+    soft_limit(libc::RLIMIT_AS as _)
+}
+
+/// The limit that `ulimit -d` sets, on private writable mappings: the heap and every stack.
+pub(crate) fn data_limit() -> Option<usize> {
+    soft_limit(libc::RLIMIT_DATA as _)
+}
+
+fn soft_limit(resource: u8) -> Option<usize> {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: `limit` is valid for the write. If the call fails, it stays unlimited.
-    unsafe { libc::getrlimit(libc::RLIMIT_AS, &raw mut limit) };
+    unsafe { libc::getrlimit(resource.into(), &raw mut limit) };
     (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
 }
 
-/// The bytes that are mapped, and those that are resident. Without `/proc`, both are 0.
-pub(crate) fn memory_in_use() -> (usize, usize) {
+/// In bytes.
+pub(crate) struct MemoryInUse {
+    pub(crate) mapped: usize,
+    pub(crate) resident: usize,
+    /// What counts against [`data_limit`], and the first thread's stack.
+    pub(crate) data: usize,
+}
+
+/// Without `/proc`, all are 0.
+pub(crate) fn memory_in_use() -> MemoryInUse {
     let statm = fs::read_to_string("/proc/self/statm").unwrap_or_default();
-    let mut bytes = statm.split(' ').map(|pages| pages.parse().unwrap_or(0) * page_size());
-    (bytes.next().unwrap_or(0), bytes.next().unwrap_or(0))
+    let pages = |column| statm.split(' ').nth(column).and_then(|pages| pages.parse().ok());
+    let [mapped, resident, data] = [0, 1, 5].map(|column| pages(column).unwrap_or(0) * page_size());
+    MemoryInUse { mapped, resident, data }
 }

@@ -42,6 +42,7 @@ impl<'a> Buffers<'a> {
             return Err(Error::OutOfMemory {
                 call: "malloc",
                 cause: ErrorKind::OutOfMemory.into(),
+                limits: crate::sys::name_mapping_limits(),
             });
         };
         Ok(start)

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use exuvia::{Error, SourceError};
 
-use crate::sys::SIGPIPE;
+use crate::sys::{self, SIGPIPE};
 
 pub(crate) struct Failure {
     status: u8,
@@ -42,6 +42,23 @@ impl Failure {
     }
 }
 
+/// The end of a message about `error`, which names the limits that may have caused it.
+fn limit_behind(error: &io::Error) -> String {
+    match (error.kind(), sys::file_size_limit()) {
+        (ErrorKind::FileTooLarge, Some(limit)) => {
+            format!("; the file size limit is {limit} bytes (ulimit -f)")
+        }
+        // The first is how a thread is refused its stack.
+        (ErrorKind::WouldBlock | ErrorKind::OutOfMemory, _) => sys::memory_limits().to_owned(),
+        _ => String::new(),
+    }
+}
+
+/// `error`, with [`limit_behind`] it.
+pub(crate) fn explained(error: &io::Error) -> String {
+    format!("{error}{}", limit_behind(error))
+}
+
 impl From<SourceError> for Failure {
     fn from(error: SourceError) -> Self {
         Self { status: 2, text: format!("{error}\n") }
@@ -52,6 +69,7 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match error {
             Error::Output(cause) if cause.kind() == ErrorKind::BrokenPipe => Self::signal(SIGPIPE),
+            Error::Output(ref cause) => Self::run(format!("{error}{}", limit_behind(cause))),
             Error::OutOfRange { .. } | Error::Arguments { .. } => Self::usage(error),
             _ => Self::run(error),
         }

@@ -15,11 +15,12 @@ use std::sync::Arc;
 use args::{Command, Run};
 use clap::Parser;
 use exuvia::{Error, JitDump, Program, Trace, Vm, limits};
-use failure::Failure;
+use failure::{Failure, explained};
 use signals::{dump_on_signal, interrupt_on_signal};
 
 fn main() -> ExitCode {
     sys::fit_address_space();
+    sys::survive_file_size_limit();
     let result = match Command::parse() {
         Command::Run(args) => run(&args),
         Command::Check { file } => load(&file).map(drop),
@@ -58,7 +59,7 @@ impl<'a> Report<'a> {
 }
 
 fn unwritable(path: &Path, error: &io::Error) -> String {
-    format!("cannot write {}: {error}", path.display())
+    format!("cannot write {}: {}", path.display(), explained(error))
 }
 
 fn run(args: &Run) -> Result<(), Failure> {
@@ -71,7 +72,7 @@ fn run(args: &Run) -> Result<(), Failure> {
     let Some(path) = &args.trace else { return execute(args, program, watched, None) };
 
     let trace = Trace::new(Report::create(path)?.file)
-        .map_err(|error| Failure::run(format!("cannot start tracing: {error}")))?;
+        .map_err(|error| Failure::run(format!("cannot start tracing: {}", explained(&error))))?;
     let trace = Arc::new(trace);
     let ran = execute(args, program, watched, Some(trace.clone()));
     Failure::all([ran, trace.finish().map_err(|error| Failure::run(unwritable(path, &error)))])
@@ -85,7 +86,7 @@ fn execute(
     trace: Option<Arc<Trace>>,
 ) -> Result<(), Failure> {
     let jitdump = args.jitdump.as_ref().map(JitDump::create).transpose();
-    let jitdump = jitdump.map_err(Failure::usage)?.map(Arc::new);
+    let jitdump = jitdump.map_err(|error| Failure::usage(explained(&error)))?.map(Arc::new);
     let mut options = args.options();
     options.jitdump = jitdump.clone();
     options.trace = trace;
@@ -93,12 +94,12 @@ fn execute(
     let vm: &Vm = Box::leak(Box::new(Vm::new(program, options)?));
     let stats_json = args.stats_json.as_deref().map(Report::create).transpose()?;
     let profile_file = args.profile.as_ref().map(|(path, _)| Report::create(path)).transpose()?;
-    let signal = dump_on_signal(vm)
-        .and_then(|()| interrupt_on_signal(vm))
-        .map_err(|error| Failure::run(format!("cannot listen for signals: {error}")))?;
+    let signal = dump_on_signal(vm).and_then(|()| interrupt_on_signal(vm)).map_err(|error| {
+        Failure::run(format!("cannot listen for signals: {}", explained(&error)))
+    })?;
     watched
         .map_or(Ok(()), |source| watch::start(vm, args.file.clone(), source))
-        .map_err(|error| Failure::run(format!("cannot start watching: {error}")))?;
+        .map_err(|error| Failure::run(format!("cannot start watching: {}", explained(&error))))?;
 
     let ran = match vm.run(&args.args, &mut io::stdout()) {
         Ok(_) => Ok(()),
@@ -106,11 +107,15 @@ fn execute(
         Err(error) => Err(error.into()),
     };
 
-    let dumped = jitdump.map_or(Ok(()), |dump| dump.status()).map_err(Failure::run);
+    let dumped = jitdump.map_or(Ok(()), |dump| dump.status());
+    let dumped = dumped.map_err(|error| Failure::run(explained(&error)));
     let mut profiled = Ok(());
     if let (Some(file), Some(profile), Some((_, format))) =
         (profile_file, vm.profile(), &args.profile)
     {
+        if profile.is_empty() {
+            say("warning: the profile is empty: no carrier ran long enough to be sampled");
+        }
         let mut bytes = Vec::new();
         profile.write(*format, &mut bytes).expect("writing to memory cannot fail");
         profiled = file.write(&bytes);

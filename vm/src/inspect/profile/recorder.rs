@@ -6,6 +6,7 @@
 //! emptied once more.
 
 use std::collections::HashMap;
+use std::io::ErrorKind;
 use std::mem;
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -16,12 +17,13 @@ use codecache::{Body, BodyId, CodeCache, Observer, Symbol};
 use parking_lot::Mutex;
 use rtrb::{Consumer, Producer, RingBuffer};
 use stackwalk::Frame;
-use stackwalk::signal::{Interrupt, Registration, Sampler, Signal};
+use stackwalk::signal::{self, Interrupt, Registration, Sampler, Signal};
 
 use super::samples::{Profile, Site, Tier};
 use crate::program::Marker;
 use crate::report::Error;
 use crate::runtime::{Ending, Machine};
+use crate::sys::unblock_signal;
 
 /// Of a deeper stack, only this many of the youngest frames are kept.
 const MAX_FRAMES: usize = 128;
@@ -37,6 +39,7 @@ enum Record {
 }
 
 pub(crate) struct Recorder {
+    signal: Signal,
     sampler: Sampler,
     /// Periods whose sample found its ring full. The count publishes nothing.
     lost: Arc<AtomicU64>,
@@ -60,10 +63,11 @@ struct Symbols {
 impl Recorder {
     pub(crate) fn new(file: &str, samples_per_second: usize) -> Result<Arc<Self>, Error> {
         let period = Duration::from_secs(1) / samples_per_second as u32;
-        let sampler = Signal::for_sampling().and_then(|signal| Sampler::new(signal, period));
+        let signal = Signal::for_sampling().map_err(Error::system)?;
         let profile = Profile::new(file.into(), period);
         Ok(Arc::new(Self {
-            sampler: sampler.map_err(Error::system)?,
+            signal,
+            sampler: Sampler::new(signal, period).map_err(Error::system)?,
             lost: Arc::default(),
             collected: Mutex::new(Collected { profile, rings: Vec::new() }),
             symbols: Mutex::default(),
@@ -82,9 +86,10 @@ impl Recorder {
                 lost.fetch_add(at.periods, Relaxed);
             }
         };
+        unblock_signal(self.signal.number());
         // SAFETY: the walk, the lookup and the ring neither lock nor allocate.
         let registration = unsafe { self.sampler.register(callback) };
-        registration.map_err(|error| ending.declare(Err(Error::system(error)))).ok()
+        registration.map_err(|error| ending.declare(Err(timer_refused(error)))).ok()
     }
 
     /// Moves the samples taken so far into the profile.
@@ -124,6 +129,15 @@ impl Recorder {
         let symbol = self.symbols.lock().by_body.get(&body)?.clone();
         let (function, line) = (symbol.name.clone(), symbol.line_at(offset));
         Some(Site { function, tier: Tier::Compiled, line })
+    }
+}
+
+fn timer_refused(error: signal::Error) -> Error {
+    match &error {
+        signal::Error::Os { cause, .. } if cause.kind() == ErrorKind::WouldBlock => Error::system(
+            format!("{error}; each carrier's timer counts as a pending signal (ulimit -i)"),
+        ),
+        _ => Error::system(error),
     }
 }
 

@@ -63,6 +63,11 @@ impl Profile {
         Profile { file, period, duration: Duration::ZERO, sites, site_ids, stacks }
     }
 
+    /// Whether there is no sample, as when no carrier has used a whole period of CPU time.
+    pub fn is_empty(&self) -> bool {
+        self.stacks.is_empty()
+    }
+
     /// Credits `samples` to `stack`, given oldest frame first.
     pub(super) fn add(&mut self, stack: impl IntoIterator<Item = Site>, samples: u64) {
         let stack = stack.into_iter().map(|site| {
