@@ -46,3 +46,5 @@ pub use scheduler::{
 };
 pub use stack::{StackConfig, StackPool};
 pub use stackwalk;
+#[cfg(not(loom))]
+pub use sys::trim_core_dump;

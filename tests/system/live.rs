@@ -1,6 +1,7 @@
 //! Programs that a test talks to while they run.
 
 use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ChildStderr, ChildStdout, Command};
 use std::time::{Duration, Instant};
 
@@ -69,6 +70,11 @@ impl Live {
             self.says("\n")
         };
         eventually(dump, |dump| parts.iter().all(|part| dump.contains(part)))
+    }
+
+    /// Waits for the end, and gives the signal that caused it.
+    pub(crate) fn killer(&mut self) -> Option<i32> {
+        self.child.wait().unwrap().signal()
     }
 
     /// Waits for the exit status and the rest of standard error.

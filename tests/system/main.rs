@@ -3,6 +3,7 @@
 mod builtins;
 mod cache;
 mod command;
+mod core_dumps;
 mod debuggers;
 mod dump;
 mod examples;

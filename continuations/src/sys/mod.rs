@@ -1,9 +1,11 @@
-//! Every call to the operating system. A port adds one file that defines the names used below.
+//! Every call to the operating system. A port adds one module that defines the names used below.
 
-#[cfg_attr(not(loom), path = "linux.rs")]
+#[cfg_attr(not(loom), path = "linux/mod.rs")]
 #[cfg_attr(loom, path = "model.rs")]
 mod imp;
 
+#[cfg(not(loom))]
+pub use self::imp::trim_core_dump;
 pub(crate) use self::imp::{
     Chunk, GuardedStack, IS_MODEL, mapping_limit, name_mapping_limits, physical_memory,
     release_pages,

@@ -175,6 +175,42 @@ fn data_limit_shrinks_the_homes_and_is_named_when_stacks_run_out() {
     });
 }
 
+/// Whether the kernel would put `address` in a core dump, of a mapping that it dumps at all.
+fn would_be_dumped(address: usize) -> bool {
+    let holds = |line: &&str| {
+        let mut ends = line.split(['-', ' ']).map_while(|end| usize::from_str_radix(end, 16).ok());
+        ends.next().zip(ends.next()).is_some_and(|(start, end)| (start..end).contains(&address))
+    };
+    let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+    let mut mapping = maps.lines().skip_while(|line| !holds(line));
+    !mapping.find(|line| line.starts_with("VmFlags:")).unwrap().contains(" dd")
+}
+
+#[test]
+#[cfg_attr(
+    feature = "sanitizer",
+    ignore = "would search the terabytes that the sanitizer reserves"
+)]
+fn trimmed_core_dump_keeps_deep_frames_and_not_the_rest_of_their_stack() {
+    in_own_process(|| {
+        let registry = Registry::new();
+        let pool = StackPool::new(&registry, stacks().size(64 << 20)).unwrap();
+        let body = |suspender: &continuations::Suspender<_, _>, ()| {
+            descend(10_000, 1, &mut || {
+                let bounds = Carrier::current().unwrap().stack_bounds();
+                suspender.suspend([bounds.low.0, ptr::from_ref(&bounds).addr(), bounds.high.0 - 1]);
+            });
+            [0; 3]
+        };
+        let mut diver = Continuation::new(&pool, body).unwrap();
+        let outcome = registry.attach(|carrier| diver.resume(carrier, ())).unwrap();
+        let Resumed::Suspended(addresses) = outcome else { panic!("it did not suspend") };
+        assert_eq!(addresses.map(would_be_dumped), [true; 3]);
+        continuations::trim_core_dump();
+        assert_eq!(addresses.map(would_be_dumped), [false, true, true]);
+    });
+}
+
 #[test]
 fn deep_stack_gives_back_its_pages() {
     let deep = stacks().size(16 << 20);

@@ -21,10 +21,12 @@ use signals::{dump_on_signal, interrupt_on_signal};
 fn main() -> ExitCode {
     sys::fit_address_space();
     sys::survive_file_size_limit();
+    sys::trim_core_dumps();
     let result = match Command::parse() {
         Command::Run(args) => run(&args),
         Command::Check { file } => load(&file).map(drop),
     };
+    sys::await_crash();
     result.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }
 

@@ -1,6 +1,6 @@
 //! The limits that the launcher has set.
 
-fn soft_limit(resource: u8) -> Option<u64> {
+pub(super) fn soft_limit(resource: u8) -> Option<u64> {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: `limit` is valid for the write. If the call fails, it stays unlimited.
     unsafe { libc::getrlimit(resource.into(), &raw mut limit) };

@@ -1,12 +1,14 @@
 //! Every call that the command makes to the operating system, other than through portable `std`.
 
 mod allocator;
+mod crash;
 mod limits;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{fs, io, mem, ptr, thread};
 
+pub(crate) use crash::{await_crash, trim_core_dumps};
 pub(crate) use limits::{
     file_size_limit, fit_address_space, memory_limits, survive_file_size_limit,
 };

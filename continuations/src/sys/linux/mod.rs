@@ -1,10 +1,13 @@
 //! Linux.
 
+mod core_dump;
+
 use std::io;
 use std::ops::Range;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
+pub use self::core_dump::trim_core_dump;
 use super::GRANULE;
 use crate::error::{Error, Result};
 
