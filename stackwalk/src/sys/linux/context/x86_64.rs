@@ -45,9 +45,17 @@ pub(super) unsafe fn caller(machine: &mcontext_t) -> Caller {
 ///
 /// `machine` must lie in a live signal frame.
 pub(super) unsafe fn registers(machine: &mcontext_t) -> impl Iterator<Item = usize> {
-    // SAFETY: the kernel points `fpregs` into the same frame, or leaves it null.
-    let vectors = unsafe { machine.fpregs.as_ref() }.into_iter().flat_map(|state| &state._xmm);
-    let halves = vectors.flat_map(|xmm| xmm.element.as_chunks::<2>().0);
+    /// The start of what `fxsave` writes.
+    #[repr(C)]
+    struct FloatState {
+        _x87: [u8; 160],
+        xmm: [usize; 32],
+    }
+
+    let fpregs = std::ptr::from_ref(machine).wrapping_byte_add(size_of_val(&machine.gregs));
+    // SAFETY: `fpregs`, which `libc` hides on musl, follows the general registers. The kernel points
+    // it into the same frame, or leaves it null.
+    let floats = unsafe { fpregs.cast::<Option<&FloatState>>().read() };
     let general = machine.gregs[..=REG_RIP as usize].iter().map(|&word| word as usize);
-    general.chain(halves.map(|&[low, high]| (high as usize) << 32 | low as usize))
+    general.chain(floats.into_iter().flat_map(|state| state.xmm.iter().copied()))
 }
