@@ -57,6 +57,7 @@ fn a_module_needs_no_carrier_while_nothing_is_retired() {
 }
 
 #[test]
+#[cfg_attr(target_feature = "crt-static", ignore = "a static program has no symbols for dlsym")]
 fn host_symbols_come_from_the_table_then_the_latest_lookup_then_dlsym() {
     extern "C" fn negate(x: i64) -> i64 {
         -x
