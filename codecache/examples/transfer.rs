@@ -1,6 +1,8 @@
 //! A ring of fibers that switch straight to each other with `swapcontext`, from inside compiled code
 //! that is redefined all the time.
 
+#![cfg_attr(target_env = "musl", allow(dead_code, unused_imports))]
+
 use std::cell::{Cell, UnsafeCell};
 use std::error::Error;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -62,6 +64,7 @@ fn ring<'a>() -> &'a Ring<'a> {
     unsafe { &*RING.get().cast() }
 }
 
+#[cfg(not(target_env = "musl"))]
 impl Ring<'_> {
     fn transfer(&self, to: usize, outgoing: Outgoing) {
         let from = self.current.replace(to);
@@ -83,10 +86,12 @@ impl Ring<'_> {
     }
 }
 
+#[cfg(not(target_env = "musl"))]
 extern "C" fn pass_on(fiber: usize) {
     ring().transfer((fiber + 1) % FIBERS, Outgoing::Parks);
 }
 
+#[cfg(not(target_env = "musl"))]
 extern "C" fn fiber_main() {
     let ring = ring();
     ring.arrive();
@@ -104,6 +109,7 @@ extern "C" fn fiber_main() {
     ring.transfer(me + 1, Outgoing::Ends);
 }
 
+#[cfg(not(target_env = "musl"))]
 fn run_ring(
     cache: &CodeCache,
     function: &Entry<Function>,
@@ -138,6 +144,12 @@ fn run_ring(
     Ok(ring.calls.get())
 }
 
+#[cfg(target_env = "musl")]
+fn main() {
+    println!("skipped: musl has no `swapcontext`");
+}
+
+#[cfg(not(target_env = "musl"))]
 fn main() -> Result<(), Box<dyn Error>> {
     let mut config = Config::default();
     config.capacity = 4096;

@@ -254,9 +254,12 @@ impl Switch for Corosensei {
 /// The resumer's context and the fiber's, on the heap.
 struct Contexts<T>([T; 2], #[expect(dead_code, reason = "it owns the memory")] DefaultStack);
 
+// musl has no `makecontext`.
+#[cfg(target_env = "gnu")]
 type Swapcontext = Contexts<libc::ucontext_t>;
 type OffStack = Contexts<arch::Saved>;
 
+#[cfg(target_env = "gnu")]
 impl Switch for Swapcontext {
     fn new(memory: DefaultStack) -> Box<Self> {
         let (low, high) = (memory.limit().get(), memory.base().get());
@@ -458,8 +461,12 @@ macro_rules! with_each_switch {
 
 with_each_switch! {
     pushing_switch: Corosensei,
-    swapcontext: Swapcontext,
     off_stack_switch: OffStack,
+}
+
+#[cfg(target_env = "gnu")]
+with_each_switch! {
+    swapcontext: Swapcontext,
 }
 
 #[test]

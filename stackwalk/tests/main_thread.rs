@@ -3,7 +3,20 @@
 use stackwalk::{Carrier, CodeAddr, Registry, StackAddr, StackState, WalkOptions, Walker};
 use std::ops::ControlFlow;
 
+/// How far the main thread's stack may grow. musl would report only what is mapped so far.
+#[cfg(target_env = "musl")]
+fn lowest_address() -> usize {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let stack = maps.lines().find(|line| line.ends_with("[stack]")).unwrap();
+    let end = usize::from_str_radix(stack.split(['-', ' ']).nth(1).unwrap(), 16).unwrap();
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is valid for the call.
+    assert_eq!(unsafe { libc::getrlimit(libc::RLIMIT_STACK, &mut limit) }, 0);
+    end.saturating_sub(limit.rlim_cur as usize)
+}
+
 /// What the C library makes of `/proc/self/maps`.
+#[cfg(not(target_env = "musl"))]
 fn lowest_address() -> usize {
     let (mut attributes, mut low, mut size) =
         (std::mem::MaybeUninit::uninit(), std::ptr::null_mut(), 0);

@@ -1,5 +1,8 @@
 //! A host that loads Exuvia with `dlopen`.
 
+// musl has no `mallinfo2`, and a program that links it statically cannot load a library.
+#![cfg(target_env = "gnu")]
+
 use std::ffi::{CString, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};

@@ -4,9 +4,7 @@ use std::hint::black_box;
 use std::sync::{Arc, mpsc};
 use std::{fs, io, ptr};
 
-use continuations::{
-    Continuation, Error, Failure, Resumed, SchedulerConfig, StackPool, Suspender, WaitError,
-};
+use continuations::{Continuation, Error, Failure, Resumed, SchedulerConfig, StackPool, WaitError};
 use stackwalk::{Carrier, Registry};
 use testkit::{in_own_process, page_size};
 
@@ -274,6 +272,7 @@ fn dropped_scheduler_leaves_no_thread_or_stack() {
 }
 
 #[test]
+#[cfg(target_env = "gnu")] // musl has no `mallinfo2`.
 #[cfg_attr(feature = "sanitizer", ignore = "needs the C library's own allocator")]
 fn discarded_continuations_and_tasks_leave_no_closure_on_the_heap() {
     const COUNT: usize = 200;
@@ -287,7 +286,7 @@ fn discarded_continuations_and_tasks_leave_no_closure_on_the_heap() {
                 let (captured, never) = (CAPTURED, Arc::clone(&never));
                 runtime.go(move |runtime| {
                     let pool = StackPool::new(&runtime.registry, stacks()).unwrap();
-                    let body = move |suspender: &Suspender<_, _>, ()| {
+                    let body = move |suspender: &continuations::Suspender<_, _>, ()| {
                         suspender.suspend(black_box(captured)[0]);
                         0
                     };

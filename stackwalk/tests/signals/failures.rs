@@ -45,7 +45,9 @@ fn failed_timer_call_is_named_and_leaks_no_timer() {
 fn failed_thread_creation_is_named() {
     let signal = shared_signal();
     denying(&[libc::SYS_clone, libc::SYS_clone3], || {
-        assert_names(Interrupter::start(signal, MILLISECOND), "pthread_create");
+        // The C library chooses the cause: musl gives `EAGAIN` for every failure.
+        let message = Interrupter::start(signal, MILLISECOND).err().unwrap().to_string();
+        assert!(message.starts_with("pthread_create failed: "), "{message}");
     });
 }
 

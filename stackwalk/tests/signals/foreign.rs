@@ -14,10 +14,17 @@ fn set_handler(number: i32, handler: *const (), flags: c_int) {
     }
 }
 
+/// As `pthread_sigqueue`, which musl lacks.
 fn queue_to_self(signal: Signal, value: usize) {
-    let value = libc::sigval { sival_ptr: value as *mut c_void };
-    // SAFETY: the thread is the caller, so it exists.
-    assert_eq!(unsafe { libc::pthread_sigqueue(libc::pthread_self(), signal.number(), value) }, 0);
+    // The words of a `siginfo_t`: the number, the code, the sender and the value.
+    let (number, mut info) = (signal.number(), [0_usize; 16]);
+    info[..4].copy_from_slice(&[number as usize, libc::SI_QUEUE as u32 as usize, 0, value]);
+    // SAFETY: `info` has the size of a `siginfo_t`, and the thread is the caller.
+    let status = unsafe {
+        let thread = libc::syscall(libc::SYS_gettid);
+        libc::syscall(libc::SYS_rt_tgsigqueueinfo, libc::getpid(), thread, number, &raw const info)
+    };
+    assert_eq!(status, 0);
 }
 
 #[test]
