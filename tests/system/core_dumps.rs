@@ -56,6 +56,7 @@ fn core_holds_every_live_stack_and_not_the_reserved_space() {
 }
 
 #[test]
+#[cfg_attr(target_env = "musl", ignore = "Rust reports no overflow of the main thread there")]
 fn fault_is_still_reported_when_cores_are_on() {
     let script = Script::new(format!("fn main() {{ {}1{}; }}", "(".repeat(250), ")".repeat(250)));
     // One byte turns the handler on, and is too little for a core.
