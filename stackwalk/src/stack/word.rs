@@ -83,3 +83,28 @@ impl StackWord {
         Self(self.0 & !DIRTY)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_step_changes_only_its_own_flags_and_only_finishing_changes_the_id() {
+        let flags = |w: StackWord| [w.has_frames(), w.is_mounted(), w.is_claimed(), w.is_dirty()];
+        for bits in 0..1 << FLAG_BITS {
+            let word = StackWord(StackWord::unused(5).0 + bits + 7 * GENERATION);
+            let [frames, mounted, claimed, dirty] = flags(word);
+            assert_eq!(flags(word), [1, 2, 4, 8].map(|bit| bits & bit != 0));
+            for (next, expected, generation) in [
+                (word.claimed(), [frames, mounted, true, dirty], 7),
+                (word.mounted(), [true, true, claimed, dirty], 7),
+                (word.parked(), [frames, false, claimed, dirty], 7),
+                (word.dirtied(), [frames, mounted, claimed, true], 7),
+                (word.cleaned(), [frames, mounted, claimed, false], 7),
+                (word.finished(), [false, false, claimed, dirty], 8),
+            ] {
+                assert_eq!((flags(next), next.id()), (expected, StackId { slot: 5, generation }));
+            }
+        }
+    }
+}

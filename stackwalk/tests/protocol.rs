@@ -1,0 +1,522 @@
+//! Each step of the protocol, in a fixed order. The test's thread is the carrier, and stands still
+//! while another thread does the walker's part.
+
+use stackwalk::StackState::{Mounted, Mounting, Native, Parked, Unmounting};
+use stackwalk::signal::Signal;
+use stackwalk::{
+    Anchor, Carrier, CarrierId, CodeAddr, Error, Frame, Interrupts, Outgoing, POLL_MASK, PauseKind,
+    Progress, Registry, Stack, StackAddr, StackBounds, StackId, StackInfo, StackState, Visitor,
+    Walk, WalkOptions, Walker,
+};
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+use testkit::{Green, WALKERS, anchored, marked};
+
+/// Addresses that nothing else in the process holds. A walker never reads through them.
+const CODE: usize = 0x5eed << 20;
+
+fn options(walker: Walker) -> WalkOptions {
+    let mut options = WalkOptions::new(CodeAddr(CODE)..CodeAddr(CODE + 100), walker);
+    (options.deadline, options.report_pauses) = (20 * options.deadline, true);
+    options
+}
+
+fn word(n: usize) -> Frame {
+    Frame::Word(CodeAddr(CODE + n))
+}
+
+fn holding<R>(n: usize, work: impl FnOnce() -> R) -> R {
+    anchored(Anchor::holder(CodeAddr(CODE + n)), work)
+}
+
+/// A coroutine that is parked holding the `n`th address, and calls `step` each time it is resumed.
+fn parked(registry: &Registry, n: usize, step: impl Fn() + 'static) -> Green {
+    let mut green = Green::new(registry, move |park| {
+        holding(n, || {
+            loop {
+                park();
+                step();
+            }
+        })
+    });
+    assert!(!green.resume());
+    green
+}
+
+/// The caller reaches no safepoint meanwhile.
+fn elsewhere<R: Send>(work: impl FnOnce() -> R + Send) -> R {
+    thread::scope(|scope| scope.spawn(work).join().unwrap())
+}
+
+/// The carrier that a stop fails for, if it waits for none.
+fn unreachable_carrier(registry: &Registry) -> CarrierId {
+    let mut options = options(Walker::default());
+    options.deadline = Duration::ZERO;
+    match elsewhere(|| registry.stop_the_world(&options, |_| ())) {
+        Err(Error::Unreachable { carrier, .. }) => carrier,
+        other => panic!("{other:?}"),
+    }
+}
+
+fn poll_fires() -> bool {
+    let byte = Carrier::current().unwrap().poll_word();
+    // SAFETY: it is this carrier's, and is read as JIT code reads it.
+    unsafe { AtomicU8::from_ptr(byte.cast_mut()) }.load(SeqCst) & POLL_MASK != 0
+}
+
+/// A registry, and a function that takes the pauses which it has reported.
+fn observed() -> (Registry, impl Fn() -> Vec<PauseKind>) {
+    let (sender, pauses) = mpsc::channel();
+    let registry = Registry::with_pause_observer(move |pause| _ = sender.send(pause.kind));
+    (registry, move || pauses.try_iter().collect())
+}
+
+#[derive(Default)]
+struct Seen {
+    stacks: Vec<(StackInfo, Vec<Frame>)>,
+    superseded: Vec<StackId>,
+}
+
+impl Visitor for Seen {
+    fn stack(&mut self, stack: &StackInfo, frames: &[Frame]) -> ControlFlow<()> {
+        self.stacks.push((*stack, frames.to_vec()));
+        ControlFlow::Continue(())
+    }
+
+    fn superseded(&mut self, current: StackId) {
+        self.superseded.push(current);
+    }
+}
+
+impl Seen {
+    /// Finishes a walk that every carrier must have answered.
+    fn by(mut walk: Walk) -> Self {
+        elsewhere(move || {
+            let mut seen = Self::default();
+            assert_eq!(walk.await_handshakes(Some(Instant::now())).unwrap(), Progress::Finished);
+            assert_eq!(walk.walk_all_stack_frames(None, &mut seen).unwrap(), Progress::Finished);
+            seen
+        })
+    }
+
+    fn of_all(registry: &Registry, walker: Walker) -> Self {
+        let mut seen = Self::default();
+        registry.walk_all_stack_frames(&options(walker), |s, f| seen.stack(s, f)).unwrap();
+        seen
+    }
+
+    /// The state and depth of each visit to a stack that found the `n`th address on it.
+    fn visits(&self, id: StackId, n: usize) -> Vec<(StackState, usize)> {
+        let found = self.stacks.iter().filter(|(it, f)| it.id == id && f.contains(&word(n)));
+        found.map(|(stack, _)| (stack.state, stack.depth)).collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Safepoint {
+    Poll,
+    Block,
+    Mount,
+    Unmount,
+    SwitchAway,
+}
+
+/// Takes a carrier that has a coroutine through one safepoint, and checks what a walk saw there.
+/// `announce` opens that walk, and gives what to call once the safepoint has been passed.
+fn at_each_safepoint<F: FnOnce() -> Seen + 'static>(
+    pause: PauseKind,
+    announce: fn(&Registry, Walker) -> F,
+) {
+    use Safepoint::*;
+    for (walker, safepoint) in
+        WALKERS.into_iter().flat_map(|w| [Poll, Block, Mount, Unmount, SwitchAway].map(|s| (w, s)))
+    {
+        let (registry, pauses) = observed();
+        let (finish, seen) = (Rc::new(Cell::new(None::<F>)), Rc::new(Cell::new(None)));
+        let before = {
+            let (registry, finish) = (registry.clone(), finish.clone());
+            move || finish.set(Some(announce(&registry, walker)))
+        };
+        let after = {
+            let seen = seen.clone();
+            move || seen.set(finish.take().map(|finish| finish()))
+        };
+        let step = {
+            let (before, after) = (before.clone(), after.clone());
+            move || if safepoint == Mount { after() } else { before() }
+        };
+        let run = |carrier: Carrier| {
+            let mut green = parked(&registry, 2, step);
+            holding(1, || match safepoint {
+                Poll => _ = (before(), carrier.safepoint(), after()),
+                Block => _ = (before(), carrier.blocking(|| ()), after()),
+                Mount => _ = (before(), green.resume()),
+                Unmount => _ = (green.resume(), after()),
+                SwitchAway => {
+                    // SAFETY: it names memory of this thread's own stack, which outlives it.
+                    let mut spare = unsafe { registry.register_stack(carrier.stack_bounds()) };
+                    // SAFETY: the thread stays within that memory, and pushes no anchor meanwhile.
+                    unsafe {
+                        registry.before_switch(Outgoing::Parks);
+                        registry.after_switch(spare.as_mut().ok());
+                        before();
+                        registry.before_switch(Outgoing::Parks);
+                        registry.after_switch(None);
+                    }
+                    after();
+                }
+            });
+            let seen = seen.take().unwrap();
+            let expected = match safepoint {
+                Mount => (Mounting, 1),
+                Unmount => (Unmounting, 1),
+                _ => (Parked, 0),
+            };
+            assert_eq!(seen.visits(carrier.stack_id(), 1), [(Native, 0)], "{safepoint:?}");
+            assert_eq!(seen.visits(green.id(), 2), [expected], "{safepoint:?}");
+            assert_eq!(pauses(), [pause], "{safepoint:?}");
+            assert_eq!(unreachable_carrier(&registry), carrier.id(), "it counts as running again");
+        };
+        registry.attach(run).unwrap();
+    }
+}
+
+#[test]
+fn running_carrier_answers_at_every_kind_of_safepoint() {
+    at_each_safepoint(PauseKind::Handshake, |registry, walker| {
+        assert!(!poll_fires());
+        let walk = elsewhere(|| {
+            let mut walk = registry.track_dirty_stacks().begin_walk(&options(walker)).unwrap();
+            let early = walk.walk_all_stack_frames(Some(Instant::now()), &mut Seen::default());
+            assert_eq!(early.unwrap(), Progress::Paused);
+            walk
+        });
+        assert!(poll_fires());
+        move || {
+            assert!(!poll_fires());
+            Seen::by(walk)
+        }
+    });
+}
+
+/// Gives other threads a chance to do what they must not.
+fn linger() {
+    (0..20).for_each(|_| thread::yield_now());
+}
+
+#[test]
+fn running_carrier_stays_at_every_kind_of_safepoint_while_the_world_is_stopped() {
+    at_each_safepoint(PauseKind::Stop, |registry, walker| {
+        let (registry, (sender, inspected)) = (registry.clone(), mpsc::channel());
+        let stopper = thread::spawn(move || {
+            registry.stop_the_world(&options(walker), |world| {
+                let mut seen = Seen::default();
+                world.walk_all_stack_frames(|stack, frames| seen.stack(stack, frames));
+                linger();
+                sender.send(seen).unwrap();
+            })
+        });
+        while !poll_fires() && !stopper.is_finished() {
+            thread::yield_now();
+        }
+        move || {
+            let seen = inspected.try_recv().expect("the carrier has waited");
+            stopper.join().unwrap().unwrap();
+            seen
+        }
+    });
+}
+
+#[test]
+fn carrier_that_joins_a_stopped_world_waits_for_it() {
+    let (registry, inspected) = (Registry::new(), AtomicBool::new(false));
+    thread::scope(|scope| {
+        let joiner = registry.stop_the_world(&options(Walker::default()), |_| {
+            let joiner = scope.spawn(|| registry.attach(|_| inspected.load(SeqCst)));
+            linger();
+            inspected.store(true, SeqCst);
+            joiner
+        });
+        assert!(joiner.unwrap().join().unwrap().unwrap());
+    });
+}
+
+#[test]
+fn mount_barrier_reports_a_dirty_stack_once_and_leaves_it_dirty() {
+    for (walker, report_pauses) in WALKERS.into_iter().flat_map(|w| [(w, true), (w, false)]) {
+        let ((registry, pauses), mut options) = (observed(), options(walker));
+        options.report_pauses = report_pauses;
+        let mut tracker = registry.track_dirty_stacks();
+        let mut begin = || tracker.begin_walk(&options).unwrap();
+        let run = |_| {
+            let mut clean = parked(&registry, 1, || ());
+            assert_eq!(Seen::by(begin()).visits(clean.id(), 1), [(Parked, 0)]);
+            let mut dirty = parked(&registry, 2, || ());
+            let walk = begin();
+            let new = parked(&registry, 3, || ());
+            for _ in 0..2 {
+                assert!(!clean.resume() && !dirty.resume());
+            }
+            let stacks = [(clean.id(), 1), (dirty.id(), 2), (new.id(), 3)];
+            let visits = |seen: Seen| stacks.map(|(id, n)| seen.visits(id, n));
+            assert_eq!(visits(Seen::by(walk)), [vec![], vec![(Mounting, 1)], vec![]]);
+            assert_eq!(pauses(), Vec::from_iter(report_pauses.then_some(PauseKind::Barrier)));
+            assert_eq!(visits(Seen::by(begin())), [[(Parked, 0)]; 3]);
+            assert_eq!(visits(Seen::by(begin())), [[]; 3]);
+        };
+        registry.attach(run).unwrap();
+    }
+}
+
+#[test]
+fn mount_barrier_reports_a_clean_stack_to_a_walk_of_all() {
+    for (walker, trackers) in WALKERS.into_iter().flat_map(|walker| [(walker, 1), (walker, 2)]) {
+        let registry = Registry::new();
+        let mut greens = registry.attach(|_| [1, 2].map(|n| parked(&registry, n, || ()))).unwrap();
+        for _ in 0..trackers {
+            Seen::by(registry.track_dirty_stacks().begin_walk(&options(walker)).unwrap());
+        }
+        let mut seen = Seen::default();
+        let visitor = |stack: &StackInfo, frames: &[Frame]| {
+            elsewhere(|| registry.attach(|_| greens.each_mut().map(Green::resume))).unwrap();
+            seen.stack(stack, frames)
+        };
+        registry.walk_all_stack_frames(&options(walker), visitor).unwrap();
+        assert_eq!(seen.visits(greens[0].id(), 1), [(Parked, 0)]);
+        assert_eq!(seen.visits(greens[1].id(), 2), [(Mounting, 1)]);
+    }
+}
+
+#[test]
+fn mount_barrier_reports_a_stack_that_only_another_tracker_has_seen() {
+    for walker in WALKERS {
+        let registry = Registry::new();
+        let mut trackers = [(); 2].map(|()| registry.track_dirty_stacks());
+        let run = |_| {
+            let mut green = parked(&registry, 1, || ());
+            Seen::by(trackers[0].begin_walk(&options(walker)).unwrap());
+            let walk = trackers[1].begin_walk(&options(walker)).unwrap();
+            green.resume();
+            assert_eq!(Seen::by(walk).visits(green.id(), 1), [(Mounting, 1)]);
+        };
+        registry.attach(run).unwrap();
+    }
+}
+
+#[test]
+fn coroutine_that_ends_is_superseded_and_visited_no_more() {
+    for walker in WALKERS {
+        let registry = Registry::new();
+        let mut tracker = registry.track_dirty_stacks();
+        let mut walk = || Seen::by(tracker.begin_walk(&options(walker)).unwrap());
+        let run = |_| {
+            let mut green = Green::new(&registry, |park| holding(1, park));
+            let id = green.id();
+            assert!(!green.resume());
+            assert_eq!(walk().visits(id, 1), [(Parked, 0)]);
+            assert!(green.resume() && green.id() != id);
+            let seen = walk();
+            assert!(seen.stacks.len() == 1 && seen.superseded.contains(&green.id()));
+        };
+        registry.attach(run).unwrap();
+    }
+}
+
+/// A stack that is only said to run. Its live part is `words[1..]`.
+struct Pretend {
+    stack: Stack,
+    words: Box<[usize]>,
+}
+
+impl Pretend {
+    fn new(registry: &Registry, words: &[usize]) -> Self {
+        let words = Box::<[_]>::from(words);
+        let range = words.as_ptr_range();
+        let [low, high] = [range.start, range.end].map(|it| StackAddr(it.expose_provenance()));
+        // SAFETY: `stack` is dropped before `words`.
+        let stack = unsafe { registry.register_stack(StackBounds { low, high }) }.unwrap();
+        Self { stack, words }
+    }
+
+    fn run(&mut self) {
+        let sp = StackAddr(self.words[1..].as_ptr().addr());
+        // SAFETY: no walk is under way, so it does not matter that the switch is left out.
+        unsafe { Carrier::current().unwrap().mount(&mut self.stack).unmount_at(sp) };
+    }
+}
+
+#[test]
+fn conservative_walk_finds_exactly_the_live_words_that_point_into_the_code() {
+    let registry = Registry::new();
+    let mut stack = Pretend::new(&registry, &[1, 2, 100, 0, 99].map(|n| CODE + n));
+    registry.attach(|_| stack.run()).unwrap();
+    let seen = Seen::of_all(&registry, Walker::Conservative);
+    assert!(matches!(&seen.stacks[..], [(_, frames)] if *frames == [2, 0, 99].map(word)));
+}
+
+#[test]
+fn each_tracker_visits_exactly_the_stacks_that_have_run_and_hears_of_those_that_ended() {
+    let (registry, mut random) = (Registry::new(), fastrand::Rng::with_seed(1));
+    let mut stacks = Vec::from_iter((0..150).map(|_| Pretend::new(&registry, &[0, CODE])));
+    let mut trackers = [(); 2].map(|()| (registry.track_dirty_stacks(), BTreeSet::new()));
+    let mut has_frames = vec![false; stacks.len()];
+    for (tracker, _) in &mut trackers {
+        assert!(Seen::by(tracker.begin_walk(&options(WALKERS[0])).unwrap()).stacks.is_empty());
+    }
+    registry.attach_thread().unwrap();
+    for walker in WALKERS.repeat(20) {
+        for _ in 0..random.usize(..12) {
+            let index = random.usize(..stacks.len());
+            let (id, ends) = (stacks[index].stack.id(), has_frames[index] && random.bool());
+            match ends {
+                true => stacks[index].stack.discard_frames(),
+                false => registry.attach(|_| stacks[index].run()).unwrap(),
+            }
+            assert_eq!(stacks[index].stack.id() != id, ends);
+            has_frames[index] = !ends;
+            trackers.iter_mut().for_each(|(_, changed)| _ = changed.insert(index));
+        }
+        // A walk of all stacks cleans none.
+        Seen::of_all(&registry, walker);
+        let (tracker, changed) = &mut trackers[random.usize(..2)];
+        let seen = Seen::by(tracker.begin_walk(&options(walker)).unwrap());
+        let ids = |live| {
+            let indices = changed.iter().filter(|&&index| has_frames[index] == live);
+            Vec::from_iter(indices.map(|&index| stacks[index].stack.id()))
+        };
+        let parked = seen.stacks.iter().filter(|(stack, _)| stack.state == Parked);
+        assert_eq!(Vec::from_iter(parked.map(|(stack, _)| stack.id)), ids(true));
+        assert_eq!(seen.superseded, ids(false));
+        changed.clear();
+    }
+}
+
+#[test]
+fn walk_that_is_out_of_time_pauses_sooner_the_more_frames_it_reads() {
+    let slices = |frames: usize| {
+        let (registry, words) = (Registry::new(), vec![CODE; 1 + frames]);
+        let mut stacks = Vec::from_iter((0..300).map(|_| Pretend::new(&registry, &words)));
+        registry.attach(|_| stacks.iter_mut().for_each(Pretend::run)).unwrap();
+        let mut tracker = registry.track_dirty_stacks();
+        let mut walk = tracker.begin_walk(&options(Walker::Conservative)).unwrap();
+        let (mut seen, now) = (Seen::default(), Some(Instant::now()));
+        let slice = || walk.walk_all_stack_frames(now, &mut seen).unwrap();
+        let slices = std::iter::repeat_with(slice).take_while(|&it| it == Progress::Paused).count();
+        assert_eq!(seen.stacks.len(), stacks.len());
+        slices
+    };
+    assert!([0, slices(0), slices(3), 100].is_sorted_by(|fewer, more| fewer < more));
+}
+
+#[test]
+fn carrier_that_never_answers_is_named_and_owes_the_failed_walk_nothing() {
+    let registry = Registry::new();
+    let earlier = registry.attach(Carrier::id).unwrap();
+    let run = |carrier: Carrier| {
+        assert_eq!(unreachable_carrier(&registry), carrier.id());
+        assert!(!poll_fires() && carrier.id() > earlier);
+    };
+    registry.attach(run).unwrap();
+}
+
+#[test]
+fn walk_that_cannot_wait_gives_way_or_has_the_open_one_finished() {
+    let (registry, options) = (Registry::new(), options(Walker::default()));
+    let mut tracker = registry.track_dirty_stacks();
+    let open = Arc::new(Mutex::new(tracker.begin_walk(&options).ok()));
+    let mut can_begin = |until| tracker.begin_walk_by(&options, until).unwrap().is_some();
+    assert!(!can_begin(Some(Instant::now())));
+    let (walk, refused) = (open.clone(), AtomicBool::new(false));
+    open.lock().unwrap().as_mut().unwrap().when_awaited(move |until| {
+        until.is_none() && refused.swap(true, SeqCst) && walk.lock().unwrap().take().is_some()
+    });
+    assert!(!can_begin(Some(Instant::now())));
+    assert!(can_begin(None));
+}
+
+#[test]
+fn yield_request_outlives_walks_and_fires_polls_until_it_is_taken() {
+    let registry = Registry::new();
+    let run = |carrier: Carrier| {
+        assert!(!carrier.take_yield_request());
+        carrier.handle().request_yield();
+        Seen::of_all(&registry, Walker::default());
+        assert!(poll_fires() && carrier.take_yield_request());
+        assert!(!poll_fires() && !carrier.take_yield_request());
+    };
+    registry.attach(run).unwrap();
+}
+
+#[test]
+fn carrier_runs_only_in_its_own_registry_and_not_while_blocked() {
+    let (registry, other) = (Registry::new(), Registry::new());
+    let run = |carrier: Carrier| {
+        assert!(carrier.is_running_in(&registry) && !carrier.is_running_in(&other));
+        assert!(!stackwalk::blocking(|| carrier.is_running_in(&registry)));
+        assert_eq!(carrier.coroutine_bounds(), None);
+        let step = move || assert_eq!(carrier.coroutine_bounds(), Some(carrier.stack_bounds()));
+        parked(&registry, 0, step).resume();
+        let mut foreign = Pretend::new(&other, &[0]);
+        assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| foreign.run())).is_err());
+    };
+    registry.attach(run).unwrap();
+}
+
+#[test]
+fn stopped_world_reads_a_mounted_stack_but_not_under_an_earlier_id() {
+    let registry = Registry::new();
+    let run = |_| {
+        let earlier = parked(&registry, 1, || ()).id();
+        let of_registry = registry.clone();
+        let step = move || {
+            let id = Carrier::current().unwrap().stack_id();
+            assert_eq!(id.slot(), earlier.slot());
+            let inspect = |world: &mut stackwalk::World| {
+                assert_eq!(world.frames(id), Some(&[word(2)][..]));
+                assert_eq!(world.frames(earlier), Some(&[][..]));
+                assert_eq!(world.frames(StackId::from_bits(1 << 20)), Some(&[][..]));
+            };
+            of_registry.stop_the_world(&options(Walker::Precise), inspect).unwrap();
+            assert_eq!(Seen::of_all(&of_registry, Walker::default()).visits(id, 2), [(Mounted, 1)]);
+        };
+        parked(&registry, 2, step).resume();
+    };
+    registry.attach(run).unwrap();
+}
+
+#[test]
+fn stopped_world_does_not_read_the_stack_of_a_carrier_that_was_only_interrupted() {
+    let (registry, mut options) = (Registry::new(), options(Walker::default()));
+    options.interrupts = Some(Interrupts::new(Signal::for_interrupts().unwrap()));
+    let run = |carrier: Carrier| {
+        let id = carrier.stack_id();
+        elsewhere(|| registry.stop_the_world(&options, |world| world.frames(id).is_none()))
+    };
+    assert!(registry.attach(run).unwrap().unwrap());
+}
+
+#[test]
+fn anchors_give_a_backtrace_as_they_change_until_they_are_cleared() {
+    let run = |carrier: Carrier| {
+        let (anchors, anchor) = (carrier.anchors(), Anchor::marker(2));
+        // SAFETY: they are the anchors of the running stack.
+        let frames = || unsafe { anchors.frames(options(Walker::Precise).code) };
+        marked(1, || {
+            // SAFETY: it stays put until it is cleared.
+            unsafe { anchors.push(&anchor) };
+            anchor.set_marker(3);
+            assert_eq!(holding(4, frames), [word(4), Frame::Marker(3), Frame::Marker(1)]);
+            assert_eq!(frames().len(), 2);
+            // SAFETY: no walk needs them.
+            unsafe { anchors.clear() };
+            assert_eq!(frames(), []);
+        });
+    };
+    Registry::new().attach(run).unwrap();
+}
