@@ -146,3 +146,44 @@ impl Summaries {
         ledger.lock().drop_summary(&bodies);
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::body::CacheId;
+    use crate::space::GRANULE;
+    use stackwalk::CodeAddr;
+    use std::collections::{BTreeMap, BTreeSet};
+
+    #[test]
+    fn summaries_agree_with_a_plain_map_and_keep_no_unused_page_or_set() {
+        let ledger = Ledger::new(CacheId::fresh(), CodeAddr(0), 1 << 10);
+        let bodies = [(); 3].map(|()| ledger.lock().reserve(GRANULE, 1).unwrap().0.slot);
+        let (mut summaries, mut model) = (Summaries::default(), BTreeMap::new());
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..500 {
+            let slot = random.usize(..3) * STACKS_PER_PAGE + random.usize(..2);
+            let stack = StackId::from_bits(random.u64(..2) << 32 | slot as u64);
+            if random.bool() {
+                let held = Vec::from_iter(bodies.into_iter().filter(|_| random.bool()));
+                summaries.set(stack, &held, &ledger);
+                model.insert(slot, (stack, held));
+                model.retain(|_, (_, held)| !held.is_empty());
+            } else {
+                summaries.remove_superseded(stack, &ledger);
+                model.retain(|&other, (old, _)| other != slot || *old == stack);
+            }
+
+            assert_eq!(summaries.len(), model.len());
+            for (slot, (_, held)) in &model {
+                let page = summaries.pages[slot / STACKS_PER_PAGE].as_ref().unwrap();
+                let set = page.summaries[slot % STACKS_PER_PAGE].unwrap().set;
+                assert_eq!(*summaries.sets[set.index()].bodies, **held);
+            }
+            let pages = BTreeSet::from_iter(model.keys().map(|slot| slot / STACKS_PER_PAGE));
+            let sets = BTreeSet::from_iter(model.values().map(|(_, held)| held));
+            assert_eq!(summaries.pages.iter().flatten().count(), pages.len());
+            assert_eq!(summaries.sets.len() - summaries.vacant.len(), sets.len());
+        }
+    }
+}

@@ -77,3 +77,54 @@ impl Pages {
         self.resident < before
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PAGE: usize = 4096;
+
+    fn extent(pages: Range<usize>) -> Extent {
+        Extent { offset: pages.start * PAGE, size: pages.len() * PAGE }
+    }
+
+    /// The pages that `trim` offers to a system which takes them, or refuses.
+    fn offered(pages: &mut Pages, taken: bool) -> Vec<usize> {
+        let mut offered = Vec::new();
+        pages.trim(|run| {
+            offered.extend(run.range().step_by(PAGE).map(|offset| offset / PAGE));
+            taken
+        });
+        offered
+    }
+
+    #[test]
+    fn empty_pages_go_back_once_they_pass_both_the_floor_and_an_eighth() {
+        let floor = KEPT_EMPTY_BYTES / PAGE;
+        for (used, kept) in [(1, floor), (16 * floor, 2 * floor)] {
+            let mut pages = Pages::new(PAGE);
+            pages.occupy(extent(0..used + kept));
+            pages.vacate(extent(used..used + kept));
+            assert_eq!(offered(&mut pages, true), []);
+            let one_more = extent(used + kept..used + kept + 1);
+            pages.occupy(one_more);
+            pages.vacate(one_more);
+            for taken in [false, true] {
+                assert_eq!(offered(&mut pages, taken), Vec::from_iter(used..=used + kept));
+            }
+            assert_eq!((pages.resident_bytes(), pages.empty), (used * PAGE, 0));
+        }
+    }
+
+    #[test]
+    fn page_that_any_extent_touches_never_goes_back() {
+        let mut pages = Pages::new(PAGE);
+        pages.occupy(extent(0..40));
+        pages.occupy(Extent { offset: 5 * PAGE - 32, size: 64 });
+        pages.vacate(extent(0..40));
+        pages.occupy(extent(9..10));
+        let empty = (0..40).filter(|page| ![4, 5, 9].contains(page));
+        assert_eq!(offered(&mut pages, true), Vec::from_iter(empty));
+        assert_eq!((pages.resident_bytes(), pages.empty), (3 * PAGE, 0));
+    }
+}

@@ -67,3 +67,31 @@ impl Recency {
         warm.next().filter(|_| warm.next().is_some()).map(|(_, &body)| body)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cold_bodies_are_evicted_first_and_each_kind_oldest_first() {
+        let mut recency = Recency::default();
+        let warmths = [Warmth::Warm, Warmth::Cold, Warmth::Warm, Warmth::Cold];
+        let ranks = [0, 1, 2, 3].map(|n| recency.push(BodySlot(n), 10 << n, warmths[n as usize]));
+        for (n, bytes_left) in [(1, 130), (3, 50), (0, 40), (2, 0)] {
+            assert_eq!(recency.next_to_evict(), Some(BodySlot(n)));
+            recency.remove(ranks[n as usize], 10 << n);
+            assert_eq!(recency.bytes(), bytes_left);
+        }
+        assert_eq!(recency.next_to_evict(), None);
+    }
+
+    #[test]
+    fn oldest_warm_body_is_cooled_past_half_of_the_room_unless_it_is_the_youngest_too() {
+        let mut recency = Recency::default();
+        recency.push(BodySlot(0), 20, Warmth::Cold);
+        recency.push(BodySlot(1), 30, Warmth::Warm);
+        assert_eq!(recency.next_to_cool(0), None);
+        recency.push(BodySlot(2), 30, Warmth::Warm);
+        assert_eq!([38, 40].map(|free| recency.next_to_cool(free)), [Some(BodySlot(1)), None]);
+    }
+}

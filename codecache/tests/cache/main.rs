@@ -1,11 +1,14 @@
 //! The cache as an embedder with its own threads and coroutines uses it, with real machine code.
 
 mod attaching;
+mod background;
 mod bounded;
 mod callbacks;
 mod carriers;
 mod cells;
 mod direct_calls;
+mod endings;
+mod eviction;
 mod failures;
 mod foreign_fibers;
 #[cfg(target_arch = "x86_64")] // CI emulates the other, where a test cannot run itself again.
@@ -16,5 +19,6 @@ mod memory;
 mod sharing;
 mod signatures;
 mod slices;
+mod summaries;
 mod support;
 mod unwinder;
