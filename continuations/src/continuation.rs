@@ -274,6 +274,9 @@ impl<In, Out> Suspender<In, Out> {
     ///
     /// Inside a [blocked region](stackwalk::blocking) it aborts the process.
     ///
+    /// A destructor may call it during unwinding. The resumer does not then count as
+    /// [panicking](std::thread::panicking), unless it already did at the resume.
+    ///
     /// # Thread-locals
     /// This is the one exception to the soundness of the safe API: **do not suspend inside
     /// [`LocalKey::with`](std::thread::LocalKey::with)**, or while holding any other borrow of a

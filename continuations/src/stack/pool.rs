@@ -52,9 +52,8 @@ impl StackConfig {
     /// Unwinds a stack that is dropped while parked, so that its destructors run.
     ///
     /// Every frame on it must have unwind information, or the process aborts. It is leaked after
-    /// all if it suspends again, if panics abort, or if the dropping thread cannot run as a carrier
-    /// of its registry. If it was a destructor that suspended, the thread goes on counting as
-    /// panicking.
+    /// all if it was parked in the middle of an unwinding, if it suspends again, if panics abort,
+    /// or if the dropping thread cannot run as a carrier of its registry.
     pub fn unwind_on_drop(self) -> Self {
         Self { on_drop: OnDrop::Unwind, ..self }
     }

@@ -7,4 +7,5 @@ mod resources;
 mod standalone;
 mod support;
 mod tasks;
+mod unwinding;
 mod walking;

@@ -188,7 +188,6 @@ fn destructor_that_suspends_during_unwinding_does_not_abort() {
         }
     }
 
-    // The unwinding never ends, so this thread counts as panicking from then on.
     let test = thread::spawn(|| {
         with_pool(StackConfig::default().max_stacks(1).unwind_on_drop(), |pool, carrier| {
             let began = Rc::new(Cell::new(false));
@@ -200,7 +199,7 @@ fn destructor_that_suspends_during_unwinding_does_not_abort() {
             .unwrap();
             continuation.resume(carrier, ());
             drop(continuation);
-            assert!(began.get());
+            assert!(began.get() && !thread::panicking());
             assert!(matches!(
                 Continuation::new(pool, |_, ()| ()),
                 Err(Error::TooManyStacks { .. })

@@ -12,6 +12,7 @@
 //!    coroutine or its stack's handle.
 //! 2. Code on a fiber runs only inside its owner's `run`: the stack is then mounted and at home,
 //!    and `start` has put the yielder in the control block.
+//! 3. A fiber that leaves while it is unwinding does not leave its thread panicking.
 //!
 //! ```text
 //! +------------------+ <- bounds.high
@@ -22,6 +23,8 @@
 //! +------------------+ <- the stack pointer of a fiber that has left
 //! ```
 
+mod panics;
+
 use std::any::Any;
 use std::cell::{Cell, UnsafeCell};
 use std::mem::{self, ManuallyDrop};
@@ -31,6 +34,8 @@ use std::ptr;
 use corosensei::stack::StackPointer;
 use corosensei::{CoroutineResult, Yielder};
 use stackwalk::{Carrier, Registry, Stack, StackAddr, StackBounds, StackId};
+
+use self::panics::{Panics, is_panicking};
 
 /// What a panic carries.
 pub(crate) type Payload = Box<dyn Any + Send>;
@@ -86,7 +91,19 @@ struct BorrowedStack {
     limit: StackPointer,
 }
 
-// SAFETY: `Fiber::new` requires guarded memory with aligned bounds.
+impl BorrowedStack {
+    #[inline(always)]
+    fn new(bounds: StackBounds) -> Self {
+        let pointer = |address: StackAddr| StackPointer::new(address.0).expect("a stack is mapped");
+        Self {
+            base: pointer(bounds.high),
+            #[cfg(feature = "sanitizer")]
+            limit: pointer(bounds.low),
+        }
+    }
+}
+
+// SAFETY: it is made only of guarded memory with aligned bounds.
 unsafe impl corosensei::stack::Stack for BorrowedStack {
     #[inline]
     fn base(&self) -> StackPointer {
@@ -109,6 +126,8 @@ pub(crate) struct ControlBlock {
     /// Until the fiber starts, its entry lies here instead. The owner adds [`Self::CANCELLED`] to
     /// have the fiber unwind.
     yielder: Cell<*const Yielder<(), Switch>>,
+    /// From a run by a thread that is panicking until the fiber leaves.
+    runner_is_panicking: Cell<bool>,
 }
 
 impl ControlBlock {
@@ -151,9 +170,46 @@ impl ControlBlock {
     /// As for [`leave`](Self::leave), and `link` is this fiber's.
     #[inline(always)]
     pub(crate) unsafe fn leave_by(&self, link: ParentLink, switch: Switch) {
+        if is_panicking() {
+            // SAFETY: the caller runs on this fiber.
+            return unsafe { self.leave_while_panicking(switch) };
+        }
         // SAFETY: the yielder is that of the running stack (rule 2).
         unsafe { (*link.0).suspend(switch) };
-        if self.yielder.get().addr() & Self::CANCELLED != 0 {
+        self.unwind_if_cancelled();
+    }
+
+    /// Takes the fiber's own panics along (rule 3). They cannot be told from those of its runner.
+    ///
+    /// # Safety
+    /// The caller runs on this fiber.
+    #[cold]
+    #[inline(never)]
+    unsafe fn leave_while_panicking(&self, switch: Switch) {
+        // Now, before a cancellation can mark it.
+        let link = self.link();
+        let ours = (!self.runner_is_panicking.take()).then(Panics::take_from_thread);
+        // SAFETY: the yielder is that of the running stack (rule 2).
+        unsafe { (*link.0).suspend(switch) };
+        if let Some(ours) = ours {
+            // A second panic out of the destructor that left would abort, so the fiber is leaked.
+            while self.is_cancelled() {
+                // SAFETY: the yielder is still that of the running stack.
+                unsafe { (*link.0).suspend(Switch::Suspend) };
+            }
+            ours.give_to_thread();
+        }
+        self.unwind_if_cancelled();
+    }
+
+    #[inline(always)]
+    fn is_cancelled(&self) -> bool {
+        self.yielder.get().addr() & Self::CANCELLED != 0
+    }
+
+    #[inline(always)]
+    fn unwind_if_cancelled(&self) {
+        if self.is_cancelled() {
             self.unwind();
         }
     }
@@ -243,15 +299,13 @@ impl Fiber {
         let control = ControlBlock::of(bounds);
         // SAFETY: the memory is the fiber's, and a word fits in the yielder's place.
         unsafe {
-            control.write(ControlBlock { yielder: Cell::new(ptr::null()) });
+            control.write(ControlBlock {
+                yielder: Cell::new(ptr::null()),
+                runner_is_panicking: Cell::new(false),
+            });
             (*control).yielder.as_ptr().cast::<Start>().write(entry);
         }
-        let pointer = |address| StackPointer::new(address).expect("a stack is mapped");
-        let memory = BorrowedStack {
-            base: pointer(control.addr()),
-            #[cfg(feature = "sanitizer")]
-            limit: pointer(bounds.low.0),
-        };
+        let memory = BorrowedStack::new(StackBounds { high: StackAddr(control.addr()), ..bounds });
         // SAFETY: it is this fiber's control block, and holds the entry.
         let start = move |yielder: &_, ()| unsafe { start::<Start>(yielder, control) };
         // SAFETY: the control block lasts as long as the stack, and `entry`'s borrows until their use.
@@ -302,6 +356,11 @@ impl Fiber {
         // SAFETY: we switch at once. It comes back to this frame, through `leave` or by ending.
         let mounted = unsafe { carrier.mount(stack) };
         prepare();
+        if is_panicking() {
+            std::hint::cold_path();
+            // SAFETY: the fiber's bytes are at home, and are the owner's (rule 1).
+            unsafe { (*self.control).runner_is_panicking.set(true) };
+        }
         match coroutine.resume(()) {
             CoroutineResult::Yield(switch) => {
                 // SAFETY: corosensei pushes rbx and rbp, or x19 and x29, before it saves the pointer.
@@ -407,12 +466,7 @@ mod tests {
     #[test]
     fn saved_stack_pointer_lies_just_below_the_frames_that_left() {
         let memory = crate::stack::StackMemory::map(1).unwrap();
-        let pointer = |address: StackAddr| StackPointer::new(address.0).unwrap();
-        let stack = BorrowedStack {
-            base: pointer(memory.bounds().high),
-            #[cfg(feature = "sanitizer")]
-            limit: pointer(memory.bounds().low),
-        };
+        let stack = BorrowedStack::new(memory.bounds());
         let seen = std::rc::Rc::new(Cell::new(StackAddr(0)));
         let report = seen.clone();
         let mut coroutine = Coroutine::with_stack(stack, move |yielder, ()| {
