@@ -294,6 +294,57 @@ fn lldb_loses_no_hit_while_other_threads_recompile_and_free() {
     );
 }
 
+/// More functions than are described one by one. `f600` and `f601` share an object, and each line
+/// `n + 1` defines `fn`. The last few wait for a batch.
+fn crowd() -> Script {
+    let functions = (0..760).map(|n| format!("fn f{n}(n) {{ return n + {n}; }}\n"));
+    let calls = (0..760).map(|n| format!("f{n}(0); "));
+    let (functions, calls) = (String::from_iter(functions), String::from_iter(calls));
+    Script::new(format!(
+        "{functions}fn main() {{ {calls}\n\
+         f600(0); redefine(f600, f0); reclaim(); f600(0);\n\
+         f601(0); f759(0); print(\"finished\"); }}\n"
+    ))
+}
+
+fn bodies_in_a_batch_have_names_lines_and_frames(debugger: Debugger) {
+    let commands = [
+        "b test.exu:762",
+        "run",
+        "b f600",
+        "b f601",
+        "continue",
+        "bt 2",
+        "continue",
+        "bt 2",
+        "continue",
+    ];
+    let mut session = debugger.run(&crowd(), "--carriers 1", &commands);
+    session.is_in(&["f600:601", "main:762"]);
+    // Its object has been written again without its neighbour.
+    session.is_in(&["f601:602", "main:763"]);
+    assert!(session.reply("continue").contains("finished"));
+}
+
+#[test]
+#[ignore = "needs gdb"]
+fn gdb_breaks_and_unwinds_in_a_batch_before_and_after_a_free() {
+    bodies_in_a_batch_have_names_lines_and_frames(Debugger::Gdb);
+}
+
+#[test]
+#[ignore = "needs lldb"]
+fn lldb_breaks_and_unwinds_in_a_batch_before_and_after_a_free() {
+    bodies_in_a_batch_have_names_lines_and_frames(Debugger::Lldb);
+}
+
+#[test]
+#[ignore = "needs gdb"]
+fn gdb_stops_in_the_newest_of_many_bodies_when_they_are_unbatched() {
+    let commands = ["set environment EXUVIA_GDB_UNBATCHED 1", "b f759", "run", "bt 2"];
+    Debugger::Gdb.run(&crowd(), "--carriers 1", &commands).is_in(&["f759:760", "main:761"]);
+}
+
 #[test]
 fn debug_info_and_jitdump_change_no_result() {
     let script = Script::new(ROUNDS);

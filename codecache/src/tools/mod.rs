@@ -10,8 +10,6 @@
 //! | `Trace` | `trace` | a timeline of cycles, pauses, installs and frees, for Perfetto |
 
 #[cfg(feature = "gdb")]
-mod elf;
-#[cfg(feature = "gdb")]
 mod gdb;
 #[cfg(feature = "jitdump")]
 mod jitdump;

@@ -224,7 +224,10 @@ fn forty_thousand_bodies_share_the_debugger_list_with_another_jit() {
     const BODIES: usize = 40_000;
     const REGISTER: u32 = 1;
     const UNREGISTER: u32 = 2;
-    let world = World::with(|config| config.observers.push(Arc::new(GdbJit::new())));
+    // The first 500 have one each, the rest come 256 at a time, and `flush` adds the last few.
+    const OBJECTS: usize = 500 + (BODIES - 500).div_ceil(256);
+    let gdb = Arc::new(GdbJit::new());
+    let world = World::with(|config| config.observers.push(gdb.clone()));
     let mut module = world.module();
     let older = push_foreign_node();
     for index in 0..BODIES {
@@ -236,17 +239,20 @@ fn forty_thousand_bodies_share_the_debugger_list_with_another_jit() {
         }
     }
     module.finalize_definitions().unwrap();
+    assert_eq!(NOTICES.with_borrow(Vec::len), OBJECTS - 1);
+    (0..2).for_each(|_| gdb.flush());
     let newer = push_foreign_node();
     let permanent = 2;
-    assert_eq!(debugger_list().len(), BODIES + permanent + 2);
-    assert_eq!(NOTICES.take(), vec![(REGISTER, true); BODIES]);
+    assert_eq!(debugger_list().len(), OBJECTS + permanent + 2);
+    assert_eq!(NOTICES.take(), vec![(REGISTER, true); OBJECTS]);
 
     drop(module);
     assert_eq!(world.survivors(), [""; 0]);
     assert!(matches!(debugger_list()[..], [first, _, _, last] if (first, last) == (newer, older)));
     let notices = NOTICES.take();
-    assert_eq!(notices.iter().filter(|&&notice| notice == (UNREGISTER, true)).count(), BODIES);
-    assert!(notices.len() < BODIES + BODIES / 10, "each batch takes one more object, no more");
+    let count = |action| notices.iter().filter(|&&notice| notice == (action, true)).count();
+    assert_eq!(count(UNREGISTER), OBJECTS + count(REGISTER));
+    assert!(notices.len() < BODIES / 10, "{} notices", notices.len());
     // The empty object makes gdb withdraw its breakpoints before the addresses are reused.
     assert!(notices.ends_with(&[(REGISTER, false), (UNREGISTER, false)]));
 }

@@ -1,12 +1,14 @@
 //! Linux.
 
 mod coherence;
+mod lock;
 mod memory;
 mod views;
 
 use crate::error::Error;
 use std::io;
 
+pub(crate) use lock::ForkSafeLock;
 pub(crate) use memory::{CodeMemory, Snapshot, ZeroedWords, page_size};
 
 unsafe extern "C" {

@@ -12,51 +12,11 @@
 //! ```
 
 use std::arch::global_asm;
-use std::collections::HashMap;
 use std::ptr::{self, NonNull};
-
-use parking_lot::Mutex;
+use std::sync::atomic::{Ordering::Release, fence};
 
 use super::elf;
-use crate::body::BodyId;
-use crate::observer::{Body, Observer};
-
-/// Shows bodies to gdb and lldb: name, source lines and unwind information.
-///
-/// For breakpoints to work, also set [`Config::debuggable`](crate::Config::debuggable).
-#[derive(Debug, Default)]
-pub struct GdbJit {
-    registered: Mutex<HashMap<BodyId, Registration>>,
-}
-
-impl GdbJit {
-    /// An observer for [`Config::observers`](crate::Config::observers).
-    pub fn new() -> Self {
-        Self::default()
-    }
-}
-
-impl Observer for GdbJit {
-    fn installed(&self, body: &Body<'_>) {
-        if let Some(symbol) = &body.symbol {
-            let object =
-                elf::describe(symbol, body.location.start.0 as u64, body.location.len as u64);
-            let registration = Registration::new(object);
-            self.registered.lock().insert(body.location.body, registration);
-        }
-    }
-
-    fn freeing(&self, bodies: &[Body<'_>]) {
-        let mut registered = self.registered.lock();
-        let removed =
-            bodies.iter().filter_map(|body| registered.remove(&body.location.body)).count();
-        // gdb takes its breakpoints out of a withdrawn object only when the next object arrives,
-        // by writing back the bytes it saved. Make that happen before other code lies there.
-        if removed > 0 {
-            drop(Registration::new(elf::empty()));
-        }
-    }
-}
+use crate::sys::ForkSafeLock;
 
 #[repr(C)]
 struct Descriptor {
@@ -112,10 +72,12 @@ unsafe extern "C" {
 }
 
 /// Our stretch of the list. The interface makes it one per process.
-static LIST: Mutex<Option<List>> = Mutex::new(None);
+static LIST: ForkSafeLock<Option<List>> =
+    ForkSafeLock::new(None, |list| list.iter_mut().for_each(List::mend));
 
 struct List {
     opening: NonNull<Node>,
+    closing: NonNull<Node>,
 }
 
 // SAFETY: the nodes are touched only under `LIST`.
@@ -134,7 +96,19 @@ impl List {
                 __jit_debug_descriptor.first = node;
             }
         }
-        Self { opening }
+        Self { opening, closing }
+    }
+
+    /// After a change that was cut short by `fork`. The forward links are whole at every instant.
+    fn mend(&mut self) {
+        let mut node = self.opening.as_ptr();
+        while node != self.closing.as_ptr() {
+            // SAFETY: `&mut self` shows that we hold `LIST`, and each node up to the closing one is ours.
+            unsafe {
+                (*(*node).next).previous = node;
+                node = (*node).next;
+            }
+        }
     }
 
     fn notify(&mut self, action: Action, node: *mut Node) {
@@ -166,24 +140,27 @@ impl Drop for Node {
 
 /// An object that debuggers know of until this is dropped. Both steps take constant time.
 #[derive(Debug)]
-struct Registration(NonNull<Node>);
+pub(super) struct Registration(NonNull<Node>);
 
 // SAFETY: the node is touched only under `LIST`.
 unsafe impl Send for Registration {}
 
 impl Registration {
-    fn new(object: Vec<u8>) -> Self {
+    pub(super) fn new(object: Vec<u8>) -> Self {
         let registration = Node::leak(object);
-        let mut list = LIST.lock();
-        let list = list.get_or_insert_with(List::new);
-        let (node, opening) = (registration.as_ptr(), list.opening.as_ptr());
-        // SAFETY: we hold `LIST`, and the node after the opening one is always ours.
-        unsafe {
-            ((*node).previous, (*node).next) = (opening, (*opening).next);
-            (*(*node).next).previous = node;
-            (*opening).next = node;
-        }
-        list.notify(Action::Register, node);
+        LIST.with(|list| {
+            let list = list.get_or_insert_with(List::new);
+            let (node, opening) = (registration.as_ptr(), list.opening.as_ptr());
+            // SAFETY: we hold `LIST`, and the node after the opening one is always ours.
+            unsafe {
+                ((*node).previous, (*node).next) = (opening, (*opening).next);
+                (*(*node).next).previous = node;
+                // For `mend`, and a debugger that attaches now: a node is complete before it is linked.
+                fence(Release);
+                (*opening).next = node;
+            }
+            list.notify(Action::Register, node);
+        });
         Self(registration)
     }
 }
@@ -191,13 +168,14 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         let node = self.0.as_ptr();
-        let mut list = LIST.lock();
-        // SAFETY: we hold `LIST`, and both neighbours are ours.
-        unsafe {
-            (*(*node).previous).next = (*node).next;
-            (*(*node).next).previous = (*node).previous;
-        }
-        list.get_or_insert_with(List::new).notify(Action::Unregister, node);
+        LIST.with(|list| {
+            // SAFETY: we hold `LIST`, and both neighbours are ours.
+            unsafe {
+                (*(*node).previous).next = (*node).next;
+                (*(*node).next).previous = (*node).previous;
+            }
+            list.get_or_insert_with(List::new).notify(Action::Unregister, node);
+        });
         // SAFETY: it came from `Node::leak`, and neither the list nor a debugger refers to it now.
         drop(unsafe { Box::from_raw(node) });
     }

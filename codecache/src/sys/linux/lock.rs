@@ -1,0 +1,62 @@
+//! A lock for what a process has only one of.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+/// A lock that a forked child can take even if a thread of its parent held it.
+pub(crate) struct ForkSafeLock<T> {
+    /// The process of the thread that holds it, or zero.
+    holder: AtomicU32,
+    value: UnsafeCell<T>,
+    /// Mends a value that its holder may have left half changed.
+    recover: fn(&mut T),
+}
+
+// SAFETY: one thread at a time reaches the value, in `with`.
+unsafe impl<T: Send> Sync for ForkSafeLock<T> {}
+
+impl<T> ForkSafeLock<T> {
+    pub(crate) const fn new(value: T, recover: fn(&mut T)) -> Self {
+        Self { holder: AtomicU32::new(0), value: UnsafeCell::new(value), recover }
+    }
+
+    pub(crate) fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        struct Unlock<'a>(&'a AtomicU32);
+        impl Drop for Unlock<'_> {
+            fn drop(&mut self) {
+                // Pairs with the Acquire below: the next holder sees the value as we left it.
+                self.0.store(0, Release);
+            }
+        }
+
+        let us = std::process::id();
+        let take = |holder| (holder != us).then_some(us);
+        let previous = loop {
+            match self.holder.fetch_update(Acquire, Relaxed, take) {
+                Ok(previous) => break previous,
+                Err(_) => std::thread::sleep(Duration::from_micros(20)),
+            }
+        };
+        let _unlock = Unlock(&self.holder);
+        // SAFETY: no other thread of this process holds the lock.
+        let value = unsafe { &mut *self.value.get() };
+        if previous != 0 {
+            (self.recover)(value);
+        }
+        work(value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lock_held_in_another_process_is_taken_and_its_value_mended_once() {
+        let lock = ForkSafeLock::new(0, |mended| *mended += 1);
+        lock.holder.store(std::process::id() + 1, Relaxed);
+        assert_eq!([(); 2].map(|()| lock.with(|mended| *mended)), [1, 1]);
+    }
+}
