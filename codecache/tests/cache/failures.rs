@@ -6,6 +6,7 @@ use testkit::seccomp::denying;
 
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "needs seccomp, and CI emulates this target")]
+#[cfg_attr(target_env = "musl", ignore = "its allocator needs the mmap that this denies")]
 fn failing_call_is_named() {
     for (calls, names) in [
         (&[libc::SYS_mmap][..], ["mmap"; 2]),
