@@ -63,7 +63,8 @@ pub struct Config {
     pub registry: Option<Registry>,
     /// Lets a forked child go on with this cache: it keeps the code, the forking thread's stacks and the
     /// parked ones, and from then on neither process can change the other's. Each `fork` waits for a cycle
-    /// that is running, and copies the resident code. An observer must not fork. Off by default.
+    /// that is running, and copies the resident code. If the child could not take it over, as
+    /// after a fork from an observer, `reserve` there gives [`Error::Forked`](crate::Error::Forked). Off by default.
     pub inheritable: bool,
 }
 

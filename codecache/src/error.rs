@@ -39,8 +39,8 @@ pub enum Error {
     Unpublished(BodyId),
 
     /// The cache belongs to this process's parent. A forked child has none of its code, unless it is
-    /// [inheritable](Config::inheritable).
-    #[error("this code cache was made before a fork, and belongs to the parent process")]
+    /// [inheritable](Config::inheritable). Even then it cannot publish a region that the parent reserved.
+    #[error("this code cache or region was made before a fork, and belongs to the parent process")]
     Forked,
 
     /// A thread or stack could not be registered, or a carrier could not be reached. In the second

@@ -10,7 +10,7 @@ use crate::stats::Stats;
 use crate::sys::CodeMemory;
 use crate::table::{Attachment, Ledger};
 use crate::unwinder::Unwinder;
-use stackwalk::sync::Mutex;
+use stackwalk::sync::{Mutex, ThreadSet};
 use stackwalk::{Registry, WalkOptions};
 use std::sync::Arc;
 
@@ -22,8 +22,8 @@ pub(crate) struct Store {
     pub(crate) ledger: Arc<Mutex<Ledger>>,
     pub(crate) index: Index,
     pub(crate) memory: CodeMemory,
-    /// Read-locked while the observers hear of an install, so that no fork finds them half done.
-    pub(crate) telling: std::sync::RwLock<()>,
+    /// In an inheritable cache, the threads that are publishing. No fork finds one half done.
+    pub(crate) publishing: ThreadSet,
     /// The registry holds it only weakly.
     _tell_pauses: Arc<PauseObserver>,
 }
@@ -44,7 +44,7 @@ impl Store {
         registry.add_pause_observer(Arc::downgrade(&tell_pauses));
         Ok(Self {
             registry,
-            telling: Default::default(),
+            publishing: ThreadSet::default(),
             _tell_pauses: tell_pauses,
             ledger: Ledger::new(id, memory.address(0), config.capacity),
             index: Index::new(id, memory.range())?,

@@ -83,6 +83,10 @@ impl Crate {
                 [Ident(keyword), Punct(_), Ident(name), ..] if keyword == "macro_rules" => {
                     self.macros.insert(name.to_string());
                 }
+                // An exported macro expands in another crate, which sees only the root.
+                [Punct(dollar), Ident(name), ..] if dollar.as_char() == '$' && name == "crate" => {
+                    taken = 2
+                }
                 [Ident(first), tail @ ..] if after_separator(tail).is_some() => {
                     if first == "crate" || first == "super" {
                         self.imports.extend(from_root(module.len(), rest).into_iter().map(mention));
@@ -229,6 +233,7 @@ fn comments_tests_macros_and_planted_bugs_make_no_edge() {
         ("b/part.rs", "use super::a; #[cfg(all(test, not(loom)))] mod tests { use crate::X; }"),
         ("b/fixtures.rs", "#![cfg(test)] use crate::a::X;"),
         ("planted/mod.rs", "use crate::a::X; macro_rules! plant { () => {} }"),
+        ("c.rs", "macro_rules! exported { () => { $crate::X } }"),
         ("sys/linux.rs", "use memmap2::MmapMut;"),
     ]);
     assert_eq!(faults, [""; 0]);

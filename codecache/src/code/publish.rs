@@ -8,6 +8,7 @@ use crate::error::Error;
 use crate::reclaim::Core;
 use crate::table::EntryState;
 use smallvec::SmallVec;
+use stackwalk::sync::forks;
 use std::fmt;
 use std::sync::Arc;
 
@@ -41,8 +42,30 @@ impl<'a> Batch<'a> {
     /// Publishes every body, or on an error none. All can run before any entry leads to one; the
     /// entries then change one by one, in the order added.
     pub fn publish(mut self) -> Result<(), Error> {
+        let core = self.core;
+        core.store.memory.ensure_not_forked()?;
+        let panic = match core.store.config.inheritable {
+            true => core.store.publishing.with_caller(|| self.make_known()),
+            false => self.make_known(),
+        }?;
+        core.retiring(|ledger| {
+            for (entry, region) in &mut self.bodies {
+                let attachments = std::mem::take(&mut region.attachments);
+                ledger.install(region.body.slot, entry, attachments, region.symbol.as_deref());
+            }
+        });
+        panic.resume();
+        Ok(())
+    }
+
+    /// To the cores, the index and the observers.
+    fn make_known(&mut self) -> Result<DeferredPanic, Error> {
         let (store, bodies) = (&self.core.store, &mut self.bodies[..]);
-        for (_, Region { extent, len, staged, .. }) in &*bodies {
+        for (_, Region { extent, len, staged, forks_before, .. }) in &*bodies {
+            // It may have been written after the child's copy was made.
+            if *forks_before != forks() {
+                return Err(Error::Forked);
+            }
             if let Some(code) = staged {
                 // SAFETY: it is as long as the region, to which nothing leads yet.
                 unsafe { store.memory.write(extent.offset, code) }?;
@@ -62,25 +85,13 @@ impl<'a> Batch<'a> {
         }
         let mut panic = DeferredPanic::default();
         if !store.config.observers.is_empty() {
-            let _no_fork = store.config.inheritable.then(|| store.telling.read());
             let ids: Vec<_> = bodies.iter().map(|(_, region)| region.body).collect();
             // SAFETY: they are written, and cannot be retired before they are installed below.
             for body in unsafe { store.observed(&ids) } {
                 panic.tell(&store.config.observers, |observer| observer.installed(&body));
             }
         }
-        self.core.retiring(|ledger| {
-            for (entry, region) in bodies {
-                ledger.install(
-                    region.body.slot,
-                    entry,
-                    std::mem::take(&mut region.attachments),
-                    region.symbol.as_deref(),
-                );
-            }
-        });
-        panic.resume();
-        Ok(())
+        Ok(panic)
     }
 }
 

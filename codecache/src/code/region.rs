@@ -8,6 +8,7 @@ use crate::space::{Extent, GRANULE};
 use crate::symbol::Symbol;
 use crate::table::Attachment;
 use stackwalk::CodeAddr;
+use stackwalk::sync::forks;
 use std::sync::Arc;
 use std::{fmt, slice};
 
@@ -27,6 +28,7 @@ pub struct Region {
     pub(super) staged: Option<Vec<u8>>,
     /// Set once the ledger has taken over.
     pub(super) published: bool,
+    pub(super) forks_before: u32,
 }
 
 impl Region {
@@ -51,6 +53,7 @@ impl Region {
             attachments: Vec::new(),
             staged: None,
             published: false,
+            forks_before: forks(),
         })
     }
 

@@ -13,26 +13,37 @@ use crate::table::Ledger;
 use stackwalk::sync::{MutexGuard, PerProcess, plain};
 use stackwalk::{Frozen, blocking};
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::ops::ControlFlow;
-use std::sync::{Arc, Once, Weak};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
 
 type List = Vec<Weak<Core>>;
 
 static INHERITABLE: PerProcess<plain::Mutex<List>> = PerProcess::new();
 
-thread_local!(static FORKING: Cell<Option<Box<Forking>>> = const { Cell::new(None) });
+// It has no destructor, since `atexit` functions fork too.
+thread_local!(static FORKING: Cell<Option<ManuallyDrop<Box<Forking>>>> = const { Cell::new(None) });
+
+/// How long a fork holds everything while a publisher ends, before it lets go in case that one needs a lock.
+const PATIENCE: Duration = Duration::from_millis(10);
 
 pub(crate) fn hand_on_at_forks(core: &Arc<Core>) -> Result<(), Error> {
-    static HOOKED: Once = Once::new();
-    let mut outcome = Ok(());
-    HOOKED.call_once(|| outcome = sys::around_fork(before, in_parent, in_child));
+    /// Relaxed: the list's lock orders it.
+    static IS_HOOKED: AtomicBool = AtomicBool::new(false);
     // A fork may hold the list while it waits for a cycle, which waits for us (rule 7).
     blocking(|| {
         let mut list = INHERITABLE.get().lock();
+        if !IS_HOOKED.load(Relaxed) {
+            sys::around_fork(before, in_parent, in_child)?;
+            IS_HOOKED.store(true, Relaxed);
+        }
         list.retain(|core| core.strong_count() > 0);
         list.push(Arc::downgrade(core));
-    });
-    outcome
+        Ok(())
+    })
 }
 
 /// What the forking thread holds. The fields are dropped in order, so `all` outlives what borrows from it.
@@ -55,21 +66,34 @@ trait Held {}
 impl<T> Held for T {}
 
 extern "C" fn before() {
+    loop {
+        match freeze() {
+            Some(forking) => return FORKING.set(Some(ManuallyDrop::new(Box::new(forking)))),
+            None => blocking(|| thread::sleep(PATIENCE)),
+        }
+    }
+}
+
+/// Gives `None`, having let go of everything, if a publisher does not end.
+fn freeze() -> Option<Forking> {
     // The waits that may be long come first, while we count as blocked.
-    let (list, all, quiet) = blocking(|| {
+    let (all, list, quiet) = blocking(|| {
         let list = INHERITABLE.get().lock();
         let all = Vec::from_iter(list.iter().filter_map(Weak::upgrade));
-        // SAFETY: each lives as long as `all`, which `Forking` drops last.
+        // SAFETY: each lives as long as `all`, which is dropped last.
         let cores = all.iter().map(|core| unsafe { &*Arc::as_ptr(core) });
-        // A fork from inside a cycle or a walk would wait for itself.
-        let cores =
-            cores.filter(|core| !core.freeing.has_caller() && !core.store.registry.refuses_walks());
+        // A fork from an observer or a visitor would wait for itself.
+        let cores = cores.filter(|Core { freeing, store, .. }| {
+            !freeing.has_caller()
+                && !store.publishing.has_caller()
+                && !store.registry.refuses_walks()
+        });
         let quiet = Vec::from_iter(cores.map(|core: &'static Core| {
             let (next, mut cycles) = (core.next_in_line.lock(), core.cycles.lock());
             cycles.close_walk();
-            (core, (next, cycles, core.store.telling.write()))
+            (core, (next, cycles))
         }));
-        (list, all, quiet)
+        (all, list, quiet)
     });
     let mut stores = Vec::<&Store>::new();
     for (core, _) in &quiet {
@@ -80,13 +104,25 @@ extern "C" fn before() {
     let frozen = quiet
         .into_iter()
         .filter(|(core, _)| stores.iter().any(|it| it.registry == core.store.registry));
-    let caches = Vec::from_iter(frozen.map(|(core, cycles)| {
+    let until = Instant::now() + PATIENCE;
+    let caches = frozen.map(|(core, cycles)| {
+        // While we hold it, each publisher stops as it leaves the set.
         let ledger = core.store.ledger.lock();
-        let code = core.store.memory.snapshot(ledger.resident()).ok();
-        let _other_locks = Box::new((cycles, core.freeing.freeze()));
-        FrozenCache { core, code, demand: core.demand.freeze(), ledger, _other_locks }
-    }));
-    FORKING.set(Some(Box::new(Forking { caches, registries, _list: list, all })));
+        let publishers = loop {
+            match core.store.publishing.freeze_if_empty() {
+                Some(frozen) => break frozen,
+                None if Instant::now() >= until => return None,
+                None => thread::yield_now(),
+            }
+        };
+        let _other_locks = Box::new((cycles, publishers, core.freeing.freeze()));
+        Some(FrozenCache { core, code: None, demand: core.demand.freeze(), ledger, _other_locks })
+    });
+    let mut caches: Vec<_> = caches.collect::<Option<_>>()?;
+    for FrozenCache { core, code, ledger, .. } in &mut caches {
+        *code = core.store.memory.snapshot(ledger.resident()).ok();
+    }
+    Some(Forking { caches, registries, _list: list, all })
 }
 
 /// Freezes the registry of each store, and drops from `stores` those whose walk does not end.
@@ -112,11 +148,11 @@ fn freeze_all(stores: &mut Vec<&'static Store>) -> Vec<Frozen<'static>> {
 }
 
 extern "C" fn in_parent() {
-    drop(FORKING.take());
+    drop(FORKING.take().map(ManuallyDrop::into_inner));
 }
 
 extern "C" fn in_child() {
-    let Some(mut forking) = FORKING.take() else { return };
+    let Some(mut forking) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
     for registry in forking.registries.drain(..) {
         // SAFETY: it was frozen before the fork, and this is the child's only thread.
         unsafe { registry.take_over() };

@@ -3,9 +3,10 @@
 use crate::support::*;
 use codecache::stackwalk::signal::Signal;
 use codecache::stackwalk::{Interrupts, blocking};
-use codecache::{CodeCache, Config};
+use codecache::{Body, CodeCache, Config, Error, Observer};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 use testkit::in_own_process;
@@ -152,5 +153,88 @@ fn neither_process_changes_the_code_of_the_other() {
                 }
             });
         }
+    });
+}
+
+fn inheritable(observer: Option<Arc<dyn Observer>>) -> CodeCache {
+    cache_with(|config| (config.inheritable, config.observers) = (true, Vec::from_iter(observer)))
+}
+
+/// Calls a function with whether it has heard of a free, and not of an install.
+struct Hearing<F>(F);
+
+impl<F: Fn(bool) + Send + Sync> Observer for Hearing<F> {
+    fn installed(&self, _: &Body<'_>) {
+        self.0(false);
+    }
+
+    fn freeing(&self, _: &[Body<'_>]) {
+        self.0(true);
+    }
+}
+
+#[test]
+fn heir_cannot_publish_a_region_of_its_parent() {
+    in_own_process(|| {
+        let cache = inheritable(None);
+        let (entry, inherited) = (cache.entry(), region(&cache));
+        join(fork(), || {
+            // SAFETY: the region holds a `Host`.
+            assert!(matches!(unsafe { cache.publish(&entry, inherited) }, Err(Error::Forked)));
+            define(&cache, &entry);
+        });
+    });
+}
+
+/// The child ends the sweep that it was forked in only once the parent has used those pages again.
+#[test]
+fn child_of_an_observer_leaves_the_parents_code_alone() {
+    in_own_process(|| {
+        for in_a_free in [false, true] {
+            let (forked, (from_parent, to_child)) =
+                (Arc::new(Mutex::new(None)), std::io::pipe().unwrap());
+            let result = forked.clone();
+            let cache = inheritable(Some(Arc::new(Hearing(move |is_a_free| {
+                let mut forked = forked.lock().unwrap();
+                if is_a_free == in_a_free && forked.is_none() && forked.insert(fork()).is_none() {
+                    std::io::Read::read_exact(&mut &from_parent, &mut [0]).unwrap();
+                }
+            }))));
+            let (large, entry) = (cache.entry(), cache.entry());
+            let leave_if_child = || {
+                if *result.lock().unwrap() == Some(None) {
+                    join(None, || assert!(matches!(cache.reserve(8, 16), Err(Error::Forked))));
+                }
+            };
+            publish(&cache, &large, host_region(&cache, 1 << 20).unwrap());
+            leave_if_child();
+            large.retire();
+            cache.reclaim().unwrap();
+            leave_if_child();
+            define_constant(&cache, &entry, 7);
+            std::io::Write::write_all(&mut &to_child, &[0]).unwrap();
+            join(result.lock().unwrap().unwrap(), || ());
+            assert_eq!(constant(&cache, &entry), Some(7));
+        }
+    });
+}
+
+#[test]
+fn fork_waits_for_an_observer_that_reclaims() {
+    static CACHE: OnceLock<CodeCache> = OnceLock::new();
+    in_own_process(|| {
+        let (told, is_told) = std::sync::mpsc::channel();
+        let observer = Hearing(move |_| {
+            told.send(()).unwrap();
+            thread::sleep(Duration::from_millis(100));
+            CACHE.get().unwrap().reclaim().unwrap();
+        });
+        let cache = CACHE.get_or_init(|| inheritable(Some(Arc::new(observer))));
+        let _entry = thread::scope(|scope| {
+            let publisher = scope.spawn(|| defined(cache));
+            is_told.recv().unwrap();
+            join(fork(), || drop(cache.reserve(8, 16).unwrap()));
+            publisher.join().unwrap()
+        });
     });
 }

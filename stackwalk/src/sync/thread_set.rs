@@ -18,6 +18,10 @@ impl ThreadSet {
         self.0.lock()
     }
 
+    pub fn freeze_if_empty(&self) -> Option<impl Sized> {
+        Some(self.0.lock()).filter(|threads| threads.is_empty())
+    }
+
     /// Runs `work`, which stays on this thread, with the caller in the set.
     pub fn with_caller<R>(&self, work: impl FnOnce() -> R) -> R {
         struct Member<'a>(&'a ThreadSet, ThreadId);

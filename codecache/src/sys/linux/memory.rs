@@ -30,7 +30,8 @@ const MOST_PARTS: usize = 1024;
 
 pub(crate) struct CodeMemory {
     pub(super) views: ManuallyDrop<Views>,
-    backing: Backing,
+    /// Relaxed: it changes only in a child, while that has one thread.
+    is_memfd: AtomicBool,
     inheritable: bool,
     /// One more than `forks()` in the process that may use this. Where the kernel can, it also wipes the word
     /// in a child, which covers one that was made without `fork`.
@@ -59,11 +60,7 @@ impl CodeMemory {
 
         let part_size = SMALLEST_PART.max(len.div_ceil(MOST_PARTS).next_power_of_two());
         let mut memory = Self {
-            backing: match (&file, &views.writable) {
-                (Some(_), _) => Backing::Memfd,
-                (None, Some(_)) => Backing::SharedMemory,
-                (None, None) => Backing::Private,
-            },
+            is_memfd: AtomicBool::new(file.is_some()),
             views: ManuallyDrop::new(views),
             inheritable: config.inheritable,
             owner,
@@ -80,7 +77,12 @@ impl CodeMemory {
     }
 
     pub(crate) fn methods(&self) -> (Backing, Coherence) {
-        (self.backing, self.coherence())
+        let backing = match self.views.writable {
+            Some(_) if self.is_memfd.load(Relaxed) => Backing::Memfd,
+            Some(_) => Backing::SharedMemory,
+            None => Backing::Private,
+        };
+        (backing, self.coherence())
     }
 
     #[inline]
@@ -134,6 +136,7 @@ impl CodeMemory {
     /// # Safety
     /// No body lies on them.
     pub(crate) unsafe fn release(&self, pages: Range<usize>) -> Result<(), Error> {
+        self.ensure_not_forked()?;
         let (view, advice) = match &self.views.writable {
             // `MADV_DONTNEED` would only unmap shared pages, and free nothing.
             Some(writable) => (writable, libc::MADV_REMOVE),
@@ -203,7 +206,7 @@ impl CodeMemory {
         let (views, file) = Views::dual(from.len)?;
         let to = views.writable.as_ref().expect("there are two views");
         for pages in resident {
-            // SAFETY: the pages lie in both. A region that another thread is writing is no use to the child.
+            // SAFETY: the pages lie in both. Another thread may be writing a region, which the child cannot publish.
             unsafe { libc::memcpy(to.at(pages.start), from.at(pages.start), pages.len()) };
         }
         Ok(Snapshot(Some((views, file))))
@@ -218,6 +221,7 @@ impl CodeMemory {
                 .both()
                 .zip(writable.into_iter().chain([executable]))
                 .try_for_each(|(view, copy)| unsafe { view.replace_with(copy) })?;
+            self.is_memfd.store(file.is_some(), Relaxed);
             if self.is_translated {
                 *self.file.try_lock().ok_or(Error::Forked)? = file;
             }
@@ -230,9 +234,8 @@ impl CodeMemory {
     /// In a child that has not taken over: leaves it no way to the parent's code.
     pub(crate) fn shut_out(&self) {
         // SAFETY: the child may not use the code, and every way to write it has been refused.
-        self.views
-            .both()
-            .for_each(|view| _ = unsafe { view.protect(0..view.len, libc::PROT_NONE) });
+        self.views.both().for_each(|view| _ = unsafe { view.blank() });
+        drop(self.file.try_lock().map(|mut file| file.take()));
     }
 }
 

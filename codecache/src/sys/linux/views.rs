@@ -84,6 +84,17 @@ impl View {
         check("mmap", start.addr().cast_signed() as _)
     }
 
+    /// Keeps the addresses, and nothing behind them.
+    ///
+    /// # Safety
+    /// Nothing uses the view.
+    pub(super) unsafe fn blank(&self) -> Result<(), Error> {
+        let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | ANONYMOUS;
+        // SAFETY: the mapping is ours, and unused.
+        let start = unsafe { libc::mmap(self.at(0), self.len, libc::PROT_NONE, flags, -1, 0) };
+        check("mmap", start.addr().cast_signed() as _)
+    }
+
     /// # Safety
     /// `other` is as long, and has the same bytes wherever they are in use.
     pub(super) unsafe fn replace_with(&self, other: Self) -> Result<(), Error> {
@@ -150,7 +161,9 @@ impl Views {
 fn memfd(len: usize) -> Result<File, Error> {
     // Asked first, since passing it would raise `SIGXFSZ`.
     if let Some(limit) = super::limit(libc::RLIMIT_FSIZE as _).filter(|&limit| limit < len) {
-        let cause = format!("{len} bytes are over the file-size limit of {limit} (ulimit -f)");
+        let cause = format!(
+            "a capacity that takes {len} bytes is over the file-size limit of {limit} (ulimit -f)"
+        );
         return Err(Error::Os {
             call: "ftruncate",
             cause: io::Error::new(io::ErrorKind::FileTooLarge, cause),
