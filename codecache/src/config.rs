@@ -51,9 +51,9 @@ pub struct Config {
     /// a panic reaches the `catch_unwind` beyond it, and unwinding a parked coroutine runs the
     /// destructors on both sides of it. Otherwise either aborts the process. Off by default.
     ///
-    /// The host functions on both sides must be `extern "C-unwind"`. Before version 13, libgcc keeps
-    /// registered code in a list, so a free and the first panic after an install then take time in
-    /// proportion to the number of bodies.
+    /// The host functions on both sides must be `extern "C-unwind"`. With libgcc, the tables take
+    /// about three bytes for each byte of the cache that has been used. LLVM's libunwind needs no
+    /// table, but searches all bodies at each free, and for each compiled frame that it unwinds.
     pub unwindable: bool,
     /// Who hears of installs, frees, cycles and pauses.
     pub observers: Vec<Arc<dyn Observer>>,

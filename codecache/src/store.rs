@@ -37,7 +37,7 @@ impl Store {
         let registry = config.registry.take().unwrap_or_default();
         let memory = CodeMemory::new(Ledger::FIRST_OFFSET + config.capacity, &config)?;
         if config.unwindable {
-            config.observers.push(Arc::new(Unwinder::default()));
+            config.observers.push(Arc::new(Unwinder::new(memory.range())));
         }
         let (id, observers) = (CacheId::fresh(), config.observers.clone());
         let tell_pauses: Arc<PauseObserver> = Arc::new(move |pause| tell_pause(&observers, pause));

@@ -3,6 +3,7 @@
 mod coherence;
 mod lock;
 mod memory;
+mod unwind;
 mod views;
 
 use crate::error::Error;
@@ -10,11 +11,7 @@ use std::io;
 
 pub(crate) use lock::ForkSafeLock;
 pub(crate) use memory::{CodeMemory, Snapshot, ZeroedWords, page_size};
-
-unsafe extern "C" {
-    pub(crate) fn __register_frame(first: *const u8);
-    pub(crate) fn __deregister_frame(first: *const u8);
-}
+pub(crate) use unwind::{__deregister_frame, __register_frame, find_frame};
 
 #[cfg(feature = "cranelift")]
 pub(crate) fn dlsym(name: &str) -> Option<*const u8> {

@@ -1,0 +1,205 @@
+//! Tells the unwinder that Rust's panics use of each body's `.eh_frame`.
+//!
+//! | unwinder | one registration is | and it keeps them in |
+//! | --- | --- | --- |
+//! | libgcc up to 12 | a whole section | a list, which each withdrawal and each lookup searches |
+//! | libgcc from 13 | a whole section | a tree, which up to 14.2 loses a range that straddles the start of an earlier one |
+//! | LLVM's libunwind | one description, whose range it copies | an array |
+//!
+//! libgcc also frees what a concurrent lookup reads, so a registration that covers running code can
+//! never be replaced. It is therefore given a few [`Window`]s, which last as long as the cache and
+//! are filled in place. LLVM's cannot read those, and is given each description.
+
+mod registration;
+mod section;
+mod window;
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use stackwalk::CodeAddr;
+
+use self::registration::Registration;
+use self::section::Description;
+use self::window::Window;
+use crate::body::BodyId;
+use crate::observer::{Body, Observer};
+use crate::space::GRANULE;
+use crate::sys;
+
+/// The observer behind [`Config::unwindable`](crate::Config::unwindable). It is private because
+/// safe code that kept a free from it would leave stale rules for the next body at that address.
+pub(crate) struct Unwinder(Mutex<Option<Tables>>);
+
+enum Tables {
+    Windows(Windows),
+    Descriptions(HashMap<BodyId, Vec<Registration>>),
+}
+
+impl Unwinder {
+    /// For a cache that has just mapped `code`.
+    pub(crate) fn new(code: Range<CodeAddr>) -> Self {
+        let code = code.start.0..code.end.0;
+        registration::withdraw_all_in(code.clone());
+        Self(Mutex::new(Some(if reads_whole_sections(code.start) {
+            Tables::Windows(Windows::new(code))
+        } else {
+            Tables::Descriptions(HashMap::new())
+        })))
+    }
+
+    fn with_tables(&self, work: impl FnOnce(&mut Option<Tables>)) {
+        // A body that is refused leaves the tables whole.
+        work(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner));
+    }
+}
+
+impl Observer for Unwinder {
+    fn installed(&self, body: &Body<'_>) {
+        let Some(symbol) = &body.symbol else { return };
+        let extent = extent_of(body);
+        let descriptions = section::descriptions(&symbol.eh_frame, &extent);
+        if descriptions.is_empty() {
+            return;
+        }
+        self.with_tables(|tables| match tables {
+            Some(Tables::Windows(windows)) => {
+                if let Err(reason) = windows.describe(extent, &descriptions) {
+                    panic!("no panic can unwind through `{}`: {reason}", symbol.name);
+                }
+            }
+            Some(Tables::Descriptions(registered)) => {
+                let register = |it: &Description<'_>| {
+                    let first = &raw const symbol.eh_frame[it.offset];
+                    // SAFETY: whoever published the body vouched for its symbol, which is the owner.
+                    unsafe { Registration::new(it.code.clone(), first, symbol.clone()) }
+                };
+                registered.insert(body.location.body, descriptions.iter().map(register).collect());
+            }
+            None => {}
+        });
+    }
+
+    fn freeing(&self, bodies: &[Body<'_>]) {
+        self.with_tables(|tables| {
+            for body in bodies {
+                match tables {
+                    Some(Tables::Windows(windows)) => windows.forget(extent_of(body)),
+                    Some(Tables::Descriptions(all)) => drop(all.remove(&body.location.body)),
+                    None => {}
+                }
+            }
+        });
+    }
+
+    fn closing(&self, _: &[Body<'_>]) {
+        self.with_tables(|tables| *tables = None);
+    }
+}
+
+/// The granules that hold the body's code.
+fn extent_of(body: &Body<'_>) -> Range<usize> {
+    let start = body.location.start.0;
+    start..(start + body.location.len).next_multiple_of(GRANULE)
+}
+
+/// Whether the unwinder reads on past the first description that it is given. No code lies at `unused`.
+fn reads_whole_sections(unused: usize) -> bool {
+    let (first, second) = (unused + 1..unused + 2, unused..unused + 1);
+    let _probe = Registration::without_rules(second.start..first.end, &[first, second]);
+    !sys::find_frame(unused).is_null()
+}
+
+/// The windows of one cache, by their first address. Each is made when a body first needs it.
+struct Windows {
+    code: Range<usize>,
+    windows: BTreeMap<usize, Window>,
+    /// libgcc 12 looks for any higher address in the highest registration. This empty one keeps such
+    /// lookups out of a window's last leaf, which may be changing.
+    _fence: Registration,
+}
+
+impl Windows {
+    fn new(code: Range<usize>) -> Self {
+        let last = code.end - 1;
+        let fence = Registration::without_rules(last..last, std::slice::from_ref(&(last..last)));
+        Self { code, windows: BTreeMap::new(), _fence: fence }
+    }
+
+    fn describe(
+        &mut self,
+        mut extent: Range<usize>,
+        descriptions: &[Description<'_>],
+    ) -> Result<(), &'static str> {
+        while !extent.is_empty() {
+            let window = self.window_at(extent.start);
+            let part = extent.start..extent.end.min(window.code().end);
+            extent.start = part.end;
+            window.describe(part, descriptions)?;
+        }
+        Ok(())
+    }
+
+    fn forget(&mut self, extent: Range<usize>) {
+        let below = self.windows.range_mut(..extent.end).rev().map(|(_, window)| window);
+        for window in below.take_while(|window| window.code().end > extent.start) {
+            let code = window.code();
+            window.forget(extent.start.max(code.start)..extent.end.min(code.end));
+        }
+    }
+
+    fn window_at(&mut self, address: usize) -> &mut Window {
+        let below = self.windows.range(..=address).next_back().map(|(_, window)| window.code());
+        let start = below.filter(|code| code.contains(&address)).map(|code| code.start);
+        let start = start.unwrap_or_else(|| self.add_window(address));
+        self.windows.get_mut(&start).expect("it was just found or added")
+    }
+
+    /// A range that libgcc's tree loses is halved until it straddles nothing.
+    fn add_window(&mut self, address: usize) -> usize {
+        let vacant = blocks_at(address, &self.code)
+            .filter(|block| self.windows.range(block.clone()).next().is_none());
+        let window = vacant
+            .map(Window::new)
+            .find(|window| window.is_found() || window.code().len() == Window::SMALLEST)
+            .expect("the smallest block around an address that is in no window is vacant");
+        let start = window.code().start;
+        self.windows.insert(start, window);
+        start
+    }
+}
+
+/// The ranges that a window for `address` may have, largest first. They grow with the distance from
+/// the cache's start, so that windows are few and yet a cache that is hardly used has small ones.
+fn blocks_at(address: usize, code: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    const LARGEST: usize = 1 << 20;
+    const ALWAYS_ALLOWED: usize = 4 << 10;
+    let sizes = (Window::SMALLEST.ilog2()..=LARGEST.ilog2()).rev().map(|bits| 1_usize << bits);
+    let blocks = sizes.map(move |size| address & !(size - 1)..(address | (size - 1)) + 1);
+    blocks.filter(|block| {
+        let is_inside = code.start <= block.start && block.end <= code.end;
+        is_inside && block.len() <= ALWAYS_ALLOWED.max((block.start - code.start) / 4)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn few_windows_cover_a_cache_wherever_it_lies() {
+        for (capacity, most) in [(1 << 20, 40), (64 << 20, 120), (1 << 30, 1080)] {
+            for start in (1..600).step_by(7).map(|page| page << 12) {
+                let (code, mut next, mut count) = (start..start + capacity, start, 0);
+                while next < code.end {
+                    let block = blocks_at(next, &code).next().unwrap();
+                    assert_eq!(block.start, next);
+                    assert_eq!(blocks_at(block.end - 1, &code).next().unwrap(), block);
+                    (next, count) = (block.end, count + 1);
+                }
+                assert!(count <= most, "{count} windows for {code:x?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! Panics through bodies, with whichever unwinder is loaded. `.ci/unwinders` runs this with each.
+
+use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+
+use codecache::{CodeCache, Config, Entry, Symbol, Walker};
+
+type Callback = extern "C-unwind" fn();
+/// Calls its argument.
+type Function = extern "C-unwind" fn(Callback);
+
+/// A function with a frame of `frame` bytes, a multiple of 16 below 112. Rules for another size
+/// would lose the return address.
+#[cfg(target_arch = "x86_64")]
+mod code {
+    /// Alignments, the return column, and the rules on entry.
+    pub(crate) const COMMON: (&[u8], &[u8]) = (&[1, 0x78, 16], &[0x0c, 7, 8, 0x90, 1]);
+
+    /// The code and its rules.
+    pub(crate) fn function(frame: u8, padding: usize) -> (Vec<u8>, Vec<u8>) {
+        let (enter, leave) = ([0x48, 0x83, 0xec, frame - 8], [0x48, 0x83, 0xc4, frame - 8, 0xc3]);
+        let code = [&enter[..], &vec![0x90; 4 * padding], &[0xff, 0xd7], &leave].concat();
+        (code, vec![0x44, 0x0e, frame])
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod code {
+    pub(crate) const COMMON: (&[u8], &[u8]) = (&[4, 0x78, 30], &[0x0c, 31, 0]);
+
+    pub(crate) fn function(frame: u8, padding: usize) -> (Vec<u8>, Vec<u8>) {
+        let words = u32::from(frame / 8);
+        let enter = 0xa980_7bfd | (128 - words) << 15; // stp x29, x30, [sp, #-frame]!
+        let leave = [0xd63f_0000, 0xa8c0_7bfd | words << 15, 0xd65f_03c0]; // blr x0; ldp; ret
+        let code = [&[enter][..], &vec![0xd503_201f; padding], &leave].concat();
+        let rules = vec![0x41, 0x0e, frame, 0x9d, frame / 8, 0x9e, frame / 8 - 1];
+        (code.into_iter().flat_map(u32::to_le_bytes).collect(), rules)
+    }
+}
+
+unsafe extern "C" {
+    fn _Unwind_Find_FDE(pc: usize, bases: *mut [usize; 3]) -> *const u8;
+    fn _Unwind_GetRegionStart(context: *mut ()) -> usize;
+    fn _Unwind_GetLanguageSpecificData(context: *mut ()) -> usize;
+}
+
+fn is_known(pc: usize) -> bool {
+    // SAFETY: `pc` is only compared, and `bases` has room for the three addresses that are written.
+    !unsafe { _Unwind_Find_FDE(pc, &mut [0; 3]) }.is_null()
+}
+
+thread_local! {
+    /// The function and the landing pads that `personality` was last asked about.
+    static ASKED: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
+}
+
+extern "C" fn personality(_: i32, _: i32, _: u64, _: *mut (), context: *mut ()) -> i32 {
+    const CONTINUE_UNWIND: i32 = 8;
+    // SAFETY: the unwinder gave us the context.
+    ASKED.set(unsafe {
+        (_Unwind_GetRegionStart(context), _Unwind_GetLanguageSpecificData(context))
+    });
+    CONTINUE_UNWIND
+}
+
+#[derive(Clone, Copy)]
+struct Shape {
+    frame: u8,
+    padding: usize,
+    /// If there is one, the function has a personality too.
+    landing_pads: Option<usize>,
+}
+
+impl Shape {
+    const SMALL: Self = Self { frame: 16, padding: 0, landing_pads: None };
+
+    fn random(random: &mut fastrand::Rng) -> Self {
+        let longest = if random.u8(..50) == 0 { 3000 } else { 150 };
+        Self { frame: 16 * random.u8(1..7), padding: random.usize(..longest), landing_pads: None }
+    }
+
+    /// Adds a common entry and a description of this function at `start`.
+    fn describe(self, start: usize, section: &mut Vec<u8>) {
+        let (code, rules) = code::function(self.frame, self.padding);
+        let routine = (personality as *const ()).addr().to_le_bytes();
+        let (letters, common_data, data) = match self.landing_pads {
+            Some(pads) => (
+                &b"zPL\0"[..],
+                [&[10, 0], &routine[..], &[0]].concat(),
+                [&[8], &pads.to_le_bytes()[..]].concat(),
+            ),
+            None => (&b"\0"[..], vec![], vec![]),
+        };
+        let mut add = |mut entry: Vec<u8>| {
+            entry.resize((entry.len() + 4).next_multiple_of(8) - 4, 0);
+            section.extend([&(entry.len() as u32).to_le_bytes()[..], &entry].concat());
+            entry.len() as u32 + 4
+        };
+        let (factors, on_entry) = code::COMMON;
+        let back = 4 + add([&[0, 0, 0, 0, 1], letters, factors, &common_data, on_entry].concat());
+        let (start, len) = (start.to_le_bytes(), code.len().to_le_bytes());
+        add([&back.to_le_bytes()[..], &start, &len, &data, &rules].concat());
+    }
+}
+
+fn cache(capacity: usize) -> CodeCache {
+    let mut config = Config::default();
+    (config.unwindable, config.capacity, config.threshold) = (true, capacity, None);
+    config.walker = Walker::Bracketed;
+    config.deadline *= 20;
+    CodeCache::new(config).unwrap()
+}
+
+/// Makes one body of these functions, and gives their addresses.
+fn define(cache: &CodeCache, entry: &Entry<Function>, shapes: &[Shape]) -> Vec<usize> {
+    let codes: Vec<_> = shapes.iter().map(|it| code::function(it.frame, it.padding).0).collect();
+    let mut region = cache.reserve(codes.concat().len(), 16).unwrap();
+    region.write(0, &codes.concat()).unwrap();
+    let (mut symbol, mut starts, mut next) = (Symbol::new("f"), Vec::new(), region.address().0);
+    for (shape, code) in shapes.iter().zip(codes) {
+        shape.describe(next, &mut symbol.eh_frame);
+        starts.push(next);
+        next += code.len();
+    }
+    symbol.eh_frame.extend([0; 4]);
+    region.describe(symbol);
+    // SAFETY: the code begins with a `Function`, and the section is true of it.
+    unsafe { cache.publish(entry, region) }.unwrap();
+    starts
+}
+
+extern "C-unwind" fn throw() {
+    panic::resume_unwind(Box::new(()))
+}
+
+fn panic_through(cache: &CodeCache, entry: &Entry<Function>) {
+    let call = |carrier| panic::catch_unwind(AssertUnwindSafe(|| entry.call(carrier, (throw,))));
+    assert!(cache.attach(call).unwrap().is_err());
+}
+
+/// For a function in the current body of `entry`.
+fn panic_through_address(cache: &CodeCache, entry: &Entry<Function>, start: usize) {
+    let _pin = entry.pin().unwrap();
+    // SAFETY: `define` put a `Function` there, and the pin keeps it.
+    let function = unsafe { std::mem::transmute::<usize, Function>(start) };
+    assert!(cache.attach(|_| panic::catch_unwind(|| function(throw))).unwrap().is_err());
+}
+
+/// Redefines random functions in other shapes, and panics through new and old ones.
+fn churn(cache: &CodeCache, functions: usize, rounds: usize) {
+    let mut random = fastrand::Rng::with_seed(rounds as u64);
+    let entries: Vec<_> = (0..functions).map(|_| cache.entry()).collect();
+    for round in 0..rounds {
+        let index = if round < functions { round } else { random.usize(..functions) };
+        define(cache, &entries[index], &[Shape::random(&mut random)]);
+        panic_through(cache, &entries[index]);
+        panic_through(cache, &entries[random.usize(..functions.min(round + 1))]);
+        if round % 16 == 0 {
+            cache.reclaim().unwrap();
+        }
+    }
+}
+
+#[test]
+fn panic_passes_through_each_body_at_a_reused_address() {
+    churn(&cache(1 << 20), 20, 3000);
+}
+
+#[test]
+fn panic_passes_through_caches_that_take_each_others_addresses() {
+    let (mut random, mut caches) = (fastrand::Rng::with_seed(1), Vec::new());
+    for _ in 0..60 {
+        let cache = cache(random.usize(40..200) << 12);
+        let entries: Vec<_> = (0..35).map(|_| cache.entry()).collect();
+        for entry in &entries {
+            define(&cache, entry, &[Shape { padding: random.usize(900..1100), ..Shape::SMALL }]);
+            panic_through(&cache, entry);
+        }
+        caches.push((cache, entries));
+        if caches.len() > 4 {
+            caches.swap_remove(random.usize(..caches.len()));
+        }
+    }
+}
+
+#[test]
+fn panics_go_on_while_another_thread_installs_and_frees_their_neighbours() {
+    let (cache, done) = (cache(1 << 20), AtomicBool::new(false));
+    let mut entries: Vec<_> = (0..40).map(|_| cache.entry()).collect();
+    for (index, entry) in entries.iter().enumerate() {
+        define(&cache, entry, &[Shape { padding: 40 * (index % 2), ..Shape::SMALL }]);
+    }
+    let mut index = 0;
+    entries.retain(|_| {
+        index += 1;
+        index % 2 == 1
+    });
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(SeqCst) {
+                entries.iter().for_each(|entry| panic_through(&cache, entry));
+            }
+        });
+        churn(&cache, 10, 1500);
+        done.store(true, SeqCst);
+    });
+}
+
+#[test]
+fn many_bodies_are_known_until_they_are_freed_in_any_order() {
+    let (cache, mut random) = (cache(64 << 20), fastrand::Rng::with_seed(2));
+    let entries = (0..5000).map(|_| cache.entry());
+    let mut bodies: Vec<_> =
+        entries.map(|it| (define(&cache, &it, &[Shape::SMALL])[0], it)).collect();
+    random.shuffle(&mut bodies);
+    for batch in bodies.chunks(50) {
+        assert!(batch.iter().all(|&(start, _)| is_known(start)));
+        panic_through(&cache, &batch[0].1);
+        batch.iter().for_each(|(_, entry)| _ = entry.retire());
+        assert_eq!(cache.reclaim().unwrap().freed, batch.len());
+        assert!(!batch.iter().any(|&(start, _)| is_known(start)));
+    }
+}
+
+#[test]
+fn each_of_many_tiny_functions_in_one_body_has_its_own_rules() {
+    let cache = cache(1 << 20);
+    let shapes = (0..700).map(|index| Shape { frame: 16 * (1 + index % 6) as u8, ..Shape::SMALL });
+    let entry = cache.entry();
+    for start in define(&cache, &entry, &Vec::from_iter(shapes)) {
+        panic_through_address(&cache, &entry, start);
+    }
+}
+
+#[test]
+fn personality_is_given_the_start_and_landing_pads_of_its_function() {
+    let cache = cache(1 << 20);
+    let entry = cache.entry();
+    let shape = |padding| Shape { frame: 32, padding, landing_pads: Some(0x1000 + padding) };
+    let shapes = [3000, 0, 1, 100].map(shape);
+    for (start, shape) in define(&cache, &entry, &shapes).into_iter().zip(shapes) {
+        panic_through_address(&cache, &entry, start);
+        assert_eq!(ASKED.get(), (start, shape.landing_pads.unwrap()));
+    }
+}
+
+#[test]
+fn child_unwinds_through_a_new_cache_while_it_keeps_the_inherited_one() {
+    testkit::in_own_process(|| {
+        let inherited = cache(1 << 20);
+        let entry = inherited.entry();
+        define(&inherited, &entry, &[Shape { frame: 96, padding: 5000, landing_pads: None }]);
+        // SAFETY: the only other thread waits for this test, and holds no lock.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let passed = panic::catch_unwind(AssertUnwindSafe(|| {
+                let new = cache(1 << 20);
+                churn(&new, 20, 100);
+                drop((entry, inherited));
+                churn(&new, 20, 101);
+            }));
+            // SAFETY: it has no preconditions.
+            unsafe { libc::_exit(passed.is_err().into()) };
+        }
+        let mut status = 0;
+        // SAFETY: `status` is writable.
+        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+    });
+}
+
+#[test]
+#[ignore = "needs .ci/unwinders, which names the library"]
+fn the_named_unwinder_is_the_one_in_use() {
+    let named = std::env::var("EXUVIA_UNWINDER").unwrap();
+    // SAFETY: all zeros is a valid `Dl_info`, and on success its name is a C string.
+    let library = unsafe {
+        let mut found = std::mem::zeroed();
+        assert_ne!(libc::dladdr(_Unwind_Find_FDE as *const _, &mut found), 0);
+        std::ffi::CStr::from_ptr(found.dli_fname).to_str().unwrap()
+    };
+    assert!(library.contains(&named), "{library} is in use");
+}
