@@ -441,6 +441,27 @@ fn walk_that_cannot_wait_gives_way_or_has_the_open_one_finished() {
 }
 
 #[test]
+fn walk_that_is_left_after_a_slice_gives_the_next_an_error() {
+    let (registry, mut options) = (Registry::new(), options(Walker::default()));
+    options.deadline = Duration::ZERO;
+    let mut walk = registry.track_dirty_stacks().begin_walk(&options).unwrap();
+    assert_eq!(walk.await_handshakes(None).unwrap(), Progress::Finished);
+    assert!(matches!(registry.stop_the_world(&options, |_| ()), Err(Error::WalkLeftOpen { .. })));
+}
+
+#[test]
+fn visitor_can_attach_if_its_walk_has_not_stopped_the_world() {
+    let (registry, mut attached) = (Registry::new(), false);
+    let _green = registry.attach(|_| parked(&registry, 0, || ())).unwrap();
+    let visitor = |_: &_, _: &_| {
+        attached = registry.attach(|_| ()).is_ok();
+        ControlFlow::Continue(())
+    };
+    registry.walk_all_stack_frames(&options(Walker::default()), visitor).unwrap();
+    assert!(attached);
+}
+
+#[test]
 fn yield_request_outlives_walks_and_fires_polls_until_it_is_taken() {
     let registry = Registry::new();
     let run = |carrier: Carrier| {
