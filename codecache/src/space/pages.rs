@@ -105,7 +105,7 @@ mod tests {
             let mut pages = Pages::new(PAGE);
             pages.occupy(extent(0..used + kept));
             pages.vacate(extent(used..used + kept));
-            assert_eq!(offered(&mut pages, true), []);
+            assert_eq!(offered(&mut pages, true), [0_usize; 0]);
             let one_more = extent(used + kept..used + kept + 1);
             pages.occupy(one_more);
             pages.vacate(one_more);
