@@ -150,10 +150,10 @@ impl CodeMemory {
 /// Core dumps. A failure only makes one larger or smaller.
 impl CodeMemory {
     fn dump_nothing(&self) {
-        // SAFETY: the advice changes no byte.
-        self.views
-            .both()
-            .for_each(|view| _ = unsafe { view.advise(0..view.len, libc::MADV_DONTDUMP) });
+        for view in self.views.both() {
+            // SAFETY: the advice changes no byte.
+            let _ = unsafe { view.advise(0..view.len, libc::MADV_DONTDUMP) };
+        }
         self.dumped.iter().for_each(|part| part.store(false, Relaxed));
     }
 
@@ -216,11 +216,10 @@ impl CodeMemory {
     /// The caller is a forked child's only thread, and `snapshot` was made of this memory just before the fork.
     pub(crate) unsafe fn take_over(&self, Snapshot(copy): Snapshot) -> Result<(), Error> {
         if let Some((Views { executable, writable }, file)) = copy {
-            // SAFETY: each copy has the bytes of its original.
-            self.views
-                .both()
-                .zip(writable.into_iter().chain([executable]))
-                .try_for_each(|(view, copy)| unsafe { view.replace_with(copy) })?;
+            for (view, copy) in self.views.both().zip(writable.into_iter().chain([executable])) {
+                // SAFETY: each copy has the bytes of its original.
+                unsafe { view.replace_with(copy) }?;
+            }
             self.is_memfd.store(file.is_some(), Relaxed);
             if self.is_translated {
                 *self.file.try_lock().ok_or(Error::Forked)? = file;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 /// Relaxed: it changes only in a child, while that has one thread.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
-/// Changes in a forked child. It is right from the first call of [`settle_in`].
+/// Changes in a forked child. It is right from the first call of `settle_in`.
 #[inline]
 pub fn forks() -> u32 {
     FORKS.load(Relaxed)
