@@ -27,8 +27,8 @@ static INHERITABLE: PerProcess<plain::Mutex<List>> = PerProcess::new();
 // It has no destructor, since `atexit` functions fork too.
 thread_local!(static FORKING: Cell<Option<ManuallyDrop<Box<Forking>>>> = const { Cell::new(None) });
 
-/// How long a fork holds everything while a publisher ends, before it lets go in case that one needs a lock.
-const PATIENCE: Duration = Duration::from_millis(10);
+/// How long a fork first waits while it holds locks, before it lets go in case an observer needs one of them.
+const FIRST_PATIENCE: Duration = Duration::from_millis(10);
 
 pub(crate) fn hand_on_at_forks(core: &Arc<Core>) -> Result<(), Error> {
     /// Relaxed: the list's lock orders it.
@@ -66,16 +66,28 @@ trait Held {}
 impl<T> Held for T {}
 
 extern "C" fn before() {
+    let mut patience = FIRST_PATIENCE;
     loop {
-        match freeze() {
+        match freeze(patience) {
             Some(forking) => return FORKING.set(Some(ManuallyDrop::new(Box::new(forking)))),
-            None => blocking(|| thread::sleep(PATIENCE)),
+            None => blocking(|| thread::sleep(FIRST_PATIENCE)),
+        }
+        patience *= 2;
+    }
+}
+
+fn within<T>(patience: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    let began = Instant::now();
+    loop {
+        match attempt() {
+            None if began.elapsed() < patience => thread::sleep(Duration::from_micros(20)),
+            outcome => return outcome,
         }
     }
 }
 
-/// Gives `None`, having let go of everything, if a publisher does not end.
-fn freeze() -> Option<Forking> {
+/// Gives `None`, having let go of everything, if a cycle or a publisher does not end.
+fn freeze(patience: Duration) -> Option<Forking> {
     // The waits that may be long come first, while we count as blocked.
     let (all, list, quiet) = blocking(|| {
         let list = INHERITABLE.get().lock();
@@ -88,13 +100,15 @@ fn freeze() -> Option<Forking> {
                 && !store.publishing.has_caller()
                 && !store.registry.refuses_walks()
         });
-        let quiet = Vec::from_iter(cores.map(|core: &'static Core| {
-            let (next, mut cycles) = (core.next_in_line.lock(), core.cycles.lock());
+        let quiet = cores.map(|core: &'static Core| {
+            let next = within(patience, || core.next_in_line.try_lock())?;
+            let mut cycles = within(patience, || core.cycles.try_lock())?;
             cycles.close_walk();
-            (core, (next, cycles))
-        }));
-        (all, list, quiet)
-    });
+            Some((core, (next, cycles)))
+        });
+        let quiet = quiet.collect::<Option<Vec<_>>>()?;
+        Some((all, list, quiet))
+    })?;
     let mut stores = Vec::<&Store>::new();
     for (core, _) in &quiet {
         stores.retain(|store| store.registry != core.store.registry);
@@ -104,17 +118,10 @@ fn freeze() -> Option<Forking> {
     let frozen = quiet
         .into_iter()
         .filter(|(core, _)| stores.iter().any(|it| it.registry == core.store.registry));
-    let until = Instant::now() + PATIENCE;
     let caches = frozen.map(|(core, cycles)| {
         // While we hold it, each publisher stops as it leaves the set.
         let ledger = core.store.ledger.lock();
-        let publishers = loop {
-            match core.store.publishing.freeze_if_empty() {
-                Some(frozen) => break frozen,
-                None if Instant::now() >= until => return None,
-                None => thread::yield_now(),
-            }
-        };
+        let publishers = within(patience, || core.store.publishing.freeze_if_empty())?;
         let _other_locks = Box::new((cycles, publishers, core.freeing.freeze()));
         Some(FrozenCache { core, code: None, demand: core.demand.freeze(), ledger, _other_locks })
     });

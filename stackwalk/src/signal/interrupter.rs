@@ -52,7 +52,7 @@ impl Interrupter {
     pub fn set_period(&self, period: Duration) -> Result<(), Error> {
         check_period(period)?;
         self.shared.state.lock().period = period;
-        self.shared.changed.notify_one();
+        self.shared.changed.notify_all();
         Ok(())
     }
 
@@ -68,7 +68,7 @@ impl Interrupter {
         Registration::new(Box::new(callback), |mailbox| {
             let targets = &mut self.shared.state.lock().targets;
             if targets.is_empty() {
-                self.shared.changed.notify_one();
+                self.shared.changed.notify_all();
             }
             // Rounds prune the list, but a long period must not let it grow meanwhile.
             if targets.len() == targets.capacity() {
@@ -106,7 +106,7 @@ impl Ticker {
 impl Drop for Interrupter {
     fn drop(&mut self) {
         self.shared.state.lock().stopping = true;
-        self.shared.changed.notify_one();
+        self.shared.changed.notify_all();
         if let Some(thread) = self.thread.take() {
             thread.join().expect("the interrupter runs no code that can panic");
         }

@@ -4,10 +4,11 @@
 //! They are std's, each a word that the kernel waits on. parking_lot keeps its waiters in one table for the
 //! process, and a forked child would inherit those of threads that it does not have.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{PoisonError, TryLockError};
 use std::time::Duration;
 
-pub use std::sync::{Condvar, MutexGuard};
+pub use std::sync::MutexGuard;
 
 /// It is not poisoned: none is held across an embedder's code that could leave its data broken.
 #[derive(Debug, Default)]
@@ -32,11 +33,34 @@ impl<T> Mutex<T> {
     }
 }
 
+/// Unlike std's, it makes no system call to wake nobody.
+#[derive(Debug, Default)]
+pub struct Condvar {
+    inner: std::sync::Condvar,
+    /// Relaxed: a sleeper counts itself under the mutex, which a waker has held since.
+    sleepers: AtomicUsize,
+}
+
+impl Condvar {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn notify_all(&self) {
+        if self.sleepers.load(Relaxed) > 0 {
+            self.inner.notify_all();
+        }
+    }
+}
+
 /// Sleeps on `condvar` once, for at most `timeout`.
 pub fn wait_for<'a, T>(
     condvar: &Condvar,
     guard: MutexGuard<'a, T>,
     timeout: Duration,
 ) -> MutexGuard<'a, T> {
-    condvar.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0
+    condvar.sleepers.fetch_add(1, Relaxed);
+    let woken = condvar.inner.wait_timeout(guard, timeout);
+    condvar.sleepers.fetch_sub(1, Relaxed);
+    woken.unwrap_or_else(PoisonError::into_inner).0
 }

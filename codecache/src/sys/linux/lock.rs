@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 /// A lock that a forked child can take even if a thread of its parent held it.
+#[derive(Debug)]
 pub(crate) struct ForkSafeLock<T> {
     /// The process of the thread that holds it, or zero.
     holder: AtomicU32,
@@ -16,6 +17,9 @@ pub(crate) struct ForkSafeLock<T> {
 
 // SAFETY: one thread at a time reaches the value, in `with`.
 unsafe impl<T: Send> Sync for ForkSafeLock<T> {}
+
+// As an unpoisoned mutex is. The public types that hold one rely on it.
+impl<T> std::panic::RefUnwindSafe for ForkSafeLock<T> {}
 
 impl<T> ForkSafeLock<T> {
     pub(crate) const fn new(value: T, recover: fn(&mut T)) -> Self {

@@ -8,11 +8,11 @@ mod list;
 
 use std::collections::{BTreeMap, HashMap};
 use std::mem;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use self::elf::Function;
 use self::list::Registration;
 use crate::observer::{Body, Observer};
+use crate::sys::ForkSafeLock;
 
 /// While fewer bodies than this are described, a new one is described at once.
 const AT_ONCE: usize = 500;
@@ -29,7 +29,7 @@ const BATCH: usize = 256;
 #[derive(Debug)]
 pub struct GdbJit {
     at_once: usize,
-    bodies: Mutex<Bodies>,
+    bodies: ForkSafeLock<Bodies>,
 }
 
 /// Each goes by its address, which is its own also among the bodies of several caches.
@@ -55,22 +55,19 @@ impl GdbJit {
         if std::env::var_os("EXUVIA_GDB_UNBATCHED").is_some_and(|value| value == "1") {
             return Self::unbatched();
         }
-        Self { at_once: AT_ONCE, bodies: Mutex::default() }
+        Self { at_once: AT_ONCE, ..Self::unbatched() }
     }
 
     /// One that describes every body before it can be called. With a debugger attached, that takes
     /// time in proportion to the square of their number: minutes for 5,000.
     pub fn unbatched() -> Self {
-        Self { at_once: usize::MAX, bodies: Mutex::default() }
+        let leak = |bodies: &mut Bodies| mem::forget(mem::take(bodies));
+        Self { at_once: usize::MAX, bodies: ForkSafeLock::new(Bodies::default(), leak) }
     }
 
     /// Describes every body that is waiting for its batch.
     pub fn flush(&self) {
-        self.bodies().flush();
-    }
-
-    fn bodies(&self) -> MutexGuard<'_, Bodies> {
-        self.bodies.lock().unwrap_or_else(PoisonError::into_inner)
+        self.bodies.with(Bodies::flush);
     }
 }
 
@@ -84,15 +81,17 @@ impl Observer for GdbJit {
     fn installed(&self, body: &Body<'_>) {
         let Some(symbol) = body.symbol.clone() else { return };
         let (start, len) = (body.location.start.0 as u64, body.location.len as u64);
-        let mut bodies = self.bodies();
-        bodies.waiting.insert(start, Function { symbol, start, len });
-        if bodies.described.len() < self.at_once || bodies.waiting.len() >= BATCH {
-            bodies.flush();
-        }
+        self.bodies.with(|bodies| {
+            bodies.waiting.insert(start, Function { symbol, start, len });
+            if bodies.described.len() < self.at_once || bodies.waiting.len() >= BATCH {
+                bodies.flush();
+            }
+        });
     }
 
     fn freeing(&self, dead: &[Body<'_>]) {
-        self.bodies().withdraw(dead.iter().map(|body| body.location.start.0 as u64));
+        let starts = dead.iter().map(|body| body.location.start.0 as u64);
+        self.bodies.with(|bodies| bodies.withdraw(starts));
     }
 }
 
