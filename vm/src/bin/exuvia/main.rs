@@ -115,7 +115,8 @@ fn execute(
     if let (Some(file), Some(profile), Some((_, format))) =
         (profile_file, vm.profile(), &args.profile)
     {
-        if profile.is_empty() {
+        // A failure may be the cause, and speaks for itself.
+        if profile.is_empty() && ran.is_ok() {
             say("warning: the profile is empty: no carrier ran long enough to be sampled");
         }
         let mut bytes = Vec::new();
