@@ -178,3 +178,13 @@ fn detaching_in_the_middle_of_a_switch_aborts() {
         cache.registry().detach_thread();
     });
 }
+
+#[test]
+fn idle_thread_cannot_begin_two_switches() {
+    let cache = cache();
+    cache.registry().attach_thread().unwrap();
+    before(cache.registry(), Outgoing::Parks);
+    assert!(panic_message(|| before(cache.registry(), Outgoing::Parks)).contains("called twice"));
+    after(cache.registry(), None);
+    assert!(cache.registry().detach_thread());
+}
