@@ -128,8 +128,9 @@ fn callback_is_on_an_alternate_stack_of(size: usize) -> bool {
         let memory = vec![0xaa_u8; 2 * size].leak();
         let stack =
             libc::stack_t { ss_sp: memory[size..].as_mut_ptr().cast(), ss_flags: 0, ss_size: size };
+        let mut former = stack;
         // SAFETY: the memory is leaked.
-        assert_eq!(unsafe { libc::sigaltstack(&stack, std::ptr::null_mut()) }, 0);
+        assert_eq!(unsafe { libc::sigaltstack(&stack, &mut former) }, 0);
         let place = Arc::new(AtomicUsize::new(0));
         let noted = place.clone();
         let large_callback = move |_: &Interrupt<'_>| {
@@ -145,6 +146,8 @@ fn callback_is_on_an_alternate_stack_of(size: usize) -> bool {
         unsafe { libc::raise(number) };
         assert!(HOST_IS_ON_IT.swap(false, SeqCst), "the host's handler lost its alternate stack");
         assert!(memory[..size].iter().all(|&byte| byte == 0xaa), "the alternate stack overflowed");
+        // SAFETY: it was this thread's. A sanitizer unmaps whichever one the thread ends with.
+        assert_eq!(unsafe { libc::sigaltstack(&former, std::ptr::null_mut()) }, 0);
         place.load(SeqCst) == 2
     };
     thread::spawn(sampled).join().unwrap()
