@@ -20,7 +20,7 @@ static WAITING: AtomicU32 = AtomicU32::new(0);
 const COURTESY: Duration = Duration::from_micros(200);
 
 #[derive(Debug)]
-pub(super) struct Turn(PhantomData<*const ()>);
+pub(super) struct Turn(PhantomData<std::sync::MutexGuard<'static, ()>>);
 
 impl Turn {
     pub(super) fn take(deadline: Instant) -> Option<Self> {
