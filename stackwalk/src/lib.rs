@@ -28,6 +28,7 @@
 mod addr;
 mod arch;
 mod carrier;
+mod divert;
 mod error;
 mod id;
 #[doc(hidden)]
@@ -42,8 +43,8 @@ mod walk;
 
 pub use addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds};
 pub use carrier::{
-    Carrier, CarrierHandle, Frozen, Mounted, Outgoing, POLL_MASK, Pause, PauseKind, Registry,
-    StackInfo, StackState, blocking,
+    Carrier, CarrierHandle, Diversion, Frozen, Mounted, Outgoing, POLL_MASK, Pause, PauseKind,
+    Registry, StackInfo, StackState, blocking,
 };
 pub use error::Error;
 pub use id::{CarrierId, MAX_STACKS, StackId};

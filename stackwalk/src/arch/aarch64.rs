@@ -46,6 +46,14 @@ pub(crate) unsafe fn read_word(addr: usize) -> usize {
     word
 }
 
+/// # Safety
+/// `addr` is mapped, writable and aligned, and the word is the caller's to change.
+#[inline(always)]
+pub(crate) unsafe fn write_word(addr: usize, word: usize) {
+    // SAFETY: the address is writable, and an aligned store does not tear.
+    unsafe { asm!("str {}, [{}]", in(reg) word, in(reg) addr, options(nostack, preserves_flags)) };
+}
+
 #[inline(always)]
 pub(crate) fn call_opaquely(function: extern "C" fn() -> *const ()) -> *const () {
     let result;

@@ -49,6 +49,16 @@ pub(crate) unsafe fn read_word(addr: usize) -> usize {
     word
 }
 
+/// Changes a stack word in one store, since its blocked owner's signal handler may be reading it.
+///
+/// # Safety
+/// `addr` is mapped, writable and aligned, and the word is the caller's to change.
+#[inline(always)]
+pub(crate) unsafe fn write_word(addr: usize, word: usize) {
+    // SAFETY: the address is writable, and an aligned store does not tear.
+    unsafe { asm!("mov [{}], {}", in(reg) addr, in(reg) word, options(nostack, preserves_flags)) };
+}
+
 /// Calls `function` where no optimisation can inline it, or merge the call with another.
 #[inline(always)]
 pub(crate) fn call_opaquely(function: extern "C" fn() -> *const ()) -> *const () {

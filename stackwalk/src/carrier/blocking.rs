@@ -5,6 +5,8 @@ use super::record::{Activity, CarrierRecord, current_record};
 use crate::addr::StackAddr;
 use crate::arch;
 use crate::error::corrupt;
+use crate::sync::Ordering::Relaxed;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 /// Calls `f` so that its locals lie below the caller's stack pointer.
 #[inline(never)]
@@ -23,9 +25,18 @@ pub(crate) fn in_younger_frame<R>(f: impl FnOnce() -> R) -> R {
 #[inline(never)]
 pub fn blocking<R>(wait: impl FnOnce() -> R) -> R {
     arch::with_registers_on_stack(|sp| {
-        let _blocked =
-            current_record().filter(|it| it.is_running_here()).map(|it| Blocked::new(it, sp));
-        in_younger_frame(wait)
+        let record = current_record().filter(|it| it.is_running_here());
+        // Relaxed: see `wake_before_unwinding`.
+        let catches =
+            record.is_some_and(|it| it.registry.shared.wakes_before_unwinding.load(Relaxed));
+        let blocked = record.map(|it| Blocked::new(it, sp));
+        if !catches {
+            return in_younger_frame(wait);
+        }
+        let outcome =
+            in_younger_frame(|| catch_unwind(AssertUnwindSafe(|| in_younger_frame(wait))));
+        drop(blocked);
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
     })
 }
 

@@ -139,8 +139,7 @@ impl CarrierRecord {
                     _ if depth == top_depth => top_state,
                     _ => StackState::Mounted,
                 };
-                let (id, carrier) = (slot.own_word().id(), Some(self.id));
-                (slot, StackInfo { id, state, carrier, depth, interrupted: false })
+                (slot, StackInfo::new(slot.own_word().id(), state, Some(self.id), depth))
             },
         )
     }
@@ -151,11 +150,14 @@ impl CarrierRecord {
     /// As for `unseen_stacks`, and the top stack's pointer is published.
     pub(crate) unsafe fn report_chain(&self, epoch: Epoch, search: &Search, out: &mut Vec<Report>) {
         // SAFETY: the thread is ours or is held, as `unseen_stacks` requires.
-        for (slot, stack) in unsafe { self.unseen_stacks(epoch) } {
+        for (slot, mut stack) in unsafe { self.unseen_stacks(epoch) } {
             let mut frames = Vec::new();
             // SAFETY: the chain is ours, and each stack beneath the top published its pointer when
             // it mounted the next.
-            unsafe { search.collect(slot, &mut frames) };
+            unsafe {
+                self.registry.shared.diversions.apply_to_mounted(slot);
+                stack.divertible = search.collect(slot, &mut frames);
+            }
             plant!(MissMountInProgress => frames.retain(|_| self.activity() != Activity::Mounting));
             plant!(SkipCarrierBeneath => if stack.depth == 0 && !std::ptr::eq(slot, self.top()) { continue });
             out.push(Report { stack, frames });

@@ -133,6 +133,11 @@ impl CarrierList {
         Some(FrozenList { members, _inbox: self.inbox.lock(), _paused: self.paused_since.lock() })
     }
 
+    /// The last walk to have opened.
+    pub(super) fn epoch(&self) -> Epoch {
+        self.members.lock().epoch
+    }
+
     pub(crate) fn is_stopped(&self) -> bool {
         self.members.lock().announcement.any(STOP)
     }

@@ -2,6 +2,7 @@
 
 mod attach;
 mod blocking;
+mod diversion;
 mod fork;
 mod handshake;
 mod list;
@@ -16,6 +17,7 @@ mod switch;
 mod word;
 
 pub use blocking::blocking;
+pub use diversion::Diversion;
 pub use fork::Frozen;
 pub use mount::Mounted;
 pub use pause::{Pause, PauseKind};

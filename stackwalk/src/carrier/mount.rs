@@ -119,9 +119,25 @@ impl CarrierRecord {
         } else {
             // The last walk's claims ended before `BARRIER` was cleared, and the next one makes
             // none until we have answered it.
-            slot.publish(self.stacks().mark_dirty(slot.own_word()).mounted());
+            let stack = slot.own_word();
+            slot.publish(if stack.is_dirty() { stack } else { self.soil(slot) }.mounted());
             self.push(parent, slot);
         }
+    }
+
+    /// Readies a clean stack to run, and gives its word.
+    #[cold]
+    #[inline(never)]
+    fn soil(&self, slot: &Slot) -> StackWord {
+        self.divert_incoming(slot);
+        self.stacks().mark_dirty(slot.own_word())
+    }
+
+    /// The caller owns the stack, which is about to be mounted (rule 20).
+    fn divert_incoming(&self, slot: &Slot) {
+        plant!(MountWithoutDiverting => return);
+        // SAFETY: it is ours, and has no anchors unless it is parked.
+        unsafe { self.registry.shared.diversions.apply_to_parked(slot) };
     }
 
     /// Takes the top off the chain. The carrier is `Unmounting`, and has said where a top that parks was
@@ -195,6 +211,10 @@ impl CarrierRecord {
     fn mount_during_walk(&self, slot: &Slot, word: CarrierWord) {
         let mut claim = self.stacks().claim_own(slot);
         step!(MountClaimed);
+        // One that is dirty, and that this walk has seen, is as far along as any that is running.
+        if !claim.word.is_dirty() || slot.seen() < word.epoch() {
+            self.divert_incoming(slot);
+        }
         // If we have yet to answer, the handshake below reports this stack with the rest.
         if !word.any(REQUESTED) {
             self.mount_barrier(slot, claim.word, word);
@@ -222,11 +242,11 @@ impl CarrierRecord {
         let Some(search) = carriers.search(word.epoch()) else { return };
         let mut frames = Vec::new();
         // SAFETY: the caller has claimed this parked stack.
-        unsafe { search.collect(slot, &mut frames) };
+        let divertible = unsafe { search.collect(slot, &mut frames) };
         // SAFETY: the chain is this thread's own.
         let depth = unsafe { self.top().chain() }.count();
-        let (id, state) = (stack.id(), StackState::Mounting);
-        let stack = StackInfo { id, state, carrier: Some(self.id), depth, interrupted: false };
+        let stack = StackInfo::new(stack.id(), StackState::Mounting, Some(self.id), depth);
+        let stack = StackInfo { divertible, ..stack };
         carriers.deliver(word.epoch(), vec![Report { stack, frames }]);
         self.report_pause(word, PauseKind::Barrier, began);
     }

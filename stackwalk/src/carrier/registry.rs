@@ -5,6 +5,7 @@ use super::list::CarrierList;
 use super::pause::{Pause, PauseKind};
 use super::record::current_record;
 use crate::addr::StackBounds;
+use crate::divert::Diversions;
 use crate::error::Error;
 use crate::id::CarrierId;
 use crate::stack::{Backlog, Stack, StackTable};
@@ -26,6 +27,8 @@ pub struct Registry {
 pub(crate) struct Shared {
     pub(crate) stacks: Arc<StackTable>,
     pub(crate) carriers: CarrierList,
+    pub(crate) diversions: Diversions,
+    pub(super) wakes_before_unwinding: std::sync::atomic::AtomicBool,
     /// Whether `take_dirty_stacks` has been called.
     pub(crate) dirty_stacks_taken: AtomicBool,
     refusing: ThreadSet,
@@ -41,6 +44,7 @@ pub(crate) struct Shared {
 impl Shared {
     pub(super) fn freeze_lists(&self) -> impl Sized {
         (
+            self.diversions.freeze(),
             self.refusing.freeze(),
             self.backlogs.0.lock(),
             self.pause_observers.0.lock(),
@@ -89,6 +93,8 @@ impl Registry {
             shared: Arc::new(Shared {
                 stacks: Arc::new(StackTable::new(waited_for_claim)),
                 carriers: CarrierList::new(),
+                diversions: Diversions::default(),
+                wakes_before_unwinding: false.into(),
                 dirty_stacks_taken: AtomicBool::new(false),
                 refusing: ThreadSet::default(),
                 backlogs: WeakList::of(None),

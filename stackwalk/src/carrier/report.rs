@@ -34,6 +34,20 @@ pub struct StackInfo {
     /// Whether a signal caught that carrier away from any safepoint, so that the frames were found
     /// conservatively.
     pub interrupted: bool,
+    /// Whether it was walked precisely, and every [`Frame::Return`] on it could be
+    /// [diverted](crate::Registry::divert).
+    pub divertible: bool,
+}
+
+impl StackInfo {
+    pub(crate) fn new(
+        id: StackId,
+        state: StackState,
+        carrier: Option<CarrierId>,
+        depth: usize,
+    ) -> Self {
+        Self { id, state, carrier, depth, interrupted: false, divertible: false }
+    }
 }
 
 /// The frames of a stack that was on a carrier, copied for the visitor to see later.

@@ -65,6 +65,16 @@ bugs! {
     KeepDirtToOneself = "keep-dirt-to-oneself",
     /// The mount barrier passes a clean stack that is in the walk's backlog.
     BarrierIgnoresBacklog = "barrier-ignores-backlog",
+    /// A clean stack is mounted with the return addresses that it had.
+    MountWithoutDiverting = "mount-without-diverting",
+    /// A stack takes the diversion of a body that lay at its address before.
+    DivertByAnOldSeal = "divert-by-an-old-seal",
+    /// A body that is invalidated during a cycle is a candidate in that cycle.
+    EvacuateAtOnce = "evacuate-at-once",
+    /// The body that a patched site led to is not kept through the cycle that is under way.
+    ForgetOldTarget = "forget-old-target",
+    /// A direct call is not relinked when its entry changes.
+    SkipRelinking = "skip-relinking",
 }
 
 impl Bug {

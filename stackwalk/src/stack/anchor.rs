@@ -7,7 +7,7 @@
 //!   older   | Rust            |
 //!           | JIT   f         | <--+  frame pointers, while the return
 //!           | JIT   g         | ---+  address is in the code range
-//!           | Rust  helper    |  exit anchor: g's frame pointer, and the return address into g
+//!           | Rust  helper    |  exit anchor: g's frame pointer, and the return address into g or its place
 //!   younger | Rust  interpret |  marker anchor: a word of the embedder's
 //! ```
 
@@ -23,7 +23,7 @@ use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 #[repr(C)]
 pub struct Anchor {
     older: Cell<*const Anchor>,
-    /// Or `MARKER` or `HOLDER`.
+    /// Or `MARKER` or `HOLDER`. With `BY_SLOT`, `word` says where the return address is stored.
     fp: StackAddr,
     word: Cell<u64>,
 }
@@ -33,16 +33,30 @@ impl Anchor {
     pub(crate) const WORDS: usize = 3;
     pub(crate) const MARKER: usize = 0;
     pub(crate) const HOLDER: usize = 1;
+    pub(crate) const BY_SLOT: usize = 1 << (usize::BITS - 1);
 
     /// JIT code whose frame pointer is `fp` has made a call that will return to `return_addr`.
     ///
     /// If that address is outside the code range, the anchor leads to no frame and `fp` may be
     /// anything. So one helper can serve callers in JIT code and in Rust.
+    ///
+    /// It holds only a copy of the address, so that call cannot be [diverted](crate::Registry::divert).
     #[inline]
     pub fn exit(fp: StackAddr, return_addr: ReturnAddr) -> Self {
-        // A lower one would make it another kind.
-        let fp = fp.max(StackAddr(Self::HOLDER + 1));
+        // Any other would make it another kind.
+        let fp = StackAddr((fp.0 & !Self::BY_SLOT).max(Self::HOLDER + 1));
         Self { older: Cell::new(ptr::null()), fp, word: Cell::new(return_addr.0 as u64) }
+    }
+
+    /// As [`exit`](Self::exit), for a call that will return to whatever address the stack word at
+    /// `return_slot` then holds. Such a call can be [diverted](crate::Registry::divert).
+    ///
+    /// On x86-64 that word is at the callee's first stack pointer. On aarch64 it takes a shim that saves
+    /// the link register, makes the call, and returns through what it saved.
+    #[inline]
+    pub fn exit_through(fp: StackAddr, return_slot: StackAddr) -> Self {
+        let fp = StackAddr(fp.0 | Self::BY_SLOT);
+        Self { older: Cell::new(ptr::null()), fp, word: Cell::new(return_slot.0 as u64) }
     }
 
     /// A frame with no machine code of its own, such as an interpreted one. The precise walker
@@ -57,6 +71,14 @@ impl Anchor {
     pub fn holder(code: CodeAddr) -> Self {
         let word = Cell::new(code.0 as u64);
         Self { older: Cell::new(ptr::null()), fp: StackAddr(Self::HOLDER), word }
+    }
+
+    /// Makes a [`holder`](Self::holder) hold nothing. Its address is then an ordinary one, to be called
+    /// before the next safepoint.
+    #[inline]
+    pub fn release(&self) {
+        debug_assert_eq!(self.fp.0, Self::HOLDER, "only a holder can be released");
+        self.word.set(0);
     }
 
     /// Changes the word of a marker, as its frame moves on.

@@ -108,6 +108,11 @@ impl Slot {
         }
     }
 
+    /// The last walk that has dealt with this slot.
+    pub(crate) fn seen(&self) -> Epoch {
+        self.seen.get()
+    }
+
     /// Records that walk `epoch` has dealt with this slot, and says whether it had not before.
     pub(crate) fn first_sight(&self, epoch: Epoch) -> bool {
         let first = self.seen.get() < epoch;

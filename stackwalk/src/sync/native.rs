@@ -4,6 +4,7 @@ use std::time::Duration;
 
 pub use super::plain::{Condvar, Mutex, MutexGuard, wait_for};
 pub use std::cell::Cell;
+pub(crate) use std::sync::RwLock;
 pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence};
 pub(crate) use std::{thread, thread_local};
 

@@ -5,7 +5,8 @@
 
 use crate::addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds, WORD};
 use crate::arch;
-use crate::stack::Anchor;
+use crate::error::corrupt;
+use crate::stack::{Anchor, Slot};
 use std::ops::Range;
 
 /// A stack that is not changing, addressed as at home wherever its bytes are now.
@@ -19,7 +20,25 @@ pub(crate) struct StackView {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct BadLink(pub(crate) &'static str, pub(crate) StackAddr);
 
+impl BadLink {
+    /// For a stack that should have been whole.
+    #[cold]
+    pub(crate) fn abort(self, slot: &Slot) -> ! {
+        let (Self(what, addr), StackBounds { low, high }) = (self, slot.bounds.get());
+        let id = slot.own_word().id();
+        corrupt(format_args!("bad {what} {addr} on {id}, which spans {low}..{high}"))
+    }
+}
+
 impl StackView {
+    /// # Safety
+    /// The caller owns `slot` for as long as the view is used.
+    #[inline]
+    pub(crate) unsafe fn of(slot: &Slot) -> Self {
+        // SAFETY: registration makes the live part readable, at home or at the offset.
+        unsafe { Self::new(slot.bounds.get(), slot.copy_offset()) }
+    }
+
     /// # Safety
     /// For as long as the view is used, the stack's live part is readable at `offset` from its
     /// addresses. Either that is all of `bounds`, or the stack's links are whole.
@@ -46,6 +65,14 @@ impl StackView {
         Ok((part.start.0..end).step_by(WORD).map(move |addr| self.word(addr)))
     }
 
+    /// # Safety
+    /// `addr` has been read, and the caller may change the word there.
+    #[inline]
+    pub(crate) unsafe fn write(self, addr: StackAddr, word: usize) {
+        // SAFETY: reading it has checked the bounds and the alignment.
+        unsafe { arch::write_word(addr.0.wrapping_add_signed(self.offset), word) }
+    }
+
     #[inline]
     fn word(self, addr: usize) -> usize {
         // SAFETY: both callers have checked `addr` against the bounds, and `new` says the rest.
@@ -58,25 +85,30 @@ impl StackView {
 pub(crate) struct JitFrame {
     pub(crate) pc: ReturnAddr,
     pub(crate) fp: StackAddr,
-    /// The frame record of its callee. The youngest frame of a run has none that we know of: an anchor
-    /// or a register gave a copy of its `pc`.
-    callee: Option<StackAddr>,
+    /// Where `pc` is stored, for the callee to return through. An anchor or a register may give only a copy.
+    return_slot: Option<StackAddr>,
+    is_signed: bool,
 }
 
 impl JitFrame {
-    pub(crate) fn youngest(fp: StackAddr, pc: usize) -> Self {
-        Self { pc: ReturnAddr(arch::strip_signature(pc)), fp, callee: None }
+    pub(crate) fn youngest(fp: StackAddr, word: usize) -> Self {
+        let pc = arch::strip_signature(word);
+        Self { pc: ReturnAddr(pc), fp, return_slot: None, is_signed: pc != word }
     }
 
-    /// Where `pc` is stored, for the callee to return through.
+    fn returning_through(slot: StackAddr, fp: usize, word: usize) -> Self {
+        Self { return_slot: Some(slot), ..Self::youngest(StackAddr(fp), word) }
+    }
+
+    /// The word that would make the callee return elsewhere. A signed one cannot be forged.
     pub(crate) fn return_slot(self) -> Option<StackAddr> {
-        self.callee.map(|record| StackAddr(record.0 + WORD))
+        self.return_slot.filter(|_| !self.is_signed)
     }
 
-    /// The first word past the callee's record. On x86-64, and wherever a callee saves its record
+    /// The first word past the return address. On x86-64, and wherever a callee saves its record
     /// first, that is the stack pointer at the call.
     pub(crate) fn sp(self) -> Option<StackAddr> {
-        self.return_slot().map(|slot| StackAddr(slot.0 + WORD))
+        self.return_slot.map(|slot| StackAddr(slot.0 + WORD))
     }
 }
 
@@ -117,7 +149,7 @@ impl<'a> Cursor<'a> {
     #[inline]
     pub(crate) fn caller(&self, record: StackAddr) -> Result<JitFrame, BadLink> {
         let [fp, pc] = self.stack.read("frame pointer", record)?;
-        Ok(JitFrame { callee: Some(record), ..JitFrame::youngest(StackAddr(fp), pc) })
+        Ok(JitFrame::returning_through(StackAddr(record.0 + WORD), fp, pc))
     }
 
     #[inline]
@@ -144,7 +176,12 @@ impl<'a> Cursor<'a> {
                     let end = StackAddr(anchor.0 + Anchor::WORDS * WORD);
                     return Ok(Some(Found::Held { word, end }));
                 }
-                _ => self.frame = Ok(Some(JitFrame::youngest(StackAddr(fp), word))),
+                ..Anchor::BY_SLOT => self.frame = Ok(Some(JitFrame::youngest(StackAddr(fp), word))),
+                _ => {
+                    let (slot, fp) = (StackAddr(word), fp - Anchor::BY_SLOT);
+                    let [pc] = self.stack.read("return slot", slot)?;
+                    self.frame = Ok(Some(JitFrame::returning_through(slot, fp, pc)));
+                }
             }
         }
     }
@@ -184,6 +221,16 @@ mod tests {
         assert_eq!((young.pc.0, young.fp.0, young.sp()), (0x110, at(3), None));
         assert_eq!((old.pc.0, old.fp.0), (0x120, at(6)));
         assert_eq!([old.return_slot(), old.sp()], [4, 5].map(|index| Some(StackAddr(at(index)))));
+    }
+
+    #[test]
+    fn anchor_with_a_return_slot_leads_to_the_address_that_is_there() {
+        let found = walk(&[0, at(4) | Anchor::BY_SLOT, at(3), 0x110, 0, 0x999]);
+        let [Ok(Found::Jit(frame))] = found[..] else { panic!("{found:?}") };
+        assert_eq!((frame.pc.0, frame.fp.0), (0x110, at(4)));
+        assert_eq!(frame.return_slot(), Some(StackAddr(at(3))));
+        let outside = walk(&[0, Anchor::BY_SLOT, at(3)]);
+        assert_eq!(outside, [Err(BadLink("return slot", StackAddr(at(3))))]);
     }
 
     #[test]

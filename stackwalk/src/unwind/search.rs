@@ -1,9 +1,8 @@
 //! The walkers: each turns one stack that is not changing into a list of frames.
 
 use super::cursor::{BadLink, Cursor, Found, StackView};
-use crate::addr::{CodeAddr, ReturnAddr, StackBounds};
+use crate::addr::{CodeAddr, ReturnAddr};
 use crate::arch;
-use crate::error::corrupt;
 use crate::stack::Slot;
 use std::ops::Range;
 
@@ -56,14 +55,15 @@ pub(crate) struct Search {
 }
 
 impl Search {
-    /// Appends the frames of a stack to `frames`, youngest first.
+    /// Appends the frames of a stack to `frames`, youngest first. Says whether it is
+    /// [divertible](crate::StackInfo::divertible).
     ///
     /// # Safety
     /// The caller owns `slot`, whose `sp` and anchors describe the stack as it is.
-    pub(crate) unsafe fn collect(&self, slot: &Slot, frames: &mut Vec<Frame>) {
-        let bounds @ StackBounds { low, high } = slot.bounds.get();
-        // SAFETY: registration makes the live part readable, at home or at the offset.
-        let stack = unsafe { StackView::new(bounds, slot.copy_offset()) };
+    pub(crate) unsafe fn collect(&self, slot: &Slot, frames: &mut Vec<Frame>) -> bool {
+        // SAFETY: the slot is ours.
+        let stack = unsafe { StackView::of(slot) };
+        let mut divertible = self.walker == Walker::Precise;
         let mut scan = |end| {
             // SAFETY: the slot is ours.
             frames
@@ -71,8 +71,8 @@ impl Search {
             frames.extend(stack.words(slot.sp()..end)?.filter_map(|word| self.as_frame(word)));
             Ok(())
         };
-        let outcome = match self.walker {
-            Walker::Conservative => scan(high),
+        let outcome: Result<(), BadLink> = match self.walker {
+            Walker::Conservative => scan(slot.bounds.get().high),
             Walker::Bracketed => {
                 // With no code to look for, the cursor follows no frame pointer.
                 let mut anchors = Cursor::new(stack, &(CodeAddr(0)..CodeAddr(0)), slot.anchor());
@@ -85,7 +85,10 @@ impl Search {
             Walker::Precise => {
                 Cursor::new(stack, &self.code, slot.anchor()).try_for_each(|found| {
                     match found? {
-                        Found::Jit(frame) => frames.push(Frame::Return(frame.pc)),
+                        Found::Jit(frame) => {
+                            divertible &= frame.return_slot().is_some();
+                            frames.push(Frame::Return(frame.pc));
+                        }
                         Found::Marker(word) => frames.push(Frame::Marker(word)),
                         Found::Held { word, .. } => frames.extend(self.as_frame(word)),
                     }
@@ -93,10 +96,8 @@ impl Search {
                 })
             }
         };
-        if let Err(BadLink(what, addr)) = outcome {
-            let id = slot.own_word().id();
-            corrupt(format_args!("bad {what} {addr} on {id}, which spans {low}..{high}"))
-        }
+        outcome.unwrap_or_else(|link| link.abort(slot));
+        divertible
     }
 
     /// Asks for the first lines that [`collect`](Self::collect) will read.

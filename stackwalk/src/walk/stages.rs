@@ -261,14 +261,19 @@ impl Walk {
         let slot = stacks.slot(index);
         // If it is not walked below, it has the flag.
         pass.forget(index);
+        let mut divertible = false;
         let (id, walked) = match slot.claim(|| ()) {
             Claim::Mounted(id) => (id, false),
             Claim::Won(mut claim) => {
                 let empty = !claim.word.has_frames();
-                let walked = !empty && slot.first_sight(self.epoch);
+                let walked = !empty && slot.seen() < self.epoch;
                 if walked {
                     // SAFETY: the stack is parked, and we hold its claim.
-                    unsafe { self.search.collect(slot, &mut self.frames) };
+                    unsafe {
+                        self.registry.shared.diversions.apply_to_parked(slot);
+                        divertible = self.search.collect(slot, &mut self.frames);
+                    }
+                    slot.first_sight(self.epoch);
                 }
                 if only_dirty && (walked || empty) && claim.word.is_dirty() {
                     claim.mark_clean(stacks);
@@ -279,8 +284,7 @@ impl Walk {
         };
         if walked {
             plant!(ClearDirtyOutsideClaim => stacks.mark_clean(slot.own_word()));
-            let state = StackState::Parked;
-            let stack = StackInfo { id, state, carrier: None, depth: 0, interrupted: false };
+            let stack = StackInfo { divertible, ..StackInfo::new(id, StackState::Parked, None, 0) };
             return visitor.stack(&stack, &self.frames);
         }
         if only_dirty {

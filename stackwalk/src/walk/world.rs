@@ -74,6 +74,10 @@ impl World {
             Claim::Mounted(_) if self.held.contains(&id) => true,
             Claim::Mounted(_) => return None,
         };
+        if readable && matches!(claim, Claim::Won(_)) {
+            // SAFETY: the stack is parked, and we hold its claim.
+            unsafe { self.walk.registry.shared.diversions.apply_to_parked(slot) };
+        }
         if readable {
             // SAFETY: the stack is claimed, or on a carrier that stays blocked while `self` lives.
             unsafe { self.walk.search.collect(slot, &mut self.frames) };

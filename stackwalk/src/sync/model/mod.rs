@@ -8,7 +8,7 @@ pub use atomics::{AtomicU32, AtomicU64, AtomicUsize};
 pub use loom::cell::Cell;
 pub use loom::sync::atomic::{AtomicBool, AtomicPtr, fence};
 pub use loom::sync::{Condvar, MutexGuard};
-pub(crate) use loom::{thread, thread_local};
+pub(crate) use loom::{sync::RwLock, thread, thread_local};
 
 pub const IS_MODEL: bool = true;
 

@@ -1,0 +1,89 @@
+//! The handle of a diversion.
+
+use super::record::Activity;
+use super::registry::Registry;
+use crate::addr::{CodeAddr, ReturnAddr};
+use crate::divert::{OPEN, Returns};
+use crate::id::Epoch;
+use crate::sync::Ordering::Relaxed;
+use std::fmt;
+use std::ops::Range;
+
+/// Return addresses that are being [replaced](Registry::divert). Dropping it stops that.
+#[must_use = "dropping it ends the diversion"]
+pub struct Diversion {
+    registry: Registry,
+    returns: Returns,
+    seal: Epoch,
+}
+
+impl Registry {
+    /// Makes each call that would return to the first address of a pair return to the second. A code cache's
+    /// `invalidate` is built on it.
+    ///
+    /// It holds at once for the stacks on the caller's chain. It holds for any other by the time that a later
+    /// walk reports that stack, or, if it is clean, by its next mount. Only a frame that the precise walker finds
+    /// is changed, and not one behind [`Anchor::exit`](crate::Anchor::exit) or a signed return address.
+    ///
+    /// # Safety
+    /// - All code in `code` does what [`Walker::Precise`](crate::Walker::Precise) asks, on stacks that are
+    ///   writable wherever their bytes are.
+    /// - Both addresses of a pair lie in `code`, and the second is sound to return to in place of the first.
+    ///   No first address is that of another diversion that has not been sealed, and no second one is ever
+    ///   a first.
+    pub unsafe fn divert(
+        &self,
+        code: Range<CodeAddr>,
+        pairs: Vec<(ReturnAddr, ReturnAddr)>,
+    ) -> Diversion {
+        let (diversions, returns) = (&self.shared.diversions, Returns { code, pairs });
+        diversions.change(&returns, None, Some(OPEN));
+        let is_whole = |activity| matches!(activity, Activity::Running | Activity::Waiting);
+        if let Some(record) = self.record_of_thread().filter(|it| is_whole(it.activity())) {
+            // Asking grows the bounds of a foreign fiber as far as the caller.
+            record.is_running_here();
+            // SAFETY: the chain is this thread's. A walker that has it too makes the same stores.
+            unsafe { record.top().chain().for_each(|slot| diversions.apply_to_mounted(slot)) };
+        }
+        Diversion { registry: self.clone(), returns, seal: OPEN }
+    }
+
+    /// From now on a panic inside [`blocking`](crate::blocking) is caught there, and resumed once the carrier
+    /// has woken. Otherwise an unwinder reads the frames beneath while they may be diverted.
+    ///
+    /// Call it before code that may be diverted, and unwound, first runs. No foreign exception may then
+    /// leave a blocked region.
+    pub fn wake_before_unwinding(&self) {
+        // Relaxed: publishing that code orders it.
+        self.shared.wakes_before_unwinding.store(true, Relaxed);
+    }
+}
+
+impl Diversion {
+    /// Lets the first addresses be used for other code. Clean stacks that hold them are still diverted, when
+    /// they are next mounted or walked, for as long as `self` lives.
+    ///
+    /// # Safety
+    /// A walk that was opened after [`divert`](Registry::divert) has finished. No stack that it reported has
+    /// any of those addresses, and none has gained one since.
+    pub unsafe fn seal(&mut self) {
+        let shared = &self.registry.shared;
+        let seal = self.seal.min(shared.carriers.epoch());
+        shared.diversions.change(&self.returns, Some(self.seal), Some(seal));
+        self.seal = seal;
+    }
+}
+
+impl Drop for Diversion {
+    fn drop(&mut self) {
+        if !self.registry.is_left_behind() {
+            self.registry.shared.diversions.change(&self.returns, Some(self.seal), None);
+        }
+    }
+}
+
+impl fmt::Debug for Diversion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Diversion").field("pairs", &self.returns.pairs).finish_non_exhaustive()
+    }
+}
