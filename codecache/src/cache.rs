@@ -4,11 +4,15 @@ use crate::body::{BodyId, Location};
 use crate::code::{Batch, Entry, Pin, Region};
 use crate::config::Config;
 use crate::error::Error;
-use crate::reclaim::{Background, Core, Cycle, Retained, Slice, find_retained, hand_on_at_forks};
+use crate::invalidate::{Landed, landed};
+use crate::patch::Patches;
+use crate::reclaim::{
+    Admission, Background, Core, Cycle, Retained, Slice, find_retained, hand_on_at_forks,
+};
 use crate::stats::Stats;
 use crate::store::Store;
 use crate::symbol::Symbol;
-use stackwalk::{Carrier, CodeAddr, Registry, WalkOptions};
+use stackwalk::{Carrier, CodeAddr, Registry, ReturnAddr, WalkOptions};
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -55,7 +59,7 @@ impl CodeCache {
         self.core.store.config.capacity
     }
 
-    /// The addresses at which this cache's code can lie.
+    /// The addresses at which this cache's code can lie. With the precise walker, the second half is for pads.
     pub fn code_range(&self) -> Range<CodeAddr> {
         self.core.store.memory.range()
     }
@@ -86,7 +90,7 @@ impl CodeCache {
 
     /// Reserves `len` bytes, aligned to `align` and to at least 32.
     ///
-    /// If there is no room it runs a cycle, then [evicts](crate::Entry::set_evictable) cold code,
+    /// If there is no room it runs a cycle, then [evicts](crate::Entry::set_evictable) cold code if that makes the room,
     /// runs the registry's [last resorts](Registry::run_last_resorts), and then fails with
     /// [`Error::Full`]. Those cycles wait for every carrier, up to the [deadline](crate::Config::deadline).
     /// If one fails and there is no room, the error is the cycle's.
@@ -125,6 +129,62 @@ impl CodeCache {
     /// of a `CacheModule`'s stub or data object, which only the module can free.
     pub fn retire(&self, body: BodyId) -> bool {
         self.core.retiring(|ledger| ledger.retire(body))
+    }
+
+    /// An empty set of changes to [call sites](Region::call_site) and [data words](Region::data_word).
+    pub fn patches(&self) -> Patches<'_> {
+        Patches::new(&self.core)
+    }
+
+    /// Retires `body`, and sends each of its frames to its [`Landing`](crate::Landing) in place of returning into it.
+    /// The next cycle then frees its code, however many stacks are parked inside. Gives false for a stale id, or one
+    /// that has been invalidated already.
+    ///
+    /// When this returns it holds for the caller's own stack and those beneath it. Any other stack may go on in
+    /// the body until [`await_invalidations`](Self::await_invalidations) has returned, so call that once you have
+    /// invalidated all that you mean to.
+    ///
+    /// It waits for a cycle that another thread is running, and is a safepoint.
+    ///
+    /// # Errors
+    /// [`Error::NotPrecise`] or [`Error::NoRoomForPads`]. The body is then as it was.
+    pub fn invalidate(&self, body: BodyId) -> Result<bool, Error> {
+        self.core.invalidate(&[body]).map(|count| count > 0)
+    }
+
+    /// Waits until every earlier [invalidation](Self::invalidate) holds on every stack: parked, copied, nested,
+    /// blocked or running. It costs what a cycle does, but frees nothing and interrupts no carrier.
+    ///
+    /// It gives the invalidated bodies that can run all the same, which [`retained`](Self::retained) explains: a
+    /// frame is in a call that was not declared or [cannot be diverted](stackwalk::Anchor::exit), or a pin, a hold or
+    /// a direct caller has the body's address.
+    ///
+    /// # Errors
+    /// As for [`reclaim`](Self::reclaim).
+    pub fn await_invalidations(&self) -> Result<Vec<BodyId>, Error> {
+        self.core.await_invalidations()
+    }
+
+    /// Tells a [`Landing`](crate::Landing) where its frame came from, given its own return address. It takes no lock.
+    /// Gives `None` for an address that is in no pad.
+    ///
+    /// # Safety
+    /// That address is still on the caller's stack. Either the caller has reached no safepoint since the landing
+    /// was called, or an anchor shows that call to walkers. What the site's word points at lives no longer than that.
+    #[inline]
+    pub unsafe fn landed(&self, return_addr: ReturnAddr) -> Option<Landed> {
+        // SAFETY: the frame keeps its pads.
+        unsafe { landed(&self.core.store, return_addr) }
+    }
+
+    /// Says whether a compile is worth beginning now. Ask before each that you could do without, and keep the
+    /// result until its code is published or refused.
+    ///
+    /// While there is room the answer is always yes. From when [`reserve`](Self::reserve) has had to evict or refuse,
+    /// until the cache is half empty, such compiles get a sixth of the time. So hot code that does not fit runs little
+    /// slower than with no compiler, where it would otherwise be compiled and evicted without end.
+    pub fn admit(&self) -> Option<Admission<'_>> {
+        self.core.pressure.admit(&self.core.store)
     }
 
     /// Runs a whole cycle that begins after this call, while the calling thread counts as blocked.

@@ -40,6 +40,9 @@ pub struct Config {
     /// [`reserve`](crate::CodeCache::reserve), which does not wait for a slow carrier. 1 MiB by default. With `None`, only a full cache starts
     /// a cycle unasked.
     pub threshold: Option<usize>,
+    /// Lets a full cache [invalidate](crate::CodeCache::invalidate) the retired and evictable bodies that only
+    /// parked frames hold, if those frames can [land](crate::Landing). Off by default.
+    pub evict_parked: bool,
     /// How long a carrier may take to answer before a cycle gives up and frees nothing.
     pub deadline: Duration,
     /// Lets a cycle reach, by signal, a carrier that comes to no safepoint. Off by default.
@@ -83,6 +86,7 @@ impl Default for Config {
             reclaimer: Reclaimer::default(),
             walker: Walker::default(),
             threshold: Some(1 << 20),
+            evict_parked: false,
             deadline: WalkOptions::DEFAULT_DEADLINE,
             interrupts: None,
             debuggable: false,
@@ -101,6 +105,7 @@ impl fmt::Debug for Config {
             .field("reclaimer", &self.reclaimer)
             .field("walker", &self.walker)
             .field("threshold", &self.threshold)
+            .field("evict_parked", &self.evict_parked)
             .field("deadline", &self.deadline)
             .field("debuggable", &self.debuggable)
             .field("unwindable", &self.unwindable)

@@ -23,6 +23,10 @@ impl DeferredPanic {
         }
     }
 
+    pub(crate) fn absorb(&mut self, other: Self) {
+        self.0 = self.0.take().or(other.0);
+    }
+
     pub(crate) fn resume(self) {
         if let Some(panic) = self.0 {
             resume_unwind(panic);

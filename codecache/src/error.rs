@@ -9,13 +9,59 @@ use std::io;
 #[non_exhaustive]
 pub enum Error {
     /// There is no room, even after reclaiming and evicting.
-    #[error("the code cache is full: no room for {requested} bytes among its {capacity}")]
+    #[error(
+        "the code cache is full: no room for {requested} bytes among its {capacity}, of which {free} are \
+         free, in pieces of at most {largest_free}; {fixed} are not evictable, {retained} are retired but in \
+         use, and evicting the other {evictable} would not make the room"
+    )]
     #[non_exhaustive]
     Full {
         /// The length asked for.
         requested: usize,
         /// The cache's capacity.
         capacity: usize,
+        /// Bytes that no body takes.
+        free: usize,
+        /// The most of those that lie together.
+        largest_free: usize,
+        /// Bytes of regions, and of current bodies that are not evictable.
+        fixed: usize,
+        /// Bytes of evictable bodies, which are in use or lie between others that must stay.
+        evictable: usize,
+        /// Bytes of retired bodies. [`retained`](crate::CodeCache::retained) says what keeps them.
+        retained: usize,
+    },
+
+    /// A [call site](crate::Region::call_site), [data word](crate::Region::data_word) or
+    /// [landing](crate::Region::land_at) was declared where there can be none.
+    #[error("cannot declare {what} at offset {offset}: {reason}")]
+    #[non_exhaustive]
+    Declaration {
+        /// Which of them.
+        what: &'static str,
+        /// Where in its region.
+        offset: usize,
+        /// What is wrong with it.
+        reason: &'static str,
+    },
+
+    /// Only [`Walker::Precise`](crate::Walker::Precise) can tell a return address from a word that looks like
+    /// one, and this cache has another walker.
+    #[error("{0} needs a cache with `Walker::Precise`")]
+    NotPrecise(&'static str),
+
+    /// The pads of bodies invalidated earlier, in which frames are still parked, leave no room for more.
+    #[error("no room for the pads of {0}: too many frames of invalidated bodies have yet to land")]
+    NoRoomForPads(BodyId),
+
+    /// The unwinder cannot be given a body's [`eh_frame`](crate::Symbol::eh_frame).
+    #[error("no panic could unwind through {body}: {reason}")]
+    #[non_exhaustive]
+    Unwinding {
+        /// The body.
+        body: BodyId,
+        /// What stands in the way.
+        reason: &'static str,
     },
 
     /// [`Config::capacity`] is out of range.
@@ -30,7 +76,7 @@ pub enum Error {
     #[error("cannot align code to {0} bytes: use a power of two up to 4096")]
     Alignment(usize),
 
-    /// The body has been freed, or is being freed.
+    /// The body has been freed or invalidated, or is being freed.
     #[error("{0} has been freed")]
     Freed(BodyId),
 

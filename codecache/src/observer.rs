@@ -16,7 +16,8 @@ use std::time::{Duration, Instant};
 #[allow(unused_variables)]
 pub trait Observer: Send + Sync {
     /// A body is complete and can be looked up, but no entry leads to it yet. Called by the thread
-    /// that publishes it.
+    /// that publishes it. The pads of an [invalidated](crate::CodeCache::invalidate) body are installed, and later freed,
+    /// as a body of their own with its tag and name; that call cannot start a cycle.
     fn installed(&self, body: &Body<'_>) {}
 
     /// These bodies are about to be freed. They are still intact and can be looked up. Called by the

@@ -12,6 +12,8 @@ pub struct Stats {
     pub retired: u64,
     /// Bodies ever retired to make room.
     pub evicted: u64,
+    /// Bodies ever [invalidated](crate::CodeCache::invalidate).
+    pub invalidated: u64,
     /// Bodies ever freed.
     pub freed: u64,
     /// Cycles that ran to their end.
@@ -26,6 +28,8 @@ pub struct Stats {
     pub used_bytes: usize,
     /// The most that `used_bytes` has been.
     pub peak_bytes: usize,
+    /// Bytes of pads, which is all that invalidated bodies keep for their frames. They lie outside the capacity.
+    pub pad_bytes: usize,
     /// Bytes of code pages that have not gone back to the system.
     pub resident_bytes: usize,
     /// What the code lies in.

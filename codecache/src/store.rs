@@ -1,12 +1,14 @@
 //! The parts of a cache that hold code.
 
-use crate::body::{BodyId, CacheId};
+use crate::body::{BodyId, CacheId, Location};
 use crate::config::Config;
 use crate::deferred_panic::{DeferredPanic, tell_pause};
 use crate::error::Error;
 use crate::observer::Body;
-use crate::space::Index;
+use crate::sites::Sites;
+use crate::space::{Extent, Index, Layout};
 use crate::stats::Stats;
+use crate::symbol::Symbol;
 use crate::sys::CodeMemory;
 use crate::table::{Attachment, Ledger};
 use crate::unwinder::Unwinder;
@@ -16,12 +18,24 @@ use std::sync::Arc;
 
 type PauseObserver = dyn Fn(stackwalk::Pause) + Send + Sync;
 
+/// Code that has been written, and that nothing leads to yet.
+#[derive(Clone, Copy)]
+pub(crate) struct Written<'a> {
+    pub(crate) location: Location,
+    pub(crate) extent: Extent,
+    pub(crate) symbol: Option<&'a Arc<Symbol>>,
+    /// The caller gives them to the ledger next.
+    pub(crate) sites: Option<&'a Sites>,
+}
+
 pub(crate) struct Store {
     pub(crate) config: Config,
     pub(crate) registry: Registry,
     pub(crate) ledger: Arc<Mutex<Ledger>>,
     pub(crate) index: Index,
     pub(crate) memory: CodeMemory,
+    /// It is among the observers too.
+    unwinder: Option<Arc<Unwinder>>,
     /// In an inheritable cache, the threads that are publishing. No fork finds one half done.
     pub(crate) publishing: ThreadSet,
     /// The registry holds it only weakly.
@@ -35,10 +49,10 @@ impl Store {
         }
         // First: forks are counted from when a registry is made.
         let registry = config.registry.take().unwrap_or_default();
-        let memory = CodeMemory::new(Ledger::FIRST_OFFSET + config.capacity, &config)?;
-        if config.unwindable {
-            config.observers.push(Arc::new(Unwinder::new(memory.range())));
-        }
+        let memory = CodeMemory::new(Layout::of(&config).len(), &config)?;
+        let unwinder =
+            config.unwindable.then(|| Unwinder::new(memory.range()).map(Arc::new)).transpose()?;
+        config.observers.extend(unwinder.clone().map(|it| it as _));
         let (id, observers) = (CacheId::fresh(), config.observers.clone());
         let tell_pauses: Arc<PauseObserver> = Arc::new(move |pause| tell_pause(&observers, pause));
         registry.add_pause_observer(Arc::downgrade(&tell_pauses));
@@ -46,9 +60,10 @@ impl Store {
             registry,
             publishing: ThreadSet::default(),
             _tell_pauses: tell_pauses,
-            ledger: Ledger::new(id, memory.address(0), config.capacity),
+            ledger: Ledger::new(id, memory.address(0), &config),
             index: Index::new(id, memory.range())?,
             memory,
+            unwinder,
             config,
         })
     }
@@ -62,6 +77,48 @@ impl Store {
         let mut options = WalkOptions::new(self.memory.range(), self.config.walker);
         (options.deadline, options.interrupts) = (self.config.deadline, self.config.interrupts);
         options
+    }
+
+    /// Makes a change to the ledger, and has the patchable sites follow before a cycle can begin (rule 21).
+    #[inline]
+    pub(crate) fn change<R>(&self, change: impl FnOnce(&mut Ledger) -> R) -> R {
+        let mut ledger = self.ledger.lock();
+        let result = change(&mut ledger);
+        // No cycle begins until a later try has succeeded.
+        let _ = ledger.patch_code(&self.memory);
+        result
+    }
+
+    /// Makes `bodies` known to the cores, the unwinder, the index and the observers (rule 14). Once that has
+    /// succeeded, only a cycle may free them.
+    pub(crate) fn make_known<'a>(
+        &self,
+        bodies: impl Iterator<Item = Written<'a>> + Clone,
+    ) -> Result<DeferredPanic, Error> {
+        for Written { location, extent, .. } in bodies.clone() {
+            // SAFETY: the padding is part of an extent to which nothing leads yet.
+            unsafe {
+                self.memory.fill_with_traps(extent.offset + location.len..extent.range().end)
+            }?;
+            self.memory.flush(extent.range());
+        }
+        self.memory.make_runnable(bodies.clone().map(|it| it.extent.range()))?;
+        if let Some(unwinder) = &self.unwinder {
+            let mut described = bodies.clone().filter_map(|it| Some((it.location, it.symbol?)));
+            (described.try_for_each(|(location, symbol)| unwinder.describe(location, symbol)))
+                .inspect_err(|_| bodies.clone().for_each(|it| unwinder.forget(it.location)))?;
+        }
+
+        bodies.clone().for_each(|it| self.index.insert(it.location, it.symbol.cloned(), it.sites));
+        let mut panic = DeferredPanic::default();
+        if !self.config.observers.is_empty() {
+            let ids = Vec::from_iter(bodies.map(|it| it.location.body));
+            // SAFETY: they are written, and cannot be retired before the caller has installed them.
+            for body in unsafe { self.observed(&ids) } {
+                panic.tell(&self.config.observers, |observer| observer.installed(&body));
+            }
+        }
+        Ok(panic)
     }
 
     /// The published ones among `bodies`.
@@ -86,7 +143,9 @@ impl Store {
     pub(crate) unsafe fn free(&self, dead: &[BodyId], data: &mut Vec<Attachment>) -> usize {
         self.index.remove(dead);
         let extents: Vec<_> = {
-            let ledger = self.ledger.lock();
+            let mut ledger = self.ledger.lock();
+            // SAFETY: the caller has condemned them.
+            unsafe { ledger.seal_diversions(dead) };
             dead.iter().map(|id| ledger.extent(id.slot)).collect()
         };
         for extent in extents {

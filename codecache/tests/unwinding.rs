@@ -5,7 +5,9 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
-use codecache::{CodeCache, Config, Entry, Symbol, Walker};
+use codecache::{CodeCache, Config, Entry, Error, Landing, Symbol, Walker};
+use testkit::host::code as host;
+use testkit::landing::{LandingHost, landing, with_arguments};
 
 type Callback = extern "C-unwind" fn();
 /// Calls its argument.
@@ -84,25 +86,34 @@ impl Shape {
     /// Adds a common entry and a description of this function at `start`.
     fn describe(self, start: usize, section: &mut Vec<u8>) {
         let (code, rules) = code::function(self.frame, self.padding);
-        let routine = (personality as *const ()).addr().to_le_bytes();
-        let (letters, common_data, data) = match self.landing_pads {
-            Some(pads) => (
-                &b"zPL\0"[..],
-                [&[10, 0], &routine[..], &[0]].concat(),
-                [&[8], &pads.to_le_bytes()[..]].concat(),
-            ),
-            None => (&b"\0"[..], vec![], vec![]),
-        };
-        let mut add = |mut entry: Vec<u8>| {
-            entry.resize((entry.len() + 4).next_multiple_of(8) - 4, 0);
-            section.extend([&(entry.len() as u32).to_le_bytes()[..], &entry].concat());
-            entry.len() as u32 + 4
-        };
-        let (factors, on_entry) = code::COMMON;
-        let back = 4 + add([&[0, 0, 0, 0, 1], letters, factors, &common_data, on_entry].concat());
-        let (start, len) = (start.to_le_bytes(), code.len().to_le_bytes());
-        add([&back.to_le_bytes()[..], &start, &len, &data, &rules].concat());
+        describe(start..start + code.len(), &rules, self.landing_pads, section);
     }
+}
+
+fn describe(
+    code: std::ops::Range<usize>,
+    rules: &[u8],
+    landing_pads: Option<usize>,
+    section: &mut Vec<u8>,
+) {
+    let routine = (personality as *const ()).addr().to_le_bytes();
+    let (letters, common_data, data) = match landing_pads {
+        Some(pads) => (
+            &b"zPL\0"[..],
+            [&[10, 0], &routine[..], &[0]].concat(),
+            [&[8], &pads.to_le_bytes()[..]].concat(),
+        ),
+        None => (&b"\0"[..], vec![], vec![]),
+    };
+    let mut add = |mut entry: Vec<u8>| {
+        entry.resize((entry.len() + 4).next_multiple_of(8) - 4, 0);
+        section.extend([&(entry.len() as u32).to_le_bytes()[..], &entry].concat());
+        entry.len() as u32 + 4
+    };
+    let (factors, on_entry) = code::COMMON;
+    let back = 4 + add([&[0, 0, 0, 0, 1], letters, factors, &common_data, on_entry].concat());
+    let (start, len) = (code.start.to_le_bytes(), code.len().to_le_bytes());
+    add([&back.to_le_bytes()[..], &start, &len, &data, rules].concat());
 }
 
 fn cache(capacity: usize) -> CodeCache {
@@ -115,6 +126,14 @@ fn cache(capacity: usize) -> CodeCache {
 
 /// Makes one body of these functions, and gives their addresses.
 fn define(cache: &CodeCache, entry: &Entry<Function>, shapes: &[Shape]) -> Vec<usize> {
+    try_define(cache, entry, shapes).unwrap()
+}
+
+fn try_define(
+    cache: &CodeCache,
+    entry: &Entry<Function>,
+    shapes: &[Shape],
+) -> Result<Vec<usize>, Error> {
     let codes: Vec<_> = shapes.iter().map(|it| code::function(it.frame, it.padding).0).collect();
     let mut region = cache.reserve(codes.concat().len(), 16).unwrap();
     region.write(0, &codes.concat()).unwrap();
@@ -127,8 +146,7 @@ fn define(cache: &CodeCache, entry: &Entry<Function>, shapes: &[Shape]) -> Vec<u
     symbol.eh_frame.extend([0; 4]);
     region.describe(symbol);
     // SAFETY: the code begins with a `Function`, and the section is true of it.
-    unsafe { cache.publish(entry, region) }.unwrap();
-    starts
+    unsafe { cache.publish(entry, region) }.map(|_| starts)
 }
 
 extern "C-unwind" fn throw() {
@@ -232,6 +250,101 @@ fn each_of_many_tiny_functions_in_one_body_has_its_own_rules() {
     for start in define(&cache, &entry, &Vec::from_iter(shapes)) {
         panic_through_address(&cache, &entry, start);
     }
+}
+
+#[test]
+fn body_that_the_unwinder_cannot_be_given_is_refused_whole() {
+    let (cache, shapes) = (cache(1 << 20), [Shape { landing_pads: Some(1), ..Shape::SMALL }; 20]);
+    let entry = cache.entry();
+    let first = define(&cache, &entry, &[Shape::SMALL])[0];
+    let before = cache.stats();
+    match try_define(&cache, &entry, &shapes) {
+        // LLVM's unwinder has no such limit.
+        Ok(starts) => starts.into_iter().for_each(|it| panic_through_address(&cache, &entry, it)),
+        Err(error) => {
+            assert!(matches!(error, Error::Unwinding { .. }), "{error}");
+            assert_eq!(
+                (entry.cell().load().0, cache.stats().used_bytes),
+                (first, before.used_bytes)
+            );
+            churn(&cache, 4, 20);
+        }
+    }
+}
+
+/// Gives a cache with one `LandingHost`, which has sites that no call returns to on either side of its own.
+fn with_landing() -> (CodeCache, Entry<LandingHost>) {
+    #[cfg(target_arch = "x86_64")]
+    const RULES: &[u8] = &[0x41, 0x0e, 16, 0x86, 2, 0x02, 3, 0x0d, 6, 0x50, 0x0c, 7, 8];
+    #[cfg(target_arch = "aarch64")]
+    const RULES: &[u8] = &[0x41, 0x0e, 16, 0x9d, 2, 0x9e, 1, 0x02, 1, 0x0d, 29, 0x45, 0x0c, 31, 0];
+
+    let mut config = Config::default();
+    (config.unwindable, config.walker) = (true, Walker::Precise);
+    let (cache, code) =
+        (CodeCache::new(config).unwrap(), [host::UP_TO_THE_CALL, host::EPILOGUE].concat());
+    let (entry, mut region) = (cache.entry(), cache.reserve(code.len(), 16).unwrap());
+    region.write(0, &code).unwrap();
+    let (mut symbol, mut landing) = (Symbol::new("f"), Landing::new(landing()));
+    describe(
+        region.address().0..region.address().0 + code.len(),
+        RULES,
+        Some(0x1000),
+        &mut symbol.eh_frame,
+    );
+    symbol.eh_frame.extend([0; 4]);
+    region.describe(symbol);
+    landing.site(1, 0).site(host::UP_TO_THE_CALL.len(), 0).site(code.len(), 0);
+    region.land_at(landing).unwrap();
+    // SAFETY: it is a `LandingHost`, and the section is true of it.
+    unsafe { cache.publish(&entry, region) }.unwrap();
+    (cache, entry)
+}
+
+#[test]
+fn panic_passes_through_an_evacuated_frame_but_not_its_landing_pads() {
+    let (cache, entry) = with_landing();
+    let work = || {
+        assert_eq!((entry.invalidate().unwrap(), cache.reclaim().unwrap().freed), (1, 1));
+        ASKED.set((0, 1));
+        throw();
+    };
+    // SAFETY: the body is a `LandingHost`.
+    let call =
+        |carrier| unsafe { with_arguments(work, |_| unreachable!(), |it| entry.call(carrier, it)) };
+    assert!(
+        cache
+            .attach(|carrier| panic::catch_unwind(AssertUnwindSafe(|| call(carrier))))
+            .unwrap()
+            .is_err()
+    );
+    assert_eq!(ASKED.get().1, 0);
+}
+
+/// The walk makes such a fiber clean, and so leaves it with addresses of freed code until it wakes.
+#[test]
+fn panic_in_a_blocked_region_of_a_foreign_fiber_passes_through_its_evacuated_frame() {
+    let (cache, entry) = with_landing();
+    let mut fiber = corosensei::Coroutine::<(), (), _>::new(move |_, ()| {
+        let work = || {
+            codecache::stackwalk::blocking(|| {
+                let evacuate =
+                    || (cache.reclaim().and(entry.invalidate()), cache.reclaim().unwrap().freed).1;
+                assert_eq!(thread::scope(|scope| scope.spawn(evacuate).join().unwrap()), 1);
+                throw();
+            })
+        };
+        // SAFETY: the body is a `LandingHost`.
+        let call = |carrier| unsafe {
+            with_arguments(work, |_| unreachable!(), |it| entry.call(carrier, it))
+        };
+        cache
+            .attach(|carrier| panic::catch_unwind(AssertUnwindSafe(|| call(carrier))))
+            .unwrap()
+            .unwrap_err()
+            .is::<()>()
+    });
+    assert_eq!(fiber.resume(()).as_return(), Some(true));
 }
 
 #[test]

@@ -25,3 +25,43 @@ pub(crate) unsafe fn flush_instruction_cache(code: Range<CodeAddr>) {
 pub(crate) fn returning(value: u8) -> [u8; 8] {
     (0xd65f_03c0_5280_0000 | u64::from(value) << 5).to_le_bytes()
 }
+
+/// `ldr x16, . + 8; br x16`, and then the target. The ABI leaves `x16` free between a call and its callee.
+pub(crate) fn veneer(target: usize) -> [u8; super::VENEER_LEN] {
+    super::halves(0xd61f_0200_5800_0050_u64.to_le_bytes(), target.to_le_bytes())
+}
+
+/// The landing's address, and then a call of it that changes only the link register:
+/// `ldr x30, . - 8; blr x30`.
+pub(crate) fn pad(landing: CodeAddr) -> [u8; super::PAD_LEN] {
+    super::halves(landing.0.to_le_bytes(), 0xd63f_03c0_58ff_ffde_u64.to_le_bytes())
+}
+
+/// A `bl` or `b`. They are among the few instructions that may be replaced while another core runs them.
+#[derive(Clone, Copy)]
+pub(crate) struct Branch {
+    /// Where the instruction lies.
+    pub(crate) field: usize,
+    opcode: u32,
+}
+
+impl Branch {
+    pub(crate) const LEN: usize = 4;
+    const DISPLACEMENT: u32 = (1 << 26) - 1;
+
+    /// The one that `code` begins with, at the address `at`.
+    pub(crate) fn decode(code: &[u8], at: usize) -> Result<Self, &'static str> {
+        match code.first_chunk().map(|&word| u32::from_le_bytes(word) & !Self::DISPLACEMENT) {
+            _ if !at.is_multiple_of(4) => Err("it is not at a multiple of 4 bytes"),
+            Some(opcode @ (0x9400_0000 | 0x1400_0000)) => Ok(Self { field: at, opcode }),
+            _ => Err("no `bl` or `b` has been written there"),
+        }
+    }
+
+    /// The four bytes of `field` that lead to `target`, if that is in reach.
+    pub(crate) fn to(self, target: usize) -> Option<[u8; 4]> {
+        let distance = target.wrapping_sub(self.field).cast_signed();
+        let word = self.opcode | (distance >> 2) as u32 & Self::DISPLACEMENT;
+        matches!(distance >> 27, 0 | -1).then_some(word.to_le_bytes())
+    }
+}

@@ -4,4 +4,18 @@
 #[cfg_attr(not(target_arch = "aarch64"), path = "x86_64.rs")]
 mod imp;
 
-pub(crate) use imp::{TRAP, flush_instruction_cache, returning};
+pub(crate) use imp::*;
+
+/// The size of a [`veneer`]: a jump that reaches any address. Its second half is that address.
+pub(crate) const VENEER_LEN: usize = 16;
+
+/// The size of a [`pad`], whose first half is no code.
+pub(crate) const PAD_LEN: usize = 16;
+
+/// Where in a pad a diverted call returns to.
+pub(crate) const PAD_ENTRY: usize = 8;
+
+/// Two words, in the order in which they lie.
+fn halves(first: [u8; 8], second: [u8; 8]) -> [u8; 16] {
+    std::array::from_fn(|at| if at < 8 { first[at] } else { second[at - 8] })
+}

@@ -16,3 +16,39 @@ pub(crate) unsafe fn flush_instruction_cache(_code: Range<CodeAddr>) {}
 pub(crate) fn returning(value: u8) -> [u8; 3] {
     [0xb0, value, 0xc3]
 }
+
+/// `jmp [rip + 2]; int3; int3`, and then the target.
+pub(crate) fn veneer(target: usize) -> [u8; super::VENEER_LEN] {
+    super::halves([0xff, 0x25, 2, 0, 0, 0, 0xcc, 0xcc], target.to_le_bytes())
+}
+
+/// The landing's address, and then a call of it that changes no register: `nop; call [rip - 16]`.
+pub(crate) fn pad(landing: CodeAddr) -> [u8; super::PAD_LEN] {
+    super::halves(landing.0.to_le_bytes(), [0x66, 0x90, 0xff, 0x15, 0xf0, 0xff, 0xff, 0xff])
+}
+
+/// A `call` or `jmp` with a 32-bit displacement, which one store replaces.
+#[derive(Clone, Copy)]
+pub(crate) struct Branch {
+    /// Where the displacement lies.
+    pub(crate) field: usize,
+}
+
+impl Branch {
+    pub(crate) const LEN: usize = 5;
+
+    /// The one that `code` begins with, at the address `at`.
+    pub(crate) fn decode(code: &[u8], at: usize) -> Result<Self, &'static str> {
+        match code {
+            [0xe8 | 0xe9, _, _, _, _, ..] if (at + 1) % 8 <= 4 => Ok(Self { field: at + 1 }),
+            [0xe8 | 0xe9, _, _, _, _, ..] => Err("its displacement crosses a multiple of 8 bytes"),
+            _ => Err("no `call` or `jmp` with a 32-bit displacement has been written there"),
+        }
+    }
+
+    /// The four bytes of `field` that lead to `target`, if that is in reach.
+    pub(crate) fn to(self, target: usize) -> Option<[u8; 4]> {
+        let distance = target.wrapping_sub(self.field + 4).cast_signed();
+        i32::try_from(distance).ok().map(i32::to_le_bytes)
+    }
+}

@@ -3,6 +3,7 @@
 use super::function::{Function, Untyped};
 use super::pin::Pin;
 use crate::body::BodyId;
+use crate::error::Error;
 use crate::reclaim::Core;
 use crate::store::Store;
 use crate::table::{EntryState, Ledger};
@@ -67,7 +68,7 @@ impl<F> Entry<F> {
 
     /// # Panics
     /// Unless the entry is of that cache.
-    pub(super) fn state_in(&self, core: &Arc<Core>) -> &Arc<EntryState> {
+    pub(crate) fn state_in(&self, core: &Arc<Core>) -> &Arc<EntryState> {
         assert!(Arc::ptr_eq(core, &self.owner.core), "the entry is of another cache");
         &self.owner.state
     }
@@ -108,7 +109,7 @@ impl<F> Entry<F> {
 
     #[cfg(feature = "cranelift")]
     pub(crate) fn expect_machine_calls(&self) {
-        self.ledger().expect_machine_calls(&self.owner.state);
+        self.store().change(|ledger| ledger.expect_machine_calls(&self.owner.state));
     }
 
     /// The word that machine code loads and calls.
@@ -145,6 +146,14 @@ impl<F> Entry<F> {
             .retiring(|ledger| ledger.current(&self.owner.state).filter(|&id| ledger.retire(id)))
     }
 
+    /// [Invalidates](crate::CodeCache::invalidate) every body published here, current or retired, and says how
+    /// many there were. After an error some may have been invalidated.
+    pub fn invalidate(&self) -> Result<usize, Error> {
+        self.store().memory.ensure_not_forked()?;
+        let versions = self.ledger().versions_of(&self.owner.state);
+        self.owner.core.invalidate(&versions)
+    }
+
     /// Keeps the current body alive, so that its address can be stored.
     #[must_use = "dropping a pin lets go of the body"]
     pub fn pin(&self) -> Option<Pin> {
@@ -164,7 +173,7 @@ impl<F> Entry<F> {
     /// `fallback` is sound to call as a body of this entry would be, for as long as the cell lives. Or
     /// it is zero, and no machine code calls what it finds in the cell without testing for that.
     pub unsafe fn set_fallback(&self, fallback: CodeAddr) {
-        self.ledger().set_fallback(&self.owner.state, fallback);
+        self.store().change(|ledger| ledger.set_fallback(&self.owner.state, fallback));
     }
 
     /// Lets a full cache retire this entry's bodies, coldest first.
@@ -175,7 +184,7 @@ impl<F> Entry<F> {
     /// [`call`](Self::call) does that itself. An entry that a body calls through is not evicted until
     /// it has one.
     pub fn set_evictable(&self, evictable: bool) {
-        self.ledger().set_evictable(&self.owner.state, evictable);
+        self.store().change(|ledger| ledger.set_evictable(&self.owner.state, evictable));
     }
 
     /// Points the cell at the current body again, if there is one, and gives its address. Like one
@@ -187,7 +196,7 @@ impl<F> Entry<F> {
 
     #[cold]
     fn revive_current(&self) -> Option<CodeAddr> {
-        self.ledger().revive(&self.owner.state)
+        self.store().change(|ledger| ledger.revive(&self.owner.state))
     }
 }
 

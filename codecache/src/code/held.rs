@@ -3,7 +3,8 @@
 use super::entry::Entry;
 use super::function::Function;
 use super::pin::Pin;
-use stackwalk::{Anchor, Anchors, Carrier, CodeAddr, StackId};
+use stackwalk::{Anchor, Anchors, Carrier, CodeAddr, StackId, Walker};
+use std::cell::Cell;
 use std::fmt;
 
 /// Where an entry led, for the length of [`Entry::hold`].
@@ -12,6 +13,25 @@ pub struct Held<'a, F> {
     address: CodeAddr,
     carrier: Carrier,
     stack: StackId,
+    anchor: &'a Anchor,
+}
+
+/// Ends the hold of a `call!` with its last argument, so that the frame alone keeps the body, and can be evacuated.
+#[doc(hidden)]
+pub struct Countdown<'a> {
+    left: Cell<usize>,
+    anchor: Option<&'a Anchor>,
+}
+
+impl Countdown<'_> {
+    #[inline(always)]
+    pub fn next<T>(&self, argument: T) -> T {
+        if let (1, Some(anchor)) = (self.left.replace(self.left.get().wrapping_sub(1)), self.anchor)
+        {
+            anchor.release();
+        }
+        argument
+    }
 }
 
 impl<F> Entry<F> {
@@ -70,7 +90,7 @@ impl<F> Entry<F> {
         // SAFETY: `load` has checked that we run on that stack, and `Pushed` borrows the anchor.
         unsafe { anchors.push(&anchor) };
         let _pushed = Pushed(anchors, &anchor);
-        Some(work(&Held { entry: self, address, carrier, stack }))
+        Some(work(&Held { entry: self, address, carrier, stack, anchor: &anchor }))
     }
 }
 
@@ -109,7 +129,10 @@ macro_rules! call {
             // SAFETY: it is called once, on this stack, before the hold ends.
             #[allow(unused_unsafe)]
             let function = unsafe { held.function() };
-            function($($argument),*)
+            // SAFETY: the call follows its last argument at once.
+            #[allow(unused_unsafe)]
+            let _arguments = unsafe { held.count_down(<[&str]>::len(&[$(stringify!($argument)),*])) };
+            function($(_arguments.next($argument)),*)
         })
     };
 }
@@ -119,6 +142,17 @@ impl<F> Held<'_, F> {
     #[inline]
     pub fn address(&self) -> CodeAddr {
         self.address
+    }
+
+    /// # Safety
+    /// The address is called once, straight after that many arguments have passed through the result.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn count_down(&self, arguments: usize) -> Countdown<'_> {
+        let anchor = (self.entry.store().config.walker == Walker::Precise).then_some(self.anchor);
+        let countdown = Countdown { left: Cell::new(arguments + 1), anchor };
+        countdown.next(());
+        countdown
     }
 
     /// The address as a function pointer, for the types that [`call`](Self::call) does not take.

@@ -2,15 +2,15 @@
 
 use super::entry::Entry;
 use super::region::Region;
-use crate::body::{BodyId, Location};
+use crate::body::BodyId;
 use crate::deferred_panic::DeferredPanic;
 use crate::error::Error;
 use crate::reclaim::Core;
 use crate::table::EntryState;
 use smallvec::SmallVec;
 use stackwalk::sync::forks;
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, mem};
 
 /// Bodies to publish together, for the price of one system call. Dropping it gives their room back.
 #[must_use = "a batch does nothing until it is published"]
@@ -40,7 +40,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Publishes every body, or on an error none. All can run before any entry leads to one; the
-    /// entries then change one by one, in the order added.
+    /// entries then change one by one, in the order added, and last the call sites that follow them.
     pub fn publish(mut self) -> Result<(), Error> {
         let core = self.core;
         core.store.memory.ensure_not_forked()?;
@@ -50,18 +50,28 @@ impl<'a> Batch<'a> {
         }?;
         core.retiring(|ledger| {
             for (entry, region) in &mut self.bodies {
-                let attachments = std::mem::take(&mut region.attachments);
-                ledger.install(region.body.slot, entry, attachments, region.symbol.as_deref());
+                let Region { body, attachments, site_data, symbol, .. } = region;
+                ledger.install(
+                    body.slot,
+                    entry,
+                    mem::take(attachments),
+                    site_data.take(),
+                    symbol.as_deref(),
+                );
             }
+            self.with_call_sites().for_each(|region| ledger.catch_up_sites(region.body.slot));
         });
         panic.resume();
         Ok(())
     }
 
-    /// To the cores, the index and the observers.
+    fn with_call_sites(&self) -> impl Iterator<Item = &Region> {
+        self.bodies.iter().map(|(_, region)| region).filter(|region| !region.declared.is_empty())
+    }
+
     fn make_known(&mut self) -> Result<DeferredPanic, Error> {
-        let (store, bodies) = (&self.core.store, &mut self.bodies[..]);
-        for (_, Region { extent, len, staged, forks_before, .. }) in &*bodies {
+        let store = &self.core.store;
+        for (_, Region { extent, staged, forks_before, .. }) in &self.bodies {
             // It may have been written after the child's copy was made.
             if *forks_before != forks() {
                 return Err(Error::Forked);
@@ -70,27 +80,18 @@ impl<'a> Batch<'a> {
                 // SAFETY: it is as long as the region, to which nothing leads yet.
                 unsafe { store.memory.write(extent.offset, code) }?;
             }
-            // SAFETY: the padding is part of the region's extent, to which nothing leads yet.
-            unsafe { store.memory.fill_with_traps(extent.offset + len..extent.range().end) }?;
-            store.memory.flush(extent.range());
         }
-        store.memory.make_runnable(bodies.iter().map(|(_, region)| region.extent.range()))?;
-
-        // Nothing fails from here on: once a body is in the index, only a cycle may free it.
-        for (_, region) in &mut *bodies {
-            let Region { body, len, tag, .. } = *region;
-            let location = Location { body, start: region.address(), len, tag };
-            store.index.insert(location, region.symbol.clone());
-            region.published = true;
+        if self.with_call_sites().next().is_some() {
+            let next = self
+                .bodies
+                .iter()
+                .map(|(entry, region)| (Arc::as_ptr(entry).addr(), region.address()));
+            let (next, mut ledger) = (next.collect(), store.ledger.lock());
+            self.with_call_sites()
+                .try_for_each(|it| ledger.write_sites(it.body.slot, &next, &store.memory))?;
         }
-        let mut panic = DeferredPanic::default();
-        if !store.config.observers.is_empty() {
-            let ids: Vec<_> = bodies.iter().map(|(_, region)| region.body).collect();
-            // SAFETY: they are written, and cannot be retired before they are installed below.
-            for body in unsafe { store.observed(&ids) } {
-                panic.tell(&store.config.observers, |observer| observer.installed(&body));
-            }
-        }
+        let panic = store.make_known(self.bodies.iter().map(|(_, region)| region.written()))?;
+        self.bodies.iter_mut().for_each(|(_, region)| region.published = true);
         Ok(panic)
     }
 }

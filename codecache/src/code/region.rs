@@ -1,14 +1,18 @@
 //! Reserving room for a body, and writing it.
 
 use super::entry::Entry;
-use crate::body::BodyId;
+use crate::body::{BodyId, Location};
 use crate::error::Error;
+use crate::invalidate::Landing;
 use crate::reclaim::Core;
+use crate::sites::Sites;
 use crate::space::{Extent, GRANULE};
+use crate::store::Written;
 use crate::symbol::Symbol;
-use crate::table::Attachment;
-use stackwalk::CodeAddr;
+use crate::table::{Attachment, SiteData};
 use stackwalk::sync::forks;
+use stackwalk::{CodeAddr, Walker};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::{fmt, slice};
 
@@ -17,13 +21,16 @@ const MAX_ALIGN: usize = 4096;
 /// Room for one body, at its final address. [Publish](crate::CodeCache::publish) it, or drop it to give the
 /// room back.
 pub struct Region {
-    pub(super) core: Arc<Core>,
+    pub(crate) core: Arc<Core>,
     pub(super) body: BodyId,
     pub(super) extent: Extent,
-    pub(super) len: usize,
+    pub(crate) len: usize,
     pub(super) tag: u64,
     pub(super) symbol: Option<Arc<Symbol>>,
     pub(super) attachments: Vec<Attachment>,
+    pub(crate) site_data: Option<Box<SiteData>>,
+    /// The end of each patchable site, veneer and word, by its start.
+    pub(crate) declared: BTreeMap<usize, usize>,
     /// In a cache with no writable view, what `bytes_mut` lends. It is copied in on publishing.
     pub(super) staged: Option<Vec<u8>>,
     /// Set once the ledger has taken over.
@@ -37,12 +44,12 @@ impl Region {
         if !align.is_power_of_two() || align > MAX_ALIGN {
             return Err(Error::Alignment(align));
         }
-        let capacity = core.store.config.capacity;
-        let full = || Error::Full { requested: len, capacity };
-        if len >= capacity {
-            return Err(full());
-        }
-        let (body, extent) = core.find_room(size_for(len), align)?.ok_or_else(full)?;
+        let room = if len < core.store.config.capacity {
+            core.find_room(size_for(len), align)?
+        } else {
+            None
+        };
+        let (body, extent) = room.ok_or_else(|| core.refuse(len))?;
         Ok(Self {
             core: core.clone(),
             body,
@@ -51,10 +58,23 @@ impl Region {
             tag: 0,
             symbol: None,
             attachments: Vec::new(),
+            site_data: None,
+            declared: BTreeMap::new(),
             staged: None,
             published: false,
             forks_before: forks(),
         })
+    }
+
+    pub(super) fn written(&self) -> Written<'_> {
+        let Self { body, extent, len, tag, .. } = *self;
+        let (symbol, sites) = (self.symbol.as_ref(), self.site_data.as_ref().map(|it| &*it.sites));
+        Written {
+            location: Location { body, start: self.address(), len, tag },
+            extent,
+            symbol,
+            sites,
+        }
     }
 
     /// The name that the body will have.
@@ -108,9 +128,15 @@ impl Region {
     /// only once it has been written.
     ///
     /// # Panics
-    /// If the region is shorter than that.
+    /// If the region is shorter than that, or a site or a word has been declared in the rest.
     pub fn truncate(&mut self, len: usize) {
         assert!(len <= self.len, "a region of {} bytes cannot grow to {len}", self.len);
+        let last_site = self.site_data.as_ref().map_or(0, |it| it.sites.end());
+        let end = self.declared.last_key_value().map_or(0, |(_, &end)| end).max(last_site);
+        assert!(
+            end <= len,
+            "a region with a declaration up to offset {end} cannot shrink to {len}"
+        );
         let (store, size) = (&self.core.store, size_for(len));
         self.len = len;
         self.staged.iter_mut().for_each(|staged| staged.truncate(len));
@@ -142,6 +168,25 @@ impl Region {
         self.symbol = Some(Arc::new(symbol));
     }
 
+    /// Says where this body's frames go on if it is [invalidated](crate::CodeCache::invalidate), in place of any
+    /// landing given before. By publishing you promise that the landing can do so from each of its sites.
+    pub fn land_at(&mut self, mut landing: Landing) -> Result<(), Error> {
+        let store = &self.core.store;
+        if store.config.walker != Walker::Precise {
+            return Err(Error::NotPrecise("a landing"));
+        } else if store.config.unwindable {
+            store.registry.wake_before_unwinding();
+        }
+        let sites = Sites {
+            body: self.body,
+            landing: landing.address,
+            landable: landing.sorted_sites(self.len)?,
+        };
+        let (sites, attachments) = (Arc::new(sites), landing.attachments);
+        self.site_data = Some(Box::new(SiteData { sites, attachments, diversion: None }));
+        Ok(())
+    }
+
     /// Declares that this body calls `callee` directly, and gives the address to call. The callee
     /// then lives at least as long as this body; retired bodies that only call each other are freed
     /// together.
@@ -162,7 +207,7 @@ impl Region {
     /// If `entry` is of another cache.
     pub fn calls_through<F>(&mut self, entry: &Entry<F>) -> *const usize {
         let entry = entry.state_in(&self.core);
-        self.core.store.ledger.lock().add_cell_user(self.body.slot, entry);
+        self.core.store.change(|ledger| ledger.add_cell_user(self.body.slot, entry));
         entry.address()
     }
 }

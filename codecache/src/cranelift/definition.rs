@@ -11,6 +11,7 @@ use gimli::write::{Address, EhFrame, EndianVec, FrameDescriptionEntry, FrameTabl
 
 use super::{arch, error};
 use crate::code::{Entry, Region};
+use crate::invalidate::Landing;
 use crate::symbol::{LineRow, Symbol};
 
 /// A function body that is defined but not yet finalized; see
@@ -27,6 +28,7 @@ pub struct Definition {
     first_line: Option<u32>,
     tag: u64,
     attachments: Vec<Box<dyn Send>>,
+    landing: Option<Landing>,
 }
 
 impl Definition {
@@ -53,6 +55,13 @@ impl Definition {
     /// As [`Region::attach`]: `data` is dropped when this body is freed.
     pub fn attach(&mut self, data: impl Send + 'static) -> &mut Self {
         self.attachments.push(Box::new(data));
+        self
+    }
+
+    /// As [`Region::land_at`]. The compiled code's `call_sites` or `debug_tags` give the offsets, and its
+    /// `frame_layout` says where the stack slots are.
+    pub fn land_at(&mut self, landing: Landing) -> &mut Self {
+        self.landing = Some(landing);
         self
     }
 
@@ -87,6 +96,7 @@ impl Definition {
             first_line: None,
             tag: 0,
             attachments: Vec::new(),
+            landing: None,
         }
     }
 
@@ -131,6 +141,9 @@ impl Definition {
         region.write(0, &self.code).map_err(error::from_cache)?;
         region.describe(self.symbol);
         region.tag(self.tag);
+        self.landing
+            .map_or(Ok(()), |landing| region.land_at(landing))
+            .map_err(error::from_cache)?;
         if !self.attachments.is_empty() {
             region.attach(self.attachments);
         }

@@ -2,15 +2,17 @@
 
 use super::background::Demand;
 use super::cycle::{Cycle, CycleState, Limits, Run, Slice};
+use super::pressure::Pressure;
 use crate::body::BodyId;
 use crate::config::Reclaimer;
 use crate::deferred_panic::tell_pause;
 use crate::error::Error;
+use crate::invalidate::invalidate;
 use crate::space::Extent;
 use crate::store::Store;
 use crate::table::Ledger;
 use stackwalk::sync::{Mutex, MutexGuard, ThreadSet};
-use stackwalk::{Carrier, Pause, PauseKind};
+use stackwalk::{Carrier, Pause, PauseKind, Walker};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -26,11 +28,12 @@ pub(crate) struct Core {
     pub(super) cycles: Mutex<CycleState>,
     /// Held while waiting for `cycles`, so that a thread which runs them back to back lets others in.
     pub(super) next_in_line: Mutex<()>,
-    /// The thread that holds `cycles`, while it tells the observers of a free.
+    /// The thread that holds `cycles`, while it tells the observers of a free or of new pads.
     pub(super) freeing: ThreadSet,
     pub(super) demand: Demand,
     /// Whether `reserve` may have a cycle to go on with. Relaxed: it is only a hint.
     left_open: AtomicBool,
+    pub(crate) pressure: Pressure,
     pub(crate) store: Store,
 }
 
@@ -48,6 +51,7 @@ impl Core {
             freeing: ThreadSet::default(),
             demand: Demand::default(),
             left_open: AtomicBool::new(false),
+            pressure: Pressure::new(),
             store,
         }
     }
@@ -118,12 +122,50 @@ impl Core {
         })
     }
 
+    /// Says how many of `bodies` it has invalidated.
+    pub(crate) fn invalidate(&self, bodies: &[BodyId]) -> Result<usize, Error> {
+        if self.store.config.walker != Walker::Precise {
+            return Err(Error::NotPrecise("invalidation"));
+        }
+        let mut count = 0;
+        for &body in bodies {
+            let attempt = || {
+                Run::with(&self.store, &self.freeing, |run| {
+                    let _no_sweep = (!self.freeing.has_caller()).then(|| self.lock_cycles());
+                    run.telling(|panic| invalidate(&self.store, body, panic))
+                })
+            };
+            count += usize::from(match attempt() {
+                Err(Error::NoRoomForPads(_)) => self.reclaim().and_then(|_| attempt())?,
+                outcome => outcome?,
+            });
+        }
+        self.retiring(|_| ());
+        Ok(count)
+    }
+
+    pub(crate) fn await_invalidations(&self) -> Result<Vec<BodyId>, Error> {
+        Run::with(&self.store, &self.freeing, |run| {
+            if self.freeing.has_caller() {
+                return Err(stackwalk::Error::NestedWalk.into());
+            }
+            let mut state = self.lock_cycles();
+            run.mark_precisely(&mut state)?;
+            Ok(self.store.ledger.lock().still_runnable())
+        })
+    }
+
+    /// The error for a region of `len` bytes, for which there is no room.
+    #[cold]
+    pub(crate) fn refuse(&self, len: usize) -> Error {
+        self.pressure.note_shortage();
+        self.store.ledger.lock().full(len, self.store.config.capacity)
+    }
+
     /// Makes a change to the ledger that may retire bodies, and so make a cycle due.
     pub(crate) fn retiring<R>(&self, change: impl FnOnce(&mut Ledger) -> R) -> R {
-        let mut ledger = self.store.ledger.lock();
-        let result = change(&mut ledger);
-        let due = ledger.is_due(self.store.config.threshold);
-        drop(ledger);
+        let threshold = self.store.config.threshold;
+        let (result, due) = self.store.change(|ledger| (change(ledger), ledger.is_due(threshold)));
         if due {
             self.demand.request();
         }
@@ -184,12 +226,19 @@ impl Core {
                 return Ok(Some(room));
             }
             cycle?;
-            // If stacks held all that was just evicted, evicting more would only lose hot code.
+            self.pressure.note_shortage();
+            // If stacks have entered all that was just evicted, evicting more would only lose hot code.
             let freed = Some(ledger.stats().freed);
-            let evicted = freed != freed_before_evicting && ledger.evict(size);
+            let evicted =
+                if freed == freed_before_evicting { None } else { ledger.evict(size, align) };
+            ledger.patch_code(&self.store.memory)?;
             drop(ledger);
-            if !evicted && !self.store.registry.run_last_resorts() {
-                return Ok(None);
+            match evicted {
+                Some(parked) if parked.is_empty() => {}
+                // Those that get no pads stay, as they would have.
+                Some(parked) => _ = self.invalidate(&parked),
+                None if self.store.registry.run_last_resorts() => {}
+                None => return Ok(None),
             }
             freed_before_evicting = freed;
         }

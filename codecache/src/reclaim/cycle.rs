@@ -113,6 +113,7 @@ pub(super) struct Run<'a> {
     freeing: &'a ThreadSet,
     attachments: Vec<Attachment>,
     panic: DeferredPanic,
+    may_interrupt: bool,
 }
 
 impl<'a> Run<'a> {
@@ -129,8 +130,13 @@ impl<'a> Run<'a> {
             return Err(stackwalk::Error::NestedWalk.into());
         }
         let (result, Self { attachments, mut panic, .. }) = blocking(|| {
-            let mut run =
-                Self { store, freeing, attachments: Vec::new(), panic: DeferredPanic::default() };
+            let mut run = Self {
+                store,
+                freeing,
+                attachments: Vec::new(),
+                panic: DeferredPanic::default(),
+                may_interrupt: true,
+            };
             (work(&mut run), run)
         });
         attachments.into_iter().for_each(|attachment| panic.shield(|| drop(attachment)));
@@ -148,7 +154,7 @@ impl<'a> Run<'a> {
             return Ok(Slice::Finished(Cycle::default()));
         }
         let mut began = Instant::now();
-        let mut cycle = state.open.take().unwrap_or_else(|| self.begin());
+        let mut cycle = state.open.take().map_or_else(|| self.begin(), Ok)?;
         loop {
             let progress = self.step(&mut cycle, state, limits, &mut began)?;
             if matches!(cycle.stage, Stage::Done) {
@@ -182,19 +188,40 @@ impl<'a> Run<'a> {
         Ok(state.open.insert(cycle).walk().is_none())
     }
 
-    fn begin(&self) -> OpenCycle {
+    /// Marks as a new cycle does, but waits for each carrier to reach a safepoint, and leaves the sweep to the next.
+    pub(super) fn mark_precisely(&mut self, state: &mut CycleState) -> Result<(), Error> {
+        self.finish(state)?;
+        let (mut cycle, mut began) = (self.begin()?, Instant::now());
+        self.may_interrupt = false;
+        while !matches!(cycle.stage, Stage::Sweeping(_)) {
+            let _finished = self.step(&mut cycle, state, Limits::NONE, &mut began)?;
+        }
+        if let Stage::Sweeping(suspects) = cycle.stage {
+            self.store.ledger.lock().put_back(suspects);
+        }
+        Ok(())
+    }
+
+    /// Runs `work`, which may tell the observers of something. They then cannot start a cycle.
+    pub(super) fn telling<T>(&mut self, work: impl FnOnce(&mut DeferredPanic) -> T) -> T {
+        self.freeing.with_caller(|| work(&mut self.panic))
+    }
+
+    fn begin(&self) -> Result<OpenCycle, Error> {
         // The lock orders every retirement that makes a candidate before the announcement.
-        let number = self.store.ledger.lock().begin_cycle();
+        let mut ledger = self.store.ledger.lock();
+        ledger.patch_code(&self.store.memory).inspect_err(|_| ledger.fail_cycle())?;
         let stage = match self.store.config.reclaimer {
             Reclaimer::StopTheWorld => Stage::StoppingTheWorld,
             _ => Stage::AwaitingItsTurn,
         };
-        OpenCycle { number, stage, tally: Cycle::default() }
+        Ok(OpenCycle { number: ledger.begin_cycle(), stage, tally: Cycle::default() })
     }
 
     fn walk_options(&self) -> WalkOptions {
         let mut options = self.store.walk_options();
         options.report_pauses = !self.store.config.observers.is_empty();
+        options.interrupts = options.interrupts.filter(|_| self.may_interrupt);
         options
     }
 
@@ -310,7 +337,7 @@ impl<'a> Run<'a> {
         if !observers.is_empty() {
             // SAFETY: they are condemned, so nobody but this function will touch them.
             let bodies = unsafe { self.store.observed(dead) };
-            self.freeing.with_caller(|| self.panic.tell(observers, |it| it.freeing(&bodies)));
+            self.telling(|panic| panic.tell(observers, |it| it.freeing(&bodies)));
         }
         // SAFETY: `sweep` has condemned them.
         unsafe { self.store.free(dead, &mut self.attachments) }

@@ -1,8 +1,9 @@
 //! The visitor through which both reclaimers mark.
 
 use super::summaries::Summaries;
-use crate::body::BodySlot;
+use crate::body::Location;
 use crate::store::Store;
+use crate::table::Use;
 use stackwalk::{Frame, ReturnAddr, StackId, StackInfo, StackState, Visitor};
 use std::io::Write;
 use std::ops::ControlFlow;
@@ -11,8 +12,8 @@ pub(crate) struct Marker<'a> {
     store: &'a Store,
     /// Absent when the world is stopped: every stack then counts for this cycle alone.
     summaries: Option<&'a mut Summaries>,
-    bodies: Vec<BodySlot>,
-    last_marked: Vec<BodySlot>,
+    bodies: Vec<Use>,
+    last_marked: Vec<Use>,
     pub(crate) stacks_walked: usize,
 }
 
@@ -23,13 +24,26 @@ impl<'a> Marker<'a> {
 
     /// A body found here stays in the index until this same cycle frees it, so its slot is stable.
     fn find_bodies(&mut self, stack: &StackInfo, frames: &[Frame]) {
+        let index = &self.store.index;
+        let may_land = stack.divertible && stack.state == StackState::Parked;
         self.bodies.clear();
         for &frame in frames {
-            match (frame.code().and_then(|pc| self.store.index.lookup(pc)), frame) {
-                (Some(found), _) if self.bodies.last() == Some(&found.body.slot) => {}
-                (Some(found), _) => self.bodies.push(found.body.slot),
+            let found = match (frame.code().and_then(|pc| index.lookup(pc)), frame) {
+                (Some(Location { body, start, .. }), Frame::Return(addr)) if may_land => {
+                    // SAFETY: only this cycle could free the body.
+                    let sites =
+                        unsafe { index.sites(body.slot) }.filter(|sites| sites.body == body);
+                    Use {
+                        body: body.slot,
+                        can_land: sites.is_some_and(|it| it.can_land(addr.0 - start.0)),
+                    }
+                }
+                (Some(found), _) => Use { body: found.body.slot, can_land: false },
                 (None, Frame::Return(addr)) => invalid_return_address(addr, stack),
-                (None, _) => {}
+                (None, _) => continue,
+            };
+            if self.bodies.last() != Some(&found) {
+                self.bodies.push(found);
             }
         }
         self.bodies.sort_unstable();
@@ -39,7 +53,9 @@ impl<'a> Marker<'a> {
     fn mark_for_this_cycle(&mut self) {
         if !self.bodies.is_empty() && self.bodies != self.last_marked {
             let mut ledger = self.store.ledger.lock();
-            self.bodies.iter().for_each(|&body| ledger.mark_used(body));
+            for &Use { body, can_land } in &self.bodies {
+                if can_land { ledger.mark_parked(body) } else { ledger.mark_used(body) }
+            }
             std::mem::swap(&mut self.bodies, &mut self.last_marked);
         }
     }

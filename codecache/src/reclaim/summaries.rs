@@ -3,8 +3,7 @@
 //! A million stacks hold only a few distinct sets of bodies, so each set is stored once and a stack
 //! costs eight bytes. Only the reclaimer touches any of this.
 
-use crate::body::BodySlot;
-use crate::table::Ledger;
+use crate::table::{Ledger, Use};
 use stackwalk::StackId;
 use stackwalk::sync::{Mutex, scaled};
 use std::collections::HashMap;
@@ -23,9 +22,9 @@ impl SetId {
     }
 }
 
-/// Each of its bodies counts it in `BodyRecord::summaries`.
+/// Each of its bodies counts it in its record.
 struct Set {
-    bodies: Arc<[BodySlot]>,
+    bodies: Arc<[Use]>,
     stacks: u32,
 }
 
@@ -48,7 +47,7 @@ pub(crate) struct Summaries {
     len: usize,
     sets: Vec<Set>,
     vacant: Vec<SetId>,
-    ids: HashMap<Arc<[BodySlot]>, SetId>,
+    ids: HashMap<Arc<[Use]>, SetId>,
     /// Neighbouring stacks tend to be alike, and this spares them the hash.
     last_used: Option<SetId>,
 }
@@ -59,7 +58,7 @@ impl Summaries {
     }
 
     /// Replaces the summary in the slot of `stack` with `bodies`, which are sorted and distinct.
-    pub(crate) fn set(&mut self, stack: StackId, bodies: &[BodySlot], ledger: &Mutex<Ledger>) {
+    pub(crate) fn set(&mut self, stack: StackId, bodies: &[Use], ledger: &Mutex<Ledger>) {
         if bodies.is_empty() {
             return self.remove(stack, ledger);
         }
@@ -111,7 +110,7 @@ impl Summaries {
         }
     }
 
-    fn acquire(&mut self, bodies: &[BodySlot], ledger: &Mutex<Ledger>) -> SetId {
+    fn acquire(&mut self, bodies: &[Use], ledger: &Mutex<Ledger>) -> SetId {
         let id = (self.last_used.filter(|id| *self.sets[id.index()].bodies == *bodies))
             .or_else(|| self.ids.get(bodies).copied())
             .unwrap_or_else(|| self.create(bodies, &mut ledger.lock()));
@@ -120,7 +119,7 @@ impl Summaries {
         id
     }
 
-    fn create(&mut self, bodies: &[BodySlot], ledger: &mut Ledger) -> SetId {
+    fn create(&mut self, bodies: &[Use], ledger: &mut Ledger) -> SetId {
         ledger.add_summary(bodies);
         let id = self.vacant.pop().unwrap_or_else(|| {
             let id = SetId(NonZeroU32::MIN.saturating_add(self.sets.len() as u32));
@@ -157,8 +156,9 @@ mod tests {
 
     #[test]
     fn summaries_agree_with_a_plain_map_and_keep_no_unused_page_or_set() {
-        let ledger = Ledger::new(CacheId::fresh(), CodeAddr(0), 1 << 10);
-        let bodies = [(); 3].map(|()| ledger.lock().reserve(GRANULE, 1).unwrap().0.slot);
+        let ledger = Ledger::new(CacheId::fresh(), CodeAddr(0), &crate::Config::default());
+        let reserve = || ledger.lock().reserve(GRANULE, 1).unwrap().0.slot;
+        let bodies = [false, true, false].map(|can_land| Use { body: reserve(), can_land });
         let (mut summaries, mut model) = (Summaries::default(), BTreeMap::new());
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..500 {

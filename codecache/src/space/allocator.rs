@@ -71,6 +71,19 @@ impl Allocator {
         self.insert(hole);
     }
 
+    /// `extent` with the holes on either side of it.
+    pub(crate) fn with_neighbours(&self, extent: Extent) -> Range<usize> {
+        let Range { start, end } = extent.range();
+        let before = self.size_at.range(..start as u32).next_back();
+        let before = before.filter(|&(at, size)| (at + size) as usize == start);
+        let after = self.size_at.get(&(end as u32));
+        before.map_or(start, |(&at, _)| at as usize)..end + after.map_or(0, |&size| size as usize)
+    }
+
+    pub(crate) fn largest_hole(&self) -> usize {
+        self.by_size.last().map_or(0, |&(size, _)| size as usize)
+    }
+
     fn insert(&mut self, hole: Range<usize>) {
         if !hole.is_empty() {
             self.size_at.insert(hole.start as u32, hole.len() as u32);

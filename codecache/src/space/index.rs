@@ -10,6 +10,7 @@
 use super::allocator::GRANULE;
 use crate::body::{BodyId, BodySlot, CacheId, Location};
 use crate::error::Error;
+use crate::sites::Sites;
 use crate::symbol::Symbol;
 use crate::sys::ZeroedWords;
 use crossbeam_epoch::{Atomic, Collector, Owned, Shared};
@@ -17,8 +18,9 @@ use stackwalk::CodeAddr;
 use stackwalk::sync::scaled;
 use std::num::NonZeroU64;
 use std::ops::Range;
+use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, OnceLock};
 
 const RECORDS_PER_CHUNK: usize = scaled(1024, 8);
@@ -31,6 +33,8 @@ struct Record {
     len: AtomicU32,
     tag: AtomicU64,
     symbol: Atomic<Arc<Symbol>>,
+    /// The ledger owns it. Relaxed: only whoever has a frame of the body, or runs the cycle, follows it.
+    sites: AtomicPtr<Sites>,
 }
 
 impl Drop for Record {
@@ -58,7 +62,10 @@ impl Index {
             cache,
             code,
             granules: ZeroedWords::new(granules)?,
-            records: (0..granules.div_ceil(RECORDS_PER_CHUNK)).map(|_| OnceLock::new()).collect(),
+            // An evacuated body keeps its slot, beside that of its pads.
+            records: (0..(2 * granules).div_ceil(RECORDS_PER_CHUNK))
+                .map(|_| OnceLock::new())
+                .collect(),
             collector: Collector::new(),
         })
     }
@@ -69,8 +76,13 @@ impl Index {
         self.records.get(slot / RECORDS_PER_CHUNK)?.get()?.get(slot % RECORDS_PER_CHUNK)
     }
 
-    /// The caller owns the body's slot and extent.
-    pub(crate) fn insert(&self, location: Location, symbol: Option<Arc<Symbol>>) {
+    /// The caller owns the body's slot and extent, and keeps `sites` until the body is removed.
+    pub(crate) fn insert(
+        &self,
+        location: Location,
+        symbol: Option<Arc<Symbol>>,
+        sites: Option<&Sites>,
+    ) {
         let Location { body, start, len, tag } = location;
         let slot = body.slot.0 as usize;
         let record = &self.records[slot / RECORDS_PER_CHUNK]
@@ -82,6 +94,9 @@ impl Index {
         record.offset.store(offset as u32, Relaxed);
         record.len.store(len as u32, Relaxed);
         record.tag.store(tag, Relaxed);
+        record
+            .sites
+            .store(sites.map_or(ptr::null_mut(), |it| ptr::from_ref(it).cast_mut()), Relaxed);
         if let Some(symbol) = symbol {
             // Pairs with the Acquire in `symbol`.
             record.symbol.store(Owned::new(symbol), Release);
@@ -136,6 +151,14 @@ impl Index {
         // Pairs with the fence in `insert`.
         fence(Acquire);
         (record.serial.load(Relaxed) == serial.get()).then_some(location)
+    }
+
+    /// # Safety
+    /// The body in `slot` has been looked up, and is not freed while the result is in use.
+    #[inline]
+    pub(crate) unsafe fn sites(&self, slot: BodySlot) -> Option<&Sites> {
+        // SAFETY: the lookup has shown us what `insert` stored, which lives as long as the body.
+        unsafe { self.record(slot)?.sites.load(Relaxed).as_ref() }
     }
 
     pub(crate) fn symbol(&self, body: BodyId) -> Option<Arc<Symbol>> {

@@ -2,8 +2,10 @@
 
 mod allocator;
 mod index;
+mod layout;
 mod pages;
 
 pub(crate) use allocator::{Allocator, Extent, GRANULE};
 pub(crate) use index::Index;
+pub(crate) use layout::Layout;
 pub(crate) use pages::Pages;

@@ -1,4 +1,4 @@
-//! For loom: addresses with nothing behind them. A model runs no machine code, and would spend most
+//! For loom: addresses with only heap memory to stand for them. A model runs no machine code, and would spend most
 //! of its time mapping memory.
 
 pub(crate) use super::linux::*;
@@ -8,10 +8,11 @@ use crate::stats::{Backing, Coherence};
 
 use stackwalk::CodeAddr;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 pub(crate) struct CodeMemory {
     base: usize,
-    len: usize,
+    bytes: Box<[AtomicU8]>,
 }
 
 impl CodeMemory {
@@ -21,11 +22,13 @@ impl CodeMemory {
     pub(crate) fn new(len: usize, _config: &Config) -> Result<Self, Error> {
         // So that the caches of one model do not overlap.
         thread_local!(static MADE: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
-        Ok(Self { base: Self::BASE + ((MADE.replace(MADE.get() + 1) % 256) << 31), len })
+        let base = Self::BASE + ((MADE.replace(MADE.get() + 1) % 256) << 31);
+        // SAFETY: zero is an `AtomicU8`.
+        Ok(Self { base, bytes: unsafe { Box::new_zeroed_slice(len).assume_init() } })
     }
 
     pub(crate) fn range(&self) -> Range<CodeAddr> {
-        self.address(0)..self.address(self.len)
+        self.address(0)..self.address(self.bytes.len())
     }
 
     pub(crate) fn address(&self, offset: usize) -> CodeAddr {
@@ -36,13 +39,21 @@ impl CodeMemory {
         Ok(())
     }
 
-    /// Leaked: a model seldom asks, and has no memory of its own to lend.
-    pub(crate) fn writable(&self, _offset: usize) -> Option<std::ptr::NonNull<u8>> {
-        Some(std::ptr::NonNull::from(vec![0_u8; self.len].leak()).cast())
+    pub(crate) fn writable(&self, offset: usize) -> Option<std::ptr::NonNull<u8>> {
+        std::ptr::NonNull::new(self.bytes.as_ptr().cast::<u8>().cast_mut().wrapping_add(offset))
     }
 
-    pub(crate) unsafe fn write(&self, _offset: usize, _bytes: &[u8]) -> Result<(), Error> {
+    pub(crate) unsafe fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.bytes[offset..]
+            .iter()
+            .zip(bytes)
+            .for_each(|(place, &byte)| place.store(byte, Relaxed));
         Ok(())
+    }
+
+    pub(crate) unsafe fn replace(&self, offset: usize, bytes: &[u8]) -> Result<bool, Error> {
+        // SAFETY: a model's threads switch only at loom's own operations.
+        unsafe { self.write(offset, bytes) }.map(|()| true)
     }
 
     pub(crate) unsafe fn fill_with_traps(&self, _range: Range<usize>) -> Result<(), Error> {

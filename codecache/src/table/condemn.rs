@@ -15,14 +15,14 @@ pub(super) fn unreached<'a>(
     cycle: CycleNumber,
     body: impl Fn(BodySlot) -> &'a BodyRecord,
 ) -> impl Iterator<Item = BodySlot> {
-    let mut outside_callers: BTreeMap<BodySlot, u32> =
-        pending.iter().map(|&slot| (slot, body(slot).callers)).collect();
+    let mut outside_callers: BTreeMap<BodySlot, usize> =
+        pending.iter().map(|&slot| (slot, body(slot).callers.len())).collect();
     while let Some(caller) = pending.pop() {
-        for &callee in &body(caller).callees {
+        for &callee in body(caller).callees.keys() {
             if body(callee).is_unrooted(cycle) {
                 *outside_callers.entry(callee).or_insert_with(|| {
                     pending.push(callee);
-                    body(callee).callers
+                    body(callee).callers.len()
                 }) -= 1;
             }
         }
@@ -31,7 +31,7 @@ pub(super) fn unreached<'a>(
     pending.extend(outside_callers.iter().filter(|&(_, &left)| left > 0).map(|(slot, _)| slot));
     while let Some(saved) = pending.pop() {
         if outside_callers.remove(&saved).is_some() {
-            pending.extend(&body(saved).callees);
+            pending.extend(body(saved).callees.keys());
         }
     }
     outside_callers.into_keys()

@@ -8,5 +8,5 @@ mod recency;
 mod record;
 
 pub(crate) use cell::EntryState;
-pub(crate) use ledger::Ledger;
-pub(crate) use record::{Attachment, CycleNumber};
+pub(crate) use ledger::{Lead, Ledger};
+pub(crate) use record::{Attachment, CycleNumber, SiteData, Use};

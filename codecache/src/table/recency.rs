@@ -9,6 +9,8 @@ use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Warmth {
+    /// It is retired already, and only frames keep it.
+    Retired,
     Cold,
     Warm,
 }
@@ -26,15 +28,18 @@ pub(super) struct Recency {
     turns: u64,
     warm_bytes: usize,
     cold_bytes: usize,
+    retired_bytes: usize,
 }
 
 impl Recency {
+    /// Those of the current bodies.
     pub(super) fn bytes(&self) -> usize {
         self.warm_bytes + self.cold_bytes
     }
 
     fn bytes_of(&mut self, warmth: Warmth) -> &mut usize {
         match warmth {
+            Warmth::Retired => &mut self.retired_bytes,
             Warmth::Cold => &mut self.cold_bytes,
             Warmth::Warm => &mut self.warm_bytes,
         }
@@ -53,8 +58,8 @@ impl Recency {
         *self.bytes_of(rank.warmth) -= size;
     }
 
-    pub(super) fn next_to_evict(&self) -> Option<BodySlot> {
-        self.queue.values().next().copied()
+    pub(super) fn coldest_first(&self) -> impl Iterator<Item = BodySlot> {
+        self.queue.values().copied()
     }
 
     /// The oldest warm body, if the warm ones take more than half of the room that evictable code
@@ -78,11 +83,11 @@ mod tests {
         let warmths = [Warmth::Warm, Warmth::Cold, Warmth::Warm, Warmth::Cold];
         let ranks = [0, 1, 2, 3].map(|n| recency.push(BodySlot(n), 10 << n, warmths[n as usize]));
         for (n, bytes_left) in [(1, 130), (3, 50), (0, 40), (2, 0)] {
-            assert_eq!(recency.next_to_evict(), Some(BodySlot(n)));
+            assert_eq!(recency.coldest_first().next(), Some(BodySlot(n)));
             recency.remove(ranks[n as usize], 10 << n);
             assert_eq!(recency.bytes(), bytes_left);
         }
-        assert_eq!(recency.next_to_evict(), None);
+        assert_eq!(recency.coldest_first().next(), None);
     }
 
     #[test]

@@ -10,22 +10,28 @@
 //! never be replaced. It is therefore given a few [`Window`]s, which last as long as the cache and
 //! are filled in place. LLVM's cannot read those, and is given each description.
 
+mod pads;
 mod registration;
 mod section;
 mod window;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Arc;
 
 use stackwalk::CodeAddr;
+use stackwalk::sync::plain::Mutex;
 
+pub(crate) use self::pads::eh_frame_of_pads;
 use self::registration::Registration;
+pub(crate) use self::registration::hold_across_forks;
 use self::section::Description;
 use self::window::Window;
-use crate::body::BodyId;
+use crate::body::{BodyId, Location};
+use crate::error::Error;
 use crate::observer::{Body, Observer};
 use crate::space::GRANULE;
+use crate::symbol::Symbol;
 use crate::sys;
 
 /// The observer behind [`Config::unwindable`](crate::Config::unwindable). It is private because
@@ -39,69 +45,61 @@ enum Tables {
 
 impl Unwinder {
     /// For a cache that has just mapped `code`.
-    pub(crate) fn new(code: Range<CodeAddr>) -> Self {
+    pub(crate) fn new(code: Range<CodeAddr>) -> Result<Self, Error> {
         let code = code.start.0..code.end.0;
+        hold_across_forks()?;
         registration::withdraw_all_in(code.clone());
-        Self(Mutex::new(Some(if reads_whole_sections(code.start) {
+        Ok(Self(Mutex::new(Some(if reads_whole_sections(code.start) {
             Tables::Windows(Windows::new(code))
         } else {
             Tables::Descriptions(HashMap::new())
-        })))
+        }))))
     }
 
-    fn with_tables(&self, work: impl FnOnce(&mut Option<Tables>)) {
-        // A body that is refused leaves the tables whole.
-        work(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner));
-    }
-}
-
-impl Observer for Unwinder {
-    fn installed(&self, body: &Body<'_>) {
-        let Some(symbol) = &body.symbol else { return };
-        let extent = extent_of(body);
+    /// For a body that nothing runs yet. After an error, the caller [forgets](Self::forget) it.
+    pub(crate) fn describe(&self, location: Location, symbol: &Arc<Symbol>) -> Result<(), Error> {
+        let (body, extent) = (location.body, extent_of(location));
         let descriptions = section::descriptions(&symbol.eh_frame, &extent);
-        if descriptions.is_empty() {
-            return;
-        }
-        self.with_tables(|tables| match tables {
-            Some(Tables::Windows(windows)) => {
-                if let Err(reason) = windows.describe(extent, &descriptions) {
-                    panic!("no panic can unwind through `{}`: {reason}", symbol.name);
-                }
-            }
+        match &mut *self.0.lock() {
+            _ if descriptions.is_empty() => {}
+            Some(Tables::Windows(windows)) => windows
+                .describe(extent, &descriptions)
+                .map_err(|reason| Error::Unwinding { body, reason })?,
             Some(Tables::Descriptions(registered)) => {
                 let register = |it: &Description<'_>| {
                     let first = &raw const symbol.eh_frame[it.offset];
                     // SAFETY: whoever published the body vouched for its symbol, which is the owner.
                     unsafe { Registration::new(it.code.clone(), first, symbol.clone()) }
                 };
-                registered.insert(body.location.body, descriptions.iter().map(register).collect());
+                registered.insert(body, descriptions.iter().map(register).collect());
             }
             None => {}
-        });
+        }
+        Ok(())
     }
 
+    pub(crate) fn forget(&self, location: Location) {
+        match &mut *self.0.lock() {
+            Some(Tables::Windows(windows)) => windows.forget(extent_of(location)),
+            Some(Tables::Descriptions(all)) => drop(all.remove(&location.body)),
+            None => {}
+        }
+    }
+}
+
+impl Observer for Unwinder {
     fn freeing(&self, bodies: &[Body<'_>]) {
-        self.with_tables(|tables| {
-            for body in bodies {
-                match tables {
-                    Some(Tables::Windows(windows)) => windows.forget(extent_of(body)),
-                    Some(Tables::Descriptions(all)) => drop(all.remove(&body.location.body)),
-                    None => {}
-                }
-            }
-        });
+        bodies.iter().for_each(|body| self.forget(body.location));
     }
 
     fn closing(&self, _: &[Body<'_>]) {
-        self.with_tables(|tables| *tables = None);
+        *self.0.lock() = None;
     }
 }
 
 /// The granules that hold the body's code.
-fn extent_of(body: &Body<'_>) -> Range<usize> {
-    let start = body.location.start.0;
-    start..(start + body.location.len).next_multiple_of(GRANULE)
+fn extent_of(Location { start, len, .. }: Location) -> Range<usize> {
+    start.0..(start.0 + len).next_multiple_of(GRANULE)
 }
 
 /// Whether the unwinder reads on past the first description that it is given. No code lies at `unused`.

@@ -3,13 +3,19 @@
 //! A forked child inherits the registrations of a cache without its memory, and may map a new cache
 //! at the same addresses. So they are listed here, for that cache to withdraw.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::mem;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use stackwalk::sync::plain::{Mutex, MutexGuard};
 
 use super::section::BLANK_COMMON;
-use crate::sys::{self, ForkSafeLock};
+use crate::error::Error;
+use crate::sys;
 
 /// Keeps what is registered alive.
 pub(super) trait Owner: Send + Sync {
@@ -27,10 +33,32 @@ struct Registered {
     owner: Arc<dyn Owner>,
 }
 
-/// By the first address of code that each covers. A map that may be half changed is leaked, and with
-/// it all that the unwinder points into.
-static REGISTERED: ForkSafeLock<BTreeMap<usize, Registered>> =
-    ForkSafeLock::new(BTreeMap::new(), |map| mem::forget(mem::take(map)));
+type Map = BTreeMap<usize, Registered>;
+
+/// By the first address of code that each covers.
+static REGISTERED: Mutex<Map> = Mutex::new(BTreeMap::new());
+
+/// Has each `fork` hold the map, so that the child finds it whole, and none of our calls inside the unwinder.
+///
+/// A fork runs the later hooks first. So this comes before any hook that waits for a thread which may register.
+pub(crate) fn hold_across_forks() -> Result<(), Error> {
+    // It has no destructor, since `atexit` functions fork too.
+    thread_local!(static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Map>>>> = const { Cell::new(None) });
+    extern "C" fn hold() {
+        // Two threads may both have added the hook.
+        HELD.set(HELD.take().or_else(|| Some(ManuallyDrop::new(REGISTERED.lock()))));
+    }
+    extern "C" fn release() {
+        drop(HELD.take().map(ManuallyDrop::into_inner));
+    }
+    static IS_HOOKED: AtomicBool = AtomicBool::new(false);
+    // Pairs with the Release below: our own later hooks then come after it.
+    if !IS_HOOKED.load(Acquire) {
+        sys::around_fork(hold, release, release)?;
+        IS_HOOKED.store(true, Release);
+    }
+    Ok(())
+}
 
 /// Known to the unwinder until it is dropped.
 pub(super) struct Registration {
@@ -48,12 +76,11 @@ impl Registration {
         let Range { start: code, end: code_end } = code;
         let registered =
             Registered { code_end, first: first.expose_provenance(), owner: Arc::clone(&owner) };
-        REGISTERED.with(|map| {
-            map.remove(&code).into_iter().for_each(withdraw);
-            // SAFETY: the section is valid, and the map keeps its owner until it is withdrawn.
-            unsafe { sys::__register_frame(first) };
-            map.insert(code, registered);
-        });
+        let mut map = REGISTERED.lock();
+        map.remove(&code).into_iter().for_each(withdraw);
+        // SAFETY: the section is valid, and the map keeps its owner until it is withdrawn.
+        unsafe { sys::__register_frame(first) };
+        map.insert(code, registered);
         Self { code, first: first.addr(), _owner: owner }
     }
 
@@ -74,22 +101,20 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        REGISTERED.with(|map| {
-            if map.get(&self.code).is_some_and(|it| it.first == self.first) {
-                map.remove(&self.code).into_iter().for_each(withdraw);
-            }
-        });
+        let mut map = REGISTERED.lock();
+        if map.get(&self.code).is_some_and(|it| it.first == self.first) {
+            map.remove(&self.code).into_iter().for_each(withdraw);
+        }
     }
 }
 
 /// For addresses that have just been mapped, so that whatever was registered for them is stale.
 pub(super) fn withdraw_all_in(code: Range<usize>) {
-    REGISTERED.with(|map| {
-        // One that starts lower may reach in.
-        let below = map.range(..code.start).next_back().filter(|(_, it)| it.code_end > code.start);
-        let from = below.map_or(code.start, |(&start, _)| start);
-        map.extract_if(from..code.end, |_, _| true).for_each(|(_, stale)| withdraw(stale));
-    });
+    let mut map = REGISTERED.lock();
+    // One that starts lower may reach in.
+    let below = map.range(..code.start).next_back().filter(|(_, it)| it.code_end > code.start);
+    let from = below.map_or(code.start, |(&start, _)| start);
+    map.extract_if(from..code.end, |_, _| true).for_each(|(_, stale)| withdraw(stale));
 }
 
 fn withdraw(Registered { first, owner, .. }: Registered) {

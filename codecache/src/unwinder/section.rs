@@ -6,7 +6,7 @@ use std::ops::Range;
 /// A common entry that has no rules: length, id, version, no augmentation, alignments, return column.
 pub(super) const BLANK_COMMON: [u8; 16] = [12, 0, 0, 0, 0, 0, 0, 0, 1, 0, 1, 0x78, 16, 0, 0, 0];
 
-const SET_LOC: u8 = 0x01;
+pub(super) const SET_LOC: u8 = 0x01;
 const REMEMBER_STATE: u8 = 0x0a;
 const RESTORE_STATE: u8 = 0x0b;
 
@@ -17,10 +17,10 @@ pub(super) struct Description<'a> {
     pub(super) offset: usize,
     pub(super) code: Range<usize>,
     /// Its common entry, after the length.
-    common: &'a [u8],
+    pub(super) common: &'a [u8],
     /// With its length, if the common entry says that there is any. It leads to the landing pads.
     pub(super) augmentation: &'a [u8],
-    instructions: Cow<'a, [u8]>,
+    pub(super) instructions: Cow<'a, [u8]>,
 }
 
 /// Those that start in `extent`, in order of address.

@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use codecache::{CodeCache, Entry, Error};
+use std::time::Duration;
 
 /// What a body takes, with its trap byte.
 const SIZE: usize = 1 << 10;
@@ -64,11 +65,93 @@ fn riddled(cache: &CodeCache, evictable: bool) -> Vec<Entry<Host>> {
 }
 
 #[test]
-fn eviction_takes_an_eighth_of_the_free_and_evictable_room_oldest_first() {
+fn eviction_takes_only_the_oldest_body_that_makes_the_room() {
     let cache = small_cache();
     let entries = riddled(&cache, true);
     cache.reserve(2 * SIZE - 1, 16).unwrap();
-    assert_eq!((entries.iter().position(Entry::has_body), cache.stats().evicted), (Some(8), 8));
+    assert_eq!((entries.iter().position(Entry::has_body), cache.stats().evicted), (Some(1), 1));
+}
+
+#[test]
+fn eviction_passes_over_older_bodies_that_lie_between_fixed_ones() {
+    let cache = small_cache();
+    let entries = add(&cache, 64, true);
+    entries[..50].iter().step_by(4).for_each(|entry| entry.set_evictable(false));
+    cache.reserve(4 * SIZE - 1, 16).unwrap();
+    assert_eq!(Vec::from_iter((0..64).filter(|&n| !entries[n].has_body())), [49, 50, 51, 52]);
+}
+
+#[test]
+fn nothing_is_evicted_if_no_choice_makes_the_room_and_the_error_says_what_is_in_the_way() {
+    let cache = small_cache();
+    let entries = add(&cache, 64, true);
+    entries.iter().step_by(8).for_each(|entry| entry.set_evictable(false));
+    let _pin = entries[1].pin();
+    [1, 2].into_iter().for_each(|n| _ = entries[n].retire());
+    let error = cache.reserve(8 * SIZE - 1, 16).unwrap_err();
+    let Error::Full { free, largest_free, fixed, evictable, retained, .. } = error else {
+        panic!("{error}")
+    };
+    assert_eq!(
+        [free, largest_free, fixed, evictable, retained],
+        [1, 1, 8, 54, 1].map(|n| n * SIZE)
+    );
+    assert_eq!(cache.stats().evicted, 0);
+}
+
+#[test]
+fn body_that_is_in_use_is_not_evicted() {
+    for reclaimer in RECLAIMERS {
+        let cache =
+            cache_with(|config| (config.capacity, config.reclaimer) = (64 * SIZE, reclaimer));
+        let entries = add(&cache, 64, false);
+        let evict = || {
+            let (_parked, _pin) = (parked_in(&cache, &entries[1]), entries[2].pin());
+            entries.iter().for_each(|entry| entry.set_evictable(true));
+            cache.reserve(SIZE - 1, 16).unwrap();
+        };
+        cache.attach(|_| inside(&entries[0], evict)).unwrap();
+        assert_eq!(Vec::from_iter((0..64).filter(|&n| !entries[n].has_body())), [3]);
+    }
+}
+
+#[test]
+fn bodies_that_call_each_other_are_evicted_together_or_not_at_all() {
+    for evictable in [true, false] {
+        let cache = small_cache();
+        let [mut first, mut second] = [(); 2].map(|()| host_region(&cache, SIZE - 1).unwrap());
+        first.calls(second.body()).and(second.calls(first.body())).unwrap();
+        let ring = [(first, true), (second, evictable)].map(|(region, evictable)| {
+            let entry = cache.entry();
+            entry.set_evictable(evictable);
+            publish(&cache, &entry, region);
+            entry
+        });
+        let _fixed = add(&cache, 62, false);
+        assert_eq!(cache.reserve(SIZE - 1, 16).is_ok(), evictable);
+        assert_eq!(ring.each_ref().map(Entry::has_body), [!evictable; 2]);
+    }
+}
+
+#[test]
+fn compiles_are_admitted_freely_until_room_runs_short_and_again_once_it_is_plentiful() {
+    let cache = small_cache();
+    // Long enough that no scheduling delay outlasts the rest that follows.
+    let compile = || cache.admit().map(|_admission| std::thread::sleep(Duration::from_millis(200)));
+    let entries = add(&cache, 64, true);
+    assert!(compile().is_some() && cache.admit().is_some());
+    let _evicting = add(&cache, 1, true);
+    assert!(compile().is_some() && cache.admit().is_none());
+
+    drop(entries);
+    cache.reclaim().unwrap();
+    // The first to be admitted finds the cache half empty, and is the last to be followed by a rest.
+    for _ in 0..2 {
+        while cache.admit().is_none() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+    assert!(compile().is_some() && cache.admit().is_some());
 }
 
 #[test]

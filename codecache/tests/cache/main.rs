@@ -14,8 +14,10 @@ mod foreign_fibers;
 #[cfg(target_arch = "x86_64")] // CI emulates the other, where a test cannot run itself again.
 mod fork;
 mod hooks;
+mod invalidation;
 mod lifetimes;
 mod memory;
+mod patching;
 mod sharing;
 mod signatures;
 mod slices;

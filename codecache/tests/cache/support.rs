@@ -1,6 +1,8 @@
 //! Caches of machine code that calls back into Rust, and coroutines that park inside it.
 
-use codecache::{BodyId, Carrier, CodeCache, Config, Entry, Reclaimer, Region, Walker};
+use codecache::{
+    BodyId, CallSite, Carrier, CodeCache, Config, Entry, Reclaimer, Region, Target, Walker,
+};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 pub(crate) use testkit::Green;
@@ -125,15 +127,27 @@ pub(crate) fn watch(region: &mut Region) -> impl Fn() -> bool + use<> {
 pub(crate) type Constant = extern "C" fn() -> u32;
 
 /// Gives `entry` a body that returns `value`.
-pub(crate) fn define_constant(cache: &CodeCache, entry: &Entry<Constant>, value: u16) {
+pub(crate) fn define_constant(cache: &CodeCache, entry: &Entry<Constant>, value: u16) -> BodyId {
+    // SAFETY: it is a move and a return.
+    unsafe { cache.publish(entry, constant_region(cache, value)) }.unwrap()
+}
+
+pub(crate) fn constant_region(cache: &CodeCache, value: u16) -> Region {
     #[cfg(target_arch = "x86_64")]
     let code = [&[0xb8][..], &u32::from(value).to_le_bytes(), &[0xc3]].concat();
     #[cfg(target_arch = "aarch64")]
     let code = [0x5280_0000 | u32::from(value) << 5, 0xd65f_03c0].map(u32::to_le_bytes).concat();
     let mut region = cache.reserve(code.len(), 16).unwrap();
     region.write(0, &code).unwrap();
-    // SAFETY: it is a move and a return.
-    unsafe { cache.publish(entry, region) }.unwrap();
+    region
+}
+
+/// A function that only calls `target`, by a site that can be patched, and gives its result.
+pub(crate) fn forwarding(cache: &CodeCache, target: impl Into<Target>) -> (Region, CallSite) {
+    let mut region = cache.reserve(24 + CallSite::VENEER_LEN, 16).unwrap();
+    region.write(0, &[code::UP_TO_A_DIRECT_CALL, code::EPILOGUE].concat()).unwrap();
+    let site = region.call_site(code::DIRECT_CALL, 24, target).unwrap();
+    (region, site)
 }
 
 pub(crate) fn constant(cache: &CodeCache, entry: &Entry<Constant>) -> Option<u32> {

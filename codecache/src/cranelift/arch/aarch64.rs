@@ -1,4 +1,4 @@
-//! AArch64 relocations, stubs and veneers. The ABI leaves `x16` free between a call and its callee.
+//! AArch64 relocations and stubs. The ABI leaves `x16` free between a call and its callee.
 
 use cranelift_codegen::binemit::Reloc;
 use cranelift_codegen::isa::CallConv;
@@ -6,7 +6,7 @@ use cranelift_module::ModuleReloc;
 use gimli::AArch64;
 use gimli::write::{CallFrameInstruction, FrameDescriptionEntry};
 
-use super::{BadRelocation, TRAP, VENEER_LEN};
+use super::{BadRelocation, TRAP};
 
 /// How far a relative call reaches.
 pub(crate) const NEAR: usize = 1 << 27;
@@ -25,13 +25,6 @@ const fn ldr_x16_literal(distance: u32) -> [u8; 4] {
 pub(crate) fn stub(cell: usize, _: CallConv) -> Vec<u8> {
     let code = [ldr_x16_literal(16), LDAR_X16_AT_X16, BR_X16, TRAP];
     [code.as_flattened(), &cell.to_le_bytes()].concat()
-}
-
-pub(crate) fn veneer(target: usize) -> [u8; VENEER_LEN] {
-    let mut code = [0; VENEER_LEN];
-    code[..8].copy_from_slice([ldr_x16_literal(8), BR_X16].as_flattened());
-    code[8..].copy_from_slice(&target.to_le_bytes());
-    code
 }
 
 /// Whether `reloc` only transfers control to the start of its target, so that a veneer can stand

@@ -9,12 +9,8 @@ use super::error::BadRelocation;
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod native;
 
-pub(super) use crate::arch::TRAP;
-pub(super) use native::{NEAR, describe_return, is_call, returns, stub, veneer};
-
-/// The size and alignment of a [`veneer`]: a jump that reaches any address, placed after a body
-/// for a call that may not reach on its own.
-pub(super) const VENEER_LEN: usize = 16;
+pub(super) use crate::arch::{TRAP, VENEER_LEN, veneer};
+pub(super) use native::{NEAR, describe_return, is_call, returns, stub};
 
 /// Points `reloc` at `target`, in `bytes` that will live at the address `base`.
 pub(super) fn relocate(

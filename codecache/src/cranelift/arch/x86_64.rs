@@ -1,4 +1,4 @@
-//! x86-64 relocations, stubs and veneers.
+//! x86-64 relocations and stubs.
 
 use cranelift_codegen::binemit::Reloc;
 use cranelift_codegen::isa::CallConv;
@@ -6,7 +6,7 @@ use cranelift_module::ModuleReloc;
 use gimli::X86_64;
 use gimli::write::{CallFrameInstruction, FrameDescriptionEntry};
 
-use super::{BadRelocation, VENEER_LEN};
+use super::BadRelocation;
 
 /// How far a relative call reaches.
 pub(crate) const NEAR: usize = 1 << 31;
@@ -21,13 +21,6 @@ pub(crate) fn stub(cell: usize, convention: CallConv) -> Vec<u8> {
         // mov r11, cell; jmp [r11]
         [&[0x49, 0xbb], cell, &[0x41, 0xff, 0x23]].concat()
     }
-}
-
-pub(crate) fn veneer(target: usize) -> [u8; VENEER_LEN] {
-    // jmp [rip + 2]; int3; int3; the target
-    let mut code = [0xff, 0x25, 2, 0, 0, 0, 0xcc, 0xcc, 0, 0, 0, 0, 0, 0, 0, 0];
-    code[8..].copy_from_slice(&target.to_le_bytes());
-    code
 }
 
 /// Whether `reloc` only transfers control to the start of its target, so that a veneer can stand

@@ -8,7 +8,7 @@
 //! an emulator.
 
 use super::explained;
-use super::views::{View, Views};
+use super::views::{EXECUTABLE, View, Views};
 use crate::arch;
 use crate::config::Config;
 use crate::error::Error;
@@ -21,7 +21,8 @@ use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 /// A core dump holds the code in parts of at least this size, and in no more parts than that. Each may be a
 /// mapping of its own.
@@ -114,6 +115,37 @@ impl CodeMemory {
         // SAFETY: the caller owns the target, which is within the view, so `bytes` cannot overlap it.
         unsafe { writable.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         Ok(())
+    }
+
+    /// Replaces `bytes` in one store, so that a core which runs or reads them sees all the old or all the new.
+    /// Says whether they differed.
+    ///
+    /// # Safety
+    /// They lie within an aligned word of an extent that is not free, and no other call of this overlaps.
+    pub(crate) unsafe fn replace(&self, offset: usize, bytes: &[u8]) -> Result<bool, Error> {
+        self.ensure_not_forked()?;
+        let (start, view) =
+            (offset & !7, self.views.writable.as_ref().unwrap_or(&self.views.executable));
+        // SAFETY: the word is aligned, in the view, and written only here once its body may run.
+        let word = unsafe { AtomicU64::from_ptr(view.at(start).cast()) };
+        let old = word.load(Relaxed).to_ne_bytes();
+        let mut new = old;
+        new[offset - start..][..bytes.len()].copy_from_slice(bytes);
+        if new == old {
+            return Ok(false);
+        }
+        // Private memory is made writable for a moment: the kernel may copy to it a byte at a time.
+        let protect = |protection| match (&self.views.writable, start & !(page_size() - 1)) {
+            (Some(_), _) => Ok(()),
+            // SAFETY: both protections let the page be read and run.
+            (None, page) => unsafe { view.protect(page..page + page_size(), protection) },
+        };
+        protect(EXECUTABLE | libc::PROT_WRITE)?;
+        // Its partner is the code's own load, which then sees what a new data word points at.
+        word.store(u64::from_ne_bytes(new), Release);
+        // The store has been made, and the caller must hear of it.
+        let _ = protect(EXECUTABLE);
+        Ok(true)
     }
 
     /// Fills `range` with traps, each on an instruction boundary.

@@ -1,6 +1,7 @@
 //! Linux.
 
 mod coherence;
+#[cfg(feature = "gdb")]
 mod lock;
 mod memory;
 mod unwind;
@@ -9,6 +10,7 @@ mod views;
 use crate::error::Error;
 use std::io;
 
+#[cfg(feature = "gdb")]
 pub(crate) use lock::ForkSafeLock;
 pub(crate) use memory::{CodeMemory, Snapshot, ZeroedWords, page_size};
 pub(crate) use unwind::{__deregister_frame, __register_frame, find_frame};

@@ -3,20 +3,29 @@
 //! ```text
 //!  reserve           install          retire, evict           condemn            erase
 //! --------> Reserved -------> Current -------------> Retired --------> Condemned ------>
+//!                                      invalidate                          \-> Evacuated -->
 //! ```
 //!
 //! One lock guards it. That lock is never held across a handshake, an observer or an embedder's
 //! destructor (rule 7), so a running carrier may wait for it. Pinning and condemning both happen
 //! under it, so one of them wins outright (rule 5).
 
+mod eviction;
+mod invalidation;
+mod links;
+
+pub(crate) use links::Lead;
+
+use self::links::Links;
 use super::cell::EntryState;
 use super::condemn::unreached;
 use super::no_body;
 use super::recency::{Recency, Warmth};
-use super::record::{Attachment, BodyRecord, CycleNumber, Life};
+use super::record::{Attachment, BodyRecord, CycleNumber, Life, SiteData, Use};
 use crate::body::{BodyId, BodySlot, CacheId};
+use crate::config::Config;
 use crate::error::Error;
-use crate::space::{Allocator, Extent, GRANULE, Pages};
+use crate::space::{Allocator, Extent, Layout, Pages};
 use crate::stats::Stats;
 use crate::symbol::Symbol;
 use crate::sys;
@@ -46,8 +55,16 @@ pub(crate) struct Ledger {
     newly_retired: usize,
     /// Which bodies call through which entries, the entry's address standing for it.
     cell_users: BTreeSet<(usize, BodySlot)>,
-    capacity: usize,
+    /// The bodies published under each entry, likewise.
+    versions: BTreeSet<(usize, BodySlot)>,
+    links: Links,
+    /// Invalidated bodies that have not been freed.
+    invalidated: BTreeSet<BodyId>,
+    evicts_parked: bool,
+    layout: Layout,
     allocator: Allocator,
+    pad_allocator: Allocator,
+    retired_bytes: usize,
     pages: Pages,
     recency: Recency,
     stats: Stats,
@@ -55,12 +72,8 @@ pub(crate) struct Ledger {
 
 /// Questions.
 impl Ledger {
-    /// Code starts here. The address of the memory itself lies about in many a frame, and would
-    /// keep a body at offset zero alive through every conservative walk.
-    pub(crate) const FIRST_OFFSET: usize = GRANULE;
-
-    pub(crate) fn new(cache: CacheId, base: CodeAddr, capacity: usize) -> Arc<Mutex<Self>> {
-        let capacity = capacity - capacity % GRANULE;
+    pub(crate) fn new(cache: CacheId, base: CodeAddr, config: &Config) -> Arc<Mutex<Self>> {
+        let layout = Layout::of(config);
         let ledger = Arc::new(Mutex::new(Self {
             cache,
             base,
@@ -71,8 +84,14 @@ impl Ledger {
             cycle: CycleNumber::default(),
             newly_retired: 0,
             cell_users: BTreeSet::new(),
-            capacity,
-            allocator: Allocator::new(Extent { offset: Self::FIRST_OFFSET, size: capacity }),
+            versions: BTreeSet::new(),
+            links: Links::default(),
+            invalidated: BTreeSet::new(),
+            evicts_parked: config.evict_parked,
+            layout,
+            allocator: Allocator::new(layout.code),
+            pad_allocator: Allocator::new(layout.pads),
+            retired_bytes: 0,
             pages: Pages::new(sys::page_size()),
             recency: Recency::default(),
             stats: Stats::default(),
@@ -116,13 +135,13 @@ impl Ledger {
     pub(crate) fn retired(&self) -> impl Iterator<Item = (BodyId, usize)> {
         let retired =
             self.bodies.iter().flatten().filter(|body| matches!(body.life, Life::Retired { .. }));
-        retired.map(|body| (body.id, body.pins))
+        retired.filter(|body| !self.is_pads(body.extent)).map(|body| (body.id, body.pins))
     }
 
     /// Each direct call, as its caller and its callee.
     pub(crate) fn edges(&self) -> impl Iterator<Item = (BodyId, BodyId)> {
         let bodies = self.bodies.iter().flatten();
-        bodies.flat_map(|caller| caller.callees.iter().map(|&slot| (caller.id, self.body(slot).id)))
+        bodies.flat_map(|caller| caller.callees.keys().map(|&slot| (caller.id, self.body(slot).id)))
     }
 
     /// The entries that bodies have or call through, some more than once.
@@ -141,7 +160,17 @@ impl Ledger {
     /// The record of `id`, unless that body is freed or condemned.
     fn find(&mut self, id: BodyId) -> Result<&mut BodyRecord, Error> {
         let record = self.bodies.get_mut(id.slot.0 as usize).and_then(Option::as_mut);
-        record.filter(|body| body.id == id && body.life != Life::Condemned).ok_or(Error::Freed(id))
+        let is_gone = |body: &BodyRecord| matches!(body.life, Life::Condemned | Life::Evacuated);
+        record.filter(|body| body.id == id && !is_gone(body)).ok_or(Error::Freed(id))
+    }
+
+    /// The same, for a new way into the body. Neither an invalidated one nor its pads can have any.
+    fn find_callable(&mut self, id: BodyId) -> Result<&mut BodyRecord, Error> {
+        self.find(id).ok().filter(|body| !body.is_invalidated).ok_or(Error::Freed(id))
+    }
+
+    fn is_pads(&self, extent: Extent) -> bool {
+        extent.offset >= self.layout.pads.offset
     }
 
     fn start(&self, slot: BodySlot) -> CodeAddr {
@@ -153,7 +182,7 @@ impl Ledger {
     }
 
     fn free_bytes(&self) -> usize {
-        self.capacity - self.stats.used_bytes
+        self.layout.code.size - self.stats.used_bytes
     }
 }
 
@@ -161,9 +190,13 @@ impl Ledger {
 impl Ledger {
     pub(crate) fn reserve(&mut self, size: usize, align: usize) -> Option<(BodyId, Extent)> {
         let extent = self.allocator.allocate(size, align)?;
-        self.pages.occupy(extent);
         self.stats.used_bytes += size;
         self.stats.peak_bytes = self.stats.peak_bytes.max(self.stats.used_bytes);
+        Some((self.occupy(extent), extent))
+    }
+
+    fn occupy(&mut self, extent: Extent) -> BodyId {
+        self.pages.occupy(extent);
         let slot = self.vacant.pop().unwrap_or_else(|| {
             self.bodies.push(None);
             BodySlot(self.bodies.len() as u32 - 1)
@@ -171,7 +204,7 @@ impl Ledger {
         let id = BodyId { serial: self.next_serial, slot, cache: self.cache };
         self.next_serial = self.next_serial.saturating_add(1);
         self.bodies[slot.0 as usize] = Some(BodyRecord::reserved(id, extent));
-        Some((id, extent))
+        id
     }
 
     /// Gives back all but the first `size` bytes of a reserved body's extent.
@@ -192,7 +225,7 @@ impl Ledger {
     /// Gives up a body that was never published.
     pub(crate) fn cancel(&mut self, id: BodyId, memory: &CodeMemory) {
         self.cut_edges(id.slot);
-        match self.body(id.slot).callers {
+        match self.body(id.slot).callers.len() {
             0 => _ = self.erase(&[id], memory, &mut Vec::new()),
             // Another body still names this slot.
             _ => self.leave_to_cycles(id.slot),
@@ -201,9 +234,14 @@ impl Ledger {
 
     /// Gives the address to call.
     pub(crate) fn add_edge(&mut self, caller: BodySlot, callee: BodyId) -> Result<CodeAddr, Error> {
-        self.find(callee)?.callers += 1;
-        self.body_mut(caller).callees.push(callee.slot);
+        self.find_callable(callee)?;
+        self.link(caller, callee.slot);
         Ok(self.start(callee.slot))
+    }
+
+    fn link(&mut self, caller: BodySlot, callee: BodySlot) {
+        self.body_mut(callee).callers.insert(caller);
+        *self.body_mut(caller).callees.entry(callee).or_default() += 1;
     }
 
     pub(crate) fn add_cell_user(&mut self, user: BodySlot, entry: &Arc<EntryState>) {
@@ -219,12 +257,15 @@ impl Ledger {
         slot: BodySlot,
         entry: &Arc<EntryState>,
         data: Vec<Attachment>,
+        site_data: Option<Box<SiteData>>,
         symbol: Option<&Symbol>,
     ) {
         symbol.inspect(|symbol| entry.set_name(&symbol.name));
         let previous = entry.current();
         let body = self.body_mut(slot);
         (body.life, body.entry, body.attachments) = (Life::Current, Some(entry.clone()), data);
+        body.site_data = site_data;
+        self.versions.insert((Arc::as_ptr(entry).addr(), slot));
         self.warm(entry, slot);
         entry.count_version(1);
         self.stats.installed += 1;
@@ -232,8 +273,15 @@ impl Ledger {
         // Only here, and not on revival: code that fits must settle, however much of it is hot.
         while let Some(slot) = self.recency.next_to_cool(self.free_bytes()) {
             self.rank(slot, Some(Warmth::Cold));
-            self.entry_of(slot).lead_to_fallback(Some(slot));
+            self.bypass(slot, Some(slot));
         }
+    }
+
+    /// Points the entry of a current body at its fallback. `cold` stays current all the same.
+    fn bypass(&mut self, slot: BodySlot, cold: Option<BodySlot>) {
+        let entry = self.entry_of(slot);
+        entry.lead_to_fallback(cold);
+        self.links.follow(std::ptr::from_ref(entry).addr());
     }
 
     /// Keeps the cell from ever holding zero, unless the embedder has asked for that.
@@ -245,6 +293,7 @@ impl Ledger {
 
     pub(crate) fn set_fallback(&mut self, entry: &EntryState, fallback: CodeAddr) {
         entry.set_fallback(fallback);
+        self.links.follow(std::ptr::from_ref(entry).addr());
         let Some(slot) = entry.current() else { return entry.lead_to_fallback(None) };
         match (self.body(slot).rank.map(|rank| rank.warmth), entry.is_evictable()) {
             (Some(Warmth::Cold), true) => entry.lead_to_fallback(Some(slot)),
@@ -268,6 +317,7 @@ impl Ledger {
     fn warm(&mut self, entry: &EntryState, slot: BodySlot) {
         self.rank(slot, entry.is_evictable().then_some(Warmth::Warm));
         entry.lead_to(slot, self.start(slot));
+        self.links.follow(std::ptr::from_ref(entry).addr());
     }
 
     /// Moves a body to the back of a queue for eviction, or out of both.
@@ -294,37 +344,17 @@ impl Ledger {
         let key = Arc::as_ptr(entry).addr();
         let users = self.cell_users.range((key, BodySlot(0))..=(key, BodySlot(u32::MAX)));
         let users: Vec<_> = users.map(|&(_, user)| user).collect();
-        if users.is_empty() {
+        if !self.freeze_links(key, body) && users.is_empty() {
             return self.unlink(body.slot);
         }
         // It may be cold.
         self.warm(entry, body.slot);
-        for user in users {
-            self.add_edge(user, body).expect("it is current");
-        }
+        users.into_iter().for_each(|user| self.link(user, body.slot));
         self.mark_retired(body.slot);
     }
 
-    /// Retires the coldest bodies to make room for `size` bytes, and says whether there were any. It
-    /// takes an eighth of the cache at a time, to pay for the cycle that follows; and nothing if
-    /// even all of them would not be enough.
-    pub(crate) fn evict(&mut self, size: usize) -> bool {
-        let before = self.recency.bytes();
-        if size > before + self.free_bytes() {
-            return false;
-        }
-        let goal = size.max((before + self.free_bytes()) / 8);
-        while before - self.recency.bytes() < goal
-            && let Some(slot) = self.recency.next_to_evict()
-        {
-            self.unlink(slot);
-            self.stats.evicted += 1;
-        }
-        self.recency.bytes() < before
-    }
-
     fn unlink(&mut self, slot: BodySlot) {
-        self.entry_of(slot).lead_to_fallback(None);
+        self.bypass(slot, None);
         self.mark_retired(slot);
     }
 
@@ -334,9 +364,11 @@ impl Ledger {
     }
 
     fn leave_to_cycles(&mut self, slot: BodySlot) {
-        self.rank(slot, None);
+        let may_be_evicted = self.evicts_parked && self.body(slot).site_data.is_some();
+        self.rank(slot, may_be_evicted.then_some(Warmth::Retired));
         self.body_mut(slot).life = Life::Retired { after: self.cycle };
         self.newly_retired += self.extent(slot).size;
+        self.retired_bytes += self.extent(slot).size;
         self.suspect(slot);
     }
 }
@@ -346,7 +378,7 @@ impl Ledger {
 impl Ledger {
     /// Gives the body's offset, and the address of its entry.
     pub(crate) fn pin(&mut self, id: BodyId) -> Result<(usize, usize), Error> {
-        let body = self.find(id)?;
+        let body = self.find_callable(id)?;
         // Its life would not tell: a dropped region counts as retired while a caller names it.
         let entry = Arc::as_ptr(body.entry.as_ref().ok_or(Error::Unpublished(id))?).addr();
         body.pins += 1;
@@ -360,15 +392,34 @@ impl Ledger {
         self.mark_used(slot);
     }
 
-    pub(crate) fn add_summary(&mut self, bodies: &[BodySlot]) {
-        bodies.iter().for_each(|&slot| self.body_mut(slot).summaries += 1);
+    pub(crate) fn add_summary(&mut self, uses: &[Use]) {
+        for &Use { body, can_land } in uses {
+            let body = self.body_mut(body);
+            *if can_land { &mut body.landable_summaries } else { &mut body.summaries } += 1;
+            // Such a stack has yet to be diverted, and will then be in the pads.
+            if let Some(pads) = body.pads.filter(|_| can_land) {
+                self.body_mut(pads).summaries += 1;
+            }
+        }
     }
 
-    pub(crate) fn drop_summary(&mut self, bodies: &[BodySlot]) {
-        for &slot in bodies {
-            self.body_mut(slot).summaries -= 1;
-            self.suspect(slot);
+    pub(crate) fn drop_summary(&mut self, uses: &[Use]) {
+        for &Use { body: slot, can_land } in uses {
+            let body = self.body_mut(slot);
+            *if can_land { &mut body.landable_summaries } else { &mut body.summaries } -= 1;
+            let is_forgotten = body.life == Life::Evacuated && body.landable_summaries == 0;
+            if let Some(pads) = body.pads.filter(|_| can_land) {
+                self.body_mut(pads).summaries -= 1;
+                self.suspect(pads);
+            }
+            if is_forgotten { self.vacate(slot) } else { self.suspect(slot) }
         }
+    }
+
+    /// As `mark_used`, for a parked frame that could land.
+    pub(crate) fn mark_parked(&mut self, slot: BodySlot) {
+        self.body_mut(slot).parked_in = self.cycle;
+        self.suspect(slot);
     }
 
     /// Keeps a body through the present cycle.
@@ -382,8 +433,9 @@ impl Ledger {
         for entry in mem::take(&mut self.body_mut(slot).calls_through) {
             self.cell_users.remove(&(Arc::as_ptr(&entry).addr(), slot));
         }
-        for callee in mem::take(&mut self.body_mut(slot).callees) {
-            self.body_mut(callee).callers -= 1;
+        self.links.forget(slot);
+        for callee in mem::take(&mut self.body_mut(slot).callees).into_keys() {
+            self.body_mut(callee).callers.remove(&slot);
             self.suspect(callee);
         }
     }
@@ -411,6 +463,14 @@ impl Ledger {
         mem::take(&mut self.suspects)
     }
 
+    /// Leaves them to the next cycle, which they help to make due.
+    pub(crate) fn put_back(&mut self, mut suspects: Vec<BodyId>) {
+        for &id in &suspects {
+            self.newly_retired += self.find(id).map_or(0, |body| body.extent.size);
+        }
+        self.suspects.append(&mut suspects);
+    }
+
     /// Condemns and gives the dead among `suspects` and the bodies that they call. Every stack has
     /// been accounted for in the present cycle.
     ///
@@ -424,7 +484,7 @@ impl Ledger {
             if !body.is_unrooted(cycle) {
                 // Too young, or in use only for now: the next cycle looks again.
                 self.suspect(id.slot);
-            } else if body.callers == 0 && body.callees.is_empty() {
+            } else if body.callers.is_empty() && body.callees.is_empty() {
                 dead.push(id);
             } else {
                 linked.push(id.slot);
@@ -447,20 +507,47 @@ impl Ledger {
         data: &mut Vec<Attachment>,
     ) -> usize {
         let before = self.stats.freed;
-        for BodyId { slot, .. } in dead {
-            let body = self.bodies[slot.0 as usize].take().expect("a body is erased once");
-            self.vacant.push(*slot);
-            self.allocator.free(body.extent);
-            self.pages.vacate(body.extent);
-            self.stats.used_bytes -= body.extent.size;
-            self.stats.freed += u64::from(body.entry.inspect(|it| it.count_version(-1)).is_some());
-            data.extend(body.attachments);
+        for id in dead {
+            self.rank(id.slot, None);
+            let body = self.body_mut(id.slot);
+            let (extent, entry, site_data) =
+                (body.extent, body.entry.take(), body.site_data.take());
+            let was_retired = mem::replace(&mut body.life, Life::Evacuated) != Life::Reserved;
+            data.append(&mut body.attachments);
+            if let Some(SiteData { attachments, diversion, .. }) = site_data.map(|it| *it) {
+                data.extend(attachments.into_iter().chain(diversion.map(|it| Box::new(it) as _)));
+            }
+            if body.is_invalidated {
+                self.invalidated.remove(id);
+            }
+            if self.body(id.slot).landable_summaries == 0 {
+                self.vacate(id.slot);
+            }
+            self.pages.vacate(extent);
+            if self.is_pads(extent) {
+                self.pad_allocator.free(extent);
+                self.stats.pad_bytes -= extent.size;
+                continue;
+            }
+            self.allocator.free(extent);
+            self.stats.used_bytes -= extent.size;
+            self.retired_bytes -= if was_retired { extent.size } else { 0 };
+            if let Some(entry) = entry {
+                self.versions.remove(&(Arc::as_ptr(&entry).addr(), id.slot));
+                entry.count_version(-1);
+                self.stats.freed += 1;
+            }
         }
         // SAFETY: no extent touches them, and none can be reserved while the ledger is borrowed.
         if self.pages.trim(|pages| unsafe { memory.release(pages.range()) }.is_ok()) {
             memory.dump_only(self.resident());
         }
         (self.stats.freed - before) as usize
+    }
+
+    fn vacate(&mut self, slot: BodySlot) {
+        self.bodies[slot.0 as usize] = None;
+        self.vacant.push(slot);
     }
 
     pub(crate) fn end_cycle(&mut self, stacks_walked: usize, summarised_stacks: usize) {

@@ -1,0 +1,79 @@
+//! What a runtime says of a body's calls, and what a frame learns as it lands.
+
+use crate::body::BodyId;
+use crate::error::Error;
+use crate::sites::Site;
+use crate::table::Attachment;
+use stackwalk::CodeAddr;
+use std::fmt;
+
+/// Where a body's frames go on once it is [invalidated](crate::CodeCache::invalidate). Give it to
+/// [`Region::land_at`](crate::Region::land_at).
+///
+/// A call that would have returned into the body *calls* the landing instead. The stack pointer, the frame
+/// pointer and every other register are as the callee left them, results included, but for what any call does: on
+/// x86-64 a return address has been pushed, and on aarch64 it is in `x30`. [`landed`](crate::CodeCache::landed) turns
+/// that address into the body and the site. The landing must not return to it. It finishes the frame's work, and
+/// then leaves the frame as the body's epilogue would have.
+pub struct Landing {
+    pub(crate) address: CodeAddr,
+    sites: Vec<(usize, u64)>,
+    pub(crate) attachments: Vec<Attachment>,
+}
+
+impl Landing {
+    /// A landing with no sites yet. The code at `address` must outlive every frame of the body.
+    pub fn new(address: CodeAddr) -> Self {
+        Self { address, sites: Vec::new(), attachments: Vec::new() }
+    }
+
+    /// Declares the call that returns to `offset` bytes past the body's start, with a word of yours. A frame in any
+    /// other call cannot land, and keeps the body.
+    pub fn site(&mut self, offset: usize, data: u64) -> &mut Self {
+        self.sites.push((offset, data));
+        self
+    }
+
+    /// Keeps `data` until the body has been freed and its last frame has gone, and then drops it, outside every lock
+    /// of the cache. A site's word may point into it.
+    pub fn attach(&mut self, data: impl Send + 'static) -> &mut Self {
+        self.attachments.push(Box::new(data));
+        self
+    }
+
+    /// Its sites in order, for a body of `len` bytes.
+    pub(crate) fn sorted_sites(&mut self, len: usize) -> Result<Box<[Site]>, Error> {
+        self.sites.sort_unstable();
+        let mut last = 0;
+        let check = |&(offset, data)| {
+            let reason = match std::mem::replace(&mut last, offset) {
+                _ if offset == 0 || offset > len => "no call in the region returns there",
+                before if before == offset => "it has been declared twice",
+                _ => return Ok(Site { offset: offset as u32, data }),
+            };
+            Err(Error::Declaration { what: "a landing's site", offset, reason })
+        };
+        self.sites.iter().map(check).collect()
+    }
+}
+
+impl fmt::Debug for Landing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Landing").field("address", &self.address).field("sites", &self.sites))
+            .finish_non_exhaustive()
+    }
+}
+
+/// Where a frame that has reached its [`Landing`] came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Landed {
+    /// The invalidated body. It may have been freed.
+    pub body: BodyId,
+    /// That body's [tag](crate::Region::tag).
+    pub tag: u64,
+    /// Where in it the call would have returned to.
+    pub offset: usize,
+    /// The word given for that [site](Landing::site).
+    pub data: u64,
+}

@@ -1,0 +1,7 @@
+//! Patching: changing published code while other cores run it (rule 21).
+
+mod batch;
+mod declare;
+
+pub use batch::Patches;
+pub use declare::{CallSite, DataWord, Target};
