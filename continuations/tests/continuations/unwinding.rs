@@ -84,6 +84,19 @@ fn resumer_that_is_unwinding_keeps_its_own_panic() {
 }
 
 #[test]
+fn continuation_and_its_resumer_can_both_be_unwinding() {
+    let body = |suspender: &Suspender<(), bool>| {
+        let inherited = thread::panicking();
+        while_unwinding(|| suspender.suspend(inherited));
+    };
+    with_continuation(body, |continuation, carrier| {
+        let mut seen = None;
+        while_unwinding(|| seen = Some((continuation.resume(carrier, ()), thread::panicking())));
+        assert_eq!((seen, thread::panicking()), (Some((Resumed::Suspended(false), true)), false));
+    });
+}
+
+#[test]
 fn panic_goes_with_a_task_that_yields_while_it_unwinds() {
     /// Not inlined, since a task may change threads.
     #[inline(never)]

@@ -12,7 +12,7 @@
 //!    coroutine or its stack's handle.
 //! 2. Code on a fiber runs only inside its owner's `run`: the stack is then mounted and at home,
 //!    and `start` has put the yielder in the control block.
-//! 3. A fiber that leaves while it is unwinding does not leave its thread panicking.
+//! 3. While a fiber runs, its thread counts that fiber's panics and no others.
 //!
 //! ```text
 //! +------------------+ <- bounds.high
@@ -126,8 +126,6 @@ pub(crate) struct ControlBlock {
     /// Until the fiber starts, its entry lies here instead. The owner adds [`Self::CANCELLED`] to
     /// have the fiber unwind.
     yielder: Cell<*const Yielder<(), Switch>>,
-    /// From a run by a thread that is panicking until the fiber leaves.
-    runner_is_panicking: Cell<bool>,
 }
 
 impl ControlBlock {
@@ -179,7 +177,7 @@ impl ControlBlock {
         self.unwind_if_cancelled();
     }
 
-    /// Takes the fiber's own panics along (rule 3). They cannot be told from those of its runner.
+    /// Takes the fiber's own panics along (rule 3).
     ///
     /// # Safety
     /// The caller runs on this fiber.
@@ -188,18 +186,15 @@ impl ControlBlock {
     unsafe fn leave_while_panicking(&self, switch: Switch) {
         // Now, before a cancellation can mark it.
         let link = self.link();
-        let ours = (!self.runner_is_panicking.take()).then(Panics::take_from_thread);
+        let ours = Panics::take_from_thread();
         // SAFETY: the yielder is that of the running stack (rule 2).
         unsafe { (*link.0).suspend(switch) };
-        if let Some(ours) = ours {
-            // A second panic out of the destructor that left would abort, so the fiber is leaked.
-            while self.is_cancelled() {
-                // SAFETY: the yielder is still that of the running stack.
-                unsafe { (*link.0).suspend(Switch::Suspend) };
-            }
-            ours.give_to_thread();
+        // A second panic out of the destructor that left would abort, so the fiber is leaked.
+        while self.is_cancelled() {
+            // SAFETY: the yielder is still that of the running stack.
+            unsafe { (*link.0).suspend(Switch::Suspend) };
         }
-        self.unwind_if_cancelled();
+        drop(ours);
     }
 
     #[inline(always)]
@@ -299,10 +294,7 @@ impl Fiber {
         let control = ControlBlock::of(bounds);
         // SAFETY: the memory is the fiber's, and a word fits in the yielder's place.
         unsafe {
-            control.write(ControlBlock {
-                yielder: Cell::new(ptr::null()),
-                runner_is_panicking: Cell::new(false),
-            });
+            control.write(ControlBlock { yielder: Cell::new(ptr::null()) });
             (*control).yielder.as_ptr().cast::<Start>().write(entry);
         }
         let memory = BorrowedStack::new(StackBounds { high: StackAddr(control.addr()), ..bounds });
@@ -351,16 +343,37 @@ impl Fiber {
     /// switches nor panics.
     #[inline(always)]
     pub(crate) unsafe fn run(&self, carrier: Carrier, prepare: impl FnOnce()) -> Exit {
+        // SAFETY: the contracts are the same.
+        unsafe {
+            if is_panicking() {
+                self.run_while_panicking(carrier, prepare)
+            } else {
+                self.switch_to(carrier, prepare)
+            }
+        }
+    }
+
+    /// Sets the caller's panics aside meanwhile (rule 3).
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    #[cold]
+    #[inline(never)]
+    unsafe fn run_while_panicking(&self, carrier: Carrier, prepare: impl FnOnce()) -> Exit {
+        let _callers = Panics::take_from_thread();
+        // SAFETY: the contracts are the same.
+        unsafe { self.switch_to(carrier, prepare) }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    #[inline(always)]
+    unsafe fn switch_to(&self, carrier: Carrier, prepare: impl FnOnce()) -> Exit {
         // SAFETY: both are the owner's (rule 1).
         let (coroutine, stack) = unsafe { (&mut *self.coroutine.get(), &mut *self.stack.get()) };
         // SAFETY: we switch at once. It comes back to this frame, through `leave` or by ending.
         let mounted = unsafe { carrier.mount(stack) };
         prepare();
-        if is_panicking() {
-            std::hint::cold_path();
-            // SAFETY: the fiber's bytes are at home, and are the owner's (rule 1).
-            unsafe { (*self.control).runner_is_panicking.set(true) };
-        }
         match coroutine.resume(()) {
             CoroutineResult::Yield(switch) => {
                 // SAFETY: corosensei pushes rbx and rbp, or x19 and x29, before it saves the pointer.

@@ -22,30 +22,30 @@ pub(super) fn is_panicking() -> bool {
     cfg!(panic = "unwind") && thread::panicking()
 }
 
-/// How many panics no thread counts for now.
+/// Panics that no thread counts for now, each with the memory on which it will be raised again. Dropping it gives
+/// them to the calling thread.
 #[must_use]
-pub(super) struct Panics(usize);
+pub(super) struct Panics(Vec<StackMemory>);
 
 impl Panics {
     /// Any for which there is no spare, and no thread or memory to make one, stay with the thread.
     #[inline(never)]
     pub(super) fn take_from_thread() -> Self {
-        let mut taken = 0;
+        let mut taken = Vec::new();
         while thread::panicking()
             && let Some(spare) = Spare::pooled().or_else(Spare::from_another_thread)
         {
-            spare.catch();
-            taken += 1;
+            taken.push(spare.catch());
         }
         Self(taken)
     }
+}
 
+impl Drop for Panics {
     /// Not inlined, since the caller may have changed threads.
     #[inline(never)]
-    pub(super) fn give_to_thread(self) {
-        for _ in 0..self.0 {
-            // Going on without would take the thread's count below zero at the catch.
-            let spare = Spare::raise().expect("no memory for a stack, to resume an unwinding");
+    fn drop(&mut self) {
+        for spare in self.0.drain(..).map(Spare::raise) {
             if let Ok(mut spares) = SPARES.try_lock() {
                 spares.push(spare);
             }
@@ -56,7 +56,7 @@ impl Panics {
 /// A panic that is paused in a destructor, on a stack of its own. Dropping it forgets the panic.
 struct Spare {
     coroutine: ManuallyDrop<corosensei::Coroutine<(), (), (), BorrowedStack>>,
-    _memory: StackMemory,
+    memory: StackMemory,
 }
 
 // SAFETY: its frames hold only the panic, which has no payload, and refer to no thread-local.
@@ -72,11 +72,12 @@ impl Spare {
 
     /// That thread's count ends with it.
     fn from_another_thread() -> Option<Self> {
-        thread::Builder::new().spawn(Self::raise).ok()?.join().ok()?
+        let raise = || StackMemory::map(Self::STACK).ok().map(Self::raise);
+        thread::Builder::new().spawn(raise).ok()?.join().ok()?
     }
 
     /// Adds one to the calling thread's count.
-    fn raise() -> Option<Self> {
+    fn raise(memory: StackMemory) -> Self {
         struct Pause<'a>(&'a Yielder<(), ()>);
         impl Drop for Pause<'_> {
             fn drop(&mut self) {
@@ -84,7 +85,6 @@ impl Spare {
             }
         }
 
-        let memory = StackMemory::map(Self::STACK).ok()?;
         let stack = BorrowedStack::new(memory.bounds());
         let mut coroutine = corosensei::Coroutine::with_stack(stack, |yielder, ()| {
             _ = panic::catch_unwind(panic::AssertUnwindSafe(|| {
@@ -93,11 +93,12 @@ impl Spare {
             }));
         });
         coroutine.resume(());
-        Some(Self { coroutine: ManuallyDrop::new(coroutine), _memory: memory })
+        Self { coroutine: ManuallyDrop::new(coroutine), memory }
     }
 
     /// Subtracts one from the calling thread's count.
-    fn catch(mut self) {
+    fn catch(mut self) -> StackMemory {
         self.coroutine.resume(());
+        self.memory
     }
 }
