@@ -37,6 +37,10 @@ pub struct Options {
     pub code_cache: usize,
     /// Recompile one function this often, taking those with bodies in turn, and then run a cycle.
     pub recompile_every: Option<Duration>,
+    /// Invalidate one function this often, likewise, so that its frames go on in the interpreter.
+    pub invalidate_every: Option<Duration>,
+    /// Let a full cache also evict the bodies that only parked frames hold. Those go on in the interpreter.
+    pub evict_parked: bool,
     /// Before each batch of frees, check it against every stack, and abort the process if it is
     /// still in use.
     pub verify: bool,
@@ -69,6 +73,8 @@ impl Default for Options {
             reclaim: Reclaim::default(),
             code_cache: Config::default().capacity,
             recompile_every: None,
+            invalidate_every: None,
+            evict_parked: false,
             verify: false,
             interrupts: true,
             homes: None,

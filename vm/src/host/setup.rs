@@ -43,6 +43,7 @@ pub(super) fn cache(
         Reclaim::Off => Reclaimer::Off,
     };
     config.walker = Walker::Precise;
+    config.evict_parked = options.evict_parked;
     // Early enough that a small cache is cleared in the background, before a compile finds it full.
     config.threshold = config.threshold.map(|bytes| bytes.min(options.code_cache / 4));
     config.observers = observers;

@@ -5,7 +5,7 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use super::memory::{self, thread_refused};
-use super::{Reclaim, Vm, setup};
+use super::{Options, Reclaim, Vm, setup};
 use crate::program::{Function, FunctionId};
 use crate::report::Error;
 use crate::runtime::arch::Call;
@@ -17,18 +17,29 @@ const MEMORY_CHECK_PERIOD: Duration = Duration::from_millis(10);
 /// After a reload, cycles run this often while any retired body is left.
 const CYCLE_PERIOD: Duration = Duration::from_millis(50);
 
+/// What is done to one function after another.
+#[derive(Clone, Copy)]
+enum Churn {
+    Recompile,
+    Invalidate,
+}
+
 impl Vm {
     /// Returns once the program has ended.
     pub(super) fn run_threads(&self, main: &Function, args: &[i64]) {
         assert_eq!(args.len(), main.arity, "the caller has checked the arguments");
         thread::scope(|scope| {
             let main = self.start_thread(scope, "exuvia-main", || self.call_main(main, args));
-            let churn = self.options.recompile_every.and_then(|period| {
-                self.start_thread(scope, "exuvia-churn", move || self.churn(period))
+            let Options { recompile_every, invalidate_every, .. } = self.options;
+            let churns =
+                [(recompile_every, Churn::Recompile), (invalidate_every, Churn::Invalidate)];
+            let [recompiling, invalidating] = churns.map(|(period, churn)| {
+                let period = period?;
+                self.start_thread(scope, "exuvia-churn", move || self.churn(churn, period))
             });
             let reload = self.supervise(scope);
             // A scope waits only for the closures, which would leave threads still exiting.
-            for thread in [main, churn, reload].into_iter().flatten() {
+            for thread in [main, recompiling, invalidating, reload].into_iter().flatten() {
                 thread.join().unwrap_or_else(|panic| resume_unwind(panic));
             }
         });
@@ -67,8 +78,8 @@ impl Vm {
         }
     }
 
-    /// Recompiles the functions that have bodies, one in each period, with a cycle after each.
-    fn churn(&self, period: Duration) {
+    /// Takes the functions that have bodies, one in each period, with a cycle after each.
+    fn churn(&self, churn: Churn, period: Duration) {
         let Self { machine, options, .. } = self;
         let Code { functions, cache, .. } = &machine.code;
         let stops_the_world = options.verify || options.reclaim == Reclaim::StopTheWorld;
@@ -79,8 +90,16 @@ impl Vm {
             let mut least_rest = Duration::from_micros(50);
             let mut in_turn = (next..functions.len()).chain(0..next);
             let function = |index| functions.get(FunctionId(index as u32));
-            if let Some(index) = in_turn.find(|&index| function(index).entry.has_body()) {
-                machine.code.refresh(function(index));
+            let has_body = |&index: &usize| match churn {
+                Churn::Recompile => function(index).entry.has_body(),
+                Churn::Invalidate => function(index).entry.versions() > 0,
+            };
+            if let Some(index) = in_turn.find(has_body) {
+                match churn {
+                    Churn::Recompile => machine.code.refresh(function(index)),
+                    // The cycle diverts the frames. Bodies that get no pads stay, and are tried again.
+                    Churn::Invalidate => _ = function(index).entry.invalidate(),
+                }
                 let compiled = Instant::now();
                 // A cycle that fails is counted, and leaves its bodies to the next.
                 _ = cache.reclaim();

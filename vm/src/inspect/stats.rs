@@ -20,6 +20,8 @@ pub struct Stats {
     pub bodies_retired: u64,
     /// Of those, the ones retired to make room.
     pub bodies_evicted: u64,
+    /// Bodies whose frames were sent to the interpreter.
+    pub bodies_invalidated: u64,
     /// Bodies whose memory was reclaimed.
     pub bodies_freed: u64,
     /// Cycles that ran to their end.
@@ -53,6 +55,7 @@ impl Stats {
             bodies_compiled: cache.installed,
             bodies_retired: cache.retired,
             bodies_evicted: cache.evicted,
+            bodies_invalidated: cache.invalidated,
             bodies_freed: cache.freed,
             cycles: cache.cycles,
             cycles_failed: cache.failed_cycles,
@@ -76,7 +79,8 @@ impl fmt::Display for Stats {
         writeln!(
             f,
             "bodies  {bodies_compiled} compiled, {bodies_retired} retired, {bodies_freed} freed, \
-             {bodies_evicted} evicted"
+             {bodies_evicted} evicted, {} invalidated",
+            self.bodies_invalidated
         )?;
         writeln!(f, "code    {} bytes at the peak", self.code_bytes_peak)?;
         writeln!(f, "memory  {}, kept coherent by {}", self.backing, self.coherence)?;

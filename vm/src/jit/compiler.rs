@@ -48,7 +48,8 @@ impl Backend {
             // Callers check the stack's limit, and the reserve beyond it holds the largest frame.
             // Probes would only make a parked stack's untouched pages resident.
             ("enable_probestack", "false"),
-            ("unwind_info", flag(unwind_info)),
+            // It also says where a frame has saved its registers.
+            ("unwind_info", flag(unwind_info || arch::FIRST_SAVED_REGISTER.is_some())),
             // Other threads write the poll word and the entries, so each load of them must stay.
             ("enable_alias_analysis", "false"),
             ("enable_verifier", flag(cfg!(debug_assertions))),
@@ -125,7 +126,8 @@ impl Cranelift {
 
         let target = module.target_config();
         module.clear_context(context);
-        translate::translate(&code.functions, source, &mut context.func, scratch, target);
+        let frame =
+            translate::translate(&code.functions, source, &mut context.func, scratch, target);
         module.define_function(id, context)?;
 
         let version = versions.entry(function.id).or_default();
@@ -133,6 +135,8 @@ impl Cranelift {
         let tag = Tag { function: function.id, revision: source.revision, version: next };
         let body = module.definition(id).expect("it was just defined");
         arch::patch_epilogues(body.code_mut(), count_returns(context));
+        let compiled = context.compiled_code().expect("it was just compiled");
+        body.land_at(frame.into_landing(compiled, function.id, function.current()));
         body.name(&*function.name).source(&*code.file, source.first_line).tag(tag.encode());
         module.finalize_definitions()?;
         *version = next;

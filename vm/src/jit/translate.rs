@@ -9,21 +9,17 @@ use std::mem::offset_of;
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{I8, I64};
 use cranelift_codegen::ir::{
-    self, AbiParam, Block, InstBuilder, InstructionData, MemFlagsData, SigRef, Signature,
-    SourceLoc, StackSlot, StackSlotData, StackSlotKind, TrapCode, Value,
+    self, AbiParam, Block, InstBuilder, MemFlagsData, SigRef, Signature, SourceLoc, StackSlot,
+    TrapCode, Value,
 };
 use cranelift_codegen::isa::{CallConv, TargetFrontendConfig};
-use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
+use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext};
 
-use super::compiler::LONG_FUNCTION_OPS;
+use super::frame::{Frame, known_constant, store_word, words};
 use crate::program::{Args, BinaryOp, Definition, Function, Functions, Op, Slot, Target, UnaryOp};
 use crate::runtime::Guest;
 use crate::runtime::arch::{self, GUEST_CONVENTION, REGISTER_ARGS};
 use crate::runtime::helpers::{self, Helper};
-
-/// SSA construction and register allocation cost about variables times blocks. To keep that linear,
-/// later slots live in the frame, and in a long function all of them do.
-const VARIABLES: usize = 48;
 
 fn signature(convention: CallConv, words: usize) -> Signature {
     let mut signature = Signature::new(convention);
@@ -43,7 +39,7 @@ pub(super) fn translate(
     output: &mut ir::Function,
     scratch: &mut FunctionBuilderContext,
     target: TargetFrontendConfig,
-) {
+) -> Frame {
     output.signature = guest_signature(definition.arity);
     let mut translator =
         Translator::new(functions, definition, FunctionBuilder::new(output, scratch));
@@ -57,6 +53,7 @@ pub(super) fn translate(
     }
     translator.builder.seal_all_blocks();
     translator.builder.finalize(target);
+    translator.frame
 }
 
 /// What is known on every way to a point. Where ways join, the least holds.
@@ -66,6 +63,15 @@ enum PathState {
     /// The stack has been checked and the carrier polled since the function began.
     Checked,
     Unreachable,
+}
+
+/// How a call comes back.
+#[derive(Clone, Copy)]
+enum Return {
+    /// With no safepoint on the way, or never.
+    AtOnce,
+    /// The body may have been invalidated by then. The result is for this slot.
+    Later(Option<Slot>),
 }
 
 #[derive(Clone, Copy)]
@@ -79,9 +85,9 @@ struct Translator<'a> {
     functions: &'a Functions,
     definition: &'a Definition,
     builder: FunctionBuilder<'a>,
-    variables: Vec<Variable>,
-    /// The slots that are not variables.
-    frame: StackSlot,
+    frame: Frame,
+    /// The operation that is being translated.
+    index: usize,
     /// Arguments that are passed by address.
     outgoing: StackSlot,
     /// One for each operation.
@@ -104,14 +110,11 @@ impl<'a> Translator<'a> {
                 labels[target as usize].starts_loop = true;
             }
         }
-        let is_long = definition.ops.len() > LONG_FUNCTION_OPS;
-        let variables = if is_long { 0 } else { definition.slots.min(VARIABLES) };
-        let words = |count| StackSlotData::new(StackSlotKind::ExplicitSlot, 8 * count as u32, 3);
         Self {
             functions,
             definition,
-            variables: (0..variables).map(|_| builder.declare_var(I64)).collect(),
-            frame: builder.create_sized_stack_slot(words(definition.slots - variables)),
+            frame: Frame::new(&mut builder, definition),
+            index: 0,
             outgoing: builder.create_sized_stack_slot(words(0)),
             labels,
             path: PathState::Unchecked,
@@ -149,7 +152,7 @@ impl<'a> Translator<'a> {
                 let guest = self.guest();
                 self.poll(guest);
                 self.jump(target);
-                let head = self.label(target);
+                let head = self.labels[target as usize].block.expect("it was just jumped to");
                 return self.builder.seal_block(head);
             }
             Op::Call { dst, function, args } => {
@@ -157,28 +160,30 @@ impl<'a> Translator<'a> {
                 let function = self.functions.get(function);
                 let (callee, cell) =
                     (self.address(function), self.constant(function.cell_address as i64));
-                (dst, self.call_guest(callee, cell, args))
+                (dst, self.call_guest(callee, cell, args, dst))
             }
             Op::CallValue { dst, callee, args } => {
                 self.check_before_call();
                 let words = [self.get(callee), self.constant(args.count.into())];
-                let callee = self.helper::<helpers::Resolve>(&words);
+                let callee = self.helper::<helpers::Resolve>(&words, Return::AtOnce);
                 let cell = self.load(callee, offset_of!(Function, cell_address));
-                (dst, self.call_guest(callee, cell, args))
+                (dst, self.call_guest(callee, cell, args, dst))
             }
             Op::Spawn { callee, args } => {
-                self.deferred::<helpers::Spawn>(callee, args);
+                self.deferred::<helpers::Spawn>(callee, args, None);
                 return;
             }
-            Op::Cont { dst, callee, args } => (dst, self.deferred::<helpers::Cont>(callee, args)),
+            Op::Cont { dst, callee, args } => {
+                (dst, self.deferred::<helpers::Cont>(callee, args, Some(dst)))
+            }
             Op::Builtin { dst, builtin, args } => {
                 let words: Vec<_> = args.slots().map(|slot| self.get(slot)).collect();
                 let shim = self.constant(helpers::builtin_shim(builtin) as i64);
-                (dst, self.call(CallConv::SystemV, shim, &words))
+                (dst, self.call(CallConv::SystemV, shim, &words, Return::Later(Some(dst))))
             }
             Op::Print { template, args } => {
                 let words = [self.template(template), self.by_address(args)];
-                self.helper::<helpers::Print>(&words);
+                self.helper::<helpers::Print>(&words, Return::Later(None));
                 return;
             }
             Op::Assert { condition, template } => {
@@ -198,19 +203,11 @@ impl<'a> Translator<'a> {
     // Values.
 
     fn get(&mut self, slot: Slot) -> Value {
-        match slot.index().checked_sub(self.variables.len()) {
-            None => self.builder.use_var(self.variables[slot.index()]),
-            Some(word) => self.builder.ins().stack_load(I64, I64, self.frame, 8 * word as i32),
-        }
+        self.frame.get(&mut self.builder, slot)
     }
 
     fn set(&mut self, slot: Slot, value: Value) {
-        match slot.index().checked_sub(self.variables.len()) {
-            None => self.builder.def_var(self.variables[slot.index()], value),
-            Some(word) => {
-                _ = self.builder.ins().stack_store(I64, value, self.frame, 8 * word as i32)
-            }
-        }
+        self.frame.set(&mut self.builder, slot, value);
     }
 
     fn constant(&mut self, value: i64) -> Value {
@@ -234,14 +231,6 @@ impl<'a> Translator<'a> {
         self.builder.ins().get_pinned_reg(I64)
     }
 
-    fn known_constant(&self, value: Value) -> Option<i64> {
-        let dfg = &self.builder.func.dfg;
-        match dfg.insts[dfg.value_def(value).inst()?] {
-            InstructionData::UnaryImm { imm, .. } => Some(imm.bits()),
-            _ => None,
-        }
-    }
-
     fn compare(&mut self, condition: IntCC, lhs: Value, rhs: Value) -> Value {
         let holds = self.builder.ins().icmp(condition, lhs, rhs);
         self.builder.ins().uextend(I64, holds)
@@ -258,7 +247,7 @@ impl<'a> Translator<'a> {
 
     fn binary(&mut self, op: BinaryOp, lhs: Slot, rhs: Slot) -> Value {
         let (lhs, rhs) = (self.get(lhs), self.get(rhs));
-        let is_safe_divisor = self.known_constant(rhs).is_some_and(|divisor| divisor > 0);
+        let is_safe_divisor = known_constant(&self.builder, rhs).is_some_and(|divisor| divisor > 0);
         if matches!(op, BinaryOp::Div | BinaryOp::Rem) && !is_safe_divisor {
             self.fail_unless::<helpers::DivisionByZero>(rhs, None);
         }
@@ -303,12 +292,14 @@ impl<'a> Translator<'a> {
 
     /// The block of `target`, for a jump from here.
     fn label(&mut self, target: Target) -> Block {
+        self.frame.leave_for(&mut self.builder, target as usize);
         let label = &mut self.labels[target as usize];
         label.path = label.path.min(self.path);
         *label.block.get_or_insert_with(|| self.builder.create_block())
     }
 
     fn arrive_at(&mut self, index: usize) {
+        self.index = index;
         let Label { block, starts_loop, .. } = self.labels[index];
         if (block.is_some() || starts_loop) && self.path != PathState::Unreachable {
             self.jump(index as Target);
@@ -316,6 +307,7 @@ impl<'a> Translator<'a> {
         if let Label { block: Some(block), path, .. } = self.labels[index] {
             self.builder.switch_to_block(block);
             self.path = path;
+            self.frame.join();
             if !starts_loop {
                 self.builder.seal_block(block);
             }
@@ -348,7 +340,7 @@ impl<'a> Translator<'a> {
         self.builder.ins().brif(holds, next, &[], failed, &[]);
         self.continue_in(failed);
         let template = template.map(|index| self.template(index));
-        self.helper::<H>(template.as_slice());
+        self.helper::<H>(template.as_slice(), Return::AtOnce);
         self.builder.ins().trap(TrapCode::unwrap_user(1));
         self.continue_in(next);
     }
@@ -362,7 +354,10 @@ impl<'a> Translator<'a> {
         self.builder.ins().brif(requests, requested, &[], next, &[]);
         self.continue_in(requested);
         let shim = self.constant(arch::preserving_shim::<helpers::Safepoint> as *const () as i64);
-        self.builder.ins().call_indirect(self.poll_signature, shim, &[]);
+        let signature = self.poll_signature;
+        self.frame.resumable_poll(&mut self.builder, self.index, |it| {
+            it.ins().call_indirect(signature, shim, &[])
+        });
         self.builder.ins().jump(next, &[]);
         self.continue_in(next);
     }
@@ -380,10 +375,24 @@ impl<'a> Translator<'a> {
         }
     }
 
-    fn call(&mut self, convention: CallConv, target: Value, words: &[Value]) -> Value {
+    fn call(
+        &mut self,
+        convention: CallConv,
+        target: Value,
+        words: &[Value],
+        returns: Return,
+    ) -> Value {
         let signature = *(self.signatures.entry((convention, words.len())))
             .or_insert_with(|| self.builder.import_signature(signature(convention, words.len())));
-        let call = self.builder.ins().call_indirect(signature, target, words);
+        let emit = |builder: &mut FunctionBuilder<'_>| {
+            builder.ins().call_indirect(signature, target, words)
+        };
+        let call = match returns {
+            Return::AtOnce => emit(&mut self.builder),
+            Return::Later(result) => {
+                self.frame.resumable_call(&mut self.builder, (self.index + 1, result), emit)
+            }
+        };
         let result = self.builder.inst_results(call)[0];
         // Cranelift makes a constant afresh once in each block. Within one, it would keep it across
         // the call, in the frame.
@@ -393,22 +402,20 @@ impl<'a> Translator<'a> {
         result
     }
 
-    fn helper<H: Helper>(&mut self, words: &[Value]) -> Value {
+    fn helper<H: Helper>(&mut self, words: &[Value], returns: Return) -> Value {
         let shim = self.constant(helpers::shim::<H>() as i64);
-        self.call(CallConv::SystemV, shim, words)
+        self.call(CallConv::SystemV, shim, words, returns)
     }
 
     fn by_address(&mut self, args: Args) -> Value {
-        let size = &mut self.builder.func.sized_stack_slots[self.outgoing].size;
-        *size = (*size).max(8 * u32::from(args.count));
         for (word, slot) in args.slots().enumerate() {
             let value = self.get(slot);
-            self.builder.ins().stack_store(I64, value, self.outgoing, 8 * word as i32);
+            store_word(&mut self.builder, self.outgoing, word, value);
         }
         self.builder.ins().stack_addr(I64, self.outgoing, 0)
     }
 
-    fn call_guest(&mut self, callee: Value, cell: Value, args: Args) -> Value {
+    fn call_guest(&mut self, callee: Value, cell: Value, args: Args, dst: Slot) -> Value {
         let mut words = vec![callee];
         if usize::from(args.count) > REGISTER_ARGS {
             words.push(self.by_address(args));
@@ -419,11 +426,11 @@ impl<'a> Translator<'a> {
         // It needs no acquire: bodies are published one at a time, each after a barrier on every
         // core, and a reload only retires, in a stop that new code meets before its first call.
         let target = self.load(cell, 0);
-        self.call(GUEST_CONVENTION, target, &words)
+        self.call(GUEST_CONVENTION, target, &words, Return::Later(Some(dst)))
     }
 
-    fn deferred<H: Helper>(&mut self, callee: Slot, args: Args) -> Value {
+    fn deferred<H: Helper>(&mut self, callee: Slot, args: Args, dst: Option<Slot>) -> Value {
         let words = [self.get(callee), self.by_address(args), self.constant(args.count.into())];
-        self.helper::<H>(&words)
+        self.helper::<H>(&words, Return::Later(dst))
     }
 }

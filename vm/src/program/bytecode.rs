@@ -161,6 +161,7 @@ macro_rules! with_builtins {
             Compile compile(function),
             Recompile recompile(function),
             Redefine redefine(function, source),
+            Invalidate invalidate(function),
             Reclaim reclaim(),
             Versions versions(function),
             Nanos nanos(),

@@ -1,7 +1,7 @@
 //! Decides when a function without a body is worth compiling.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 /// Interpreted calls after which a function is hot.
 const HOT: u32 = 100;
@@ -21,6 +21,7 @@ pub(crate) struct CallCounter {
     /// Calls to interpret before trying again. A refusal costs a compile and a cycle, so this
     /// doubles with each in a row.
     wait: AtomicU32,
+    has_been_tried: AtomicBool,
 }
 
 /// What one more call has made of a function.
@@ -44,7 +45,19 @@ impl CallCounter {
         }
     }
 
+    /// The cache would rather have no compile just now. Asking costs about as much as a call.
+    pub(crate) fn postpone(&self) {
+        let calls = self.calls.load(Relaxed).min(OVERDUE);
+        self.calls.store(calls, Relaxed);
+        self.wait.store(calls + calls.min(HOT), Relaxed);
+    }
+
+    pub(crate) fn has_been_tried(&self) -> bool {
+        self.has_been_tried.load(Relaxed)
+    }
+
     pub(crate) fn note_compile(&self, installed: bool) {
+        self.has_been_tried.store(true, Relaxed);
         let wait =
             if installed { 0 } else { (2 * self.wait.load(Relaxed)).clamp(HOT, LONGEST_WAIT) };
         self.wait.store(wait, Relaxed);

@@ -20,6 +20,8 @@ pub(crate) struct DefinitionId(*mut Definition);
 
 // SAFETY: it stands for a shared reference to a `Sync` type.
 unsafe impl Send for DefinitionId {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for DefinitionId {}
 
 impl DefinitionId {
     /// # Safety

@@ -194,6 +194,14 @@ pub(crate) fn redefine(guest: &Guest, function: i64, source: i64) -> Outcome {
     Ok(guest.machine().code.recompile(function, Some(source)).into())
 }
 
+pub(crate) fn invalidate(guest: &Guest, function: i64) -> Outcome {
+    let function = guest.function(function)?;
+    match guest.machine().invalidate(function) {
+        Ok(()) => Ok(0),
+        Err(error) => Err(Fault::other(format!("cannot invalidate `{}`: {error}", function.name))),
+    }
+}
+
 /// A cycle that could not reach a carrier has freed nothing.
 pub(crate) fn reclaim(guest: &Guest) -> Outcome {
     Ok(guest.machine().code.cache.reclaim().map_or(0, |cycle| cycle.freed as i64))

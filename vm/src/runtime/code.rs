@@ -92,12 +92,29 @@ impl Code {
             Hotness::Cold => false,
         };
         // Another task may retire the body before we have its address, so that is not the end.
-        while is_due && self.compile(function) {
+        while is_due && self.compile_if_admitted(function) {
             if let Some(body) = function.entry.revive() {
                 return Some(body);
             }
         }
         current_body(function)
+    }
+
+    /// As `compile`, unless compiles have had their share of the time in a tight cache.
+    fn compile_if_admitted(&self, function: &Function) -> bool {
+        if self.mode == Jit::Eager && !function.counter.has_been_tried() {
+            return self.compile(function);
+        }
+        self.with_compiler(|compiler| {
+            function.entry.has_body()
+                || match self.cache.admit() {
+                    Some(_admission) => compiler.install(self, function),
+                    None => {
+                        function.counter.postpone();
+                        false
+                    }
+                }
+        })
     }
 
     /// Gives `function` a body unless it has one, and says whether it then has.

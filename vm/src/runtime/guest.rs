@@ -7,7 +7,7 @@ use std::sync::atomic::{Ordering::Acquire, fence};
 
 use stackwalk::{Anchor, Anchors, Carrier, POLL_MASK};
 
-use super::arch::{self, Call, Landing};
+use super::arch::{self, Call, Escape};
 use super::code::current_body;
 use super::continuation::Link;
 use super::{Code, Fault, HandleKind, Machine, interpreter};
@@ -27,7 +27,7 @@ pub(crate) struct Guest {
     pub(crate) stack_limit: usize,
     /// The current carrier's. [`Self::switching`] keeps it so.
     pub(crate) poll_word: Cell<*const u8>,
-    pub(crate) landing: UnsafeCell<MaybeUninit<Landing>>,
+    pub(crate) escape: UnsafeCell<MaybeUninit<Escape>>,
     machine: NonNull<Machine>,
     anchors: Anchors,
     /// It takes no room, and means whichever carrier runs the stack now.
@@ -58,7 +58,7 @@ impl Guest {
         Self {
             stack_limit: carrier.stack_bounds().low.0 + RESERVE_BYTES,
             poll_word: Cell::new(carrier.poll_word()),
-            landing: UnsafeCell::new(MaybeUninit::uninit()),
+            escape: UnsafeCell::new(MaybeUninit::uninit()),
             machine: machine.into(),
             anchors: carrier.anchors(),
             carrier,

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use stackwalk::{Anchor, CodeAddr, ReturnAddr, StackAddr};
+use stackwalk::{Anchor, CodeAddr, StackAddr};
 
 use super::arch::{self, Call, FallbackResult};
 use super::{Fault, Guest, Outcome, builtins, interpreter};
@@ -24,17 +24,17 @@ pub(crate) fn shim<H: Helper>() -> usize {
 ///
 /// # Safety
 ///
-/// As for [`Helper::run`], and `fp` and `return_addr` must be the calling frame's.
+/// As for [`Helper::run`], and `fp` and `return_slot` must be the calling frame's.
 pub(crate) unsafe extern "C" fn from_compiled<H: Helper>(
     first: i64,
     second: i64,
     third: i64,
     guest: &Guest,
     fp: StackAddr,
-    return_addr: ReturnAddr,
+    return_slot: StackAddr,
 ) -> i64 {
-    let anchor = Anchor::exit(fp, return_addr);
-    // SAFETY: the shim read `fp` and `return_addr` from the calling frame, the translator passes
+    let anchor = Anchor::exit_through(fp, return_slot);
+    // SAFETY: the shim read `fp` and `return_slot` from the calling frame, the translator passes
     // the words that `H` declares, and neither guest frames nor this one own anything.
     unsafe {
         guest.anchored(&anchor, || {
@@ -47,16 +47,16 @@ pub(crate) unsafe extern "C" fn from_compiled<H: Helper>(
 ///
 /// # Safety
 ///
-/// `call` must hold as many arguments as its function takes, and `fp` and `return_addr` must be the
+/// `call` must hold as many arguments as its function takes, and `fp` and `return_slot` must be the
 /// calling frame's.
 pub(crate) unsafe extern "C" fn call_without_body(
     call: &Call<'_>,
     guest: &Guest,
     fp: StackAddr,
-    return_addr: ReturnAddr,
+    return_slot: StackAddr,
 ) -> FallbackResult {
     // A stack's first call comes from Rust, and this anchor then leads to no frame.
-    let anchor = Anchor::exit(fp, return_addr);
+    let anchor = Anchor::exit_through(fp, return_slot);
     // SAFETY: the fallback read the anchor from the calling frame, and all arities are checked.
     unsafe {
         guest.anchored(&anchor, || match guest.machine().code.body_for_call(call.function) {

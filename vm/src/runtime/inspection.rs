@@ -1,4 +1,4 @@
-//! Exact walks, for dumps and reloads.
+//! Exact walks, for dumps, reloads and invalidations.
 //!
 //! A signal would show a carrier in `spin` only conservatively: with stale words for frames, and
 //! with no interpreted ones. That suits a cycle, but not a reader. So `spin`, which otherwise reaches
@@ -11,6 +11,7 @@ use std::time::Duration;
 use stackwalk::{Carrier, WalkOptions};
 
 use super::Machine;
+use crate::program::Function;
 
 /// A carrier that is merely short of CPU gets this long to answer before it is interrupted.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -36,5 +37,13 @@ impl Machine {
         let result = stackwalk::blocking(|| walks(&options));
         self.inspections.0.fetch_sub(1, Relaxed);
         result
+    }
+
+    /// Has every frame of every body of `function` go on in the interpreter.
+    pub(crate) fn invalidate(&self, function: &Function) -> Result<(), codecache::Error> {
+        function.entry.invalidate()?;
+        // A carrier that cannot be reached keeps its frames until a later walk, and computes the same.
+        self.inspect(|_| _ = self.code.cache.await_invalidations());
+        Ok(())
     }
 }

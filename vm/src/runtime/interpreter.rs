@@ -5,38 +5,52 @@ use stackwalk::Anchor;
 
 use super::{Fault, Guest, Outcome, builtins};
 use crate::limits;
-use crate::program::{Args, Builtin, Definition, Function, Marker, Op, with_builtins};
+use crate::program::{Args, Builtin, Definition, Function, FunctionId, Marker, Op, with_builtins};
 
 /// Interprets the current source of `function`, which must take this many arguments.
 #[inline]
 pub(crate) fn run(guest: &Guest, function: &Function, args: &[i64]) -> i64 {
     // SAFETY: no safepoint comes before the frame has anchored its marker.
     let definition = unsafe { function.current().get() };
+    run_from(guest, function.id, definition, move |slots| {
+        slots[..args.len()].copy_from_slice(args);
+        0
+    })
+}
+
+/// Interprets `definition` from the operation that `fill` gives, with the slots as it leaves them.
+#[inline]
+pub(super) fn run_from<Fill: FnOnce(&mut [i64]) -> usize>(
+    guest: &Guest,
+    function: FunctionId,
+    definition: &Definition,
+    fill: Fill,
+) -> i64 {
     // Rust has no frames of variable size, so there is a function for each size class.
     let in_frame = match definition.slots {
-        ..=8 => in_frame::<8>,
-        9..=16 => in_frame::<16>,
-        17..=32 => in_frame::<32>,
-        33..=80 => in_frame::<80>,
-        81..=256 => in_frame::<256>,
-        257..=1024 => in_frame::<1024>,
-        1025..=4096 => in_frame::<4096>,
-        _ => in_frame::<{ limits::LOCALS }>,
+        ..=8 => in_frame::<8, Fill>,
+        9..=16 => in_frame::<16, Fill>,
+        17..=32 => in_frame::<32, Fill>,
+        33..=80 => in_frame::<80, Fill>,
+        81..=256 => in_frame::<256, Fill>,
+        257..=1024 => in_frame::<1024, Fill>,
+        1025..=4096 => in_frame::<4096, Fill>,
+        _ => in_frame::<{ limits::LOCALS }, Fill>,
     };
-    in_frame(guest, Marker::new(function.id, definition.revision), definition, args)
+    in_frame(guest, Marker::new(function, definition.revision), definition, fill)
 }
 
 #[inline(never)]
-fn in_frame<const SLOTS: usize>(
+fn in_frame<const SLOTS: usize, Fill: FnOnce(&mut [i64]) -> usize>(
     guest: &Guest,
     marker: Marker,
     definition: &Definition,
-    args: &[i64],
+    fill: Fill,
 ) -> i64 {
     let mut slots = [0; SLOTS];
-    slots[..args.len()].copy_from_slice(args);
+    let next = fill(&mut slots);
     let anchor = Anchor::marker(marker.at(definition.first_line));
-    Activation { guest, definition, marker, anchor: &anchor, slots: &mut slots, next: 0 }.run()
+    Activation { guest, definition, marker, anchor: &anchor, slots: &mut slots, next }.run()
 }
 
 struct Activation<'a> {

@@ -16,6 +16,7 @@ mod inspection;
 mod interpreter;
 mod machine;
 mod output;
+pub(crate) mod resumption;
 
 pub(crate) use carriers::{Carriers, MAIN, NumberedCarrier};
 pub use code::Jit;

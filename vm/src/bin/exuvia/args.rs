@@ -48,6 +48,14 @@ pub(crate) struct Run {
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     recompile_every: Option<Duration>,
 
+    /// Invalidate one function this often, so that its frames go on in the interpreter
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    invalidate_every: Option<Duration>,
+
+    /// Let a full cache also evict the bodies that only parked frames hold
+    #[arg(long)]
+    evict_parked: bool,
+
     /// Before each batch of frees, stop the world and check it against every stack
     #[arg(long)]
     verify: bool,
@@ -140,6 +148,8 @@ impl Run {
         };
         options.code_cache = self.code_cache.unwrap_or(options.code_cache);
         options.recompile_every = self.recompile_every;
+        options.invalidate_every = self.invalidate_every;
+        options.evict_parked = self.evict_parked;
         options.verify = self.verify;
         options.debug_info = self.debug_info;
         options.profile_rate = self.profile.is_some().then_some(self.profile_rate);

@@ -7,17 +7,20 @@ use cranelift_codegen::isa::CallConv;
 use stackwalk::CodeAddr;
 
 use super::Call;
-use crate::runtime::Guest;
 use crate::runtime::helpers::{self, Helper};
+use crate::runtime::{Guest, resumption};
 
 pub(crate) const GUEST_CONVENTION: CallConv = CallConv::SystemV;
+
+/// The register that [`landing`] restores first.
+pub(crate) const FIRST_SAVED_REGISTER: Option<u8> = Some(19);
 
 /// Cranelift's epilogues need no touching up here.
 pub(crate) fn patch_epilogues(_code: &mut [u8], _returns: usize) {}
 
 /// `sp`, the address to go on from, `x19` and `x29` at [`enter`]. Inline assembly cannot declare
 /// the last two clobbered.
-pub(crate) type Landing = [usize; 4];
+pub(crate) type Escape = [usize; 4];
 
 /// # Safety
 ///
@@ -31,11 +34,11 @@ pub(crate) unsafe fn enter(guest: &Guest, target: CodeAddr, call: Call<'_>) -> i
         asm!(
             "mov x9, sp",
             "adr x10, 2f",
-            "stp x9, x10, [x21, {landing}]",
-            "stp x19, x29, [x21, {landing} + 16]",
+            "stp x9, x10, [x21, {escape}]",
+            "stp x19, x29, [x21, {escape} + 16]",
             "blr x16",
             "2:",
-            landing = const offset_of!(Guest, landing),
+            escape = const offset_of!(Guest, escape),
             in("x16") target.0,
             inout("x0") call.function => value,
             in("x1") call.words[0],
@@ -86,31 +89,35 @@ pub(crate) unsafe fn call(guest: &Guest, target: CodeAddr, call: Call<'_>) -> i6
 #[unsafe(naked)]
 pub(crate) unsafe extern "C" fn escape(guest: &Guest) -> ! {
     naked_asm!(
-        "ldp x9, x30, [x0, {landing}]",
-        "ldp x19, x29, [x0, {landing} + 16]",
+        "ldp x9, x30, [x0, {escape}]",
+        "ldp x19, x29, [x0, {escape} + 16]",
         "mov sp, x9",
         "mov x0, 0",
         "ret",
-        landing = const offset_of!(Guest, landing),
+        escape = const offset_of!(Guest, escape),
     )
 }
 
-/// Jumps rather than calls, so that it adds no frame to a parked stack.
+/// It returns through a frame record of its own, which is where a diversion can reach the return address.
 #[unsafe(naked)]
 pub(crate) unsafe extern "C" fn shim<H: Helper>() {
     naked_asm!(
         ".cfi_startproc",
+        "stp x29, x30, [sp, -16]!\n .cfi_def_cfa_offset 16\n .cfi_offset x29, -16\n .cfi_offset x30, -8",
         "mov x3, x21",
         "mov x4, x29",
-        "mov x5, x30",
-        "b {helper}",
+        "add x5, sp, 8",
+        "mov x29, sp",
+        "bl {helper}",
+        "ldp x29, x30, [sp], 16\n .cfi_def_cfa_offset 0\n .cfi_restore x29\n .cfi_restore x30",
+        "ret",
         ".cfi_endproc",
         helper = sym helpers::from_compiled::<H>,
     )
 }
 
 /// Builds a frame around `$body` that keeps the argument registers, which lie in order at `sp`.
-/// `$body` starts with the caller's frame pointer at `[x29]` and its return address in `x30`.
+/// `$body` starts with the caller's frame pointer at `[x29]` and its return address above that.
 macro_rules! with_registers_saved {
     ($($body:literal),* $(,)?) => {
         concat!(
@@ -136,7 +143,7 @@ pub(crate) unsafe extern "C" fn preserving_shim<H: Helper>() {
             "stp x12, x13, [sp, -16]!\n stp x14, x15, [sp, -16]!",
             "mov x3, x21",
             "ldr x4, [x29]",
-            "mov x5, x30",
+            "add x5, x29, 8",
             "bl {helper}",
             "ldp x14, x15, [sp], 16\n ldp x12, x13, [sp], 16",
             "ldp x10, x11, [sp], 16\n ldp x8, x9, [sp], 16\n ldp x6, x7, [sp], 16",
@@ -155,7 +162,7 @@ pub(crate) unsafe extern "C" fn fallback() {
             "mov x0, sp",
             "mov x1, x21",
             "ldr x2, [x29]",
-            "mov x3, x30",
+            "add x3, x29, 8",
             "bl {without_body}",
             "mov x9, x0",
             "mov x16, x1",
@@ -166,5 +173,28 @@ pub(crate) unsafe extern "C" fn fallback() {
         "ret",
         ".cfi_endproc",
         without_body = sym helpers::call_without_body,
+    )
+}
+
+/// It stands in for the rest of the compiled frame's code, epilogue included. `resume` puts what the prologue saved
+/// into this copy of the callee-saved registers.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn landing() {
+    naked_asm!(
+        ".cfi_startproc\n .cfi_def_cfa x29, 16\n .cfi_offset x29, -16\n .cfi_offset x30, -8",
+        "stp x19, x20, [sp, -96]!\n stp x21, x22, [sp, 16]\n stp x23, x24, [sp, 32]",
+        "stp x25, x26, [sp, 48]\n stp x27, x28, [sp, 64]\n str x30, [sp, 80]",
+        "mov x1, x21",
+        "mov x2, x29",
+        "mov x3, x30",
+        "mov x4, sp",
+        "bl {resume}",
+        "ldp x19, x20, [sp]\n ldp x21, x22, [sp, 16]\n ldp x23, x24, [sp, 32]",
+        "ldp x25, x26, [sp, 48]\n ldp x27, x28, [sp, 64]",
+        "mov sp, x29",
+        "ldp x29, x30, [sp], 16\n .cfi_def_cfa sp, 0\n .cfi_restore x29\n .cfi_restore x30",
+        "ret",
+        ".cfi_endproc",
+        resume = sym resumption::resume,
     )
 }

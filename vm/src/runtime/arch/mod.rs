@@ -13,14 +13,15 @@
 //! | `shim` | guest to Rust | tells a helper which frame called it |
 //! | `preserving_shim` | guest to Rust | the same, keeping every register |
 //! | `fallback` | guest to Rust | what an entry holds when it has no body |
+//! | `landing` | guest to Rust | where the frames of an invalidated body go on |
 
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod native;
 
 pub(crate) use native::{
-    GUEST_CONVENTION, Landing, call, enter, escape, fallback, patch_epilogues, preserving_shim,
-    shim,
+    Escape, FIRST_SAVED_REGISTER, GUEST_CONVENTION, call, enter, escape, fallback, landing,
+    patch_epilogues, preserving_shim, shim,
 };
 
 use stackwalk::CodeAddr;

@@ -7,13 +7,16 @@ use cranelift_codegen::isa::CallConv;
 use stackwalk::CodeAddr;
 
 use super::Call;
-use crate::runtime::Guest;
 use crate::runtime::helpers::{self, Helper};
+use crate::runtime::{Guest, resumption};
 
 /// The C convention with no callee-saved registers but `rbp` and the pinned one. Cranelift saves
 /// those in the prologue, for all paths; this way a leaf path saves none, and a frame holds only
 /// what is live across its guest calls.
 pub(crate) const GUEST_CONVENTION: CallConv = CallConv::Winch;
+
+/// The register that [`landing`] would restore first. That convention saves none.
+pub(crate) const FIRST_SAVED_REGISTER: Option<u8> = None;
 
 /// Drops `mov rsp, rbp` from the epilogues of `code`, which has `returns` of them.
 ///
@@ -31,7 +34,7 @@ pub(crate) fn patch_epilogues(code: &mut [u8], returns: usize) {
 }
 
 /// `rsp` and `rbx` at [`enter`]. Inline assembly cannot declare `rbx` clobbered.
-pub(crate) type Landing = [usize; 2];
+pub(crate) type Escape = [usize; 2];
 
 /// # Safety
 ///
@@ -43,11 +46,11 @@ pub(crate) unsafe fn enter(guest: &Guest, target: CodeAddr, call: Call<'_>) -> i
     // all other registers are declared clobbered.
     unsafe {
         asm!(
-            "mov [r15 + {landing}], rsp",
-            "mov [r15 + {landing} + 8], rbx",
+            "mov [r15 + {escape}], rsp",
+            "mov [r15 + {escape} + 8], rbx",
             "call rax",
-            "mov rbx, [r15 + {landing} + 8]",
-            landing = const offset_of!(Guest, landing),
+            "mov rbx, [r15 + {escape} + 8]",
+            escape = const offset_of!(Guest, escape),
             inout("rax") target.0 => value,
             in("rdi") call.function,
             in("rsi") call.words[0],
@@ -116,13 +119,13 @@ pub(crate) unsafe fn call(guest: &Guest, target: CodeAddr, call: Call<'_>) -> i6
 pub(crate) unsafe extern "C" fn escape(guest: &Guest) -> ! {
     naked_asm!(
         "mov r15, rdi",
-        "mov rcx, [rdi + {landing}]",
+        "mov rcx, [rdi + {escape}]",
         "xor eax, eax",
         // Leave by the frame record of what `enter` called: a body or the fallback.
         "lea rsp, [rcx - 16]",
         "pop rbp",
         "ret",
-        landing = const offset_of!(Guest, landing),
+        escape = const offset_of!(Guest, escape),
     )
 }
 
@@ -133,7 +136,7 @@ pub(crate) unsafe extern "C" fn shim<H: Helper>() {
         ".cfi_startproc",
         "mov rcx, r15",
         "mov r8, rbp",
-        "mov r9, [rsp]",
+        "mov r9, rsp",
         "jmp {helper}",
         ".cfi_endproc",
         helper = sym helpers::from_compiled::<H>,
@@ -163,7 +166,7 @@ pub(crate) unsafe extern "C" fn preserving_shim<H: Helper>() {
             "push rax\n push rax\n push r10\n push r11",
             "mov rcx, r15",
             "mov r8, [rbp]",
-            "mov r9, [rbp + 8]",
+            "lea r9, [rbp + 8]",
             "call {helper}",
             "pop r11\n pop r10\n pop rax\n pop rax",
         ),
@@ -181,7 +184,7 @@ pub(crate) unsafe extern "C" fn fallback() {
             "mov rdi, rsp",
             "mov rsi, r15",
             "mov rdx, [rbp]",
-            "mov rcx, [rbp + 8]",
+            "lea rcx, [rbp + 8]",
             "call {without_body}",
             "mov r11, rdx",
         ),
@@ -191,5 +194,24 @@ pub(crate) unsafe extern "C" fn fallback() {
         "2: ret",
         ".cfi_endproc",
         without_body = sym helpers::call_without_body,
+    )
+}
+
+/// It stands in for the rest of the compiled frame's code, epilogue included.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn landing() {
+    naked_asm!(
+        ".cfi_startproc\n .cfi_def_cfa rbp, 16\n .cfi_offset rbp, -16",
+        "mov rdi, rax",
+        "mov rsi, r15",
+        "mov rdx, rbp",
+        "mov rcx, [rsp]",
+        "xor r8d, r8d",
+        "push rax",
+        "call {resume}",
+        "leave\n .cfi_def_cfa rsp, 8\n .cfi_restore rbp",
+        "ret",
+        ".cfi_endproc",
+        resume = sym resumption::resume,
     )
 }

@@ -1,0 +1,216 @@
+//! Where the slots of a compiled frame are.
+//!
+//! The first are Cranelift's variables. Any that outlive a call are spilled by us and not by the register allocator,
+//! which would have had to anyway. So at each call we know where every one is, and the frame can be resumed.
+
+use std::sync::Arc;
+
+use codecache::{CodeAddr, Landing};
+use cranelift_codegen::CompiledCode;
+use cranelift_codegen::ir::types::I64;
+use cranelift_codegen::ir::{
+    DebugTag, Inst, InstBuilder, InstructionData, StackSlot, StackSlotData, StackSlotKind, Value,
+};
+use cranelift_codegen::isa::unwind::UnwindInst;
+use cranelift_frontend::{FunctionBuilder, Variable};
+
+use super::compiler::LONG_FUNCTION_OPS;
+use super::liveness::{Slots, live_before};
+use crate::program::{Definition, DefinitionId, FunctionId, Slot};
+use crate::runtime::arch;
+use crate::runtime::resumption::{FrameShape, Point, Resumption, Whereabouts};
+
+/// SSA construction and register allocation cost about variables times blocks. To keep that linear,
+/// later slots live in the frame, and in a long function all of them do.
+const VARIABLES: usize = 48;
+
+#[derive(Clone, Copy)]
+struct Place {
+    variable: Variable,
+    /// Whether `variable` has the value. If not, the spill has.
+    is_loaded: bool,
+    spill: Option<u8>,
+}
+
+pub(super) struct Frame {
+    places: Vec<Place>,
+    spills: StackSlot,
+    other_slots: StackSlot,
+    /// Empty if there are no variables.
+    live: Vec<Slots>,
+    /// One for each call that can be resumed, which is tagged with its index.
+    points: Vec<Point>,
+}
+
+pub(super) fn words(count: usize) -> StackSlotData {
+    StackSlotData::new(StackSlotKind::ExplicitSlot, 8 * count as u32, 3)
+}
+
+/// Stores `value` as a word of `slot`, which grows to hold it.
+pub(super) fn store_word(
+    builder: &mut FunctionBuilder<'_>,
+    slot: StackSlot,
+    word: usize,
+    value: Value,
+) {
+    let size = &mut builder.func.sized_stack_slots[slot].size;
+    *size = (*size).max(8 * (word as u32 + 1));
+    builder.ins().stack_store(I64, value, slot, 8 * word as i32);
+}
+
+pub(super) fn known_constant(builder: &FunctionBuilder<'_>, value: Value) -> Option<i64> {
+    let dfg = &builder.func.dfg;
+    match dfg.insts[dfg.value_def(value).inst()?] {
+        InstructionData::UnaryImm { imm, .. } => Some(imm.bits()),
+        _ => None,
+    }
+}
+
+impl Frame {
+    pub(super) fn new(builder: &mut FunctionBuilder<'_>, definition: &Definition) -> Self {
+        let is_long = definition.ops.len() > LONG_FUNCTION_OPS;
+        let variables = if is_long { 0 } else { definition.slots.min(VARIABLES) };
+        let place = |_| Place { variable: builder.declare_var(I64), is_loaded: true, spill: None };
+        Self {
+            places: (0..variables).map(place).collect(),
+            spills: builder.create_sized_stack_slot(words(0)),
+            other_slots: builder.create_sized_stack_slot(words(definition.slots - variables)),
+            live: if is_long { Vec::new() } else { live_before(&definition.ops) },
+            points: Vec::new(),
+        }
+    }
+
+    pub(super) fn get(&mut self, builder: &mut FunctionBuilder<'_>, slot: Slot) -> Value {
+        let variables = self.places.len();
+        let Some(place) = self.places.get_mut(slot.index()) else {
+            return builder.ins().stack_load(
+                I64,
+                I64,
+                self.other_slots,
+                8 * (slot.index() - variables) as i32,
+            );
+        };
+        if let Place { is_loaded: false, spill: Some(spill), variable } = *place {
+            let value = builder.ins().stack_load(I64, I64, self.spills, 8 * i32::from(spill));
+            builder.def_var(variable, value);
+            place.is_loaded = true;
+        }
+        builder.use_var(place.variable)
+    }
+
+    pub(super) fn set(&mut self, builder: &mut FunctionBuilder<'_>, slot: Slot, value: Value) {
+        let variables = self.places.len();
+        let Some(place) = self.places.get_mut(slot.index()) else {
+            return store_word(builder, self.other_slots, slot.index() - variables, value);
+        };
+        builder.def_var(place.variable, value);
+        (place.is_loaded, place.spill) = (true, None);
+    }
+
+    /// The variables that may be read from operation `next` on, other than `result`.
+    fn live_at(&self, next: usize, result: Option<Slot>) -> Vec<Slot> {
+        let live = self.live.get(next).map_or(Slots::default(), |live| live.without(result));
+        (0..self.places.len() as u16).map(Slot).filter(|&slot| live.contains(slot)).collect()
+    }
+
+    /// Comes before a jump to `target`. Where ways join, every value is in its variable and none in a spill.
+    pub(super) fn leave_for(&mut self, builder: &mut FunctionBuilder<'_>, target: usize) {
+        self.live_at(target, None).into_iter().for_each(|slot| _ = self.get(builder, slot));
+    }
+
+    pub(super) fn join(&mut self) {
+        self.places.iter_mut().for_each(|place| (place.is_loaded, place.spill) = (true, None));
+    }
+
+    /// Spills what operation `next` needs, and has `call` emit a call after which a frame can go on from there.
+    pub(super) fn resumable_call(
+        &mut self,
+        builder: &mut FunctionBuilder<'_>,
+        (next, result): (usize, Option<Slot>),
+        call: impl FnOnce(&mut FunctionBuilder<'_>) -> Inst,
+    ) -> Inst {
+        let live = self.live_at(next, result);
+        let spills = live.iter().filter_map(|slot| self.places[slot.index()].spill);
+        let mut taken = spills.fold(0_u64, |taken, spill| taken | 1 << spill);
+        let mut spill = |&slot: &Slot| {
+            let place = &mut self.places[slot.index()];
+            if place.spill.is_none() {
+                let value = builder.use_var(place.variable);
+                if let Some(constant) = known_constant(builder, value) {
+                    return (slot, Whereabouts::Constant(constant));
+                }
+                let spill = *place.spill.insert(taken.trailing_ones() as u8);
+                taken |= 1 << spill;
+                store_word(builder, self.spills, spill.into(), value);
+            }
+            place.is_loaded = false;
+            (slot, Whereabouts::Spill(place.spill.expect("it has just been given one")))
+        };
+        let variables = live.iter().map(&mut spill).collect();
+        let call = call(builder);
+        builder.func.debug_tags.set(call, [DebugTag::User(self.points.len() as u32)]);
+        self.points.push(Point { next, result, variables });
+        call
+    }
+
+    /// The same for a call that keeps every register, on a path that joins this one again at once.
+    pub(super) fn resumable_poll(
+        &mut self,
+        builder: &mut FunctionBuilder<'_>,
+        next: usize,
+        call: impl FnOnce(&mut FunctionBuilder<'_>) -> Inst,
+    ) {
+        let places = self.places.clone();
+        self.resumable_call(builder, (next, None), call);
+        self.places = places;
+    }
+
+    /// Describes the calls that are left in `compiled`.
+    pub(super) fn into_landing(
+        self,
+        compiled: &CompiledCode,
+        function: FunctionId,
+        source: DefinitionId,
+    ) -> Landing {
+        let layout = compiled.buffer.frame_layout().expect("Cranelift lays out every frame");
+        let offset =
+            |slot| layout.stackslots[slot].offset as isize - layout.frame_to_fp_offset as isize;
+        let shape = Arc::new(FrameShape {
+            function,
+            source,
+            spills: offset(self.spills),
+            variables: self.places.len(),
+            other_slots: offset(self.other_slots),
+            saved_registers: saved_registers(compiled),
+        });
+        let resumptions = Vec::from_iter(
+            self.points.into_iter().map(|point| Resumption { shape: shape.clone(), point }),
+        );
+        let mut landing = Landing::new(CodeAddr(arch::landing as *const () as usize));
+        for call in compiled.buffer.debug_tags() {
+            let [DebugTag::User(index)] = *call.tags else {
+                unreachable!("only `resumable_call` sets tags")
+            };
+            landing.site(call.offset as usize, &raw const resumptions[index as usize] as u64);
+        }
+        landing.attach(resumptions);
+        landing
+    }
+}
+
+/// As [`FrameShape::saved_registers`]. Guest code uses no vector register.
+fn saved_registers(compiled: &CompiledCode) -> Box<[(usize, isize)]> {
+    let (mut saved, mut area) = (Vec::new(), 0);
+    for (_, step) in &compiled.buffer.unwind_info {
+        match (step, arch::FIRST_SAVED_REGISTER) {
+            (&UnwindInst::DefineNewFrame { offset_downward_to_clobbers, .. }, _) => {
+                area = -(offset_downward_to_clobbers as isize);
+            }
+            (UnwindInst::SaveReg { clobber_offset, reg }, Some(first)) => {
+                saved.push(((reg.hw_enc() - first).into(), area + *clobber_offset as isize));
+            }
+            _ => {}
+        }
+    }
+    saved.into()
+}
