@@ -13,8 +13,8 @@ pub(crate) use writer::program;
 type Behaviour = (String, Result<i64, String>);
 
 /// Asserts that `source` behaves in every mode as it does in the interpreter. Gives the counters of
-/// the runs that recompile constantly.
-pub(crate) fn assert_modes_agree(source: &str) -> [Stats; 2] {
+/// the runs that recompile or invalidate constantly.
+pub(crate) fn assert_modes_agree(source: &str) -> [Stats; 4] {
     let (expected, _) = run(source, |options| options.jit = Jit::Off);
     let agrees = |mode: &str, source: &str, configure: fn(&mut Options)| {
         let (behaviour, stats) = run(source, configure);
@@ -32,7 +32,25 @@ pub(crate) fn assert_modes_agree(source: &str) -> [Stats; 2] {
             churn(options);
             (options.reclaim, options.code_cache) = (Reclaim::StopTheWorld, 4 << 10);
         }),
+        agrees("constant invalidation", source, |options| {
+            (options.invalidate_every, options.verify) = (Some(Duration::ZERO), true);
+            (options.jit, options.homes) = (Jit::Eager, Some(2));
+        }),
+        agrees("invalidation at each yield", &invalidating_at_each_yield(source), |options| {
+            (options.jit, options.code_cache, options.evict_parked) = (Jit::Eager, 16 << 10, true);
+        }),
     ]
+}
+
+/// Every frame then goes on in the interpreter, wherever it is. Handles of functions are consecutive.
+fn invalidating_at_each_yield(source: &str) -> String {
+    let functions = source.lines().filter_map(|line| line.strip_prefix("fn ")?.split('(').next());
+    let names = Vec::from_iter(functions);
+    let (first, last) = (names[0], names[names.len() - 1]);
+    source.replace(writer::YIELD, "everything();")
+        + &format!(
+            "fn everything() {{ for f in {first}..{last} + 1 {{ invalidate(f); }} yield(); }}"
+        )
 }
 
 fn churn(options: &mut Options) {

@@ -79,3 +79,17 @@ fn retired_code_is_freed_in_the_background() {
     run.printed("");
     assert!(stats["code_bytes_peak"] < 200 << 10, "the cache was never full: {stats:?}");
 }
+
+#[test]
+fn hot_code_that_does_not_fit_is_mostly_interpreted_and_not_compiled_at_each_call() {
+    let functions = repeated(200, |i| {
+        format!("fn f{i}(x) {{ for n in 0..3 {{ x = x * 3 + {i}; }} return x; }}\n")
+    });
+    let script = Script::new(format!(
+        "{functions} fn main() {{ let x = 1; for r in 0..50 {{ for i in 0..200 {{ let f = f0 + i; x = f(x); }} }} print(x); }}"
+    ));
+    let (interpreted, (run, stats)) =
+        (script.run("--jit off"), script.run_with_stats("--code-cache 4KiB"));
+    run.printed(interpreted.success());
+    assert!(stats["bodies_evicted"] > 0 && stats["bodies_compiled"] < 5000, "{stats:?}");
+}

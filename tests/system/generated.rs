@@ -14,16 +14,18 @@ fn program(seed: u64) -> String {
 const SEEDS: Range<u64> = 0..if cfg!(debug_assertions) { 40 } else { 400 };
 
 #[test]
-fn jit_recompilation_and_yields_change_no_programs_behaviour() {
-    let (mut freed, mut spawned) = ([0; 2], 0);
+fn jit_recompilation_invalidation_and_yields_change_no_programs_behaviour() {
+    let (mut freed, mut spawned, mut invalidated) = ([0; 4], 0, [0; 4]);
     for seed in SEEDS {
         println!("seed {seed}");
         for (mode, stats) in generator::assert_modes_agree(&program(seed)).iter().enumerate() {
             freed[mode] += stats.bodies_freed;
+            invalidated[mode] += stats.bodies_invalidated;
             spawned += stats.tasks_spawned;
         }
     }
-    assert!(freed[0] > 0 && freed[1] > 0 && spawned > 0, "{freed:?} freed, {spawned} spawned");
+    assert!(!freed.contains(&0) && spawned > 0, "{freed:?} freed, {spawned} spawned");
+    assert!(!invalidated[2..].contains(&0), "{invalidated:?} invalidated");
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod growth;
 mod held_carriers;
 mod hostile;
 mod imports;
+mod invalidation;
 mod jitdump;
 mod language;
 mod launcher;

@@ -7,8 +7,8 @@ use crate::support::Script;
 
 const MODES: [&str; 4] = [
     "--reclaim concurrent",
-    "--reclaim concurrent --homes 2",
-    "--reclaim stop-the-world",
+    "--reclaim concurrent --homes 2 --invalidate-every 3ms",
+    "--reclaim stop-the-world --invalidate-every 3ms",
     "--reclaim stop-the-world --homes 2",
 ];
 

@@ -19,6 +19,11 @@ pub mod code {
         0x48, 0x8d, 0x15, 2, 0, 0, 0, // lea rdx, [rip + 2]
         0xff, 0xd0, // call rax
     ];
+    /// Makes a frame, and ends in a direct call that can be patched.
+    pub const UP_TO_A_DIRECT_CALL: &[u8] =
+        &[0x55, 0x48, 0x89, 0xe5, 0x0f, 0x1f, 0x00, 0xe8, 0, 0, 0, 0];
+    /// Where that call begins.
+    pub const DIRECT_CALL: usize = 7;
     /// Leaves the frame, and returns.
     pub const EPILOGUE: &[u8] = &[0x5d, 0xc3];
     /// Does nothing.
@@ -39,6 +44,11 @@ pub mod code {
         0x42, 0x00, 0x00, 0x10, // adr x2, #8
         0x60, 0x00, 0x3f, 0xd6, // blr x3
     ];
+    /// Makes a frame, and ends in a direct call that can be patched.
+    pub const UP_TO_A_DIRECT_CALL: &[u8] =
+        &[0xfd, 0x7b, 0xbf, 0xa9, 0xfd, 0x03, 0x00, 0x91, 0, 0, 0, 0x94];
+    /// Where that call begins.
+    pub const DIRECT_CALL: usize = 8;
     /// Leaves the frame, and returns.
     pub const EPILOGUE: &[u8] = &[0xfd, 0x7b, 0xc1, 0xa8, 0xc0, 0x03, 0x5f, 0xd6];
     /// Does nothing.

@@ -4,6 +4,7 @@ mod example;
 mod green;
 mod heap;
 pub mod host;
+pub mod landing;
 mod process;
 pub mod seccomp;
 

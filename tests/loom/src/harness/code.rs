@@ -1,7 +1,8 @@
 //! Bodies, as the model knows them apart from the cache.
 
 use super::Model;
-use codecache::{BodyId, CodeAddr, Entry, Error, Region};
+use codecache::{BodyId, CallSite, CodeAddr, CodeCache, Entry, Error, Landing, Region, Target};
+use stackwalk::ReturnAddr;
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 
@@ -16,6 +17,28 @@ pub(super) struct Code {
     freed: loom::cell::Cell<bool>,
     function: Weak<Entry>,
     callees: RefCell<Vec<Rc<Code>>>,
+    /// Set if its frames can land. They are then counted here, and not in `frames`.
+    landing: Option<LandingState>,
+}
+
+#[derive(Default)]
+struct LandingState {
+    frames: Cell<usize>,
+    is_invalidated: Cell<bool>,
+    has_landed: Cell<bool>,
+    sites_freed: Rc<loom::cell::Cell<bool>>,
+}
+
+/// Attached to a landing, so dropped with the site data.
+struct SitesTombstone(Rc<loom::cell::Cell<bool>>);
+
+// SAFETY: all the threads of a model run on one native thread.
+unsafe impl Send for SitesTombstone {}
+
+impl Drop for SitesTombstone {
+    fn drop(&mut self) {
+        self.0.set(true);
+    }
 }
 
 impl Code {
@@ -23,24 +46,53 @@ impl Code {
         self.freed.get()
     }
 
-    pub(super) fn enter(&self) {
-        assert!(!self.is_freed(), "live code was freed: {} is entered afterwards", self.id);
-        self.frames.update(|frames| frames + 1);
+    pub(super) fn can_land(&self) -> bool {
+        self.landing.is_some()
     }
 
-    pub(super) fn leave(&self) {
-        assert!(!self.is_freed(), "live code was freed: a call returns into {}", self.id);
-        self.frames.update(|frames| frames - 1);
+    pub(super) fn has_landed(&self) -> bool {
+        self.landing.as_ref().is_some_and(|landing| landing.has_landed.get())
+    }
+
+    fn count(&self) -> &Cell<usize> {
+        self.landing.as_ref().map_or(&self.frames, |landing| &landing.frames)
+    }
+
+    pub(super) fn enter(&self) {
+        assert!(!self.is_freed(), "live code was freed: {} is entered afterwards", self.id);
+        self.count().update(|frames| frames + 1);
+    }
+
+    /// A call returns to `address`.
+    pub(super) fn leave(&self, cache: &CodeCache, address: ReturnAddr) {
+        self.abandon();
+        let Some(landing) = self.landing.as_ref().filter(|_| address.0 != self.start.0 + 1) else {
+            return assert!(
+                !self.is_freed(),
+                "live code was freed: a call returns into {}",
+                self.id
+            );
+        };
+        assert!(
+            !landing.sites_freed.get(),
+            "live site data was freed: a frame of {} lands",
+            self.id
+        );
+        // SAFETY: the frame has reached no safepoint since its anchor was popped.
+        let landed = unsafe { cache.landed(address) }.map(|it| it.body);
+        assert!(landed == Some(self.id), "a frame of {} has landed as {landed:?}", self.id);
+        landing.has_landed.set(true);
     }
 
     /// For a frame that will never be returned into.
     pub(super) fn abandon(&self) {
-        self.frames.update(|frames| frames - 1);
+        self.count().update(|frames| frames - 1);
     }
 
     fn is_root(&self) -> bool {
         let is_current = |entry: Rc<Entry>| entry.body() == Some(self.id);
-        self.frames.get() > 0 || self.function.upgrade().is_some_and(is_current)
+        let is_invalidated = self.landing.as_ref().is_some_and(|it| it.is_invalidated.get());
+        self.count().get() > 0 && !is_invalidated || self.function.upgrade().is_some_and(is_current)
     }
 }
 
@@ -79,6 +131,31 @@ impl Function {
     }
 }
 
+/// A function with one call site.
+pub(crate) struct Patchable {
+    pub(crate) function: Function,
+    site: CallSite,
+    /// The address in its veneer.
+    target: *const CodeAddr,
+}
+
+impl Patchable {
+    /// Where a call goes now, or zero for outside the cache. A patch has reached every core when it is over, so loom
+    /// need not know of this load.
+    pub(crate) fn target(&self, cache: &CodeCache) -> CodeAddr {
+        // SAFETY: a model's code memory stays where it is.
+        Some(unsafe { self.target.read_unaligned() })
+            .filter(|it| cache.code_range().contains(it))
+            .unwrap_or(CodeAddr(0))
+    }
+
+    pub(crate) fn point_at(&self, cache: &CodeCache, callee: &Function) {
+        self.function.code.callees.replace(vec![callee.code.clone()]);
+        // SAFETY: no machine code runs in a model.
+        unsafe { cache.patches().point(self.site, callee.id()).apply() }.unwrap();
+    }
+}
+
 impl std::ops::Deref for Function {
     type Target = Entry;
 
@@ -106,8 +183,36 @@ impl Model {
         self.cache.reserve(BODY_LEN, 1).unwrap()
     }
 
+    /// A new function whose frames can land.
+    pub(crate) fn function_with_landing(&self) -> Function {
+        let (mut region, mut landing, state) =
+            (self.reserve(), Landing::new(CodeAddr(1)), LandingState::default());
+        landing.site(1, 0).attach(SitesTombstone(state.sites_freed.clone()));
+        region.land_at(landing).unwrap();
+        self.publish_with(region, Some(state))
+    }
+
+    pub(crate) fn invalidate(&self, function: &Function) {
+        function.code.landing.as_ref().expect("it has a landing").is_invalidated.set(true);
+        self.cache.invalidate(function.id()).unwrap();
+    }
+
+    /// A new function with one site, which leads to `target`.
+    pub(crate) fn patchable(&self, target: impl Into<Target>) -> Patchable {
+        const CALL: &[u8] = if cfg!(target_arch = "x86_64") { &[0xe8] } else { &[0, 0, 0, 0x94] };
+        let mut region = self.cache.reserve(8 + CallSite::VENEER_LEN, 1).unwrap();
+        region.write(0, CALL).unwrap();
+        let site = region.call_site(0, 8, target).unwrap();
+        let target = region.bytes_mut().unwrap()[16..].as_ptr().cast();
+        Patchable { function: self.publish(region), site, target }
+    }
+
     /// A new function with `region` as its body.
-    pub(crate) fn publish(&self, mut region: Region) -> Function {
+    pub(crate) fn publish(&self, region: Region) -> Function {
+        self.publish_with(region, None)
+    }
+
+    fn publish_with(&self, mut region: Region, landing: Option<LandingState>) -> Function {
         let entry = Rc::new(self.cache.entry());
         let code = Rc::new(Code {
             id: region.body(),
@@ -116,6 +221,7 @@ impl Model {
             freed: loom::cell::Cell::new(false),
             function: Rc::downgrade(&entry),
             callees: RefCell::default(),
+            landing,
         });
         self.bodies.borrow_mut().push(code.clone());
         region.attach(Tombstone(code.clone()));

@@ -8,19 +8,37 @@ use codecache::CodeAddr;
 use stackwalk::{
     Anchor, Carrier, Mounted, Outgoing, ReturnAddr, Stack, StackAddr, StackBounds, StackId,
 };
+use std::cell::Cell;
 use std::rc::Rc;
 
-/// A frame record whose caller is not JIT code, so that the walker goes on to the next anchor.
-type Record = [usize; 2];
+/// A return address, and then a frame record whose caller is not JIT code, so that the walker goes on to the next
+/// anchor.
+#[repr(transparent)]
+struct Words([Cell<usize>; 3]);
 
-static OUTERMOST: Record = [0; 2];
+impl Words {
+    fn in_body(body: CodeAddr) -> Self {
+        Self([body.0 + 1, 0, 0].map(Cell::new))
+    }
 
-fn anchor_in(body: CodeAddr, record: &Record) -> Anchor {
-    Anchor::exit(StackAddr(record.as_ptr().expose_provenance()), ReturnAddr(body.0 + 1))
+    fn anchor(&self, code: &Code) -> Anchor {
+        let [slot, fp] =
+            [0, 1].map(|word| StackAddr(self.0.as_ptr().wrapping_add(word).expose_provenance()));
+        if code.can_land() {
+            Anchor::exit_through(fp, slot)
+        } else {
+            Anchor::exit(fp, self.return_addr())
+        }
+    }
+
+    fn return_addr(&self) -> ReturnAddr {
+        ReturnAddr(self.0[0].get())
+    }
 }
 
 struct Frame {
     anchor: Box<Anchor>,
+    words: Box<Words>,
     code: Rc<Code>,
 }
 
@@ -129,18 +147,19 @@ impl Guest<'_> {
         }
         let code = self.model.code_at(address);
         code.enter();
-        let anchor = Box::new(anchor_in(address, &OUTERMOST));
+        let words = Box::new(Words::in_body(address));
+        let anchor = Box::new(words.anchor(&code));
         // SAFETY: this stack is mounted, and the box stays until it is popped or discarded.
         unsafe { self.carrier.anchors().push(&anchor) };
-        self.frames.push(Frame { anchor, code });
+        self.frames.push(Frame { anchor, words, code });
     }
 
     /// Returns through every frame of this stack.
     pub(crate) fn return_from_all(&mut self) {
-        while let Some(Frame { anchor, code }) = self.frames.pop() {
+        while let Some(Frame { anchor, words, code }) = self.frames.pop() {
             // SAFETY: it was pushed on this stack, which is mounted.
             unsafe { self.carrier.anchors().pop(&anchor) };
-            code.leave();
+            code.leave(&self.model.cache, words.return_addr());
         }
     }
 
@@ -166,14 +185,13 @@ impl Guest<'_> {
 pub(crate) fn with_frame(address: CodeAddr, inside: impl FnOnce()) {
     let code = Model::current().code_at(address);
     let anchors = Carrier::current().expect("a fiber runs on a carrier").anchors();
-    let record = std::hint::black_box(OUTERMOST);
-    let anchor = anchor_in(address, &record);
+    let words = Words::in_body(address);
+    let anchor = words.anchor(&code);
     code.enter();
     // SAFETY: both lie on this stack until the pop.
     unsafe { anchors.push(&anchor) };
     inside();
     // SAFETY: pushed above.
     unsafe { anchors.pop(&anchor) };
-    std::hint::black_box(&record);
-    code.leave();
+    code.leave(&Model::current().cache, std::hint::black_box(&words).return_addr());
 }

@@ -7,7 +7,8 @@
 //! - one more cycle after the race leaves exactly the bodies that something still reaches;
 //! - once the model has dropped all it had, one more cycle frees every body.
 //!
-//! And over all executions, the race both frees and keeps the first body that the model compiled.
+//! And over all executions, the race both frees and keeps the first body that the model compiled. If any
+//! has a landing, the last of those is instead both returned into and landed from.
 
 mod code;
 mod guest;
@@ -132,7 +133,9 @@ impl Model {
 
     fn note_outcome(&self) {
         let mut outcomes = OUTCOMES.get().expect("a model is running");
-        match self.bodies.borrow()[0].is_freed() {
+        let bodies = self.bodies.borrow();
+        let last_with_a_landing = bodies.iter().rfind(|code| code.can_land());
+        match last_with_a_landing.map_or_else(|| bodies[0].is_freed(), |code| code.has_landed()) {
             true => outcomes.freed += 1,
             false => outcomes.kept += 1,
         }

@@ -54,6 +54,25 @@ fn copy_against_the_walker() {
     });
 }
 
+/// Each stack is diverted wherever its bytes are at that moment: at home, or in its copy.
+#[test]
+fn copy_against_evacuation() {
+    check(|m| {
+        let (g, f) = (m.function_with_landing(), m.function_with_landing());
+        let stacks = CompactStacks::new(m.cache.registry(), 1);
+        let [mut away, mut resident] = two_parked(m, &stacks, [f.address(), g.address()]);
+        m.invalidate(&g);
+        m.race()
+            .busy_carrier(|c| finish(&stacks, c, &mut away))
+            .thread(|| {
+                m.invalidate(&f);
+                m.reclaim();
+            })
+            .run();
+        m.attach(|c| finish(&stacks, c, &mut resident));
+    });
+}
+
 /// Whoever finds the home taken queues its task and goes on; the holder then runs that one too.
 #[test]
 fn two_carriers_share_a_home() {

@@ -3,6 +3,8 @@
 mod carriers;
 mod compact;
 mod cycles;
+mod evacuation;
 mod holders;
 mod hosts;
 mod mounts;
+mod patches;

@@ -1,0 +1,87 @@
+//! Invalidation against mounts and cycles.
+
+use crate::harness::check;
+use std::time::Duration;
+
+/// No walk looks at the stack. Whenever it is mounted, it lands or the body is still there.
+#[test]
+fn mount_of_a_summarised_stack() {
+    check(|m| {
+        let f = m.function_with_landing();
+        let mut task = m.task_in(&f);
+        m.reclaim();
+        m.race()
+            .carrier(|c| c.finish(&mut task))
+            .thread(|| {
+                m.invalidate(&f);
+                m.reclaim();
+            })
+            .run();
+    });
+}
+
+/// It is diverted by a handshake, by the barrier or by the walker.
+#[test]
+fn mount_of_a_dirty_stack() {
+    check(|m| {
+        let f = m.function_with_landing();
+        let mut task = m.task_in(&f);
+        m.race()
+            .carrier(|c| c.finish(&mut task))
+            .thread(|| {
+                m.invalidate(&f);
+                m.reclaim();
+            })
+            .run();
+    });
+}
+
+/// Two stacks hold the same return address, into bodies that lay there in turn.
+#[test]
+fn reused_address() {
+    check(|m| {
+        let earlier = m.function_with_landing();
+        let mut old = m.task_in(&earlier);
+        m.reclaim();
+        m.invalidate(&earlier);
+        m.reclaim();
+        let f = m.function_with_landing();
+        assert_eq!(f.address(), earlier.address());
+        let mut new = m.task_in(&f);
+        m.reclaim();
+        m.race()
+            .busy_carrier(|c| {
+                c.finish(&mut new);
+                c.finish(&mut old);
+            })
+            .thread(|| {
+                m.invalidate(&f);
+                m.reclaim();
+            })
+            .run();
+    });
+}
+
+/// The open cycle has had the carrier's answer, and trusts the summary of a stack that was mounted since.
+#[test]
+fn invalidation_between_slices() {
+    check(|m| {
+        let f = m.function_with_landing();
+        let mut task = m.task_in(&f);
+        m.unload(&f);
+        m.race()
+            .carrier(|c| {
+                c.resume(&mut task, |c| {
+                    // Only so that the other thread can run here.
+                    let _ = m.cache.stats();
+                    c.return_from_all();
+                });
+            })
+            .thread(|| {
+                let _ = m.cache.advance(Duration::ZERO).unwrap();
+                m.invalidate(&f);
+                m.reclaim();
+            })
+            .run();
+    });
+}
