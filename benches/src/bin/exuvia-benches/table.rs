@@ -28,6 +28,8 @@ pub(crate) enum Name {
     Fib,
     /// Freeing one body, against the number of parked tasks
     Unload,
+    /// Freeing a body that a million tasks are parked inside
+    Evacuate,
     /// Pauses, with a million tasks parked and Skynet running beside them
     Pauses,
     /// Cycle time, against the number of stacks that ran
@@ -74,6 +76,7 @@ impl Name {
             Self::Pingpong => pingpong(2 * million),
             Self::Fib => fib(scale.pick(42, 25)),
             Self::Unload => unload(million),
+            Self::Evacuate => evacuate(million),
             Self::Pauses => pauses(million, scale.pick(50, 5)),
             Self::Ran => ran(million),
             Self::Held => held(million / 10),
@@ -194,7 +197,7 @@ fn fib(n: u64) -> Benchmark {
     let work = Workload::fib(n);
     let time = || row(work.title(), work.ours().time());
     let (go, hotspot) = (work.on(Go).time(), work.on(HotSpot).time());
-    Benchmark::new(15, [time().speedup(go, 0.8), time().beside(hotspot)])
+    Benchmark::new(15, [time().speedup(go, 0.8), time().speedup(hotspot, 0.8)])
 }
 
 fn unload(most: u64) -> Benchmark {
@@ -222,6 +225,21 @@ fn unload(most: u64) -> Benchmark {
         .line("Exuvia, first cycle", Pen::OursDashed, first)
         .line("Exuvia, concurrent", Pen::Ours, concurrent);
     Benchmark::new(2, rows).with(curve)
+}
+
+fn evacuate(tasks: u64) -> Benchmark {
+    let program = Program::Guest("benches/programs/evacuate.exu");
+    let job = Job::new(program, tasks, Some(Workload::parked(tasks).answer));
+    let (ours, interpreted) = (job.with(1), job.with("0 --jit off").called("no JIT"));
+    let stopping = ours.with(STOP_THE_WORLD).called("stop-the-world");
+    let free = |job: &Job| job.reading("evacuate_ns", Nanoseconds);
+    let finish = |job: &Job| job.reading("finish_ns", Nanoseconds);
+    let title = format!("invalidate and free a body under {} tasks", grouped(tasks));
+    let rows = [
+        row(title, free(&ours)).speedup(free(&stopping), 100.0),
+        row("those tasks then finish", finish(&ours)).cost(finish(&interpreted), 1.5),
+    ];
+    Benchmark::new(5, rows)
 }
 
 fn pauses(tasks: u64, cycles: u64) -> Benchmark {
