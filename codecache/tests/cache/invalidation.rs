@@ -152,7 +152,7 @@ fn each_stack_lands_as_the_body_that_lay_at_its_address_when_it_parked() {
                 cache.reclaim().unwrap();
             }
             if random.u8(..4) == 0 {
-                assert_eq!(sleepers.pop().unwrap().1.finish(), []);
+                assert!(sleepers.pop().unwrap().1.finish().is_empty());
             }
             cache.invalidate(body).unwrap();
             assert_eq!((freed(cache), cache.stats().used_bytes), (1, 0));
