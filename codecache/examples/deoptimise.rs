@@ -11,7 +11,7 @@ use continuations::{Continuation, Resumed, StackConfig, StackPool, Suspender};
 use dynasmrt::{DynasmApi, SimpleAssembler, dynasm};
 
 /// The source is `fn price(count) { let fee = wait(); count * RATE + fee }`.
-type Price = extern "C" fn(*const Suspender<u64, ()>, u64) -> u64;
+type Price = extern "C" fn(*const Suspender<u64, u64>, u64) -> u64;
 
 static RATE: AtomicU32 = AtomicU32::new(3);
 
@@ -89,12 +89,12 @@ fn call(code: &mut SimpleAssembler, target: usize) {
 }
 
 /// Parks the coroutine. `record` holds the frame pointer of `price`, and then the address to return to.
-extern "C" fn wait(suspender: &Suspender<u64, ()>, record: *const StackAddr) -> u64 {
+extern "C" fn wait(suspender: &Suspender<u64, u64>, record: *const StackAddr) -> u64 {
     // SAFETY: the stub has just made that record.
     let anchor = Anchor::exit_through(unsafe { *record }, StackAddr(record.addr() + 8));
     // SAFETY: the anchor describes our caller, lies on this stack, and stays put until it is popped.
     unsafe { suspender.anchors().push(&anchor) };
-    let fee = suspender.suspend(());
+    let fee = suspender.suspend(0);
     // SAFETY: it was pushed above.
     unsafe { suspender.anchors().pop(&anchor) };
     fee
@@ -141,7 +141,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             let carrier = Carrier::current().expect("continuations run on a carrier");
             price.call(carrier, (suspender, count)).expect("the function is compiled")
         })?;
-        assert_eq!(CACHE.attach(|carrier| call.resume(carrier, 0))?, Resumed::Suspended(()));
+        assert_eq!(CACHE.attach(|carrier| call.resume(carrier, 0))?, Resumed::Suspended(0));
         parked.push(call);
     }
     CACHE.reclaim()?;

@@ -113,12 +113,21 @@ impl Store {
         let mut panic = DeferredPanic::default();
         if !self.config.observers.is_empty() {
             let ids = Vec::from_iter(bodies.map(|it| it.location.body));
-            // SAFETY: they are written, and cannot be retired before the caller has installed them.
-            for body in unsafe { self.observed(&ids) } {
-                panic.tell(&self.config.observers, |observer| observer.installed(&body));
-            }
+            ids.into_iter().for_each(|id| self.tell_installed(id, &mut panic));
         }
         Ok(panic)
+    }
+
+    /// The caller has yet to install the body, so it cannot be retired.
+    fn tell_installed(&self, id: BodyId, panic: &mut DeferredPanic) {
+        let (ledger, copy) = (self.ledger.lock(), std::cell::OnceCell::new());
+        // SAFETY: it is written. Only its call sites can change, and those under the lock.
+        let Some(mut body) = (unsafe { self.observed(&[id]) }).pop() else { return };
+        if ledger.has_sites(id.slot) {
+            body.code = copy.get_or_init(|| body.code.to_vec());
+        }
+        drop(ledger);
+        panic.tell(&self.config.observers, |observer| observer.installed(&body));
     }
 
     /// The published ones among `bodies`.

@@ -20,12 +20,13 @@ pub(crate) fn invalidate(
     panic: &mut DeferredPanic,
 ) -> Result<bool, Error> {
     let mut ledger = store.ledger.lock();
-    if !ledger.may_invalidate(body) {
+    if !ledger.begin_invalidation(body) {
         return Ok(false);
     }
     let sites = ledger.landable_sites(body.slot);
     drop(ledger);
-    let pads = sites.map(|sites| make_pads(store, &sites, panic)).transpose()?;
+    let pads = sites.map(|sites| make_pads(store, &sites, panic)).transpose();
+    let pads = pads.inspect_err(|_| store.ledger.lock().cancel_invalidation(body))?;
     store.change(|ledger| ledger.invalidate(body, pads));
     Ok(true)
 }

@@ -127,21 +127,24 @@ impl Core {
         if self.store.config.walker != Walker::Precise {
             return Err(Error::NotPrecise("invalidation"));
         }
-        let mut count = 0;
-        for &body in bodies {
+        let counted = bodies.iter().try_fold(0, |count, &body| {
             let attempt = || {
                 Run::with(&self.store, &self.freeing, |run| {
                     let _no_sweep = (!self.freeing.has_caller()).then(|| self.lock_cycles());
                     run.telling(|panic| invalidate(&self.store, body, panic))
                 })
             };
-            count += usize::from(match attempt() {
+            let is_new = match attempt() {
                 Err(Error::NoRoomForPads(_)) => self.reclaim().and_then(|_| attempt())?,
                 outcome => outcome?,
-            });
-        }
+            };
+            Ok(count + usize::from(is_new))
+        });
+        self.store.memory.ensure_not_forked()?;
+        // Another thread may have been first, and has diverted only its own.
+        self.store.registry.divert_own_stacks();
         self.retiring(|_| ());
-        Ok(count)
+        counted
     }
 
     pub(crate) fn await_invalidations(&self) -> Result<Vec<BodyId>, Error> {

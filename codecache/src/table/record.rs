@@ -66,6 +66,8 @@ pub(super) struct BodyRecord {
     pub(super) used_in: CycleNumber,
     /// The last cycle that stopped the world and found it in a parked frame that could land.
     pub(super) parked_in: CycleNumber,
+    /// Set from when its invalidation begins.
+    pub(super) awaits_pads: bool,
     pub(super) is_invalidated: bool,
     /// Where its frames are sent, once it is invalidated.
     pub(super) pads: Option<BodySlot>,
@@ -92,6 +94,7 @@ impl BodyRecord {
             calls_through: Vec::new(),
             used_in: CycleNumber::default(),
             parked_in: CycleNumber::default(),
+            awaits_pads: false,
             is_invalidated: false,
             pads: None,
             site_data: None,

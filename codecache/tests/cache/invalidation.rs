@@ -427,3 +427,52 @@ fn running_threads_land_exactly_under_constant_invalidation() {
         });
     }
 }
+
+#[test]
+fn own_frame_lands_though_another_thread_invalidated_the_body_first() {
+    with_each_reclaimer(|cache| {
+        let (entry, body) = with_landing(cache, 5);
+        let landed = landings(cache, &entry, || {
+            assert!(elsewhere(|| cache.invalidate(body).unwrap()));
+            assert!(!cache.invalidate(body).unwrap());
+        });
+        assert_eq!(words(&landed), [5]);
+    });
+}
+
+#[test]
+fn own_frame_on_a_foreign_fiber_lands_at_once() {
+    for is_blocked in [false, true] {
+        let cache = cache();
+        let (entry, body) = with_landing(&cache, 5);
+        let mut fiber = corosensei::Coroutine::<(), (), _>::new(move |_, ()| {
+            let invalidate = || assert!(cache.invalidate(body).unwrap());
+            let work = || if is_blocked { carrier().blocking(invalidate) } else { invalidate() };
+            cache.attach(|_| words(&landings(&cache, &entry, work))).unwrap()
+        });
+        assert_eq!(fiber.resume(()).as_return().unwrap(), [5]);
+    }
+}
+
+#[test]
+fn observer_that_invalidates_the_body_of_new_pads_is_refused() {
+    #[derive(Default)]
+    struct Again(std::sync::Mutex<Option<Entry<LandingHost>>>);
+    impl codecache::Observer for Again {
+        fn installed(&self, _: &codecache::Body<'_>) {
+            let entry = self.0.lock().unwrap().take();
+            entry.inspect(|entry| assert_eq!(entry.invalidate().unwrap(), 0));
+        }
+    }
+    let again = Arc::new(Again::default());
+    let cache = cache_with(|config| config.observers.push(again.clone()));
+    let (entry, body) = with_landing(&cache, 5);
+    let sleeper = cache.attach(|_| Sleeper::new(&cache, &entry)).unwrap();
+    cache.reclaim().unwrap();
+    *again.0.lock().unwrap() = Some(entry);
+    assert!(cache.invalidate(body).unwrap());
+    assert!(again.0.lock().unwrap().is_none());
+    assert_eq!(cache.attach(|_| sleeper.finish()).unwrap(), [5]);
+    cache.reclaim().unwrap();
+    assert_eq!((cache.stats().invalidated, cache.stats().pad_bytes), (1, 0));
+}

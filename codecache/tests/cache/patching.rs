@@ -237,3 +237,28 @@ fn veneer_beyond_the_reach_of_its_site_is_refused() {
     // Dropping it would fill it with traps.
     std::mem::forget(region);
 }
+
+#[test]
+fn code_that_an_observer_borrows_does_not_change_when_its_site_is_relinked() {
+    #[derive(Default)]
+    struct Retirer(std::sync::Mutex<Option<codecache::Entry<Constant>>>);
+    impl codecache::Observer for Retirer {
+        fn installed(&self, body: &codecache::Body<'_>) {
+            let Some(callee) = self.0.lock().unwrap().take() else { return };
+            let before = body.code.to_vec();
+            callee.retire().unwrap();
+            assert_eq!(std::hint::black_box(body.code), before);
+        }
+    }
+    let retirer = std::sync::Arc::new(Retirer::default());
+    let cache = cache_with(|config| config.observers.push(retirer.clone()));
+    let (caller, callee) = (cache.entry::<Constant>(), cache.entry());
+    define_constant(&cache, &callee, 1);
+    let (region, _) = forwarding(&cache, &callee);
+    *retirer.0.lock().unwrap() = Some(callee.clone());
+    // SAFETY: it only calls the callee.
+    unsafe { cache.publish(&caller, region) }.unwrap();
+    assert!(!callee.has_body());
+    define_constant(&cache, &callee, 2);
+    assert_eq!(constant(&cache, &caller), Some(2));
+}

@@ -36,16 +36,22 @@ impl Registry {
         code: Range<CodeAddr>,
         pairs: Vec<(ReturnAddr, ReturnAddr)>,
     ) -> Diversion {
-        let (diversions, returns) = (&self.shared.diversions, Returns { code, pairs });
-        diversions.change(&returns, None, Some(OPEN));
+        let returns = Returns { code, pairs };
+        self.shared.diversions.change(&returns, None, Some(OPEN));
+        self.divert_own_stacks();
+        Diversion { registry: self.clone(), returns, seal: OPEN }
+    }
+
+    /// Makes the diversions that other threads have made hold at once on the caller's chain.
+    pub fn divert_own_stacks(&self) {
         let is_whole = |activity| matches!(activity, Activity::Running | Activity::Waiting);
         if let Some(record) = self.record_of_thread().filter(|it| is_whole(it.activity())) {
             // Asking grows the bounds of a foreign fiber as far as the caller.
             record.is_running_here();
+            let diversions = &self.shared.diversions;
             // SAFETY: the chain is this thread's. A walker that has it too makes the same stores.
             unsafe { record.top().chain().for_each(|slot| diversions.apply_to_mounted(slot)) };
         }
-        Diversion { registry: self.clone(), returns, seal: OPEN }
     }
 
     /// From now on a panic inside [`blocking`](crate::blocking) is caught there, and resumed once the carrier

@@ -58,8 +58,9 @@ impl Frozen<'_> {
         for slot in (0..stacks.len()).map(|index| stacks.slot(index)) {
             let word = slot.own_word();
             if word.is_claimed() {
-                // A claimant changes nothing but by single stores, each of which leaves the stack whole.
-                slot.publish(stacks.mark_dirty(word.unclaimed()));
+                // A claimant changes nothing but by single stores, each of which leaves the stack whole. Made
+                // dirty, it would count as having been diverted (rule 20).
+                slot.publish(word.unclaimed());
             } else if word.is_mounted() && chain.binary_search(&std::ptr::from_ref(slot)).is_err() {
                 slot.forget_frames();
                 slot.publish(stacks.mark_dirty(word).finished());

@@ -140,6 +140,8 @@ impl CodeMemory {
             // SAFETY: both protections let the page be read and run.
             (None, page) => unsafe { view.protect(page..page + page_size(), protection) },
         };
+        // `map_afresh` changes protections too, under this lock.
+        let _alone = self.views.writable.is_none().then(|| self.file.lock());
         protect(EXECUTABLE | libc::PROT_WRITE)?;
         // Its partner is the code's own load, which then sees what a new data word points at.
         word.store(u64::from_ne_bytes(new), Release);

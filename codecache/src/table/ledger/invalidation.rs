@@ -22,8 +22,16 @@ impl Ledger {
         versions.map(|&(_, slot)| self.body(slot).id).collect()
     }
 
-    pub(crate) fn may_invalidate(&mut self, id: BodyId) -> bool {
-        self.find_callable(id).is_ok_and(|body| body.entry.as_ref().is_some_and(|it| !it.permanent))
+    /// Says whether it may. An observer that hears of the pads may ask again meanwhile, and is refused.
+    pub(crate) fn begin_invalidation(&mut self, id: BodyId) -> bool {
+        self.find_callable(id).is_ok_and(|body| {
+            body.entry.as_ref().is_some_and(|it| !it.permanent)
+                && !mem::replace(&mut body.awaits_pads, true)
+        })
+    }
+
+    pub(crate) fn cancel_invalidation(&mut self, id: BodyId) {
+        self.body_mut(id.slot).awaits_pads = false;
     }
 
     /// Those of a published body, if any of its frames could land.
@@ -38,7 +46,7 @@ impl Ledger {
         Some((self.occupy(extent), extent))
     }
 
-    /// The caller keeps cycles from sweeping, and has found that it [may](Self::may_invalidate).
+    /// The caller keeps cycles from sweeping, and has [begun](Self::begin_invalidation).
     pub(crate) fn invalidate(&mut self, id: BodyId, pads: Option<(BodyId, Diversion)>) {
         self.retire(id);
         self.rank(id.slot, None);

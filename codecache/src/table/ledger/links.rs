@@ -90,6 +90,10 @@ impl Links {
 }
 
 impl Ledger {
+    pub(crate) fn has_sites(&self, slot: BodySlot) -> bool {
+        self.links.sites.range(places_in(slot)).next().is_some()
+    }
+
     /// Adds a site to a reserved body.
     pub(crate) fn declare_site(
         &mut self,
