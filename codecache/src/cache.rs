@@ -59,7 +59,7 @@ impl CodeCache {
         self.core.store.config.capacity
     }
 
-    /// The addresses at which this cache's code can lie. With the precise walker, the second half is for pads.
+    /// The addresses at which this cache's code can lie. With the precise walker, the last part is for pads.
     pub fn code_range(&self) -> Range<CodeAddr> {
         self.core.store.memory.range()
     }

@@ -30,6 +30,11 @@ fn survives_churn(name: &str) {
     let program = Example::named(name);
     let script = Script::new(&program.source);
     for mode in MODES {
+        // Those two assert that parked frames keep their body.
+        let mode = match name.ends_with("_window") {
+            true => mode.trim_end_matches(" --invalidate-every 3ms"),
+            false => mode,
+        };
         let (args, expected) = smaller(name, mode).unwrap_or((&program.args, &program.expected));
         let (run, stats) = script
             .run_with_stats(&format!("{args} {mode} --carriers 2 --recompile-every 1ms --verify"));

@@ -19,7 +19,9 @@ impl Layout {
         // The address of the memory itself lies about in many a frame, and would keep a body at offset zero
         // alive through every conservative walk.
         let code = Extent { offset: GRANULE, size: config.capacity - config.capacity % GRANULE };
-        let size = if config.walker == Walker::Precise { code.size.max(LEAST_FOR_PADS) } else { 0 };
+        let for_pads =
+            scaled(code.size / 8, code.size).next_multiple_of(GRANULE).max(LEAST_FOR_PADS);
+        let size = if config.walker == Walker::Precise { for_pads } else { 0 };
         Self { code, pads: Extent { offset: code.range().end, size } }
     }
 

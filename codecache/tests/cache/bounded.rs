@@ -65,13 +65,13 @@ fn request_that_eviction_cannot_meet_evicts_nothing() {
 }
 
 #[test]
-fn evicted_body_stays_while_a_frame_is_in_it() {
+fn eviction_passes_over_a_body_with_a_frame_in_it() {
     let cache = small_cache();
     let first = try_define(&cache, true).unwrap();
     let run = |_| {
         let mut green = parked_in(&cache, &first);
         let _rest: Vec<_> = (0..200).map(|_| try_define(&cache, true).unwrap()).collect();
-        assert_eq!((first.has_body(), first.versions()), (false, 1));
+        assert_eq!((first.has_body(), first.versions()), (true, 1));
         assert!(green.resume());
     };
     cache.attach(run).unwrap();

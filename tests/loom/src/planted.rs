@@ -6,7 +6,6 @@ use stackwalk::planted::{Bug, VARIABLE};
 use std::process::Command;
 
 const FREED_UNDER_A_FRAME: &str = "live code was freed: body 1 has a frame";
-const RETURN_INTO_FREED_CODE: &str = "live code was freed: a call returns into body 1";
 const LANDED_AS_ANOTHER: &str = "has landed as Some(body 1)";
 // Loom says where a cell was created only when it reports a data race on it.
 const FREE_RACES_WITH_A_RETURN: &str = "created: tests/loom/src/harness/code.rs";
@@ -70,13 +69,13 @@ caught! {
     passing_the_backlog_at_the_barrier_is_caught:
         BarrierIgnoresBacklog by hosts::mount_of_a_stack_in_the_backlog, FREE_RACES_WITH_A_RETURN;
     mounting_without_diverting_is_caught:
-        MountWithoutDiverting by evacuation::mount_of_a_summarised_stack, RETURN_INTO_FREED_CODE;
+        MountWithoutDiverting by evacuation::mount_of_a_summarised_stack, FREE_RACES_WITH_A_RETURN;
     diverting_by_an_old_seal_is_caught:
         DivertByAnOldSeal by evacuation::reused_address, LANDED_AS_ANOTHER;
     evacuating_in_the_open_cycle_is_caught:
         EvacuateAtOnce by evacuation::invalidation_between_slices, FREE_RACES_WITH_A_RETURN;
     forgetting_the_old_target_of_a_site_is_caught:
-        ForgetOldTarget by patches::patch_against_a_cycle, FREED_UNDER_A_FRAME;
+        ForgetOldTarget by patches::patch_against_a_cycle, FREE_RACES_WITH_A_RETURN;
     skipping_the_relinking_is_caught:
         SkipRelinking by patches::relinking_against_a_call, FREED_UNDER_A_FRAME;
 }

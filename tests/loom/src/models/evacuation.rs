@@ -80,7 +80,7 @@ fn invalidation_between_slices() {
             .thread(|| {
                 let _ = m.cache.advance(Duration::ZERO).unwrap();
                 m.invalidate(&f);
-                m.reclaim();
+                let _ = m.cache.advance(Duration::MAX).unwrap();
             })
             .run();
     });
