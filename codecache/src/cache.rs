@@ -5,10 +5,11 @@ use crate::code::{Batch, Entry, Pin, Region};
 use crate::config::Config;
 use crate::error::Error;
 use crate::invalidate::{Landed, landed};
-use crate::patch::Patches;
+use crate::patch::{DataWord, Patches};
 use crate::reclaim::{
     Admission, Background, Core, Cycle, Retained, Slice, find_retained, hand_on_at_forks,
 };
+use crate::roots::{self, Collector, Scan, ScanOptions, StackMaps};
 use crate::stats::Stats;
 use crate::store::Store;
 use crate::symbol::Symbol;
@@ -225,12 +226,59 @@ impl CodeCache {
     ///
     /// It waits for a cycle that is under way, and finishes one that [slices](Self::advance) have left.
     pub fn retained(&self) -> Result<Vec<Retained>, Error> {
-        self.core.between_cycles(|| find_retained(&self.core.store))
+        self.core.between_cycles(|| find_retained(&self.core))
     }
 
     /// The counters as they are now.
     pub fn stats(&self) -> Stats {
         self.core.store.stats()
+    }
+}
+
+/// For a [garbage collector](crate::roots).
+impl CodeCache {
+    /// The [stack maps](Region::stack_map) of all its bodies, now and later, for [`ScanOptions::precise`].
+    ///
+    /// # Errors
+    /// [`Error::NotPrecise`].
+    pub fn stack_maps(&self) -> Result<Arc<dyn StackMaps>, Error> {
+        roots::stack_maps(&self.core)
+    }
+
+    /// The [heap references](Region::heap_word) in every body that may yet run, retired ones too, with their values.
+    /// Change them with [`patches`](Self::patches). Both work while a scan has the carriers stopped.
+    pub fn heap_words(&self) -> Result<Vec<(DataWord, u64)>, Error> {
+        roots::heap_words(&self.core.store)
+    }
+
+    /// Says that `address` has just been stored where [`Config::code_roots`] will find it. Call it after each such
+    /// store or move, before the next safepoint and before the place that it came from is overwritten or returned to.
+    /// Outside a cycle it is a fence and a load.
+    ///
+    /// Loading one needs no call. Like an address from an entry, it is then called or held before the next safepoint.
+    #[inline]
+    pub fn note_stored(&self, address: CodeAddr) {
+        self.core.barrier.note(&self.core.store, address);
+    }
+
+    /// Runs a whole cycle in the same walk as a [scan](Collector::scan), which it lends to `collect`. The caller counts
+    /// as blocked, and the carriers go on before code is freed.
+    ///
+    /// The scan also has the stacks that only the cycle needs. Any that `collect` leaves come again in the next scan.
+    ///
+    /// # Errors
+    /// As for [`reclaim`](Self::reclaim). `collect` has then not been called.
+    ///
+    /// # Panics
+    /// If `collector` is of another registry.
+    #[inline]
+    pub fn reclaim_during<R>(
+        &self,
+        collector: &Collector,
+        options: &ScanOptions,
+        collect: impl FnOnce(&Scan<'_>) -> R,
+    ) -> Result<(R, Cycle), Error> {
+        self.core.reclaim_during(collector, options, collect)
     }
 }
 

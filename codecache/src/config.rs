@@ -1,7 +1,7 @@
 //! How a cache is set up.
 
 use crate::observer::Observer;
-use stackwalk::{Registry, WalkOptions, Walker};
+use stackwalk::{CodeAddr, Registry, WalkOptions, Walker};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,6 +18,9 @@ pub enum Reclaimer {
     /// Never frees or evicts anything.
     Off,
 }
+
+/// Passes each code address in a runtime's heap to the function that it is given.
+pub type CodeRoots = dyn Fn(&mut dyn FnMut(CodeAddr)) + Send + Sync;
 
 /// How a cache is set up. Start from the default, and set fields:
 ///
@@ -69,6 +72,13 @@ pub struct Config {
     /// that is running, and copies the resident code. If the child could not take it over, as
     /// after a fork from an observer, `reserve` there gives [`Error::Forked`](crate::Error::Forked). Off by default.
     pub inheritable: bool,
+    /// For a runtime that keeps code addresses in its heap, and [says](crate::CodeCache::note_stored) when it stores
+    /// one. Each body that the hook reports stays through that cycle.
+    ///
+    /// It runs as each cycle begins, before any stack is walked, on that cycle's thread and counted as blocked. That may
+    /// be inside [`reserve`](crate::CodeCache::reserve), so it must not wait for a lock that is held there. It cannot
+    /// start a cycle. If it panics, the cycle frees nothing.
+    pub code_roots: Option<Arc<CodeRoots>>,
 }
 
 impl Config {
@@ -94,6 +104,7 @@ impl Default for Config {
             observers: Vec::new(),
             registry: None,
             inheritable: false,
+            code_roots: None,
         }
     }
 }

@@ -32,8 +32,8 @@ pub enum Error {
         retained: usize,
     },
 
-    /// A [call site](crate::Region::call_site), [data word](crate::Region::data_word) or
-    /// [landing](crate::Region::land_at) was declared where there can be none.
+    /// A [call site](crate::Region::call_site), [data word](crate::Region::data_word),
+    /// [stack map](crate::Region::stack_map) or [landing](crate::Region::land_at) was declared where there can be none.
     #[error("cannot declare {what} at offset {offset}: {reason}")]
     #[non_exhaustive]
     Declaration {

@@ -40,8 +40,8 @@
 //!    [unwind information](Symbol::eh_frame) describes it truly.
 //! 2. It runs only on carriers of this cache that are not blocked, on their own or registered stacks.
 //! 3. A call into it keeps its return address undisguised, on its stack or in a callee-saved
-//!    register. Any other copy of its address is under a [`Pin`] or a [hold](Entry::hold), or in a
-//!    body that has declared it with [`Region::calls`]. One loaded from an [`EntryCell`] is called
+//!    register. Any other copy of its address is under a [`Pin`] or a [hold](Entry::hold), among the
+//!    [`Config::code_roots`], or in a body that has declared it with [`Region::calls`]. One loaded from an [`EntryCell`] is called
 //!    before the next safepoint, block or switch. With [`Config::interrupts`] any instruction can be
 //!    a safepoint, so until the call it must also stay undisguised in a register or on the stack.
 //! 4. Whatever else it refers to outlives it: see [`Region::calls_through`] and [`Region::attach`].
@@ -66,6 +66,7 @@ mod invalidate;
 mod observer;
 mod patch;
 mod reclaim;
+pub mod roots;
 mod sites;
 mod space;
 mod stats;

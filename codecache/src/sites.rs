@@ -2,6 +2,8 @@
 
 use crate::body::BodyId;
 use stackwalk::CodeAddr;
+use stackwalk::roots::MapSlot;
+use std::collections::BTreeMap;
 
 /// A call whose frame can go on at the body's landing.
 #[derive(Clone, Copy, Debug)]
@@ -17,12 +19,19 @@ pub(crate) struct Sites {
     pub(crate) landing: CodeAddr,
     /// In order of offset, which is the order of the pads.
     pub(crate) landable: Box<[Site]>,
+    /// By the offset of the return address.
+    pub(crate) stack_maps: BTreeMap<u32, Box<[MapSlot]>>,
 }
 
 impl Sites {
+    pub(crate) fn none(body: BodyId) -> Self {
+        Self { body, landing: CodeAddr(0), landable: Box::default(), stack_maps: BTreeMap::new() }
+    }
+
     /// The last offset that it speaks of.
     pub(crate) fn end(&self) -> usize {
-        self.landable.last().map_or(0, |site| site.offset as usize)
+        let last_map = self.stack_maps.last_key_value().map(|(&offset, _)| offset);
+        self.landable.last().map(|site| site.offset).max(last_map).unwrap_or(0) as usize
     }
 
     #[inline]

@@ -56,6 +56,12 @@ pub enum Error {
     #[error("a thread cannot run as a carrier while it keeps the world stopped")]
     WorldStopped,
 
+    /// A running carrier began a [scan](crate::roots::Collector::scan) that would stop it too.
+    #[error(
+        "a running carrier cannot hold the world stopped: begin and end the scan inside `blocking`"
+    )]
+    NotBlocked,
+
     /// A [`Walk`](crate::Walk) was neither finished nor dropped, and nobody went on with it.
     #[error("another walk was left unfinished for {waited:?}: finish it or drop it")]
     #[non_exhaustive]

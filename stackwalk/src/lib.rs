@@ -33,6 +33,7 @@ mod error;
 mod id;
 #[doc(hidden)]
 pub mod planted;
+pub mod roots;
 pub mod signal;
 mod stack;
 #[doc(hidden)]

@@ -177,14 +177,22 @@ impl Region {
         } else if store.config.unwindable {
             store.registry.wake_before_unwinding();
         }
-        let sites = Sites {
-            body: self.body,
-            landing: landing.address,
-            landable: landing.sorted_sites(self.len)?,
-        };
-        let (sites, attachments) = (Arc::new(sites), landing.attachments);
-        self.site_data = Some(Box::new(SiteData { sites, attachments, diversion: None }));
+        let landable = landing.sorted_sites(self.len)?;
+        let (sites, attachments) = self.sites_mut();
+        (sites.landing, sites.landable, *attachments) =
+            (landing.address, landable, landing.attachments);
         Ok(())
+    }
+
+    /// What it has said of its calls, and the attachments of its landing.
+    pub(crate) fn sites_mut(&mut self) -> (&mut Sites, &mut Vec<Attachment>) {
+        let none = || SiteData {
+            sites: Arc::new(Sites::none(self.body)),
+            attachments: Vec::new(),
+            diversion: None,
+        };
+        let data = self.site_data.get_or_insert_with(|| Box::new(none()));
+        (Arc::get_mut(&mut data.sites).expect("only pads share them"), &mut data.attachments)
     }
 
     /// Declares that this body calls `callee` directly, and gives the address to call. The callee

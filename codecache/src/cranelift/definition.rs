@@ -1,18 +1,23 @@
 //! A compiled function on its way into the cache, and what the tools will be told about it.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
-use cranelift_codegen::ir::SourceLoc;
+use cranelift_codegen::ir::{SourceLoc, UserStackMap};
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_codegen::isa::unwind::{UnwindInfo, systemv};
 use cranelift_codegen::{CodegenError, Context};
-use cranelift_module::{FuncId, ModuleError, ModuleReloc, ModuleResult};
+use cranelift_module::{DataId, FuncId, ModuleError, ModuleReloc, ModuleResult};
 use gimli::write::{Address, EhFrame, EndianVec, FrameDescriptionEntry, FrameTable};
+use stackwalk::Walker;
+use stackwalk::roots::MapSlot;
 
 use super::{arch, error};
 use crate::code::{Entry, Region};
 use crate::invalidate::Landing;
 use crate::symbol::{LineRow, Symbol};
+
+pub(super) type LateValue = Box<dyn FnOnce() -> u64 + Send>;
 
 /// A function body that is defined but not yet finalized; see
 /// [`CacheModule::definition`](super::CacheModule::definition).
@@ -29,6 +34,9 @@ pub struct Definition {
     tag: u64,
     attachments: Vec<Box<dyn Send>>,
     landing: Option<Landing>,
+    /// By the offset of the return address.
+    stack_maps: Vec<(usize, Vec<MapSlot>)>,
+    pub(super) heap_words: BTreeMap<DataId, LateValue>,
 }
 
 impl Definition {
@@ -65,6 +73,19 @@ impl Definition {
         self
     }
 
+    /// Gives this body a [heap reference](Region::heap_word) of its own. `name` is a data object that is declared and
+    /// never defined: in this body its address is that of the word, from which the code loads the reference.
+    ///
+    /// `value` is called during finalization, after the last safepoint, so that no collection can make it stale.
+    pub fn heap_word(
+        &mut self,
+        name: DataId,
+        value: impl FnOnce() -> u64 + Send + 'static,
+    ) -> &mut Self {
+        self.heap_words.insert(name, Box::new(value));
+        self
+    }
+
     /// As [`Region::calls_through`], for code that loads the cell of `entry` itself. The module
     /// sees to every function and data object that the code names.
     pub fn calls_through<F>(&mut self, entry: &Entry<F>) -> &mut Self {
@@ -97,6 +118,8 @@ impl Definition {
             tag: 0,
             attachments: Vec::new(),
             landing: None,
+            stack_maps: Vec::new(),
+            heap_words: BTreeMap::new(),
         }
     }
 
@@ -115,6 +138,9 @@ impl Definition {
             Self::from_bytes(isa, name, buffer.alignment.into(), buffer.data(), relocs.collect());
         definition.symbol.lines =
             line_table(buffer.get_srclocs_sorted().iter().map(|range| (range.start, range.loc)));
+        let maps = buffer.user_stack_maps().iter();
+        definition.stack_maps =
+            maps.map(|(offset, span, map)| (*offset as usize, map_slots(map, *span))).collect();
         if isa.flags().unwind_info()
             && let Some(UnwindInfo::SystemV(unwind)) = compiled.create_unwind_info(isa)?
         {
@@ -144,6 +170,11 @@ impl Definition {
         self.landing
             .map_or(Ok(()), |landing| region.land_at(landing))
             .map_err(error::from_cache)?;
+        if region.core.store.config.walker == Walker::Precise {
+            for (offset, slots) in self.stack_maps {
+                region.stack_map(offset, slots).map_err(error::from_cache)?;
+            }
+        }
         if !self.attachments.is_empty() {
             region.attach(self.attachments);
         }
@@ -152,6 +183,20 @@ impl Definition {
         }
         Ok(())
     }
+}
+
+/// Cranelift counts from the stack pointer, which lies `span` bytes beneath the frame pointer. A value that is wider
+/// than a word is taken for several references, and one that is narrower than half for none.
+fn map_slots(map: &UserStackMap, span: u32) -> Vec<MapSlot> {
+    let mut slots = Vec::new();
+    for (ty, offset) in map.entries() {
+        let at = offset.wrapping_sub(span).cast_signed();
+        match ty.bytes().cast_signed() {
+            4 => slots.push(MapSlot::Half(at)),
+            bytes => slots.extend((0..bytes / 8).map(|word| MapSlot::Word(at + word * 8))),
+        }
+    }
+    slots
 }
 
 /// The offsets at which the line changes. Instructions with no location continue the line before.

@@ -10,7 +10,7 @@ use super::arch::{self, VENEER_LEN};
 use super::builder::CacheBuilder;
 use super::data::DataDefinition;
 use super::declarations::{Declarations, Item, Placed};
-use super::definition::{self, Definition};
+use super::definition::{self, Definition, LateValue};
 use super::error;
 use crate::body::BodyId;
 use crate::code::{Entry, Region};
@@ -53,7 +53,8 @@ pub(super) struct Linker<'a> {
     settings: &'a CacheBuilder,
     declarations: &'a Declarations,
     defined: BTreeSet<FuncId>,
-    functions: Vec<(FuncId, Region)>,
+    /// Each with the offsets of its heap words.
+    functions: Vec<(FuncId, Region, Vec<(usize, LateValue)>)>,
     data: BTreeMap<DataId, Placed>,
     stubs: BTreeMap<FuncId, Placed>,
     /// The regions of those keepers and stubs.
@@ -108,7 +109,11 @@ impl<'a> Linker<'a> {
         // Entries change in order. Those that no thread can reach yet go first, so that new code
         // never runs ahead of what it calls.
         let mut reachable = Vec::new();
-        for (id, region) in functions {
+        for (id, mut region, heap_words) in functions {
+            for (offset, value) in heap_words {
+                region.write(offset, &value().to_ne_bytes()).map_err(error::from_cache)?;
+                region.heap_word(offset).map_err(error::from_cache)?;
+            }
             let function = &declarations.function(id)?.state;
             let list = if function.callable.get() { &mut reachable } else { &mut bodies };
             list.push((function.entry(&settings.cache), region));
@@ -150,7 +155,11 @@ impl<'a> Linker<'a> {
 
     fn link_function(&mut self, id: FuncId, mut definition: Definition) -> ModuleResult<()> {
         let name = self.declarations.function(id)?.label();
-        let Definition { code, relocs, alignment, .. } = &mut definition;
+        let Definition { code, relocs, alignment, heap_words, .. } = &mut definition;
+        let words =
+            BTreeMap::from_iter(heap_words.keys().map(|name| (name.as_u32(), append_word(code))));
+        let heap_words =
+            words.values().copied().zip(std::mem::take(heap_words).into_values()).collect();
 
         // Veneers decide the length, so every target is resolved before the region is reserved.
         let (mut to_addresses, mut to_offsets) = (Vec::new(), Vec::new());
@@ -160,6 +169,12 @@ impl<'a> Linker<'a> {
                 && of == id
             {
                 to_offsets.push((reloc, offset as usize));
+                continue;
+            }
+            if let ModuleRelocTarget::User { namespace: DATA, index } = reloc.name
+                && let Some(&offset) = words.get(&index)
+            {
+                to_offsets.push((reloc, offset));
                 continue;
             }
             let Target { address, body } = self.resolve(&reloc.name)?;
@@ -181,7 +196,7 @@ impl<'a> Linker<'a> {
         }
         keep(&mut region, kept)?;
         definition.fill(&*self.settings.isa, &mut region)?;
-        self.functions.push((id, region));
+        self.functions.push((id, region, heap_words));
         Ok(())
     }
 
@@ -252,6 +267,13 @@ impl<'a> Linker<'a> {
         self.placed.insert(body, region);
         Placed { address, len, body, entry: Entry::new(&self.settings.cache.core, true) }
     }
+}
+
+/// Gives the word's offset.
+fn append_word(code: &mut Vec<u8>) -> usize {
+    let offset = code.len().next_multiple_of(size_of::<u64>());
+    code.resize(offset + size_of::<u64>(), 0);
+    offset
 }
 
 /// Gives the veneer's offset.

@@ -3,6 +3,7 @@
 use super::background::Demand;
 use super::cycle::{Cycle, CycleState, Limits, Run, Slice};
 use super::pressure::Pressure;
+use super::stored::StoreBarrier;
 use crate::body::BodyId;
 use crate::config::Reclaimer;
 use crate::deferred_panic::tell_pause;
@@ -28,12 +29,13 @@ pub(crate) struct Core {
     pub(super) cycles: Mutex<CycleState>,
     /// Held while waiting for `cycles`, so that a thread which runs them back to back lets others in.
     pub(super) next_in_line: Mutex<()>,
-    /// The thread that holds `cycles`, while it tells the observers of a free or of new pads.
+    /// The thread that holds `cycles`, while it tells the observers of a free or of new pads, or asks the heap.
     pub(super) freeing: ThreadSet,
     pub(super) demand: Demand,
     /// Whether `reserve` may have a cycle to go on with. Relaxed: it is only a hint.
     left_open: AtomicBool,
     pub(crate) pressure: Pressure,
+    pub(crate) barrier: StoreBarrier,
     pub(crate) store: Store,
 }
 
@@ -52,6 +54,7 @@ impl Core {
             demand: Demand::default(),
             left_open: AtomicBool::new(false),
             pressure: Pressure::new(),
+            barrier: StoreBarrier::new(),
             store,
         }
     }
@@ -61,20 +64,26 @@ impl Core {
         self.cycles.lock()
     }
 
+    /// Runs `work`, which is to begin a cycle. One that is open took its candidates before this call, and so cannot
+    /// stand for it.
     #[inline]
-    pub(crate) fn reclaim(&self) -> Result<Cycle, Error> {
-        Run::with(&self.store, &self.freeing, |run| {
+    pub(super) fn with_no_cycle_open<T>(
+        &self,
+        work: impl FnOnce(&mut Run<'_>, &mut CycleState) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        Run::with(self, |run| {
             if self.freeing.has_caller() {
                 return Err(stackwalk::Error::NestedWalk.into());
             }
             let mut state = self.lock_cycles();
-            // An open cycle took its candidates before this call, so it cannot stand for ours.
             run.finish(&mut state)?;
-            match run.advance(&mut state, Limits::NONE)? {
-                Slice::Finished(cycle) => Ok(cycle),
-                Slice::Unfinished => unreachable!("a slice with no time limit ends its cycle"),
-            }
+            work(run, &mut state)
         })
+    }
+
+    #[inline]
+    pub(crate) fn reclaim(&self) -> Result<Cycle, Error> {
+        self.with_no_cycle_open(|run, state| run.advance_to_the_end(state))
     }
 
     pub(crate) fn advance(self: &Arc<Self>, until: Option<Instant>) -> Result<Slice, Error> {
@@ -86,7 +95,7 @@ impl Core {
         self: &Arc<Self>,
         choose: impl FnOnce(&CycleState) -> Option<Limits>,
     ) -> Result<Slice, Error> {
-        Run::with(&self.store, &self.freeing, |run| {
+        Run::with(self, |run| {
             let Some(mut state) = self.cycles.try_lock() else { return Ok(Slice::Unfinished) };
             let Some(limits) = choose(&state) else { return Ok(Slice::Finished(Cycle::default())) };
             let slice = run.advance(&mut state, limits)?;
@@ -106,7 +115,7 @@ impl Core {
         let finish = |run: &mut Run<'_>| {
             self.cycles.try_lock().map_or(Ok(false), |mut it| run.finish_walk(&mut it, until))
         };
-        Run::with(&self.store, &self.freeing, finish).unwrap_or(false)
+        Run::with(self, finish).unwrap_or(false)
     }
 
     /// Runs `work`, counted as blocked, once any cycle under way has ended or is telling of a free.
@@ -115,7 +124,7 @@ impl Core {
         &self,
         work: impl FnOnce() -> Result<T, Error>,
     ) -> Result<T, Error> {
-        Run::with(&self.store, &self.freeing, |run| {
+        Run::with(self, |run| {
             let mut state = (!self.freeing.has_caller()).then(|| self.lock_cycles());
             state.iter_mut().try_for_each(|state| run.finish(state))?;
             work()
@@ -129,7 +138,7 @@ impl Core {
         }
         let counted = bodies.iter().try_fold(0, |count, &body| {
             let attempt = || {
-                Run::with(&self.store, &self.freeing, |run| {
+                Run::with(self, |run| {
                     let _no_sweep = (!self.freeing.has_caller()).then(|| self.lock_cycles());
                     run.telling(|panic| invalidate(&self.store, body, panic))
                 })
@@ -148,12 +157,8 @@ impl Core {
     }
 
     pub(crate) fn await_invalidations(&self) -> Result<Vec<BodyId>, Error> {
-        Run::with(&self.store, &self.freeing, |run| {
-            if self.freeing.has_caller() {
-                return Err(stackwalk::Error::NestedWalk.into());
-            }
-            let mut state = self.lock_cycles();
-            run.mark_precisely(&mut state)?;
+        self.with_no_cycle_open(|run, state| {
+            run.mark_precisely(state)?;
             Ok(self.store.ledger.lock().still_runnable())
         })
     }

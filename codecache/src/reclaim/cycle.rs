@@ -1,11 +1,13 @@
 //! A cycle of either reclaimer, whole or in slices.
 //!
-//! 1. The bodies retired so far become candidates, and then the walk is announced.
+//! 1. The bodies retired so far become candidates, the heap is asked for its code, and then the walk is announced.
 //! 2. Every carrier answers, or stops.
 //! 3. The walk marks: the dirty stacks, or with the world stopped all of them.
 //! 4. The sweep frees the candidates that nothing reaches.
 
+use super::core::Core;
 use super::marker::Marker;
+use super::stored::StoreBarrier;
 use super::summaries::Summaries;
 use crate::body::BodyId;
 use crate::config::Reclaimer;
@@ -57,9 +59,9 @@ impl Limits {
 
 /// What only the thread at work on a cycle may touch.
 pub(super) struct CycleState {
-    dirty_stacks: DirtyStacks,
-    summaries: Summaries,
-    open: Option<OpenCycle>,
+    pub(super) dirty_stacks: DirtyStacks,
+    pub(super) summaries: Summaries,
+    pub(super) open: Option<OpenCycle>,
 }
 
 impl CycleState {
@@ -82,10 +84,10 @@ impl CycleState {
     }
 }
 
-struct OpenCycle {
-    number: CycleNumber,
+pub(super) struct OpenCycle {
+    pub(super) number: CycleNumber,
     stage: Stage,
-    tally: Cycle,
+    pub(super) tally: Cycle,
 }
 
 impl OpenCycle {
@@ -111,6 +113,7 @@ pub(super) struct Run<'a> {
     store: &'a Store,
     /// The thread that is telling the observers of a free.
     freeing: &'a ThreadSet,
+    barrier: &'a StoreBarrier,
     attachments: Vec<Attachment>,
     panic: DeferredPanic,
     may_interrupt: bool,
@@ -121,8 +124,7 @@ impl<'a> Run<'a> {
     /// holds the address of a candidate (rule 13).
     #[inline]
     pub(super) fn with<T>(
-        store: &'a Store,
-        freeing: &'a ThreadSet,
+        Core { store, freeing, barrier, .. }: &'a Core,
         work: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
         store.memory.ensure_not_forked()?;
@@ -133,6 +135,7 @@ impl<'a> Run<'a> {
             let mut run = Self {
                 store,
                 freeing,
+                barrier,
                 attachments: Vec::new(),
                 panic: DeferredPanic::default(),
                 may_interrupt: true,
@@ -167,9 +170,16 @@ impl<'a> Run<'a> {
         }
     }
 
+    pub(super) fn advance_to_the_end(&mut self, state: &mut CycleState) -> Result<Cycle, Error> {
+        match self.advance(state, Limits::NONE)? {
+            Slice::Finished(cycle) => Ok(cycle),
+            Slice::Unfinished => unreachable!("a slice with no time limit ends its cycle"),
+        }
+    }
+
     /// Ends the open cycle, if there is one.
     pub(super) fn finish(&mut self, state: &mut CycleState) -> Result<(), Error> {
-        state.is_open().then(|| self.advance(state, Limits::NONE)).transpose().map(drop)
+        state.is_open().then(|| self.advance_to_the_end(state)).transpose().map(drop)
     }
 
     /// Takes the open cycle towards its sweep, and says whether that has ended its walk.
@@ -190,7 +200,6 @@ impl<'a> Run<'a> {
 
     /// Marks as a new cycle does, but waits for each carrier to reach a safepoint, and leaves the sweep to the next.
     pub(super) fn mark_precisely(&mut self, state: &mut CycleState) -> Result<(), Error> {
-        self.finish(state)?;
         let (mut cycle, mut began) = (self.begin()?, Instant::now());
         self.may_interrupt = false;
         while !matches!(cycle.stage, Stage::Sweeping(_)) {
@@ -207,7 +216,7 @@ impl<'a> Run<'a> {
         self.freeing.with_caller(|| work(&mut self.panic))
     }
 
-    fn begin(&self) -> Result<OpenCycle, Error> {
+    pub(super) fn begin(&self) -> Result<OpenCycle, Error> {
         // The lock orders every retirement that makes a candidate before the announcement.
         let mut ledger = self.store.ledger.lock();
         ledger.patch_code(&self.store.memory).inspect_err(|_| ledger.fail_cycle())?;
@@ -215,10 +224,23 @@ impl<'a> Run<'a> {
             Reclaimer::StopTheWorld => Stage::StoppingTheWorld,
             _ => Stage::AwaitingItsTurn,
         };
-        Ok(OpenCycle { number: ledger.begin_cycle(), stage, tally: Cycle::default() })
+        let cycle = OpenCycle { number: ledger.begin_cycle(), stage, tally: Cycle::default() };
+        drop(ledger);
+        plant!(AskTheHeapLate => return Ok(cycle));
+        if self.store.config.code_roots.is_some() {
+            self.freeing.with_caller(|| self.barrier.mark_heap(self.store));
+        }
+        Ok(cycle)
     }
 
-    fn walk_options(&self) -> WalkOptions {
+    /// Every stack has been accounted for.
+    pub(super) fn end_marking(&self, cycle: &mut OpenCycle) {
+        plant!(AskTheHeapLate => self.barrier.mark_heap(self.store));
+        self.barrier.lower(self.store);
+        cycle.stage = Stage::Sweeping(self.store.ledger.lock().take_suspects());
+    }
+
+    pub(super) fn walk_options(&self) -> WalkOptions {
         let mut options = self.store.walk_options();
         options.report_pauses = !self.store.config.observers.is_empty();
         options.interrupts = options.interrupts.filter(|_| self.may_interrupt);
@@ -277,22 +299,22 @@ impl<'a> Run<'a> {
         };
         if progress == Progress::Finished {
             plant!(TakeCandidatesLate => if kind == PhaseKind::Handshake { store.ledger.lock().begin_cycle(); });
-            cycle.stage = match std::mem::replace(&mut cycle.stage, Stage::Done) {
-                Stage::Handshaking(walk) => Stage::Marking(walk),
-                Stage::Marking(_) | Stage::StoppingTheWorld => {
-                    Stage::Sweeping(store.ledger.lock().take_suspects())
+            match std::mem::replace(&mut cycle.stage, Stage::Done) {
+                Stage::Handshaking(walk) => cycle.stage = Stage::Marking(walk),
+                marked @ (Stage::Marking(_) | Stage::StoppingTheWorld) => {
+                    drop(marked);
+                    self.end_marking(cycle);
                 }
                 Stage::AwaitingItsTurn | Stage::Sweeping(_) | Stage::Done => {
                     store.ledger.lock().end_cycle(cycle.tally.stacks_walked, summaries.len());
-                    Stage::Done
                 }
-            };
+            }
         }
         self.end_phase(cycle.number, kind, began, Instant::now());
         Ok(progress)
     }
 
-    fn end_phase(
+    pub(super) fn end_phase(
         &mut self,
         cycle: CycleNumber,
         kind: PhaseKind,

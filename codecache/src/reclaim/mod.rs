@@ -1,12 +1,14 @@
 //! Cycles: finding the retired bodies that nothing reaches, and freeing them.
 
 mod background;
+mod collecting;
 mod core;
 mod cycle;
 mod fork;
 mod marker;
 mod pressure;
 mod retained;
+mod stored;
 mod summaries;
 
 pub use background::Background;

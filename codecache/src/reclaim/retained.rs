@@ -1,5 +1,7 @@
 //! Why is a retired body still alive?
 
+use super::core::Core;
+use super::stored::in_heap;
 use crate::body::{BodyId, Location};
 use crate::error::Error;
 use crate::store::Store;
@@ -43,11 +45,16 @@ pub enum Holder {
     Pins(usize),
     /// A body that calls it directly. That one may be retired too.
     Caller(BodyId),
+    /// An address that [`Config::code_roots`](crate::Config::code_roots) reports.
+    Heap,
 }
 
 /// The caller is blocked, or the walk would find the addresses in our own frames (rule 13).
-pub(crate) fn find_retained(store: &Store) -> Result<Vec<Retained>, Error> {
+pub(crate) fn find_retained(Core { store, freeing, .. }: &Core) -> Result<Vec<Retained>, Error> {
     let (mut retained, mut seen) = (with_pins_and_callers(store), Vec::new());
+    for body in freeing.with_caller(|| in_heap(store)) {
+        retained.entry(body).and_modify(|body| body.holders.push(Holder::Heap));
+    }
     store.registry.walk_all_stack_frames(&store.walk_options(), |&stack, frames| {
         seen.clear();
         seen.extend(frames.iter().enumerate().filter_map(|(younger, frame)| {

@@ -54,6 +54,16 @@ pub(crate) unsafe fn write_word(addr: usize, word: usize) {
     unsafe { asm!("str {}, [{}]", in(reg) word, in(reg) addr, options(nostack, preserves_flags)) };
 }
 
+/// # Safety
+/// As for `write_word`.
+#[inline(always)]
+pub(crate) unsafe fn write_half(addr: usize, half: u32) {
+    // SAFETY: the address is writable.
+    unsafe {
+        asm!("str {:w}, [{}]", in(reg) half, in(reg) addr, options(nostack, preserves_flags))
+    };
+}
+
 #[inline(always)]
 pub(crate) fn call_opaquely(function: extern "C" fn() -> *const ()) -> *const () {
     let result;

@@ -59,6 +59,16 @@ pub(crate) unsafe fn write_word(addr: usize, word: usize) {
     unsafe { asm!("mov [{}], {}", in(reg) addr, in(reg) word, options(nostack, preserves_flags)) };
 }
 
+/// # Safety
+/// As for `write_word`.
+#[inline(always)]
+pub(crate) unsafe fn write_half(addr: usize, half: u32) {
+    // SAFETY: the address is writable.
+    unsafe {
+        asm!("mov [{}], {:e}", in(reg) addr, in(reg) half, options(nostack, preserves_flags))
+    };
+}
+
 /// Calls `function` where no optimisation can inline it, or merge the call with another.
 #[inline(always)]
 pub(crate) fn call_opaquely(function: extern "C" fn() -> *const ()) -> *const () {

@@ -11,7 +11,7 @@ use crate::addr::StackAddr;
 use crate::id::Epoch;
 use crate::stack::Slot;
 use crate::sync::Ordering::{AcqRel, Acquire, Relaxed};
-use crate::unwind::Search;
+use crate::unwind::{Findings, Search};
 use crate::{arch, plant};
 use std::time::Instant;
 
@@ -151,16 +151,16 @@ impl CarrierRecord {
     pub(crate) unsafe fn report_chain(&self, epoch: Epoch, search: &Search, out: &mut Vec<Report>) {
         // SAFETY: the thread is ours or is held, as `unseen_stacks` requires.
         for (slot, mut stack) in unsafe { self.unseen_stacks(epoch) } {
-            let mut frames = Vec::new();
+            let mut found = Findings::default();
             // SAFETY: the chain is ours, and each stack beneath the top published its pointer when
             // it mounted the next.
             unsafe {
                 self.registry.shared.diversions.apply_to_mounted(slot);
-                stack.divertible = search.collect(slot, &mut frames);
+                stack.divertible = search.examine(slot, &mut found);
             }
-            plant!(MissMountInProgress => frames.retain(|_| self.activity() != Activity::Mounting));
+            plant!(MissMountInProgress => found.frames.retain(|_| self.activity() != Activity::Mounting));
             plant!(SkipCarrierBeneath => if stack.depth == 0 && !std::ptr::eq(slot, self.top()) { continue });
-            out.push(Report { stack, frames });
+            out.push(Report { stack, found });
         }
     }
 }

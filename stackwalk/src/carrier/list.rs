@@ -233,6 +233,18 @@ impl CarrierList {
         Ok(Some((epoch, unanswered)))
     }
 
+    /// Lets the carriers that the open walk has stopped go on, behind its barrier.
+    pub(crate) fn resume(&self) {
+        let mut members = self.members.lock();
+        members.announcement = members.announcement.without(STOP);
+        for carrier in &members.carriers {
+            // Pairs with the Acquire in `unblock`: what was written to its stacks is there when it runs on.
+            carrier.word.fetch_and(!STOP, Release);
+        }
+        drop(members);
+        self.closed.notify_all();
+    }
+
     /// Ends the open walk, finished or not.
     pub(crate) fn close(&self) {
         let mut members = self.members.lock();

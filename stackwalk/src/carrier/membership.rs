@@ -33,7 +33,7 @@ impl Registry {
     }
 
     /// This thread's record, whether or not it is the current one.
-    pub(super) fn record_of_thread<'a>(&self) -> Option<&'a CarrierRecord> {
+    pub(crate) fn record_of_thread<'a>(&self) -> Option<&'a CarrierRecord> {
         memberships().find(|record| record.registry == *self)
     }
 }

@@ -15,6 +15,7 @@ use crate::error::corrupt;
 use crate::plant;
 use crate::planted::step;
 use crate::stack::{Slot, Stack, StackWord};
+use crate::unwind::Findings;
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
@@ -240,14 +241,14 @@ impl CarrierRecord {
         let began = Instant::now();
         let carriers = &self.registry.shared.carriers;
         let Some(search) = carriers.search(word.epoch()) else { return };
-        let mut frames = Vec::new();
+        let mut found = Findings::default();
         // SAFETY: the caller has claimed this parked stack.
-        let divertible = unsafe { search.collect(slot, &mut frames) };
+        let divertible = unsafe { search.examine(slot, &mut found) };
         // SAFETY: the chain is this thread's own.
         let depth = unsafe { self.top().chain() }.count();
         let stack = StackInfo::new(stack.id(), StackState::Mounting, Some(self.id), depth);
         let stack = StackInfo { divertible, ..stack };
-        carriers.deliver(word.epoch(), vec![Report { stack, frames }]);
+        carriers.deliver(word.epoch(), vec![Report { stack, found }]);
         self.report_pause(word, PauseKind::Barrier, began);
     }
 }

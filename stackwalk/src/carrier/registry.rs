@@ -31,7 +31,7 @@ pub(crate) struct Shared {
     pub(super) wakes_before_unwinding: std::sync::atomic::AtomicBool,
     /// Whether `take_dirty_stacks` has been called.
     pub(crate) dirty_stacks_taken: AtomicBool,
-    refusing: ThreadSet,
+    pub(crate) refusing: ThreadSet,
     /// One for each `DirtyStacks`.
     pub(crate) backlogs: WeakList<Backlog>,
     pause_observers: WeakList<PauseObserver>,

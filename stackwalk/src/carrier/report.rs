@@ -1,7 +1,7 @@
 //! What a walk is told of each stack.
 
 use crate::id::{CarrierId, StackId};
-use crate::unwind::Frame;
+use crate::unwind::Findings;
 
 /// What a stack was doing at the moment it was walked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,8 +50,8 @@ impl StackInfo {
     }
 }
 
-/// The frames of a stack that was on a carrier, copied for the visitor to see later.
+/// What was found on a stack that was on a carrier, copied for the visitor to see later.
 pub(crate) struct Report {
     pub(crate) stack: StackInfo,
-    pub(crate) frames: Vec<Frame>,
+    pub(crate) found: Findings,
 }

@@ -75,6 +75,12 @@ bugs! {
     ForgetOldTarget = "forget-old-target",
     /// A direct call is not relinked when its entry changes.
     SkipRelinking = "skip-relinking",
+    /// A scan that changes roots lets the carriers run.
+    ScanWithoutStopping = "scan-without-stopping",
+    /// A code address that is stored in the heap during a cycle does not count for it.
+    ForgetStoredAddress = "forget-stored-address",
+    /// A cycle asks for the heap's code addresses after its walk.
+    AskTheHeapLate = "ask-the-heap-late",
 }
 
 impl Bug {

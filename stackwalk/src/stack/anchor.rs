@@ -23,7 +23,8 @@ use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 #[repr(C)]
 pub struct Anchor {
     older: Cell<*const Anchor>,
-    /// Or `MARKER` or `HOLDER`. With `BY_SLOT`, `word` says where the return address is stored.
+    /// Or `MARKER` or `HOLDER`. With `BY_SLOT`, `word` says where the return address is stored. With `ROOTS`
+    /// alone, this counts the references that begin at `word`.
     fp: StackAddr,
     word: Cell<u64>,
 }
@@ -34,6 +35,7 @@ impl Anchor {
     pub(crate) const MARKER: usize = 0;
     pub(crate) const HOLDER: usize = 1;
     pub(crate) const BY_SLOT: usize = 1 << (usize::BITS - 1);
+    pub(crate) const ROOTS: usize = 1 << (usize::BITS - 2);
 
     /// JIT code whose frame pointer is `fp` has made a call that will return to `return_addr`.
     ///
@@ -44,7 +46,7 @@ impl Anchor {
     #[inline]
     pub fn exit(fp: StackAddr, return_addr: ReturnAddr) -> Self {
         // Any other would make it another kind.
-        let fp = StackAddr((fp.0 & !Self::BY_SLOT).max(Self::HOLDER + 1));
+        let fp = StackAddr((fp.0 % Self::ROOTS).max(Self::HOLDER + 1));
         Self { older: Cell::new(ptr::null()), fp, word: Cell::new(return_addr.0 as u64) }
     }
 
@@ -71,6 +73,14 @@ impl Anchor {
     pub fn holder(code: CodeAddr) -> Self {
         let word = Cell::new(code.0 as u64);
         Self { older: Cell::new(ptr::null()), fp: StackAddr(Self::HOLDER), word }
+    }
+
+    /// Heap references that a host frame keeps, for a [precise scan](crate::roots) to find and change. Pushing it
+    /// promises that they lie on the same stack until it is popped, and are not touched while blocked.
+    #[inline]
+    pub fn roots(references: &[Cell<usize>]) -> Self {
+        let word = Cell::new(references.as_ptr().expose_provenance() as u64);
+        Self { older: Cell::new(ptr::null()), fp: StackAddr(Self::ROOTS + references.len()), word }
     }
 
     /// Makes a [`holder`](Self::holder) hold nothing. Its address is then an ordinary one, to be called

@@ -3,6 +3,7 @@
 mod anchor;
 mod backlog;
 mod handle;
+mod share;
 mod slot;
 mod table;
 mod word;
@@ -10,6 +11,7 @@ mod word;
 pub use anchor::{Anchor, Anchors};
 pub(crate) use backlog::Backlog;
 pub use handle::Stack;
+pub(crate) use share::{SLOTS_PER_SHARE, SlotSet, Slots};
 pub(crate) use slot::{Claim, Slot};
 pub(crate) use table::StackTable;
 pub(crate) use word::StackWord;

@@ -3,6 +3,7 @@
 //! A slot's bit mirrors the `DIRTY` flag of its word, and only the slot's owner changes either. So
 //! the set never outgrows the table (rule 9), and a walk that is abandoned has nothing to put back.
 
+use super::share::{SLOTS_PER_LEAF, SLOTS_PER_SHARE, SlotSet};
 use super::slot::{Claim, ClaimGuard, Slot};
 use super::word::StackWord;
 use crate::error::{Error, corrupt};
@@ -12,15 +13,15 @@ use crate::sync::{AtomicU64, AtomicUsize, Mutex, scaled};
 use std::sync::OnceLock;
 use std::time::Instant;
 
-const SLOTS_PER_LEAF: usize = scaled(64, 2);
 const LEAVES_PER_CHUNK: usize = scaled(64, 2);
 const SLOTS_PER_CHUNK: usize = SLOTS_PER_LEAF * LEAVES_PER_CHUNK;
 const MAX_CHUNKS: usize = MAX_STACKS / SLOTS_PER_CHUNK;
 
+#[repr(C, align(64))]
 struct Chunk {
-    slots: Vec<Slot>,
     /// One bit for each dirty slot.
     leaves: [AtomicU64; LEAVES_PER_CHUNK],
+    slots: Vec<Slot>,
 }
 
 impl Chunk {
@@ -133,8 +134,8 @@ impl StackTable {
         self.roots[index / SLOTS_PER_CHUNK].fetch_or(leaf_bit, Release);
     }
 
-    /// Takes a stack that the caller has claimed out of the dirty set. Only the one walker of dirty
-    /// stacks calls this, so it never sees a root bit that is withdrawn for a moment.
+    /// Takes a stack that the caller has claimed out of the dirty set. Only the walker that has taken
+    /// its share calls this, so none that has yet to take it sees a root bit that is withdrawn for a moment.
     pub(crate) fn mark_clean(&self, word: StackWord) -> StackWord {
         let index = word.id().slot();
         let others = !(1 << (index % SLOTS_PER_LEAF));
@@ -145,7 +146,16 @@ impl StackTable {
         word.cleaned()
     }
 
-    /// The first dirty slot in `from..end`. Only the one walker of dirty stacks calls this.
+    /// The dirty slots of a share that has some in use.
+    pub(crate) fn dirty_in(&self, share: usize) -> SlotSet {
+        // Relaxed: as in `next_dirty`.
+        let first = share * SLOTS_PER_SHARE;
+        SlotSet(std::array::from_fn(|leaf| {
+            self.leaf(first + leaf * SLOTS_PER_LEAF).0.load(Relaxed)
+        }))
+    }
+
+    /// The first dirty slot in `from..end`, for the open walk.
     pub(crate) fn next_dirty(&self, mut from: usize, end: usize) -> Option<usize> {
         while from < end {
             let chunk = from / SLOTS_PER_CHUNK;

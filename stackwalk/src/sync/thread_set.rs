@@ -22,19 +22,29 @@ impl ThreadSet {
         Some(self.0.lock()).filter(|threads| threads.is_empty())
     }
 
+    /// Adds the caller, until some thread gives the result to `leave`.
+    pub(crate) fn join(&self) -> ThreadId {
+        let thread = thread::current().id();
+        self.0.lock().push(thread);
+        thread
+    }
+
+    pub(crate) fn leave(&self, member: ThreadId) {
+        let mut threads = self.0.lock();
+        let place = threads.iter().position(|&thread| thread == member);
+        threads.swap_remove(place.expect("it joined the set"));
+    }
+
     /// Runs `work`, which stays on this thread, with the caller in the set.
     pub fn with_caller<R>(&self, work: impl FnOnce() -> R) -> R {
         struct Member<'a>(&'a ThreadSet, ThreadId);
         impl Drop for Member<'_> {
             fn drop(&mut self) {
-                let mut threads = self.0.0.lock();
-                let place = threads.iter().position(|&thread| thread == self.1);
-                threads.swap_remove(place.expect("it joined the set"));
+                self.0.leave(self.1);
             }
         }
 
-        let member = Member(self, thread::current().id());
-        self.0.lock().push(member.1);
+        let _member = Member(self, self.join());
         work()
     }
 }

@@ -73,6 +73,14 @@ impl StackView {
         unsafe { arch::write_word(addr.0.wrapping_add_signed(self.offset), word) }
     }
 
+    /// # Safety
+    /// As for `write`, of these four bytes.
+    #[inline]
+    pub(crate) unsafe fn write_half(self, addr: StackAddr, half: u32) {
+        // SAFETY: as in `write`.
+        unsafe { arch::write_half(addr.0.wrapping_add_signed(self.offset), half) }
+    }
+
     #[inline]
     fn word(self, addr: usize) -> usize {
         // SAFETY: both callers have checked `addr` against the bounds, and `new` says the rest.
@@ -121,6 +129,11 @@ pub(crate) enum Found {
     Held {
         word: usize,
         end: StackAddr,
+    },
+    /// So many words of heap references.
+    Roots {
+        first: StackAddr,
+        count: usize,
     },
 }
 
@@ -176,7 +189,13 @@ impl<'a> Cursor<'a> {
                     let end = StackAddr(anchor.0 + Anchor::WORDS * WORD);
                     return Ok(Some(Found::Held { word, end }));
                 }
-                ..Anchor::BY_SLOT => self.frame = Ok(Some(JitFrame::youngest(StackAddr(fp), word))),
+                Anchor::ROOTS..Anchor::BY_SLOT => {
+                    return Ok(Some(Found::Roots {
+                        first: StackAddr(word),
+                        count: fp - Anchor::ROOTS,
+                    }));
+                }
+                ..Anchor::ROOTS => self.frame = Ok(Some(JitFrame::youngest(StackAddr(fp), word))),
                 _ => {
                     let (slot, fp) = (StackAddr(word), fp - Anchor::BY_SLOT);
                     let [pc] = self.stack.read("return slot", slot)?;

@@ -1,10 +1,13 @@
 //! The walkers: each turns one stack that is not changing into a list of frames.
 
 use super::cursor::{BadLink, Cursor, Found, StackView};
+use super::references::{Root, RootSearch};
 use crate::addr::{CodeAddr, ReturnAddr};
 use crate::arch;
+use crate::id::StackId;
 use crate::stack::Slot;
 use std::ops::Range;
+use std::sync::Arc;
 
 /// How frames are found. On one stack, the precise walker finds no code that the conservative one does not.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,13 +51,49 @@ impl Frame {
 }
 
 /// What to look for on each stack, and how.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Search {
-    pub(crate) code: Range<CodeAddr>,
-    pub(crate) walker: Walker,
+    code: Range<CodeAddr>,
+    walker: Walker,
+    pub(crate) roots: Option<Arc<RootSearch>>,
+}
+
+/// What a search has found on one stack.
+#[derive(Default)]
+pub(crate) struct Findings {
+    pub(crate) frames: Vec<Frame>,
+    pub(crate) roots: Vec<Root>,
 }
 
 impl Search {
+    pub(crate) fn new(code: Range<CodeAddr>, walker: Walker) -> Self {
+        Self { code, walker, roots: None }
+    }
+
+    /// As [`collect`](Self::collect), with any roots too.
+    ///
+    /// # Safety
+    /// As for `collect`.
+    #[inline]
+    pub(crate) unsafe fn examine(&self, slot: &Slot, found: &mut Findings) -> bool {
+        if let Some(roots) = &self.roots {
+            // SAFETY: the slot is ours.
+            unsafe { roots.collect(slot, &mut found.roots) };
+            if self.code.is_empty() {
+                return false;
+            }
+        }
+        // SAFETY: the slot is ours.
+        unsafe { self.collect(slot, &mut found.frames) }
+    }
+
+    /// What a copy of a stack's words and registers may hold.
+    pub(crate) fn examine_copy(&self, stack: StackId, words: &[usize]) -> Findings {
+        let roots = self.roots.iter().flat_map(|it| it.among(stack, words.iter().copied()));
+        let frames = words.iter().filter_map(|&word| self.as_frame(word));
+        Findings { frames: frames.collect(), roots: roots.collect() }
+    }
+
     /// Appends the frames of a stack to `frames`, youngest first. Says whether it is
     /// [divertible](crate::StackInfo::divertible).
     ///
@@ -91,6 +130,7 @@ impl Search {
                         }
                         Found::Marker(word) => frames.push(Frame::Marker(word)),
                         Found::Held { word, .. } => frames.extend(self.as_frame(word)),
+                        Found::Roots { .. } => {}
                     }
                     Ok(())
                 })
@@ -107,10 +147,9 @@ impl Search {
     pub(crate) unsafe fn prefetch(&self, slot: &Slot) {
         const LINE: usize = 64;
         const LINES: usize = 8;
-        let first = match self.walker {
-            Walker::Conservative => slot.sp().0,
-            Walker::Precise | Walker::Bracketed => slot.anchor().0,
-        };
+        let reads_all = self.walker == Walker::Conservative
+            || self.roots.as_ref().is_some_and(|it| it.maps.is_none());
+        let first = if reads_all { slot.sp().0 } else { slot.anchor().0 };
         if first != 0 {
             let (end, offset) = (slot.bounds.get().high.0, slot.copy_offset());
             let lines = (first..end).step_by(LINE).take(LINES);
@@ -120,7 +159,7 @@ impl Search {
 
     /// The frame that `word` stands for, if it points into the code range.
     #[inline]
-    pub(crate) fn as_frame(&self, word: usize) -> Option<Frame> {
+    fn as_frame(&self, word: usize) -> Option<Frame> {
         let addr = CodeAddr(arch::strip_signature(word));
         self.code.contains(&addr).then_some(Frame::Word(addr))
     }

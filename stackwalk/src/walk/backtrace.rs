@@ -72,7 +72,9 @@ impl Interrupt<'_> {
                     visit(Frame::Return(frame.pc))
                 }
                 Found::Marker(word) => visit(Frame::Marker(word)),
-                Found::Jit(_) | Found::Held { .. } => ControlFlow::Continue(()),
+                Found::Jit(_) | Found::Held { .. } | Found::Roots { .. } => {
+                    ControlFlow::Continue(())
+                }
             })?;
         }
         ControlFlow::Continue(())
@@ -89,7 +91,7 @@ impl Anchors {
         let _ = current_record().map(CarrierRecord::is_running_here);
         let mut frames = Vec::new();
         // SAFETY: the chain is this thread's own, and a precise walk needs no stack pointer.
-        unsafe { Search { code, walker: Walker::Precise }.collect(self.slot(), &mut frames) };
+        unsafe { Search::new(code, Walker::Precise).collect(self.slot(), &mut frames) };
         frames
     }
 }

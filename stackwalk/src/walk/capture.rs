@@ -175,9 +175,9 @@ impl Capture {
     }
 
     fn scan(&self, search: &Search) -> Vec<Report> {
-        let report = |(stack, part): &(StackInfo, Range<usize>)| {
-            let frames = self.words[part.clone()].iter().filter_map(|&word| search.as_frame(word));
-            Report { stack: *stack, frames: frames.collect() }
+        let report = |(stack, part): &(StackInfo, Range<usize>)| Report {
+            stack: *stack,
+            found: search.examine_copy(stack.id, &self.words[part.clone()]),
         };
         self.stacks.iter().map(report).collect()
     }

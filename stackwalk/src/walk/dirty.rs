@@ -1,5 +1,6 @@
 //! Walks of only the stacks that have run.
 
+use super::pass::Scope;
 use super::stages::Walk;
 use super::visit::WalkOptions;
 use crate::carrier::{Registry, blocking};
@@ -33,8 +34,8 @@ impl Registry {
 /// The right to walk only the stacks that have run since this last walked them while parked.
 #[derive(Debug)]
 pub struct DirtyStacks {
-    registry: Registry,
-    backlog: Arc<Backlog>,
+    pub(crate) registry: Registry,
+    pub(crate) backlog: Arc<Backlog>,
 }
 
 impl DirtyStacks {
@@ -56,7 +57,8 @@ impl DirtyStacks {
     ) -> Result<Option<Walk>, Error> {
         let Self { registry, backlog } = self;
         plant!(ReadDirtySetEarly => crate::planted::read_dirty_set(&registry.shared.stacks));
-        let walk = blocking(|| Walk::open(registry, options, 0, Some(backlog.clone()), until))?;
+        let scope = Scope { takes_all: false, backlogs: vec![backlog.clone()] };
+        let walk = blocking(|| Walk::open(registry, options, options.search(), 0, scope, until))?;
         Ok(walk.inspect(|_| registry.shared.carriers.set_paused(true)))
     }
 }

@@ -3,6 +3,7 @@
 mod backtrace;
 mod capture;
 mod dirty;
+mod part;
 mod pass;
 mod stages;
 mod visit;
@@ -10,6 +11,8 @@ mod world;
 
 pub use capture::Interrupts;
 pub use dirty::DirtyStacks;
+pub(crate) use part::{Part, Visit};
+pub(crate) use pass::{Pass, Scope};
 pub use stages::{Progress, Walk};
 pub use visit::{Visitor, WalkOptions};
 pub use world::World;

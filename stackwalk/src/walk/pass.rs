@@ -1,80 +1,125 @@
-//! A walk's one pass over the slots.
+//! A walk's one pass over the slots, which any number of threads can share.
 
 use crate::carrier::Registry;
+use crate::id::Epoch;
 use crate::plant;
-use crate::stack::{Backlog, Claim, StackTable};
-use crate::sync::{Arc, scaled};
+use crate::stack::{Backlog, SLOTS_PER_SHARE, SlotSet, Slots};
+use crate::sync::{Arc, plain};
 use crate::unwind::Search;
-use std::collections::VecDeque;
-use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// A parked stack is rarely in the processor's cache, and each frame gives the address of the next.
-/// So this many are prefetched at a time, the next to be visited among them.
-const LOOKAHEAD: usize = scaled(4, 2);
+/// A walk that has been announced. It closes once nobody has this, and so once no stack is claimed for it.
+pub(crate) struct Opening {
+    pub(crate) registry: Registry,
+    pub(crate) search: Search,
+    pub(crate) epoch: Epoch,
+}
 
-/// The slots that are still to be visited, in order.
+impl Drop for Opening {
+    fn drop(&mut self) {
+        self.registry.shared.carriers.close();
+    }
+}
+
+/// Which parked stacks a walk visits.
+#[derive(Default)]
+pub(crate) struct Scope {
+    pub(crate) takes_all: bool,
+    /// Those of the users for whom it makes stacks clean. The first may ask to see one again.
+    pub(crate) backlogs: Vec<Arc<Backlog>>,
+}
+
+impl Scope {
+    pub(crate) const ALL: Self = Self { takes_all: true, backlogs: Vec::new() };
+}
+
+/// Hands out each slot in the scope once. Neither the count nor the lock orders anything, so loom does not see them.
 pub(crate) struct Pass {
-    prefetched: VecDeque<usize>,
-    rest: Range<usize>,
-    /// In a walk of dirty stacks, the first slot in `rest` that has the flag, or else its end.
-    flagged: Option<usize>,
-    /// The walk's own, unless it is empty.
-    backlog: Option<Arc<Backlog>>,
+    pub(crate) opening: Arc<Opening>,
+    scope: Scope,
     others: Vec<Arc<Backlog>>,
+    end: usize,
+    next_share: AtomicUsize,
+    /// Slots that a thread took, and did not get to.
+    left_over: plain::Mutex<Vec<usize>>,
+}
+
+/// What a thread has done to the slots of one share, and has yet to tell the backlogs.
+#[derive(Default)]
+pub(super) struct Tally {
+    pub(super) share: usize,
+    pub(super) visited: SlotSet,
+    pub(super) cleaned: SlotSet,
+    pub(super) wanted_again: SlotSet,
 }
 
 impl Pass {
-    /// Every carrier has answered, so stacks may be claimed. With no backlog, it takes every slot.
-    pub(crate) fn new(registry: &Registry, backlog: Option<&Arc<Backlog>>) -> Self {
+    /// Every carrier has answered, so stacks may be claimed.
+    pub(super) fn new(opening: Arc<Opening>, scope: Scope) -> Self {
+        let shared = &opening.registry.shared;
         // A slot allocated after this is first mounted through the barrier, with no frames.
-        let (stacks, end) = (&registry.shared.stacks, registry.shared.stacks.len());
-        let mut others = registry.shared.backlogs.all();
-        others.retain(|other| backlog.is_some_and(|own| !Arc::ptr_eq(own, other)));
-        Self {
-            prefetched: VecDeque::new(),
-            rest: 0..end,
-            flagged: backlog.map(|_| stacks.next_dirty(0, end).unwrap_or(end)),
-            backlog: backlog.filter(|own| own.first_from(0).is_some()).cloned(),
-            others,
+        let end = shared.stacks.len();
+        let mut others = if scope.backlogs.is_empty() { Vec::new() } else { shared.backlogs.all() };
+        others.retain(|other| !scope.backlogs.iter().any(|own| Arc::ptr_eq(own, other)));
+        Self { opening, scope, others, end, next_share: 0.into(), left_over: Default::default() }
+    }
+
+    pub(super) fn cleans(&self) -> bool {
+        !self.scope.backlogs.is_empty()
+    }
+
+    /// The next slots that no thread has had. `flagged` is the caller's own, and spares it a search.
+    pub(super) fn take_share(&self, flagged: &mut Option<usize>) -> Option<Slots> {
+        let (stacks, shares) =
+            (&self.opening.registry.shared.stacks, self.end.div_ceil(SLOTS_PER_SHARE));
+        loop {
+            let from = self.next_share.load(Relaxed);
+            let (mut share, mut slots) = (from, SlotSet::below(from, self.end));
+            if !self.scope.takes_all {
+                let search = || stacks.next_dirty(from * SLOTS_PER_SHARE, self.end);
+                let known = flagged.filter(|&share| share >= from);
+                share = *flagged.insert(
+                    known.unwrap_or_else(|| search().map_or(shares, |it| it / SLOTS_PER_SHARE)),
+                );
+                slots = SlotSet::default();
+                for (next, unseen) in
+                    self.scope.backlogs.iter().filter_map(|it| it.first_from(from))
+                {
+                    if next <= share {
+                        (share, slots) =
+                            (next, if next == share { slots.with(unseen) } else { unseen });
+                    }
+                }
+            }
+            if share >= shares {
+                return None;
+            }
+            if self.next_share.compare_exchange(from, share + 1, Relaxed, Relaxed).is_ok() {
+                if *flagged == Some(share) {
+                    slots = slots.with(stacks.dirty_in(share));
+                }
+                return Some(slots.within(SlotSet::below(share, self.end)).slots(share));
+            }
         }
     }
 
-    /// The walk is about to deal with this slot.
-    pub(crate) fn forget(&self, index: usize) {
-        self.backlog.iter().for_each(|backlog| backlog.remove(index));
+    pub(super) fn take_left_over(&self) -> Option<usize> {
+        self.left_over.lock().pop()
     }
 
-    /// The walk has cleared this slot's flag (rule 18).
-    pub(crate) fn tell_others(&self, index: usize) {
+    pub(super) fn give_back(&self, slots: impl Iterator<Item = usize>) {
+        self.left_over.lock().extend(slots);
+    }
+
+    pub(super) fn settle(&self, Tally { share, visited, cleaned, mut wanted_again }: Tally) {
+        if visited.is_empty() {
+            return;
+        }
+        for backlog in &self.scope.backlogs {
+            backlog.change(share, visited, std::mem::take(&mut wanted_again));
+        }
         plant!(KeepDirtToOneself => return);
-        self.others.iter().for_each(|backlog| backlog.insert(index));
-    }
-
-    pub(crate) fn next(&mut self, stacks: &StackTable, search: &Search) -> Option<usize> {
-        while self.prefetched.len() < LOOKAHEAD
-            && let Some(index) = self.take(stacks)
-        {
-            let slot = stacks.slot(index);
-            if let Claim::Won(claim) = slot.claim(|| ())
-                && claim.word.has_frames()
-            {
-                // SAFETY: the stack is parked, and we hold its claim.
-                unsafe { search.prefetch(slot) };
-            }
-            self.prefetched.push_back(index);
-        }
-        self.prefetched.pop_front()
-    }
-
-    fn take(&mut self, stacks: &StackTable) -> Option<usize> {
-        let Range { start, end } = self.rest;
-        if let Some(flagged) = &mut self.flagged {
-            if *flagged < start {
-                *flagged = stacks.next_dirty(start, end).unwrap_or(end);
-            }
-            let unseen = self.backlog.as_ref().and_then(|backlog| backlog.first_from(start));
-            self.rest.start = unseen.map_or(*flagged, |unseen| unseen.min(*flagged));
-        }
-        self.rest.next()
+        // Rule 18.
+        self.others.iter().for_each(|backlog| backlog.change(share, SlotSet::default(), cleaned));
     }
 }

@@ -11,17 +11,14 @@
 //! no pass is needed to clear the stamps.
 
 use super::capture::Capture;
-use super::pass::Pass;
+use super::part::{Part, Visit};
+use super::pass::{Opening, Pass, Scope};
 use super::visit::{Visitor, WalkOptions};
-use crate::carrier::{
-    ALL_STACKS, CarrierRecord, REQUESTED, Registry, Report, StackInfo, StackState, TIMED, blocking,
-};
+use crate::carrier::{ALL_STACKS, CarrierRecord, REQUESTED, Registry, StackInfo, TIMED, blocking};
 use crate::error::Error;
-use crate::id::Epoch;
-use crate::stack::{Backlog, Claim};
 use crate::sync::{Arc, Backoff, scaled};
 use crate::unwind::{Frame, Search};
-use crate::{plant, signal, sys};
+use crate::{signal, sys};
 use std::fmt;
 use std::ops::ControlFlow;
 use std::time::Instant;
@@ -62,22 +59,20 @@ pub enum Progress {
 /// An open walk. It can move between threads, and other walks wait until it is dropped. If it is left
 /// alone for the deadline of one that waits, that one fails with [`Error::WalkLeftOpen`].
 pub struct Walk {
-    pub(crate) registry: Registry,
-    pub(crate) search: Search,
-    pub(crate) epoch: Epoch,
+    pub(crate) opening: Arc<Opening>,
     options: WalkOptions,
-    /// Set in a walk of dirty stacks.
-    backlog: Option<Arc<Backlog>>,
     opened: Instant,
     stage: Stage,
-    frames: Vec<Frame>,
     capture: Capture,
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "there is one for each walk, and a box would cost it time"
+)]
 enum Stage {
-    Handshakes { unanswered: Vec<Arc<CarrierRecord>> },
-    Slots(Pass),
-    Reports(std::vec::IntoIter<Report>),
+    Handshakes { unanswered: Vec<Arc<CarrierRecord>>, scope: Scope },
+    Visits(Part),
 }
 
 impl Walk {
@@ -87,36 +82,39 @@ impl Walk {
         options: &WalkOptions,
         flags: u64,
     ) -> Result<Self, Error> {
-        let walk = Self::open(registry, options, flags | ALL_STACKS, None, None)?;
+        let walk =
+            Self::open(registry, options, options.search(), flags | ALL_STACKS, Scope::ALL, None)?;
         Ok(walk.expect("it had no time limit"))
     }
 
     /// The caller is blocked.
-    pub(super) fn open(
+    pub(crate) fn open(
         registry: &Registry,
         options: &WalkOptions,
+        search: Search,
         flags: u64,
-        backlog: Option<Arc<Backlog>>,
+        scope: Scope,
         until: Option<Instant>,
     ) -> Result<Option<Self>, Error> {
         if registry.refuses_walks() {
             return Err(Error::NestedWalk);
         }
-        let search = options.search();
         let timed = if options.report_pauses { TIMED } else { 0 };
         let opened =
             registry.shared.carriers.open(&search, flags | timed, options.deadline, until)?;
         Ok(opened.map(|(epoch, unanswered)| Self {
-            registry: registry.clone(),
-            search,
-            epoch,
+            opening: Arc::new(Opening { registry: registry.clone(), search, epoch }),
             options: options.clone(),
-            backlog,
             opened: Instant::now(),
-            stage: Stage::Handshakes { unanswered },
-            frames: Vec::new(),
+            stage: Stage::Handshakes { unanswered, scope },
             capture: Default::default(),
         }))
+    }
+
+    /// Its pass, once every carrier has answered.
+    pub(crate) fn pass(&self) -> Option<Arc<Pass>> {
+        let Stage::Visits(part) = &self.stage else { return None };
+        Some(part.pass.clone())
     }
 
     /// Waits until every carrier has answered, or until `until`. An attempt to interrupt a carrier can
@@ -135,7 +133,7 @@ impl Walk {
         &mut self,
         finish: impl Fn(Option<Instant>) -> bool + Send + Sync + 'static,
     ) {
-        self.registry.shared.carriers.set_finisher(Arc::new(finish));
+        self.opening.registry.shared.carriers.set_finisher(Arc::new(finish));
     }
 
     /// Runs `work` counted as blocked, and with the walk not counted as left alone.
@@ -144,17 +142,17 @@ impl Walk {
         struct Turn<'a>(&'a mut Walk);
         impl Drop for Turn<'_> {
             fn drop(&mut self) {
-                self.0.registry.shared.carriers.set_paused(true);
+                self.0.opening.registry.shared.carriers.set_paused(true);
             }
         }
-        self.registry.shared.carriers.set_paused(false);
+        self.opening.registry.shared.carriers.set_paused(false);
         let turn = Turn(self);
         blocking(|| work(turn.0))
     }
 
     /// The caller is blocked.
     pub(crate) fn handshake(&mut self, until: Option<Instant>) -> Result<Progress, Error> {
-        let Stage::Handshakes { unanswered } = &mut self.stage else {
+        let Stage::Handshakes { unanswered, scope } = &mut self.stage else {
             return Ok(Progress::Finished);
         };
         let (opened, deadline) = (self.opened, self.options.deadline);
@@ -166,7 +164,8 @@ impl Walk {
             let now = Instant::now();
             unanswered.retain(|carrier| carrier.load_word().any(REQUESTED));
             if unanswered.is_empty() {
-                self.stage = Stage::Slots(Pass::new(&self.registry, self.backlog.as_ref()));
+                let pass = Pass::new(self.opening.clone(), std::mem::take(scope));
+                self.stage = Stage::Visits(Part::new(Arc::new(pass)));
                 return Ok(Progress::Finished);
             }
             if let Some(interrupts) = self.options.interrupts
@@ -174,8 +173,8 @@ impl Walk {
                 && self.capture.interrupt_one(
                     unanswered,
                     interrupts.signal,
-                    self.epoch,
-                    &self.search,
+                    self.opening.epoch,
+                    &self.opening.search,
                 )?
             {
                 match until {
@@ -219,13 +218,17 @@ impl Walk {
         if self.handshake(until)? == Progress::Paused {
             return Ok(Progress::Paused);
         }
-        Ok(self.registry.clone().refusing_walks(|| self.visit(until, visitor)))
+        let Stage::Visits(part) = &mut self.stage else { unreachable!("the handshakes are over") };
+        Ok(self.opening.registry.refusing_walks(|| part.visit(until, visitor)))
     }
+}
 
+impl Part {
     fn visit(&mut self, until: Option<Instant>, visitor: &mut impl Visitor) -> Progress {
         let mut work = 0;
-        while let Some(flow) = self.step(visitor) {
-            work += 1 + self.frames.len();
+        while let Some(visit) = self.step() {
+            let flow = self.tell(&visit, visitor);
+            work += 1 + self.found.frames.len();
             let look = work >= WORK_PER_CLOCK_READ;
             if flow.is_break() || look && until.is_some_and(|until| Instant::now() >= until) {
                 return Progress::Paused;
@@ -235,68 +238,18 @@ impl Walk {
         Progress::Finished
     }
 
-    /// Deals with one slot or report, unless none is left.
-    fn step(&mut self, visitor: &mut impl Visitor) -> Option<ControlFlow<()>> {
-        self.frames.clear();
-        if let Stage::Slots(pass) = &mut self.stage {
-            if let Some(index) = pass.next(&self.registry.shared.stacks, &self.search) {
-                return Some(self.visit_slot(index, visitor));
-            }
-            // Each stack that the pass left to a barrier had been reported by the time it was left.
-            self.stage = Stage::Reports(self.registry.shared.carriers.take_reports().into_iter());
-        }
-        let Stage::Reports(reports) = &mut self.stage else { return None };
-        let Report { stack, frames } = reports.next()?;
-        self.frames = frames;
-        Some(visitor.stack(&stack, &self.frames))
-    }
-
-    fn visit_slot(&mut self, index: usize, visitor: &mut impl Visitor) -> ControlFlow<()> {
-        plant!(SkipUnmounted => return ControlFlow::Continue(()));
-        plant!(ReadDirtySetEarly => if !crate::planted::was_dirty(index) { return ControlFlow::Continue(()) });
-        let Stage::Slots(pass) = &self.stage else {
-            unreachable!("slots are visited in their stage")
-        };
-        let (stacks, only_dirty) = (&self.registry.shared.stacks, self.backlog.is_some());
-        let slot = stacks.slot(index);
-        // If it is not walked below, it has the flag.
-        pass.forget(index);
-        let mut divertible = false;
-        let (id, walked) = match slot.claim(|| ()) {
-            Claim::Mounted(id) => (id, false),
-            Claim::Won(mut claim) => {
-                let empty = !claim.word.has_frames();
-                let walked = !empty && slot.seen() < self.epoch;
-                if walked {
-                    // SAFETY: the stack is parked, and we hold its claim.
-                    unsafe {
-                        self.registry.shared.diversions.apply_to_parked(slot);
-                        divertible = self.search.collect(slot, &mut self.frames);
-                    }
-                    slot.first_sight(self.epoch);
-                }
-                if only_dirty && (walked || empty) && claim.word.is_dirty() {
-                    claim.mark_clean(stacks);
-                    pass.tell_others(index);
-                }
-                (claim.word.id(), walked)
-            }
-        };
-        if walked {
-            plant!(ClearDirtyOutsideClaim => stacks.mark_clean(slot.own_word()));
-            let stack = StackInfo { divertible, ..StackInfo::new(id, StackState::Parked, None, 0) };
-            return visitor.stack(&stack, &self.frames);
-        }
-        if only_dirty {
-            visitor.superseded(id);
+    #[inline]
+    pub(crate) fn tell(
+        &self,
+        visit: &Visit,
+        visitor: &mut (impl Visitor + ?Sized),
+    ) -> ControlFlow<()> {
+        match visit {
+            Visit::Stack(stack) => return visitor.stack(stack, &self.found.frames),
+            Visit::Superseded(current) => visitor.superseded(*current),
+            Visit::Nothing => {}
         }
         ControlFlow::Continue(())
-    }
-}
-
-impl Drop for Walk {
-    fn drop(&mut self) {
-        self.registry.shared.carriers.close();
     }
 }
 

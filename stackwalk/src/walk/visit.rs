@@ -40,7 +40,7 @@ impl WalkOptions {
     }
 
     pub(crate) fn search(&self) -> Search {
-        Search { code: self.code.clone(), walker: self.walker }
+        Search::new(self.code.clone(), self.walker)
     }
 }
 

@@ -62,7 +62,7 @@ impl World {
     /// that was interrupted rather than stopped.
     pub fn frames(&mut self, id: StackId) -> Option<&[Frame]> {
         self.frames.clear();
-        let stacks = &self.walk.registry.shared.stacks;
+        let stacks = &self.walk.opening.registry.shared.stacks;
         if id.slot() >= stacks.len() {
             return Some(&[]);
         }
@@ -76,11 +76,11 @@ impl World {
         };
         if readable && matches!(claim, Claim::Won(_)) {
             // SAFETY: the stack is parked, and we hold its claim.
-            unsafe { self.walk.registry.shared.diversions.apply_to_parked(slot) };
+            unsafe { self.walk.opening.registry.shared.diversions.apply_to_parked(slot) };
         }
         if readable {
             // SAFETY: the stack is claimed, or on a carrier that stays blocked while `self` lives.
-            unsafe { self.walk.search.collect(slot, &mut self.frames) };
+            unsafe { self.walk.opening.search.collect(slot, &mut self.frames) };
         }
         Some(&self.frames)
     }

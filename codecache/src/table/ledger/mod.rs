@@ -11,6 +11,7 @@
 //! under it, so one of them wins outright (rule 5).
 
 mod eviction;
+mod heap;
 mod invalidation;
 mod links;
 
@@ -58,6 +59,8 @@ pub(crate) struct Ledger {
     /// The bodies published under each entry, likewise.
     versions: BTreeSet<(usize, BodySlot)>,
     links: Links,
+    /// The data words that hold heap references, by body and offset.
+    heap_words: BTreeSet<(BodySlot, u32)>,
     /// Invalidated bodies that have not been freed.
     invalidated: BTreeSet<BodyId>,
     evicts_parked: bool,
@@ -86,6 +89,7 @@ impl Ledger {
             cell_users: BTreeSet::new(),
             versions: BTreeSet::new(),
             links: Links::default(),
+            heap_words: BTreeSet::new(),
             invalidated: BTreeSet::new(),
             evicts_parked: config.evict_parked,
             layout,
@@ -364,7 +368,7 @@ impl Ledger {
     }
 
     fn leave_to_cycles(&mut self, slot: BodySlot) {
-        let may_be_evicted = self.evicts_parked && self.body(slot).site_data.is_some();
+        let may_be_evicted = self.evicts_parked && self.landable_sites(slot).is_some();
         self.rank(slot, may_be_evicted.then_some(Warmth::Retired));
         self.body_mut(slot).life = Life::Retired { after: self.cycle };
         self.newly_retired += self.extent(slot).size;
@@ -428,12 +432,13 @@ impl Ledger {
         self.suspect(slot);
     }
 
-    /// Drops the calls that a body makes.
+    /// Drops the calls that a body makes, and its references to the heap.
     fn cut_edges(&mut self, slot: BodySlot) {
         for entry in mem::take(&mut self.body_mut(slot).calls_through) {
             self.cell_users.remove(&(Arc::as_ptr(&entry).addr(), slot));
         }
         self.links.forget(slot);
+        self.forget_heap_words(slot);
         for callee in mem::take(&mut self.body_mut(slot).callees).into_keys() {
             self.body_mut(callee).callers.remove(&slot);
             self.suspect(callee);

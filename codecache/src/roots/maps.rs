@@ -1,0 +1,79 @@
+//! Stack maps: declaring them, and finding that of a frame.
+
+use crate::arch::PAD_LEN;
+use crate::code::Region;
+use crate::error::Error;
+use crate::reclaim::Core;
+use stackwalk::roots::{MapSlot, StackMaps};
+use stackwalk::{CodeAddr, ReturnAddr, Walker};
+use std::collections::btree_map::Entry;
+use std::ops::Range;
+use std::sync::Arc;
+
+impl Region {
+    /// Says where a frame keeps its heap references during the call that returns to `offset` bytes past the start. A
+    /// call with no map has none. By publishing you promise that each slot lies in the frame, and that no reference
+    /// stays in a register across the call.
+    ///
+    /// The map also serves a frame that has been [invalidated](crate::CodeCache::invalidate) in that call.
+    pub fn stack_map(
+        &mut self,
+        offset: usize,
+        slots: impl IntoIterator<Item = MapSlot>,
+    ) -> Result<(), Error> {
+        require_precise(&self.core)?;
+        let refuse = |reason| Err(Error::Declaration { what: "a stack map", offset, reason });
+        let slots = Box::from_iter(slots);
+        let is_aligned = |slot: &MapSlot| match *slot {
+            MapSlot::Half(at) => at % 4 == 0,
+            MapSlot::Word(at) => at % 8 == 0,
+            _ => true,
+        };
+        if offset == 0 || offset > self.len {
+            return refuse("no call in the region returns there");
+        } else if !slots.iter().all(is_aligned) {
+            return refuse("a slot is not at a multiple of its size from the frame pointer");
+        }
+        match self.sites_mut().0.stack_maps.entry(offset as u32) {
+            Entry::Vacant(vacant) => _ = vacant.insert(slots),
+            Entry::Occupied(_) => return refuse("it has been declared twice"),
+        }
+        Ok(())
+    }
+}
+
+fn require_precise(core: &Core) -> Result<(), Error> {
+    (core.store.config.walker == Walker::Precise)
+        .then_some(())
+        .ok_or(Error::NotPrecise("a stack map"))
+}
+
+pub(crate) fn stack_maps(core: &Arc<Core>) -> Result<Arc<dyn StackMaps>, Error> {
+    require_precise(core).map(|()| Arc::new(Maps(core.clone())) as _)
+}
+
+struct Maps(Arc<Core>);
+
+// SAFETY: publishing to a precise cache has promised both.
+unsafe impl StackMaps for Maps {
+    fn code(&self) -> Range<CodeAddr> {
+        self.0.store.memory.range()
+    }
+
+    unsafe fn slots(&self, frame: ReturnAddr) -> &[MapSlot] {
+        let index = &self.0.store.index;
+        let find = || {
+            let found = index.lookup(frame.call_site())?;
+            // SAFETY: the frame keeps its body.
+            let sites = unsafe { index.sites(found.body.slot) }?;
+            let offset = match sites.body == found.body {
+                true => (frame.0 - found.start.0) as u32,
+                false => {
+                    sites.landable.get((frame.call_site().0 - found.start.0) / PAD_LEN)?.offset
+                }
+            };
+            sites.stack_maps.get(&offset)
+        };
+        find().map_or(&[], |slots| slots)
+    }
+}

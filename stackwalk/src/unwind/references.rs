@@ -1,0 +1,221 @@
+//! The heap references on one stack.
+
+use super::cursor::{BadLink, Cursor, Found, StackView};
+use crate::addr::{CodeAddr, ReturnAddr, StackAddr, WORD};
+use crate::id::StackId;
+use crate::stack::Slot;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A place in a JIT frame that holds a heap reference.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MapSlot {
+    /// Eight aligned bytes, at this distance from the frame pointer.
+    Word(i32),
+    /// Four, as for a compressed reference.
+    Half(i32),
+}
+
+/// Says where the frames of some code keep their heap references. A code cache gives one.
+///
+/// # Safety
+/// The code does what [`Walker::Precise`](crate::Walker::Precise) asks, and each slot lies in its frame.
+pub unsafe trait StackMaps: Send + Sync {
+    /// Where that code lies.
+    fn code(&self) -> Range<CodeAddr>;
+
+    /// The slots of a frame that will return to `frame`. It is called in the middle of safepoints and mounts, so it
+    /// must not wait or panic.
+    ///
+    /// # Safety
+    /// Such a frame lasts for as long as the result is used.
+    unsafe fn slots(&self, frame: ReturnAddr) -> &[MapSlot];
+}
+
+/// One reference on a stack, or with a conservative scan one word that may be one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Root {
+    value: usize,
+    pub(crate) stack: StackId,
+    place: Place,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Place {
+    Unknown,
+    Word(StackAddr),
+    Half(StackAddr),
+}
+
+impl Root {
+    /// What it held when its stack was read.
+    #[inline]
+    pub fn value(&self) -> usize {
+        self.value
+    }
+
+    /// Whether it is known to be a reference, and so can be [changed](crate::roots::Scan::set).
+    #[inline]
+    pub fn is_precise(&self) -> bool {
+        self.place != Place::Unknown
+    }
+
+    /// # Safety
+    /// The caller owns `slot`, which has not run since this was found there, and may make that change.
+    #[inline]
+    pub(crate) unsafe fn write(&self, slot: &Slot, value: usize) {
+        // SAFETY: the slot is ours, and the place has been read.
+        unsafe {
+            match self.place {
+                Place::Word(addr) => StackView::of(slot).write(addr, value),
+                Place::Half(addr) => {
+                    let half =
+                        u32::try_from(value).expect("the slot of this root has only 32 bits");
+                    StackView::of(slot).write_half(addr, half);
+                }
+                Place::Unknown => panic!("a root that was found conservatively cannot be changed"),
+            }
+        }
+    }
+}
+
+pub(crate) struct RootSearch {
+    /// In order, and apart.
+    heap: Vec<Range<usize>>,
+    /// From the first of those to the last.
+    hull: Range<usize>,
+    /// Absent in a conservative search.
+    pub(super) maps: Option<Vec<(Range<CodeAddr>, Arc<dyn StackMaps>)>>,
+}
+
+impl RootSearch {
+    pub(crate) fn new(ranges: &[Range<usize>], maps: Option<&[Arc<dyn StackMaps>]>) -> Self {
+        let mut heap = Vec::from_iter(ranges.iter().filter(|range| !range.is_empty()).cloned());
+        heap.sort_unstable_by_key(|range| range.start);
+        heap.dedup_by(|next, last| {
+            (next.start <= last.end).then(|| last.end = last.end.max(next.end)).is_some()
+        });
+        let hull =
+            heap.first().zip(heap.last()).map_or(0..0, |(first, last)| first.start..last.end);
+        let maps = maps.map(|maps| maps.iter().map(|it| (it.code(), it.clone())).collect());
+        Self { heap, hull, maps }
+    }
+
+    #[inline]
+    fn is_in_heap(&self, word: usize) -> bool {
+        word.wrapping_sub(self.hull.start) < self.hull.end - self.hull.start
+            && self.heap[self.heap.partition_point(|range| range.end <= word)].start <= word
+    }
+
+    /// The conservative roots among `words`.
+    #[inline]
+    pub(super) fn among(
+        &self,
+        stack: StackId,
+        words: impl Iterator<Item = usize>,
+    ) -> impl Iterator<Item = Root> {
+        words.filter(|&word| self.is_in_heap(word)).map(move |value| Root {
+            value,
+            stack,
+            place: Place::Unknown,
+        })
+    }
+
+    /// # Safety
+    /// The caller owns `slot`, whose `sp` and anchors describe the stack as it is.
+    pub(super) unsafe fn collect(&self, slot: &Slot, roots: &mut Vec<Root>) {
+        // SAFETY: the slot is ours.
+        let (view, stack) = (unsafe { StackView::of(slot) }, slot.own_word().id());
+        let mut precise = Precise { search: self, view, stack, anchor: slot.anchor(), roots };
+        let outcome = match self.maps.as_deref() {
+            None => view.words(slot.sp()..slot.bounds.get().high).map(|words| {
+                // SAFETY: the slot is ours.
+                roots.extend(self.among(stack, unsafe { slot.registers() }.iter().copied()));
+                roots.extend(self.among(stack, words));
+            }),
+            Some([]) => precise.follow(&(CodeAddr(0)..CodeAddr(0)), None, true),
+            Some(all) => (all.iter().enumerate()).try_for_each(|(index, (code, maps))| {
+                precise.follow(code, Some(&**maps), index == 0)
+            }),
+        };
+        outcome.unwrap_or_else(|link| link.abort(slot));
+    }
+}
+
+/// A precise search of one stack that is not changing.
+struct Precise<'a> {
+    search: &'a RootSearch,
+    view: StackView,
+    stack: StackId,
+    anchor: StackAddr,
+    roots: &'a mut Vec<Root>,
+}
+
+impl Precise<'_> {
+    #[inline]
+    fn follow(
+        &mut self,
+        code: &Range<CodeAddr>,
+        maps: Option<&dyn StackMaps>,
+        with_host_frames: bool,
+    ) -> Result<(), BadLink> {
+        // Recursion repeats one address.
+        let mut last: (_, &[_]) = (ReturnAddr(0), &[]);
+        Cursor::new(self.view, code, self.anchor).try_for_each(|found| match (found?, maps) {
+            (Found::Jit(frame), Some(maps)) => {
+                if last.0 != frame.pc {
+                    // SAFETY: the frame is there for as long as its stack does not change.
+                    last = (frame.pc, unsafe { maps.slots(frame.pc) });
+                }
+                last.1.iter().try_for_each(|&slot| self.read(frame.fp, slot))
+            }
+            (Found::Roots { first, count }, _) if with_host_frames => {
+                (0..count).try_for_each(|index| {
+                    self.read(StackAddr(first.0 + index * WORD), MapSlot::Word(0))
+                })
+            }
+            _ => Ok(()),
+        })
+    }
+
+    #[inline]
+    fn read(&mut self, base: StackAddr, slot: MapSlot) -> Result<(), BadLink> {
+        let at = |offset: i32| StackAddr(base.0.wrapping_add_signed(offset as isize));
+        let (value, place) = match slot {
+            MapSlot::Word(offset) => {
+                (self.view.read::<1>("root", at(offset))?[0], Place::Word(at(offset)))
+            }
+            MapSlot::Half(offset) => {
+                let upper = at(offset).0 & size_of::<u32>();
+                let [word] = self.view.read("root", StackAddr(at(offset).0 - upper))?;
+                ((word >> (upper * 8)) as u32 as usize, Place::Half(at(offset)))
+            }
+        };
+        if self.search.is_in_heap(value) {
+            self.roots.push(Root { value, stack: self.stack, place });
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn word_is_in_the_heap_exactly_if_one_of_the_ranges_has_it() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for count in (0..200).map(|round| round % 5) {
+            let ranges = Vec::from_iter((0..count).map(|_| random.usize(..30)..random.usize(..30)));
+            let search = RootSearch::new(&ranges, None);
+            for word in (0..32).chain([usize::MAX]) {
+                assert_eq!(
+                    search.is_in_heap(word),
+                    ranges.iter().any(|it| it.contains(&word)),
+                    "{ranges:?}"
+                );
+            }
+        }
+    }
+}
