@@ -92,6 +92,8 @@ impl Frame {
         };
         if let Place { is_loaded: false, spill: Some(spill), variable } = *place {
             let value = builder.ins().stack_load(I64, I64, self.spills, 8 * i32::from(spill));
+            // Merged into its user, the load would need its address in a register, which is then spilled itself.
+            builder.ins().sequence_point();
             builder.def_var(variable, value);
             place.is_loaded = true;
         }
