@@ -59,35 +59,56 @@ pub fn bare_counter() -> Coroutine<u64, u64, u64> {
     })
 }
 
-type Descend = unsafe extern "C" fn(depth: u64, &Suspender<(), ()>);
+/// What a [`Descent`] calls from beneath its frames: with its context, and the youngest one's frame pointer and
+/// return address.
+pub type Bottom<T> = extern "C" fn(&T, StackAddr, ReturnAddr) -> !;
+
+/// A compiled function that calls itself, and keeps a reference in a mapped slot of each frame.
+pub struct Descent<T> {
+    /// `descend(frames, context, reference)`. It lives as long as the module.
+    pub function: unsafe extern "C" fn(u64, &T, usize) -> usize,
+    _module: CacheModule,
+}
+
+impl<T> Descent<T> {
+    /// Compiles it.
+    pub fn new(cache: &CodeCache, bottom: Bottom<T>) -> Result<Self> {
+        let flags = [("preserve_frame_pointers", "true")];
+        let mut builder = CacheBuilder::with_flags(cache, &flags, default_libcall_names())?;
+        builder.symbol("park", bottom as *const u8);
+        let mut module = CacheModule::new(builder);
+        let id = define_descend(&mut module)?;
+        let code = module.get_finalized_function(id);
+        // SAFETY: this is the signature that it was compiled with.
+        let function = unsafe {
+            std::mem::transmute::<*const u8, unsafe extern "C" fn(u64, &T, usize) -> usize>(code)
+        };
+        Ok(Self { function, _module: module })
+    }
+}
 
 /// Continuations parked beneath compiled frames, which both walkers can find.
 pub struct ParkedStacks {
     // First, so that the frames go before their code.
     continuations: Vec<Continuation<(), ()>>,
-    _module: CacheModule,
+    _descent: Descent<Suspender<(), ()>>,
 }
 
 impl ParkedStacks {
     /// Parks `count` continuations, in each of which the precise walker finds `frames` frames.
     pub fn new(cache: &CodeCache, carrier: Carrier, count: usize, frames: u32) -> Result<Self> {
-        let flags = [("preserve_frame_pointers", "true")];
-        let mut builder = CacheBuilder::with_flags(cache, &flags, default_libcall_names())?;
-        builder.symbol("park", park as *const u8);
-        let mut module = CacheModule::new(builder);
-        let id = define_descend(&mut module)?;
-        // SAFETY: this is the signature that it was compiled with.
-        let descend: Descend = unsafe { std::mem::transmute(module.get_finalized_function(id)) };
-
+        let descent = Descent::new(cache, park)?;
+        let descend = descent.function;
         // SAFETY: nothing outside these stacks points into them.
         let config = unsafe { StackConfig::default().size(64 << 10).discard_on_drop() };
         let pool = StackPool::new(cache.registry(), config)?;
         // SAFETY: a continuation runs on a carrier, and the module outlives it.
-        let body =
-            move |suspender: &Suspender<(), ()>, ()| unsafe { descend(frames.into(), suspender) };
+        let body = move |suspender: &Suspender<(), ()>, ()| {
+            _ = unsafe { descend(frames.into(), suspender, 0) }
+        };
         let continuations: Result<_, _> =
             (0..count).map(|_| Continuation::new(&pool, body)).collect();
-        let mut parked = Self { continuations: continuations?, _module: module };
+        let mut parked = Self { continuations: continuations?, _descent: descent };
         parked.run_each(carrier);
         Ok(parked)
     }
@@ -100,15 +121,15 @@ impl ParkedStacks {
     }
 }
 
-/// Compiles a [`Descend`] that calls itself `depth` times. The last call serves as the exit stub: it
-/// passes its caller's frame to [`park`].
+/// The last of its calls serves as the exit stub: it passes its caller's frame to `park`.
 fn define_descend(module: &mut CacheModule) -> Result<FuncId> {
     let signature = |words| {
         let mut signature = module.make_signature();
         signature.params = vec![AbiParam::new(types::I64); words];
         signature
     };
-    let (descend_signature, park_signature) = (signature(2), signature(3));
+    let (mut descend_signature, park_signature) = (signature(3), signature(3));
+    descend_signature.returns.push(AbiParam::new(types::I64));
     let id = module.declare_anonymous_function(&descend_signature)?;
     let park = module.declare_function("park", Linkage::Import, &park_signature)?;
 
@@ -120,21 +141,22 @@ fn define_descend(module: &mut CacheModule) -> Result<FuncId> {
 
     builder.append_block_params_for_function_params(entry);
     builder.switch_to_block(entry);
-    let [depth, suspender] = [0, 1].map(|index| builder.block_params(entry)[index]);
+    let [depth, suspender, reference] = [0, 1, 2].map(|index| builder.block_params(entry)[index]);
+    builder.declare_value_needs_stack_map(reference);
     builder.ins().brif(depth, deeper, &[], bottom, &[]);
 
     builder.switch_to_block(deeper);
     let one = builder.ins().iconst(types::I64, 1);
     let depth = builder.ins().isub(depth, one);
-    builder.ins().call(descend, &[depth, suspender]);
-    builder.ins().return_(&[]);
+    builder.ins().call(descend, &[depth, suspender, reference]);
+    builder.ins().return_(&[reference]);
 
     builder.switch_to_block(bottom);
     let fp = builder.ins().get_frame_pointer(types::I64);
     let caller_fp = builder.ins().load(types::I64, MemFlagsData::trusted(), fp, 0);
     let return_addr = builder.ins().get_return_address(types::I64);
     builder.ins().call(park, &[suspender, caller_fp, return_addr]);
-    builder.ins().return_(&[]);
+    builder.ins().return_(&[depth]);
 
     builder.seal_all_blocks();
     builder.finalize(module.target_config());
@@ -143,8 +165,8 @@ fn define_descend(module: &mut CacheModule) -> Result<FuncId> {
     Ok(id)
 }
 
-extern "C" fn park(suspender: &Suspender<(), ()>, fp: usize, return_addr: usize) -> ! {
-    let anchor = Anchor::exit(StackAddr(fp), ReturnAddr(return_addr));
+extern "C" fn park(suspender: &Suspender<(), ()>, fp: StackAddr, return_addr: ReturnAddr) -> ! {
+    let anchor = Anchor::exit(fp, return_addr);
     // SAFETY: we run on the suspender's stack, and this frame lasts until that is discarded.
     unsafe { suspender.anchors().push(&anchor) };
     loop {

@@ -18,6 +18,8 @@ mod invalidation;
 mod lifetimes;
 mod memory;
 mod patching;
+mod references;
+mod roots;
 mod sharing;
 mod signatures;
 mod slices;

@@ -61,14 +61,14 @@ impl fmt::Debug for ScanOptions {
     }
 }
 
-/// A collector's own record of which stacks have run. Cycles and other collectors do not disturb it.
-#[derive(Debug)]
-pub struct Collector(DirtyStacks);
+/// A collector's own record of which stacks have run. Cycles and other collectors do not disturb it. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Collector(Arc<DirtyStacks>);
 
 impl Collector {
     /// One that has seen no stack of `registry` yet.
     pub fn new(registry: &Registry) -> Self {
-        Self(registry.track_dirty_stacks())
+        Self(Arc::new(registry.track_dirty_stacks()))
     }
 
     /// Opens a scan, after waiting for any other walk, and returns once every carrier has answered it or stopped.
@@ -115,7 +115,7 @@ impl Collector {
         let mut search = frames.search();
         search.roots = Some(Arc::new(RootSearch::new(&options.heap, options.maps.as_deref())));
         let backlogs =
-            std::iter::once(&self.0).chain(also).map(|user| user.backlog.clone()).collect();
+            std::iter::once(&*self.0).chain(also).map(|user| user.backlog.clone()).collect();
         let scope = Scope { takes_all: options.all, backlogs };
         // The barrier cannot see a backlog (rule 18).
         #[allow(unused_mut)]

@@ -120,7 +120,7 @@ impl<'a> Scan<'a> {
             Claim::Mounted(id) => *id,
         };
         if current == root.stack {
-            // SAFETY: it is claimed or on a stopped carrier, and no carrier has run since the root was found.
+            // SAFETY: it is claimed or on a stopped carrier, and no carrier has run since the root was found (rule 23).
             unsafe { root.write(slot, value) };
         }
     }

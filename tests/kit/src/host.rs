@@ -26,6 +26,15 @@ pub mod code {
     pub const DIRECT_CALL: usize = 7;
     /// Leaves the frame, and returns.
     pub const EPILOGUE: &[u8] = &[0x5d, 0xc3];
+    /// The same for a frame with locals.
+    pub const LONG_EPILOGUE: &[u8] = &[0xc9, 0xc3];
+
+    /// [`UP_TO_THE_CALL`], with `local` in each of the two words beneath the frame pointer.
+    pub fn up_to_the_call_with(local: u16) -> Vec<u8> {
+        let push = [&[0x68][..], &u32::from(local).to_le_bytes()].concat();
+        [&UP_TO_THE_CALL[..4], &push, &push, &UP_TO_THE_CALL[4..]].concat()
+    }
+
     /// Does nothing.
     pub const NOP: &[u8] = &[0x90];
     /// What a cache fills unused bytes with.
@@ -51,6 +60,17 @@ pub mod code {
     pub const DIRECT_CALL: usize = 8;
     /// Leaves the frame, and returns.
     pub const EPILOGUE: &[u8] = &[0xfd, 0x7b, 0xc1, 0xa8, 0xc0, 0x03, 0x5f, 0xd6];
+    /// The same for a frame with locals: `mov sp, x29` comes first.
+    pub const LONG_EPILOGUE: &[u8] =
+        &[0xbf, 0x03, 0x00, 0x91, 0xfd, 0x7b, 0xc1, 0xa8, 0xc0, 0x03, 0x5f, 0xd6];
+
+    /// [`UP_TO_THE_CALL`], with `local` in each of the two words beneath the frame pointer.
+    pub fn up_to_the_call_with(local: u16) -> Vec<u8> {
+        // movz x9, local; stp x9, x9, [sp, -16]!
+        let push = [0xd280_0009 | u32::from(local) << 5, 0xa9bf_27e9].map(u32::to_le_bytes);
+        [&UP_TO_THE_CALL[..8], push.as_flattened(), &UP_TO_THE_CALL[8..]].concat()
+    }
+
     /// Does nothing.
     pub const NOP: &[u8] = &[0x1f, 0x20, 0x03, 0xd5];
     /// What a cache fills unused bytes with.

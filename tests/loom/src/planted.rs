@@ -11,6 +11,7 @@ const LANDED_AS_ANOTHER: &str = "has landed as Some(body 1)";
 const FREE_RACES_WITH_A_RETURN: &str = "created: tests/loom/src/harness/code.rs";
 const WALK_RACES_WITH_THE_OWNER: &str = "created: stackwalk/src/stack/slot.rs";
 const WALK_RACES_WITH_THE_CARRIER: &str = "created: stackwalk/src/carrier/record.rs";
+const MOVE_RACES_WITH_THE_CARRIER: &str = "created: tests/loom/src/models/roots.rs";
 
 fn assert_caught(bug: Bug, model: &str, reason: &str) {
     let child = Command::new(std::env::current_exe().unwrap())
@@ -78,4 +79,10 @@ caught! {
         ForgetOldTarget by patches::patch_against_a_cycle, FREE_RACES_WITH_A_RETURN;
     skipping_the_relinking_is_caught:
         SkipRelinking by patches::relinking_against_a_call, FREED_UNDER_A_FRAME;
+    forgetting_a_stored_address_is_caught:
+        ForgetStoredAddress by roots::address_moves_from_a_stack_to_the_heap, FREED_UNDER_A_FRAME;
+    asking_the_heap_late_is_caught:
+        AskTheHeapLate by roots::address_moves_from_the_heap_to_a_stack, FREE_RACES_WITH_A_RETURN;
+    scanning_without_stopping_is_caught:
+        ScanWithoutStopping by roots::moving_scan_against_a_carrier, MOVE_RACES_WITH_THE_CARRIER;
 }

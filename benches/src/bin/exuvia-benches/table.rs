@@ -30,6 +30,8 @@ pub(crate) enum Name {
     Unload,
     /// Freeing a body that a million tasks are parked inside
     Evacuate,
+    /// A collector's scans, with a million tasks parked
+    Roots,
     /// Pauses, with a million tasks parked and Skynet running beside them
     Pauses,
     /// Cycle time, against the number of stacks that ran
@@ -77,6 +79,7 @@ impl Name {
             Self::Fib => fib(scale.pick(42, 25)),
             Self::Unload => unload(million),
             Self::Evacuate => evacuate(million),
+            Self::Roots => roots(million),
             Self::Pauses => pauses(million, scale.pick(50, 5)),
             Self::Ran => ran(million),
             Self::Held => held(million / 10),
@@ -240,6 +243,29 @@ fn evacuate(tasks: u64) -> Benchmark {
         row("those tasks then finish", finish(&ours)).cost(finish(&interpreted), 1.5),
     ];
     Benchmark::new(5, rows)
+}
+
+fn roots(tasks: u64) -> Benchmark {
+    let rows =
+        [("conservative", ""), ("precise", "--precise")].into_iter().flat_map(|(kind, flag)| {
+            let time = |tasks, reading| {
+                Job::new(Program::Probe, format!("roots {tasks} {flag}"), Some(tasks))
+                    .reading(reading, Nanoseconds)
+            };
+            let few = || {
+                row(
+                    format!("{kind} scan after 1,000 of {} ran", grouped(tasks)),
+                    time(tasks, "few_ns"),
+                )
+            };
+            [
+                few().speedup(time(tasks, "all_ns").called("a scan of all"), 100.0),
+                few().cost(time(10_000, "few_ns").called("10,000 parked"), FLAT),
+                row(format!("{kind} scan of all"), time(tasks, "all_ns"))
+                    .cost(time(tasks, "cycle_ns").called("a stop-the-world cycle"), 1.5),
+            ]
+        });
+    Benchmark::new(3, rows.collect::<Vec<_>>())
 }
 
 fn pauses(tasks: u64, cycles: u64) -> Benchmark {

@@ -154,6 +154,16 @@ impl Guest<'_> {
         self.frames.push(Frame { anchor, words, code });
     }
 
+    /// Runs `script` with `references` among this stack's roots.
+    pub(crate) fn holding(&mut self, references: &[Cell<usize>], script: impl FnOnce(&mut Self)) {
+        let anchor = Anchor::roots(references);
+        // SAFETY: a model's stacks span all memory, and the script leaves no frame open.
+        unsafe { self.carrier.anchors().push(&anchor) };
+        script(self);
+        // SAFETY: pushed above.
+        unsafe { self.carrier.anchors().pop(&anchor) };
+    }
+
     /// Returns through every frame of this stack.
     pub(crate) fn return_from_all(&mut self) {
         while let Some(Frame { anchor, words, code }) = self.frames.pop() {

@@ -23,6 +23,14 @@ impl Model {
     pub(crate) fn race(&self) -> Race<'_> {
         Race { model: self, racers: Vec::new() }
     }
+
+    /// Runs `other` on a new thread while the caller runs `own`.
+    pub(crate) fn beside(&self, other: impl FnOnce(), own: impl FnOnce()) {
+        // SAFETY: it is joined below, and a panic ends the process.
+        let thread = unsafe { spawn(Box::new(other)) };
+        own();
+        thread.join().unwrap();
+    }
 }
 
 impl<'a> Race<'a> {

@@ -8,3 +8,4 @@ mod holders;
 mod hosts;
 mod mounts;
 mod patches;
+mod roots;

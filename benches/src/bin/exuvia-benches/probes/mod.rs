@@ -2,6 +2,7 @@
 //! its memory is its own, and prints [readings and an answer](crate::sample).
 
 pub(crate) mod churn;
+mod roots;
 mod slices;
 
 use std::hint::black_box;
@@ -31,12 +32,20 @@ pub(crate) enum Probe {
     BareSwitch { trips: NonZero<u64> },
     /// Advance cycles in slices, over stacks that have all run
     Slices { stacks: usize, budget_micros: u64 },
+    /// Scan parked tasks for a collector's roots
+    Roots {
+        tasks: usize,
+        /// By stack maps, and not conservatively
+        #[arg(long)]
+        precise: bool,
+    },
 }
 
 impl Probe {
     pub(crate) fn run(&self) -> Result<()> {
         match *self {
             Self::Churn { bodies, batch } => churn::run(bodies.get(), batch.get().into()),
+            Self::Roots { tasks, precise } => roots::run(tasks, precise),
             Self::Redefine { times } => redefine(times),
             Self::TrackedSwitch { trips } => tracked_switch(trips.get()),
             Self::BareSwitch { trips } => {
