@@ -102,8 +102,8 @@ impl ParkedStacks {
         // SAFETY: nothing outside these stacks points into them.
         let config = unsafe { StackConfig::default().size(64 << 10).discard_on_drop() };
         let pool = StackPool::new(cache.registry(), config)?;
-        // SAFETY: a continuation runs on a carrier, and the module outlives it.
         let body = move |suspender: &Suspender<(), ()>, ()| {
+            // SAFETY: a continuation runs on a carrier, and the module outlives it.
             _ = unsafe { descend(frames.into(), suspender, 0) }
         };
         let continuations: Result<_, _> =

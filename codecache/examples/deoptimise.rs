@@ -1,6 +1,8 @@
 //! A function has a global folded into it. The global changes while coroutines are parked inside, so the
 //! function is invalidated and freed, and their frames go on in an interpreter.
 
+#![allow(clippy::useless_conversion, reason = "`dynasm!` converts each register number")]
+
 use std::error::Error;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};

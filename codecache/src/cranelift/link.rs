@@ -47,14 +47,16 @@ impl From<&Placed> for Target {
     }
 }
 
+/// Each one's offset in its region, and its first value.
+type HeapWords = Vec<(usize, LateValue)>;
+
 /// One link. Until it publishes, the module shows no trace of it, and dropping it returns the
 /// regions that it reserved.
 pub(super) struct Linker<'a> {
     settings: &'a CacheBuilder,
     declarations: &'a Declarations,
     defined: BTreeSet<FuncId>,
-    /// Each with the offsets of its heap words.
-    functions: Vec<(FuncId, Region, Vec<(usize, LateValue)>)>,
+    functions: Vec<(FuncId, Region, HeapWords)>,
     data: BTreeMap<DataId, Placed>,
     stubs: BTreeMap<FuncId, Placed>,
     /// The regions of those keepers and stubs.

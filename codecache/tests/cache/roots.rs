@@ -44,7 +44,8 @@ fn run(cache: &CodeCache, green: &mut Green) {
 }
 
 fn within_the_heap(mut options: ScanOptions, stop: bool) -> ScanOptions {
-    (options.heap, options.stop) = (Vec::from([HEAP.start + 1..HEAP.end]), stop);
+    options.heap = std::iter::once(HEAP.start + 1..HEAP.end).collect();
+    options.stop = stop;
     options.deadline *= 20;
     options
 }
@@ -151,8 +152,9 @@ fn scan_hides_no_frame_from_the_next_cycle() {
 fn stack_is_seen_as_it_was_before_it_ran_again() {
     for stop in [false, true] {
         let cache = cache();
-        let mut green =
-            Green::new(cache.registry(), |park| (1..).for_each(|object| _ = holding(object, park)));
+        let mut green = Green::new(cache.registry(), |park| {
+            (1..HEAP.len() / 8).for_each(|object| _ = holding(object, park))
+        });
         run(&cache, &mut green);
         let options = within_the_heap(ScanOptions::precise([]), stop);
         let collector = Collector::new(cache.registry());
@@ -293,12 +295,16 @@ fn carrier_that_reaches_no_safepoint_is_interrupted_and_its_roots_are_conservati
     let (cache, arrived, done) = (cache(), AtomicBool::new(false), AtomicBool::new(false));
     let spin = || {
         arrived.store(true, SeqCst);
-        while !done.load(SeqCst) {}
+        while !done.load(SeqCst) {
+            std::hint::spin_loop();
+        }
     };
     thread::scope(|scope| {
         scope.spawn(|| cache.attach(|_| holding(7, spin)));
         let _release = OnDrop(|| done.store(true, SeqCst));
-        while !arrived.load(SeqCst) {}
+        while !arrived.load(SeqCst) {
+            thread::yield_now();
+        }
         let (collector, mut options) = (Collector::new(cache.registry()), stopping());
         options.interrupts = Some(Interrupts::new(Signal::for_interrupts().unwrap()));
         let deadline =

@@ -195,12 +195,12 @@ impl<'a> Cursor<'a> {
                         count: fp - Anchor::ROOTS,
                     }));
                 }
-                ..Anchor::ROOTS => self.frame = Ok(Some(JitFrame::youngest(StackAddr(fp), word))),
-                _ => {
+                Anchor::BY_SLOT.. => {
                     let (slot, fp) = (StackAddr(word), fp - Anchor::BY_SLOT);
                     let [pc] = self.stack.read("return slot", slot)?;
                     self.frame = Ok(Some(JitFrame::returning_through(slot, fp, pc)));
                 }
+                _ => self.frame = Ok(Some(JitFrame::youngest(StackAddr(fp), word))),
             }
         }
     }

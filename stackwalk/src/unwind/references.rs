@@ -80,13 +80,16 @@ impl Root {
     }
 }
 
+/// One cache's code, with its maps.
+type MappedCode = (Range<CodeAddr>, Arc<dyn StackMaps>);
+
 pub(crate) struct RootSearch {
     /// In order, and apart.
     heap: Vec<Range<usize>>,
     /// From the first of those to the last.
     hull: Range<usize>,
     /// Absent in a conservative search.
-    pub(super) maps: Option<Vec<(Range<CodeAddr>, Arc<dyn StackMaps>)>>,
+    pub(super) maps: Option<Vec<MappedCode>>,
 }
 
 impl RootSearch {
