@@ -76,8 +76,8 @@ pub struct Config {
     /// one. Each body that the hook reports stays through that cycle.
     ///
     /// It runs as each cycle begins, before any stack is walked, on that cycle's thread and counted as blocked. That may
-    /// be inside [`reserve`](crate::CodeCache::reserve), so it must not wait for a lock that is held there. It cannot
-    /// start a cycle. If it panics, the cycle frees nothing.
+    /// be inside [`reserve`](crate::CodeCache::reserve), so it must not wait for a lock that is held there, or around
+    /// anything else that waits for a cycle. It cannot start a cycle. If it panics, the cycle frees nothing.
     pub code_roots: Option<Arc<CodeRoots>>,
 }
 

@@ -170,6 +170,12 @@ impl Region {
 
     /// Says where this body's frames go on if it is [invalidated](crate::CodeCache::invalidate), in place of any
     /// landing given before. By publishing you promise that the landing can do so from each of its sites.
+    ///
+    /// A landing in a body of this cache lives for as long as a frame may reach it. If that body has yet to be
+    /// published, also declare it with [`calls`](Self::calls).
+    ///
+    /// # Errors
+    /// [`Error::NotPrecise`] without [`Walker::Precise`], or [`Error::Declaration`] for a site where there can be none.
     pub fn land_at(&mut self, mut landing: Landing) -> Result<(), Error> {
         let store = &self.core.store;
         if store.config.walker != Walker::Precise {
@@ -178,6 +184,9 @@ impl Region {
             store.registry.wake_before_unwinding();
         }
         let landable = landing.sorted_sites(self.len)?;
+        if let Some(found) = store.index.lookup(landing.address) {
+            self.calls(found.body)?;
+        }
         let (sites, attachments) = self.sites_mut();
         (sites.landing, sites.landable, *attachments) =
             (landing.address, landable, landing.attachments);

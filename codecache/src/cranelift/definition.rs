@@ -76,7 +76,8 @@ impl Definition {
     /// Gives this body a [heap reference](Region::heap_word) of its own. `name` is a data object that is declared and
     /// never defined: in this body its address is that of the word, from which the code loads the reference.
     ///
-    /// `value` is called during finalization, after the last safepoint, so that no collection can make it stale.
+    /// `value` is called during finalization, after the last safepoint. So if a running carrier finalizes, and no
+    /// observer blocks, no collection can make it stale.
     pub fn heap_word(
         &mut self,
         name: DataId,

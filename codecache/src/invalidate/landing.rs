@@ -22,15 +22,15 @@ pub struct Landing {
 }
 
 impl Landing {
-    /// A landing with no sites yet. The code at `address` must outlive every frame of the body.
+    /// A landing with no sites yet. Code outside the cache at `address` must outlive every frame of the body.
     pub fn new(address: CodeAddr) -> Self {
         Self { address, sites: Vec::new(), attachments: Vec::new() }
     }
 
-    /// Declares the call that returns to `offset` bytes past the body's start, with a word of yours. A frame in any
-    /// other call cannot land, and keeps the body.
-    pub fn site(&mut self, offset: usize, data: u64) -> &mut Self {
-        self.sites.push((offset, data));
+    /// Declares the call that returns to `return_offset` bytes past the body's start, with a word of yours. A frame in
+    /// any other call cannot land, and keeps the body.
+    pub fn site(&mut self, return_offset: usize, data: u64) -> &mut Self {
+        self.sites.push((return_offset, data));
         self
     }
 

@@ -20,7 +20,8 @@ impl Core {
         let (store, reclaimer) = (&self.store, self.store.config.reclaimer);
         self.with_no_cycle_open(|run, state| {
             if reclaimer == Reclaimer::Off {
-                return Ok((collect(&collector.scan(options)?), Cycle::default()));
+                let scan = collector.scan(options)?;
+                return Ok((store.registry.refusing_walks(|| collect(&scan)), Cycle::default()));
             }
             let (mut began, mut cycle, mut options) =
                 (Instant::now(), run.begin()?, options.clone());

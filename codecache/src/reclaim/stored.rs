@@ -45,10 +45,10 @@ impl StoreBarrier {
 
 #[cold]
 fn mark(store: &Store, address: CodeAddr) {
-    if let Some(found) =
-        store.index.lookup(address).filter(|_| store.memory.ensure_not_forked().is_ok())
-    {
-        store.ledger.lock().mark_stored(found.body);
+    if store.memory.ensure_not_forked().is_ok() {
+        // First, so that an interrupt finds the address on this thread for as long as a sweep can run.
+        let mut ledger = store.ledger.lock();
+        store.index.lookup(address).inspect(|found| ledger.mark_stored(found.body));
     }
 }
 

@@ -11,17 +11,21 @@ use std::ops::Range;
 use std::sync::Arc;
 
 impl Region {
-    /// Says where a frame keeps its heap references during the call that returns to `offset` bytes past the start. A
-    /// call with no map has none. By publishing you promise that each slot lies in the frame, and that no reference
+    /// Says where a frame keeps its heap references during the call that returns to `return_offset` bytes past the
+    /// start. A call with no map has none. By publishing you promise that each slot lies in the frame, and that no reference
     /// stays in a register across the call.
     ///
     /// The map also serves a frame that has been [invalidated](crate::CodeCache::invalidate) in that call.
+    ///
+    /// # Errors
+    /// [`Error::NotPrecise`] without [`Walker::Precise`], or [`Error::Declaration`] for a map that cannot be right.
     pub fn stack_map(
         &mut self,
-        offset: usize,
+        return_offset: usize,
         slots: impl IntoIterator<Item = MapSlot>,
     ) -> Result<(), Error> {
         require_precise(&self.core)?;
+        let offset = return_offset;
         let refuse = |reason| Err(Error::Declaration { what: "a stack map", offset, reason });
         let slots = Box::from_iter(slots);
         let is_aligned = |slot: &MapSlot| match *slot {
@@ -29,10 +33,14 @@ impl Region {
             MapSlot::Word(at) => at % 8 == 0,
             _ => true,
         };
+        let is_in_frame_record =
+            |slot: &MapSlot| matches!(slot, MapSlot::Half(0..16) | MapSlot::Word(0..16));
         if offset == 0 || offset > self.len {
             return refuse("no call in the region returns there");
         } else if !slots.iter().all(is_aligned) {
             return refuse("a slot is not at a multiple of its size from the frame pointer");
+        } else if slots.iter().any(is_in_frame_record) {
+            return refuse("a slot is the saved frame pointer or the return address");
         }
         match self.sites_mut().0.stack_maps.entry(offset as u32) {
             Entry::Vacant(vacant) => _ = vacant.insert(slots),

@@ -7,8 +7,8 @@ use crate::store::Store;
 
 impl Region {
     /// Declares a [data word](Self::data_word) that holds a heap reference, for
-    /// [`heap_words`](crate::CodeCache::heap_words) to list once it is published. So write its value after the last
-    /// safepoint before that: `reserve` is one.
+    /// [`heap_words`](crate::CodeCache::heap_words) to list once it is published. So write its value and publish it
+    /// as a running carrier, with no safepoint in between: `reserve` is one.
     pub fn heap_word(&mut self, offset: usize) -> Result<DataWord, Error> {
         self.core.store.memory.ensure_not_forked()?;
         let word = self.data_word(offset)?;

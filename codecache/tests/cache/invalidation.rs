@@ -3,8 +3,8 @@
 use crate::support::*;
 use codecache::stackwalk::{Frame, ReturnAddr};
 use codecache::{
-    BodyId, CodeCache, Entry, Error, Holder, Landed, Landing, LineRow, Reclaimer, Region, Symbol,
-    Walker,
+    BodyId, CodeAddr, CodeCache, Entry, Error, Holder, Landed, Landing, LineRow, Reclaimer, Region,
+    Symbol, Untyped, Walker,
 };
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -475,4 +475,39 @@ fn observer_that_invalidates_the_body_of_new_pads_is_refused() {
     assert_eq!(cache.attach(|_| sleeper.finish()).unwrap(), [5]);
     cache.reclaim().unwrap();
     assert_eq!((cache.stats().invalidated, cache.stats().pad_bytes), (1, 0));
+}
+
+#[test]
+fn landing_in_the_cache_lives_until_the_last_frame_has_landed() {
+    with_each_reclaimer(|cache| {
+        let (stub, jump) = (cache.entry::<Untyped>(), jump_to(landing()));
+        let mut stub_region = cache.reserve(jump.len(), 16).unwrap();
+        stub_region.write(0, &jump).unwrap();
+        let (stub_is_freed, mut landing) =
+            (watch(&mut stub_region), Landing::new(stub_region.address()));
+        // SAFETY: it only jumps to a landing.
+        unsafe { cache.publish(&stub, stub_region) }.unwrap();
+        landing.site(RETURN, 7);
+        let (entry, mut region) = (cache.entry(), region(cache));
+        region.land_at(landing).unwrap();
+        let body = publish_host(cache, &entry, region);
+
+        let sleeper = Sleeper::new(cache, &entry);
+        drop(stub);
+        cache.invalidate(body).unwrap();
+        cache.reclaim().unwrap();
+        assert_eq!((entry.versions(), stub_is_freed()), (0, false));
+        assert_eq!(sleeper.finish(), [7]);
+        cache.reclaim().unwrap();
+        assert!(stub_is_freed());
+    });
+}
+
+/// It changes no register that the landing looks at.
+fn jump_to(target: CodeAddr) -> Vec<u8> {
+    #[cfg(target_arch = "x86_64")]
+    let jump = [0xff, 0x25, 0, 0, 0, 0]; // jmp [rip]
+    #[cfg(target_arch = "aarch64")]
+    let jump = 0xd61f_0220_5800_0051_u64.to_le_bytes(); // ldr x17, 8; br x17
+    [&jump[..], &target.0.to_le_bytes()].concat()
 }

@@ -357,7 +357,7 @@ fn mapped_region(cache: &CodeCache, local: u16) -> (Region, usize) {
     region
         .stack_map(call.len(), [MapSlot::Word(-8), MapSlot::Half(-16), MapSlot::Half(-12)])
         .unwrap();
-    region.stack_map(1, [MapSlot::Word(8)]).unwrap();
+    region.stack_map(1, [MapSlot::Word(16)]).unwrap();
     (region, call.len())
 }
 
@@ -434,6 +434,7 @@ fn bad_map_is_refused_with_its_reason() {
         (site, MapSlot::Word(-8), "twice"),
         (2, MapSlot::Word(-4), "multiple"),
         (2, MapSlot::Half(-2), "multiple"),
+        (2, MapSlot::Word(8), "return address"),
     ] {
         let error = region.stack_map(offset, [slot]).unwrap_err().to_string();
         assert!(error.contains(reason), "{error}");
@@ -482,5 +483,35 @@ fn cycle_marks_what_a_collection_leaves_and_the_collector_sees_that_next_time() 
         entry.retire();
         assert_eq!(cache.reclaim_during(&collector, &stopping(), |_| ()).unwrap().1.freed, 0);
         assert_eq!(scanned(&collector, &stopping(), Revisit::IfItRuns), [5]);
+    }
+}
+
+#[test]
+fn conservative_scan_finds_a_narrow_reference_in_either_half_of_a_word() {
+    const NARROW: Range<usize> = 0xfeed_0000..0xfeed_0100;
+    let cache = cache();
+    let mut green = Green::new(cache.registry(), |park| {
+        let word = [black_box(NARROW.start + 1) << 32 | black_box(NARROW.start + 2)];
+        black_box(&word);
+        park();
+        black_box(&word);
+    });
+    run(&cache, &mut green);
+    let (mut options, mut found) = (ScanOptions::conservative(), BTreeSet::new());
+    options.heap = Vec::from([NARROW.start + 1..NARROW.end, HEAP]);
+    Collector::new(cache.registry()).scan(&options).unwrap().visit(|_, roots| {
+        found.extend(roots.iter().map(Root::value).filter(|value| NARROW.contains(value)));
+        Revisit::IfItRuns
+    });
+    assert_eq!(found, [NARROW.start + 1, NARROW.start + 2].into());
+}
+
+#[test]
+fn cycle_inside_a_collection_is_refused_by_every_reclaimer() {
+    for reclaimer in [Reclaimer::Concurrent, Reclaimer::StopTheWorld, Reclaimer::Off] {
+        let cache = cache_with(|config| config.reclaimer = reclaimer);
+        let (collector, options) = (Collector::new(cache.registry()), ScanOptions::conservative());
+        let (nested, _) = cache.reclaim_during(&collector, &options, |_| cache.reclaim()).unwrap();
+        assert!(matches!(nested, Err(Error::Registry(stackwalk::Error::NestedWalk))));
     }
 }

@@ -34,7 +34,7 @@ pub struct StackInfo {
     /// Whether a signal caught that carrier away from any safepoint, so that the frames were found
     /// conservatively.
     pub interrupted: bool,
-    /// Whether it was walked precisely, and every [`Frame::Return`] on it could be
+    /// Whether it was walked precisely, and every [`Frame::Return`](crate::Frame::Return) on it could be
     /// [diverted](crate::Registry::divert).
     pub divertible: bool,
 }

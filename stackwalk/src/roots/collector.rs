@@ -16,7 +16,8 @@ use std::time::Duration;
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct ScanOptions {
-    /// Only a root whose value is in one of these is reported. By default that is any but 0 and `usize::MAX`.
+    /// Only a root whose value is in one of these is reported. By default that is any but 0 and `usize::MAX`. For
+    /// a range that fits 32 bits, a conservative scan also tests each half of a word.
     pub heap: Vec<Range<usize>>,
     /// Whether to visit every stack, and not only those that have run since this collector saw them. Off by default.
     pub all: bool,

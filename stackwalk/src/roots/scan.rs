@@ -20,7 +20,7 @@ pub enum Revisit {
 
 /// A walk that finds roots. It can move between threads and be shared by them, and dropping it lets the carriers go on.
 ///
-/// Other walks and cycles wait until it is dropped. If the carriers are running and nobody visits it, one that has
+/// Other walks and cycles wait until it is dropped, so no thread that it waits for may begin one. If the carriers are running and nobody visits it, one that has
 /// waited for its whole deadline fails with [`Error::WalkLeftOpen`](crate::Error::WalkLeftOpen).
 pub struct Scan<'a> {
     pass: Arc<Pass>,
@@ -102,11 +102,11 @@ impl<'a> Scan<'a> {
     /// the visit or after it. It does nothing if that stack has been dropped since.
     ///
     /// # Safety
-    /// `root` came from this scan, and its frame can go on with `value`. No other thread is resuming the carriers.
+    /// `root` came from this scan, and its frame can go on with `value`. Its stack is writable wherever its bytes are. No
+    /// other thread is resuming the carriers.
     ///
     /// # Panics
-    /// Unless the carriers are [stopped](super::ScanOptions::stop), `root` is [precise](Root::is_precise), and
-    /// `value` fits its slot.
+    /// Unless the carriers are [stopped](super::ScanOptions::stop) and `root` [can hold](Root::can_hold) `value`.
     #[inline]
     pub unsafe fn set(&self, root: &Root, value: usize) {
         assert!(

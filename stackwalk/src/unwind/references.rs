@@ -61,6 +61,16 @@ impl Root {
         self.place != Place::Unknown
     }
 
+    /// Whether it is precise, and its slot has room for `value`.
+    #[inline]
+    pub fn can_hold(&self, value: usize) -> bool {
+        match self.place {
+            Place::Unknown => false,
+            Place::Word(_) => true,
+            Place::Half(_) => u32::try_from(value).is_ok(),
+        }
+    }
+
     /// # Safety
     /// The caller owns `slot`, which has not run since this was found there, and may make that change.
     #[inline]
@@ -88,6 +98,8 @@ pub(crate) struct RootSearch {
     heap: Vec<Range<usize>>,
     /// From the first of those to the last.
     hull: Range<usize>,
+    /// Where the last of those that fit 32 bits ends, or zero.
+    narrow_end: usize,
     /// Absent in a conservative search.
     pub(super) maps: Option<Vec<MappedCode>>,
 }
@@ -102,7 +114,8 @@ impl RootSearch {
         let hull =
             heap.first().zip(heap.last()).map_or(0..0, |(first, last)| first.start..last.end);
         let maps = maps.map(|maps| maps.iter().map(|it| (it.code(), it.clone())).collect());
-        Self { heap, hull, maps }
+        let narrow_end = ranges.iter().map(|it| it.end).filter(|&end| end <= 1 << 32).max();
+        Self { heap, hull, narrow_end: narrow_end.unwrap_or(0), maps }
     }
 
     #[inline]
@@ -111,18 +124,23 @@ impl RootSearch {
             && self.heap[self.heap.partition_point(|range| range.end <= word)].start <= word
     }
 
-    /// The conservative roots among `words`.
+    /// Appends the conservative roots among `words`.
     #[inline]
     pub(super) fn among(
         &self,
         stack: StackId,
         words: impl Iterator<Item = usize>,
-    ) -> impl Iterator<Item = Root> {
-        words.filter(|&word| self.is_in_heap(word)).map(move |value| Root {
-            value,
-            stack,
-            place: Place::Unknown,
-        })
+        roots: &mut Vec<Root>,
+    ) {
+        let root = |value| Root { value, stack, place: Place::Unknown };
+        if self.narrow_end == 0 {
+            return roots.extend(words.filter(|&word| self.is_in_heap(word)).map(root));
+        }
+        for word in words {
+            let halves = [word >> 32, word as u32 as usize].into_iter();
+            let halves = halves.filter(|&half| half != word && half < self.narrow_end);
+            roots.extend(halves.chain([word]).filter(|&it| self.is_in_heap(it)).map(root));
+        }
     }
 
     /// # Safety
@@ -134,8 +152,8 @@ impl RootSearch {
         let outcome = match self.maps.as_deref() {
             None => view.words(slot.sp()..slot.bounds.get().high).map(|words| {
                 // SAFETY: the slot is ours.
-                roots.extend(self.among(stack, unsafe { slot.registers() }.iter().copied()));
-                roots.extend(self.among(stack, words));
+                self.among(stack, unsafe { slot.registers() }.iter().copied(), roots);
+                self.among(stack, words, roots);
             }),
             Some([]) => precise.follow(&(CodeAddr(0)..CodeAddr(0)), None, true),
             Some(all) => (all.iter().enumerate()).try_for_each(|(index, (code, maps))| {

@@ -89,9 +89,10 @@ impl Search {
 
     /// What a copy of a stack's words and registers may hold.
     pub(crate) fn examine_copy(&self, stack: StackId, words: &[usize]) -> Findings {
-        let roots = self.roots.iter().flat_map(|it| it.among(stack, words.iter().copied()));
+        let mut roots = Vec::new();
+        self.roots.iter().for_each(|it| it.among(stack, words.iter().copied(), &mut roots));
         let frames = words.iter().filter_map(|&word| self.as_frame(word));
-        Findings { frames: frames.collect(), roots: roots.collect() }
+        Findings { frames: frames.collect(), roots }
     }
 
     /// Appends the frames of a stack to `frames`, youngest first. Says whether it is

@@ -63,12 +63,19 @@ impl Ledger {
             let data = body.site_data.as_mut().expect("a body with pads has sites");
             let (sites, attachments) = (data.sites.clone(), mem::take(&mut data.attachments));
             body.pads = Some(pads.slot);
-            let summaries = body.landable_summaries;
+            let (summaries, landing) = (body.landable_summaries, sites.landing);
 
             let record = self.body_mut(pads.slot);
             (record.is_invalidated, record.life, record.summaries) = (true, life, summaries);
             record.site_data =
                 Some(Box::new(SiteData { sites, attachments, diversion: Some(diversion) }));
+            // The pads outlive the body, and with it its calls.
+            let has_landing = |&callee: &BodySlot| {
+                landing.0.wrapping_sub(self.start(callee).0) < self.extent(callee).size
+            };
+            if let Some(landing) = self.body(id.slot).callees.keys().copied().find(has_landing) {
+                self.link(pads.slot, landing);
+            }
             self.link(id.slot, pads.slot);
         }
         self.suspect(id.slot);
