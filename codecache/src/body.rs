@@ -19,6 +19,19 @@ impl BodyId {
     pub fn serial(self) -> u64 {
         self.serial.get()
     }
+
+    /// For the C API. The first is the serial number.
+    #[doc(hidden)]
+    pub fn to_words(self) -> [u64; 2] {
+        [self.serial(), u64::from(self.cache.0) << 32 | u64::from(self.slot.0)]
+    }
+
+    /// Words that no body ever had are taken for one that has been freed.
+    #[doc(hidden)]
+    pub fn from_words([serial, place]: [u64; 2]) -> Option<Self> {
+        let (slot, cache) = (BodySlot(place as u32), CacheId((place >> 32) as u32));
+        NonZeroU64::new(serial).map(|serial| Self { serial, slot, cache })
+    }
 }
 
 impl fmt::Display for BodyId {

@@ -69,6 +69,11 @@ pub enum Error {
         /// How long this one waited: its deadline, or a second if that is more.
         waited: Duration,
     },
+
+    /// A call from C was made in the wrong state.
+    #[doc(hidden)]
+    #[error("{0}")]
+    Misuse(&'static str),
 }
 
 impl From<sys::Refused> for Error {

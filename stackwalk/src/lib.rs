@@ -43,6 +43,8 @@ mod unwind;
 mod walk;
 
 pub use addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds};
+#[doc(hidden)]
+pub use carrier::ffi;
 pub use carrier::{
     Carrier, CarrierHandle, Diversion, Frozen, Mounted, Outgoing, POLL_MASK, Pause, PauseKind,
     Registry, StackInfo, StackState, blocking,

@@ -99,6 +99,19 @@ impl<F> Entry<F> {
     #[inline(always)]
     pub(super) fn target(&self, carrier: Carrier) -> Option<CodeAddr> {
         self.check_caller(carrier)?;
+        self.load()
+    }
+
+    /// For the C API: the same, with an error in place of the panic.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn checked_target(&self) -> Result<Option<CodeAddr>, stackwalk::ffi::Misuse> {
+        stackwalk::ffi::check_running_in(&self.store().registry)?;
+        Ok(self.store().memory.ensure_not_forked().ok().and_then(|()| self.load()))
+    }
+
+    #[inline(always)]
+    fn load(&self) -> Option<CodeAddr> {
         let target = self.owner.state.target();
         // Zero is the fallback of a moment ago, if the first is being set just now.
         if target.0 == 0 || target == self.owner.state.fallback() {

@@ -131,8 +131,7 @@ impl Region {
     /// If the region is shorter than that, or a site or a word has been declared in the rest.
     pub fn truncate(&mut self, len: usize) {
         assert!(len <= self.len, "a region of {} bytes cannot grow to {len}", self.len);
-        let last_site = self.site_data.as_ref().map_or(0, |it| it.sites.end());
-        let end = self.declared.last_key_value().map_or(0, |(_, &end)| end).max(last_site);
+        let end = self.declared_len();
         assert!(
             end <= len,
             "a region with a declaration up to offset {end} cannot shrink to {len}"
@@ -148,6 +147,13 @@ impl Region {
             };
             self.extent = store.ledger.lock().shrink(self.body.slot, size);
         }
+    }
+
+    /// Where its last declaration ends. The C API asks before it truncates.
+    #[doc(hidden)]
+    pub fn declared_len(&self) -> usize {
+        let last_site = self.site_data.as_ref().map_or(0, |it| it.sites.end());
+        self.declared.last_key_value().map_or(0, |(_, &end)| end).max(last_site)
     }
 
     /// Keeps `data` until the body is freed, and then drops it, outside every lock of the cache.

@@ -25,6 +25,20 @@ impl CallSite {
     pub fn body(self) -> BodyId {
         self.body
     }
+
+    /// Where in that body.
+    pub fn offset(self) -> usize {
+        self.offset as usize
+    }
+
+    /// For the C API.
+    ///
+    /// # Safety
+    /// One was declared there.
+    #[doc(hidden)]
+    pub unsafe fn from_parts(body: BodyId, offset: usize) -> Self {
+        Self { body, offset: offset as u32 }
+    }
 }
 
 /// Eight bytes of a body that can be [changed](crate::Patches::set). It keeps nothing alive.
@@ -38,6 +52,20 @@ impl DataWord {
     /// The body that it lies in.
     pub fn body(self) -> BodyId {
         self.body
+    }
+
+    /// Where in that body.
+    pub fn offset(self) -> usize {
+        self.offset as usize
+    }
+
+    /// For the C API.
+    ///
+    /// # Safety
+    /// One was declared there.
+    #[doc(hidden)]
+    pub unsafe fn from_parts(body: BodyId, offset: usize) -> Self {
+        Self { body, offset: offset as u32 }
     }
 }
 

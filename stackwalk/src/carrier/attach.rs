@@ -57,14 +57,22 @@ impl Registry {
     fn enter<R>(&self, work: impl FnOnce(Carrier) -> R) -> Result<R, Error> {
         // A foreign fiber's state is pointed to, so it has a place here before it is made.
         let mut fiber = None;
-        let _entered = Entered::new(self, arch::stack_pointer(), &mut fiber)?;
+        let _entered = Entered::new(self, arch::stack_pointer(), Span::Closure(&mut fiber))?;
         Ok(in_younger_frame(|| work(Carrier::assume_attached())))
     }
 }
 
+/// Which frames an `attach` is for.
+pub(super) enum Span<'a> {
+    /// Those beneath the call. A foreign fiber's state is put here.
+    Closure(&'a mut Option<ForeignFiber>),
+    /// The caller's too. Nobody knows where that ends, so it takes in the whole stack.
+    Caller,
+}
+
 /// What an `attach` must undo.
 #[expect(dead_code, reason = "the fields are there to be dropped")]
-enum Entered {
+pub(super) enum Entered {
     Nested,
     Upcall(Upcall),
     OwnStack(Stay),
@@ -74,11 +82,7 @@ enum Entered {
 
 impl Entered {
     #[inline(never)]
-    fn new(
-        registry: &Registry,
-        sp: StackAddr,
-        fiber: &mut Option<ForeignFiber>,
-    ) -> Result<Self, Error> {
+    pub(super) fn new(registry: &Registry, sp: StackAddr, span: Span<'_>) -> Result<Self, Error> {
         let record = registry.record_of_thread();
         if let Some(record) = record {
             if record.is_current() && record.is_running_here() {
@@ -93,8 +97,12 @@ impl Entered {
         let younger = |low| if IS_MODEL { StackBounds::ALL } else { StackBounds { low, high: sp } };
         let (membership, own) = (Membership::of(registry, None)?, own_stack()?);
         if membership.0.is_idle() && own.contains(sp) {
-            return Ok(Self::OwnStack(Stay::on_own_stack(membership, younger(own.low))));
+            let bounds = if matches!(span, Span::Caller) { own } else { younger(own.low) };
+            return Ok(Self::OwnStack(Stay::on_own_stack(membership, bounds)));
         }
+        let Span::Closure(fiber) = span else {
+            return Err(Error::Misuse("on a fiber that is not registered, attach with a callback"));
+        };
         // SAFETY: the memory is that of our callers' callees, and `enter` drops the handle.
         let stack =
             unsafe { registry.register_stack(younger(StackAddr(sp.0 & !(sys::PROBE_STEP - 1)))) }?;
@@ -116,7 +124,7 @@ fn own_stack() -> Result<StackBounds, Error> {
 
 impl CarrierRecord {
     /// Whether this thread, which is not running on the top of this chain, may begin to.
-    fn check_can_wake(&self) -> Result<(), Error> {
+    pub(super) fn check_can_wake(&self) -> Result<(), Error> {
         let word = self.load_word();
         match self.activity() {
             Activity::Running => Err(Error::NotOnNativeStack),
@@ -136,7 +144,7 @@ impl CarrierRecord {
 
 /// A blocked carrier that runs again on the same stack. That stack may move to another carrier
 /// meanwhile, unless `outer` is set: it is then the floor.
-struct Upcall {
+pub(super) struct Upcall {
     blocked_at: StackAddr,
     outer: Option<*const CarrierRecord>,
 }
@@ -161,10 +169,10 @@ impl Drop for Upcall {
 }
 
 /// Keeps a registry's coroutine from suspending while another registry has frames on it.
-struct RaisedFloor(Arc<CarrierRecord>, Scope);
+pub(super) struct RaisedFloor(Arc<CarrierRecord>, Scope);
 
 impl RaisedFloor {
-    fn if_on_this_stack() -> Option<Self> {
+    pub(super) fn if_on_this_stack() -> Option<Self> {
         let record =
             current_record().filter(|it| it.top().bounds.get().contains(arch::stack_pointer()))?;
         Some(Self(record.share(), record.scope.replace(Scope::on(record.top()))))
@@ -179,7 +187,7 @@ impl Drop for RaisedFloor {
 
 /// A stretch in which a thread runs on a stack that `attach` has put on its chain. Afterwards the carrier
 /// is blocked or idle, as it was.
-struct Stay {
+pub(super) struct Stay {
     membership: Membership,
     outer: *const CarrierRecord,
     outer_scope: Scope,
@@ -257,6 +265,11 @@ impl ForeignFiber {
         self.parked_from.set(Some(stay.membership.0.clone()));
         stay.outgoing = Outgoing::Parks;
         plant!(ForgetParkedFiber => stay.outgoing = Outgoing::Ends);
+    }
+
+    /// Its youngest anchor, if it is parked.
+    pub(super) fn anchor_while_parked(&self) -> Option<StackAddr> {
+        self.stay.borrow().is_none().then(|| self.stack.slot().anchor())
     }
 
     /// Mounts it on the calling thread. Nothing can be returned or unwound to: the caller may be JIT code.

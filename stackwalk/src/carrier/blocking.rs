@@ -40,14 +40,14 @@ pub fn blocking<R>(wait: impl FnOnce() -> R) -> R {
     })
 }
 
-enum Blocked {
+pub(super) enum Blocked {
     At(StackAddr),
     Parked(*const ForeignFiber),
 }
 
 impl Blocked {
     #[inline]
-    fn new(record: &CarrierRecord, sp: StackAddr) -> Self {
+    pub(super) fn new(record: &CarrierRecord, sp: StackAddr) -> Self {
         if let Some(fiber) = record.foreign_top().filter(|_| !record.registry.is_left_behind()) {
             // SAFETY: it lies in the frame of the `attach` that we are inside of.
             unsafe { &*fiber }.park(sp);

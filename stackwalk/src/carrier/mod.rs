@@ -3,6 +3,7 @@
 mod attach;
 mod blocking;
 mod diversion;
+pub mod ffi;
 mod fork;
 mod handshake;
 mod list;

@@ -55,8 +55,17 @@ impl Carrier {
             record.is_of(&stack.table) && record.is_running_here(),
             "a stack is mounted only by a running carrier of its own registry"
         );
-        let (parent, slot) = (record.top(), stack.slot());
+        // SAFETY: the contracts are the same, and that was just checked.
+        unsafe { Mounted::new(record, stack.slot()) }
+    }
+}
 
+impl<'a> Mounted<'a> {
+    /// # Safety
+    /// As for [`Carrier::mount`]. The caller runs as `record`, and holds the handle of `slot`, which is of its registry.
+    #[inline(always)]
+    pub(super) unsafe fn new(record: &'a CarrierRecord, slot: &Slot) -> Self {
+        let parent = record.top();
         record.set_activity(Activity::Mounting);
         step!(MountBegun);
         // SAFETY: the top of the chain is this thread's.
@@ -65,11 +74,9 @@ impl Carrier {
         plant!(MissMountInProgress => crate::planted::linger(record));
         record.set_activity(Activity::Running);
         step!(MountEnded);
-        Mounted { record, _stack: PhantomData, _carrier: self }
+        Mounted { record, _stack: PhantomData, _carrier: Carrier::assume_attached() }
     }
-}
 
-impl Mounted<'_> {
     /// The stack has suspended itself: park it. It is a safepoint.
     #[inline(always)]
     pub fn unmount(self) {

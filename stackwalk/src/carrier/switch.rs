@@ -9,6 +9,12 @@ use crate::arch;
 use crate::stack::Stack;
 use std::ptr;
 
+/// Why a call was refused, having changed nothing.
+pub type Misuse = &'static str;
+
+pub(super) const PARKED_UNSEEN: Misuse =
+    "a fiber has parked outside `suspending`, so nobody knows where its frames end";
+
 /// What becomes of the stack that a switch leaves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outgoing {
@@ -40,29 +46,29 @@ impl Registry {
     /// said to end; or if a fiber has left without saying where its frames end.
     #[inline(always)]
     pub unsafe fn before_switch(&self, outgoing: Outgoing) {
-        arch::with_registers_on_stack(|sp| self.leave_top(sp, outgoing));
+        arch::with_registers_on_stack(|sp| self.leave_top(sp, outgoing)).unwrap_or_else(refuse);
     }
 
     #[inline(never)]
-    fn leave_top(&self, sp: StackAddr, outgoing: Outgoing) {
-        let record = self.record_of_thread().expect("`before_switch` needs an attached thread");
+    pub(super) fn leave_top(&self, sp: StackAddr, outgoing: Outgoing) -> Result<(), Misuse> {
+        let record = self.record_of_thread().ok_or("`before_switch` needs an attached thread")?;
         if current_record().is_none() && record.is_idle() {
             set_current_record(record);
-            return record.wake(Activity::Mounting);
+            record.wake(Activity::Mounting);
+            return Ok(());
+        } else if !record.is_current() || record.activity() != Activity::Running {
+            return Err(
+                "`before_switch` was called twice, or while blocked or attached to another registry",
+            );
         }
-        assert!(
-            record.is_current() && record.activity() == Activity::Running,
-            "`before_switch` was called twice, or while blocked or attached to another registry"
-        );
         let (top, is_here) = (record.top(), record.is_running_here());
-        assert!(
-            !record.is_on_floor() || is_here && outgoing == Outgoing::Parks,
-            "the stack that `attach` was called on cannot end, and must be left from on top of it"
-        );
-        assert!(
-            is_here || outgoing == Outgoing::Ends || top.take_suspension(),
-            "a fiber has parked outside `suspending`, so nobody knows where its frames end"
-        );
+        if record.is_on_floor() && !(is_here && outgoing == Outgoing::Parks) {
+            return Err(
+                "the stack that `attach` was called on cannot end, and must be left from on top of it",
+            );
+        } else if !is_here && outgoing == Outgoing::Parks && !top.take_suspension() {
+            return Err(PARKED_UNSEEN);
+        }
         record.set_activity(Activity::Unmounting);
         if is_here && outgoing == Outgoing::Parks {
             // SAFETY: the top of the chain is this thread's, and `sp` is that of our caller.
@@ -72,6 +78,7 @@ impl Registry {
             record.release_top(outgoing);
         }
         record.set_activity(Activity::Mounting);
+        Ok(())
     }
 
     /// Ends the switch that [`before_switch`](Self::before_switch) began. The thread has arrived on `incoming`,
@@ -84,19 +91,33 @@ impl Registry {
     ///
     /// # Panics
     /// If no switch has begun on this thread, or `incoming` is of another registry.
-    #[inline(never)]
+    #[inline]
     pub unsafe fn after_switch(&self, incoming: Option<&mut Stack>) {
+        self.arrive(incoming.as_deref()).unwrap_or_else(refuse);
+    }
+
+    #[inline(never)]
+    pub(super) fn arrive(&self, incoming: Option<&Stack>) -> Result<(), Misuse> {
         let record = current_record()
             .filter(|record| record.registry == *self && record.activity() == Activity::Mounting)
-            .expect("`after_switch` must follow `before_switch`, on the same thread");
+            .ok_or("`after_switch` must follow `before_switch`, on the same thread")?;
         if let Some(stack) = incoming {
-            assert!(record.is_of(&stack.table), "the stack is of another registry");
+            if !record.is_of(&stack.table) {
+                return Err("the stack is of another registry");
+            }
             record.take_on(stack.slot());
             stack.slot().take_suspension();
         } else if record.is_idle() {
             record.block();
-            return set_current_record(ptr::null());
+            set_current_record(ptr::null());
+            return Ok(());
         }
         record.set_activity(Activity::Running);
+        Ok(())
     }
+}
+
+#[cold]
+fn refuse(misuse: Misuse) {
+    panic!("{misuse}")
 }

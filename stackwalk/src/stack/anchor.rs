@@ -117,6 +117,11 @@ impl Anchors {
         Self(NonNull::from(slot))
     }
 
+    #[inline]
+    pub(crate) fn are_of(self, slot: &Slot) -> bool {
+        self.0 == NonNull::from(slot)
+    }
+
     /// # Safety
     /// The stack is on the caller's chain.
     #[inline(always)]

@@ -32,9 +32,12 @@ pub struct Interrupts {
 }
 
 impl Interrupts {
+    /// The [`patience`](Self::patience) that `new` gives.
+    pub const DEFAULT_PATIENCE: Duration = Duration::from_millis(10);
+
     /// Interrupts by `signal`, such as [`Signal::for_interrupts`].
     pub fn new(signal: Signal) -> Self {
-        Self { signal, patience: Duration::from_millis(10) }
+        Self { signal, patience: Self::DEFAULT_PATIENCE }
     }
 }
 

@@ -121,7 +121,6 @@ fn callback_is_on_an_alternate_stack_of(size: usize) -> bool {
     }
     let number = unshared_number();
     set_handler(number, host as *const (), libc::SA_ONSTACK);
-    let signal = Signal::install(number).unwrap();
 
     let sampled = move || {
         // The half beneath it shows an overflow.
@@ -131,6 +130,8 @@ fn callback_is_on_an_alternate_stack_of(size: usize) -> bool {
         let mut former = stack;
         // SAFETY: the memory is leaked.
         assert_eq!(unsafe { libc::sigaltstack(&stack, &mut former) }, 0);
+        // Only now: on a processor with large registers, the stack that Rust gave this thread is too small.
+        let signal = Signal::install(number).unwrap();
         let place = Arc::new(AtomicUsize::new(0));
         let noted = place.clone();
         let large_callback = move |_: &Interrupt<'_>| {

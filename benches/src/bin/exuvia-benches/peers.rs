@@ -17,6 +17,8 @@ pub(crate) enum Peer {
     #[value(name = "asmjit")]
     AsmJit,
     CraneliftJit,
+    /// Our own C API.
+    C,
 }
 
 /// A command line. `{out}` stands for the directory that peers are built into.
@@ -28,7 +30,7 @@ struct Recipe {
     /// These succeed if it is installed, and the first prints a version.
     checks: &'static [Words],
     how_to_get: &'static str,
-    build: Words,
+    build: &'static [Words],
     run: Words,
 }
 
@@ -39,14 +41,14 @@ const fn recipe(peer: Peer) -> Recipe {
             name: "Go",
             checks: &[&["go", "version"]],
             how_to_get: "put `go` on PATH (conda-forge: go-nocgo; Debian: golang)",
-            build: &["go", "build", "-o", "{out}/peers", "peers.go"],
+            build: &[&["go", "build", "-o", "{out}/peers", "peers.go"]],
             run: &["{out}/peers"],
         },
         Peer::HotSpot => Recipe {
             name: "HotSpot",
             checks: &[&["java", "--version"], &["javac", "--release", "21", "--version"]],
             how_to_get: "put `java` and `javac` of JDK 21 or later on PATH (conda-forge: openjdk)",
-            build: &["javac", "-d", "{out}", "Peers.java"],
+            build: &[&["javac", "-d", "{out}", "Peers.java"]],
             run: &["java", "-cp", "{out}", "Peers"],
         },
         Peer::Beam => Recipe {
@@ -55,16 +57,16 @@ const fn recipe(peer: Peer) -> Recipe {
                 "erl", "-noshell", "-eval", "io:put_chars(erlang:system_info(system_version)), halt().",
             ]],
             how_to_get: "put `erl` and `erlc` on PATH (conda-forge or Debian: erlang)",
-            build: &["erlc", "-o", "{out}", "peers.erl"],
+            build: &[&["erlc", "-o", "{out}", "peers.erl"]],
             run: &["erl", "+P", "4000000", "-noshell", "-pa", "{out}", "-run", "peers", "main"],
         },
         Peer::AsmJit => Recipe {
             name: "AsmJit",
             checks: &[&["c++", "--version"], &["c++", "-std=c++17", "-M", "asmjit_churn.cpp"]],
             how_to_get: "install a C++ compiler and the library (Debian: g++ libasmjit-dev)",
-            build: &[
+            build: &[&[
                 "c++", "-O2", "-std=c++17", "asmjit_churn.cpp", "-lasmjit", "-o", "{out}/asmjit_churn",
-            ],
+            ]],
             run: &["{out}/asmjit_churn"],
         },
         Peer::CraneliftJit => Recipe {
@@ -74,11 +76,24 @@ const fn recipe(peer: Peer) -> Recipe {
                 "--package", "cranelift-jit", "--depth", "0",
             ]],
             how_to_get: "let `cargo` fetch the dependencies of benches/peers/cranelift_jit",
-            build: &[
+            build: &[&[
                 "cargo", "build", "--release", "--locked",
                 "--manifest-path", "cranelift_jit/Cargo.toml", "--target-dir", "{out}",
-            ],
+            ]],
             run: &["{out}/release/cranelift-jit-peer"],
+        },
+        Peer::C => Recipe {
+            name: "C",
+            checks: &[&["cc", "--version"]],
+            how_to_get: "put a C compiler on PATH as `cc`",
+            build: &[
+                &["cargo", "build", "--release", "--package", "exuvia-capi", "--target-dir", "{out}/.."],
+                &[
+                    "cc", "-O2", "-I../../codecache/capi/include", "c_api.c", "{out}/../release/libexuvia_capi.a",
+                    "-pthread", "-ldl", "-o", "{out}/c_api",
+                ],
+            ],
+            run: &["{out}/c_api"],
         },
     }
 }
@@ -96,7 +111,10 @@ impl Peer {
     }
 
     pub(crate) fn build(self, out: &Path) -> Result<()> {
-        output_of(&mut in_sources(recipe(self).build, out)).map(drop)
+        recipe(self)
+            .build
+            .iter()
+            .try_for_each(|step| output_of(&mut in_sources(step, out)).map(drop))
     }
 
     pub(crate) fn command(self, out: &Path) -> Command {

@@ -46,6 +46,8 @@ pub(crate) enum Name {
     Redefine,
     /// A tracked resume and suspend
     Switch,
+    /// Calls, mounts and installs from C, against the same from Rust
+    C,
     /// How long the slices of an incremental cycle take
     Slices,
     /// Compile time and memory, against the size of the source
@@ -87,6 +89,7 @@ impl Name {
             Self::Churn => churn(scale.pick(1_000_000, 20_000)),
             Self::Redefine => redefine(million / 10),
             Self::Switch => switch(10 * million),
+            Self::C => from_c(million),
             Self::Slices => slices(million / 50),
             Self::Compile => compile(scale.pick(1_000, 20)),
         }
@@ -349,6 +352,22 @@ fn switch(trips: u64) -> Benchmark {
     let trip = |job: Job| job.reading("trip_ns", Nanoseconds);
     let bare = trip(probe("bare-switch").called("bare corosensei"));
     Benchmark::new(4, [row("resume and suspend", trip(probe("tracked-switch"))).cost(bare, 3.0)])
+}
+
+fn from_c(million: u64) -> Benchmark {
+    let steps = [
+        ("a call through an entry", "call", "call", 20 * million),
+        ("the same, reading its cell", "cell", "call", 20 * million),
+        ("a mount and unmount", "mount", "mount", 10 * million),
+        ("an install, in batches of 256", "install", "install", million / 10_000 * 2_560),
+    ];
+    let rows = steps.map(|(what, in_c, in_rust, times)| {
+        let c = Job::new(Program::Peer(Peer::C), format!("{in_c} {times}"), Some(times));
+        let rust = Job::new(Program::Probe, format!("step {in_rust} {times}"), Some(times));
+        let time = |job: Job| job.reading("step_ns", Nanoseconds);
+        row(format!("from C, {what}"), time(c)).cost(time(rust.called("Rust")), 1.3)
+    });
+    Benchmark::new(3, rows)
 }
 
 fn slices(stacks: u64) -> Benchmark {

@@ -4,6 +4,7 @@
 pub(crate) mod churn;
 mod roots;
 mod slices;
+mod steps;
 
 use std::hint::black_box;
 use std::num::NonZero;
@@ -30,6 +31,8 @@ pub(crate) enum Probe {
     TrackedSwitch { trips: NonZero<u64> },
     /// The same with a corosensei coroutine
     BareSwitch { trips: NonZero<u64> },
+    /// Repeat one step, as c_api.c does from C
+    Step { step: steps::Step, times: NonZero<u64> },
     /// Advance cycles in slices, over stacks that have all run
     Slices { stacks: usize, budget_micros: u64 },
     /// Scan parked tasks for a collector's roots
@@ -46,6 +49,7 @@ impl Probe {
         match *self {
             Self::Churn { bodies, batch } => churn::run(bodies.get(), batch.get().into()),
             Self::Roots { tasks, precise } => roots::run(tasks, precise),
+            Self::Step { step, times } => step.run(times.get()),
             Self::Redefine { times } => redefine(times),
             Self::TrackedSwitch { trips } => tracked_switch(trips.get()),
             Self::BareSwitch { trips } => {

@@ -1,0 +1,792 @@
+// Exuvia: a JIT code cache that frees single functions while threads and fibers are parked inside them.
+// docs/c.md is the manual. This file is made from codecache/capi/src by that package's tests.
+//
+// Unless a function says otherwise:
+//
+// - It gives EXUVIA_OK, or a status that exuvia_last_error explains. After EXUVIA_BAD_HANDLE it has changed nothing.
+// - Any thread may call it, attached or not, and several may at once. No signal handler may.
+// - It borrows its arguments until it returns. Strings are UTF-8. A list of no items may be null.
+// - A result that you do not want may be null, unless it is a new handle. That is null after a failure.
+// - A new handle is yours. Free it once, on any thread, while no other call is using it. Freeing null does nothing.
+// - No exception or longjmp leaves a callback.
+//
+// A handle is a number, not an address: a null, stale or mistaken one gives EXUVIA_BAD_HANDLE.
+
+#ifndef EXUVIA_H
+#define EXUVIA_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// ==== Results.
+
+// That of this header, as major * 1000000 + minor * 1000 + patch.
+#define EXUVIA_VERSION 1000
+
+// A later version may add more.
+typedef enum {
+    EXUVIA_OK = 0,
+    // A handle is null, has been freed, or is of another kind.
+    EXUVIA_BAD_HANDLE = 1,
+    // Another argument is null, out of range or of another cache.
+    EXUVIA_BAD_ARGUMENT = 2,
+    // The call cannot be made now, or by this thread.
+    EXUVIA_BAD_STATE = 3,
+    // There is no room for the code, its pads, a stack or a handle.
+    EXUVIA_FULL = 4,
+    // The body has been freed or invalidated.
+    EXUVIA_FREED = 5,
+    // A thread reached no safepoint by the deadline, or left a scan open. Nothing was freed.
+    EXUVIA_TIMED_OUT = 6,
+    // The cache or region belongs to this process's parent.
+    EXUVIA_FORKED = 7,
+    // A system call failed, or the unwinder cannot take an .eh_frame.
+    EXUVIA_SYSTEM = 8,
+    // A bug in Exuvia. The cache should not be used again.
+    EXUVIA_INTERNAL = 9,
+} exuvia_status;
+
+// Why this thread's last failed call failed. It is never null, and is good until the next failure on this thread:
+// a fiber reads it before it switches.
+const char *exuvia_last_error(void);
+
+// That of the library. It serves any program whose EXUVIA_VERSION is no higher.
+uint32_t exuvia_version(void);
+
+// ==== Bodies. A body is one compiled version of one function. Addresses of code are integers: cast one to call it.
+
+// Names one body, and no other ever. It keeps nothing alive, and a stale one is harmless.
+typedef struct {
+    // From 1, in the order of reserving. Zero stands for no body.
+    uint64_t serial;
+    uint64_t opaque;
+} exuvia_body;
+
+// Where a body is.
+typedef struct {
+    exuvia_body body;
+    uintptr_t start;
+    size_t length;
+    // What exuvia_region_tag was given, or zero.
+    uint64_t tag;
+} exuvia_location;
+
+// The addresses from `start` up to, and without, `end`.
+typedef struct {
+    uintptr_t start;
+    uintptr_t end;
+} exuvia_range;
+
+// From `offset` up to the next row, the code comes from `line`.
+typedef struct {
+    uint32_t offset;
+    uint32_t line;
+} exuvia_line;
+
+// What debuggers, profilers and unwinders are told of a body. All but the name may be zero.
+typedef struct {
+    const char *name;
+    const char *file;
+    // In order of offset.
+    const exuvia_line *lines;
+    size_t line_count;
+    // A whole .eh_frame section, with absolute addresses.
+    const uint8_t *eh_frame;
+    size_t eh_frame_length;
+} exuvia_symbol;
+
+// ==== Observers. The cache calls those that its settings name, on any thread. None may start a cycle.
+
+// What a cycle has been doing.
+typedef enum {
+    EXUVIA_PHASE_OTHER = 0,
+    EXUVIA_PHASE_HANDSHAKE = 1,
+    EXUVIA_PHASE_MARK = 2,
+    EXUVIA_PHASE_SWEEP = 3,
+} exuvia_phase;
+
+// What has kept a thread from its work.
+typedef enum {
+    EXUVIA_PAUSE_OTHER = 0,
+    // It reported its own stacks.
+    EXUVIA_PAUSE_HANDSHAKE = 1,
+    // The world was stopped.
+    EXUVIA_PAUSE_STOP = 2,
+    // It reported a stack before mounting it.
+    EXUVIA_PAUSE_BARRIER = 3,
+    // It waited while one of its stacks was read.
+    EXUVIA_PAUSE_CLAIM = 4,
+    // It was interrupted.
+    EXUVIA_PAUSE_INTERRUPT = 5,
+    // It waited for room for new code.
+    EXUVIA_PAUSE_SPACE = 6,
+} exuvia_pause;
+
+// Hears of a body. `symbol` is null if it was not described. Both are good until this returns.
+typedef void (*exuvia_body_fn)(void *data, const exuvia_location *location, const exuvia_symbol *symbol);
+
+// Hears that a phase of a cycle, or a slice of one, has just ended.
+typedef void (*exuvia_phase_fn)(void *data, uint64_t cycle, exuvia_phase phase, uint64_t nanoseconds);
+
+// Hears that a pause has just ended, usually on the thread that it kept. It must be brief, and not reserve.
+typedef void (*exuvia_pause_fn)(void *data, uint64_t thread, exuvia_pause pause, uint64_t nanoseconds);
+
+// ==== Caches, and their settings. docs/embedding.md explains each.
+
+// Walks only the stacks that have run since the last cycle, while the threads go on. The default.
+#define EXUVIA_RECLAIM_CONCURRENT 0
+
+// Stops every thread, and walks every stack.
+#define EXUVIA_RECLAIM_STOP_THE_WORLD 1
+
+// Frees nothing.
+#define EXUVIA_RECLAIM_OFF 2
+
+// Any live stack word or register that points into a body keeps it. The default.
+#define EXUVIA_WALKER_CONSERVATIVE 0
+
+// Only such a word beneath an exuvia_hold does. Compiled code runs nowhere else.
+#define EXUVIA_WALKER_BRACKETED 1
+
+// Only frames do. Compiled code keeps frame pointers, and each call out that may reach a safepoint pushes an anchor.
+#define EXUVIA_WALKER_PRECISE 2
+
+// A bounded store of machine code.
+typedef struct exuvia_cache exuvia_cache;
+
+// Keeps the body at `address` through this cycle.
+typedef void (*exuvia_keep_fn)(void *keeper, uintptr_t address);
+
+// Calls `keep(keeper, address)` for each address of code in your heap, as a cycle begins, on that cycle's thread.
+typedef void (*exuvia_code_roots_fn)(void *data, exuvia_keep_fn keep, void *keeper);
+
+// Begin with exuvia_config_init. A later version may add fields at the end.
+typedef struct {
+    // Set by exuvia_config_init.
+    size_t size;
+    // The most bytes of code at once, from 1 KiB to 1 GiB. 64 MiB by default.
+    size_t capacity;
+    // A cycle is due once this many bytes have been retired. 1 MiB by default, and SIZE_MAX for never.
+    size_t threshold;
+    // How long a thread may take to reach a safepoint before a cycle or a scan gives up. Five seconds by default.
+    uint64_t deadline_ns;
+    // An EXUVIA_RECLAIM_ value.
+    uint32_t reclaimer;
+    // An EXUVIA_WALKER_ value.
+    uint32_t walker;
+    // With `interrupts`, how long a thread has to reach a safepoint by itself. 10 ms by default.
+    uint64_t patience_ns;
+    // With `interrupts`, the signal to use, or zero for SIGURG.
+    int signal;
+    // Interrupts a thread that reaches no safepoint. This installs a signal handler, for the life of the process.
+    bool interrupts;
+    // Lets a full cache invalidate the bodies that only parked frames hold.
+    bool evict_parked;
+    // Lets exceptions and backtraces pass through each body whose symbol has an .eh_frame.
+    bool unwindable;
+    // Lets a forked child go on with the cache.
+    bool inheritable;
+    // Lets a debugger set breakpoints in the code. Installing is slower.
+    bool debuggable;
+    // Shows each body that has a symbol to gdb and lldb.
+    bool gdb;
+    // Where to write jit-PID.dump for perf, or null. One cache of a process can.
+    const char *jitdump_directory;
+    // A file for a Perfetto timeline, or null. It is written by a thread of its own.
+    const char *trace_path;
+    // A cache whose threads and stacks this one shares, or null.
+    exuvia_cache *share_with;
+    // The first argument of the callbacks below, each of which may be null.
+    void *data;
+    exuvia_code_roots_fn code_roots;
+    // Called before any entry leads to the body.
+    exuvia_body_fn on_install;
+    // Called while its code is still intact.
+    exuvia_body_fn on_free;
+    exuvia_phase_fn on_phase;
+    exuvia_pause_fn on_pause;
+} exuvia_config;
+
+// Fills `config` with the defaults. `size` is its sizeof.
+exuvia_status exuvia_config_init(exuvia_config *config, size_t size);
+
+// Makes a cache. `config` may be null for the defaults, and is not kept.
+exuvia_status exuvia_cache_new(const exuvia_config *config, exuvia_cache **cache);
+
+// Frees the handle. The code is unmapped once every entry, region, pin and collector has been freed too. None of it
+// may be running or parked then.
+exuvia_status exuvia_cache_free(exuvia_cache *cache);
+
+// Shows a debugger the bodies that are waiting for their batch, and fails if the jitdump file has lost any.
+exuvia_status exuvia_tools_flush(exuvia_cache *cache);
+
+// Completes the trace's file, and says whether it was written. Later events are left out.
+exuvia_status exuvia_trace_finish(exuvia_cache *cache);
+
+// ==== Entries and pins. An entry is the way to a function's current body.
+
+// The cell that callers load to reach a function.
+typedef struct exuvia_entry exuvia_entry;
+
+// Keeps one body from being freed, retired or not. It belongs to no thread or stack.
+typedef struct exuvia_pin exuvia_pin;
+
+// Makes an entry with no body.
+exuvia_status exuvia_entry_new(exuvia_cache *cache, exuvia_entry **entry);
+
+// Frees the entry, and retires its body.
+exuvia_status exuvia_entry_free(exuvia_entry *entry);
+
+// Gives the address to call: the current body, revived if it was cold; or the fallback; or zero. The thread is
+// running in the entry's cache, and makes the call before its next safepoint, block or switch.
+exuvia_status exuvia_entry_load(exuvia_entry *entry, uintptr_t *address);
+
+// Gives the word that machine code and exuvia_cell_load read. It is there while the entry lives.
+exuvia_status exuvia_entry_cell(exuvia_entry *entry, const uintptr_t **cell);
+
+// Gives the current body, if any, and how many of the entry's bodies have not been freed.
+exuvia_status exuvia_entry_body(exuvia_entry *entry, exuvia_body *body, size_t *versions);
+
+// Unlinks the current body, if any, so that no new call reaches it.
+exuvia_status exuvia_entry_retire(exuvia_entry *entry, exuvia_body *retired);
+
+// Unlinks `body` from its entry, and says whether it was current.
+exuvia_status exuvia_retire(exuvia_cache *cache, exuvia_body body, bool *was_current);
+
+// Sets where the cell leads while there is no body, or the body is cold. `fallback` can be called as a body can, for
+// as long as the cell lives; or it is zero, and callers test for that.
+exuvia_status exuvia_entry_set_fallback(exuvia_entry *entry, uintptr_t fallback);
+
+// Lets a full cache retire this entry's bodies, coldest first. Callers that read the cell themselves then need a
+// fallback, which should try exuvia_entry_revive.
+exuvia_status exuvia_entry_set_evictable(exuvia_entry *entry, bool evictable);
+
+// Points the cell at the current body again, and gives its address as exuvia_entry_load does; or zero.
+exuvia_status exuvia_entry_revive(exuvia_entry *entry, uintptr_t *address);
+
+// Pins a published body, or gives EXUVIA_FREED.
+exuvia_status exuvia_pin_new(exuvia_cache *cache, exuvia_body body, exuvia_pin **pin);
+
+// Pins the current body, or gives EXUVIA_FREED if there is none.
+exuvia_status exuvia_entry_pin(exuvia_entry *entry, exuvia_pin **pin);
+
+// Gives the body and its first byte, which may be kept anywhere while the pin lives.
+exuvia_status exuvia_pin_body(exuvia_pin *pin, exuvia_body *body, uintptr_t *address);
+
+// Lets go of the body. A call that was made under the pin may go on.
+exuvia_status exuvia_pin_free(exuvia_pin *pin);
+
+// ==== Regions: reserve one, write it, and publish it. A region is used by one thread at a time.
+
+// Room for one body, at its final address.
+typedef struct exuvia_region exuvia_region;
+
+// Releases your data, on any thread, outside every lock of the cache.
+typedef void (*exuvia_drop_fn)(void *data);
+
+// Reserves `length` bytes, aligned to `alignment`: a power of two up to 4096. It is a safepoint. If there is no room
+// it runs cycles and evicts, and then gives EXUVIA_FULL.
+exuvia_status exuvia_reserve(exuvia_cache *cache, size_t length, size_t alignment, exuvia_region **region);
+
+// Gives back the room of a region that will not be published.
+exuvia_status exuvia_region_free(exuvia_region *region);
+
+// Gives the name that the body will have, and the address at which it will run.
+exuvia_status exuvia_region_body(exuvia_region *region, exuvia_body *body, uintptr_t *address);
+
+// Copies `length` bytes to `offset` bytes past the region's start.
+exuvia_status exuvia_region_write(exuvia_region *region, size_t offset, const void *bytes, size_t length);
+
+// Lends the region's bytes to an assembler, until it is published or freed. They are a second view: the code runs at
+// the address that exuvia_region_body gives.
+exuvia_status exuvia_region_bytes(exuvia_region *region, uint8_t **bytes);
+
+// Keeps only the first `length` bytes, which must hold all that has been declared.
+exuvia_status exuvia_region_truncate(exuvia_region *region, size_t length);
+
+// Calls `drop(data)` once the body or the region has been freed; but not if this call fails.
+exuvia_status exuvia_region_attach(exuvia_region *region, exuvia_drop_fn drop, void *data);
+
+// Sets the word that exuvia_lookup gives with the body.
+exuvia_status exuvia_region_tag(exuvia_region *region, uint64_t tag);
+
+// Gives the body a copy of `symbol`.
+exuvia_status exuvia_region_describe(exuvia_region *region, const exuvia_symbol *symbol);
+
+// Declares a direct call of `callee`, which then lives as long as this body, and gives the address to call.
+exuvia_status exuvia_region_calls(exuvia_region *region, exuvia_body callee, uintptr_t *address);
+
+// Declares that the body loads and calls the cell of `entry`, which then lives as long as it does, and gives that cell.
+exuvia_status exuvia_region_calls_through(exuvia_region *region, exuvia_entry *entry, const uintptr_t **cell);
+
+// Makes `region` the body of `entry`, and retires the one before. By this you promise to keep the contract in
+// docs/embedding.md. It frees the region's handle, unless it gives EXUVIA_BAD_HANDLE or EXUVIA_BAD_ARGUMENT.
+exuvia_status exuvia_publish(exuvia_cache *cache, exuvia_entry *entry, exuvia_region *region);
+
+// The same for `count` regions, for the price of one system call: all of them, or none.
+exuvia_status exuvia_publish_batch(exuvia_cache *cache,
+                                   exuvia_entry *const *entries,
+                                   exuvia_region *const *regions,
+                                   size_t count);
+
+// ==== Threads. A thread runs compiled code only while it is attached to the cache and not blocked, and must then reach a
+// safepoint now and then.
+
+// A safepoint is wanted while the byte of exuvia_poll_word has any of these bits.
+#define EXUVIA_POLL_MASK 7
+
+// What exuvia_leave undoes. It is a local variable of the function that leaves it, needs no initialiser, and is not
+// copied or moved. Scopes and anchors nest. Frames that return while it is open, such as a wrapper's or a
+// constructor's, take at most 1 KiB.
+typedef struct {
+    uint64_t opaque[216];
+} exuvia_scope;
+
+// Work of yours.
+typedef void (*exuvia_work_fn)(void *data);
+
+// Attaches this thread until exuvia_leave. It nests, and inside exuvia_block it is an upcall. It fails on a fiber that
+// has not been registered: use exuvia_attach there.
+exuvia_status exuvia_enter(exuvia_cache *cache, exuvia_scope *scope);
+
+// Lets cycles go on without this thread until exuvia_leave: for a wait, or for native code that may take long. Until
+// then it runs no compiled code. On a thread that is not running in a cache, the pair does nothing.
+exuvia_status exuvia_block(exuvia_scope *scope);
+
+// Ends the innermost exuvia_enter or exuvia_block of this stack. Waking may wait for a stopped world.
+exuvia_status exuvia_leave(exuvia_scope *scope);
+
+// Calls `work(data)` with this thread attached. It works on any stack. A fiber that was never registered may switch
+// away, and go on on any thread, inside exuvia_block and nowhere else.
+exuvia_status exuvia_attach(exuvia_cache *cache, exuvia_work_fn work, void *data);
+
+// Keeps this thread known to the cache until exuvia_detach_thread or its exit, for a pool's start hook. No cycle
+// waits for it outside exuvia_enter, which then takes no lock. It may report switches.
+exuvia_status exuvia_attach_thread(exuvia_cache *cache);
+
+// Undoes one exuvia_attach_thread.
+exuvia_status exuvia_detach_thread(exuvia_cache *cache);
+
+// Answers a cycle, if one is waiting for this thread. Machine code may call it, as it would any C function.
+exuvia_status exuvia_safepoint(void);
+
+// Gives the byte that machine code tests against EXUVIA_POLL_MASK. It is this thread's, so fetch it again after each
+// exuvia_enter, and after anything that may have moved the caller to another thread.
+exuvia_status exuvia_poll_word(const uint8_t **word);
+
+// ==== Anchors: records on a stack that tell walkers what it holds. The thread is running in a cache.
+
+// A local variable that needs no initialiser, and is not copied or moved. Pop it before its function returns.
+typedef struct {
+    uint64_t opaque[5];
+} exuvia_anchor;
+
+// As exuvia_entry_load, but until the anchor is popped the address may be kept anywhere, across safepoints, and called
+// on this stack. The anchor is pushed even if the address is zero.
+exuvia_status exuvia_hold(exuvia_entry *entry, exuvia_anchor *anchor, uintptr_t *address);
+
+// Holds an address that is good now, such as one from a pin or from your heap.
+exuvia_status exuvia_anchor_hold(exuvia_anchor *anchor, uintptr_t address);
+
+// For the precise walker: compiled code with this frame pointer has called out, and will return through the stack
+// word at `return_slot`.
+exuvia_status exuvia_anchor_exit_through(exuvia_anchor *anchor, uintptr_t frame_pointer, uintptr_t *return_slot);
+
+// The same, with only a copy of the return address. Invalidation cannot reach such a frame.
+exuvia_status exuvia_anchor_exit(exuvia_anchor *anchor, uintptr_t frame_pointer, uintptr_t return_address);
+
+// For a precise scan: `count` heap references that lie on this stack. A scan may change them at any safepoint, and
+// they are not touched while blocked.
+exuvia_status exuvia_anchor_roots(exuvia_anchor *anchor, uintptr_t *references, size_t count);
+
+// Pops the anchor, with any younger ones that a longjmp or an exception has left behind.
+exuvia_status exuvia_anchor_pop(exuvia_anchor *anchor);
+
+// ==== Fibers. Register each one's stack, and report its switches: with exuvia_mount if it comes back to its resumer, or
+// else with exuvia_before_switch. A stack is used by one thread at a time.
+
+// The registration of a fiber's stack. Once its frames have gone, it can serve another fiber.
+typedef struct exuvia_stack exuvia_stack;
+
+// Switches to a fiber, and once that has come back says whether it has ended. If it parked without exuvia_suspend, set
+// `*stack_pointer` to where the switch pushed its registers, as Boost.Context's fcontext_t says.
+typedef bool (*exuvia_resume_fn)(void *data, void **stack_pointer);
+
+// Registers the `size` bytes at `memory`, which have no guard page among them, before a fiber first runs there.
+exuvia_status exuvia_stack_new(exuvia_cache *cache, void *memory, size_t size, exuvia_stack **stack);
+
+// Gives up any frames that are parked on it, and unregisters it. Call it before freeing the memory.
+exuvia_status exuvia_stack_free(exuvia_stack *stack);
+
+// Gives up the frames that are parked on it. The next switch to it starts a new fiber.
+exuvia_status exuvia_stack_discard_frames(exuvia_stack *stack);
+
+// Gives the number by which scans and exuvia_retained name it. That changes when its frames go.
+exuvia_status exuvia_stack_id(exuvia_stack *stack, uint64_t *id);
+
+// Mounts `stack` on this running thread, calls `resume`, and unmounts it. `resume` does nothing but switch. Mounts
+// nest, any thread may make the next, and each end is a safepoint. It aborts if a fiber parks and says nowhere how.
+exuvia_status exuvia_mount(exuvia_stack *stack, exuvia_resume_fn resume, void *data);
+
+// Inside a mounted fiber: calls `switch_away`, which does nothing but switch back to the resumer. It returns once the
+// fiber has been mounted again.
+exuvia_status exuvia_suspend(exuvia_work_fn switch_away, void *data);
+
+// Says that this thread is about to leave the stack that it is on; for good, if `ends`. It is a safepoint. Until
+// exuvia_after_switch the thread only switches, and the frames that return meanwhile take at most 1 KiB.
+exuvia_status exuvia_before_switch(exuvia_cache *cache, bool ends);
+
+// Says where the thread has arrived: on `stack`, or with null on its own. A new fiber begins with it.
+exuvia_status exuvia_after_switch(exuvia_cache *cache, exuvia_stack *stack);
+
+// ==== Cycles. A cycle frees the retired bodies that nothing can reach. Its caller counts as blocked.
+
+// Leave to compile. It times the compile.
+typedef struct exuvia_admission exuvia_admission;
+
+// A thread that runs each cycle that is due.
+typedef struct exuvia_background exuvia_background;
+
+// What one cycle did.
+typedef struct {
+    size_t freed;
+    size_t stacks_walked;
+} exuvia_cycle;
+
+// Runs a whole cycle that begins after this call.
+exuvia_status exuvia_reclaim(exuvia_cache *cache, exuvia_cycle *cycle);
+
+// Works on a cycle for about `budget_ns`, going on where any thread left it. `cycle` is set only if it has finished.
+exuvia_status exuvia_advance(exuvia_cache *cache, uint64_t budget_ns, bool *finished, exuvia_cycle *cycle);
+
+// Starts a thread for the cycles that exuvia_reserve would otherwise run.
+exuvia_status exuvia_background_new(exuvia_cache *cache, exuvia_background **background);
+
+// Waits for that thread to end.
+exuvia_status exuvia_background_free(exuvia_background *background);
+
+// Asks whether a compile that you could do without is worth beginning. While a cache is too small for its hot code,
+// this mostly gives EXUVIA_FULL.
+exuvia_status exuvia_admission_new(exuvia_cache *cache, exuvia_admission **admission);
+
+// Says that the compile is over, published or not.
+exuvia_status exuvia_admission_free(exuvia_admission *admission);
+
+// ==== Patching: changing published code while other cores run it. docs/changing-code.md has the rules for each machine.
+
+// How many spare bytes a call site needs for its veneer.
+#define EXUVIA_VENEER_LENGTH 16
+
+// Where a call site leads. Set one field, and leave the others zero.
+typedef struct {
+    // One body, which lives as long as the site leads to it.
+    exuvia_body body;
+    // Wherever this entry's cell leads, from now on.
+    exuvia_entry *entry;
+    // Code outside the cache, which outlives every call of it.
+    uintptr_t host;
+} exuvia_target;
+
+// A direct call or jump that has been declared. It keeps nothing alive.
+typedef struct {
+    exuvia_body body;
+    size_t offset;
+} exuvia_call_site;
+
+// Eight bytes of a body that have been declared. It keeps nothing alive.
+typedef struct {
+    exuvia_body body;
+    size_t offset;
+} exuvia_data_word;
+
+// A change to a call site.
+typedef struct {
+    exuvia_call_site site;
+    exuvia_target target;
+} exuvia_site_patch;
+
+// A change to a data word.
+typedef struct {
+    exuvia_data_word word;
+    uint64_t value;
+} exuvia_word_patch;
+
+// Declares that the call or jump which has been written at `offset` leads to `target`, and can be changed. The spare
+// bytes at `veneer`, a multiple of 8, are the cache's.
+exuvia_status exuvia_region_call_site(exuvia_region *region,
+                                      size_t offset,
+                                      size_t veneer,
+                                      exuvia_target target,
+                                      exuvia_call_site *site);
+
+// Declares that the 8 bytes at `offset`, a multiple of 8, can be changed. The code loads them with one instruction.
+exuvia_status exuvia_region_data_word(exuvia_region *region, size_t offset, exuvia_data_word *word);
+
+// Makes the changes, for the price of one system call. Once it returns, every core has them all. Each site and word is
+// as its declaration gave it, and one whose body has been freed is passed over.
+exuvia_status exuvia_patch(exuvia_cache *cache,
+                           const exuvia_site_patch *sites,
+                           size_t site_count,
+                           const exuvia_word_patch *words,
+                           size_t word_count);
+
+// ==== Invalidation: freeing a body under its frames, which go on at a landing of yours. It needs EXUVIA_WALKER_PRECISE and
+// exuvia_anchor_exit_through. docs/changing-code.md says what a landing does.
+
+// A call from which a frame can land.
+typedef struct {
+    // Where the call ends, from the body's start.
+    size_t return_offset;
+    // A word of yours.
+    uint64_t data;
+} exuvia_landing_site;
+
+// Where a frame that has landed came from.
+typedef struct {
+    // It may have been freed.
+    exuvia_body body;
+    uint64_t tag;
+    exuvia_landing_site site;
+} exuvia_landed;
+
+// Says that frames in these `count` calls go on at `landing` once the body is invalidated. Unless it is null or this
+// call fails, `drop(data)` is called once the body and its last frame have gone.
+exuvia_status exuvia_region_land_at(exuvia_region *region,
+                                    uintptr_t landing,
+                                    const exuvia_landing_site *sites,
+                                    size_t count,
+                                    exuvia_drop_fn drop,
+                                    void *data);
+
+// Retires `body` and diverts its frames, and says whether it had not been before. That holds at once for the caller's
+// stack, and for all others after exuvia_await_invalidations. It is a safepoint.
+exuvia_status exuvia_invalidate(exuvia_cache *cache, exuvia_body body, bool *is_new);
+
+// The same for every body of `entry`, current or retired, and says how many there were.
+exuvia_status exuvia_entry_invalidate(exuvia_entry *entry, size_t *count);
+
+// Waits until every earlier invalidation holds on every stack. It gives the number of invalidated bodies that can run
+// all the same, and the first `capacity` of them.
+exuvia_status exuvia_await_invalidations(exuvia_cache *cache, exuvia_body *runnable, size_t capacity, size_t *count);
+
+// Tells a landing where its frame came from, given its own return address. Call it before the landing's first
+// safepoint, or with an anchor for that address.
+exuvia_status exuvia_find_landed(exuvia_cache *cache, uintptr_t return_address, exuvia_landed *landed);
+
+// ==== Roots, for a garbage collector. docs/roots.md is the manual.
+
+// A collector's own record of which stacks have run.
+typedef struct exuvia_collector exuvia_collector;
+
+// An open walk. Cycles wait until it is freed, so no thread that it waits for may reserve, invalidate or reclaim.
+typedef struct exuvia_scan exuvia_scan;
+
+// Begin with exuvia_scan_options_init. The deadline and interrupts are the cache's.
+typedef struct {
+    // Set by exuvia_scan_options_init.
+    size_t size;
+    // Only values in these ranges are reported. With none, any but 0 and UINTPTR_MAX are.
+    const exuvia_range *heap;
+    size_t heap_count;
+    // With `precise`, any caches beside the collector's whose frames lie on the same stacks.
+    exuvia_cache *const *other_caches;
+    size_t other_cache_count;
+    // Reports the slots of stack maps and exuvia_anchor_roots, and not every word.
+    bool precise;
+    // Visits every stack, and not only those that have run since this collector saw them.
+    bool all;
+    // Keeps the threads at their safepoints. One that is attached then begins and frees the scan inside exuvia_block.
+    bool stop;
+    // Leave it zero.
+    uint8_t reserved[5];
+} exuvia_scan_options;
+
+// One reference on a stack, or one word that may be one. It can be copied.
+typedef struct {
+    uintptr_t value;
+    // Whether it is known to be a reference, and so can be changed.
+    bool precise;
+    uint64_t opaque[5];
+} exuvia_root;
+
+// Sees the roots of one stack, and says whether the next scan should too, even if that stack does not run.
+typedef bool (*exuvia_roots_fn)(void *data, uint64_t stack_id, const exuvia_root *roots, size_t count);
+
+// Uses a scan, which it does not free.
+typedef void (*exuvia_collect_fn)(void *data, exuvia_scan *scan);
+
+// A place in a compiled frame that holds a reference.
+typedef struct {
+    // From the frame pointer.
+    int32_t offset;
+    // 8, or 4 for a compressed reference.
+    uint32_t size;
+} exuvia_map_slot;
+
+// Sees a heap reference that a body embeds.
+typedef void (*exuvia_heap_word_fn)(void *data, exuvia_data_word word, uint64_t value);
+
+// Makes a collector that has seen none of the cache's stacks.
+exuvia_status exuvia_collector_new(exuvia_cache *cache, exuvia_collector **collector);
+
+// Frees it. A scan that is open may go on.
+exuvia_status exuvia_collector_free(exuvia_collector *collector);
+
+// Fills `options` for a conservative, concurrent scan of the stacks that have run. `size` is its sizeof.
+exuvia_status exuvia_scan_options_init(exuvia_scan_options *options, size_t size);
+
+// Opens a scan, once every thread has answered it or stopped. `options` may be null for the defaults.
+exuvia_status exuvia_scan_new(exuvia_collector *collector, const exuvia_scan_options *options, exuvia_scan **scan);
+
+// Calls `visit` for each stack that no call has visited yet. To split the work, call it from several threads.
+exuvia_status exuvia_scan_visit(exuvia_scan *scan, exuvia_roots_fn visit, void *data);
+
+// Stores `value` in the slot of a precise root, from any thread, while the scan has the threads stopped.
+exuvia_status exuvia_scan_set(exuvia_scan *scan, const exuvia_root *root, uintptr_t value);
+
+// Lets stopped threads go on. Each stack is still visited as it was at the stop.
+exuvia_status exuvia_scan_resume_threads(exuvia_scan *scan);
+
+// Ends the scan, on any thread, and lets stopped threads go on.
+exuvia_status exuvia_scan_free(exuvia_scan *scan);
+
+// Runs a cycle in the same walk as a scan, which it lends to `collect`. The caller counts as blocked.
+exuvia_status exuvia_reclaim_during(exuvia_collector *collector,
+                                    const exuvia_scan_options *options,
+                                    exuvia_collect_fn collect,
+                                    void *data,
+                                    exuvia_cycle *cycle);
+
+// Says where a frame keeps its references during the call that ends at `return_offset`.
+exuvia_status exuvia_region_stack_map(exuvia_region *region,
+                                      size_t return_offset,
+                                      const exuvia_map_slot *slots,
+                                      size_t count);
+
+// Declares a data word that holds a heap reference. Write its value and publish it while running in the cache, with
+// no safepoint in between.
+exuvia_status exuvia_region_heap_word(exuvia_region *region, size_t offset, exuvia_data_word *word);
+
+// Calls `visit` for each such word of a body that has not been freed. It may call exuvia_patch, during a scan too.
+exuvia_status exuvia_heap_words(exuvia_cache *cache, exuvia_heap_word_fn visit, void *data);
+
+// Says that `address` has just been stored where `code_roots` will find it. Call it before the next safepoint.
+exuvia_status exuvia_note_stored(exuvia_cache *cache, uintptr_t address);
+
+// ==== Looking inside a cache.
+
+// What the code lies in.
+typedef enum {
+    EXUVIA_BACKING_OTHER = 0,
+    EXUVIA_BACKING_MEMFD = 1,
+    EXUVIA_BACKING_SHARED_MEMORY = 2,
+    EXUVIA_BACKING_PRIVATE = 3,
+} exuvia_backing;
+
+// How new code is made visible to every core.
+typedef enum {
+    EXUVIA_COHERENCE_OTHER = 0,
+    EXUVIA_COHERENCE_MEMBARRIER = 1,
+    EXUVIA_COHERENCE_UNMAPPING = 2,
+    EXUVIA_COHERENCE_REMAPPING = 3,
+} exuvia_coherence;
+
+// What keeps a retired body alive.
+typedef enum {
+    EXUVIA_HELD_OTHERWISE = 0,
+    EXUVIA_HELD_BY_STACK = 1,
+    EXUVIA_HELD_BY_PINS = 2,
+    EXUVIA_HELD_BY_CALLER = 3,
+    // `code_roots` reports it.
+    EXUVIA_HELD_BY_HEAP = 4,
+} exuvia_holder_kind;
+
+// The counters. A later version may add fields at the end.
+typedef struct {
+    // Bodies ever published.
+    uint64_t installed;
+    // Bodies ever retired, the evicted and the invalidated among them.
+    uint64_t retired;
+    uint64_t evicted;
+    uint64_t invalidated;
+    uint64_t freed;
+    // Cycles that ran to their end.
+    uint64_t cycles;
+    // Cycles that gave up on a thread.
+    uint64_t failed_cycles;
+    uint64_t stacks_walked;
+    // Parked stacks known to hold code, as of the last cycle.
+    size_t summarised_stacks;
+    // Bytes now reserved, current or retired.
+    size_t used_bytes;
+    size_t peak_bytes;
+    // What invalidated bodies keep for their frames, outside the capacity.
+    size_t pad_bytes;
+    size_t resident_bytes;
+    // Where the code can lie.
+    exuvia_range code;
+    exuvia_backing backing;
+    exuvia_coherence coherence;
+} exuvia_stats;
+
+// Sees a symbol, which is good until this returns; or null.
+typedef void (*exuvia_symbol_fn)(void *data, const exuvia_symbol *symbol);
+
+// The fields of other kinds are zero.
+typedef struct {
+    exuvia_holder_kind kind;
+    // The stack, and where its youngest such frame or word points.
+    uint64_t stack_id;
+    uintptr_t address;
+    size_t pins;
+    exuvia_body caller;
+} exuvia_holder;
+
+// A retired body that has not been freed.
+typedef struct {
+    exuvia_location location;
+    // If there are none, the next cycle frees it. At most 16 are stacks.
+    const exuvia_holder *holders;
+    size_t holder_count;
+    // How many stacks hold it, listed or not.
+    size_t stacks;
+} exuvia_retained_body;
+
+// Sees a body, which is good until this returns.
+typedef void (*exuvia_retained_fn)(void *data, const exuvia_retained_body *body);
+
+// Fills `stats`. `size` is its sizeof.
+exuvia_status exuvia_cache_stats(exuvia_cache *cache, exuvia_stats *stats, size_t size);
+
+// Finds the published body that `address` lies in, or just past. A signal handler may call it. It gives false, and
+// no message, if there is none or the handle is bad.
+bool exuvia_lookup(exuvia_cache *cache, uintptr_t address, exuvia_location *location);
+
+// Calls `visit` once, with the symbol of `body`; or with null, if it has none or has been freed.
+exuvia_status exuvia_find_symbol(exuvia_cache *cache, exuvia_body body, exuvia_symbol_fn visit, void *data);
+
+// Walks all stacks afresh, and then calls `visit` for each retired body that has not been freed, oldest first.
+exuvia_status exuvia_retained(exuvia_cache *cache, exuvia_retained_fn visit, void *data);
+
+// ==== With no call into the library.
+
+// Reads a cell as machine code does. Call what it gives as you would the result of exuvia_entry_load, which also checks
+// the thread and revives a cold body.
+static inline uintptr_t exuvia_cell_load(const uintptr_t *cell) {
+#ifdef __GNUC__
+    return __atomic_load_n(cell, __ATOMIC_ACQUIRE);
+#else
+    return *(const volatile uintptr_t *)cell;
+#endif
+}
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,125 @@
+//! Anchors: records on a stack that tell walkers what it holds. The thread is running in a cache.
+
+use super::entries::exuvia_entry;
+use super::prelude::*;
+use stackwalk::{Anchor, Anchors, ReturnAddr, StackAddr, ffi};
+use std::cell::Cell;
+
+/// A local variable that needs no initialiser, and is not copied or moved. Pop it before its function returns.
+#[repr(C)]
+pub struct exuvia_anchor {
+    pub opaque: [u64; 5],
+}
+
+#[repr(C)]
+struct Pushed {
+    anchor: Anchor,
+    anchors: Anchors,
+    /// While it is pushed, the complement of its address.
+    seal: usize,
+}
+
+const _: () = assert!(size_of::<Pushed>() == size_of::<exuvia_anchor>());
+
+/// # Safety
+/// `place` is null or as the header says, and `anchor` describes the stack truly.
+#[inline]
+unsafe fn push(place: *mut exuvia_anchor, anchor: Anchor) -> Result {
+    required(!place.is_null(), "the anchor")?;
+    let pushed = place.cast::<Pushed>();
+    // SAFETY: it has room for all three.
+    unsafe {
+        let anchors = ffi::push_anchor(&raw mut (*pushed).anchor, anchor)?;
+        (&raw mut (*pushed).anchors).write(anchors);
+        (&raw mut (*pushed).seal).write(!pushed.addr());
+    }
+    Ok(())
+}
+
+/// As exuvia_entry_load, but until the anchor is popped the address may be kept anywhere, across safepoints, and called
+/// on this stack. The anchor is pushed even if the address is zero.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_hold(
+    entry: Handle<exuvia_entry>,
+    anchor: *mut exuvia_anchor,
+    address: Out<usize>,
+) -> exuvia_status {
+    guard(|| {
+        let target = entry.get()?.entry.checked_target()?.unwrap_or(CodeAddr(0));
+        // SAFETY: the header asks for such a place.
+        unsafe { push(anchor, Anchor::holder(target)) }.map(|()| address.set(target.0))
+    })
+}
+
+/// Holds an address that is good now, such as one from a pin or from your heap.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_anchor_hold(
+    anchor: *mut exuvia_anchor,
+    address: usize,
+) -> exuvia_status {
+    // SAFETY: the header asks for such a place.
+    guard(|| unsafe { push(anchor, Anchor::holder(CodeAddr(address))) })
+}
+
+/// For the precise walker: compiled code with this frame pointer has called out, and will return through the stack
+/// word at `return_slot`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_anchor_exit_through(
+    anchor: *mut exuvia_anchor,
+    frame_pointer: usize,
+    return_slot: *mut usize,
+) -> exuvia_status {
+    guard(|| {
+        required(!return_slot.is_null(), "the return slot")?;
+        let slot = StackAddr(return_slot.expose_provenance());
+        // SAFETY: the header asks for such a place, and for the truth.
+        unsafe { push(anchor, Anchor::exit_through(StackAddr(frame_pointer), slot)) }
+    })
+}
+
+/// The same, with only a copy of the return address. Invalidation cannot reach such a frame.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_anchor_exit(
+    anchor: *mut exuvia_anchor,
+    frame_pointer: usize,
+    return_address: usize,
+) -> exuvia_status {
+    // SAFETY: the header asks for such a place, and for the truth.
+    guard(|| unsafe {
+        push(anchor, Anchor::exit(StackAddr(frame_pointer), ReturnAddr(return_address)))
+    })
+}
+
+/// For a precise scan: `count` heap references that lie on this stack. A scan may change them at any safepoint, and
+/// they are not touched while blocked.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_anchor_roots(
+    anchor: *mut exuvia_anchor,
+    references: *mut usize,
+    count: size_t,
+) -> exuvia_status {
+    // SAFETY: the header asks for such a place, and for that many references.
+    guard(|| unsafe {
+        let references = list(references.cast::<Cell<usize>>(), count, "the list of references")?;
+        push(anchor, Anchor::roots(references))
+    })
+}
+
+/// Pops the anchor, with any younger ones that a longjmp or an exception has left behind.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_anchor_pop(anchor: *mut exuvia_anchor) -> exuvia_status {
+    guard(|| {
+        required(!anchor.is_null(), "the anchor")?;
+        let pushed = anchor.cast::<Pushed>();
+        // SAFETY: it has room for all three, and the seal shows that they have been written.
+        unsafe {
+            if (&raw const (*pushed).seal).read_volatile() != !pushed.addr() {
+                return Err("the anchor is not pushed, or has been moved".into());
+            }
+            ffi::pop_anchor((*pushed).anchors, &(*pushed).anchor)?;
+            // Left there, a held address would keep its body.
+            anchor.write_bytes(0, 1);
+        }
+        Ok(())
+    })
+}

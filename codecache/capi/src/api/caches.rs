@@ -1,0 +1,274 @@
+//! Caches, and their settings. docs/embedding.md explains each.
+
+use super::observers::{Callbacks, exuvia_body_fn, exuvia_pause_fn, exuvia_phase_fn};
+use super::prelude::*;
+use crate::status::exuvia_status::{EXUVIA_BAD_STATE, EXUVIA_SYSTEM};
+use codecache::tools::{GdbJit, JitDump, Trace};
+use codecache::{CodeCache, Config, Reclaimer, Walker};
+use stackwalk::Interrupts;
+use stackwalk::signal::{self, Signal};
+use std::ffi::c_int;
+use std::fs::File;
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A bounded store of machine code.
+pub struct exuvia_cache {
+    pub(super) cache: CodeCache,
+    gdb: Option<Arc<GdbJit>>,
+    jitdump: Option<Arc<JitDump>>,
+    trace: Option<Arc<Trace>>,
+}
+
+impl Object for exuvia_cache {
+    const KIND: Kind = Kind::Cache;
+}
+
+/// Walks only the stacks that have run since the last cycle, while the threads go on. The default.
+pub const EXUVIA_RECLAIM_CONCURRENT: u32 = 0;
+/// Stops every thread, and walks every stack.
+pub const EXUVIA_RECLAIM_STOP_THE_WORLD: u32 = 1;
+/// Frees nothing.
+pub const EXUVIA_RECLAIM_OFF: u32 = 2;
+
+/// Any live stack word or register that points into a body keeps it. The default.
+pub const EXUVIA_WALKER_CONSERVATIVE: u32 = 0;
+/// Only such a word beneath an exuvia_hold does. Compiled code runs nowhere else.
+pub const EXUVIA_WALKER_BRACKETED: u32 = 1;
+/// Only frames do. Compiled code keeps frame pointers, and each call out that may reach a safepoint pushes an anchor.
+pub const EXUVIA_WALKER_PRECISE: u32 = 2;
+
+/// Keeps the body at `address` through this cycle.
+pub type exuvia_keep_fn = extern "C" fn(keeper: *mut c_void, address: usize);
+
+/// Calls `keep(keeper, address)` for each address of code in your heap, as a cycle begins, on that cycle's thread.
+pub type exuvia_code_roots_fn =
+    Option<extern "C-unwind" fn(data: *mut c_void, keep: exuvia_keep_fn, keeper: *mut c_void)>;
+
+/// Begin with exuvia_config_init. A later version may add fields at the end.
+#[repr(C)]
+pub struct exuvia_config {
+    /// Set by exuvia_config_init.
+    pub size: size_t,
+    /// The most bytes of code at once, from 1 KiB to 1 GiB. 64 MiB by default.
+    pub capacity: size_t,
+    /// A cycle is due once this many bytes have been retired. 1 MiB by default, and SIZE_MAX for never.
+    pub threshold: size_t,
+    /// How long a thread may take to reach a safepoint before a cycle or a scan gives up. Five seconds by default.
+    pub deadline_ns: u64,
+    /// An EXUVIA_RECLAIM_ value.
+    pub reclaimer: u32,
+    /// An EXUVIA_WALKER_ value.
+    pub walker: u32,
+    /// With `interrupts`, how long a thread has to reach a safepoint by itself. 10 ms by default.
+    pub patience_ns: u64,
+    /// With `interrupts`, the signal to use, or zero for SIGURG.
+    pub signal: c_int,
+    /// Interrupts a thread that reaches no safepoint. This installs a signal handler, for the life of the process.
+    pub interrupts: bool,
+    /// Lets a full cache invalidate the bodies that only parked frames hold.
+    pub evict_parked: bool,
+    /// Lets exceptions and backtraces pass through each body whose symbol has an .eh_frame.
+    pub unwindable: bool,
+    /// Lets a forked child go on with the cache.
+    pub inheritable: bool,
+    /// Lets a debugger set breakpoints in the code. Installing is slower.
+    pub debuggable: bool,
+    /// Shows each body that has a symbol to gdb and lldb.
+    pub gdb: bool,
+    /// Where to write jit-PID.dump for perf, or null. One cache of a process can.
+    pub jitdump_directory: *const c_char,
+    /// A file for a Perfetto timeline, or null. It is written by a thread of its own.
+    pub trace_path: *const c_char,
+    /// A cache whose threads and stacks this one shares, or null.
+    pub share_with: Handle<exuvia_cache>,
+    /// The first argument of the callbacks below, each of which may be null.
+    pub data: *mut c_void,
+    pub code_roots: exuvia_code_roots_fn,
+    /// Called before any entry leads to the body.
+    pub on_install: exuvia_body_fn,
+    /// Called while its code is still intact.
+    pub on_free: exuvia_body_fn,
+    pub on_phase: exuvia_phase_fn,
+    pub on_pause: exuvia_pause_fn,
+}
+
+impl Default for exuvia_config {
+    fn default() -> Self {
+        let config = Config::default();
+        Self {
+            size: size_of::<Self>(),
+            capacity: config.capacity,
+            threshold: config.threshold.unwrap_or(usize::MAX),
+            deadline_ns: config.deadline.as_nanos() as u64,
+            reclaimer: EXUVIA_RECLAIM_CONCURRENT,
+            walker: EXUVIA_WALKER_CONSERVATIVE,
+            patience_ns: Interrupts::DEFAULT_PATIENCE.as_nanos() as u64,
+            signal: 0,
+            interrupts: false,
+            evict_parked: false,
+            unwindable: false,
+            inheritable: false,
+            debuggable: false,
+            gdb: false,
+            jitdump_directory: ptr::null(),
+            trace_path: ptr::null(),
+            share_with: Handle::NULL,
+            data: ptr::null_mut(),
+            code_roots: None,
+            on_install: None,
+            on_free: None,
+            on_phase: None,
+            on_pause: None,
+        }
+    }
+}
+
+impl exuvia_config {
+    /// All but the tools.
+    fn translate(&self) -> Result<Config> {
+        let mut config = Config::default();
+        if !(Config::MIN_CAPACITY..=Config::MAX_CAPACITY).contains(&self.capacity) {
+            // Here too, so that no tool has emptied its file by then.
+            return Err(codecache::Error::Capacity(self.capacity).into());
+        }
+        (config.capacity, config.deadline) =
+            (self.capacity, Duration::from_nanos(self.deadline_ns));
+        config.threshold = Some(self.threshold).filter(|&bytes| bytes != usize::MAX);
+        config.reclaimer = match self.reclaimer {
+            EXUVIA_RECLAIM_CONCURRENT => Reclaimer::Concurrent,
+            EXUVIA_RECLAIM_STOP_THE_WORLD => Reclaimer::StopTheWorld,
+            EXUVIA_RECLAIM_OFF => Reclaimer::Off,
+            other => return Err(bad_argument(format_args!("there is no reclaimer {other}"))),
+        };
+        config.walker = match self.walker {
+            EXUVIA_WALKER_CONSERVATIVE => Walker::Conservative,
+            EXUVIA_WALKER_BRACKETED => Walker::Bracketed,
+            EXUVIA_WALKER_PRECISE => Walker::Precise,
+            other => return Err(bad_argument(format_args!("there is no walker {other}"))),
+        };
+        (config.evict_parked, config.unwindable) = (self.evict_parked, self.unwindable);
+        (config.inheritable, config.debuggable) = (self.inheritable, self.debuggable);
+        if !self.share_with.is_null() {
+            config.registry = Some(self.share_with.get()?.cache.registry().clone());
+        }
+        config.interrupts = self.interrupts.then(|| self.install_handler()).transpose()?;
+
+        let (data, &Self { on_install, on_free, on_phase, on_pause, .. }) =
+            (Data::new(self.data), self);
+        let callbacks = Callbacks { data, on_install, on_free, on_phase, on_pause };
+        if callbacks.has_any() {
+            config.observers.push(Arc::new(callbacks));
+        }
+        if let Some(hook) = self.code_roots {
+            config.code_roots = Some(Arc::new(move |mut keeper: &mut dyn FnMut(CodeAddr)| {
+                hook(data.get(), keep, (&raw mut keeper).cast());
+            }));
+        }
+        Ok(config)
+    }
+
+    fn install_handler(&self) -> Result<Interrupts> {
+        let signal =
+            if self.signal == 0 { Signal::for_interrupts() } else { Signal::install(self.signal) };
+        let mut interrupts = Interrupts::new(signal.map_err(|error| match error {
+            signal::Error::Os { .. } => fail(EXUVIA_SYSTEM, error),
+            _ => bad_argument(error),
+        })?);
+        interrupts.patience = Duration::from_nanos(self.patience_ns);
+        Ok(interrupts)
+    }
+}
+
+extern "C" fn keep(keeper: *mut c_void, address: usize) {
+    // SAFETY: the hook passes back what it was given, before it returns.
+    unsafe { (*keeper.cast::<&mut dyn FnMut(CodeAddr)>())(CodeAddr(address)) }
+}
+
+/// Fills `config` with the defaults. `size` is its sizeof.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_config_init(
+    config: *mut exuvia_config,
+    size: size_t,
+) -> exuvia_status {
+    // SAFETY: the header asks for that many bytes.
+    guard(|| unsafe { write_sized(config, size, exuvia_config { size, ..Default::default() }) })
+}
+
+/// Makes a cache. `config` may be null for the defaults, and is not kept.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_cache_new(
+    config: *const exuvia_config,
+    cache: Out<Handle<exuvia_cache>>,
+) -> exuvia_status {
+    let make = || {
+        // SAFETY: the header asks for settings that have been initialised, with C strings in them.
+        let (settings, directory, path) = unsafe {
+            let settings = read_sized(config)?;
+            let directory = text(settings.jitdump_directory, "jitdump_directory")?;
+            let path = text(settings.trace_path, "trace_path")?;
+            (settings, directory, path)
+        };
+        let mut config = settings.translate()?;
+        let gdb = settings.gdb.then(|| Arc::new(GdbJit::new()));
+        let jitdump = directory.map(|it| JitDump::create(it).map(Arc::new)).transpose();
+        let jitdump = jitdump.map_err(|error| fail(EXUVIA_SYSTEM, error))?;
+        let trace = path.map(|path| {
+            let refusal = |error| fail(EXUVIA_SYSTEM, format_args!("cannot write {path}: {error}"));
+            File::create(path).and_then(Trace::new).map(Arc::new).map_err(refusal)
+        });
+        let trace = trace.transpose()?;
+        config.observers.extend(gdb.clone().map(|it| it as _));
+        config.observers.extend(jitdump.clone().map(|it| it as _));
+        config.observers.extend(trace.clone().map(|it| it as _));
+        Ok(exuvia_cache { cache: CodeCache::new(config)?, gdb, jitdump, trace })
+    };
+    guard(|| cache.make(make))
+}
+
+/// Frees the handle. The code is unmapped once every entry, region, pin and collector has been freed too. None of it
+/// may be running or parked then.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_cache_free(cache: Handle<exuvia_cache>) -> exuvia_status {
+    guard(|| cache.free())
+}
+
+/// Shows a debugger the bodies that are waiting for their batch, and fails if the jitdump file has lost any.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_tools_flush(cache: Handle<exuvia_cache>) -> exuvia_status {
+    guard(|| {
+        let exuvia_cache { gdb, jitdump, .. } = cache.get()?;
+        gdb.iter().for_each(|gdb| gdb.flush());
+        jitdump.iter().try_for_each(|it| it.status()).map_err(|error| fail(EXUVIA_SYSTEM, error))
+    })
+}
+
+/// Completes the trace's file, and says whether it was written. Later events are left out.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_trace_finish(cache: Handle<exuvia_cache>) -> exuvia_status {
+    guard(|| {
+        let trace = cache.get()?.trace.as_ref();
+        let finished =
+            trace.ok_or_else(|| fail(EXUVIA_BAD_STATE, "the cache has no trace"))?.finish();
+        finished
+            .map_err(|error| fail(EXUVIA_SYSTEM, format_args!("cannot write the trace: {error}")))
+    })
+}
+
+/// Tells apart the caches that exist.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Owner(usize);
+
+impl Owner {
+    pub(super) fn of(cache: &CodeCache) -> Self {
+        // Complemented, or a conservative walk would take it for a frame of the first body.
+        Self(!cache.code_range().start.0)
+    }
+
+    pub(super) fn check(self, other: Self, what: &str) -> Result {
+        (self == other)
+            .then_some(())
+            .ok_or_else(|| bad_argument(format_args!("{what} is of another cache")))
+    }
+}

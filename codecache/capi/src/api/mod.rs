@@ -1,0 +1,26 @@
+//! The sections of the header. `tests/header.rs` has their order.
+
+mod anchors;
+mod bodies;
+mod caches;
+mod cycles;
+mod entries;
+mod inspection;
+mod invalidation;
+mod observers;
+mod patching;
+mod regions;
+mod roots;
+mod stacks;
+mod threads;
+
+/// What every section uses.
+mod prelude {
+    pub(super) use super::bodies::*;
+    pub(super) use crate::failure::{Result, bad_argument, fail, guard};
+    pub(super) use crate::handle::{Handle, Kind, Object};
+    pub(super) use crate::pointers::*;
+    pub(super) use crate::status::exuvia_status;
+    pub(super) use stackwalk::CodeAddr;
+    pub(super) use std::ffi::{c_char, c_void};
+}

@@ -1,0 +1,111 @@
+//! Threads. A thread runs compiled code only while it is attached to the cache and not blocked, and must then reach a
+//! safepoint now and then.
+
+use super::caches::exuvia_cache;
+use super::prelude::*;
+use stackwalk::Carrier;
+use stackwalk::ffi::{self, Misuse, Paired};
+
+/// What exuvia_leave undoes. It is a local variable of the function that leaves it, needs no initialiser, and is not
+/// copied or moved. Scopes and anchors nest. Frames that return while it is open, such as a wrapper's or a
+/// constructor's, take at most 1 KiB.
+#[repr(C)]
+pub struct exuvia_scope {
+    pub opaque: [u64; 216],
+}
+
+const _: () = assert!(
+    size_of::<Paired>() <= size_of::<exuvia_scope>() && align_of::<Paired>() <= align_of::<u64>()
+);
+
+/// Work of yours.
+pub type exuvia_work_fn = Option<extern "C-unwind" fn(data: *mut c_void)>;
+
+/// A safepoint is wanted while the byte of exuvia_poll_word has any of these bits.
+pub const EXUVIA_POLL_MASK: u8 = 7;
+
+const _: () = assert!(EXUVIA_POLL_MASK == stackwalk::POLL_MASK);
+
+/// Attaches this thread until exuvia_leave. It nests, and inside exuvia_block it is an upcall. It fails on a fiber that
+/// has not been registered: use exuvia_attach there.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_enter(
+    cache: Handle<exuvia_cache>,
+    scope: *mut exuvia_scope,
+) -> exuvia_status {
+    ffi::spilling(|spilled| {
+        guard(|| {
+            required(!scope.is_null(), "the scope")?;
+            // SAFETY: the header asks the same of a scope, which has room.
+            Ok(unsafe { Paired::enter(scope.cast(), cache.get()?.cache.registry(), spilled) }?)
+        })
+    })
+}
+
+/// Lets cycles go on without this thread until exuvia_leave: for a wait, or for native code that may take long. Until
+/// then it runs no compiled code. On a thread that is not running in a cache, the pair does nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_block(scope: *mut exuvia_scope) -> exuvia_status {
+    ffi::spilling(|spilled| {
+        guard(|| {
+            required(!scope.is_null(), "the scope")?;
+            // SAFETY: the header asks the same of a scope, which has room.
+            Ok(unsafe { Paired::block(scope.cast(), spilled) }?)
+        })
+    })
+}
+
+/// Ends the innermost exuvia_enter or exuvia_block of this stack. Waking may wait for a stopped world.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_leave(scope: *mut exuvia_scope) -> exuvia_status {
+    guard(|| {
+        required(!scope.is_null(), "the scope")?;
+        // SAFETY: a scope has room.
+        Ok(unsafe { Paired::leave(scope.cast()) }?)
+    })
+}
+
+/// Calls `work(data)` with this thread attached. It works on any stack. A fiber that was never registered may switch
+/// away, and go on on any thread, inside exuvia_block and nowhere else.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_attach(
+    cache: Handle<exuvia_cache>,
+    work: exuvia_work_fn,
+    data: *mut c_void,
+) -> exuvia_status {
+    guard(|| {
+        let work = given(work, "the function")?;
+        // A clone, since `work` may free the handle.
+        Ok(cache.get()?.cache.clone().attach(|_| work(data))?)
+    })
+}
+
+/// Keeps this thread known to the cache until exuvia_detach_thread or its exit, for a pool's start hook. No cycle
+/// waits for it outside exuvia_enter, which then takes no lock. It may report switches.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_attach_thread(cache: Handle<exuvia_cache>) -> exuvia_status {
+    guard(|| Ok(cache.get()?.cache.registry().attach_thread()?))
+}
+
+/// Undoes one exuvia_attach_thread.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_detach_thread(cache: Handle<exuvia_cache>) -> exuvia_status {
+    guard(|| Ok(ffi::detach_thread(cache.get()?.cache.registry())?))
+}
+
+fn carrier() -> std::result::Result<Carrier, Misuse> {
+    Carrier::current().ok_or("this thread is not attached")
+}
+
+/// Answers a cycle, if one is waiting for this thread. Machine code may call it, as it would any C function.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_safepoint() -> exuvia_status {
+    guard(|| Ok(carrier().map(Carrier::safepoint)?))
+}
+
+/// Gives the byte that machine code tests against EXUVIA_POLL_MASK. It is this thread's, so fetch it again after each
+/// exuvia_enter, and after anything that may have moved the caller to another thread.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_poll_word(word: Out<*const u8>) -> exuvia_status {
+    guard(|| Ok(carrier().map(|carrier| word.set(carrier.poll_word()))?))
+}

@@ -1,0 +1,110 @@
+//! Turns errors and panics into a status and a message.
+
+use crate::status::exuvia_status::{self, *};
+use codecache::Error;
+use stackwalk::ffi::Misuse;
+use std::any::Any;
+use std::cell::Cell;
+use std::ffi::c_char;
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+const MESSAGE_BYTES: usize = 512;
+
+// It has no destructor, which would keep a plug-in from being unloaded.
+thread_local!(static MESSAGE: Cell<[u8; MESSAGE_BYTES]> = const { Cell::new([0; _]) });
+
+/// A failure whose message has been left for `exuvia_last_error`.
+#[derive(Debug)]
+pub(crate) struct Failed(exuvia_status);
+
+pub(crate) type Result<T = ()> = std::result::Result<T, Failed>;
+
+pub(crate) fn message() -> *const c_char {
+    MESSAGE.with(Cell::as_ptr).cast()
+}
+
+// Never inlined: the caller may have been on another thread a moment ago.
+#[cold]
+#[inline(never)]
+pub(crate) fn fail(status: exuvia_status, why: impl Display) -> Failed {
+    let (why, mut message) = (why.to_string(), [0; MESSAGE_BYTES]);
+    let len = why.floor_char_boundary(MESSAGE_BYTES - 1);
+    message[..len].copy_from_slice(&why.as_bytes()[..len]);
+    MESSAGE.set(message);
+    Failed(status)
+}
+
+pub(crate) fn bad_argument(why: impl Display) -> Failed {
+    fail(EXUVIA_BAD_ARGUMENT, why)
+}
+
+/// The body of every exported function.
+#[inline(always)]
+pub(crate) fn guard(work: impl FnOnce() -> Result) -> exuvia_status {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(Ok(())) => EXUVIA_OK,
+        Ok(Err(Failed(status))) => status,
+        Err(panic) => report(panic).0,
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn report(panic: Box<dyn Any + Send>) -> Failed {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    fail(EXUVIA_INTERNAL, text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic"))
+}
+
+impl From<Misuse> for Failed {
+    fn from(why: Misuse) -> Self {
+        fail(EXUVIA_BAD_STATE, why)
+    }
+}
+
+impl From<stackwalk::Error> for Failed {
+    fn from(error: stackwalk::Error) -> Self {
+        use stackwalk::Error::*;
+        match error {
+            TooManyStacks => fail(EXUVIA_FULL, error),
+            Unreachable { .. } | WalkLeftOpen { .. } => fail(EXUVIA_TIMED_OUT, error),
+            Os { .. } => fail(EXUVIA_SYSTEM, error),
+            _ => fail(EXUVIA_BAD_STATE, error),
+        }
+    }
+}
+
+impl From<Error> for Failed {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Registry(error) => error.into(),
+            Error::Full { .. } | Error::NoRoomForPads(_) => fail(EXUVIA_FULL, error),
+            Error::Freed(_) => fail(EXUVIA_FREED, error),
+            Error::Forked => fail(EXUVIA_FORKED, error),
+            Error::Os { .. } | Error::Unwinding { .. } => fail(EXUVIA_SYSTEM, error),
+            Error::Unpublished(_) => fail(EXUVIA_BAD_STATE, error),
+            Error::NotPrecise(what) => {
+                fail(EXUVIA_BAD_STATE, format_args!("{what} needs EXUVIA_WALKER_PRECISE"))
+            }
+            _ => bad_argument(error),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::ffi::CStr;
+
+    fn last() -> String {
+        // SAFETY: the message ends in a zero.
+        unsafe { CStr::from_ptr(message()) }.to_str().unwrap().to_owned()
+    }
+
+    #[test]
+    fn panic_becomes_a_status_and_a_long_message_is_cut_between_characters() {
+        assert_eq!((guard(|| panic!("{}", 7)), last()), (EXUVIA_INTERNAL, "7".into()));
+        assert_eq!(guard(|| Err(bad_argument("é".repeat(400)))), EXUVIA_BAD_ARGUMENT);
+        assert_eq!(last(), "é".repeat(255));
+    }
+}

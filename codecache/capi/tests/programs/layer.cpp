@@ -1,0 +1,146 @@
+// The C++ layer: owners, scopes, and what an exception may cross.
+
+#include "support.h"
+
+#include <asmjit/x86.h>
+
+#include <boost/context/fiber.hpp>
+#include <exuvia_asmjit.hpp>
+#include <vector>
+
+namespace {
+
+using Host = uintptr_t(void *, void (*)(void *), uintptr_t);
+
+template <class Thrown, class Work> bool throws(Work work) {
+    try {
+        work();
+    } catch (const Thrown &) {
+        return true;
+    }
+    return false;
+}
+
+// That of `host`, from just after it has set its frame pointer.
+std::vector<uint8_t> eh_frame_of_host(uint64_t start) {
+    std::vector<uint8_t> section = {
+        20, 0, 0, 0, 0, 0, 0, 0, 1, 0, 1, 0x78, 16, // the common entry: version, no augmentation, factors, rip
+        0x0c, 6, 16, 0x90, 1, 0x86, 2, 0, 0, 0, 0,  // the frame is at rbp + 16, with rip and rbp beneath
+        20, 0, 0, 0, 28, 0, 0, 0};
+    for (const uint64_t word : {start, uint64_t{SPAN(host, host_end)}}) {
+        for (int shift = 0; shift < 64; shift += 8) section.push_back(static_cast<uint8_t>(word >> shift));
+    }
+    section.insert(section.end(), 4, 0);
+    return section;
+}
+
+void exception_crosses_a_body_a_hold_and_scopes() {
+    exuvia::Config config;
+    config.unwindable = true;
+    const exuvia::Cache cache(config);
+    const exuvia::Entry<Host> entry(cache);
+    exuvia::Region region(cache, SPAN(host, host_end));
+    region.write(0, host, SPAN(host, host_end));
+    const std::vector<uint8_t> eh_frame = eh_frame_of_host(region.address());
+    const exuvia_symbol symbol{"host", nullptr, nullptr, 0, eh_frame.data(), eh_frame.size()};
+    exuvia::check(exuvia_region_describe(region, &symbol));
+    const exuvia_body body = region.publish(cache, entry);
+
+    const auto block_and_throw = [](void *) {
+        const exuvia::Blocked blocked;
+        throw 7;
+    };
+    EXPECT(throws<int>([&] {
+        const exuvia::Attached attached(cache);
+        const exuvia::Held held(entry);
+        entry(nullptr, block_and_throw, 0);
+    }));
+    EXPECT(throws<int>([&] { exuvia::attach(cache, [&] { entry(nullptr, block_and_throw, 0); }); }));
+    EXPECT(throws<exuvia::Error>([] { exuvia::safepoint(); }));
+    {
+        const exuvia::Pin pin(cache, body);
+        exuvia::check(exuvia_entry_retire(entry, nullptr));
+        EXPECT(cache.reclaim().freed == 0 && !memcmp(reinterpret_cast<void *>(pin.address()), host, 4));
+    }
+    EXPECT(cache.reclaim().freed == 1);
+    const exuvia::Attached attached(cache);
+    EXPECT(throws<std::logic_error>([&] { entry(nullptr, block_and_throw, 0); }));
+}
+
+void error_has_the_status_and_a_refused_region_stays() {
+    const exuvia::Cache cache, other;
+    exuvia::Region region(cache, 8);
+    try {
+        region.publish(cache, exuvia::Entry<Host>(other));
+        EXPECT(false);
+    } catch (const exuvia::Error &error) {
+        EXPECT(error.status() == EXUVIA_BAD_ARGUMENT && strstr(error.what(), "another cache"));
+    }
+    { const exuvia::Region moved = std::move(region); }
+    EXPECT(cache.stats().used_bytes == 0);
+
+    const exuvia::Background background(cache);
+    const exuvia::Collector collector(cache);
+    exuvia::ScanOptions options;
+    options.stop = true;
+    const exuvia::Scan scan(collector, options);
+    EXPECT(throws<exuvia::Error>([&] { cache.reclaim(); }));
+}
+
+struct Lender {
+    std::vector<char> &memory;
+
+    boost::context::stack_context allocate() const {
+        boost::context::stack_context context;
+        context.sp = memory.data() + memory.size();
+        context.size = memory.size();
+        return context;
+    }
+    void deallocate(boost::context::stack_context &) const noexcept {}
+};
+
+void destroying_a_boost_fiber_unwinds_it() {
+    namespace context = boost::context;
+    const exuvia::Cache cache;
+    const exuvia::Attached attached(cache);
+    std::vector<char> memory(STACK_BYTES);
+    exuvia::Stack stack(cache, memory.data(), memory.size());
+    int drops = 0;
+    context::fiber parked(std::allocator_arg, Lender{memory}, [&](context::fiber &&resumer) {
+        const std::unique_ptr<void, void (*)(void *)> counted(&drops, count);
+        exuvia::suspend([&] { resumer = std::move(resumer).resume(); });
+        EXPECT(false);
+        return std::move(resumer);
+    });
+    stack.mount([&] { return !(parked = std::move(parked).resume()); });
+    stack.mount([&] { return !(parked = {}); });
+    EXPECT(drops == 1);
+}
+
+void asmjit_function_keeps_those_that_it_calls() {
+    exuvia::JitRuntime runtime;
+    const auto add = [&](auto emit) {
+        asmjit::CodeHolder code;
+        code.init(runtime.environment());
+        asmjit::x86::Assembler assembler(&code);
+        emit(assembler);
+        int (*function)();
+        EXPECT(runtime.add(&function, &code) == asmjit::kErrorOk);
+        return function;
+    };
+    const auto callee = add([](auto &a) { a.mov(asmjit::x86::eax, 42), a.ret(); });
+    const auto caller = add([&](auto &a) { a.jmp(asmjit::imm(callee)); });
+    EXPECT(runtime.release(callee) == asmjit::kErrorOk && runtime.release(callee) == asmjit::kErrorInvalidArgument);
+    EXPECT(runtime.cache().reclaim().freed == 0 && caller() == 42);
+    runtime.reset();
+    EXPECT(runtime.cache().reclaim().freed == 2);
+}
+
+} // namespace
+
+int main() {
+    exception_crosses_a_body_a_hold_and_scopes();
+    error_has_the_status_and_a_refused_region_stays();
+    destroying_a_boost_fiber_unwinds_it();
+    asmjit_function_keeps_those_that_it_calls();
+}

@@ -1,0 +1,67 @@
+//! The C programs beside this file, built with `cc` against the shared library. `.ci/capi` builds them in every other
+//! way, and the C++ ones.
+
+// musl has no `swapcontext`.
+#![cfg(all(target_os = "linux", target_env = "gnu"))]
+
+use std::env;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::process::Command;
+
+fn succeeds(command: &mut Command) {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    let [out, errors] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{command:?}: {}\n{out}{errors}", output.status);
+}
+
+fn passes(source: &str) {
+    let (package, folder) = (Path::new(env!("CARGO_MANIFEST_DIR")), tempfile::tempdir().unwrap());
+    let [library, program] = ["libexuvia.so.0", "program"].map(|name| folder.path().join(name));
+    symlink(env::current_exe().unwrap().with_file_name("libexuvia_capi.so"), &library).unwrap();
+    let mut cc = Command::new(env::var_os("CC").unwrap_or("cc".into()));
+    cc.args(["-std=c11", "-O1", "-pthread", "-I"]).arg(package.join("include"));
+    succeeds(cc.arg(package.join(source)).arg(library).arg("-o").arg(&program));
+
+    // An emulator, with its arguments.
+    let runner = env::var("EXUVIA_RUNNER").unwrap_or_default();
+    let mut run = Command::new("env");
+    run.args(runner.split_whitespace()).arg(program);
+    succeeds(run.env("LD_LIBRARY_PATH", folder.path()).current_dir(&folder));
+}
+
+#[test]
+fn fibers_outlive_two_thousand_versions() {
+    passes("examples/fibers.c");
+}
+
+#[test]
+fn address_in_a_register_keeps_its_body_however_the_stack_is_left() {
+    passes("tests/programs/registers.c");
+}
+
+#[test]
+fn misuse_is_refused_with_its_reason() {
+    passes("tests/programs/misuse.c");
+}
+
+#[test]
+fn body_lives_exactly_while_it_is_held() {
+    passes("tests/programs/lifetimes.c");
+}
+
+#[test]
+fn code_is_patched_and_invalidated() {
+    passes("tests/programs/changing.c");
+}
+
+#[test]
+fn collector_finds_and_moves_its_roots() {
+    passes("tests/programs/roots.c");
+}
+
+#[test]
+fn observers_and_tools_hear_of_a_body() {
+    passes("tests/programs/tools.c");
+}

@@ -1,0 +1,152 @@
+//! Steps that refuse a wrong state, where the public ones panic or rely on ownership.
+
+use super::Spilled;
+use crate::addr::StackAddr;
+use crate::arch;
+use crate::carrier::mount::{FLOOR_CANNOT_SUSPEND, Mounted};
+use crate::carrier::record::{CarrierRecord, current_record};
+use crate::carrier::registry::Registry;
+use crate::carrier::switch::{Misuse, Outgoing, PARKED_UNSEEN};
+use crate::error::corrupt;
+use crate::stack::{Anchor, Anchors, Stack};
+
+const MOUNTED: Misuse = "the stack is mounted already";
+
+/// How a mounted stack has come back.
+#[derive(Clone, Copy, Debug)]
+pub enum Back {
+    /// Through [`suspending`].
+    Suspended,
+    /// As for [`Mounted::unmount_at`].
+    SuspendedAt(StackAddr),
+    /// Its last frame has gone.
+    Ended,
+}
+
+#[inline(always)]
+fn running<'a>() -> Result<&'a CarrierRecord, Misuse> {
+    current_record().filter(|record| record.is_running_here()).ok_or(
+        "this thread is not attached, is blocked, or is on a stack that has not been mounted",
+    )
+}
+
+/// As [`Carrier::is_running_in`](crate::Carrier::is_running_in).
+#[inline(always)]
+pub fn check_running_in(registry: &Registry) -> Result<(), Misuse> {
+    let is_ours = running()?.registry == *registry;
+    is_ours.then_some(()).ok_or("this thread is running in another cache")
+}
+
+/// It may have changed by the time that this returns, unless the caller has sole use of the handle.
+#[inline]
+pub fn is_mounted(stack: &Stack) -> bool {
+    stack.slot().own_word().is_mounted()
+}
+
+/// Mounts `stack` for the length of `switch`.
+///
+/// # Safety
+/// As for [`Carrier::mount`](crate::Carrier::mount). No other thread is mounting `stack`.
+#[inline(always)]
+pub unsafe fn mount(stack: &Stack, switch: impl FnOnce() -> Back) -> Result<(), Misuse> {
+    let record = running()?;
+    if !record.is_of(&stack.table) {
+        return Err("the stack is of a cache that this thread is not running in");
+    } else if is_mounted(stack) {
+        return Err(MOUNTED);
+    }
+    // SAFETY: the caller keeps the contract, and the rest was just checked.
+    let mounted = unsafe { Mounted::new(record, stack.slot()) };
+    match switch() {
+        Back::Suspended if record.top().take_suspension() => mounted.unmount(),
+        Back::Suspended => corrupt(format_args!("{PARKED_UNSEEN}")),
+        // SAFETY: the switch has said so.
+        Back::SuspendedAt(sp) => unsafe { mounted.unmount_at(sp) },
+        Back::Ended => mounted.finish(),
+    }
+    Ok(())
+}
+
+/// As [`Carrier::suspending`](crate::Carrier::suspending).
+#[inline(always)]
+pub fn suspending(switch: impl FnOnce()) -> Result<(), Misuse> {
+    arch::with_registers_on_stack(|sp| {
+        let record = running()?;
+        if record.is_on_floor() && !record.top().parent().is_null() {
+            return Err(FLOOR_CANNOT_SUSPEND);
+        }
+        record.top().suspend_at(sp);
+        switch();
+        Ok(())
+    })
+}
+
+/// # Safety
+/// As for [`Registry::before_switch`].
+pub unsafe fn before_switch(
+    registry: &Registry,
+    Spilled(sp): Spilled,
+    outgoing: Outgoing,
+) -> Result<(), Misuse> {
+    registry.leave_top(sp, outgoing)
+}
+
+/// # Safety
+/// As for [`Registry::after_switch`]. No other thread is mounting `incoming`.
+pub unsafe fn after_switch(registry: &Registry, incoming: Option<&Stack>) -> Result<(), Misuse> {
+    if incoming.is_some_and(is_mounted) { Err(MOUNTED) } else { registry.arrive(incoming) }
+}
+
+/// As [`Registry::detach_thread`].
+pub fn detach_thread(registry: &Registry) -> Result<(), Misuse> {
+    let is_needed = |it: &CarrierRecord| it.memberships.get() == 1 && it.is_current();
+    if registry.record_of_thread().is_some_and(is_needed) {
+        return Err("this thread is running, on a fiber or in a switch");
+    }
+    registry.detach_thread().then_some(()).ok_or("this thread has not been attached to stay")
+}
+
+impl CarrierRecord {
+    /// Whether a frame of the caller's, or an older one of its stack, has `value`, and it is not pushed there yet.
+    #[inline]
+    pub(super) fn check_place<T>(&self, value: *const T) -> Result<(), Misuse> {
+        let (start, top) = (StackAddr(value.addr()), self.top());
+        let words = size_of::<T>() / size_of::<usize>();
+        if start < arch::stack_pointer() || !top.bounds.get().holds(start, words) {
+            Err("it must be a local variable on the stack that is running")
+        } else if start == top.anchor() {
+            Err("it is in use already")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Stores `anchor` at `place`, and pushes it on the caller's stack.
+///
+/// # Safety
+/// As for [`Anchors::push`]. `place` can be written.
+#[inline]
+pub unsafe fn push_anchor(place: *mut Anchor, anchor: Anchor) -> Result<Anchors, Misuse> {
+    let record = running()?;
+    record.check_place(place)?;
+    let anchors = Anchors::of(record.top());
+    // SAFETY: it lies on the stack that we run on, and the caller vouches for the rest.
+    unsafe {
+        place.write(anchor);
+        anchors.push(&*place);
+    }
+    Ok(anchors)
+}
+
+/// # Safety
+/// If `anchors` are those of the caller's stack, `anchor` has been pushed there.
+#[inline]
+pub unsafe fn pop_anchor(anchors: Anchors, anchor: &Anchor) -> Result<(), Misuse> {
+    if !anchors.are_of(running()?.top()) {
+        return Err("the anchor has not been pushed on this stack");
+    }
+    // SAFETY: we run on that stack.
+    unsafe { anchors.pop(anchor) };
+    Ok(())
+}
