@@ -81,8 +81,11 @@ static void pin_and_callers_keep_a_body(void) {
 
 static void replace_and_reclaim(void *unused) {
     (void)unused;
+    size_t versions;
     define_host(cache, entry);
-    EXPECT(freed(cache) == 0);
+    OK(exuvia_reclaim(cache, NULL));
+    OK(exuvia_entry_body(entry, NULL, &versions));
+    EXPECT(versions >= 3); // that one, our caller, and the one beneath the sort
 }
 
 static int compare_in_an_upcall(const void *left, const void *right) {
