@@ -156,7 +156,7 @@ fn define_descend(module: &mut CacheModule) -> Result<FuncId> {
     let caller_fp = builder.ins().load(types::I64, MemFlagsData::trusted(), fp, 0);
     let return_addr = builder.ins().get_return_address(types::I64);
     builder.ins().call(park, &[suspender, caller_fp, return_addr]);
-    builder.ins().return_(&[depth]);
+    builder.ins().return_(&[reference]);
 
     builder.seal_all_blocks();
     builder.finalize(module.target_config());
