@@ -15,7 +15,9 @@ type Function = extern "C" fn(*const Yielder<(), ()>, Pause) -> u32;
 /// Machine code for `fn(yielder, pause) -> u32 { pause(yielder); version }`.
 fn compile(version: u32) -> Vec<u8> {
     let mut code = SimpleAssembler::new();
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(windows)]
+    dynasm!(code; .arch x64; sub rsp, 40; call rdx; mov eax, version as i32; add rsp, 40; ret);
+    #[cfg(all(target_arch = "x86_64", not(windows)))]
     dynasm!(code; .arch x64; push rbp; call rsi; mov eax, version as i32; pop rbp; ret);
     #[cfg(target_arch = "aarch64")]
     dynasm!(code; .arch aarch64

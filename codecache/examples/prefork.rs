@@ -1,5 +1,7 @@
 //! Compiles a function once, and forks workers that each call it and then replace it with their own.
 
+#![cfg_attr(windows, allow(dead_code, unused_imports))]
+
 use codecache::{CodeCache, Config, Entry, Error};
 use dynasmrt::{DynasmApi, SimpleAssembler, dynasm};
 
@@ -21,6 +23,7 @@ fn define(cache: &CodeCache, function: &Function, value: u32) -> Result<(), Erro
     unsafe { cache.publish(function, region) }.map(drop)
 }
 
+#[cfg(unix)]
 fn main() -> Result<(), Error> {
     let mut config = Config::default();
     config.inheritable = true;
@@ -45,4 +48,9 @@ fn main() -> Result<(), Error> {
     assert_eq!(call()?, Some(WARMED));
     println!("three workers each freed the warmed function, and the parent still has it");
     Ok(())
+}
+
+#[cfg(windows)]
+fn main() {
+    println!("skipped: Windows has no fork");
 }

@@ -1,7 +1,7 @@
 //! A ring of fibers that switch straight to each other with `swapcontext`, from inside compiled code
 //! that is redefined all the time.
 
-#![cfg_attr(target_env = "musl", allow(dead_code, unused_imports))]
+#![cfg_attr(any(target_env = "musl", windows), allow(dead_code, unused_imports))]
 
 use std::cell::{Cell, UnsafeCell};
 use std::error::Error;
@@ -39,6 +39,7 @@ fn define(
 
 /// A fiber, or with no stack the thread itself.
 struct Context {
+    #[cfg(unix)]
     registers: UnsafeCell<libc::ucontext_t>,
     stack: UnsafeCell<Option<Stack>>,
     /// After the stack, which is unregistered first.
@@ -64,7 +65,7 @@ fn ring<'a>() -> &'a Ring<'a> {
     unsafe { &*RING.get().cast() }
 }
 
-#[cfg(not(target_env = "musl"))]
+#[cfg(not(any(target_env = "musl", windows)))]
 impl Ring<'_> {
     fn transfer(&self, to: usize, outgoing: Outgoing) {
         let from = self.current.replace(to);
@@ -86,12 +87,12 @@ impl Ring<'_> {
     }
 }
 
-#[cfg(not(target_env = "musl"))]
+#[cfg(not(any(target_env = "musl", windows)))]
 extern "C" fn pass_on(fiber: usize) {
     ring().transfer((fiber + 1) % FIBERS, Outgoing::Parks);
 }
 
-#[cfg(not(target_env = "musl"))]
+#[cfg(not(any(target_env = "musl", windows)))]
 extern "C" fn fiber_main() {
     let ring = ring();
     ring.arrive();
@@ -109,7 +110,7 @@ extern "C" fn fiber_main() {
     ring.transfer(me + 1, Outgoing::Ends);
 }
 
-#[cfg(not(target_env = "musl"))]
+#[cfg(not(any(target_env = "musl", windows)))]
 fn run_ring(
     cache: &CodeCache,
     function: &Entry<Function>,
@@ -144,12 +145,12 @@ fn run_ring(
     Ok(ring.calls.get())
 }
 
-#[cfg(target_env = "musl")]
+#[cfg(any(target_env = "musl", windows))]
 fn main() {
-    println!("skipped: musl has no `swapcontext`");
+    println!("skipped: this system has no `swapcontext`");
 }
 
-#[cfg(not(target_env = "musl"))]
+#[cfg(not(any(target_env = "musl", windows)))]
 fn main() -> Result<(), Box<dyn Error>> {
     let mut config = Config::default();
     config.capacity = 4096;

@@ -12,6 +12,12 @@ use dynasmrt::{SimpleAssembler, dynasm};
 type Numbers = [i32; 100];
 type Native = extern "C" fn(&mut Numbers);
 
+type Comparator = unsafe extern "C" fn(*const c_void, *const c_void) -> c_int;
+
+unsafe extern "C" {
+    fn qsort(start: *mut c_void, len: usize, size: usize, compare: Comparator);
+}
+
 /// `qsort` passes its comparator no context.
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
     let mut config = Config::default();
@@ -30,7 +36,13 @@ struct Runtime {
 impl Runtime {
     fn redefine(&self) -> Result<(), codecache::Error> {
         let (mut sort, mut compare) = (SimpleAssembler::new(), SimpleAssembler::new());
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(windows)]
+        {
+            use dynasmrt::DynasmApi;
+            dynasm!(sort; .arch x64; sub rsp, 40; call rdx; add rsp, 40; ret);
+            dynasm!(compare; .arch x64; mov eax, [rcx]; sub eax, [rdx]; ret);
+        }
+        #[cfg(all(target_arch = "x86_64", not(windows)))]
         {
             dynasm!(sort; .arch x64; push rbp; call rsi; pop rbp; ret);
             dynasm!(compare; .arch x64; mov eax, [rdi]; sub eax, [rsi]; ret);
@@ -56,7 +68,7 @@ impl Runtime {
 extern "C" fn native_sort(numbers: &mut Numbers) {
     let (start, len) = (numbers.as_mut_ptr().cast(), numbers.len());
     // SAFETY: they describe the array, and the comparator takes its elements.
-    stackwalk::blocking(|| unsafe { libc::qsort(start, len, size_of::<i32>(), Some(upcall)) });
+    stackwalk::blocking(|| unsafe { qsort(start, len, size_of::<i32>(), upcall) });
 }
 
 /// Attaching again is all that an upcall takes. The frame of `sort` beneath it stays live.

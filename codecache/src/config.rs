@@ -51,10 +51,10 @@ pub struct Config {
     /// Lets a cycle reach, by signal, a carrier that comes to no safepoint. Off by default.
     pub interrupts: Option<stackwalk::Interrupts>,
     /// Keeps code in private memory, written through `/proc/self/mem`, so that a debugger can set
-    /// breakpoints in it. Installing is slower, and needs `membarrier`.
+    /// breakpoints in it. Installing is slower, and needs `membarrier`. On Windows it is an error.
     pub debuggable: bool,
-    /// Lets unwinding pass through each body that has [`Symbol::eh_frame`](crate::Symbol::eh_frame):
-    /// a panic reaches the `catch_unwind` beyond it, and unwinding a parked coroutine runs the
+    /// Lets unwinding pass through each body that has [`Symbol::eh_frame`](crate::Symbol::eh_frame), or on Windows a
+    /// [function table](crate::Symbol::function_table): a panic reaches the `catch_unwind` beyond it, and unwinding a parked coroutine runs the
     /// destructors on both sides of it. Otherwise either aborts the process. Off by default.
     ///
     /// The host functions on both sides must be `extern "C-unwind"`. With libgcc, the tables take
@@ -70,7 +70,8 @@ pub struct Config {
     /// Lets a forked child go on with this cache: it keeps the code, the forking thread's stacks and the
     /// parked ones, and from then on neither process can change the other's. Each `fork` waits for a cycle
     /// that is running, and copies the resident code. If the child could not take it over, as
-    /// after a fork from an observer, `reserve` there gives [`Error::Forked`](crate::Error::Forked). Off by default.
+    /// after a fork from an observer, `reserve` there gives [`Error::Forked`](crate::Error::Forked). Off by default,
+    /// and on Windows an error.
     pub inheritable: bool,
     /// For a runtime that keeps code addresses in its heap, and [says](crate::CodeCache::note_stored) when it stores
     /// one. Each body that the hook reports stays through that cycle.

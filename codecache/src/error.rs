@@ -54,7 +54,7 @@ pub enum Error {
     #[error("no room for the pads of {0}: too many frames of invalidated bodies have yet to land")]
     NoRoomForPads(BodyId),
 
-    /// The unwinder cannot be given a body's [`eh_frame`](crate::Symbol::eh_frame).
+    /// The unwinder cannot be given a body's [`eh_frame`](crate::Symbol::eh_frame) or function table.
     #[error("no panic could unwind through {body}: {reason}")]
     #[non_exhaustive]
     Unwinding {
@@ -112,6 +112,7 @@ impl Error {
     }
 
     /// Adds to the cause of a failed call.
+    #[cfg(not(windows))]
     pub(crate) fn and(self, more: std::fmt::Arguments<'_>) -> Self {
         let Self::Os { call, cause } = self else { return self };
         Self::Os { call, cause: io::Error::new(cause.kind(), format!("{cause}; {more}")) }

@@ -88,4 +88,4 @@ pub use patch::{CallSite, DataWord, Patches, Target};
 pub use reclaim::{Admission, Background, Cycle, Holder, Retained, Slice};
 pub use stackwalk::{self, Carrier, CodeAddr, Walker};
 pub use stats::{Backing, Coherence, Stats};
-pub use symbol::{LineRow, Symbol};
+pub use symbol::{FunctionRow, LineRow, Symbol};

@@ -49,6 +49,8 @@ pub enum Backing {
     SharedMemory,
     /// Private memory, for a [debugger](crate::Config::debuggable).
     Private,
+    /// On Windows, a section, mapped twice.
+    Section,
 }
 
 /// How a cache keeps a core from running what lay at an address before.
@@ -63,6 +65,8 @@ pub enum Coherence {
     Unmapping,
     /// Each new body's pages are mapped anew, since an emulator was seen to run stale code otherwise.
     Remapping,
+    /// On Windows, `FlushInstructionCache` for each body, and one `FlushProcessWriteBuffers` for each batch.
+    Flushing,
 }
 
 impl fmt::Display for Backing {
@@ -71,6 +75,7 @@ impl fmt::Display for Backing {
             Self::Memfd => "a memfd",
             Self::SharedMemory => "shared memory",
             Self::Private => "private memory",
+            Self::Section => "a section",
         })
     }
 }
@@ -81,6 +86,7 @@ impl fmt::Display for Coherence {
             Self::Membarrier => "membarrier",
             Self::Unmapping => "unmapping",
             Self::Remapping => "remapping",
+            Self::Flushing => "flushing",
         })
     }
 }

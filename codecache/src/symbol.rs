@@ -1,6 +1,6 @@
 //! What debuggers, profilers and backtraces are told about a body.
 
-/// A description of a body for people and tools. The cache itself never reads it.
+/// A description of a body for people and tools. Only an [unwindable](crate::Config::unwindable) cache reads it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Symbol {
@@ -10,8 +10,32 @@ pub struct Symbol {
     pub file: Option<String>,
     /// Its line table, in order of offset.
     pub lines: Vec<LineRow>,
-    /// A complete `.eh_frame` section for it, with absolute addresses, or nothing.
+    /// A complete `.eh_frame` section for it, with absolute addresses, or nothing. Linux unwinds by it.
     pub eh_frame: Vec<u8>,
+    /// Its functions, in order of offset. Windows unwinds by them.
+    pub function_table: Vec<FunctionRow>,
+}
+
+/// A Windows `RUNTIME_FUNCTION`, in bytes from the start of the body.
+///
+/// The `UNWIND_INFO` lies in the body too. Any address in that, such as a handler's, counts from the start of the
+/// [cache's range](crate::CodeCache::code_range).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FunctionRow {
+    /// Where the function begins.
+    pub start: u32,
+    /// Where it ends. Each call in it returns to an earlier byte.
+    pub end: u32,
+    /// Where its `UNWIND_INFO` lies: a multiple of 4.
+    pub unwind_info: u32,
+}
+
+impl FunctionRow {
+    /// The row for the function at `code`.
+    pub fn new(code: std::ops::Range<u32>, unwind_info: u32) -> Self {
+        Self { start: code.start, end: code.end, unwind_info }
+    }
 }
 
 /// From `offset` up to the next row, the code comes from `line`.

@@ -53,13 +53,15 @@ enum Step {
 }
 
 #[cfg(target_arch = "x86_64")]
+#[allow(clippy::useless_conversion, reason = "`dynasm!` converts each register number")]
 fn assemble(steps: &[Step]) -> Vec<u8> {
+    let [gate, cell] = testkit::host::code::ARGUMENTS;
     let mut code = VecAssembler::<dynasmrt::x64::X64Relocation>::new(0);
     for step in steps {
         match step {
             Step::Wait => dynasm!(code; .arch x64
-                ; mov BYTE [rdi], 1; again:; cmp BYTE [rdi + 1], 0; je <again),
-            Step::Load => dynasm!(code; .arch x64; mov r11, [rsi]),
+                ; mov BYTE [Rq(gate)], 1; again:; cmp BYTE [Rq(gate) + 1], 0; je <again),
+            Step::Load => dynasm!(code; .arch x64; mov r11, [Rq(cell)]),
             Step::Spill => dynasm!(code; .arch x64; push r11; xor r11, r11),
             Step::Reload => dynasm!(code; .arch x64; pop r11),
             Step::Call => dynasm!(code; .arch x64; push rbp; call r11; pop rbp),
@@ -244,6 +246,7 @@ fn with_interrupts_off_the_cycle_frees_nothing_and_names_the_carrier() {
     }
 }
 
+#[cfg(unix)]
 #[test]
 fn with_signals_blocked_the_cycle_frees_nothing_and_names_the_carrier() {
     fn block_signals() {

@@ -1,5 +1,8 @@
 //! Panics through bodies, with whichever unwinder is loaded. `.ci/unwinders` runs this with each.
 
+// `cache/windows` has those for function tables.
+#![cfg(unix)]
+
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};

@@ -19,8 +19,8 @@ pub enum Error {
     },
     /// The kernel refused to map or guard another stack.
     #[error(
-        "no memory for a stack: {call} failed: {cause}; \
-         stacks are limited by vm.max_map_count and by {limits}"
+        "no memory for a stack: {call} failed: {cause}; stacks are limited by {}{limits}",
+        if cfg!(windows) { "" } else { "vm.max_map_count and by " }
     )]
     #[non_exhaustive]
     StackRefused {

@@ -46,5 +46,5 @@ pub use scheduler::{
 };
 pub use stack::{StackConfig, StackPool};
 pub use stackwalk;
-#[cfg(not(loom))]
+#[cfg(all(not(loom), not(windows)))]
 pub use sys::trim_core_dump;

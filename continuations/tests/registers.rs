@@ -23,7 +23,39 @@ const CODE: usize = 0x5eed << 20;
 /// Calls its second argument with its first, while one register holds `CODE` plus its third.
 type Holder = extern "C" fn(*mut (), extern "C" fn(*mut ()), usize);
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(windows)]
+mod arch {
+    use super::*;
+
+    macro_rules! holders {
+        ($($move:literal, $save:literal: $($register:literal)*;)*) => {&[$($(($register, {
+            #[unsafe(naked)]
+            extern "C" fn holder(_: *mut (), _: extern "C" fn(*mut ()), _: usize) {
+                naked_asm!(
+                    "sub rsp, 56",
+                    concat!($save, " [rsp + 32], ", $register),
+                    "mov rax, {code}",
+                    "add rax, r8",
+                    concat!($move, " ", $register, ", rax"),
+                    "xor eax, eax",
+                    "call rdx",
+                    concat!($save, " ", $register, ", [rsp + 32]"),
+                    "add rsp, 56",
+                    "ret",
+                    code = const CODE,
+                )
+            }
+            holder
+        })),*),*]};
+    }
+
+    pub(super) const HOLDERS: &[(&str, Holder)] = holders! {
+        "mov", "mov": "rbx" "rbp" "rdi" "rsi" "r12" "r13" "r14" "r15";
+        "movq", "movups": "xmm6" "xmm7" "xmm8" "xmm9" "xmm10" "xmm11" "xmm12" "xmm13" "xmm14" "xmm15";
+    };
+}
+
+#[cfg(all(target_arch = "x86_64", not(windows)))]
 mod arch {
     use super::*;
 
@@ -211,8 +243,11 @@ fn in_each_register(is_found: impl Fn(&Registry, Carrier, Trial) -> bool) {
 
 /// A way to switch stacks. Each fiber is entered once, and left once.
 trait Switch: 'static {
-    /// A fiber that runs [`start`] on `memory`.
+    /// A fiber that runs [`start`] on `memory`, unless it says that it has a stack of its own.
     fn new(memory: DefaultStack) -> Box<Self>;
+    fn own_stack(&self) -> Option<StackBounds> {
+        None
+    }
     unsafe fn enter(this: *mut Self);
     unsafe fn leave(this: *mut Self);
 }
@@ -252,14 +287,16 @@ impl Switch for Corosensei {
 }
 
 /// The resumer's context and the fiber's, on the heap.
+#[cfg(unix)]
 struct Contexts<T>([T; 2], #[expect(dead_code, reason = "it owns the memory")] DefaultStack);
 
 // musl has no `makecontext`.
-#[cfg(target_env = "gnu")]
+#[cfg(all(unix, target_env = "gnu"))]
 type Swapcontext = Contexts<libc::ucontext_t>;
+#[cfg(unix)]
 type OffStack = Contexts<arch::Saved>;
 
-#[cfg(target_env = "gnu")]
+#[cfg(all(unix, target_env = "gnu"))]
 impl Switch for Swapcontext {
     fn new(memory: DefaultStack) -> Box<Self> {
         let (low, high) = (memory.limit().get(), memory.base().get());
@@ -287,6 +324,34 @@ impl Switch for Swapcontext {
     }
 }
 
+/// It saves registers off the stack.
+#[cfg(windows)]
+struct Win32(Box<testkit::windows::Win32Fiber>);
+
+#[cfg(windows)]
+impl Switch for Win32 {
+    fn new(_: DefaultStack) -> Box<Self> {
+        Box::new(Self(testkit::windows::Win32Fiber::new(|_| start())))
+    }
+
+    fn own_stack(&self) -> Option<StackBounds> {
+        Some(self.0.bounds())
+    }
+
+    #[inline(always)]
+    unsafe fn enter(this: *mut Self) {
+        // SAFETY: it is the live box.
+        unsafe { &*this }.0.enter();
+    }
+
+    #[inline(always)]
+    unsafe fn leave(this: *mut Self) {
+        // SAFETY: it is the live box.
+        unsafe { &*this }.0.leave();
+    }
+}
+
+#[cfg(unix)]
 impl Switch for OffStack {
     fn new(memory: DefaultStack) -> Box<Self> {
         Box::new(Self([arch::starting(memory.base().get(), start); 2], memory))
@@ -315,9 +380,10 @@ impl<S: Switch> Fiber<S> {
     fn new(registry: &Registry, body: impl FnOnce(*mut S) + 'static) -> Self {
         let memory = DefaultStack::new(1 << 20).unwrap();
         let (low, high) = (StackAddr(memory.limit().get()), StackAddr(memory.base().get()));
-        // SAFETY: the registration is dropped before the memory.
-        let stack = unsafe { registry.register_stack(StackBounds { low, high }) }.unwrap();
         let mut switch = S::new(memory);
+        let bounds = switch.own_stack().unwrap_or(StackBounds { low, high });
+        // SAFETY: the registration is dropped before the memory.
+        let stack = unsafe { registry.register_stack(bounds) }.unwrap();
         let this = &raw mut *switch;
         BODY.set(Some(Box::new(move || body(this))));
         Self { stack, switch }
@@ -461,10 +527,19 @@ macro_rules! with_each_switch {
 
 with_each_switch! {
     pushing_switch: Corosensei,
+}
+
+#[cfg(unix)]
+with_each_switch! {
     off_stack_switch: OffStack,
 }
 
-#[cfg(target_env = "gnu")]
+#[cfg(windows)]
+with_each_switch! {
+    win32_fiber: Win32,
+}
+
+#[cfg(all(unix, target_env = "gnu"))]
 with_each_switch! {
     swapcontext: Swapcontext,
 }

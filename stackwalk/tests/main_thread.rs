@@ -16,7 +16,7 @@ fn lowest_address() -> usize {
 }
 
 /// What the C library makes of `/proc/self/maps`.
-#[cfg(not(target_env = "musl"))]
+#[cfg(all(unix, not(target_env = "musl")))]
 fn lowest_address() -> usize {
     let (mut attributes, mut low, mut size) =
         (std::mem::MaybeUninit::uninit(), std::ptr::null_mut(), 0);
@@ -26,6 +26,11 @@ fn lowest_address() -> usize {
         libc::pthread_attr_getstack(attributes.as_ptr(), &mut low, &mut size);
     }
     low.addr()
+}
+
+#[cfg(windows)]
+fn lowest_address() -> usize {
+    stackwalk::StackBounds::of_caller().low.0
 }
 
 #[inline(never)]
@@ -38,9 +43,10 @@ fn beneath_a_mebibyte(work: impl FnOnce()) {
 
 fn main() {
     let (registry, lowest) = (Registry::new(), lowest_address());
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limit` is valid for both calls.
+    #[cfg(unix)]
     unsafe {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
         assert_eq!(libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit), 0);
         assert_eq!(libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: 0, ..limit }), 0);
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use proc_macro2::TokenTree::{Group, Ident, Punct};
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
-const SYSTEM_CRATES: [&str; 2] = ["libc", "memmap2"];
+const SYSTEM_CRATES: [&str; 3] = ["libc", "memmap2", "windows_sys"];
 /// Planted bugs reach into everything, and everything into them.
 const EXEMPT: &str = "planted";
 

@@ -88,6 +88,14 @@ typedef struct {
     uint32_t line;
 } exuvia_line;
 
+// A Windows RUNTIME_FUNCTION, in bytes from the start of the body. The UNWIND_INFO lies in the body too, and any
+// address in that counts from the start of the cache's code.
+typedef struct {
+    uint32_t start;
+    uint32_t end;
+    uint32_t unwind_info;
+} exuvia_function;
+
 // What debuggers, profilers and unwinders are told of a body. All but the name may be zero.
 typedef struct {
     const char *name;
@@ -95,9 +103,12 @@ typedef struct {
     // In order of offset.
     const exuvia_line *lines;
     size_t line_count;
-    // A whole .eh_frame section, with absolute addresses.
+    // A whole .eh_frame section, with absolute addresses. Linux unwinds by it.
     const uint8_t *eh_frame;
     size_t eh_frame_length;
+    // In order of offset. Windows unwinds by them.
+    const exuvia_function *functions;
+    size_t function_count;
 } exuvia_symbol;
 
 // ==== Observers. The cache calls those that its settings name, on any thread. None may start a cycle.
@@ -183,13 +194,13 @@ typedef struct {
     uint64_t patience_ns;
     // With `interrupts`, the signal to use, or zero for SIGURG.
     int signal;
-    // Interrupts a thread that reaches no safepoint. This installs a signal handler, for the life of the process.
+    // Interrupts a thread that reaches no safepoint. On Linux this installs a signal handler, for the life of the process.
     bool interrupts;
     // Lets a full cache invalidate the bodies that only parked frames hold.
     bool evict_parked;
-    // Lets exceptions and backtraces pass through each body whose symbol has an .eh_frame.
+    // Lets exceptions and backtraces pass through each body whose symbol has an .eh_frame, or functions.
     bool unwindable;
-    // Lets a forked child go on with the cache.
+    // Lets a forked child go on with the cache. Linux only, as are the next three.
     bool inheritable;
     // Lets a debugger set breakpoints in the code. Installing is slower.
     bool debuggable;
@@ -218,8 +229,8 @@ exuvia_status exuvia_config_init(exuvia_config *config, size_t size);
 // Makes a cache. `config` may be null for the defaults, and is not kept.
 exuvia_status exuvia_cache_new(const exuvia_config *config, exuvia_cache **cache);
 
-// Frees the handle. The code is unmapped once every entry, region, pin and collector has been freed too. None of it
-// may be running or parked then.
+// Frees the handle. The code is unmapped once every other handle that was made from it has been freed too, and every
+// thread has left it.
 exuvia_status exuvia_cache_free(exuvia_cache *cache);
 
 // Shows a debugger the bodies that are waiting for their batch, and fails if the jitdump file has lost any.
@@ -341,7 +352,7 @@ exuvia_status exuvia_publish_batch(exuvia_cache *cache,
 #define EXUVIA_POLL_MASK 7
 
 // What exuvia_leave undoes. It is a local variable of the function that leaves it, needs no initialiser, and is not
-// copied or moved. Scopes and anchors nest. Frames that return while it is open, such as a wrapper's or a
+// copied or moved. Scopes and anchors nest, and a thread leaves them before it ends. Frames that return while it is open, such as a wrapper's or a
 // constructor's, take at most 1 KiB.
 typedef struct {
     uint64_t opaque[216];
@@ -372,7 +383,8 @@ exuvia_status exuvia_attach_thread(exuvia_cache *cache);
 // Undoes one exuvia_attach_thread.
 exuvia_status exuvia_detach_thread(exuvia_cache *cache);
 
-// Answers a cycle, if one is waiting for this thread. Machine code may call it, as it would any C function.
+// Answers a cycle, if one is waiting for this thread. Machine code may call it as it would any C function; with
+// the precise walker, only through one that pushes an anchor.
 exuvia_status exuvia_safepoint(void);
 
 // Gives the byte that machine code tests against EXUVIA_POLL_MASK. It is this thread's, so fetch it again after each
@@ -417,7 +429,7 @@ typedef struct exuvia_stack exuvia_stack;
 // `*stack_pointer` to where the switch pushed its registers, as Boost.Context's fcontext_t says.
 typedef bool (*exuvia_resume_fn)(void *data, void **stack_pointer);
 
-// Registers the `size` bytes at `memory`, which have no guard page among them, before a fiber first runs there.
+// Registers the `size` bytes at `memory`, which no other stack has, before a fiber first runs there.
 exuvia_status exuvia_stack_new(exuvia_cache *cache, void *memory, size_t size, exuvia_stack **stack);
 
 // Gives up any frames that are parked on it, and unregisters it. Call it before freeing the memory.
@@ -686,6 +698,7 @@ typedef enum {
     EXUVIA_BACKING_MEMFD = 1,
     EXUVIA_BACKING_SHARED_MEMORY = 2,
     EXUVIA_BACKING_PRIVATE = 3,
+    EXUVIA_BACKING_SECTION = 4,
 } exuvia_backing;
 
 // How new code is made visible to every core.
@@ -694,6 +707,7 @@ typedef enum {
     EXUVIA_COHERENCE_MEMBARRIER = 1,
     EXUVIA_COHERENCE_UNMAPPING = 2,
     EXUVIA_COHERENCE_REMAPPING = 3,
+    EXUVIA_COHERENCE_FLUSHING = 4,
 } exuvia_coherence;
 
 // What keeps a retired body alive.

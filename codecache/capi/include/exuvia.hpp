@@ -4,6 +4,10 @@
 #ifndef EXUVIA_HPP
 #define EXUVIA_HPP
 
+#if __cplusplus < 201703L && (!defined(_MSVC_LANG) || _MSVC_LANG < 201703L)
+#error "exuvia.hpp needs C++17 or later"
+#endif
+
 #include <cstdio>
 #include <cstdlib>
 #include <exception>

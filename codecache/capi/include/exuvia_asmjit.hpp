@@ -23,7 +23,7 @@ public:
     // For attaching threads, registering stacks and running cycles.
     const Cache &cache() const noexcept { return cache_; }
 
-    // Releases every function.
+    // Releases every function. That of the base class is not virtual, and must not be called.
     void reset(asmjit::ResetPolicy = asmjit::ResetPolicy::kSoft) noexcept {
         const std::lock_guard lock(mutex_);
         functions_.clear();
@@ -61,7 +61,7 @@ private:
             alignment = std::max<size_t>(alignment, section->alignment());
         }
         Region region(cache_, code.codeSize(), alignment);
-        declare_calls(region, code);
+        if (!declare_calls(region, code)) return asmjit::kErrorInvalidAddress;
         if (const asmjit::Error error = code.relocateToBase(region.address())) return error;
         // Relocating drops the far jumps that have turned out to be near.
         const size_t length = code.codeSize();
@@ -78,21 +78,24 @@ private:
         return asmjit::kErrorOk;
     }
 
-    // A function that this one calls or jumps to by address lives as long as this one.
-    void declare_calls(const Region &region, const asmjit::CodeHolder &code) const {
+    // A function that this one calls or jumps to by address lives as long as this one. One that has gone is an error.
+    bool declare_calls(const Region &region, const asmjit::CodeHolder &code) const {
         using asmjit::RelocType;
         for (const asmjit::RelocEntry *relocation : code.relocEntries()) {
             const RelocType type = relocation->relocType();
+            const uint64_t target = relocation->payload();
             const bool is_absolute =
                 type == RelocType::kAbsToAbs || type == RelocType::kAbsToRel || type == RelocType::kX64AddressEntry;
+            if (!is_absolute || target < code_.start || target >= code_.end) continue;
             exuvia_location callee;
-            if (is_absolute && exuvia_lookup(cache_, relocation->payload(), &callee)) {
-                check(exuvia_region_calls(region, callee.body, nullptr));
-            }
+            if (!exuvia_lookup(cache_, target, &callee)) return false;
+            check(exuvia_region_calls(region, callee.body, nullptr));
         }
+        return true;
     }
 
     Cache cache_;
+    const exuvia_range code_ = cache_.stats().code;
     // Never held across a safepoint.
     std::mutex mutex_;
     std::unordered_map<void *, Function> functions_;

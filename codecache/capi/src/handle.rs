@@ -184,6 +184,12 @@ impl<T: Object> Handle<T> {
     fn refusal(self) -> Failed {
         let why = match self.0 {
             0 => "is null",
+            handle
+                if handle >> KIND_SHIFT == Kind::Region as usize
+                    && matches!(T::KIND, Kind::Region) =>
+            {
+                "has been freed or published"
+            }
             handle if handle >> KIND_SHIFT == T::KIND as usize => "has been freed",
             _ => "is a handle of another kind, or none",
         };

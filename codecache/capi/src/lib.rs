@@ -11,3 +11,4 @@ mod failure;
 mod handle;
 mod pointers;
 mod status;
+mod tools;

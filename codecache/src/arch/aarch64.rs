@@ -31,6 +31,8 @@ pub(crate) fn veneer(target: usize) -> [u8; super::VENEER_LEN] {
     super::halves(0xd61f_0200_5800_0050_u64.to_le_bytes(), target.to_le_bytes())
 }
 
+pub(crate) const PAD_ENTRY: usize = 8;
+
 /// The landing's address, and then a call of it that changes only the link register:
 /// `ldr x30, . - 8; blr x30`.
 pub(crate) fn pad(landing: CodeAddr) -> [u8; super::PAD_LEN] {

@@ -9,11 +9,8 @@ pub(crate) use imp::*;
 /// The size of a [`veneer`]: a jump that reaches any address. Its second half is that address.
 pub(crate) const VENEER_LEN: usize = 16;
 
-/// The size of a [`pad`], whose first half is no code.
+/// The size of a [`pad`]. A diverted call returns to its [`PAD_ENTRY`], which is not its first byte.
 pub(crate) const PAD_LEN: usize = 16;
-
-/// Where in a pad a diverted call returns to.
-pub(crate) const PAD_ENTRY: usize = 8;
 
 /// Two words, in the order in which they lie.
 fn halves(first: [u8; 8], second: [u8; 8]) -> [u8; 16] {

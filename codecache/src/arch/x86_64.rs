@@ -1,7 +1,6 @@
 //! x86-64.
 
 use stackwalk::CodeAddr;
-use std::ops::Range;
 
 /// Four `int3`.
 pub(crate) const TRAP: [u8; 4] = [0xcc; 4];
@@ -10,9 +9,11 @@ pub(crate) const TRAP: [u8; 4] = [0xcc; 4];
 ///
 /// # Safety
 /// `code` is mapped.
-pub(crate) unsafe fn flush_instruction_cache(_code: Range<CodeAddr>) {}
+#[cfg(not(windows))]
+pub(crate) unsafe fn flush_instruction_cache(_code: std::ops::Range<CodeAddr>) {}
 
 /// `fn() -> u8 { value }`: `mov al, value; ret`.
+#[cfg(not(windows))]
 pub(crate) fn returning(value: u8) -> [u8; 3] {
     [0xb0, value, 0xc3]
 }
@@ -22,9 +23,12 @@ pub(crate) fn veneer(target: usize) -> [u8; super::VENEER_LEN] {
     super::halves([0xff, 0x25, 2, 0, 0, 0, 0xcc, 0xcc], target.to_le_bytes())
 }
 
-/// The landing's address, and then a call of it that changes no register: `nop; call [rip - 16]`.
+pub(crate) const PAD_ENTRY: usize = 1;
+
+/// `int3; call [rip + 1]; int3`, and then the landing's address. Windows reads on from a return address, in search of an
+/// epilogue, so that must be code.
 pub(crate) fn pad(landing: CodeAddr) -> [u8; super::PAD_LEN] {
-    super::halves(landing.0.to_le_bytes(), [0x66, 0x90, 0xff, 0x15, 0xf0, 0xff, 0xff, 0xff])
+    super::halves([0xcc, 0xff, 0x15, 1, 0, 0, 0, 0xcc], landing.0.to_le_bytes())
 }
 
 /// A `call` or `jmp` with a 32-bit displacement, which one store replaces.

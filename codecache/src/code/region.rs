@@ -50,7 +50,7 @@ impl Region {
             None
         };
         let (body, extent) = room.ok_or_else(|| core.refuse(len))?;
-        Ok(Self {
+        let region = Self {
             core: core.clone(),
             body,
             extent,
@@ -63,7 +63,8 @@ impl Region {
             staged: None,
             published: false,
             forks_before: forks(),
-        })
+        };
+        core.store.memory.commit(extent.range()).map(|()| region)
     }
 
     pub(super) fn written(&self) -> Written<'_> {

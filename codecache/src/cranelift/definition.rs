@@ -5,7 +5,7 @@ use std::fmt;
 
 use cranelift_codegen::ir::{SourceLoc, UserStackMap};
 use cranelift_codegen::isa::TargetIsa;
-use cranelift_codegen::isa::unwind::{UnwindInfo, systemv};
+use cranelift_codegen::isa::unwind::{UnwindInfo, systemv, winx64};
 use cranelift_codegen::{CodegenError, Context};
 use cranelift_module::{DataId, FuncId, ModuleError, ModuleReloc, ModuleResult};
 use gimli::write::{Address, EhFrame, EndianVec, FrameDescriptionEntry, FrameTable};
@@ -15,7 +15,7 @@ use stackwalk::roots::MapSlot;
 use super::{arch, error};
 use crate::code::{Entry, Region};
 use crate::invalidate::Landing;
-use crate::symbol::{LineRow, Symbol};
+use crate::symbol::{FunctionRow, LineRow, Symbol};
 
 pub(super) type LateValue = Box<dyn FnOnce() -> u64 + Send>;
 
@@ -142,13 +142,30 @@ impl Definition {
         let maps = buffer.user_stack_maps().iter();
         definition.stack_maps =
             maps.map(|(offset, span, map)| (*offset as usize, map_slots(map, *span))).collect();
-        if isa.flags().unwind_info()
-            && let Some(UnwindInfo::SystemV(unwind)) = compiled.create_unwind_info(isa)?
+        match isa
+            .flags()
+            .unwind_info()
+            .then(|| compiled.create_unwind_info(isa))
+            .transpose()?
+            .flatten()
         {
-            definition.unwind = Some(unwind);
-            definition.returns = arch::returns(&definition.code).collect();
+            Some(UnwindInfo::SystemV(unwind)) => {
+                definition.unwind = Some(unwind);
+                definition.returns = arch::returns(&definition.code).collect();
+            }
+            Some(UnwindInfo::WindowsX64(unwind)) => definition.append_unwind_info(&unwind),
+            _ => {}
         }
         Ok(definition)
+    }
+
+    fn append_unwind_info(&mut self, unwind: &winx64::UnwindInfo) {
+        // With a trap, so that a last call returns into the function.
+        let end = (self.code.len() + 1).next_multiple_of(4);
+        self.code.resize(end, arch::TRAP[0]);
+        self.code.resize(end + unwind.emit_size(), 0);
+        unwind.emit(&mut self.code[end..]);
+        self.symbol.function_table = vec![FunctionRow::new(0..end as u32, end as u32)];
     }
 
     /// Moves the relocated code, and all that goes with it, into `region`.

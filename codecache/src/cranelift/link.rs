@@ -249,8 +249,9 @@ impl<'a> Linker<'a> {
         region.calls_through(entry);
 
         let (start, mut symbol) = (region.address().0, Symbol::new(format!("stub_to_{name}")));
-        // An ordinary stub leaves the stack as the call made it, which takes no rule to describe.
-        if isa.flags().unwind_info() && convention != CallConv::PreserveAll {
+        // An ordinary stub leaves the stack as the call made it, which takes no rule to describe. Windows
+        // assumes as much of any code that it knows nothing of.
+        if cfg!(not(windows)) && isa.flags().unwind_info() && convention != CallConv::PreserveAll {
             let frame =
                 FrameDescriptionEntry::new(Address::Constant(start as u64), code.len() as u32);
             symbol.eh_frame = definition::eh_frame(isa, frame)?;

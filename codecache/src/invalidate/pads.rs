@@ -9,8 +9,8 @@ use crate::sites::{Site, Sites};
 use crate::space::GRANULE;
 use crate::store::{Store, Written};
 use crate::symbol::{LineRow, Symbol};
-use crate::unwinder::eh_frame_of_pads;
-use stackwalk::{CodeAddr, Diversion, ReturnAddr};
+use crate::unwinder::PadRules;
+use stackwalk::{Diversion, ReturnAddr};
 use std::sync::Arc;
 
 /// Says whether it has invalidated `body`. The caller keeps cycles, and other calls of this, from running.
@@ -37,16 +37,23 @@ fn make_pads(
     panic: &mut DeferredPanic,
 ) -> Result<(BodyId, Diversion), Error> {
     let original = store.index.locate(sites.body.slot).expect("it is published");
-    let code = arch::pad(sites.landing).repeat(sites.landable.len());
+    let returns =
+        sites.landable.iter().map(|site| ReturnAddr(original.start.0 + site.offset as usize));
+    let calls = Vec::from_iter(returns.clone().map(|it| it.call_site().0));
+    let (mut code, symbol) =
+        (arch::pad(sites.landing).repeat(calls.len()), store.index.symbol(sites.body));
+    // SAFETY: the caller keeps cycles from running.
+    let rules =
+        symbol.as_ref().map(|it| (it, unsafe { PadRules::new(it, original, &calls, &mut code) }));
+
     let room = store.ledger.lock().reserve_pads((code.len() + 1).next_multiple_of(GRANULE));
     let (body, extent) = room.ok_or(Error::NoRoomForPads(sites.body))?;
     let start = store.memory.address(extent.offset);
-    let returns =
-        sites.landable.iter().map(|site| ReturnAddr(original.start.0 + site.offset as usize));
-
-    let calls = Vec::from_iter(returns.clone().map(|it| it.call_site().0));
-    let symbol =
-        store.index.symbol(sites.body).map(|it| Arc::new(describe(&it, original, &calls, start)));
+    let symbol = rules.map(|(symbol, rules)| {
+        let mut symbol = describe(symbol, original, &calls);
+        rules.describe(start.0, &mut symbol);
+        Arc::new(symbol)
+    });
     let location = Location { body, start, len: code.len(), tag: original.tag };
     let written = Written { location, extent, symbol: symbol.as_ref(), sites: Some(sites) };
     // SAFETY: the extent is ours, and nothing leads to it yet.
@@ -62,8 +69,8 @@ fn make_pads(
     }))
 }
 
-/// The symbol of pads at `start`, for the `calls` of a body.
-fn describe(symbol: &Symbol, body: Location, calls: &[usize], start: CodeAddr) -> Symbol {
+/// The name and lines of the pads for the `calls` of a body.
+fn describe(symbol: &Symbol, body: Location, calls: &[usize]) -> Symbol {
     let row = |(pad, call): (usize, &usize)| {
         Some(LineRow::new((pad * PAD_LEN) as u32, symbol.line_at(call - body.start.0)?))
     };
@@ -71,7 +78,7 @@ fn describe(symbol: &Symbol, body: Location, calls: &[usize], start: CodeAddr) -
         name: symbol.name.clone(),
         file: symbol.file.clone(),
         lines: calls.iter().enumerate().filter_map(row).collect(),
-        eh_frame: eh_frame_of_pads(&symbol.eh_frame, body, calls, start.0),
+        ..Symbol::default()
     }
 }
 

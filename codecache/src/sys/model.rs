@@ -1,7 +1,7 @@
 //! For loom: addresses with only heap memory to stand for them. A model runs no machine code, and would spend most
 //! of its time mapping memory.
 
-pub(crate) use super::linux::*;
+pub(crate) use super::native::*;
 use crate::config::Config;
 use crate::error::Error;
 use crate::stats::{Backing, Coherence};
@@ -36,6 +36,10 @@ impl CodeMemory {
     }
 
     pub(crate) fn ensure_not_forked(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    pub(crate) fn commit(&self, _bytes: Range<usize>) -> Result<(), Error> {
         Ok(())
     }
 

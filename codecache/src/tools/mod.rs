@@ -5,20 +5,20 @@
 //!
 //! | observer | feature | what it gives |
 //! | --- | --- | --- |
-//! | `GdbJit` | `gdb` | names, lines, backtraces and breakpoints in gdb and lldb |
-//! | `JitDump` | `jitdump` | names and lines in `perf report` |
+//! | `GdbJit` | `gdb` | names, lines, backtraces and breakpoints in gdb and lldb, on Linux |
+//! | `JitDump` | `jitdump` | names and lines in `perf report`, on Linux |
 //! | `Trace` | `trace` | a timeline of cycles, pauses, installs and frees, for Perfetto |
 
-#[cfg(feature = "gdb")]
+#[cfg(all(feature = "gdb", target_os = "linux"))]
 mod gdb;
-#[cfg(feature = "jitdump")]
+#[cfg(all(feature = "jitdump", target_os = "linux"))]
 mod jitdump;
 #[cfg(feature = "trace")]
 mod trace;
 
-#[cfg(feature = "gdb")]
+#[cfg(all(feature = "gdb", target_os = "linux"))]
 pub use gdb::GdbJit;
-#[cfg(feature = "jitdump")]
+#[cfg(all(feature = "jitdump", target_os = "linux"))]
 pub use jitdump::JitDump;
 #[cfg(feature = "trace")]
 pub use trace::Trace;

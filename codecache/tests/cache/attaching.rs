@@ -140,7 +140,7 @@ fn coroutine_cannot_suspend_beneath_another_caches_frames_but_can_afterwards() {
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "runs itself again, and CI emulates this target")]
 fn continuation_that_suspends_beneath_another_caches_frames_aborts_and_says_why() {
-    testkit::dies(libc::SIGABRT, "cannot suspend from inside an `attach` to another", || {
+    testkit::aborts("cannot suspend from inside an `attach` to another", || {
         let (ours, theirs) = (cache(), cache());
         let pool = continuations::StackPool::new(ours.registry(), Default::default()).unwrap();
         let of_ours = ours.clone();

@@ -25,7 +25,7 @@ fn caller_of(cache: &CodeCache, callee: &Entry<Host>) -> Entry<Host> {
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "runs itself again, and CI emulates this target")]
 fn declared_call_that_finds_no_body_stops_and_names_the_entry() {
-    testkit::dies(libc::SIGABRT, "no body and no fallback: `square`, whose cell is at 0x", || {
+    testkit::aborts("no body and no fallback: `square`, whose cell is at 0x", || {
         let cache = cache();
         let (callee, bystander, mut body) = (cache.entry(), defined(&cache), region(&cache));
         body.describe(Symbol::new("square"));

@@ -78,7 +78,7 @@ fn panic_of_an_observer_at_closing_reaches_whoever_drops_the_cache() {
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "runs itself again, and CI emulates this target")]
 fn call_that_finds_no_body_names_its_entry_though_a_newer_cache_exists() {
-    testkit::dies(libc::SIGABRT, "the entry whose cell is at", || {
+    testkit::aborts("the entry whose cell is at", || {
         let (older, _newer) = (cache(), cache());
         let (entry, mut caller): (Entry, _) = (older.entry(), region(&older));
         // SAFETY: the cell of a declared callee always leads to a function.

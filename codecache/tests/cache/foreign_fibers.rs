@@ -197,15 +197,11 @@ fn running_carrier_that_switched_unannounced_cannot_attach() {
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "runs itself again, and CI emulates this target")]
 fn fiber_that_changes_threads_outside_a_block_aborts_and_says_why() {
-    testkit::dies(
-        libc::SIGABRT,
-        "a fiber switched away inside `attach`, but outside `blocking`",
-        || {
-            let mut fiber = Fiber::attached(&cache(), |switch| switch());
-            fiber.resume();
-            elsewhere(|| fiber.resume());
-        },
-    );
+    testkit::aborts("a fiber switched away inside `attach`, but outside `blocking`", || {
+        let mut fiber = Fiber::attached(&cache(), |switch| switch());
+        fiber.resume();
+        elsewhere(|| fiber.resume());
+    });
 }
 
 /// A body freed too early is a trap.
@@ -265,6 +261,7 @@ fn frames_beneath_a_marker(anchors: Anchors, code: Range<CodeAddr>) -> Vec<Frame
 }
 
 /// The lower fiber looks like an upcall of the higher, whose return would hide its frames.
+#[cfg(unix)]
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "runs itself again, and CI emulates this target")]
 fn fibers_carved_from_the_threads_stack_abort_before_a_frame_is_lost() {
@@ -279,7 +276,7 @@ fn fibers_carved_from_the_threads_stack_abort_before_a_frame_is_lost() {
             self.0
         }
     }
-    testkit::dies(libc::SIGABRT, "a fiber lies within another stack", || {
+    testkit::aborts("a fiber lies within another stack", || {
         let mut memory = [0_u128; 2 * SIZE / 16];
         let start = StackPointer::new(memory.as_mut_ptr().expose_provenance()).unwrap();
         let (cache, mut fibers) = (cache(), Vec::new());

@@ -171,7 +171,7 @@ fn fiber_that_parks_without_saying_where_is_refused() {
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "runs itself again, and CI emulates this target")]
 fn detaching_in_the_middle_of_a_switch_aborts() {
-    testkit::dies(libc::SIGABRT, "left in the middle of a switch", || {
+    testkit::aborts("left in the middle of a switch", || {
         let cache = cache();
         cache.registry().attach_thread().unwrap();
         before(cache.registry(), Outgoing::Parks);

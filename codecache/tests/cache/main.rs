@@ -1,5 +1,7 @@
 //! The cache as an embedder with its own threads and coroutines uses it, with real machine code.
 
+#![cfg_attr(windows, allow(dead_code, unused_imports))]
+
 mod attaching;
 mod background;
 mod bounded;
@@ -9,9 +11,11 @@ mod cells;
 mod direct_calls;
 mod endings;
 mod eviction;
+#[cfg(unix)]
 mod failures;
 mod foreign_fibers;
-#[cfg(target_arch = "x86_64")] // CI emulates the other, where a test cannot run itself again.
+#[cfg(all(unix, target_arch = "x86_64"))]
+// CI emulates the other, where a test cannot run itself again.
 mod fork;
 mod hooks;
 mod invalidation;
@@ -25,4 +29,7 @@ mod signatures;
 mod slices;
 mod summaries;
 mod support;
+#[cfg(unix)]
 mod unwinder;
+#[cfg(windows)]
+mod windows;

@@ -9,6 +9,7 @@ fn read(start: CodeAddr, len: usize) -> Vec<u8> {
 }
 
 /// The lines of `/proc/self/smaps` for the mapping that holds the cache's code.
+#[cfg(unix)]
 fn mapping(cache: &CodeCache) -> Vec<String> {
     let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
     let spans_code = |line: &str| {
@@ -20,6 +21,7 @@ fn mapping(cache: &CodeCache) -> Vec<String> {
 }
 
 /// As the kernel counts them.
+#[cfg(unix)]
 fn resident_bytes(cache: &CodeCache) -> usize {
     let page = testkit::page_size();
     let (start, len) = (cache.code_range().start.0, cache.capacity());
@@ -30,6 +32,7 @@ fn resident_bytes(cache: &CodeCache) -> usize {
 }
 
 /// Emulators do not write through `/proc/self/mem` as the kernel does, and map code as they please.
+#[cfg(unix)]
 #[test]
 #[cfg_attr(
     not(target_arch = "x86_64"),
@@ -58,6 +61,7 @@ fn padding_and_freed_code_are_traps() {
     assert_eq!(read(start, 64), code::TRAP.repeat(16));
 }
 
+#[cfg(unix)]
 #[test]
 #[cfg_attr(
     not(target_arch = "x86_64"),
@@ -84,6 +88,7 @@ fn empty_pages_go_back_to_the_system() {
     }
 }
 
+#[cfg(unix)]
 #[test]
 #[cfg_attr(
     not(target_arch = "x86_64"),
@@ -125,11 +130,12 @@ fn write_past_the_region_is_refused() {
 /// What an emulator gets wrong unless it is told.
 #[test]
 fn reused_address_runs_the_new_code() {
-    for debuggable in [false, true] {
+    for debuggable in [false, cfg!(unix)] {
         assert_reused_addresses_run_new_code(&cache_with(|config| config.debuggable = debuggable));
     }
 }
 
+#[cfg(unix)]
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "runs itself again, and CI emulates this target")]
 fn file_size_limit_does_not_bound_the_cache() {
@@ -143,6 +149,7 @@ fn file_size_limit_does_not_bound_the_cache() {
     });
 }
 
+#[cfg(unix)]
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "an emulator shows its own view of the mappings")]
 fn core_dump_takes_the_code_and_not_the_room_for_it() {

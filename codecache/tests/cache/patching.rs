@@ -32,7 +32,7 @@ fn host<const VALUE: u32>() -> CodeAddr {
 
 #[test]
 fn site_leads_to_a_body_an_entry_or_the_host_and_keeps_only_its_present_target() {
-    for cache in each_cache().chain([cache_with(|config| config.debuggable = true)]) {
+    for cache in each_cache().chain([cache_with(|config| config.debuggable = cfg!(unix))]) {
         let (first, second) = (constant_entry(&cache, 1), constant_entry(&cache, 2));
         let (caller, site) = caller_of(&cache, first.body().unwrap());
         drop(first);
@@ -153,7 +153,7 @@ fn data_word_changes_what_the_code_loads() {
     #[cfg(target_arch = "aarch64")]
     const LOAD: [u8; 8] = 0xd65f_03c0_5800_0040_u64.to_le_bytes();
 
-    for debuggable in [false, true] {
+    for debuggable in [false, cfg!(unix)] {
         let cache = cache_with(|config| config.debuggable = debuggable);
         let (entry, mut region) =
             (cache.entry::<extern "C" fn() -> u64>(), cache.reserve(16, 16).unwrap());

@@ -15,7 +15,9 @@ fn with_code<F>(cache: &CodeCache, code: &[u8]) -> Entry<F> {
 /// `fn(total: &mut u64, more: &u64) -> &u64 { *total += *more; total }`
 fn add_in_place() -> Vec<u8> {
     let mut code = SimpleAssembler::new();
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(windows)]
+    dynasm!(code; .arch x64; mov rax, [rdx]; add [rcx], rax; mov rax, rcx; ret);
+    #[cfg(all(target_arch = "x86_64", not(windows)))]
     dynasm!(code; .arch x64; mov rax, [rsi]; add [rdi], rax; mov rax, rdi; ret);
     #[cfg(target_arch = "aarch64")]
     dynasm!(code; .arch aarch64; ldr x1, [x1]; ldr x2, [x0]; add x2, x2, x1; str x2, [x0]; ret);
@@ -114,6 +116,7 @@ fn region_can_be_written_through_a_pointer_and_cut_to_length() {
     written_in_place(&cache());
 }
 
+#[cfg(unix)]
 #[test]
 #[cfg_attr(
     not(target_arch = "x86_64"),

@@ -24,7 +24,7 @@ fn stub_cannot_be_retired_from_outside() {
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "runs itself again, and CI emulates this target")]
 fn call_of_a_retired_function_stops_and_names_it() {
-    testkit::dies(libc::SIGABRT, "no body and no fallback: `answer`", || {
+    testkit::aborts("no body and no fallback: `answer`", || {
         let world = World::new();
         let mut module = world.module();
         let id = declare(&mut module, "answer");
@@ -61,6 +61,18 @@ fn probes(builder: impl FnOnce(&World) -> CacheBuilder) -> bool {
         fn limit(&self) -> corosensei::stack::StackPointer {
             self.0.start.expose_provenance().try_into().unwrap()
         }
+        #[cfg(windows)]
+        fn teb_fields(&self) -> corosensei::stack::StackTebFields {
+            let (low, high) = (self.limit().get(), self.base().get());
+            corosensei::stack::StackTebFields {
+                StackBase: high,
+                StackLimit: low,
+                DeallocationStack: low,
+                GuaranteedStackBytes: 0,
+            }
+        }
+        #[cfg(windows)]
+        fn update_teb_fields(&mut self, _: usize, _: usize) {}
     }
     corosensei::on_stack(Borrowed(memory.as_mut_ptr_range()), || large(0));
     let mut pages = memory[memory.len() / 2..][..memory.len() / 4].chunks(4096 / size_of::<u128>());

@@ -69,7 +69,7 @@ fn host_symbols_come_from_the_table_then_the_latest_lookup_then_dlsym() {
     builder
         .symbol_lookup_fn(Box::new(|name| name.starts_with("li").then_some(negate as *const u8)));
     let mut module = CacheModule::new(builder);
-    for (name, expected) in [("listed", 200), ("like", -100), ("later", 200), ("ffsl", 3)] {
+    for (name, expected) in [("listed", 200), ("like", -100), ("later", 200), ("toupper", 68)] {
         let (host, caller) = (import(&mut module, name), declare(&mut module, "caller"));
         define(&mut module, caller, |code, x| code.call(host, x));
         module.finalize_definitions().unwrap();

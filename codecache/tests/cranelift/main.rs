@@ -1,5 +1,6 @@
 //! `CacheModule` and the tools, through real compiled code.
 
+#![cfg_attr(windows, allow(dead_code, unused_imports))]
 #![allow(clippy::result_large_err, reason = "`Module` dictates the error type")]
 
 mod guards;

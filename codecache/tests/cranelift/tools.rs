@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::{fs, ptr, slice};
 
 use codecache::cranelift::CacheModule;
+#[cfg(unix)]
 use codecache::tools::{GdbJit, JitDump};
 use codecache::{LineRow, Location, Symbol};
 use continuations::{Continuation, Resumed, StackConfig, StackPool, Suspender};
@@ -129,6 +130,7 @@ fn body_carries_its_name_tag_file_and_lines() {
     assert_eq!((symbol.lines[0], lines), (LineRow::new(0, 10), vec![10, 11, 12]));
 }
 
+#[cfg(unix)]
 #[test]
 fn unwind_information_is_right_at_each_return() {
     let world = World::new();
@@ -192,6 +194,7 @@ extern "C" fn __jit_debug_register_code() {
     NOTICES.with_borrow_mut(|notices| notices.push((action, object.contains(&b'~'))));
 }
 
+#[cfg(unix)]
 fn push_foreign_node() -> *mut Node {
     // SAFETY: one test uses the interface, and the list is valid.
     unsafe {
@@ -205,6 +208,7 @@ fn push_foreign_node() -> *mut Node {
 }
 
 /// The nodes, after a check of every backward link.
+#[cfg(unix)]
 fn debugger_list() -> Vec<*mut Node> {
     let mut nodes = Vec::new();
     // SAFETY: one test uses the interface, and the list is valid.
@@ -219,6 +223,7 @@ fn debugger_list() -> Vec<*mut Node> {
     nodes
 }
 
+#[cfg(unix)]
 #[test]
 fn forty_thousand_bodies_share_the_debugger_list_with_another_jit() {
     const BODIES: usize = 40_000;
@@ -257,6 +262,7 @@ fn forty_thousand_bodies_share_the_debugger_list_with_another_jit() {
     assert!(notices.ends_with(&[(REGISTER, false), (UNREGISTER, false)]));
 }
 
+#[cfg(unix)]
 #[test]
 fn nul_in_a_name_does_not_end_it_in_the_jitdump() {
     let directory = tempfile::tempdir().unwrap();
@@ -268,6 +274,7 @@ fn nul_in_a_name_does_not_end_it_in_the_jitdump() {
     assert!(bytes.windows(5).any(|window| window == b"a\\0b\0"));
 }
 
+#[cfg(unix)]
 #[test]
 fn jitdump_holds_the_lines_then_the_code_of_each_body() {
     let directory = tempfile::tempdir().unwrap();
@@ -293,6 +300,7 @@ fn jitdump_holds_the_lines_then_the_code_of_each_body() {
     assert_eq!(bytes[load + 56..], [b"f\0", code].concat());
 }
 
+#[cfg(unix)]
 #[test]
 fn jitdump_names_the_call_that_failed_and_spares_a_file_in_use() {
     let directory = tempfile::tempdir().unwrap();

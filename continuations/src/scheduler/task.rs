@@ -219,5 +219,5 @@ impl TaskRef {
 }
 
 // A million parked tasks pay for every word.
-#[cfg(not(feature = "sanitizer"))]
+#[cfg(not(any(feature = "sanitizer", windows)))]
 const _: () = assert!(crate::sys::IS_MODEL || size_of::<Task>() == 128);

@@ -11,7 +11,7 @@ use std::ops::Range;
 use stackwalk::{StackAddr, StackBounds};
 
 use crate::error::Result;
-use crate::sys::{GRANULE, GuardedStack, release_pages};
+use crate::sys::{GRANULE, GuardedStack};
 
 /// Stacks are page-aligned, so the busiest bytes of homes would all compete for the same few cache
 /// sets. Each home's base is lowered by a multiple of this.
@@ -25,6 +25,12 @@ impl StackMemory {
     /// Maps a stack of at least `size` bytes.
     pub(crate) fn map(size: usize) -> Result<Self> {
         GuardedStack::map(size.next_multiple_of(GRANULE)).map(Self)
+    }
+
+    /// The same, for frames that are copied in. They then need not have grown to where they lie.
+    pub(crate) fn map_for_copies(size: usize) -> Result<Self> {
+        let mut memory = Self::map(size)?;
+        memory.0.commit_all().map(|()| memory)
     }
 
     /// The addresses that frames may use.
@@ -56,17 +62,13 @@ impl StackMemory {
     /// # Safety
     /// The stack holds no frames, and nobody else is using it.
     pub(crate) unsafe fn trim(&self) {
-        static UNTOUCHED: [u8; 4096] = [0; _];
         let Range { start: limit, end: base } = self.0.extent();
         let kept = base - GRANULE;
-        if kept == limit {
-            return;
-        }
-        let probe = std::ptr::with_exposed_provenance(kept - UNTOUCHED.len());
-        // SAFETY: at least a granule lies between `limit` and `kept`, and nobody writes to it now.
-        if unsafe { std::slice::from_raw_parts::<u8>(probe, UNTOUCHED.len()) } != UNTOUCHED {
-            // SAFETY: the pages are this stack's, and no frame is on it.
-            unsafe { release_pages(limit..kept) };
+        // SAFETY: no frame is on it, and at least a granule lies beneath `kept`.
+        unsafe {
+            if kept > limit && self.0.has_grown_past(kept) {
+                self.0.release_beneath(kept);
+            }
         }
     }
 
@@ -75,7 +77,7 @@ impl StackMemory {
     /// # Safety
     /// As for [`trim`](Self::trim).
     pub(crate) unsafe fn release(&self) {
-        // SAFETY: the pages are this stack's, and no frame is on it.
-        unsafe { release_pages(self.0.extent()) };
+        // SAFETY: no frame is on it.
+        unsafe { self.0.release_beneath(self.0.extent().end) };
     }
 }

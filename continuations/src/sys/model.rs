@@ -26,6 +26,16 @@ impl Chunk {
     }
 
     pub(crate) fn prefer_huge_pages(&self, _pages: Range<usize>) {}
+
+    pub(crate) fn commit_all(&mut self) -> crate::error::Result<()> {
+        Ok(())
+    }
+
+    pub(crate) unsafe fn has_grown_past(&self, _end: usize) -> bool {
+        false
+    }
+
+    pub(crate) unsafe fn release_beneath(&self, _end: usize) {}
 }
 
 pub(crate) unsafe fn release_pages(_pages: Range<usize>) {}

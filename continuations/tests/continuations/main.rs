@@ -1,5 +1,7 @@
 //! Tests of the crate through its public API.
 
+#![cfg_attr(windows, allow(dead_code, unused_imports))]
+
 mod channels;
 mod fairness;
 mod lifecycle;
@@ -9,3 +11,5 @@ mod support;
 mod tasks;
 mod unwinding;
 mod walking;
+#[cfg(windows)]
+mod windows;

@@ -1,17 +1,24 @@
 //! Guards, limits, and giving memory back.
 
 use std::hint::black_box;
+use std::ptr;
 use std::sync::{Arc, mpsc};
-use std::{fs, io, ptr};
+#[cfg(unix)]
+use std::{fs, io};
 
 use continuations::{Continuation, Error, Failure, Resumed, SchedulerConfig, StackPool, WaitError};
 use stackwalk::{Carrier, Registry};
-use testkit::{in_own_process, page_size};
+use testkit::in_own_process;
+#[cfg(unix)]
+use testkit::page_size;
+#[cfg(windows)]
+use testkit::windows::is_resident;
 
 use crate::support::{
     Runtime, compact, dedicated, descend, eventually, in_every_setting, run, stacks,
 };
 
+#[cfg(unix)]
 fn is_readable(address: usize) -> bool {
     // SAFETY: the kernel checks the address, which it reads as a path.
     let outcome =
@@ -19,6 +26,12 @@ fn is_readable(address: usize) -> bool {
     outcome == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
 }
 
+#[cfg(windows)]
+fn is_readable(address: usize) -> bool {
+    testkit::windows::protection(address).is_some()
+}
+
+#[cfg(unix)]
 fn is_resident(address: usize) -> bool {
     let (page, mut state) = (ptr::without_provenance_mut(address & !(page_size() - 1)), 0);
     // SAFETY: it writes one byte for one page.
@@ -36,6 +49,7 @@ fn dive() -> u64 {
     })
 }
 
+#[cfg(unix)]
 fn resident_bytes() -> usize {
     let sizes = fs::read_to_string("/proc/self/statm").unwrap();
     sizes.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * page_size()
@@ -68,7 +82,9 @@ fn every_task_has_a_guard() {
     in_every_setting(|runtime| {
         let answer = runtime.ask(|_| {
             let low = Carrier::current().unwrap().stack_bounds().low.0;
-            u64::from(is_readable(low) && !is_readable(low - 1) && !is_readable(low - (64 << 10)))
+            // Windows commits a stack as it grows.
+            let is_usable = cfg!(windows) || is_readable(low);
+            u64::from(is_usable && !is_readable(low - 1) && !is_readable(low - (64 << 10)))
         });
         assert_eq!(answer.recv(), Ok(1));
     });
@@ -118,6 +134,7 @@ fn running_out_of_dedicated_stacks_names_the_limit() {
     );
 }
 
+#[cfg(unix)]
 #[test]
 #[cfg_attr(feature = "sanitizer", ignore = "needs the address space that the sanitizer takes")]
 fn full_address_space_is_an_error_or_fewer_homes() {
@@ -142,6 +159,7 @@ fn full_address_space_is_an_error_or_fewer_homes() {
     });
 }
 
+#[cfg(unix)]
 #[test]
 #[cfg_attr(feature = "sanitizer", ignore = "needs the address space that the sanitizer takes")]
 fn homes_leave_room_in_a_limited_address_space() {
@@ -156,6 +174,7 @@ fn homes_leave_room_in_a_limited_address_space() {
     });
 }
 
+#[cfg(unix)]
 #[test]
 #[cfg_attr(feature = "sanitizer", ignore = "needs the address space that the sanitizer takes")]
 fn data_limit_shrinks_the_homes_and_is_named_when_stacks_run_out() {
@@ -174,6 +193,7 @@ fn data_limit_shrinks_the_homes_and_is_named_when_stacks_run_out() {
 }
 
 /// Whether the kernel would put `address` in a core dump, of a mapping that it dumps at all.
+#[cfg(unix)]
 fn would_be_dumped(address: usize) -> bool {
     let holds = |line: &&str| {
         let mut ends = line.split(['-', ' ']).map_while(|end| usize::from_str_radix(end, 16).ok());
@@ -184,6 +204,7 @@ fn would_be_dumped(address: usize) -> bool {
     !mapping.find(|line| line.starts_with("VmFlags:")).unwrap().contains(" dd")
 }
 
+#[cfg(unix)]
 #[test]
 #[cfg_attr(
     feature = "sanitizer",
@@ -226,6 +247,7 @@ fn deep_stack_gives_back_its_pages() {
     }
 }
 
+#[cfg(unix)]
 #[test]
 #[cfg_attr(feature = "sanitizer", ignore = "needs an allocator that reuses memory at once")]
 fn memory_comes_back_after_the_tasks_finish() {
@@ -252,6 +274,7 @@ fn memory_comes_back_after_the_tasks_finish() {
     });
 }
 
+#[cfg(unix)]
 #[test]
 #[cfg_attr(feature = "sanitizer", ignore = "needs an allocator that reuses memory at once")]
 fn dropped_scheduler_leaves_no_thread_or_stack() {
@@ -273,6 +296,7 @@ fn dropped_scheduler_leaves_no_thread_or_stack() {
 
 #[test]
 #[cfg(target_env = "gnu")] // musl has no `mallinfo2`.
+#[cfg(unix)]
 #[cfg_attr(feature = "sanitizer", ignore = "needs the C library's own allocator")]
 fn discarded_continuations_and_tasks_leave_no_closure_on_the_heap() {
     const COUNT: usize = 200;

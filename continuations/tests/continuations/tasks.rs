@@ -147,8 +147,8 @@ fn task_reads_the_right_carrier_after_each_migration() {
             let carrier = Carrier::current().unwrap();
             let (mut seen, mut moves, mut last) = (HashSet::new(), 0, None);
             while moves < 30 {
-                // SAFETY: no preconditions. The kernel's answer cannot be cached.
-                let thread = unsafe { libc::syscall(libc::SYS_gettid) };
+                // The system's answer cannot be cached.
+                let thread = stackwalk::signal::Thread::current().unwrap().id();
                 seen.insert((thread, runtime.carrier_index().unwrap(), carrier.id()));
                 moves += u64::from(last.replace(thread).is_some_and(|last| last != thread));
                 // It takes this carrier, so another has to take us.

@@ -1,4 +1,4 @@
-//! x86-64, System V ABI.
+//! x86-64, with the System V convention or that of Windows.
 
 use super::Registers;
 use crate::addr::StackAddr;
@@ -18,6 +18,13 @@ pub(crate) fn stack_pointer() -> StackAddr {
 /// caller's frame, and gives the stack pointer.
 #[inline(always)]
 pub(crate) fn save_registers(to: &mut MaybeUninit<Registers>) -> StackAddr {
+    // SAFETY: it does nothing. These are the others that Windows has a callee save.
+    #[cfg(windows)]
+    unsafe {
+        asm!("", out("rdi") _, out("rsi") _, out("xmm6") _, out("xmm7") _, out("xmm8") _, out("xmm9") _,
+            out("xmm10") _, out("xmm11") _, out("xmm12") _, out("xmm13") _, out("xmm14") _, out("xmm15") _,
+            options(nomem, preserves_flags));
+    }
     let sp;
     // SAFETY: it fills `to`. Without `nostack`, nothing is kept in the red zone.
     unsafe {
@@ -72,6 +79,10 @@ pub(crate) unsafe fn write_half(addr: usize, half: u32) {
 /// Calls `function` where no optimisation can inline it, or merge the call with another.
 #[inline(always)]
 pub(crate) fn call_opaquely(function: extern "C" fn() -> *const ()) -> *const () {
+    if cfg!(windows) {
+        // The compiler then leaves the callee its shadow space.
+        return std::hint::black_box(function)();
+    }
     let result;
     // SAFETY: it is a C call of a safe function that cannot unwind.
     unsafe { asm!("call rax", inout("rax") function => result, clobber_abi("C")) };
@@ -95,6 +106,7 @@ pub(crate) fn prefetch(addr: usize) {
 ///
 /// # Safety
 /// The memory beneath `sp` is unused stack, with room for the call. `sp` is aligned to 16 bytes.
+#[cfg(not(windows))]
 pub(crate) unsafe fn call_on_stack(
     sp: StackAddr,
     function: unsafe extern "C" fn(*mut ()),

@@ -62,6 +62,9 @@ impl Registry {
     }
 }
 
+/// How many bytes of frames may return while a stack is blocked: a kibibyte of a C caller's, and ours.
+pub(super) const RETURNING_FRAMES: usize = 1536;
+
 /// Which frames an `attach` is for.
 pub(super) enum Span<'a> {
     /// Those beneath the call. A foreign fiber's state is put here.
@@ -89,7 +92,9 @@ impl Entered {
                 return Ok(Self::Nested);
             }
             record.check_can_wake()?;
-            if record.top().bounds.get().contains(sp) && sp < record.top().sp() {
+            if record.top().bounds.get().contains(sp)
+                && sp.0 < record.top().sp().0 + RETURNING_FRAMES
+            {
                 return Ok(Self::Upcall(Upcall::new(record)));
             }
         }
@@ -101,7 +106,9 @@ impl Entered {
             return Ok(Self::OwnStack(Stay::on_own_stack(membership, bounds)));
         }
         let Span::Closure(fiber) = span else {
-            return Err(Error::Misuse("on a fiber that is not registered, attach with a callback"));
+            return Err(Error::Misuse(
+                "this fiber has not been mounted: use `exuvia_mount`, or `exuvia_attach` with its callback",
+            ));
         };
         // SAFETY: the memory is that of our callers' callees, and `enter` drops the handle.
         let stack =
@@ -268,8 +275,14 @@ impl ForeignFiber {
     }
 
     /// Its youngest anchor, if it is parked.
-    pub(super) fn anchor_while_parked(&self) -> Option<StackAddr> {
-        self.stay.borrow().is_none().then(|| self.stack.slot().anchor())
+    pub(super) fn anchor_if_it_can_wake(&self) -> Result<Option<StackAddr>, Error> {
+        let Some(earlier) = self.parked_from.take() else { return Ok(None) };
+        let registry = earlier.registry.clone();
+        self.parked_from.set(Some(earlier));
+        if registry.refuses_walks() && registry.shared.carriers.is_stopped() {
+            return Err(Error::WorldStopped);
+        }
+        Ok(Some(self.stack.slot().anchor()))
     }
 
     /// Mounts it on the calling thread. Nothing can be returned or unwound to: the caller may be JIT code.

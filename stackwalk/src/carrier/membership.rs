@@ -10,7 +10,17 @@ use crate::sync::{Arc, Cell, MEMBERSHIPS, thread, thread_local};
 use std::cell::RefCell;
 use std::ptr;
 
-thread_local!(static KEPT: RefCell<Vec<Membership>> = RefCell::default());
+thread_local!(static KEPT: Kept = Kept::default());
+
+#[derive(Default)]
+struct Kept(RefCell<Vec<Membership>>);
+
+impl Drop for Kept {
+    /// `exit` runs this too, on whichever fiber calls it. That carrier stays as it is.
+    fn drop(&mut self) {
+        self.0.get_mut().extract_if(.., |it| it.0.is_current()).for_each(std::mem::forget);
+    }
+}
 
 impl Registry {
     /// Keeps this thread a carrier until [`detach_thread`](Self::detach_thread), or until it exits: for
@@ -42,14 +52,13 @@ impl Registry {
 
 #[inline(never)]
 fn keep(membership: Membership) {
-    KEPT.with(|kept| kept.borrow_mut().push(membership));
+    KEPT.with(|kept| kept.0.borrow_mut().push(membership));
 }
 
 #[inline(never)]
 fn take_kept(registry: &Registry) -> Option<Membership> {
-    let take = |kept: &RefCell<Vec<Membership>>| {
-        kept.borrow_mut().extract_if(.., |it| it.0.registry == *registry).next()
-    };
+    let take =
+        |kept: &Kept| kept.0.borrow_mut().extract_if(.., |it| it.0.registry == *registry).next();
     KEPT.try_with(take).ok()?
 }
 

@@ -12,7 +12,7 @@ use std::ptr;
 /// Why a call was refused, having changed nothing.
 pub type Misuse = &'static str;
 
-pub(super) const PARKED_UNSEEN: Misuse =
+const PARKED_UNSEEN: Misuse =
     "a fiber has parked outside `suspending`, so nobody knows where its frames end";
 
 /// What becomes of the stack that a switch leaves.

@@ -60,6 +60,11 @@ impl Signal {
         Ok(Signal(number))
     }
 
+    pub(super) fn count(self, was_served: bool) {
+        let [own, _, dropped] = &COUNTERS[self.0 as usize];
+        if was_served { own } else { dropped }.fetch_add(1, Relaxed);
+    }
+
     /// The signal's number.
     pub fn number(self) -> i32 {
         self.0
@@ -75,9 +80,8 @@ impl Signal {
 
 impl sys::Handler for Signal {
     fn own(number: i32, token: u32, periods: u64, context: Context<'_>) {
-        let [own, _, dropped] = &COUNTERS[number as usize];
-        let served = registration::serve(registration::ListenerId(token), periods, context);
-        if served { own } else { dropped }.fetch_add(1, Relaxed);
+        Signal(number)
+            .count(registration::serve((registration::ListenerId(token), periods), context));
     }
 
     fn foreign(number: i32) {

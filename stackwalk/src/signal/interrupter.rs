@@ -1,6 +1,5 @@
 //! Interrupts by wall time, sent from a thread that does nothing else.
 
-use crate::sys;
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -94,7 +93,7 @@ impl Ticker {
                     if mailbox.post(1) {
                         // This fails if the thread has just exited or the kernel's queue is full.
                         // The period stays due, and the next round tries again.
-                        let _ = sys::send_signal(signal.number(), mailbox.thread.id());
+                        let _ = mailbox.thread.serve(signal);
                     }
                     true
                 });

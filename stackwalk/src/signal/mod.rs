@@ -32,6 +32,9 @@
 //! (in a library loaded by `dlopen`, they all are), switch stacks, or call anything else that is not
 //! async-signal-safe. A panic aborts the process. It runs on the interrupted stack (see
 //! [`stack_room`]). It may change `errno`, and it is never re-entered.
+//!
+//! Windows has no signals. There the sender suspends the thread and runs the callback for it, under the same contract,
+//! so a callback also uses nothing that belongs to its own thread. A [`Sampler`] gives an error.
 
 mod handler;
 mod interrupter;

@@ -6,7 +6,7 @@
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
-use std::mem::{self, ManuallyDrop};
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -73,10 +73,11 @@ struct Local {
     last_id: u32,
 }
 
-/// All that a thread's handler uses. It has no destructor, so it lasts for the thread's whole life.
-struct PerThread {
+/// All that a thread's handler uses, from when the thread first needs it until it exits.
+#[derive(Default)]
+pub(super) struct Listeners {
     in_use: AtomicBool,
-    local: UnsafeCell<ManuallyDrop<Local>>,
+    local: UnsafeCell<Local>,
     /// The address of the thread's carrier record, or zero.
     carrier: AtomicUsize,
 }
@@ -84,29 +85,51 @@ struct PerThread {
 /// Ends the thread's registrations when it exits, whether or not they were dropped.
 struct AtExit;
 
-thread_local! {
-    static PER_THREAD: PerThread = const {
-        let local = Local { thread: None, listeners: Vec::new(), last_id: 0 };
-        let local = UnsafeCell::new(ManuallyDrop::new(local));
-        PerThread { in_use: AtomicBool::new(false), local, carrier: AtomicUsize::new(0) }
-    };
-    static AT_EXIT: AtExit = const { AtExit };
-}
+thread_local!(static AT_EXIT: AtExit = const { AtExit });
 
-/// How a handler finds its `PER_THREAD`.
+/// How a thread and its handler find their `Listeners`.
 static KEY: ThreadKey = ThreadKey::new();
 
-impl PerThread {
+impl Listeners {
+    /// The result is not kept across a switch.
+    fn of_caller<'a>() -> Option<&'a Self> {
+        // SAFETY: it is null, or this thread's until `AtExit` has cleared it.
+        unsafe { KEY.get().cast::<Self>().as_ref() }
+    }
+
     /// Gives `None` if the code that this call interrupted is using the state.
     fn try_with<R>(&self, f: impl FnOnce(&mut Local) -> R) -> Option<R> {
         // Pairs with the Release below: a handler sees the state only between two whole changes.
         if self.in_use.swap(true, Acquire) {
             return None;
         }
-        // SAFETY: the state is this thread's, and the flag keeps its handlers out.
+        // SAFETY: the state is this thread's or a frozen one's, and the flag keeps its handlers out.
         let result = f(unsafe { &mut *self.local.get() });
         self.in_use.store(false, Release);
         Some(result)
+    }
+
+    /// Does all that is due on their thread, which is the caller or is frozen, after crediting some periods to the
+    /// listener that has `fired`. Gives whether there was anything to do.
+    pub(super) fn serve(&self, fired: Option<(ListenerId, u64)>, context: Context<'_>) -> bool {
+        // Pairs with the Release in `set_carrier`.
+        let carrier = self.carrier.load(Acquire);
+        let served = self.try_with(|local| {
+            let Some(thread) = &local.thread else { return false };
+            let mut served = false;
+            for Listener { mailbox, callback, .. } in &mut local.listeners {
+                if let Some((_, periods)) = fired.filter(|&(id, _)| id == mailbox.id) {
+                    mailbox.post(periods);
+                }
+                let periods = mailbox.take();
+                if periods > 0 {
+                    callback(&Interrupt { thread_id: thread.id(), context, periods, carrier });
+                    served = true;
+                }
+            }
+            served | thread.freeze_if_asked(context)
+        });
+        served == Some(true)
     }
 }
 
@@ -114,22 +137,25 @@ impl PerThread {
 #[inline(never)]
 pub(crate) fn set_carrier(record: usize) {
     // Pairs with the Acquire in `serve`, on this thread.
-    PER_THREAD.with(|it| it.carrier.store(record, Release));
+    Listeners::of_caller().inspect(|it| it.carrier.store(record, Release));
 }
 
-/// Callbacks must be dropped after this returns: their destructors may use this module.
+/// Gives `None` once the thread is exiting. Callbacks must be dropped after this returns: their destructors may use
+/// this module.
 // Never inlined: a caller on a green stack may have been on another thread a moment ago.
 #[inline(never)]
-fn with_local<R>(f: impl FnOnce(&mut Local) -> R) -> R {
-    PER_THREAD
-        .with(|it| it.try_with(f))
-        .expect("a signal callback must not change its thread's registrations")
+fn with_local<R>(f: impl FnOnce(&mut Local) -> R) -> Option<R> {
+    let result = Listeners::of_caller()?.try_with(f);
+    Some(result.expect("a signal callback must not change its thread's registrations"))
 }
 
 impl Drop for AtExit {
     fn drop(&mut self) {
-        if let Some(thread) = with_local(mem::take).thread {
-            thread.note_exit();
+        let (listeners, Some(local)) = (KEY.get(), with_local(mem::take)) else { return };
+        local.thread.inspect(Thread::note_exit);
+        if KEY.set(std::ptr::null()).is_ok() {
+            // SAFETY: `current_thread` boxed them. No handler can find them now, and no suspender will look.
+            drop(unsafe { Box::from_raw(listeners.cast::<Listeners>().cast_mut()) });
         }
     }
 }
@@ -138,8 +164,17 @@ impl Drop for AtExit {
 pub(super) fn current_thread() -> Result<Thread, Error> {
     expect_forks();
     AT_EXIT.try_with(|_| ()).map_err(|_| Error::Exited)?;
-    PER_THREAD.with(|it| KEY.set(std::ptr::from_ref(it).cast()))?;
-    Ok(with_local(|local| local.thread.get_or_insert_with(Thread::describe_caller).clone()))
+    if let Some(thread) = with_local(|local| local.thread.clone()).flatten() {
+        return Ok(thread);
+    }
+    if KEY.get().is_null() {
+        let listeners = Box::into_raw(Box::<Listeners>::default());
+        // SAFETY: if it could not be set, nobody else has it.
+        KEY.set(listeners.cast()).inspect_err(|_| drop(unsafe { Box::from_raw(listeners) }))?;
+    }
+    let thread = Thread::describe_caller(KEY.get().cast())?;
+    with_local(|local| local.thread = Some(thread.clone()));
+    Ok(thread)
 }
 
 pub(super) fn expect_forks() {
@@ -150,38 +185,16 @@ pub(super) fn expect_forks() {
             local.thread.iter().for_each(Thread::renew);
             local.listeners.iter_mut().for_each(|listener| mem::forget(listener._timer.take()));
         };
-        PER_THREAD.with(|it| it.try_with(renew));
+        Listeners::of_caller().map(|it| it.try_with(renew));
     }
     static START_AFRESH: InChild = InChild::new(start_afresh);
     settle_in();
     START_AFRESH.register();
 }
 
-/// Does all that is due on this thread, after crediting `periods` to the listener `fired`. Gives
-/// whether there was anything to do.
-pub(super) fn serve(fired: ListenerId, periods: u64, context: Context<'_>) -> bool {
-    // SAFETY: it is null, or this thread's `PER_THREAD`.
-    let Some(per_thread) = (unsafe { KEY.get().cast::<PerThread>().as_ref() }) else {
-        return false;
-    };
-    // Pairs with the Release in `set_carrier`.
-    let carrier = per_thread.carrier.load(Acquire);
-    let served = per_thread.try_with(|local| {
-        let Some(thread) = &local.thread else { return false };
-        let mut served = false;
-        for Listener { mailbox, callback, .. } in &mut local.listeners {
-            if mailbox.id == fired {
-                mailbox.post(periods);
-            }
-            let periods = mailbox.take();
-            if periods > 0 {
-                callback(&Interrupt { thread_id: thread.id(), context, periods, carrier });
-                served = true;
-            }
-        }
-        served | thread.freeze_if_asked(context)
-    });
-    served == Some(true)
+/// As [`Listeners::serve`], in this thread's handler.
+pub(super) fn serve(fired: (ListenerId, u64), context: Context<'_>) -> bool {
+    Listeners::of_caller().is_some_and(|it| it.serve(Some(fired), context))
 }
 
 /// A callback's place on its thread. Dropping it unregisters the callback; so does the thread's
@@ -213,6 +226,7 @@ impl Registration {
             local.last_id = local.last_id.checked_add(1).unwrap_or(1);
             ListenerId(local.last_id)
         });
+        let id = id.ok_or(Error::Exited)?;
         let mailbox = Arc::new(Mailbox { id, thread, due: 0.into(), disabled: 0.into() });
         let listener = Listener { _timer: connect(&mailbox)?, mailbox, callback };
         with_local(|local| local.listeners.push(listener));

@@ -7,17 +7,20 @@
 //!      └──────────────────────────────────────────────────────┘ suspender
 //! ```
 //!
+//! Where there are no signals, the suspender stops the thread and takes that step for it.
 //! The thread's exit turns `RUNNING` or `ASKED` into `EXITED`.
 
-use std::ptr;
+use std::cell::UnsafeCell;
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use super::registration::{self, Listeners};
 use super::turn::Turn;
-use super::{Context, Error, Signal, registration};
-use crate::sys::{futex_wait, futex_wake, send_signal, thread_id};
+use super::{Context, Error, Signal};
+use crate::sys::{Target, futex_wait, futex_wake, thread_id};
 
 const RUNNING: u32 = 0;
 const ASKED: u32 = 1;
@@ -40,11 +43,20 @@ struct ThreadState {
     /// It changes only in a forked child, while that has one thread.
     id: AtomicI32,
     state: AtomicU32,
-    /// Points into the thread's handler, while it is `FROZEN`.
-    stop: AtomicPtr<Stop<'static>>,
+    /// Written by whoever makes it `FROZEN`, just before, and good until that ends.
+    stop: UnsafeCell<Option<Stop<'static>>>,
     /// How many [`Suspended`] exist. Guarded by the [`Turn`].
     depth: AtomicUsize,
+    target: Target,
+    /// They are freed only once it has `EXITED`.
+    listeners: *const Listeners,
 }
+
+// SAFETY: `state` hands `stop` and the listeners from one thread to the next.
+unsafe impl Send for ThreadState {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for ThreadState {}
+impl std::panic::RefUnwindSafe for ThreadState {}
 
 struct Stop<'a> {
     context: Context<'a>,
@@ -57,9 +69,10 @@ impl Thread {
         registration::current_thread()
     }
 
-    pub(super) fn describe_caller() -> Thread {
-        let (state, stop, depth) = (RUNNING.into(), AtomicPtr::default(), 0.into());
-        Thread(Arc::new(ThreadState { id: thread_id().into(), state, stop, depth }))
+    pub(super) fn describe_caller(listeners: *const Listeners) -> Result<Thread, Error> {
+        let (id, state, stop, depth) = (thread_id().into(), RUNNING.into(), None.into(), 0.into());
+        let target = Target::of_caller()?;
+        Ok(Thread(Arc::new(ThreadState { id, state, stop, depth, target, listeners })))
     }
 
     /// In a forked child, for the thread that forked.
@@ -96,7 +109,7 @@ impl Thread {
     }
 
     fn state(&self) -> u32 {
-        // Pairs with the Release in `freeze_if_asked`: we see all that the thread wrote before.
+        // Pairs with the Release in `freeze`: we see all that the thread wrote before.
         self.0.state.load(Acquire)
     }
 
@@ -104,10 +117,15 @@ impl Thread {
         // Pairs with the Acquire in `freeze_if_asked`: a thread that has not yet noticed its last
         // resumption takes this for it.
         match self.0.state.compare_exchange(RUNNING, ASKED, Release, Relaxed) {
-            Ok(_) => send_signal(signal.number(), self.id()).or_else(|error| match self.state() {
-                EXITED => Ok(()),
-                _ => Err(error.into()),
-            }),
+            // SAFETY: the caller has the turn, and has not stopped it.
+            Ok(_) => match unsafe { self.0.target.interrupt(signal.number(), self.id()) } {
+                Ok(Some(context)) if !self.freeze(context) => {
+                    self.0.target.resume(&self.0.state);
+                    Ok(())
+                }
+                Err(error) if self.state() != EXITED => Err(error.into()),
+                _ => Ok(()),
+            },
             // It has exited, or the caller holds it already.
             Err(_) => Ok(()),
         }
@@ -122,21 +140,43 @@ impl Thread {
         // stacks end before it overwrites them.
         let run_on = |state| (state != EXITED).then_some(RUNNING);
         if self.0.state.fetch_update(Release, Relaxed, run_on) == Ok(FROZEN) {
-            futex_wake(&self.0.state);
+            self.0.target.resume(&self.0.state);
         }
+    }
+
+    /// Has the thread do whatever is due on it: soon, or here and now while it is suspended. It is not the caller.
+    pub(super) fn serve(&self, signal: Signal) -> Result<(), Error> {
+        if Target::SERVES_ITSELF {
+            // SAFETY: it serves itself.
+            return Ok(unsafe { self.0.target.interrupt(signal.number(), self.id()) }.map(drop)?);
+        }
+        let (_, suspended) = suspend_any(&[self], signal, Instant::now() + ATTEMPT)?;
+        // SAFETY: it was frozen before it exited.
+        signal.count(unsafe { &*self.0.listeners }.serve(None, suspended.context()));
+        Ok(())
+    }
+
+    /// Takes `ASKED` to `FROZEN`, for a thread that has stopped with `context`, and says whether it has.
+    fn freeze(&self, context: Context<'_>) -> bool {
+        let ThreadState { state, stop, .. } = &*self.0;
+        // Pairs with the Release in `ask`: the last suspender has finished with `stop`.
+        if state.load(Acquire) != ASKED {
+            return false;
+        }
+        // SAFETY: nobody reads it until the exchange, nor once the thread has gone on and the context has ended.
+        unsafe {
+            let context = mem::transmute::<Context<'_>, Context<'static>>(context);
+            *stop.get() = Some(Stop { context, since: Instant::now() });
+        }
+        // Pairs with the Acquire in `state`: publishes `stop` and the thread's stacks.
+        state.compare_exchange(ASKED, FROZEN, Release, Relaxed).is_ok()
     }
 
     /// Waits out a suspension, if one has been asked for. Gives whether it had. Only this thread
     /// calls it, from the signal handler that `context` belongs to.
     pub(super) fn freeze_if_asked(&self, context: Context<'_>) -> bool {
         let state = &self.0.state;
-        if state.load(Relaxed) != ASKED {
-            return false;
-        }
-        let stop = Stop { context, since: Instant::now() };
-        self.0.stop.store(ptr::from_ref(&stop).cast_mut().cast(), Relaxed);
-        // Pairs with the Acquire in `state`: publishes `stop` and the thread's stacks.
-        if state.compare_exchange(ASKED, FROZEN, Release, Relaxed).is_err() {
+        if !self.freeze(context) {
             return false;
         }
         wake_suspender();
@@ -162,9 +202,12 @@ pub(crate) fn suspend_any<'a>(
     deadline: Instant,
 ) -> Result<(usize, Suspended<'a>), Error> {
     let turn = Turn::take(deadline).ok_or(Error::Unanswered)?;
-    let first = threads
-        .iter()
-        .try_for_each(|thread| thread.ask(signal))
+    // One that has stopped at once spares the rest.
+    let last = threads.iter().find_map(|thread| match thread.ask(signal) {
+        Ok(()) => (thread.state() == FROZEN).then_some(Ok(())),
+        failure => Some(failure),
+    });
+    let first = (last.unwrap_or(Ok(())))
         .and_then(|()| await_first(threads, deadline))
         .inspect(|&index| _ = threads[index].0.depth.fetch_add(1, Relaxed));
     threads.iter().for_each(|thread| thread.release());
@@ -214,8 +257,8 @@ impl Suspended<'_> {
     }
 
     fn stop(&self) -> &Stop<'_> {
-        // SAFETY: while `self` lives, the thread stays in the call that stored this pointer.
-        unsafe { &*self.thread.0.stop.load(Relaxed) }
+        // SAFETY: while `self` lives, the thread stays frozen, and nobody writes this.
+        unsafe { &*self.thread.0.stop.get() }.as_ref().expect("a frozen thread has stopped")
     }
 }
 

@@ -36,6 +36,7 @@ impl Anchor {
     pub(crate) const HOLDER: usize = 1;
     pub(crate) const BY_SLOT: usize = 1 << (usize::BITS - 1);
     pub(crate) const ROOTS: usize = 1 << (usize::BITS - 2);
+    const SPENT: *const Self = ptr::without_provenance(0xdead);
 
     /// JIT code whose frame pointer is `fp` has made a call that will return to `return_addr`.
     ///
@@ -89,6 +90,22 @@ impl Anchor {
     pub fn release(&self) {
         debug_assert_eq!(self.fp.0, Self::HOLDER, "only a holder can be released");
         self.word.set(0);
+    }
+
+    /// Marks one that has been popped: it holds nothing, and a walk that still reaches it aborts.
+    #[inline]
+    pub(crate) fn spend(&self) {
+        self.older.set(Self::SPENT);
+        self.word.set(0);
+    }
+
+    /// # Safety
+    /// It has been pushed on the caller's stack.
+    #[inline]
+    pub(crate) unsafe fn follows_a_spent_one(&self) -> bool {
+        let older = self.older.get().expose_provenance();
+        // SAFETY: it is a word of that stack, though its frame may have gone.
+        older != 0 && unsafe { arch::read_word(older) } == Self::SPENT.addr()
     }
 
     /// Changes the word of a marker, as its frame moves on.

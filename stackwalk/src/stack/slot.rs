@@ -43,7 +43,7 @@ struct Saved {
 }
 
 /// A kibibyte for the embedder's frames, and the rest for ours.
-const SAVED_FRAME_BYTES: usize = 1280;
+const SAVED_FRAME_BYTES: usize = if cfg!(windows) { 1536 } else { 1280 };
 
 /// Flags in the low bits of words that are otherwise aligned.
 const WITH_REGISTERS: usize = 1;

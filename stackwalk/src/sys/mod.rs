@@ -1,14 +1,35 @@
 //! Every call to the operating system. Another system is one more folder with the items of `linux`.
 
-#[cfg_attr(loom, allow(dead_code, unused_imports))]
-mod linux;
 #[cfg(loom)]
 mod model;
+#[cfg_attr(loom, allow(dead_code, unused_imports))]
+#[cfg_attr(not(windows), path = "linux/mod.rs")]
+#[cfg_attr(windows, path = "windows/mod.rs")]
+mod native;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
 
-#[cfg(not(loom))]
-pub use linux::*;
 #[cfg(loom)]
 pub use model::*;
+#[cfg(not(loom))]
+pub use native::*;
+
+#[cfg(windows)]
+impl crate::addr::StackBounds {
+    /// The stack that the caller is on, as the thread's information block has it: a Win32 fiber's own, on that fiber.
+    pub fn of_caller() -> Self {
+        running_stack()
+    }
+}
+
+/// How to find the caller of an interrupted function. Its frame record is incomplete for the first
+/// instructions of its prologue, and gone at its `ret`.
+pub(crate) enum Caller {
+    /// In the frame record at this address.
+    Record(usize),
+    /// The frame pointer is still, or again, the caller's, and this is the return address.
+    Frameless(usize),
+}
 
 /// A call that the system refused.
 pub(crate) struct Refused {

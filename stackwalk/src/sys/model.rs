@@ -1,6 +1,6 @@
 //! The system as a loom model sees it. Signals stay real, and never reach a model's threads.
 
-pub use super::linux::*;
+pub use super::native::*;
 
 use super::Refused;
 use crate::addr::StackBounds;

@@ -34,7 +34,7 @@ impl Interrupt<'_> {
         code: &Range<CodeAddr>,
         visit: &mut impl FnMut(Frame) -> ControlFlow<()>,
     ) -> ControlFlow<()> {
-        let (pc, sp) = (self.context.pc(), self.context.sp());
+        let (pc, sp) = (self.context.pc(), self.context.sp().max(self.context.lowest_live()));
         if code.contains(&pc) {
             visit(Frame::Word(pc))?;
         }

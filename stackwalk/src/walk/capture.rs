@@ -7,7 +7,7 @@
 //! To the rest of the walk this is a handshake like any other. It does not come at a safepoint, so
 //! the thread may have loaded an entry and not yet called it; that address is in the copy.
 
-use crate::addr::{StackAddr, WORD};
+use crate::addr::WORD;
 use crate::carrier::{Activity, CarrierRecord, PauseKind, REQUESTED, Report, StackInfo};
 use crate::error::Error;
 use crate::id::Epoch;
@@ -135,7 +135,7 @@ impl Capture {
         if carrier.activity() != Activity::Running {
             return Outcome::Declined;
         }
-        let beneath = StackAddr(sp.0.saturating_sub(Context::RED_ZONE));
+        let beneath = context.lowest_live();
         let top_bounds = carrier.top_bounds_towards(beneath);
         if !top_bounds.contains(sp) {
             return Outcome::Declined;

@@ -12,7 +12,7 @@ use super::*;
 
 // Stands in for JIT code. `outer` calls `inner` until a flag is set, so most instructions belong to
 // a prologue or an epilogue. `bridge` calls back into Rust with what an exit anchor needs.
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_arch = "x86_64", not(windows)))]
 std::arch::global_asm!(
     ".globl outer, after_inner, inner, bridge, after_bridge, code_end",
     "outer: push rbp; mov rbp, rsp",
@@ -21,6 +21,17 @@ std::arch::global_asm!(
     "inner: push rbp; mov rbp, rsp; pause; pop rbp; ret",
     "bridge: push rbp; mov rbp, rsp; mov rax, rsi; mov rsi, rbp; call rax",
     "after_bridge: pop rbp; ret",
+    "code_end:",
+);
+#[cfg(windows)]
+std::arch::global_asm!(
+    ".globl outer, after_inner, inner, bridge, after_bridge, code_end",
+    "outer: push rbp; mov rbp, rsp",
+    "2: call inner",
+    "after_inner: cmp byte ptr [rcx], 0; je 2b; pop rbp; ret",
+    "inner: push rbp; mov rbp, rsp; pause; pop rbp; ret",
+    "bridge: push rbp; mov rbp, rsp; sub rsp, 32; mov rax, rdx; mov rdx, rbp; call rax",
+    "after_bridge: leave; ret",
     "code_end:",
 );
 #[cfg(target_arch = "aarch64")]
@@ -162,6 +173,7 @@ fn wild_frame_pointer_ends_only_its_own_run() {
     }
 }
 
+#[cfg(unix)]
 #[test]
 fn handler_and_its_walk_fit_in_the_stack_room() {
     let (enough, deepest) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));

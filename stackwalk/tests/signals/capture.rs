@@ -51,7 +51,18 @@ macro_rules! keeper {
     ($keep:literal, $restore:literal) => {{
         #[unsafe(naked)]
         unsafe extern "C" fn keeper(gate: &Gate, inverted_address: usize) {
-            #[cfg(target_arch = "x86_64")]
+            #[cfg(windows)]
+            std::arch::naked_asm!(
+                "push rdi; push rsi; mov rdi, rcx; mov rsi, rdx; not rsi",
+                $keep,
+                "xor esi, esi",
+                "mov byte ptr [rdi], 1",
+                "2: cmp byte ptr [rdi + 1], 0",
+                "je 2b",
+                $restore,
+                "pop rsi; pop rdi; ret",
+            );
+            #[cfg(all(target_arch = "x86_64", not(windows)))]
             std::arch::naked_asm!(
                 "not rsi",
                 $keep,
@@ -87,8 +98,9 @@ fn address_is_found_wherever_the_machine_can_keep_it() {
         keeper!("push r15; mov r15, rsi", "pop r15"),
         keeper!("push rbp; mov rbp, rsi", "pop rbp"),
         keeper!("movq xmm0, rsi", ""),
-        keeper!("pinsrq xmm15, rsi, 1", ""),
+        keeper!("movaps xmm1, xmm15; pinsrq xmm15, rsi, 1", "movaps xmm15, xmm1"),
         keeper!("push rsi", "pop rsi"),
+        #[cfg(not(windows))]
         keeper!("mov [rsp - 128], rsi", ""),
     ];
     #[cfg(target_arch = "aarch64")]
@@ -229,6 +241,7 @@ fn with_interrupts_off_the_walk_ends_and_names_the_carrier() {
     assert_unreachable(WalkOptions::new(CODE, Walker::Conservative), |gate| gate.wait());
 }
 
+#[cfg(unix)]
 #[test]
 fn with_the_signal_blocked_the_walk_ends_and_names_the_carrier() {
     assert_unreachable(interrupting(shared_signal()), |gate| {

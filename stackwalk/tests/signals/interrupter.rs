@@ -120,6 +120,7 @@ fn registration_outlives_a_shutdown_in_mid_period() {
     interrupter.set_period(Duration::from_secs(3600)).unwrap();
     drop(interrupter);
     // Delivers what was on its way.
+    #[cfg(unix)]
     mask(libc::SIG_UNBLOCK, signal);
     let before = tally.get();
     thread::sleep(10 * MILLISECOND);
@@ -141,6 +142,7 @@ fn exit_without_unregistering_drops_the_callback() {
     }
 }
 
+#[cfg(unix)]
 #[test]
 fn errno_survives_a_callback() {
     let (interrupter, tally) = (interrupter(), Tally::default());
@@ -160,6 +162,7 @@ fn errno_survives_a_callback() {
     assert_eq!(std::io::Error::last_os_error().raw_os_error(), Some(libc::EDOM));
 }
 
+#[cfg(unix)]
 #[test]
 fn callback_is_not_re_entered() {
     let signal = unshared_signal();
@@ -180,4 +183,14 @@ fn callback_is_not_re_entered() {
     let _registration = unsafe { interrupter.register(callback) }.unwrap();
     spin_until(|| deepest.load(SeqCst) > 0);
     assert_eq!(deepest.load(SeqCst), 1);
+}
+
+#[test]
+#[cfg(windows)]
+fn sampler_says_what_to_use_in_its_place() {
+    let sampler =
+        stackwalk::signal::Sampler::new(Signal::for_sampling().unwrap(), MILLISECOND).unwrap();
+    // SAFETY: the callback does nothing.
+    let error = unsafe { sampler.register(|_| ()) }.unwrap_err().to_string();
+    assert!(error.contains("use an `Interrupter`"), "{error}");
 }

@@ -2,14 +2,18 @@
 //!
 //! Handlers and counters are process-wide, so a test that looks at them has a signal to itself.
 
+#![cfg_attr(windows, allow(dead_code, unused_imports))]
 #![cfg(not(loom))]
 
 mod backtrace;
 mod capture;
+#[cfg(unix)]
 mod failures;
+#[cfg(unix)]
 mod foreign;
 mod frames;
 mod interrupter;
+#[cfg(unix)]
 mod sampler;
 mod stress;
 mod suspension;
@@ -29,7 +33,11 @@ const MILLISECOND: Duration = Duration::from_millis(1);
 /// A signal number that no other test has been given.
 fn unshared_number() -> i32 {
     static TAKEN: AtomicUsize = AtomicUsize::new(0);
-    libc::SIGRTMIN() + TAKEN.fetch_add(1, Relaxed) as i32
+    #[cfg(unix)]
+    let first = libc::SIGRTMIN();
+    #[cfg(windows)]
+    let first = 32;
+    first + TAKEN.fetch_add(1, Relaxed) as i32
 }
 
 fn unshared_signal() -> Signal {
@@ -55,6 +63,7 @@ fn spin_until(mut condition: impl FnMut() -> bool) {
 }
 
 /// Blocks or unblocks a signal on this thread. Unblocking delivers it before this returns.
+#[cfg(unix)]
 fn mask(how: i32, signal: Signal) {
     // SAFETY: the set is initialised before it is used.
     unsafe {
@@ -65,6 +74,7 @@ fn mask(how: i32, signal: Signal) {
     }
 }
 
+#[cfg(unix)]
 fn is_pending(signal: Signal) -> bool {
     // SAFETY: `sigpending` fills the set in.
     unsafe {
@@ -75,6 +85,7 @@ fn is_pending(signal: Signal) -> bool {
 }
 
 /// How many POSIX timers the kernel has aimed at thread `id`.
+#[cfg(unix)]
 fn timers_of(id: i32) -> usize {
     let timers = std::fs::read_to_string("/proc/self/timers").unwrap();
     timers.lines().filter(|line| line.ends_with(&format!("/tid.{id}"))).count()

@@ -12,7 +12,7 @@ use super::frames::{CODE, anchored, holding, interrupting, walk};
 use super::*;
 
 /// Emulation is many times slower.
-const SLOWDOWN: u32 = if cfg!(target_arch = "aarch64") { 20 } else { 1 };
+const SLOWDOWN: u32 = if cfg!(any(target_arch = "aarch64", windows)) { 20 } else { 1 };
 const INTERRUPTS: u64 = 100_000 / SLOWDOWN as u64;
 /// At least this many of the interrupts suspend a carrier for a walk. The rest run a callback.
 const SUSPENSIONS: u64 = INTERRUPTS / 4;
@@ -98,10 +98,12 @@ impl Runtime {
 
     /// A short-lived carrier that is also sampled and interrupted, and never unregisters.
     fn carrier(self: &Arc<Self>, seed: u64) -> i32 {
+        #[cfg(unix)]
         let sampler = Sampler::new(shared_signal(), MILLISECOND).unwrap();
         // SAFETY: the callback uses only `walk_frames` and atomics.
         let registrations = unsafe {
             [
+                #[cfg(unix)]
                 sampler.register(check_backtrace).unwrap(),
                 self.interrupter.register(check_backtrace).unwrap(),
             ]
@@ -115,7 +117,9 @@ impl Runtime {
         for seed in (first_seed..).step_by(4).take_while(|_| !is_done()) {
             let runtime = self.clone();
             let id = thread::spawn(move || runtime.carrier(seed)).join().unwrap();
+            #[cfg(unix)]
             assert_eq!(timers_of(id), 0);
+            assert_ne!(id, Thread::current().unwrap().id());
         }
     }
 

@@ -57,6 +57,7 @@ fn threads_that_suspend_each_other_do_not_deadlock() {
     });
 }
 
+#[cfg(unix)]
 #[test]
 fn blocked_signal_ends_at_the_deadline_and_stops_nobody_later() {
     let signal = unshared_signal();
@@ -77,6 +78,7 @@ fn blocked_signal_ends_at_the_deadline_and_stops_nobody_later() {
     assert_eq!(signal.counters().own, 0);
 }
 
+#[cfg(unix)]
 fn has_pending(thread: &Thread) -> bool {
     let status = std::fs::read_to_string(format!("/proc/self/task/{}/status", thread.id()));
     !status.unwrap().contains("SigPnd:\t0000000000000000")

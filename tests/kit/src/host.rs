@@ -11,6 +11,7 @@ pub type Host = extern "C" fn(*mut (), Callback);
 #[cfg(target_arch = "x86_64")]
 pub mod code {
     /// Makes a frame, and ends in the call.
+    #[cfg(not(windows))]
     pub const UP_TO_THE_CALL: &[u8] = &[
         0x55, // push rbp
         0x48, 0x89, 0xe5, // mov rbp, rsp
@@ -19,15 +20,28 @@ pub mod code {
         0x48, 0x8d, 0x15, 2, 0, 0, 0, // lea rdx, [rip + 2]
         0xff, 0xd0, // call rax
     ];
-    /// Makes a frame, and ends in a direct call that can be patched.
+    /// Makes a frame, and ends in the call.
+    #[cfg(windows)]
+    pub const UP_TO_THE_CALL: &[u8] = &[
+        0x55, // push rbp
+        0x48, 0x89, 0xe5, // mov rbp, rsp
+        0x48, 0x83, 0xec, 32, // sub rsp, 32
+        0x48, 0x89, 0xd0, // mov rax, rdx
+        0x48, 0x89, 0xea, // mov rdx, rbp
+        0x4c, 0x8d, 0x05, 2, 0, 0, 0, // lea r8, [rip + 2]
+        0xff, 0xd0, // call rax
+    ];
+    /// Makes a frame, with the shadow space that Windows needs, and ends in a direct call that can be patched.
     pub const UP_TO_A_DIRECT_CALL: &[u8] =
-        &[0x55, 0x48, 0x89, 0xe5, 0x0f, 0x1f, 0x00, 0xe8, 0, 0, 0, 0];
+        &[0x55, 0x48, 0x89, 0xe5, 0x48, 0x83, 0xec, 32, 0xe8, 0, 0, 0, 0];
     /// Where that call begins.
-    pub const DIRECT_CALL: usize = 7;
+    pub const DIRECT_CALL: usize = 8;
     /// Leaves the frame, and returns.
-    pub const EPILOGUE: &[u8] = &[0x5d, 0xc3];
+    pub const EPILOGUE: &[u8] = &[0xc9, 0xc3];
     /// The same for a frame with locals.
-    pub const LONG_EPILOGUE: &[u8] = &[0xc9, 0xc3];
+    pub const LONG_EPILOGUE: &[u8] = EPILOGUE;
+    /// The numbers of the registers that hold the first two arguments.
+    pub const ARGUMENTS: [u8; 2] = if cfg!(windows) { [1, 2] } else { [7, 6] };
 
     /// [`UP_TO_THE_CALL`], with `local` in each of the two words beneath the frame pointer.
     pub fn up_to_the_call_with(local: u16) -> Vec<u8> {

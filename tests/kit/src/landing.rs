@@ -66,7 +66,7 @@ extern "C" fn landed<'a>(
     call
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_arch = "x86_64", not(windows)))]
 #[unsafe(naked)]
 unsafe extern "C-unwind" fn exit() {
     naked_asm!(
@@ -83,12 +83,45 @@ unsafe extern "C-unwind" fn exit() {
     )
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_arch = "x86_64", not(windows)))]
 #[unsafe(naked)]
 unsafe extern "C" fn land() {
     naked_asm!(
         "mov rdi, rax\n mov rsi, [rsp]\n mov rdx, r11",
         "push rax",
+        "call {landed}",
+        "mov r11, {SCRATCH}",
+        "leave",
+        "ret",
+        landed = sym landed,
+        SCRATCH = const SCRATCH,
+    )
+}
+
+#[cfg(windows)]
+#[unsafe(naked)]
+unsafe extern "C-unwind" fn exit() {
+    naked_asm!(
+        ".seh_proc {exit}",
+        "sub rsp, 40\n .seh_stackalloc 40\n .seh_endprologue",
+        "lea r8, [rsp + 40]",
+        "call {exited}",
+        "mov r11, {SCRATCH}",
+        "add rsp, 40",
+        "ret",
+        ".seh_endproc",
+        exit = sym exit,
+        exited = sym exited,
+        SCRATCH = const SCRATCH,
+    )
+}
+
+#[cfg(windows)]
+#[unsafe(naked)]
+unsafe extern "C" fn land() {
+    naked_asm!(
+        "mov rcx, rax\n mov rdx, [rsp]\n mov r8, r11",
+        "sub rsp, 40",
         "call {landed}",
         "mov r11, {SCRATCH}",
         "leave",

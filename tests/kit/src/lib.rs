@@ -6,14 +6,17 @@ mod heap;
 pub mod host;
 pub mod landing;
 mod process;
+#[cfg(unix)]
 pub mod seccomp;
+#[cfg(windows)]
+pub mod windows;
 
 use stackwalk::{Anchor, Carrier, Walker};
 
 pub use example::Example;
 pub use green::Green;
 pub use heap::CountingAllocator;
-pub use process::{dies, in_own_process, in_own_process_with};
+pub use process::{aborts, in_own_process, in_own_process_with};
 
 /// Both of them.
 pub const WALKERS: [Walker; 2] = [Walker::Conservative, Walker::Precise];
@@ -35,6 +38,7 @@ pub fn anchored<R>(anchor: Anchor, work: impl FnOnce() -> R) -> R {
 }
 
 /// The size of a page of memory.
+#[cfg(unix)]
 pub fn page_size() -> usize {
     // SAFETY: it only reads a constant of the process.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }

@@ -1,6 +1,5 @@
 //! Tests that measure or limit the whole process.
 
-use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Output};
 use std::{env, thread};
 
@@ -17,20 +16,25 @@ pub fn in_own_process_with(variables: &[(&str, &str)], test: impl FnOnce()) {
     assert!(passed, "{report}{}", String::from_utf8_lossy(&output.stderr));
 }
 
-/// As [`in_own_process`], for a `test` that must die of `signal` after saying `message`.
-pub fn dies(signal: i32, message: &str, test: impl FnOnce()) {
+/// As [`in_own_process`], for a `test` that must abort after saying `message`.
+pub fn aborts(message: &str, test: impl FnOnce()) {
     let without_a_core = || {
         // SAFETY: the limit is valid for the call.
-        unsafe { libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 }) };
+        #[cfg(unix)]
+        unsafe {
+            libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 })
+        };
         test();
     };
     let Some(output) = alone(&[], without_a_core) else { return };
     let said = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        output.status.signal() == Some(signal) && said.contains(message),
-        "{}: {said}",
-        output.status
-    );
+    #[cfg(unix)]
+    let has_aborted =
+        std::os::unix::process::ExitStatusExt::signal(&output.status) == Some(libc::SIGABRT);
+    // An exception's code, where a test that fails gives 101.
+    #[cfg(windows)]
+    let has_aborted = output.status.code().is_some_and(|code| code < 0);
+    assert!(has_aborted && said.contains(message), "{}: {said}", output.status);
 }
 
 /// Gives what the child did, or `None` in the child.

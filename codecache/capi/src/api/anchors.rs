@@ -71,6 +71,7 @@ pub unsafe extern "C" fn exuvia_anchor_exit_through(
 ) -> exuvia_status {
     guard(|| {
         required(!return_slot.is_null(), "the return slot")?;
+        ffi::check_local(return_slot, 1)?;
         let slot = StackAddr(return_slot.expose_provenance());
         // SAFETY: the header asks for such a place, and for the truth.
         unsafe { push(anchor, Anchor::exit_through(StackAddr(frame_pointer), slot)) }
@@ -101,6 +102,9 @@ pub unsafe extern "C" fn exuvia_anchor_roots(
     // SAFETY: the header asks for such a place, and for that many references.
     guard(|| unsafe {
         let references = list(references.cast::<Cell<usize>>(), count, "the list of references")?;
+        if count > 0 {
+            ffi::check_local(references.as_ptr().cast(), count)?;
+        }
         push(anchor, Anchor::roots(references))
     })
 }
@@ -117,8 +121,7 @@ pub unsafe extern "C" fn exuvia_anchor_pop(anchor: *mut exuvia_anchor) -> exuvia
                 return Err("the anchor is not pushed, or has been moved".into());
             }
             ffi::pop_anchor((*pushed).anchors, &(*pushed).anchor)?;
-            // Left there, a held address would keep its body.
-            anchor.write_bytes(0, 1);
+            (*pushed).seal = 0;
         }
         Ok(())
     })

@@ -1,7 +1,7 @@
 //! Bodies. A body is one compiled version of one function. Addresses of code are integers: cast one to call it.
 
 use super::prelude::*;
-use codecache::{BodyId, LineRow, Location, Symbol};
+use codecache::{BodyId, FunctionRow, LineRow, Location, Symbol};
 use std::ffi::CString;
 use std::ptr;
 
@@ -38,6 +38,15 @@ pub struct exuvia_line {
     pub line: u32,
 }
 
+/// A Windows RUNTIME_FUNCTION, in bytes from the start of the body. The UNWIND_INFO lies in the body too, and any
+/// address in that counts from the start of the cache's code.
+#[repr(C)]
+pub struct exuvia_function {
+    pub start: u32,
+    pub end: u32,
+    pub unwind_info: u32,
+}
+
 /// What debuggers, profilers and unwinders are told of a body. All but the name may be zero.
 #[repr(C)]
 pub struct exuvia_symbol {
@@ -46,9 +55,12 @@ pub struct exuvia_symbol {
     /// In order of offset.
     pub lines: *const exuvia_line,
     pub line_count: size_t,
-    /// A whole .eh_frame section, with absolute addresses.
+    /// A whole .eh_frame section, with absolute addresses. Linux unwinds by it.
     pub eh_frame: *const u8,
     pub eh_frame_length: size_t,
+    /// In order of offset. Windows unwinds by them.
+    pub functions: *const exuvia_function,
+    pub function_count: size_t,
 }
 
 impl exuvia_body {
@@ -73,12 +85,13 @@ impl exuvia_symbol {
     /// Its pointers lead to what its fields say.
     pub(super) unsafe fn copy(&self) -> Result<Symbol> {
         // SAFETY: each pointer goes with its own count.
-        let (name, file, lines, eh_frame) = unsafe {
+        let (name, file, lines, eh_frame, functions) = unsafe {
             (
                 text(self.name, "the symbol's name")?,
                 text(self.file, "the symbol's file")?,
                 list(self.lines, self.line_count, "the list of lines")?,
                 list(self.eh_frame, self.eh_frame_length, "the .eh_frame")?,
+                list(self.functions, self.function_count, "the list of functions")?,
             )
         };
         if !lines.is_sorted_by_key(|row| row.offset) {
@@ -87,6 +100,8 @@ impl exuvia_symbol {
         let mut symbol = Symbol::new(given(name, "the symbol's name")?);
         symbol.lines = lines.iter().map(|row| LineRow::new(row.offset, row.line)).collect();
         (symbol.file, symbol.eh_frame) = (file.map(str::to_owned), eh_frame.to_vec());
+        let row = |row: &exuvia_function| FunctionRow::new(row.start..row.end, row.unwind_info);
+        symbol.function_table = functions.iter().map(row).collect();
         Ok(symbol)
     }
 
@@ -97,6 +112,12 @@ impl exuvia_symbol {
         let lines =
             symbol.lines.iter().map(|row| exuvia_line { offset: row.offset, line: row.line });
         let lines = Vec::from_iter(lines);
+        let row = |&FunctionRow { start, end, unwind_info, .. }| exuvia_function {
+            start,
+            end,
+            unwind_info,
+        };
+        let functions = Vec::from_iter(symbol.function_table.iter().map(row));
         work(&Self {
             name: name.as_ptr(),
             file: file.as_ref().map_or(ptr::null(), |file| file.as_ptr()),
@@ -104,6 +125,8 @@ impl exuvia_symbol {
             line_count: lines.len(),
             eh_frame: symbol.eh_frame.as_ptr(),
             eh_frame_length: symbol.eh_frame.len(),
+            functions: functions.as_ptr(),
+            function_count: functions.len(),
         });
     }
 }

@@ -2,13 +2,12 @@
 
 use super::observers::{Callbacks, exuvia_body_fn, exuvia_pause_fn, exuvia_phase_fn};
 use super::prelude::*;
-use crate::status::exuvia_status::{EXUVIA_BAD_STATE, EXUVIA_SYSTEM};
-use codecache::tools::{GdbJit, JitDump, Trace};
+use crate::status::exuvia_status::EXUVIA_SYSTEM;
+use crate::tools::Tools;
 use codecache::{CodeCache, Config, Reclaimer, Walker};
 use stackwalk::Interrupts;
 use stackwalk::signal::{self, Signal};
 use std::ffi::c_int;
-use std::fs::File;
 use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,9 +15,7 @@ use std::time::Duration;
 /// A bounded store of machine code.
 pub struct exuvia_cache {
     pub(super) cache: CodeCache,
-    gdb: Option<Arc<GdbJit>>,
-    jitdump: Option<Arc<JitDump>>,
-    trace: Option<Arc<Trace>>,
+    tools: Tools,
 }
 
 impl Object for exuvia_cache {
@@ -65,13 +62,13 @@ pub struct exuvia_config {
     pub patience_ns: u64,
     /// With `interrupts`, the signal to use, or zero for SIGURG.
     pub signal: c_int,
-    /// Interrupts a thread that reaches no safepoint. This installs a signal handler, for the life of the process.
+    /// Interrupts a thread that reaches no safepoint. On Linux this installs a signal handler, for the life of the process.
     pub interrupts: bool,
     /// Lets a full cache invalidate the bodies that only parked frames hold.
     pub evict_parked: bool,
-    /// Lets exceptions and backtraces pass through each body whose symbol has an .eh_frame.
+    /// Lets exceptions and backtraces pass through each body whose symbol has an .eh_frame, or functions.
     pub unwindable: bool,
-    /// Lets a forked child go on with the cache.
+    /// Lets a forked child go on with the cache. Linux only, as are the next three.
     pub inheritable: bool,
     /// Lets a debugger set breakpoints in the code. Installing is slower.
     pub debuggable: bool,
@@ -211,24 +208,14 @@ pub unsafe extern "C" fn exuvia_cache_new(
             (settings, directory, path)
         };
         let mut config = settings.translate()?;
-        let gdb = settings.gdb.then(|| Arc::new(GdbJit::new()));
-        let jitdump = directory.map(|it| JitDump::create(it).map(Arc::new)).transpose();
-        let jitdump = jitdump.map_err(|error| fail(EXUVIA_SYSTEM, error))?;
-        let trace = path.map(|path| {
-            let refusal = |error| fail(EXUVIA_SYSTEM, format_args!("cannot write {path}: {error}"));
-            File::create(path).and_then(Trace::new).map(Arc::new).map_err(refusal)
-        });
-        let trace = trace.transpose()?;
-        config.observers.extend(gdb.clone().map(|it| it as _));
-        config.observers.extend(jitdump.clone().map(|it| it as _));
-        config.observers.extend(trace.clone().map(|it| it as _));
-        Ok(exuvia_cache { cache: CodeCache::new(config)?, gdb, jitdump, trace })
+        let tools = Tools::start(settings.gdb, directory, path, &mut config)?;
+        Ok(exuvia_cache { cache: CodeCache::new(config)?, tools })
     };
     guard(|| cache.make(make))
 }
 
-/// Frees the handle. The code is unmapped once every entry, region, pin and collector has been freed too. None of it
-/// may be running or parked then.
+/// Frees the handle. The code is unmapped once every other handle that was made from it has been freed too, and every
+/// thread has left it.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_cache_free(cache: Handle<exuvia_cache>) -> exuvia_status {
     guard(|| cache.free())
@@ -237,23 +224,13 @@ pub extern "C" fn exuvia_cache_free(cache: Handle<exuvia_cache>) -> exuvia_statu
 /// Shows a debugger the bodies that are waiting for their batch, and fails if the jitdump file has lost any.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_tools_flush(cache: Handle<exuvia_cache>) -> exuvia_status {
-    guard(|| {
-        let exuvia_cache { gdb, jitdump, .. } = cache.get()?;
-        gdb.iter().for_each(|gdb| gdb.flush());
-        jitdump.iter().try_for_each(|it| it.status()).map_err(|error| fail(EXUVIA_SYSTEM, error))
-    })
+    guard(|| cache.get()?.tools.flush())
 }
 
 /// Completes the trace's file, and says whether it was written. Later events are left out.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_trace_finish(cache: Handle<exuvia_cache>) -> exuvia_status {
-    guard(|| {
-        let trace = cache.get()?.trace.as_ref();
-        let finished =
-            trace.ok_or_else(|| fail(EXUVIA_BAD_STATE, "the cache has no trace"))?.finish();
-        finished
-            .map_err(|error| fail(EXUVIA_SYSTEM, format_args!("cannot write the trace: {error}")))
-    })
+    guard(|| cache.get()?.tools.finish_trace())
 }
 
 /// Tells apart the caches that exist.

@@ -11,6 +11,7 @@ pub enum exuvia_backing {
     EXUVIA_BACKING_MEMFD = 1,
     EXUVIA_BACKING_SHARED_MEMORY = 2,
     EXUVIA_BACKING_PRIVATE = 3,
+    EXUVIA_BACKING_SECTION = 4,
 }
 
 /// How new code is made visible to every core.
@@ -20,6 +21,7 @@ pub enum exuvia_coherence {
     EXUVIA_COHERENCE_MEMBARRIER = 1,
     EXUVIA_COHERENCE_UNMAPPING = 2,
     EXUVIA_COHERENCE_REMAPPING = 3,
+    EXUVIA_COHERENCE_FLUSHING = 4,
 }
 
 /// The counters. A later version may add fields at the end.
@@ -136,12 +138,14 @@ impl exuvia_stats {
                 Backing::Memfd => EXUVIA_BACKING_MEMFD,
                 Backing::SharedMemory => EXUVIA_BACKING_SHARED_MEMORY,
                 Backing::Private => EXUVIA_BACKING_PRIVATE,
+                Backing::Section => EXUVIA_BACKING_SECTION,
                 _ => EXUVIA_BACKING_OTHER,
             },
             coherence: match stats.coherence {
                 Coherence::Membarrier => EXUVIA_COHERENCE_MEMBARRIER,
                 Coherence::Unmapping => EXUVIA_COHERENCE_UNMAPPING,
                 Coherence::Remapping => EXUVIA_COHERENCE_REMAPPING,
+                Coherence::Flushing => EXUVIA_COHERENCE_FLUSHING,
                 _ => EXUVIA_COHERENCE_OTHER,
             },
         }

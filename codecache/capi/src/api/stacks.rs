@@ -4,12 +4,16 @@
 use super::caches::exuvia_cache;
 use super::prelude::*;
 use super::threads::exuvia_work_fn;
+use codecache::CodeCache;
 use stackwalk::ffi::{self, Back};
 use stackwalk::{Outgoing, Stack, StackAddr, StackBounds};
 use std::ptr;
 
 /// The registration of a fiber's stack. Once its frames have gone, it can serve another fiber.
-pub struct exuvia_stack(Stack);
+pub struct exuvia_stack(
+    Stack,
+    #[expect(dead_code, reason = "it keeps the frames' code mapped")] CodeCache,
+);
 
 impl Object for exuvia_stack {
     const KIND: Kind = Kind::Stack;
@@ -20,7 +24,7 @@ impl Object for exuvia_stack {
 pub type exuvia_resume_fn =
     Option<extern "C-unwind" fn(data: *mut c_void, stack_pointer: *mut *mut c_void) -> bool>;
 
-/// Registers the `size` bytes at `memory`, which have no guard page among them, before a fiber first runs there.
+/// Registers the `size` bytes at `memory`, which no other stack has, before a fiber first runs there.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn exuvia_stack_new(
     cache: Handle<exuvia_cache>,
@@ -35,8 +39,9 @@ pub unsafe extern "C" fn exuvia_stack_new(
         let high =
             high.ok_or_else(|| bad_argument(format_args!("a stack cannot have {size} bytes")))?;
         let bounds = StackBounds { low: StackAddr(low), high: StackAddr(high) };
+        let cache = cache.get()?.cache.clone();
         // SAFETY: the header asks that it is freed before its memory.
-        Ok(exuvia_stack(unsafe { cache.get()?.cache.registry().register_stack(bounds) }?))
+        Ok(exuvia_stack(unsafe { cache.registry().register_stack(bounds) }?, cache))
     };
     guard(|| stack.make(make))
 }

@@ -3,20 +3,44 @@
 
 use super::caches::exuvia_cache;
 use super::prelude::*;
+use codecache::CodeCache;
 use stackwalk::Carrier;
 use stackwalk::ffi::{self, Misuse, Paired};
 
 /// What exuvia_leave undoes. It is a local variable of the function that leaves it, needs no initialiser, and is not
-/// copied or moved. Scopes and anchors nest. Frames that return while it is open, such as a wrapper's or a
+/// copied or moved. Scopes and anchors nest, and a thread leaves them before it ends. Frames that return while it is open, such as a wrapper's or a
 /// constructor's, take at most 1 KiB.
 #[repr(C)]
 pub struct exuvia_scope {
     pub opaque: [u64; 216],
 }
 
+#[repr(C)]
+struct Scope {
+    paired: Paired,
+    /// Keeps the code mapped, should C free every handle meanwhile.
+    cache: Option<CodeCache>,
+}
+
 const _: () = assert!(
-    size_of::<Paired>() <= size_of::<exuvia_scope>() && align_of::<Paired>() <= align_of::<u64>()
+    size_of::<Scope>() <= size_of::<exuvia_scope>() && align_of::<Scope>() <= align_of::<u64>()
 );
+
+impl Scope {
+    /// # Safety
+    /// `scope` is null, or has room.
+    unsafe fn open(
+        scope: *mut exuvia_scope,
+        cache: Option<&CodeCache>,
+        open: impl FnOnce(*mut Paired) -> std::result::Result<(), stackwalk::Error>,
+    ) -> Result {
+        required(!scope.is_null(), "the scope")?;
+        open(scope.cast())?;
+        // SAFETY: it has room.
+        unsafe { (&raw mut (*scope.cast::<Self>()).cache).write(cache.cloned()) };
+        Ok(())
+    }
+}
 
 /// Work of yours.
 pub type exuvia_work_fn = Option<extern "C-unwind" fn(data: *mut c_void)>;
@@ -35,9 +59,11 @@ pub unsafe extern "C" fn exuvia_enter(
 ) -> exuvia_status {
     ffi::spilling(|spilled| {
         guard(|| {
-            required(!scope.is_null(), "the scope")?;
+            let cache = &cache.get()?.cache;
             // SAFETY: the header asks the same of a scope, which has room.
-            Ok(unsafe { Paired::enter(scope.cast(), cache.get()?.cache.registry(), spilled) }?)
+            unsafe {
+                Scope::open(scope, Some(cache), |it| Paired::enter(it, cache.registry(), spilled))
+            }
         })
     })
 }
@@ -48,9 +74,8 @@ pub unsafe extern "C" fn exuvia_enter(
 pub unsafe extern "C" fn exuvia_block(scope: *mut exuvia_scope) -> exuvia_status {
     ffi::spilling(|spilled| {
         guard(|| {
-            required(!scope.is_null(), "the scope")?;
             // SAFETY: the header asks the same of a scope, which has room.
-            Ok(unsafe { Paired::block(scope.cast(), spilled) }?)
+            unsafe { Scope::open(scope, None, |it| Paired::block(it, spilled)) }
         })
     })
 }
@@ -60,8 +85,12 @@ pub unsafe extern "C" fn exuvia_block(scope: *mut exuvia_scope) -> exuvia_status
 pub unsafe extern "C" fn exuvia_leave(scope: *mut exuvia_scope) -> exuvia_status {
     guard(|| {
         required(!scope.is_null(), "the scope")?;
-        // SAFETY: a scope has room.
-        Ok(unsafe { Paired::leave(scope.cast()) }?)
+        // SAFETY: a scope has room, and one that can be left has been opened.
+        unsafe {
+            Paired::leave(scope.cast())?;
+            (&raw mut (*scope.cast::<Scope>()).cache).drop_in_place();
+        }
+        Ok(())
     })
 }
 
@@ -76,7 +105,14 @@ pub extern "C" fn exuvia_attach(
     guard(|| {
         let work = given(work, "the function")?;
         // A clone, since `work` may free the handle.
-        Ok(cache.get()?.cache.clone().attach(|_| work(data))?)
+        let cache = cache.get()?.cache.clone();
+        Ok(cache.attach(|_| {
+            work(data);
+            if let Err(why) = ffi::check_running_in(cache.registry()) {
+                eprintln!("exuvia: the callback of `exuvia_attach` has returned, but {why}");
+                std::process::abort();
+            }
+        })?)
     })
 }
 
@@ -97,7 +133,8 @@ fn carrier() -> std::result::Result<Carrier, Misuse> {
     Carrier::current().ok_or("this thread is not attached")
 }
 
-/// Answers a cycle, if one is waiting for this thread. Machine code may call it, as it would any C function.
+/// Answers a cycle, if one is waiting for this thread. Machine code may call it as it would any C function; with
+/// the precise walker, only through one that pushes an anchor.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_safepoint() -> exuvia_status {
     guard(|| Ok(carrier().map(Carrier::safepoint)?))

@@ -13,7 +13,11 @@ void landing(void);
 #ifdef __x86_64__
 CODE(jump, ".byte 0xe9; .skip 23");
 CODE(constant, "mov 1f(%rip), %rax; ret; 1: .quad 5");
+#ifdef _WIN32
+FUNCTION(landing, "mov (%rsp), %rcx; mov -16(%rbp), %rdx; sub $40, %rsp; call landed; leave; ret");
+#else
 FUNCTION(landing, "mov (%rsp), %rdi; mov -16(%rbp), %rsi; push %rax; call landed; leave; ret");
+#endif
 #else
 CODE(jump, "b .; .skip 20");
 CODE(constant, "ldr x0, 1f; ret; 1: .quad 5");

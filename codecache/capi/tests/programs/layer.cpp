@@ -42,7 +42,7 @@ void exception_crosses_a_body_a_hold_and_scopes() {
     exuvia::Region region(cache, SPAN(host, host_end));
     region.write(0, host, SPAN(host, host_end));
     const std::vector<uint8_t> eh_frame = eh_frame_of_host(region.address());
-    const exuvia_symbol symbol{"host", nullptr, nullptr, 0, eh_frame.data(), eh_frame.size()};
+    const exuvia_symbol symbol{"host", nullptr, nullptr, 0, eh_frame.data(), eh_frame.size(), nullptr, 0};
     exuvia::check(exuvia_region_describe(region, &symbol));
     const exuvia_body body = region.publish(cache, entry);
 

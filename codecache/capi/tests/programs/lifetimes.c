@@ -115,6 +115,54 @@ static void frames_beneath_an_upcall_stay(void) {
     EXPECT(freed(cache) >= 3 && stats_of(cache).used_bytes == 0);
 }
 
+// In one struct, so that the anchor lies beneath the scope whatever the compiler does.
+static void hold_keeps_its_body_across_a_block(void) {
+    struct {
+        exuvia_anchor hold;
+        exuvia_scope blocked, attached;
+    } locals;
+    define_host(cache, entry);
+    OK(exuvia_enter(cache, &locals.attached));
+    OK(exuvia_hold(entry, &locals.hold, NULL));
+    OK(exuvia_block(&locals.blocked));
+    OK(exuvia_entry_retire(entry, NULL));
+    EXPECT(freed(cache) == 0);
+    OK(exuvia_leave(&locals.blocked));
+    OK(exuvia_anchor_pop(&locals.hold));
+    OK(exuvia_leave(&locals.attached));
+    EXPECT(freed(cache) == 1);
+}
+
+static void free_every_handle(void *unused) {
+    (void)unused;
+    OK(exuvia_entry_free(entry));
+    OK(exuvia_cache_free(cache));
+}
+
+static void code_outlives_the_handles_of_a_thread_that_runs_it(void) {
+    exuvia_scope scope;
+    cache = cache_of(defaults(EXUVIA_WALKER_CONSERVATIVE)), entry = entry_of(cache);
+    define_host(cache, entry);
+    OK(exuvia_enter(cache, &scope));
+    EXPECT(beneath(entry, free_every_handle, NULL, 7) == 7);
+    OK(exuvia_leave(&scope));
+}
+
+static void exit_here(void *self) {
+    OK(exuvia_after_switch(cache, ((fiber *)self)->stack));
+    exit(0);
+}
+
+static void process_can_exit_on_a_fiber(void) {
+    cache = cache_of(defaults(EXUVIA_WALKER_CONSERVATIVE));
+    fiber *last = fiber_new(cache, exit_here, NULL);
+    OK(exuvia_attach_thread(cache));
+    OK(exuvia_before_switch(cache, false));
+    switch_to(last, NULL);
+}
+
+// On Windows it unwinds, and these frames have no rules for that.
+#ifndef _WIN32
 static jmp_buf escape;
 
 static void jump_out(void *unused) {
@@ -135,6 +183,7 @@ static void longjmp_crosses_frames_and_anchors(void) {
     OK(exuvia_entry_retire(entry, NULL));
     EXPECT(freed(cache) == 1);
 }
+#endif
 
 static void slices_finish_a_cycle(void) {
     define_host(cache, entry);
@@ -247,7 +296,10 @@ int main(void) {
             parked_frame_keeps_its_body_and_its_data();
             pin_and_callers_keep_a_body();
             frames_beneath_an_upcall_stay();
+            hold_keeps_its_body_across_a_block();
+#ifndef _WIN32
             longjmp_crosses_frames_and_anchors();
+#endif
             slices_finish_a_cycle();
             OK(exuvia_entry_free(entry));
             OK(exuvia_cache_free(cache));
@@ -258,4 +310,7 @@ int main(void) {
     thread_with_no_safepoint(true);
     full_cache_evicts_only_what_it_may();
     caches_share_their_stacks();
+    code_outlives_the_handles_of_a_thread_that_runs_it();
+    process_can_exit_on_a_fiber();
+    return 1;
 }

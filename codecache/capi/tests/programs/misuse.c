@@ -29,8 +29,12 @@ static void settings(void) {
     REFUSED(exuvia_cache_new(&config, &made), BAD_ARGUMENT, "no walker 3");
     config = defaults(0), config.capacity = 1;
     REFUSED(exuvia_cache_new(&config, &made), BAD_ARGUMENT, "out of range");
-    config = defaults(0), config.interrupts = true, config.signal = 9;
-    REFUSED(exuvia_cache_new(&config, &made), BAD_ARGUMENT, "signal 9");
+    config = defaults(0), config.interrupts = true, config.signal = 99;
+    REFUSED(exuvia_cache_new(&config, &made), BAD_ARGUMENT, "signal 99");
+#ifdef _WIN32
+    config = defaults(0), config.gdb = true;
+    REFUSED(exuvia_cache_new(&config, &made), SYSTEM, "only on Linux");
+#endif
     config = defaults(0), config.trace_path = "no/such/folder/trace.json";
     REFUSED(exuvia_cache_new(&config, &made), SYSTEM, "no/such/folder");
     memset(&config, 0, sizeof config);
@@ -127,7 +131,18 @@ static void scopes(void) {
     OK(exuvia_anchor_hold(&anchor, 0));
     REFUSED(exuvia_leave(&outer), BAD_STATE, "still open");
 
+    exuvia_anchor older, younger;
+    static uintptr_t word_not_local;
+    REFUSED(exuvia_anchor_roots(&older, &word_not_local, 1), BAD_STATE, "local variable");
+    REFUSED(exuvia_anchor_exit_through(&older, 0, &word_not_local), BAD_STATE, "local variable");
+    OK(exuvia_anchor_hold(&older, 0));
+    OK(exuvia_anchor_hold(&younger, 0));
+    OK(exuvia_anchor_pop(&older));
+    REFUSED(exuvia_anchor_pop(&younger), BAD_STATE, "older one");
+    REFUSED(exuvia_suspend(nothing, NULL), BAD_STATE, "own stack");
+
     OK(exuvia_block(&middle));
+    REFUSED(exuvia_block(&middle), BAD_STATE, "in use");
     REFUSED(exuvia_entry_load(entry, NULL), BAD_STATE, "blocked");
     REFUSED(exuvia_anchor_pop(&anchor), BAD_STATE, "blocked");
     OK(exuvia_enter(cache, &inner));

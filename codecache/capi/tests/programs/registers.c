@@ -5,7 +5,18 @@
 // Each calls `leave` with the complement of `disguised` in one register.
 typedef void (*holder_fn)(uintptr_t disguised, void (*leave)(void));
 
-#ifdef __x86_64__
+#if defined(_WIN32)
+#define GENERAL(X) X(rbx) X(rbp) X(rdi) X(rsi) X(r12) X(r13) X(r14) X(r15)
+#define REGISTERS(X) GENERAL(X) X(xmm6) X(xmm7) X(xmm8) X(xmm9) X(xmm10) X(xmm11) X(xmm12) X(xmm13) X(xmm14) X(xmm15)
+// The tests keep nothing in the upper half of a vector register.
+#define DEFINE(r) \
+    FUNCTION(in_##r, "sub $56, %rsp; movq %" #r ", 32(%rsp); not %rcx; movq %rcx, %" #r "; xor %ecx, %ecx\n" \
+                     "call *%rdx; movq 32(%rsp), %" #r "; add $56, %rsp; ret");
+#define SAVE(r) "sub $8, %rsp; movq %" #r ", (%rsp); movq %rax, %" #r "\n"
+#define RESTORE(r) "movq offset(%rsp), %" #r "\n.set offset, offset - 8\n"
+FUNCTION(wrapper, "xor %eax, %eax\n" REGISTERS(SAVE) "sub $808, %rsp; call *%r8; add $808, %rsp\n"
+                  ".set offset, 17 * 8\n" REGISTERS(RESTORE) "add $18 * 8, %rsp; ret");
+#elif defined(__x86_64__)
 #define REGISTERS(X) X(rbx) X(rbp) X(r12) X(r13) X(r14) X(r15)
 #define DEFINE(r) FUNCTION(in_##r, "push %" #r "; mov %rdi, %" #r "; not %" #r "; call *%rsi; pop %" #r "; ret");
 // Calls `call(first, second)` with all of them saved in its own frame, and cleared.

@@ -94,6 +94,28 @@ static void scans_find_and_move_roots(void) {
     fiber_free(first), fiber_free(second);
 }
 
+static void store_object(void *result) { *(volatile uintptr_t *)result = OBJECT(4); }
+
+static void result_of_an_upcall_is_a_root(void *unused) {
+    (void)unused;
+    struct {
+        uintptr_t result;
+        exuvia_scope blocked;
+    } locals;
+    static const exuvia_range only = {OBJECT(4), OBJECT(5)};
+    exuvia_scan_options options = options_for(false, false);
+    options.heap = &only;
+    locals.result = 0;
+    OK(exuvia_block(&locals.blocked));
+    OK(exuvia_attach(cache, store_object, &locals.result));
+    stacks_scanned(options, (struct tally){0});
+    const size_t with_it = tally.roots;
+    *(volatile uintptr_t *)&locals.result = 0;
+    stacks_scanned(options, (struct tally){0});
+    EXPECT(tally.roots < with_it);
+    OK(exuvia_leave(&locals.blocked));
+}
+
 static void move_word(void *seen, exuvia_data_word word, uint64_t value) {
     *(uint64_t *)seen = value;
     OK(exuvia_patch(cache, NULL, 0, &(exuvia_word_patch){word, value + MOVE}, 1));
@@ -125,6 +147,7 @@ int main(void) {
     cache = cache_of(config), entry = entry_of(cache);
     OK(exuvia_collector_new(cache, &collector));
     scans_find_and_move_roots();
+    OK(exuvia_attach(cache, result_of_an_upcall_is_a_root, NULL));
     code_and_heap_refer_to_each_other();
     OK(exuvia_collector_free(collector));
     OK(exuvia_entry_free(entry));

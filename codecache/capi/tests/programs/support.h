@@ -11,8 +11,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <sys/mman.h>
 #include <ucontext.h>
+#endif
 
 #define NOINLINE __attribute__((noinline, unused))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
@@ -27,9 +31,17 @@ NOINLINE static void fail(const char *file, int line, const char *what) {
 
 // ==== Machine code, assembled into read-only data between NAME and NAME_end.
 
+#ifdef _WIN32
+#define LABEL(name) ".globl " #name "\n" #name ":\n"
+#define IN_SECTION(section, text) __asm__(".section " section "\n.balign 16\n" text "\n.text")
+#define READ_ONLY ".rdata,\"dr\""
+#else
 #define LABEL(name) ".globl " #name "\n.hidden " #name "\n" #name ":\n"
-#define CODE(name, text) __asm__(".pushsection .rodata\n.balign 8\n" LABEL(name) text "\n" LABEL(name##_end) ".popsection")
-#define FUNCTION(name, text) __asm__(".pushsection .text\n.balign 16\n" LABEL(name) text "\n.popsection")
+#define IN_SECTION(section, text) __asm__(".pushsection " section "\n.balign 16\n" text "\n.popsection")
+#define READ_ONLY ".rodata"
+#endif
+#define CODE(name, text) IN_SECTION(READ_ONLY, LABEL(name) text "\n" LABEL(name##_end))
+#define FUNCTION(name, text) IN_SECTION(".text", LABEL(name) text)
 
 #ifdef __cplusplus
 extern "C" {
@@ -48,7 +60,11 @@ void exited(void *data, uintptr_t frame_pointer, uintptr_t *return_slot);
 }
 #endif
 
-#ifdef __x86_64__
+#if defined(_WIN32)
+CODE(host, "push %rbp; mov %rsp, %rbp; push %r8; push %r8; sub $32, %rsp; call *%rdx\n" LABEL(host_return)
+     "mov -16(%rbp), %rax; leave; ret");
+FUNCTION(exit_shim, "mov %rbp, %rdx; mov %rsp, %r8; jmp exited");
+#elif defined(__x86_64__)
 CODE(host, "push %rbp; mov %rsp, %rbp; push %rdx; push %rdx; call *%rsi\n" LABEL(host_return) "pop %rax; leave; ret");
 FUNCTION(exit_shim, "mov %rbp, %rsi; mov %rsp, %rdx; jmp exited");
 #else
@@ -141,48 +157,94 @@ NOINLINE static void count(void *counter) { __atomic_add_fetch((int *)counter, 1
 
 enum { STACK_BYTES = 512 << 10 };
 
+#ifdef _WIN32
+typedef void *saved_context;
+#else
+typedef ucontext_t saved_context;
+#endif
+
 typedef struct {
-    ucontext_t context, resumer;
+    saved_context context, resumer;
     void *memory;
+    size_t size;
     exuvia_stack *stack;
     job work;
     bool has_ended;
 } fiber;
 
-NOINLINE static void run_fiber(unsigned high, unsigned low) {
-    fiber *self = (fiber *)((uintptr_t)high << 32 | low);
+NOINLINE static void switch_away(void *self);
+NOINLINE static bool switch_to(void *next, void **stack_pointer);
+
+NOINLINE static void run_job(fiber *self) {
     self->work.run(self->work.data);
     self->has_ended = true;
-    setcontext(&self->resumer);
+    switch_away(self);
 }
+
+#ifdef _WIN32
+// Only the fiber itself can ask where its stack is.
+static void WINAPI run_fiber(void *data) {
+    fiber *self = (fiber *)data;
+    ULONG_PTR low, high;
+    GetCurrentThreadStackLimits(&low, &high);
+    self->memory = (void *)low, self->size = high - low;
+    switch_away(self);
+    run_job(self);
+}
+
+NOINLINE static void make_context(fiber *made) {
+    EXPECT(IsThreadAFiber() || ConvertThreadToFiber(NULL));
+    EXPECT((made->context = CreateFiberEx(0, STACK_BYTES, 0, run_fiber, made)) != NULL);
+    switch_to(made, NULL);
+}
+
+NOINLINE static void free_context(fiber *old) { DeleteFiber(old->context); }
+
+static void switch_away(void *self) { SwitchToFiber(((fiber *)self)->resumer); }
+
+static bool switch_to(void *next, void **stack_pointer) {
+    (void)stack_pointer;
+    ((fiber *)next)->resumer = GetCurrentFiber();
+    SwitchToFiber(((fiber *)next)->context);
+    return ((fiber *)next)->has_ended;
+}
+#else
+static void run_fiber(unsigned high, unsigned low) { run_job((fiber *)((uintptr_t)high << 32 | low)); }
+
+NOINLINE static void make_context(fiber *made) {
+    made->memory = mmap(NULL, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    EXPECT(made->memory != MAP_FAILED && getcontext(&made->context) == 0);
+    made->context.uc_stack.ss_sp = made->memory;
+    made->context.uc_stack.ss_size = made->size = STACK_BYTES;
+    makecontext(&made->context, (void (*)(void))run_fiber, 2, (unsigned)((uintptr_t)made >> 32), (unsigned)(uintptr_t)made);
+}
+
+NOINLINE static void free_context(fiber *old) { munmap(old->memory, old->size); }
+
+static void switch_away(void *self) { swapcontext(&((fiber *)self)->context, &((fiber *)self)->resumer); }
+
+static bool switch_to(void *next, void **stack_pointer) {
+    (void)stack_pointer;
+    swapcontext(&((fiber *)next)->resumer, &((fiber *)next)->context);
+    return ((fiber *)next)->has_ended;
+}
+#endif
 
 // It is registered unless `cache` is null. With null for `data`, `run` is given the fiber.
 NOINLINE static fiber *fiber_new(exuvia_cache *cache, void (*run)(void *), void *data) {
     fiber *made = (fiber *)calloc(1, sizeof *made);
     made->work.run = run;
     made->work.data = data ? data : made;
-    made->memory = mmap(NULL, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    EXPECT(made->memory != MAP_FAILED && getcontext(&made->context) == 0);
-    made->context.uc_stack.ss_sp = made->memory;
-    made->context.uc_stack.ss_size = STACK_BYTES;
-    makecontext(&made->context, (void (*)(void))run_fiber, 2, (unsigned)((uintptr_t)made >> 32), (unsigned)(uintptr_t)made);
-    if (cache) OK(exuvia_stack_new(cache, made->memory, STACK_BYTES, &made->stack));
+    make_context(made);
+    if (cache) OK(exuvia_stack_new(cache, made->memory, made->size, &made->stack));
     return made;
 }
 
 NOINLINE static void fiber_free(fiber *old) {
     OK(exuvia_stack_free(old->stack));
-    munmap(old->memory, STACK_BYTES);
+    free_context(old);
     free(old);
 }
-
-NOINLINE static bool switch_to(void *next, void **stack_pointer) {
-    (void)stack_pointer;
-    swapcontext(&((fiber *)next)->resumer, &((fiber *)next)->context);
-    return ((fiber *)next)->has_ended;
-}
-
-NOINLINE static void switch_away(void *self) { swapcontext(&((fiber *)self)->context, &((fiber *)self)->resumer); }
 
 NOINLINE static void park(void *self) { OK(exuvia_suspend(switch_away, self)); }
 

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 static const exuvia_line lines[] = {{0, 41}, {4, 42}};
-static const exuvia_symbol symbol = {"compiled_from_c", "guest.src", lines, COUNT(lines), NULL, 0};
+static const exuvia_symbol symbol = {"compiled_from_c", "guest.src", lines, COUNT(lines), NULL, 0, NULL, 0};
 
 static struct {
     int installs, frees, sweeps, pauses, symbols;

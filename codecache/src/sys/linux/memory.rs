@@ -9,10 +9,10 @@
 
 use super::explained;
 use super::views::{EXECUTABLE, View, Views};
-use crate::arch;
 use crate::config::Config;
 use crate::error::Error;
 use crate::stats::{Backing, Coherence};
+use crate::sys::stores::{spliced, traps};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use stackwalk::CodeAddr;
 use stackwalk::sync::{forks, plain::Mutex};
@@ -96,6 +96,12 @@ impl CodeMemory {
         CodeAddr(self.views.executable.start + offset)
     }
 
+    /// Readies the pages of an extent that has just been reserved. Here the first touch does.
+    #[inline]
+    pub(crate) fn commit(&self, _bytes: Range<usize>) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// Where the byte at `offset` can be written, if there is such a view.
     pub(crate) fn writable(&self, offset: usize) -> Option<NonNull<u8>> {
         NonNull::new(self.views.writable.as_ref()?.at(offset).cast())
@@ -128,12 +134,7 @@ impl CodeMemory {
             (offset & !7, self.views.writable.as_ref().unwrap_or(&self.views.executable));
         // SAFETY: the word is aligned, in the view, and written only here once its body may run.
         let word = unsafe { AtomicU64::from_ptr(view.at(start).cast()) };
-        let old = word.load(Relaxed).to_ne_bytes();
-        let mut new = old;
-        new[offset - start..][..bytes.len()].copy_from_slice(bytes);
-        if new == old {
-            return Ok(false);
-        }
+        let Some(new) = spliced(word, offset - start, bytes) else { return Ok(false) };
         // Private memory is made writable for a moment: the kernel may copy to it a byte at a time.
         let protect = |protection| match (&self.views.writable, start & !(page_size() - 1)) {
             (Some(_), _) => Ok(()),
@@ -144,7 +145,7 @@ impl CodeMemory {
         let _alone = self.views.writable.is_none().then(|| self.file.lock());
         protect(EXECUTABLE | libc::PROT_WRITE)?;
         // Its partner is the code's own load, which then sees what a new data word points at.
-        word.store(u64::from_ne_bytes(new), Release);
+        word.store(new, Release);
         // The store has been made, and the caller must hear of it.
         let _ = protect(EXECUTABLE);
         Ok(true)
@@ -155,14 +156,8 @@ impl CodeMemory {
     /// # Safety
     /// As for `write`.
     pub(crate) unsafe fn fill_with_traps(&self, range: Range<usize>) -> Result<(), Error> {
-        const RUN: usize = 1024;
-        static TRAPS: [[u8; 4]; RUN / 4 + 1] = [arch::TRAP; _];
-        for offset in range.clone().step_by(RUN) {
-            let traps = &TRAPS.as_flattened()[offset % 4..][..RUN.min(range.end - offset)];
-            // SAFETY: this is part of `range`.
-            unsafe { self.write(offset, traps) }?;
-        }
-        Ok(())
+        // SAFETY: each is part of `range`.
+        traps(range).try_for_each(|(offset, run)| unsafe { self.write(offset, run) })
     }
 
     /// Gives whole pages back to the system. They then read as zeros.

@@ -17,32 +17,12 @@ pub(crate) use unwind::{__deregister_frame, __register_frame, find_frame};
 
 #[cfg(feature = "cranelift")]
 pub(crate) fn dlsym(name: &str) -> Option<*const u8> {
-    let name = std::ffi::CString::new(name).ok()?;
-    // SAFETY: `name` is a C string that outlives the call.
-    let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
-    (!address.is_null()).then_some(address.cast_const().cast()).or_else(|| libcall(&name))
-}
-
-/// The functions that Cranelift calls by itself. In a static program `dlsym` finds none.
-#[cfg(feature = "cranelift")]
-fn libcall(name: &std::ffi::CStr) -> Option<*const u8> {
-    macro_rules! among {
-        ($($function:ident)*) => {{
-            // Only the addresses are taken, so the signatures do not matter.
-            unsafe extern "C" { $(fn $function();)* }
-            match name.to_str().ok()? {
-                $(stringify!($function) => Some($function as _),)*
-                _ => None,
-            }
-        }};
-    }
-    match name.to_bytes() {
-        b"memcpy" => Some(libc::memcpy as _),
-        b"memmove" => Some(libc::memmove as _),
-        b"memset" => Some(libc::memset as _),
-        b"memcmp" => Some(libc::memcmp as _),
-        _ => among!(ceil ceilf floor floorf trunc truncf nearbyint nearbyintf fma fmaf),
-    }
+    let in_c = std::ffi::CString::new(name).ok()?;
+    // SAFETY: it is a C string that outlives the call.
+    let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, in_c.as_ptr()) };
+    (!address.is_null())
+        .then_some(address.cast_const().cast())
+        .or_else(|| super::libcalls::find(name))
 }
 
 /// What perf's format asks for.

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use stackwalk::CodeAddr;
 use stackwalk::sync::plain::Mutex;
 
-pub(crate) use self::pads::eh_frame_of_pads;
+pub(crate) use self::pads::PadRules;
 use self::registration::Registration;
 pub(crate) use self::registration::hold_across_forks;
 use self::section::Description;

@@ -3,17 +3,39 @@
 use super::section::{self, Description, SET_LOC};
 use crate::arch::PAD_LEN;
 use crate::body::Location;
+use crate::symbol::Symbol;
 
 const ADVANCE_LOC4: u8 = 0x04;
 
-/// `calls` has the last byte of each call of `body`, in order, and the first pad is at `pads`. The result leads to
-/// no landing pad of the body's own, since those are code that must not run.
-pub(crate) fn eh_frame_of_pads(
-    eh_frame: &[u8],
+/// How to unwind through the pads of one body. They lead to no landing pad of its own, since those are code that must
+/// not run.
+pub(crate) struct PadRules<'a> {
+    eh_frame: &'a [u8],
     body: Location,
-    calls: &[usize],
-    pads: usize,
-) -> Vec<u8> {
+    calls: &'a [usize],
+}
+
+impl<'a> PadRules<'a> {
+    /// `calls` has the last byte of each call, in order. Whatever must lie beside the pads is appended to their code.
+    ///
+    /// # Safety
+    /// `body` is published with `symbol`, and is not freed during the call.
+    pub(crate) unsafe fn new(
+        symbol: &'a Symbol,
+        body: Location,
+        calls: &'a [usize],
+        _pads: &mut Vec<u8>,
+    ) -> Self {
+        Self { eh_frame: &symbol.eh_frame, body, calls }
+    }
+
+    /// Gives them to the symbol of pads that begin at `start`.
+    pub(crate) fn describe(self, start: usize, symbol: &mut Symbol) {
+        symbol.eh_frame = eh_frame_of_pads(self.eh_frame, self.body, self.calls, start);
+    }
+}
+
+fn eh_frame_of_pads(eh_frame: &[u8], body: Location, calls: &[usize], pads: usize) -> Vec<u8> {
     let mut section = Vec::new();
     for description in section::descriptions(eh_frame, &super::extent_of(body)) {
         let [first, end] = [description.code.start, description.code.end]

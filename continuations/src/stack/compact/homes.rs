@@ -281,7 +281,7 @@ impl<W> Homes<W> {
         if mapped == self.limit.load(Relaxed) {
             return Ok(None);
         }
-        match StackMemory::map(self.stack_size) {
+        match StackMemory::map_for_copies(self.stack_size) {
             Ok(memory) => {
                 // Homes begin as `HELD`, for whoever maps them.
                 let permit = self.permit(HomeId(mapped as u32));

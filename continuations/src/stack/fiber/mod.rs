@@ -87,7 +87,7 @@ struct Cancelled;
 struct BorrowedStack {
     base: StackPointer,
     /// Nothing else asks for it, and a million tasks would each pay a word.
-    #[cfg(feature = "sanitizer")]
+    #[cfg(any(feature = "sanitizer", windows))]
     limit: StackPointer,
 }
 
@@ -97,7 +97,7 @@ impl BorrowedStack {
         let pointer = |address: StackAddr| StackPointer::new(address.0).expect("a stack is mapped");
         Self {
             base: pointer(bounds.high),
-            #[cfg(feature = "sanitizer")]
+            #[cfg(any(feature = "sanitizer", windows))]
             limit: pointer(bounds.low),
         }
     }
@@ -112,11 +112,20 @@ unsafe impl corosensei::stack::Stack for BorrowedStack {
 
     #[inline]
     fn limit(&self) -> StackPointer {
-        #[cfg(feature = "sanitizer")]
+        #[cfg(any(feature = "sanitizer", windows))]
         return self.limit;
-        #[cfg(not(feature = "sanitizer"))]
+        #[cfg(not(any(feature = "sanitizer", windows)))]
         return self.base;
     }
+
+    #[cfg(windows)]
+    fn teb_fields(&self) -> corosensei::stack::StackTebFields {
+        crate::sys::teb_fields(self.limit.get()..self.base.get())
+    }
+
+    /// The next fiber asks the system again.
+    #[cfg(windows)]
+    fn update_teb_fields(&mut self, _limit: usize, _guarantee: usize) {}
 }
 
 /// A fiber as its own code sees it. It lies at the base of the stack, where the registry's bounds
@@ -233,10 +242,14 @@ pub(crate) struct ParentLink(*const Yielder<(), Switch>);
 #[inline]
 fn stack_pointer(coroutine: &Coroutine) -> StackAddr {
     type Words = [usize; size_of::<Coroutine>() / size_of::<usize>()];
-    // SAFETY: the pinned version has only word-sized fields, so no padding, and each may hold a 1.
-    // Outside Windows `force_reset` follows no pointer, and the probe is never dropped.
+    // On Windows it copies a few words from near one of them to near another.
+    let mut scratch = [0_usize; 16];
+    let filler =
+        if cfg!(windows) { scratch.as_mut_ptr().wrapping_add(8).expose_provenance() } else { 1 };
+    // SAFETY: the pinned version has only word-sized fields, so no padding, and each may hold the filler.
+    // The probe is never dropped.
     let probe = unsafe {
-        let mut probe = mem::transmute::<Words, ManuallyDrop<Coroutine>>([1; _]);
+        let mut probe = mem::transmute::<Words, ManuallyDrop<Coroutine>>([filler; _]);
         probe.force_reset();
         mem::transmute::<ManuallyDrop<Coroutine>, Words>(probe)
     };
@@ -446,6 +459,11 @@ impl Fiber {
         };
         if !coroutine.done() {
             stack.discard_frames();
+        }
+        if cfg!(windows) {
+            // Resetting and dropping would both touch the memory, which another fiber may have by now.
+            mem::forget(coroutine);
+        } else {
             // SAFETY: this only forgets the frames; `abandon` says whether their memory may be reused.
             unsafe { coroutine.force_reset() };
         }

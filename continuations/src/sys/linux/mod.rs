@@ -34,6 +34,29 @@ impl GuardedStack {
         start + GRANULE..start + self.0.len()
     }
 
+    /// Here any page of it can be touched at any time.
+    pub(crate) fn commit_all(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether the page beneath `end` has been written.
+    ///
+    /// # Safety
+    /// That page is the stack's, and nobody is using it.
+    pub(crate) unsafe fn has_grown_past(&self, end: usize) -> bool {
+        static UNTOUCHED: [u8; 4096] = [0; _];
+        let probe = std::ptr::with_exposed_provenance(end - UNTOUCHED.len());
+        // SAFETY: nobody writes to it now.
+        unsafe { std::slice::from_raw_parts::<u8>(probe, UNTOUCHED.len()) != UNTOUCHED }
+    }
+
+    /// # Safety
+    /// No frame is on the stack.
+    pub(crate) unsafe fn release_beneath(&self, end: usize) {
+        // SAFETY: the pages are ours, and dead.
+        unsafe { release_pages(self.extent().start..end) };
+    }
+
     fn unguarded(size: usize) -> Result<Self> {
         let map = MmapOptions::new().len(GRANULE + size).stack().no_reserve_swap().map_anon();
         map.map(|map| Self(map.into())).map_err(|cause| stack_refused("mmap", cause))

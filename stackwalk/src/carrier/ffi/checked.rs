@@ -4,13 +4,14 @@ use super::Spilled;
 use crate::addr::StackAddr;
 use crate::arch;
 use crate::carrier::mount::{FLOOR_CANNOT_SUSPEND, Mounted};
-use crate::carrier::record::{CarrierRecord, current_record};
+use crate::carrier::record::{Activity, CarrierRecord, current_record};
 use crate::carrier::registry::Registry;
-use crate::carrier::switch::{Misuse, Outgoing, PARKED_UNSEEN};
+use crate::carrier::switch::{Misuse, Outgoing};
 use crate::error::corrupt;
 use crate::stack::{Anchor, Anchors, Stack};
 
 const MOUNTED: Misuse = "the stack is mounted already";
+pub(super) const IN_USE: Misuse = "the scope or anchor is in use already";
 
 /// How a mounted stack has come back.
 #[derive(Clone, Copy, Debug)]
@@ -25,9 +26,19 @@ pub enum Back {
 
 #[inline(always)]
 fn running<'a>() -> Result<&'a CarrierRecord, Misuse> {
-    current_record().filter(|record| record.is_running_here()).ok_or(
-        "this thread is not attached, is blocked, or is on a stack that has not been mounted",
-    )
+    current_record().filter(|record| record.is_running_here()).ok_or_else(why_not_running)
+}
+
+#[cold]
+fn why_not_running() -> Misuse {
+    match current_record().map(CarrierRecord::activity) {
+        None => "this thread is not attached",
+        Some(Activity::Running) => "this thread is on a stack that has not been mounted",
+        Some(Activity::Waiting) => "this thread is blocked",
+        Some(Activity::Mounting | Activity::Unmounting) => {
+            "this thread is in the middle of a switch"
+        }
+    }
 }
 
 /// As [`Carrier::is_running_in`](crate::Carrier::is_running_in).
@@ -59,7 +70,9 @@ pub unsafe fn mount(stack: &Stack, switch: impl FnOnce() -> Back) -> Result<(), 
     let mounted = unsafe { Mounted::new(record, stack.slot()) };
     match switch() {
         Back::Suspended if record.top().take_suspension() => mounted.unmount(),
-        Back::Suspended => corrupt(format_args!("{PARKED_UNSEEN}")),
+        Back::Suspended => corrupt(format_args!(
+            "a fiber has parked outside `exuvia_suspend`, so nobody knows where its frames end"
+        )),
         // SAFETY: the switch has said so.
         Back::SuspendedAt(sp) => unsafe { mounted.unmount_at(sp) },
         Back::Ended => mounted.finish(),
@@ -72,8 +85,13 @@ pub unsafe fn mount(stack: &Stack, switch: impl FnOnce() -> Back) -> Result<(), 
 pub fn suspending(switch: impl FnOnce()) -> Result<(), Misuse> {
     arch::with_registers_on_stack(|sp| {
         let record = running()?;
-        if record.is_on_floor() && !record.top().parent().is_null() {
-            return Err(FLOOR_CANNOT_SUSPEND);
+        if record.is_on_floor() {
+            let is_own = record.top().parent().is_null();
+            return Err(if is_own {
+                "a thread's own stack cannot suspend"
+            } else {
+                FLOOR_CANNOT_SUSPEND
+            });
         }
         record.top().suspend_at(sp);
         switch();
@@ -107,19 +125,25 @@ pub fn detach_thread(registry: &Registry) -> Result<(), Misuse> {
 }
 
 impl CarrierRecord {
-    /// Whether a frame of the caller's, or an older one of its stack, has `value`, and it is not pushed there yet.
+    #[inline]
+    fn check_local(&self, start: StackAddr, words: usize) -> Result<(), Misuse> {
+        let is_local =
+            start >= arch::stack_pointer() && self.top().bounds.get().holds(start, words);
+        is_local.then_some(()).ok_or("a scope, an anchor and what that points at must each be a local variable of the stack that is running")
+    }
+
+    /// Whether a live frame of the caller's stack has `value`, and it is not the youngest anchor there.
     #[inline]
     pub(super) fn check_place<T>(&self, value: *const T) -> Result<(), Misuse> {
-        let (start, top) = (StackAddr(value.addr()), self.top());
-        let words = size_of::<T>() / size_of::<usize>();
-        if start < arch::stack_pointer() || !top.bounds.get().holds(start, words) {
-            Err("it must be a local variable on the stack that is running")
-        } else if start == top.anchor() {
-            Err("it is in use already")
-        } else {
-            Ok(())
-        }
+        self.check_local(StackAddr(value.addr()), size_of::<T>() / size_of::<usize>())?;
+        if self.top().anchor().0 == value.addr() { Err(IN_USE) } else { Ok(()) }
     }
+}
+
+/// Whether a live frame of the caller's stack has so many words at `start`.
+#[inline]
+pub fn check_local(start: *const usize, words: usize) -> Result<(), Misuse> {
+    running()?.check_local(StackAddr(start.addr()), words)
 }
 
 /// Stores `anchor` at `place`, and pushes it on the caller's stack.
@@ -146,7 +170,13 @@ pub unsafe fn pop_anchor(anchors: Anchors, anchor: &Anchor) -> Result<(), Misuse
     if !anchors.are_of(running()?.top()) {
         return Err("the anchor has not been pushed on this stack");
     }
-    // SAFETY: we run on that stack.
-    unsafe { anchors.pop(anchor) };
+    // SAFETY: we run on that stack, where the anchor before it lies too.
+    unsafe {
+        if anchor.follows_a_spent_one() {
+            return Err("the anchor went with an older one that has been popped");
+        }
+        anchors.pop(anchor);
+    }
+    anchor.spend();
     Ok(())
 }

@@ -7,7 +7,7 @@ pub use super::switch::Misuse;
 pub use checked::{
     Back, after_switch, before_switch, detach_thread, is_mounted, mount, suspending,
 };
-pub use checked::{check_running_in, pop_anchor, push_anchor};
+pub use checked::{check_local, check_running_in, pop_anchor, push_anchor};
 pub use paired::Paired;
 
 use super::blocking::in_younger_frame;

@@ -5,23 +5,23 @@
 //!
 //! ```text
 //!   older   | the caller                |
-//!           |   Paired: state, the copy | <-- walkers read no lower than this
+//!           |   Paired: state, the copy |
 //!           | its wrappers              |  \
-//!   younger | our frame, with registers |  /  copied
+//!   younger | our frame, with registers |  /  copied, and then reused by the caller's next calls
 //! ```
 
 use super::Spilled;
+use super::checked::IN_USE;
 use crate::addr::{StackAddr, WORD};
 use crate::arch;
-use crate::carrier::attach::{Entered, RaisedFloor, Span};
+use crate::carrier::attach::{Entered, RETURNING_FRAMES, RaisedFloor, Span};
 use crate::carrier::blocking::Blocked;
 use crate::carrier::record::{Activity, CarrierRecord, current_record};
 use crate::carrier::registry::Registry;
 use crate::error::Error;
 use crate::stack::{Anchor, Anchors};
 
-/// A kibibyte for the embedder's frames, and the rest for ours.
-const COPIED_WORDS: usize = 1536 / WORD;
+const COPIED_WORDS: usize = RETURNING_FRAMES / WORD;
 
 /// What the second call of a pair must undo. It lies in the caller's frame, and is read only through pointers.
 #[repr(C)]
@@ -76,7 +76,9 @@ impl Paired {
     /// As for [`enter`](Self::enter).
     pub unsafe fn block(this: *mut Self, at: Spilled) -> Result<(), Error> {
         let mut steps = Steps::default();
-        if let Some(record) = current_record().filter(|it| it.is_running_here()) {
+        if current_record().is_some_and(|it| it.top().anchor().0 == this.addr()) {
+            return Err(Error::Misuse(IN_USE));
+        } else if let Some(record) = current_record().filter(|it| it.is_running_here()) {
             record.check_place(this).map_err(Error::Misuse)?;
             // SAFETY: it lies on the stack that we run on.
             steps.blocked = Some(Blocked::new(record, unsafe {
@@ -147,7 +149,7 @@ impl Paired {
         }
     }
 
-    /// Gives the address beneath which walkers then need not look. Every later call is made from below it.
+    /// Gives the stack pointer to block at.
     ///
     /// # Safety
     /// As for `mark`.
@@ -164,7 +166,7 @@ impl Paired {
             // SAFETY: it is within `this`.
             unsafe { (&raw mut (*this).copy[index]).write(words.next().unwrap_or(0)) };
         }
-        StackAddr(own.min(sp.0 + COPIED_WORDS * WORD))
+        sp
     }
 }
 
@@ -183,7 +185,7 @@ impl Steps {
             }
             (None, &Some(Blocked::Parked(fiber)), _) => {
                 // SAFETY: it lies in the frame of the `attach` that this pair is inside of.
-                unsafe { &*fiber }.anchor_while_parked() == Some(anchor)
+                unsafe { &*fiber }.anchor_if_it_can_wake()? == Some(anchor)
             }
             _ => false,
         };

@@ -6,13 +6,12 @@ mod signal;
 mod stack;
 mod thread;
 
-pub(crate) use context::Caller;
 pub use context::Context;
 pub use process::forks;
 pub(crate) use process::{InChild, settle_in};
 pub use signal::stack_room;
 pub(crate) use signal::{CpuTimer, Handler, INTERRUPT_SIGNAL, SAMPLE_SIGNAL, SIGNALS};
-pub(crate) use signal::{can_handle, install_handler, is_blocking, send_signal, unblock};
+pub(crate) use signal::{Target, can_handle, install_handler, is_blocking, unblock};
 pub(crate) use stack::{PROBE_STEP, is_readable, thread_stack};
 pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id};
 

@@ -4,7 +4,7 @@ use super::{Context, Refused, check, timespec};
 use crate::addr::StackAddr;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
-use std::sync::atomic::{AtomicPtr, Ordering::Acquire, Ordering::Release};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::Acquire, Ordering::Release};
 use std::time::Duration;
 use std::{mem, ptr};
 
@@ -93,8 +93,37 @@ pub(crate) fn is_blocking(tid: i32, number: i32) -> bool {
     mask.is_some_and(|mask| mask >> (number - 1) & 1 == 1)
 }
 
-/// Makes thread `tid` of this process do whatever is due on it.
-pub(crate) fn send_signal(number: i32, tid: i32) -> Result<(), Refused> {
+/// What it takes to reach a thread, beside its id.
+#[derive(Debug)]
+pub(crate) struct Target;
+
+impl Target {
+    /// Whether a thread runs its own callbacks, in a handler.
+    pub(crate) const SERVES_ITSELF: bool = true;
+
+    pub(crate) fn of_caller() -> Result<Self, Refused> {
+        Ok(Self)
+    }
+
+    /// Makes the thread do whatever is due on it. A system with no signals stops it instead, and gives its registers.
+    ///
+    /// # Safety
+    /// It is another thread. Unless it serves itself, the caller alone may stop it, and has not.
+    pub(crate) unsafe fn interrupt(
+        &self,
+        number: i32,
+        tid: i32,
+    ) -> Result<Option<Context<'_>>, Refused> {
+        send_signal(number, tid).map(|()| None)
+    }
+
+    /// Lets a frozen thread go on. It has been waiting for `state` to change.
+    pub(crate) fn resume(&self, state: &AtomicU32) {
+        super::futex_wake(state);
+    }
+}
+
+fn send_signal(number: i32, tid: i32) -> Result<(), Refused> {
     let info = Info {
         number,
         errno: 0,

@@ -7,19 +7,11 @@ mod arch;
 use std::fmt;
 
 use crate::addr::{CodeAddr, StackAddr};
+use crate::sys::Caller;
 
 /// The registers of a thread at the instruction where a signal stopped it.
 #[derive(Clone, Copy)]
 pub struct Context<'a>(&'a libc::mcontext_t);
-
-/// How to find the caller of an interrupted function. Its frame record is incomplete for the first
-/// instructions of its prologue, and gone at its `ret`.
-pub(crate) enum Caller {
-    /// In the frame record at this address.
-    Record(usize),
-    /// The frame pointer is still, or again, the caller's, and this is the return address.
-    Frameless(usize),
-}
 
 impl<'a> Context<'a> {
     /// How many bytes below [`sp`](Self::sp) may hold live data.
@@ -41,6 +33,11 @@ impl<'a> Context<'a> {
     /// The stack pointer.
     pub fn sp(self) -> StackAddr {
         StackAddr(arch::sp(self.0))
+    }
+
+    /// The lowest address of the stack that may hold live data.
+    pub(crate) fn lowest_live(self) -> StackAddr {
+        StackAddr(self.sp().0.saturating_sub(Self::RED_ZONE))
     }
 
     /// The frame pointer register. Code built without frame pointers keeps anything there.

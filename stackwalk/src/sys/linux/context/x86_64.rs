@@ -23,20 +23,8 @@ pub(super) fn fp(machine: &mcontext_t) -> usize {
 ///
 /// The instruction at the PC and the word at the stack pointer must be readable.
 pub(super) unsafe fn caller(machine: &mcontext_t) -> Caller {
-    const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
-    const PUSH_RBP: &[u8] = &[0x55];
-    const MOV_RBP_RSP: &[u8] = &[0x48, 0x89, 0xe5];
-    const RET: &[u8] = &[0xc3];
-
-    // SAFETY: a byte is read only while those before it leave the instruction unfinished.
-    let code = |offset| unsafe { ((pc(machine) + offset) as *const u8).read_volatile() };
-    let is_at = |bytes: &[u8]| (0..bytes.len()).all(|offset| code(offset) == bytes[offset]);
-    if is_at(ENDBR64) || is_at(PUSH_RBP) || is_at(RET) {
-        // SAFETY: the word at the stack pointer is readable.
-        Caller::Frameless(unsafe { crate::arch::read_word(sp(machine)) })
-    } else {
-        Caller::Record(if is_at(MOV_RBP_RSP) { sp(machine) } else { fp(machine) })
-    }
+    // SAFETY: the contracts are the same.
+    unsafe { crate::sys::x86_64::caller(pc(machine), sp(machine), fp(machine)) }
 }
 
 /// The sixteen general registers and the PC, then both halves of each XMM register.

@@ -1,0 +1,40 @@
+//! Windows. `linux` says what each item is for.
+
+mod memory;
+mod unwind;
+
+use crate::error::Error;
+use std::io;
+
+pub(crate) use memory::{CodeMemory, Snapshot, ZeroedWords, page_size};
+pub(crate) use unwind::{FunctionTable, RuntimeFunction};
+
+/// Looks in the program and in the C runtimes: Windows has no search of all that is loaded.
+#[cfg(feature = "cranelift")]
+pub(crate) fn dlsym(name: &str) -> Option<*const u8> {
+    use windows_sys::Win32::System::LibraryLoader::{GetModuleHandleA, GetProcAddress};
+    let in_c = std::ffi::CString::new(name).ok()?;
+    let modules = [std::ptr::null(), c"ucrtbase.dll".as_ptr(), c"msvcrt.dll".as_ptr()];
+    // SAFETY: both take C strings, and the first null for the program.
+    let found = modules.into_iter().find_map(|module| unsafe {
+        let module = Some(GetModuleHandleA(module.cast())).filter(|it| !it.is_null())?;
+        GetProcAddress(module, in_c.as_ptr().cast())
+    });
+    found.map(|function| function as _).or_else(|| super::libcalls::find(name))
+}
+
+pub(crate) fn around_fork(
+    _: extern "C" fn(),
+    _: extern "C" fn(),
+    _: extern "C" fn(),
+) -> Result<(), Error> {
+    Err(unsupported("making an inheritable cache", "Windows has no fork"))
+}
+
+fn unsupported(call: &'static str, why: &'static str) -> Error {
+    Error::Os { call, cause: io::Error::new(io::ErrorKind::Unsupported, why) }
+}
+
+fn check(call: &'static str, has_succeeded: bool) -> Result<(), Error> {
+    if has_succeeded { Ok(()) } else { Err(Error::Os { call, cause: io::Error::last_os_error() }) }
+}

@@ -1,0 +1,193 @@
+//! Windows. `linux` says what each item is for.
+//!
+//! A stack is laid out as a thread's is, so the system grows it, and reports its overflow, in the same way:
+//!
+//! ```text
+//! | never used | room for the last guard | reserved | guard | committed |
+//!              ^ DeallocationStack       ^ the extent's start ^ StackLimit
+//! ```
+
+use std::ops::Range;
+use std::{io, mem, ptr};
+
+use corosensei::stack::StackTebFields;
+use windows_sys::Win32::System::Memory::{
+    MEM_COMMIT, MEM_DECOMMIT, MEM_RELEASE, MEM_RESERVE, MEM_RESET, MEMORY_BASIC_INFORMATION,
+    PAGE_GUARD, PAGE_READWRITE, VirtualAlloc, VirtualFree, VirtualQuery, VirtualUnlock,
+};
+use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
+
+use super::GRANULE;
+use crate::error::{Error, Result};
+
+pub(crate) const IS_MODEL: bool = false;
+
+const PAGE: usize = 4096;
+/// What the handler of an overflow is left. It is what Rust's own threads ask for.
+const GUARANTEE: usize = 5 * PAGE;
+const GUARD: usize = GUARANTEE + 2 * PAGE;
+/// What a stack has before it has grown.
+const FIRST_COMMIT: usize = 2 * PAGE;
+
+struct Reservation(Range<usize>);
+
+impl Reservation {
+    fn new(size: usize, kind: u32) -> io::Result<Self> {
+        allocate(0..size, kind, PAGE_READWRITE).map(|start| Self(start..start + size))
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and its owner has finished with it.
+        unsafe { VirtualFree(ptr::with_exposed_provenance_mut(self.0.start), 0, MEM_RELEASE) };
+    }
+}
+
+/// `pages` are the caller's, or begin at zero to let the system choose. Only a reset loses their bytes.
+fn allocate(pages: Range<usize>, kind: u32, protection: u32) -> io::Result<usize> {
+    // SAFETY: it touches no memory that anything else owns.
+    let start = unsafe {
+        VirtualAlloc(ptr::with_exposed_provenance(pages.start), pages.len(), kind, protection)
+    };
+    if start.is_null() { Err(io::Error::last_os_error()) } else { Ok(start.expose_provenance()) }
+}
+
+/// The first address from `low` that is committed and no guard. One lies above it.
+fn stack_limit(mut low: usize) -> usize {
+    loop {
+        // SAFETY: all zeros is valid for it, and the call only fills it in.
+        let pages = unsafe {
+            let mut pages: MEMORY_BASIC_INFORMATION = mem::zeroed();
+            VirtualQuery(ptr::without_provenance(low), &mut pages, size_of_val(&pages));
+            pages
+        };
+        if pages.State == MEM_COMMIT && pages.Protect & PAGE_GUARD == 0 || pages.RegionSize == 0 {
+            return low;
+        }
+        low += pages.RegionSize;
+    }
+}
+
+/// What a thread's information block must say while it runs on part of a [`GuardedStack`], from its start.
+pub(crate) fn teb_fields(part: Range<usize>) -> StackTebFields {
+    StackTebFields {
+        StackBase: part.end,
+        StackLimit: stack_limit(part.start),
+        DeallocationStack: part.start - GUARD - PAGE,
+        GuaranteedStackBytes: GUARANTEE,
+    }
+}
+
+pub(crate) struct GuardedStack {
+    memory: Reservation,
+    is_whole: bool,
+}
+
+impl GuardedStack {
+    pub(crate) fn map(size: usize) -> Result<Self> {
+        let memory = Reservation::new(GRANULE + size, MEM_RESERVE).map_err(stack_refused)?;
+        let stack = Self { memory, is_whole: false };
+        stack.commit_from(stack.extent().end - FIRST_COMMIT).map(|()| stack)
+    }
+
+    pub(crate) fn extent(&self) -> Range<usize> {
+        self.memory.0.start + GRANULE..self.memory.0.end
+    }
+
+    pub(crate) fn commit_all(&mut self) -> Result<()> {
+        self.is_whole = true;
+        self.commit_from(self.extent().start)
+    }
+
+    fn commit_from(&self, limit: usize) -> Result<()> {
+        allocate(limit..self.extent().end, MEM_COMMIT, PAGE_READWRITE)
+            .and_then(|_| allocate(limit - GUARD..limit, MEM_COMMIT, PAGE_READWRITE | PAGE_GUARD))
+            .map(drop)
+            .map_err(stack_refused)
+    }
+
+    /// # Safety
+    /// As on Linux.
+    pub(crate) unsafe fn has_grown_past(&self, end: usize) -> bool {
+        if !self.is_whole {
+            return stack_limit(self.extent().start) < end;
+        }
+        // SAFETY: the page is committed, and nobody writes to it now.
+        unsafe { *ptr::with_exposed_provenance::<[u8; PAGE]>(end - PAGE) != [0; PAGE] }
+    }
+
+    /// # Safety
+    /// No frame is on the stack.
+    pub(crate) unsafe fn release_beneath(&self, end: usize) {
+        if self.is_whole {
+            // SAFETY: the pages are ours, and dead. A reset would not clear the one that shows growth.
+            return unsafe {
+                release_pages(self.extent().start..end - PAGE);
+                ptr::with_exposed_provenance_mut::<u8>(end - PAGE).write_bytes(0, PAGE);
+            };
+        }
+        let (start, limit) = (self.memory.0.start, end.min(self.extent().end - FIRST_COMMIT));
+        // The new guard first: if that fails, the stack stays as it was.
+        if self.commit_from(limit).is_ok() {
+            // SAFETY: the pages are ours, and dead.
+            unsafe {
+                VirtualFree(
+                    ptr::with_exposed_provenance_mut(start),
+                    limit - GUARD - start,
+                    MEM_DECOMMIT,
+                )
+            };
+        }
+    }
+}
+
+fn stack_refused(cause: io::Error) -> Error {
+    Error::StackRefused { call: "VirtualAlloc", cause, limits: name_mapping_limits() }
+}
+
+pub(crate) struct Chunk(Reservation);
+
+impl Chunk {
+    pub(crate) fn map(size: usize) -> Result<Self> {
+        let refused = |cause| Error::OutOfMemory {
+            call: "VirtualAlloc",
+            cause,
+            limits: name_mapping_limits(),
+        };
+        Reservation::new(size, MEM_RESERVE | MEM_COMMIT).map(Self).map_err(refused)
+    }
+
+    pub(crate) fn start(&self) -> usize {
+        self.0.0.start
+    }
+
+    /// Large pages need a privilege, and cannot be given back one by one.
+    pub(crate) fn prefer_huge_pages(&self, _pages: Range<usize>) {}
+}
+
+/// They stay committed, with any content.
+///
+/// # Safety
+/// The pages are the caller's, and their content is dead.
+pub(crate) unsafe fn release_pages(pages: Range<usize>) {
+    if allocate(pages.clone(), MEM_RESET, PAGE_READWRITE).is_ok() {
+        // SAFETY: for pages that are not locked, it reports that, and takes them out of the working set.
+        unsafe { VirtualUnlock(ptr::with_exposed_provenance(pages.start), pages.len()) };
+    }
+}
+
+pub(crate) fn mapping_limit() -> usize {
+    usize::MAX
+}
+
+pub(crate) fn name_mapping_limits() -> &'static str {
+    "the commit limit"
+}
+
+pub(crate) fn physical_memory() -> Option<usize> {
+    let mut status =
+        MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..Default::default() };
+    // SAFETY: it only fills in as much as the length says.
+    (unsafe { GlobalMemoryStatusEx(&mut status) } != 0).then_some(status.ullTotalPhys as usize)
+}

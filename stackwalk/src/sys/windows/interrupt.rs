@@ -1,0 +1,111 @@
+//! In place of signals: a thread is suspended, and its sender does the work. A signal's number is only a name.
+
+use super::{Context, Refused, check};
+use std::cell::UnsafeCell;
+use std::os::windows::io::{AsRawHandle, HandleOrNull, OwnedHandle};
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
+use std::{fmt, io, mem};
+use windows_sys::Win32::System::Diagnostics::Debug::{
+    CONTEXT, CONTEXT_FULL_AMD64, GetThreadContext,
+};
+use windows_sys::Win32::System::Threading::{
+    OpenThread, ResumeThread, SuspendThread, THREAD_GET_CONTEXT, THREAD_SUSPEND_RESUME,
+};
+
+pub(crate) const INTERRUPT_SIGNAL: i32 = 23;
+pub(crate) const SAMPLE_SIGNAL: i32 = 27;
+pub(crate) const SIGNALS: usize = 65;
+
+#[expect(dead_code, reason = "no handler runs here")]
+pub(crate) trait Handler {
+    fn own(number: i32, token: u32, periods: u64, context: Context<'_>);
+    fn foreign(number: i32);
+}
+
+pub(crate) fn can_handle(number: i32) -> bool {
+    (1..SIGNALS as i32).contains(&number)
+}
+
+#[expect(clippy::extra_unused_type_parameters, reason = "Linux uses it")]
+pub(crate) fn install_handler<H: Handler>(_number: i32) -> Result<(), Refused> {
+    Ok(())
+}
+
+pub(crate) fn unblock(_number: i32) {}
+
+pub(crate) fn is_blocking(_tid: i32, _number: i32) -> bool {
+    false
+}
+
+/// The bytes that a stack must have free for our handler to run on it: none, since Windows runs none there.
+pub fn stack_room() -> usize {
+    0
+}
+
+/// The system needs more alignment than the binding declares.
+#[repr(align(16))]
+struct Registers(CONTEXT);
+
+pub(crate) struct Target {
+    thread: OwnedHandle,
+    /// It belongs to whoever has stopped the thread.
+    registers: UnsafeCell<Registers>,
+}
+
+impl Target {
+    pub(crate) const SERVES_ITSELF: bool = false;
+
+    pub(crate) fn of_caller() -> Result<Self, Refused> {
+        let (rights, id) =
+            (THREAD_SUSPEND_RESUME | THREAD_GET_CONTEXT, super::thread_id().cast_unsigned());
+        // SAFETY: the call gives a new handle or null, and all zeros is a valid `CONTEXT`.
+        let (thread, registers) =
+            unsafe { (HandleOrNull::from_raw_handle(OpenThread(rights, 0, id)), mem::zeroed()) };
+        let refused = |_| Refused { call: "OpenThread", cause: io::Error::last_os_error() };
+        Ok(Self { thread: thread.try_into().map_err(refused)?, registers })
+    }
+
+    /// # Safety
+    /// It is another thread, which the caller alone may stop, and has not. The result is not used after `resume`.
+    pub(crate) unsafe fn interrupt(
+        &self,
+        _number: i32,
+        _tid: i32,
+    ) -> Result<Option<Context<'_>>, Refused> {
+        // SAFETY: nobody has the last context any more.
+        let (thread, registers) =
+            (self.thread.as_raw_handle(), unsafe { &mut (*self.registers.get()).0 });
+        // SAFETY: the handle has the right.
+        check("SuspendThread", unsafe { SuspendThread(thread) } != u32::MAX)?;
+        registers.ContextFlags = CONTEXT_FULL_AMD64;
+        // The thread may run on until this has returned.
+        // SAFETY: the handle has the right, and the place is aligned.
+        let read = check("GetThreadContext", unsafe { GetThreadContext(thread, registers) } != 0);
+        read.inspect_err(|_| self.let_go()).map(|()| Some(Context(registers)))
+    }
+
+    pub(crate) fn resume(&self, _state: &AtomicU32) {
+        self.let_go();
+    }
+
+    fn let_go(&self) {
+        // SAFETY: the handle has the right. It fails only for a thread that has been ended meanwhile.
+        unsafe { ResumeThread(self.thread.as_raw_handle()) };
+    }
+}
+
+impl fmt::Debug for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.thread.fmt(f)
+    }
+}
+
+pub(crate) enum CpuTimer {}
+
+impl CpuTimer {
+    pub(crate) fn start(_number: i32, _token: u32, _period: Duration) -> Result<Self, Refused> {
+        let why = "Windows has no timer on a thread's CPU time: use an `Interrupter`";
+        Err(Refused { call: "sampling", cause: io::Error::new(io::ErrorKind::Unsupported, why) })
+    }
+}

@@ -1,0 +1,27 @@
+//! Windows. `linux` says what each item is for.
+
+mod context;
+mod interrupt;
+mod process;
+mod stack;
+mod thread;
+
+pub use context::Context;
+pub use interrupt::stack_room;
+pub(crate) use interrupt::{CpuTimer, Handler, INTERRUPT_SIGNAL, SAMPLE_SIGNAL, SIGNALS};
+pub(crate) use interrupt::{Target, can_handle, install_handler, is_blocking, unblock};
+pub use process::forks;
+pub(crate) use process::{InChild, settle_in};
+pub(crate) use stack::{PROBE_STEP, is_readable, running_stack, thread_stack};
+pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id};
+
+use super::Refused;
+
+/// It does not allocate.
+fn check(call: &'static str, has_succeeded: bool) -> Result<(), Refused> {
+    if has_succeeded {
+        Ok(())
+    } else {
+        Err(Refused { call, cause: std::io::Error::last_os_error() })
+    }
+}

@@ -1,0 +1,80 @@
+//! Where a stack ends.
+//!
+//! A stack is one reservation, committed from the top as far as it has grown. Reading the guard pages beneath that
+//! from another thread would raise an exception, and stop the growth.
+
+use super::{Refused, ThreadKey};
+use crate::addr::{StackAddr, StackBounds};
+use std::ffi::c_void;
+use std::{mem, ptr};
+use windows_sys::Win32::System::Memory::{
+    MEM_COMMIT, MEMORY_BASIC_INFORMATION, PAGE_GUARD, PAGE_NOACCESS, VirtualQuery,
+};
+use windows_sys::Win32::System::Threading::GetCurrentThreadStackLimits;
+
+pub(crate) const PROBE_STEP: usize = 4096;
+
+/// The top of the stack that the thread began on. Each switch of fibers overwrites the system's record of it.
+static FIRST_STACK: ThreadKey = ThreadKey::new();
+
+/// The loader calls each function in these sections as a thread begins and ends.
+#[used]
+#[unsafe(link_section = ".CRT$XLB")]
+static ON_THREAD_EVENT: extern "system" fn(*mut c_void, u32, *mut c_void) = note_first_stack;
+
+extern "system" fn note_first_stack(_module: *mut c_void, reason: u32, _reserved: *mut c_void) {
+    const PROCESS_ATTACH: u32 = 1;
+    const THREAD_ATTACH: u32 = 2;
+    if let PROCESS_ATTACH | THREAD_ATTACH = reason {
+        // Without it, the thread is taken for one that is older than this library.
+        let _ = FIRST_STACK.set(ptr::without_provenance(running_stack().high.0));
+    }
+}
+
+pub(crate) fn running_stack() -> StackBounds {
+    let (mut low, mut high) = (0, 0);
+    // SAFETY: it only fills them in.
+    unsafe { GetCurrentThreadStackLimits(&mut low, &mut high) };
+    StackBounds { low: StackAddr(low), high: StackAddr(high) }
+}
+
+/// The calling thread's own stack. For a thread that is older than this library, the one that it is on.
+pub(crate) fn thread_stack() -> Result<StackBounds, Refused> {
+    // So that the linker keeps it.
+    std::hint::black_box(&ON_THREAD_EVENT);
+    Ok(match FIRST_STACK.get().addr() {
+        0 => running_stack(),
+        high => StackBounds {
+            low: StackAddr(query(high - 1).AllocationBase.addr()),
+            high: StackAddr(high),
+        },
+    })
+}
+
+/// All zeros if the address is not the process's. It takes no lock that a frozen thread can hold.
+fn query(address: usize) -> MEMORY_BASIC_INFORMATION {
+    // SAFETY: all zeros is valid for it, and the call only fills it in.
+    unsafe {
+        let mut pages = mem::zeroed();
+        VirtualQuery(ptr::without_provenance(address), &mut pages, size_of_val(&pages));
+        pages
+    }
+}
+
+/// Whether the stack that has the page above `addr` has grown this far, or is about to.
+pub(crate) fn is_readable(addr: StackAddr) -> bool {
+    let (page, above) = (query(addr.0), query(addr.0 + PROBE_STEP));
+    page.State == MEM_COMMIT
+        && page.Protect != PAGE_NOACCESS
+        && page.AllocationBase == above.AllocationBase
+}
+
+/// A frame that has been made but not yet written may begin in the guard, where it holds nothing.
+pub(super) fn above_the_guard(sp: StackAddr) -> StackAddr {
+    let pages = query(sp.0);
+    if pages.Protect & PAGE_GUARD == 0 {
+        sp
+    } else {
+        StackAddr(pages.BaseAddress.addr() + pages.RegionSize)
+    }
+}

@@ -1,0 +1,65 @@
+//! Threads: their ids and keys, and waits on a word.
+
+use super::{Refused, check};
+use std::ptr;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+use windows_sys::Win32::System::Threading::{
+    GetCurrentThreadId, INFINITE, TLS_OUT_OF_INDEXES, TlsAlloc, TlsFree, TlsGetValue, TlsSetValue,
+    WaitOnAddress, WakeByAddressAll,
+};
+
+pub(crate) fn thread_id() -> i32 {
+    // SAFETY: it has no preconditions.
+    unsafe { GetCurrentThreadId() }.cast_signed()
+}
+
+/// A pointer for each thread, with no destructor.
+pub(crate) struct ThreadKey(AtomicU32);
+
+impl ThreadKey {
+    pub(crate) const fn new() -> Self {
+        Self(AtomicU32::new(TLS_OUT_OF_INDEXES))
+    }
+
+    fn index(&self) -> Option<u32> {
+        // Pairs with the Release in `set`.
+        Some(self.0.load(Acquire)).filter(|&index| index != TLS_OUT_OF_INDEXES)
+    }
+
+    pub(crate) fn set(&self, value: *const ()) -> Result<(), Refused> {
+        let Some(index) = self.index() else {
+            // SAFETY: it has no preconditions.
+            let index = unsafe { TlsAlloc() };
+            check("TlsAlloc", index != TLS_OUT_OF_INDEXES)?;
+            // Pairs with the Acquire in `index`.
+            if self.0.compare_exchange(TLS_OUT_OF_INDEXES, index, Release, Relaxed).is_err() {
+                // SAFETY: another thread's index has won, so nobody has used this one.
+                unsafe { TlsFree(index) };
+            }
+            return self.set(value);
+        };
+        // SAFETY: an index that has won is never freed.
+        check("TlsSetValue", unsafe { TlsSetValue(index, value.cast()) } != 0)
+    }
+
+    pub(crate) fn get(&self) -> *const () {
+        // SAFETY: an index that has won is never freed.
+        self.index().map_or(ptr::null(), |index| unsafe { TlsGetValue(index) }.cast())
+    }
+}
+
+/// Neither this nor `futex_wake` may be called while a thread is frozen: it may hold their table's lock.
+pub(crate) fn futex_wait(word: &AtomicU32, value: u32, timeout: Option<Duration>) {
+    let in_millis =
+        |time: Duration| time.as_micros().div_ceil(1000).min(u128::from(INFINITE - 1)) as u32;
+    let (expected, timeout) = ((&raw const value).cast(), timeout.map_or(INFINITE, in_millis));
+    // SAFETY: both words are valid for the whole call.
+    unsafe { WaitOnAddress(word.as_ptr().cast(), expected, size_of::<u32>(), timeout) };
+}
+
+pub(crate) fn futex_wake(word: &AtomicU32) {
+    // SAFETY: the address is only a key.
+    unsafe { WakeByAddressAll(word.as_ptr().cast()) };
+}
