@@ -2,6 +2,7 @@
 
 #include "support.h"
 
+#include <algorithm>
 #include <exuvia.hpp>
 #include <vector>
 
@@ -25,16 +26,10 @@ void define(const exuvia::Cache &cache, const exuvia::Entry<Function> &entry, ui
 
 std::vector<uintptr_t> frames;
 
-// As RtlCaptureStackBackTrace does. Wine 8 has only a stub of that.
 void walk() {
-    CONTEXT context;
-    RtlCaptureContext(&context);
-    DWORD64 base, frame;
-    while (RUNTIME_FUNCTION *function = RtlLookupFunctionEntry(context.Rip, &base, nullptr)) {
-        void *data;
-        frames.push_back(context.Rip);
-        RtlVirtualUnwind(UNW_FLAG_NHANDLER, base, context.Rip, function, &context, &data, &frame, nullptr);
-    }
+    void *found[62];
+    const WORD count = RtlCaptureStackBackTrace(0, 62, found, nullptr);
+    for (WORD i = 0; i < count; i++) frames.push_back(reinterpret_cast<uintptr_t>(found[i]));
 }
 
 } // namespace
@@ -60,6 +55,6 @@ int main() {
         frames.clear();
         entry(walk);
         if (round == 0) outermost = frames.back();
-        EXPECT(frames.size() > 3 && frames[1] == held.address() + 6 && frames.back() == outermost);
+        EXPECT(std::count(frames.begin(), frames.end(), held.address() + 6) == 1 && frames.back() == outermost);
     }
 }
