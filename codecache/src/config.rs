@@ -1,6 +1,7 @@
 //! How a cache is set up.
 
 use crate::observer::Observer;
+use stackwalk::sync::IS_MODEL;
 use stackwalk::{CodeAddr, Registry, WalkOptions, Walker};
 use std::fmt;
 use std::sync::Arc;
@@ -48,6 +49,10 @@ pub struct Config {
     pub evict_parked: bool,
     /// How long a carrier may take to answer before a cycle gives up and frees nothing.
     pub deadline: Duration,
+    /// While [`reclaim`](crate::CodeCache::reclaim) or a full cache waits for a cycle, a carrier that takes longer than
+    /// this to answer [makes way](WalkOptions::make_way_after) for it. 5 µs by default. With `None` pauses stay in
+    /// microseconds, but where threads outnumber cores such a cycle takes a time slice for each.
+    pub make_way_after: Option<Duration>,
     /// Lets a cycle reach, by signal, a carrier that comes to no safepoint. Off by default.
     pub interrupts: Option<stackwalk::Interrupts>,
     /// Keeps code in private memory, written through `/proc/self/mem`, so that a debugger can set
@@ -99,6 +104,8 @@ impl Default for Config {
             threshold: Some(1 << 20),
             evict_parked: false,
             deadline: WalkOptions::DEFAULT_DEADLINE,
+            // The clock must decide nothing in a model.
+            make_way_after: (!IS_MODEL).then_some(Duration::from_micros(5)),
             interrupts: None,
             debuggable: false,
             unwindable: false,
@@ -119,6 +126,7 @@ impl fmt::Debug for Config {
             .field("threshold", &self.threshold)
             .field("evict_parked", &self.evict_parked)
             .field("deadline", &self.deadline)
+            .field("make_way_after", &self.make_way_after)
             .field("debuggable", &self.debuggable)
             .field("unwindable", &self.unwindable)
             .field("inheritable", &self.inheritable)

@@ -41,7 +41,7 @@ pub use continuation::{Continuation, Portable, Resumed, Suspender};
 pub use error::{Error, Result};
 #[cfg(feature = "scheduler")]
 pub use scheduler::{
-    Channel, CloseError, Failure, Handle, Scheduler, SchedulerConfig, TaskInfo, TaskState,
+    Channel, CloseError, Failure, Handle, Scheduler, SchedulerConfig, Sharing, TaskInfo, TaskState,
     WaitError,
 };
 pub use stack::{StackConfig, StackPool};

@@ -58,7 +58,7 @@ impl CompactStacks {
     /// Up to `homes` homes; one will do.
     pub fn new(registry: &Registry, homes: u32) -> Self {
         let copies = Slab::new(Budget::new(usize::MAX));
-        Self { registry: registry.clone(), homes: Homes::new(homes, 4 * GRANULE), copies }
+        Self { registry: registry.clone(), homes: Homes::new(homes, homes, 4 * GRANULE), copies }
     }
 
     /// Gives `task` one turn, as a scheduler's carrier would.

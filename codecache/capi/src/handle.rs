@@ -30,6 +30,7 @@ pub(crate) enum Kind {
     Stack,
     Background,
     Admission,
+    Helper,
     Collector,
     Scan,
 }

@@ -68,7 +68,7 @@ impl Background {
         let thread = thread::Builder::new().name("reclaimer".into()).spawn(move || {
             while shared.demand.next(&stopped) {
                 // A failed cycle is counted, a panic has been printed, and neither has a caller.
-                let _ = catch_unwind(AssertUnwindSafe(|| shared.reclaim()));
+                let _ = catch_unwind(AssertUnwindSafe(|| shared.reclaim_at_leisure()));
             }
         });
         let thread = Some(thread.map_err(Error::os("pthread_create"))?);

@@ -2,7 +2,7 @@
 
 use super::core::Core;
 use super::cycle::Cycle;
-use super::marker::Marker;
+use super::marker::Marking;
 use crate::config::Reclaimer;
 use crate::error::Error;
 use crate::observer::PhaseKind;
@@ -25,9 +25,10 @@ impl Core {
             }
             let (mut began, mut cycle, mut options) =
                 (Instant::now(), run.begin()?, options.clone());
-            let summaries = (reclaimer == Reclaimer::Concurrent).then_some(&mut state.summaries);
+            let summaries = (reclaimer == Reclaimer::Concurrent).then_some(&state.summaries);
             options.all |= summaries.is_none();
-            let mut marker = Marker::new(store, summaries);
+            let marking = Marking::new(store, summaries);
+            let mut marker = marking.marker();
             let scan = collector
                 .scan_with(&options, (&mut state.dirty_stacks, run.walk_options()), &mut marker)
                 .inspect_err(|_| store.ledger.lock().fail_cycle())?;
@@ -36,8 +37,9 @@ impl Core {
             // The cycle needs whatever the collector has left.
             scan.visit(|_, _| Revisit::NextTime);
             drop(scan);
+            drop(marker);
 
-            cycle.tally.stacks_walked = marker.stacks_walked;
+            cycle.tally.stacks_walked = marking.stacks_walked();
             run.end_marking(&mut cycle);
             run.end_phase(cycle.number, PhaseKind::Handshake, &mut began, answered);
             run.end_phase(cycle.number, PhaseKind::Mark, &mut began, Instant::now());

@@ -76,6 +76,7 @@ impl Core {
                 return Err(stackwalk::Error::NestedWalk.into());
             }
             let mut state = self.lock_cycles();
+            run.is_awaited = true;
             run.finish(&mut state)?;
             work(run, &mut state)
         })
@@ -84,6 +85,14 @@ impl Core {
     #[inline]
     pub(crate) fn reclaim(&self) -> Result<Cycle, Error> {
         self.with_no_cycle_open(|run, state| run.advance_to_the_end(state))
+    }
+
+    /// As `reclaim`, for which nobody waits.
+    pub(super) fn reclaim_at_leisure(&self) -> Result<Cycle, Error> {
+        self.with_no_cycle_open(|run, state| {
+            run.is_awaited = false;
+            run.advance_to_the_end(state)
+        })
     }
 
     pub(crate) fn advance(self: &Arc<Self>, until: Option<Instant>) -> Result<Slice, Error> {

@@ -6,7 +6,7 @@
 //! 4. The sweep frees the candidates that nothing reaches.
 
 use super::core::Core;
-use super::marker::Marker;
+use super::marker::Marking;
 use super::stored::StoreBarrier;
 use super::summaries::Summaries;
 use crate::body::BodyId;
@@ -16,7 +16,7 @@ use crate::error::Error;
 use crate::observer::{Phase, PhaseKind};
 use crate::store::Store;
 use crate::table::{Attachment, CycleNumber};
-use stackwalk::sync::{ThreadSet, scaled};
+use stackwalk::sync::{Mutex, ThreadSet, scaled};
 use stackwalk::{DirtyStacks, Progress, Visitor, Walk, WalkOptions, blocking, plant};
 use std::time::{Duration, Instant};
 
@@ -60,13 +60,14 @@ impl Limits {
 /// What only the thread at work on a cycle may touch.
 pub(super) struct CycleState {
     pub(super) dirty_stacks: DirtyStacks,
-    pub(super) summaries: Summaries,
+    /// Locked so that a walk's helpers can share them.
+    pub(super) summaries: Mutex<Summaries>,
     pub(super) open: Option<OpenCycle>,
 }
 
 impl CycleState {
     pub(super) fn new(dirty_stacks: DirtyStacks) -> Self {
-        Self { dirty_stacks, summaries: Summaries::default(), open: None }
+        Self { dirty_stacks, summaries: Mutex::default(), open: None }
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -117,6 +118,8 @@ pub(super) struct Run<'a> {
     attachments: Vec<Attachment>,
     panic: DeferredPanic,
     may_interrupt: bool,
+    /// Whether somebody is held up until the cycle ends.
+    pub(super) is_awaited: bool,
 }
 
 impl<'a> Run<'a> {
@@ -139,6 +142,7 @@ impl<'a> Run<'a> {
                 attachments: Vec::new(),
                 panic: DeferredPanic::default(),
                 may_interrupt: true,
+                is_awaited: false,
             };
             (work(&mut run), run)
         });
@@ -244,6 +248,7 @@ impl<'a> Run<'a> {
         let mut options = self.store.walk_options();
         options.report_pauses = !self.store.config.observers.is_empty();
         options.interrupts = options.interrupts.filter(|_| self.may_interrupt);
+        options.make_way_after = self.store.config.make_way_after.filter(|_| self.is_awaited);
         options
     }
 
@@ -271,25 +276,30 @@ impl<'a> Run<'a> {
                 (PhaseKind::Handshake, walk.await_handshakes(waiting).inspect_err(failed)?)
             }
             Stage::Marking(walk) => {
-                let mut marker = Marker::new(store, Some(summaries));
-                let progress = walk.walk_all_stack_frames(working, &mut marker)?;
-                cycle.tally.stacks_walked += marker.stacks_walked;
+                let marking = Marking::new(store, Some(summaries));
+                let progress = match working {
+                    Some(_) => walk.walk_all_stack_frames(working, &mut marking.marker())?,
+                    None => walk
+                        .finish_with_helpers(|| marking.marker())
+                        .map(|()| Progress::Finished)?,
+                };
+                cycle.tally.stacks_walked += marking.stacks_walked();
                 (PhaseKind::Mark, progress)
             }
             Stage::StoppingTheWorld => {
-                let (mut marker, mut options) = (Marker::new(store, None), self.walk_options());
+                let (marking, mut options) = (Marking::new(store, None), self.walk_options());
                 if waiting.is_some() && working.is_none() {
                     options.deadline = options.deadline.min(BRIEF_STOP);
                 }
                 let stopped = store.registry.stop_the_world(&options, |world| {
-                    let stopped = Instant::now();
+                    let (stopped, mut marker) = (Instant::now(), marking.marker());
                     world.walk_all_stack_frames(|stack, frames| marker.stack(stack, frames));
                     stopped
                 });
                 let stopped = stopped.inspect_err(failed)?;
                 // Told only now: an observer may want a lock that a stopped carrier holds.
                 self.end_phase(cycle.number, PhaseKind::Handshake, began, stopped);
-                cycle.tally.stacks_walked += marker.stacks_walked;
+                cycle.tally.stacks_walked += marking.stacks_walked();
                 (PhaseKind::Mark, Progress::Finished)
             }
             Stage::Sweeping(suspects) => {
@@ -306,7 +316,8 @@ impl<'a> Run<'a> {
                     self.end_marking(cycle);
                 }
                 Stage::AwaitingItsTurn | Stage::Sweeping(_) | Stage::Done => {
-                    store.ledger.lock().end_cycle(cycle.tally.stacks_walked, summaries.len());
+                    let summaries = summaries.lock().len();
+                    store.ledger.lock().end_cycle(cycle.tally.stacks_walked, summaries);
                 }
             }
         }

@@ -1,31 +1,62 @@
 //! The visitor through which both reclaimers mark.
 
-use super::summaries::Summaries;
+use super::summaries::{Changes, Summaries};
 use crate::body::Location;
 use crate::store::Store;
 use crate::table::Use;
+use stackwalk::sync::Mutex;
 use stackwalk::{Frame, ReturnAddr, StackId, StackInfo, StackState, Visitor};
 use std::io::Write;
 use std::ops::ControlFlow;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-pub(crate) struct Marker<'a> {
+/// What the markers of one walk share.
+pub(crate) struct Marking<'a> {
     store: &'a Store,
     /// Absent when the world is stopped: every stack then counts for this cycle alone.
-    summaries: Option<&'a mut Summaries>,
-    bodies: Vec<Use>,
-    last_marked: Vec<Use>,
-    pub(crate) stacks_walked: usize,
+    summaries: Option<&'a Mutex<Summaries>>,
+    /// Relaxed: it is read once the markers have gone.
+    stacks_walked: AtomicUsize,
 }
 
-impl<'a> Marker<'a> {
-    pub(crate) fn new(store: &'a Store, summaries: Option<&'a mut Summaries>) -> Self {
-        Self { store, summaries, bodies: Vec::new(), last_marked: Vec::new(), stacks_walked: 0 }
+/// One thread's marking, which is complete only once this is dropped.
+pub(crate) struct Marker<'a> {
+    marking: &'a Marking<'a>,
+    /// Those of the last stack, which had these frames. Its neighbours tend to be alike.
+    bodies: Vec<Use>,
+    frames: Vec<Frame>,
+    may_land: bool,
+    last_marked: Vec<Use>,
+    changes: Changes,
+    stacks_walked: usize,
+}
+
+impl<'a> Marking<'a> {
+    pub(crate) fn new(store: &'a Store, summaries: Option<&'a Mutex<Summaries>>) -> Self {
+        Self { store, summaries, stacks_walked: AtomicUsize::new(0) }
     }
 
-    /// A body found here stays in the index until this same cycle frees it, so its slot is stable.
+    pub(crate) fn marker(&self) -> Marker<'_> {
+        let (bodies, frames, last_marked, changes) = Default::default();
+        Marker { marking: self, bodies, frames, may_land: false, last_marked, changes, stacks_walked: 0 }
+    }
+
+    pub(crate) fn stacks_walked(self) -> usize {
+        self.stacks_walked.into_inner()
+    }
+}
+
+impl Marker<'_> {
+    /// A body found here stays in the index until this same cycle frees it, so its slot is stable. And the
+    /// frames are all older than the walk, so a body that is published meanwhile is none of theirs.
     fn find_bodies(&mut self, stack: &StackInfo, frames: &[Frame]) {
-        let index = &self.store.index;
+        let index = &self.marking.store.index;
         let may_land = stack.divertible && stack.state == StackState::Parked;
+        if self.may_land == may_land && self.frames == frames {
+            return;
+        }
+        self.may_land = may_land;
+        frames.clone_into(&mut self.frames);
         self.bodies.clear();
         for &frame in frames {
             let found = match (frame.code().and_then(|pc| index.lookup(pc)), frame) {
@@ -52,11 +83,17 @@ impl<'a> Marker<'a> {
 
     fn mark_for_this_cycle(&mut self) {
         if !self.bodies.is_empty() && self.bodies != self.last_marked {
-            let mut ledger = self.store.ledger.lock();
+            let mut ledger = self.marking.store.ledger.lock();
             for &Use { body, can_land } in &self.bodies {
                 if can_land { ledger.mark_parked(body) } else { ledger.mark_used(body) }
             }
             std::mem::swap(&mut self.bodies, &mut self.last_marked);
+        }
+    }
+
+    fn apply_changes(&mut self) {
+        if let Some(summaries) = self.marking.summaries.filter(|_| !self.changes.is_empty()) {
+            summaries.lock().apply(&mut self.changes, &self.marking.store.ledger);
         }
     }
 }
@@ -65,24 +102,37 @@ impl Visitor for Marker<'_> {
     fn stack(&mut self, stack: &StackInfo, frames: &[Frame]) -> ControlFlow<()> {
         self.stacks_walked += 1;
         self.find_bodies(stack, frames);
-        match &mut self.summaries {
-            Some(summaries) if stack.state == StackState::Parked => {
-                summaries.set(stack.id, &self.bodies, &self.store.ledger);
+        match self.marking.summaries {
+            Some(_) if stack.state == StackState::Parked => {
+                self.changes.set(stack.id, &self.bodies)
             }
             // A stack on a carrier is still changing, so it gets no summary (rule 3).
-            Some(summaries) => {
-                summaries.remove(stack.id, &self.store.ledger);
+            Some(_) => {
+                self.changes.set(stack.id, &[]);
                 self.mark_for_this_cycle();
             }
             None => self.mark_for_this_cycle(),
+        }
+        if self.changes.is_full() {
+            self.apply_changes();
         }
         ControlFlow::Continue(())
     }
 
     fn superseded(&mut self, current: StackId) {
-        if let Some(summaries) = &mut self.summaries {
-            summaries.remove_superseded(current, &self.store.ledger);
+        if self.marking.summaries.is_some() {
+            self.changes.remove_superseded(current);
+            if self.changes.is_full() {
+                self.apply_changes();
+            }
         }
+    }
+}
+
+impl Drop for Marker<'_> {
+    fn drop(&mut self) {
+        self.apply_changes();
+        self.marking.stacks_walked.fetch_add(self.stacks_walked, Relaxed);
     }
 }
 

@@ -8,9 +8,11 @@ use stackwalk::StackId;
 use stackwalk::sync::{Mutex, scaled};
 use std::collections::HashMap;
 use std::num::NonZeroU32;
+use std::ops::Range;
 use std::sync::Arc;
 
 const STACKS_PER_PAGE: usize = scaled(512, 4);
+const CHANGES_AT_ONCE: usize = 128;
 
 /// One more than an index into `Summaries::sets`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,6 +43,39 @@ struct Page {
     len: usize,
 }
 
+/// Changes that one thread gathers, so that it takes the lock on the summaries seldom.
+#[derive(Default)]
+pub(crate) struct Changes {
+    /// What each stack holds, as a run of `bodies`; or `None` if it only supersedes an earlier one.
+    stacks: Vec<(StackId, Option<Range<usize>>)>,
+    bodies: Vec<Use>,
+    last_run: Range<usize>,
+}
+
+impl Changes {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.stacks.is_empty()
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.stacks.len() >= CHANGES_AT_ONCE
+    }
+
+    /// `bodies` are sorted and distinct. With none, the stack has no summary.
+    #[inline]
+    pub(crate) fn set(&mut self, stack: StackId, bodies: &[Use]) {
+        if self.bodies[self.last_run.clone()] != *bodies {
+            self.last_run = self.bodies.len()..self.bodies.len() + bodies.len();
+            self.bodies.extend_from_slice(bodies);
+        }
+        self.stacks.push((stack, Some(self.last_run.clone())));
+    }
+
+    pub(crate) fn remove_superseded(&mut self, current: StackId) {
+        self.stacks.push((current, None));
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Summaries {
     pages: Vec<Option<Box<Page>>>,
@@ -57,10 +92,22 @@ impl Summaries {
         self.len
     }
 
+    /// Leaves `changes` empty.
+    pub(crate) fn apply(&mut self, changes: &mut Changes, ledger: &Mutex<Ledger>) {
+        for (stack, run) in changes.stacks.drain(..) {
+            match run {
+                Some(run) => self.set(stack, &changes.bodies[run], ledger),
+                None => self.remove_superseded(stack, ledger),
+            }
+        }
+        changes.bodies.clear();
+        changes.last_run = 0..0;
+    }
+
     /// Replaces the summary in the slot of `stack` with `bodies`, which are sorted and distinct.
-    pub(crate) fn set(&mut self, stack: StackId, bodies: &[Use], ledger: &Mutex<Ledger>) {
+    fn set(&mut self, stack: StackId, bodies: &[Use], ledger: &Mutex<Ledger>) {
         if bodies.is_empty() {
-            return self.remove(stack, ledger);
+            return self.remove_if(stack, |_| true, ledger);
         }
         let summary = Summary { set: self.acquire(bodies, ledger), generation: stack.generation() };
         let page = stack.slot() / STACKS_PER_PAGE;
@@ -78,13 +125,8 @@ impl Summaries {
         }
     }
 
-    /// Drops whatever summary is in the slot of `stack`.
-    pub(crate) fn remove(&mut self, stack: StackId, ledger: &Mutex<Ledger>) {
-        self.remove_if(stack, |_| true, ledger);
-    }
-
     /// Drops the summary in the slot of `current` if it describes an earlier stack.
-    pub(crate) fn remove_superseded(&mut self, current: StackId, ledger: &Mutex<Ledger>) {
+    fn remove_superseded(&mut self, current: StackId, ledger: &Mutex<Ledger>) {
         self.remove_if(current, |old| old.generation != current.generation(), ledger);
     }
 

@@ -5,16 +5,34 @@ use crate::body::Location;
 use crate::error::Error;
 use crate::observer::{Body, Observer};
 use crate::symbol::{FunctionRow, Symbol};
-use crate::sys::{FunctionTable, RuntimeFunction};
+use crate::sys::{FunctionTable, RuntimeFunction, thread_id};
 use stackwalk::CodeAddr;
 use stackwalk::sync::plain::Mutex;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// By where each body starts, from the start of the cache.
-type Rows = Mutex<BTreeMap<u32, Box<[RuntimeFunction]>>>;
+type Bodies = BTreeMap<u32, Box<[RuntimeFunction]>>;
+
+#[derive(Default)]
+struct Rows {
+    bodies: Mutex<Bodies>,
+    /// The thread that is changing them, or zero. A heap that records its callers walks that thread's stack, and would
+    /// wait for it. Relaxed: each thread looks only for itself.
+    writer: AtomicU32,
+}
+
+impl Rows {
+    fn change(&self, change: impl FnOnce(&mut Bodies)) {
+        let mut bodies = self.bodies.lock();
+        self.writer.store(thread_id(), Relaxed);
+        change(&mut bodies);
+        self.writer.store(0, Relaxed);
+    }
+}
 
 /// The fixed part of an `UNWIND_INFO`: version and flags, the prologue's length, the count of slots, the frame register.
 const HEADER_LEN: usize = 4;
@@ -35,7 +53,10 @@ impl Unwinder {
         let (base, rows) = (code.start.0, Arc::<Rows>::default());
         let shared = rows.clone();
         let find = move |pc: usize| {
-            let (at, bodies) = (pc.wrapping_sub(base) as u32, shared.lock());
+            if shared.writer.load(Relaxed) == thread_id() {
+                return ptr::null();
+            }
+            let (at, bodies) = (pc.wrapping_sub(base) as u32, shared.bodies.lock());
             let rows = bodies.range(..=at).next_back().map_or(&[][..], |(_, rows)| rows);
             let row = rows.get(rows.partition_point(|&[_, end, _]| end <= at));
             row.filter(|&&[start, ..]| start <= at).map_or(ptr::null(), ptr::from_ref)
@@ -66,12 +87,12 @@ impl Unwinder {
         let rows =
             table.iter().map(|row| [row.start, row.end, row.unwind_info].map(|at| start + at));
         let rows = rows.collect();
-        self.rows.lock().insert(start, rows);
+        self.rows.change(|bodies| _ = bodies.insert(start, rows));
         Ok(())
     }
 
     pub(crate) fn forget(&self, location: Location) {
-        self.rows.lock().remove(&self.offset(location));
+        self.rows.change(|bodies| _ = bodies.remove(&self.offset(location)));
     }
 
     fn offset(&self, body: Location) -> u32 {

@@ -1,12 +1,12 @@
 //! Channels between tasks, the continuations they resume, and native threads.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::marker::PhantomData;
-use std::time::{Duration, Instant};
-use std::{fmt, hint, thread};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::patience::{self, Naps};
 use super::task::Status;
 use super::waiter::{Link, NativeWaiter, WaitQueue, Word};
 use super::{Handle, TaskState, Worker};
@@ -14,12 +14,6 @@ use crate::stack::{ControlBlock, Switch};
 
 /// The most buffer space, in values, that a closed channel keeps for its next use.
 const KEPT_BUFFER: usize = 16;
-/// How long a native thread spins before it sleeps, in case the other side is about to come.
-const SPIN: Duration = Duration::from_micros(5);
-/// On a channel with at least this capacity it naps instead, unannounced. The other side then moves
-/// many values with no system call, where it would otherwise wake the thread for each one.
-const BATCHING_CAPACITY: usize = 64;
-const NAP: Duration = Duration::from_micros(20);
 
 /// Why a send, a receive or a sleep gave up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -94,6 +88,7 @@ impl<T: Copy + Send> Channel<T> {
         assert!(state.tag.is_none(), "the channel is open already");
         state.tag = Some(tag);
         state.capacity = capacity;
+        state.naps = Naps::default();
     }
 
     /// Closes the channel and forgets the values in it.
@@ -156,6 +151,7 @@ struct Inner {
     senders: WaitQueue,
     /// Empty unless the buffer is empty.
     receivers: WaitQueue,
+    naps: Naps,
 }
 
 #[derive(Clone, Copy)]
@@ -320,19 +316,18 @@ impl RawChannel {
         // SAFETY: we do not return before the latch is open or the waiter is removed.
         unsafe { state.queue(role).push(waiter) };
         let capacity = state.capacity;
+        let naps = state.naps.take_turn(capacity);
         let waiting = match role {
             Role::Sender(_) => TaskState::Sending { tag },
             Role::Receiver => TaskState::Receiving { tag },
         };
         drop(state);
 
-        if capacity >= BATCHING_CAPACITY {
-            stackwalk::blocking(|| thread::sleep(NAP));
+        if naps {
+            let has_paid = patience::nap(|| self.state.lock().buffer.len());
+            self.state.lock().naps.note(has_paid);
         } else {
-            let began = Instant::now();
-            while !native.latch.is_open() && began.elapsed() < SPIN {
-                hint::spin_loop();
-            }
+            patience::spin(|| native.latch.is_open());
         }
         let shared = &self.scheduler.shared;
         while !native.latch.is_open() {

@@ -123,7 +123,7 @@ fn fire_timers(timers: &mut Timers, now: Instant, shared: &Shared) -> bool {
 
 /// Ends every carrier's time slice, and calls for help if a task is waiting behind another.
 fn tick(shared: &Shared) {
-    shared.remotes.iter().for_each(|remote| remote.expire_slice());
+    shared.remotes.iter().for_each(|remote| remote.tick());
     if shared.has_queued_tasks() {
         shared.idle.wake_one();
     }

@@ -34,6 +34,7 @@ pub struct SchedulerConfig {
     pub(super) carriers: usize,
     pub(super) stacks: StackConfig,
     pub(super) homes: Option<usize>,
+    spare_homes: usize,
     pub(super) time_slice: Duration,
     pub(super) max_tasks: usize,
     pub(super) memory_limit: usize,
@@ -49,6 +50,7 @@ impl Default for SchedulerConfig {
                 .min(MAX_CARRIERS),
             stacks: StackConfig::default(),
             homes: None,
+            spare_homes: 0,
             time_slice: Duration::from_millis(2),
             max_tasks: 1 << 24,
             memory_limit: physical_memory().map_or(usize::MAX, |bytes| bytes / 2),
@@ -87,6 +89,12 @@ impl SchedulerConfig {
     /// they are not unwound.
     pub unsafe fn compact_stacks(self, homes: usize) -> Self {
         Self { homes: Some(homes), ..self }
+    }
+
+    /// How many more homes [compact stacks](Self::compact_stacks) may map, so that a task which has proved busy or deep
+    /// need not share its own with later ones. None by default. The total stays within 65,536.
+    pub fn spare_homes(self, count: usize) -> Self {
+        Self { spare_homes: count, ..self }
     }
 
     /// How often running tasks are asked to yield, from 50 µs to a minute; 2 ms by default.
@@ -134,10 +142,12 @@ impl SchedulerConfig {
         self.stacks.check()
     }
 
-    /// How many homes to use, if any. They must leave room for the copies, and for the heap.
-    pub(super) fn affordable_homes(&self) -> Option<u32> {
-        let affordable = mapping_limit() / 4 / self.stacks.size;
-        self.homes.map(|homes| homes.min(affordable).max(MIN_HOMES) as u32)
+    /// How many homes to use, if any, without the spare ones and with them. They must leave room for the copies, and
+    /// for the heap.
+    pub(super) fn affordable_homes(&self) -> Option<[u32; 2]> {
+        let affordable = (mapping_limit() / 4 / self.stacks.size).clamp(MIN_HOMES, MAX_HOMES);
+        let counts = |homes: usize| [homes, homes.saturating_add(self.spare_homes)];
+        self.homes.map(|homes| counts(homes).map(|count| count.min(affordable) as u32))
     }
 }
 
@@ -148,6 +158,7 @@ impl fmt::Debug for SchedulerConfig {
             .field("carriers", &self.carriers)
             .field("stacks", &self.stacks)
             .field("homes", &self.homes)
+            .field("spare_homes", &self.spare_homes)
             .field("time_slice", &self.time_slice)
             .field("max_tasks", &self.max_tasks)
             .field("memory_limit", &self.memory_limit)

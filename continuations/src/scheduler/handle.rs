@@ -67,11 +67,10 @@ impl Handle {
     /// [`Carrier::take_yield_request`](stackwalk::Carrier::take_yield_request) says so.
     #[inline(always)]
     pub fn yield_now(&self) {
-        match self.innermost() {
-            // SAFETY: `innermost` gave the fiber that we run on.
-            Some(control) => unsafe { control.leave(Switch::Yield) },
-            None => stackwalk::blocking(thread::yield_now),
-        }
+        let Some(control) = self.innermost() else { return stackwalk::blocking(thread::yield_now) };
+        // SAFETY: `innermost` gave the fiber that we run on.
+        unsafe { control.leave(Switch::Yield) };
+        after_yielding();
     }
 
     /// Parks the calling task for at least `duration`. Outside a task, it is [`block`](Self::block).
@@ -160,6 +159,15 @@ impl Handle {
         self.shared.remotes.iter().map(by_tasks).sum::<u64>() + self.shared.outside.lock().spawned
     }
 
+    /// The counts so far. If they grow with each switch of two tasks, those have one home.
+    pub fn sharing(&self) -> Sharing {
+        let counters = || self.shared.remotes.iter().map(|remote| &remote.counters);
+        Sharing {
+            copies: counters().map(|it| it.copies.load(Relaxed)).sum(),
+            waits: counters().map(|it| it.home_waits.load(Relaxed)).sum(),
+        }
+    }
+
     /// Visits every live task, in no particular order, with no lock held.
     ///
     /// The list is exact while the world is stopped, after a deadlock, and once the carriers have
@@ -197,6 +205,22 @@ impl Handle {
         // SAFETY: the caller is a task, and `spawn` lets only fibers nest inside one.
         worker.task().map(|_| unsafe { ControlBlock::innermost(worker.carrier) })
     }
+}
+
+#[inline(never)]
+fn after_yielding() {
+    // SAFETY: this function is never inlined, and does not switch.
+    unsafe { Worker::current() }.inspect(|worker| worker.make_up_for_resuming());
+}
+
+/// What it has cost tasks to share [compact stacks](super::SchedulerConfig::compact_stacks).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sharing {
+    /// How often a task's frames were copied back to its home.
+    pub copies: u64,
+    /// How often a task was queued for a home that another was running in.
+    pub waits: u64,
 }
 
 impl fmt::Debug for Handle {

@@ -6,6 +6,7 @@
 //! | [`worker`] | a carrier's loop |
 //! | [`queue`] | which task runs next, and stealing |
 //! | [`stacks`] | the stack that it runs on |
+//! | [`deep`] | giving back the pages of deep calls |
 //! | [`idle`] | sleeping carriers and native threads, and deadlock |
 //! | [`clock`] | timers and time slices |
 //!
@@ -15,9 +16,11 @@
 mod channel;
 mod clock;
 mod config;
+mod deep;
 mod handle;
 mod idle;
 mod job;
+mod patience;
 mod queue;
 mod shared;
 mod stacks;
@@ -30,11 +33,12 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::{fmt, mem};
 
+use stackwalk::sync::forks;
 use stackwalk::{Carrier, Registry};
 
 pub use self::channel::{Channel, CloseError, WaitError};
 pub use self::config::{Failure, SchedulerConfig};
-pub use self::handle::Handle;
+pub use self::handle::{Handle, Sharing};
 use self::queue::RunQueue;
 use self::shared::Shared;
 use self::stacks::{StackCache, Stacks};
@@ -69,6 +73,8 @@ pub struct Scheduler {
     stacks: Arc<Stacks>,
     carriers: Vec<JoinHandle<()>>,
     clock: Option<JoinHandle<()>>,
+    /// The registry holds it only weakly.
+    _helper: Arc<dyn Fn() + Send + Sync>,
 }
 
 impl Scheduler {
@@ -82,7 +88,13 @@ impl Scheduler {
         let stacks = Arc::new(Stacks::new(registry, &config, Arc::clone(&budget))?);
         let shared = Arc::new(Shared::new(&config, remotes, budget));
         let handle = Handle { shared: Arc::clone(&shared) };
-        let mut scheduler = Self { handle, stacks, carriers: Vec::new(), clock: None };
+        let (for_helper, process) = (Arc::clone(&shared), forks());
+        // A forked child has none of the carriers.
+        let helper: Arc<dyn Fn() + Send + Sync> =
+            Arc::new(move || _ = (forks() == process).then(|| for_helper.call_for_help()));
+        registry.add_helper(Arc::downgrade(&helper));
+        let mut scheduler =
+            Self { handle, stacks, carriers: Vec::new(), clock: None, _helper: helper };
 
         let config = Arc::new(config);
         let (started, outcomes) = mpsc::channel();
@@ -138,7 +150,8 @@ impl Drop for Scheduler {
         let shared = &self.handle.shared;
         // Waits for a spawn from outside that began before the stop.
         drop(shared.outside.lock());
-        let (mut stack_cache, carrier) = (StackCache::new(&self.stacks), Carrier::current());
+        let (mut stack_cache, carrier) =
+            (StackCache::new(&self.stacks, &shared.remotes, 0), Carrier::current());
         for task in shared.records().filter(|task| task.describe().is_some()) {
             // SAFETY: it is live, and the carriers are gone. A destructor that panics has said so
             // itself, and the other tasks must still be dropped.

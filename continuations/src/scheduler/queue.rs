@@ -34,8 +34,12 @@ pub(super) struct Remote {
 pub(super) struct Counters {
     /// Ticks since the carrier last began a slice.
     overdue: AtomicU32,
+    /// Ticks that are not to end this slice.
+    extension: AtomicU32,
     pub(super) switches: AtomicU64,
     pub(super) spawned: AtomicU64,
+    pub(super) copies: AtomicU64,
+    pub(super) home_waits: AtomicU64,
 }
 
 /// Adds one to a count that has one writer, and so needs no atomic read-modify-write.
@@ -49,10 +53,25 @@ impl Remote {
         self.lifo.len() + self.fifo.len()
     }
 
+    pub(super) fn tick(&self) {
+        if self
+            .counters
+            .extension
+            .try_update(Relaxed, Relaxed, |ticks| ticks.checked_sub(1))
+            .is_err()
+        {
+            self.expire_slice();
+        }
+    }
+
     pub(super) fn expire_slice(&self) {
         // A store lost to the carrier's reset costs it one short slice.
         let overdue = &self.counters.overdue;
         overdue.store(overdue.load(Relaxed).saturating_add(1), Relaxed);
+        self.request_yield();
+    }
+
+    pub(super) fn request_yield(&self) {
         if let Some(carrier) = self.carrier.get() {
             carrier.request_yield();
         }
@@ -63,7 +82,9 @@ impl Remote {
         self.counters.overdue.load(Relaxed) != 0
     }
 
-    pub(super) fn begin_slice(&self) {
+    /// It lasts until the tick after `extension` more.
+    pub(super) fn begin_slice(&self, extension: u32) {
+        self.counters.extension.store(extension, Relaxed);
         self.counters.overdue.store(0, Relaxed);
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use crossbeam_deque::Injector;
@@ -21,6 +21,8 @@ use crate::stack::slab::{BATCH, Budget, Magazine, Slab};
 /// What the carriers, the clock, handles and channels all hold.
 pub(super) struct Shared {
     stopped: AtomicBool,
+    /// Whether a walk has called for an idle carrier. Relaxed: it is a hint, and the walk calls again.
+    is_help_wanted: AtomicBool,
     pub(super) remotes: Box<[Remote]>,
     /// Tasks made runnable by threads that are not carriers.
     pub(super) injector: Injector<TaskRef>,
@@ -37,6 +39,7 @@ impl Shared {
         let outside = ExternalSpawner { records: Magazine::new(size_of::<Task>()), spawned: 0 };
         Self {
             stopped: AtomicBool::new(false),
+            is_help_wanted: AtomicBool::new(false),
             idle: Idle::new(remotes.len()),
             remotes: remotes.into(),
             injector: Injector::new(),
@@ -58,6 +61,15 @@ impl Shared {
         self.stopped.store(true, Release);
         self.remotes.iter().for_each(Remote::expire_slice);
         self.idle.wake_all();
+    }
+
+    pub(super) fn call_for_help(&self) {
+        self.is_help_wanted.store(true, Relaxed);
+        self.idle.wake_one();
+    }
+
+    pub(super) fn take_call_for_help(&self) -> bool {
+        self.is_help_wanted.load(Relaxed) && self.is_help_wanted.swap(false, Relaxed)
     }
 
     /// Queues a task that the caller has just taken from where it waited.

@@ -1,20 +1,27 @@
 //! Gives each task a stack to run on, dedicated or compact, and takes it back.
 
+use std::hint;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use stackwalk::{Carrier, Registry};
 
 use super::SchedulerConfig;
+use super::deep::DeepTasks;
 use super::job::Job;
-use super::task::{Stage, TaskRef};
+use super::queue::{Remote, increment};
+use super::task::{Departure, Stage, TaskRef};
 use crate::error::Result;
-use crate::stack::compact::{HomeHints, Homes, Permit, Swapper};
+use crate::stack::compact::{HomeHints, HomeId, Homes, Permit, Swapper};
 use crate::stack::slab::{Budget, Slab};
 use crate::stack::{DedicatedStack, Disposal, Fiber, OnDrop, StackPool};
 
 /// The most dedicated stacks that a carrier keeps for its next tasks.
 const SPARE_STACKS: usize = 32;
+/// How long a task that has been woken waits for its home, before it asks the user to yield. So a busy task gets at
+/// least this long at a time.
+const HOME_PATIENCE: Duration = Duration::from_micros(10);
 
 /// The stacks of one scheduler. Handles do not hold it, so it goes with the scheduler even if a
 /// handle was left on a discarded stack.
@@ -23,6 +30,7 @@ pub(super) struct Stacks {
     pool: StackPool,
     homes: Option<Homes<TaskRef>>,
     copies: Slab,
+    deep: DeepTasks,
 }
 
 impl Stacks {
@@ -33,15 +41,22 @@ impl Stacks {
     ) -> Result<Self> {
         Ok(Self {
             pool: StackPool::new(registry, config.stacks)?,
-            homes: config.affordable_homes().map(|count| Homes::new(count, config.stacks.size)),
+            homes: config
+                .affordable_homes()
+                .map(|[usual, most]| Homes::new(usual, most, config.stacks.size)),
             copies: Slab::new(budget),
+            deep: DeepTasks::default(),
         })
+    }
+
+    pub(super) fn registry(&self) -> &Registry {
+        self.pool.registry()
     }
 
     /// Whether the running task's stack may be another's too. If not, it stays so until that task
     /// leaves it.
     pub(super) fn may_be_shared(&self) -> bool {
-        self.homes.as_ref().is_some_and(Homes::are_all_mapped)
+        self.homes.as_ref().is_some_and(Homes::may_be_shared)
     }
 }
 
@@ -56,6 +71,9 @@ pub(super) struct ReadyTask<'a> {
 /// One thread's use of the [`Stacks`].
 pub(super) struct StackCache<'a> {
     stacks: &'a Stacks,
+    remotes: &'a [Remote],
+    /// Which of those is its own.
+    index: usize,
     spare: Vec<DedicatedStack>,
     swapper: Swapper<'a>,
     hints: HomeHints,
@@ -64,9 +82,17 @@ pub(super) struct StackCache<'a> {
 }
 
 impl<'a> StackCache<'a> {
-    pub(super) fn new(stacks: &'a Stacks) -> Self {
+    pub(super) fn new(stacks: &'a Stacks, remotes: &'a [Remote], index: usize) -> Self {
         let (swapper, hints) = (Swapper::new(&stacks.copies), HomeHints::default());
-        Self { stacks, spare: Vec::new(), swapper, hints, starting: MaybeUninit::uninit() }
+        Self {
+            stacks,
+            remotes,
+            index,
+            spare: Vec::new(),
+            swapper,
+            hints,
+            starting: MaybeUninit::uninit(),
+        }
     }
 
     /// Readies `task` to run, or else queues it for a home. After an error the task can still be
@@ -77,7 +103,7 @@ impl<'a> StackCache<'a> {
     /// fiber next, before it uses or moves `self` again.
     #[inline(always)]
     pub(super) unsafe fn prepare(&mut self, task: TaskRef) -> Result<Option<ReadyTask<'a>>> {
-        let Stacks { pool, homes, .. } = self.stacks;
+        let Stacks { pool, homes, deep, .. } = self.stacks;
         let job = self.starting.as_mut_ptr();
         // SAFETY: `install` fills `job`, and the fiber starts next.
         let entry = move || unsafe { Job::call(job) };
@@ -94,6 +120,8 @@ impl<'a> StackCache<'a> {
                     let fiber = Fiber::new(stack, memory.bounds(), entry);
                     install(task, Stage::Dedicated(fiber, ManuallyDrop::new(memory)), job);
                 }
+            } else if task.is_listed_as_deep() {
+                deep.remove(task);
             }
             let Stage::Dedicated(fiber, _) = stage() else { unreachable!() };
             return Ok(Some(ReadyTask { fiber, permit: None }));
@@ -102,10 +130,16 @@ impl<'a> StackCache<'a> {
         let permit = match (task.take_grant(), stage()) {
             // SAFETY: `release` granted it, before the task was queued.
             (Some(home), _) => Some(unsafe { homes.granted(home) }),
-            (None, Stage::Compact(compact)) => homes.acquire(compact.home, task),
+            (None, Stage::Compact(compact)) => homes
+                .try_acquire(compact.home)
+                .or_else(|| self.await_home(homes, compact.home, task)),
             (None, _) => homes.acquire_any(&mut self.hints, task)?,
         };
-        let Some(permit) = permit else { return Ok(None) };
+        let Some(permit) = permit else {
+            increment(&self.remotes[self.index].counters.home_waits);
+            return Ok(None);
+        };
+        permit.set_user(self.index);
         if let Stage::Unstarted(_) = stage() {
             // SAFETY: records do not move, and `compact_stacks` forbids pointers into a parked stack.
             unsafe {
@@ -116,14 +150,66 @@ impl<'a> StackCache<'a> {
         }
         let Stage::Compact(compact) = stage() else { unreachable!() };
         // SAFETY: this is the permit of its home, and it runs next.
-        unsafe { self.swapper.swap_in(&permit, compact)? };
+        if unsafe { self.swapper.swap_in(&permit, compact)? } {
+            increment(&self.remotes[self.index].counters.copies);
+        }
         Ok(Some(ReadyTask { fiber: &compact.fiber, permit: Some(permit) }))
     }
 
+    /// Takes the permit of a home that was in use, or else queues `task` for it. One that has yielded may be busy
+    /// itself, and waits for the end of the user's time slice.
+    #[cold]
+    fn await_home(
+        &self,
+        homes: &'a Homes<TaskRef>,
+        home: HomeId,
+        task: TaskRef,
+    ) -> Option<Permit<'a>> {
+        let (mut user, began) = (None, Instant::now());
+        while task.has_departed(Departure::Parked) {
+            user = homes.sole_user(home);
+            if user.is_none() || began.elapsed() >= HOME_PATIENCE {
+                break;
+            }
+            hint::spin_loop();
+        }
+        let permit = homes.acquire(home, task);
+        if let (None, Some(user)) = (&permit, user) {
+            self.remotes[user].request_yield();
+        }
+        permit
+    }
+
     /// The task has left. Gives the one that was passed its home, which must be made runnable.
+    ///
+    /// # Safety
+    /// `ready` is that task's, and it is still on this carrier.
     #[inline(always)]
     #[must_use]
-    pub(super) fn park(&self, ready: ReadyTask<'a>) -> Option<TaskRef> {
+    pub(super) unsafe fn park(
+        &self,
+        task: TaskRef,
+        ready: ReadyTask<'a>,
+        departure: Departure,
+    ) -> Option<TaskRef> {
+        // It has then run through a whole slice.
+        let is_busy = matches!(departure, Departure::Preempted) && task.has_departed(departure);
+        task.set_departure(departure);
+        // SAFETY: the task is ours (task rule 3), and has left. `prepare` takes it off the list.
+        unsafe {
+            match (&ready.permit, &*task.stage()) {
+                (Some(permit), _) => permit.weigh_resident(is_busy),
+                (None, Stage::Dedicated(_, memory)) if memory.seems_deep() => {
+                    self.stacks.deep.add(task)
+                }
+                _ => {}
+            }
+        }
+        self.release(ready)
+    }
+
+    #[inline(always)]
+    fn release(&self, ready: ReadyTask<'a>) -> Option<TaskRef> {
         release(self.stacks.homes.as_ref()?, ready.permit?)
     }
 
@@ -148,13 +234,14 @@ impl<'a> StackCache<'a> {
                 self.stacks.pool.give(dedicated, Disposal::Reuse);
             }
         }
-        self.park(ready)
+        self.release(ready)
     }
 
-    /// Gives back what finished tasks have left behind. `resume` gets each task that was passed a
+    /// Gives back what finished tasks and deep calls have left behind. `resume` gets each task that was passed a
     /// permit meanwhile.
     pub(super) fn trim(&mut self, carrier: Carrier, mut resume: impl FnMut(TaskRef)) {
-        let Stacks { pool, homes, copies } = self.stacks;
+        let Stacks { pool, homes, copies, deep } = self.stacks;
+        deep.trim(|| carrier.safepoint());
         self.spare.drain(..).for_each(|stack| pool.give(stack, Disposal::Reuse));
         self.swapper.flush();
         stackwalk::blocking(|| copies.trim());

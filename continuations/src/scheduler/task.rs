@@ -5,7 +5,7 @@
 //! 2. A task queues itself in a channel or the timers *before* it switches out, so a carrier that
 //!    takes it from a run queue must wait until `on_carrier` is clear.
 //! 3. After that, `stage` and the grant are that carrier's, except as the rules of compact stacks
-//!    give a fiber to the holder of its home's permit.
+//!    give a fiber to the holder of its home's permit. A task that is listed as deep is taken off that list first.
 //! 4. The atomics of [`TaskHeader`] may be read by anyone at any time, even in a record that is free.
 
 use std::cell::UnsafeCell;
@@ -70,9 +70,11 @@ pub(super) enum Status {
 struct TaskHeader {
     label: AtomicU64,
     awaited_tag: AtomicU64,
-    /// Meaningless without `has_stack`.
+    /// Or [`NO_STACK`].
     stack: AtomicU64,
-    has_stack: AtomicBool,
+    /// Like the grant, these two are its carrier's.
+    departure: AtomicU8,
+    is_listed_as_deep: AtomicBool,
     status: AtomicU8,
     on_carrier: AtomicBool,
     /// The home whose permit was passed to it while it waited, or [`NO_HOME`].
@@ -80,6 +82,17 @@ struct TaskHeader {
 }
 
 const NO_HOME: u32 = u32::MAX;
+const NO_STACK: u64 = u64::MAX;
+
+/// How a task last left its carrier.
+#[derive(Clone, Copy)]
+pub(super) enum Departure {
+    /// Or it has not yet run.
+    Parked,
+    Yielded,
+    /// It yielded, and the time slice was over.
+    Preempted,
+}
 
 /// It has no destructor, so that a record can be overwritten.
 pub(super) enum Stage {
@@ -133,7 +146,9 @@ impl TaskRef {
         }
         let header = self.header();
         header.label.store(label, Relaxed);
-        header.has_stack.store(false, Relaxed);
+        header.stack.store(NO_STACK, Relaxed);
+        self.set_departure(Departure::Parked);
+        self.set_listed_as_deep(false);
         header.on_carrier.store(false, Relaxed);
         header.granted.store(NO_HOME, Relaxed);
         self.set_status(Status::Runnable);
@@ -197,7 +212,26 @@ impl TaskRef {
     #[inline]
     pub(super) fn set_stack(self, stack: StackId) {
         self.header().stack.store(stack.to_bits(), Relaxed);
-        self.header().has_stack.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn set_departure(self, departure: Departure) {
+        self.header().departure.store(departure as u8, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn has_departed(self, departure: Departure) -> bool {
+        self.header().departure.load(Relaxed) == departure as u8
+    }
+
+    #[inline]
+    pub(super) fn is_listed_as_deep(self) -> bool {
+        self.header().is_listed_as_deep.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn set_listed_as_deep(self, is_listed: bool) {
+        self.header().is_listed_as_deep.store(is_listed, Relaxed);
     }
 
     /// `None` for a free record.
@@ -212,8 +246,9 @@ impl TaskRef {
             (Status::Receiving, TaskState::Receiving { tag }),
         ];
         let (_, state) = states.into_iter().find(|&(candidate, _)| candidate as u8 == status)?;
-        let stack = StackId::from_bits(header.stack.load(Relaxed));
-        let stack = header.has_stack.load(Relaxed).then_some(stack);
+        let stack = Some(header.stack.load(Relaxed))
+            .filter(|&bits| bits != NO_STACK)
+            .map(StackId::from_bits);
         Some(TaskInfo { label: header.label.load(Relaxed), state, stack })
     }
 }

@@ -62,14 +62,35 @@ impl StackMemory {
     /// # Safety
     /// The stack holds no frames, and nobody else is using it.
     pub(crate) unsafe fn trim(&self) {
+        // SAFETY: there are none beneath the base.
+        unsafe { self.trim_beneath(self.bounds().high) }
+    }
+
+    /// The same for what lies well beneath `sp`.
+    ///
+    /// # Safety
+    /// No frame lies beneath `sp`, and nothing is running on the stack. If it has frames, it is a home or
+    /// [seems deep](Self::seems_deep).
+    pub(crate) unsafe fn trim_beneath(&self, sp: StackAddr) {
         let Range { start: limit, end: base } = self.0.extent();
-        let kept = base - GRANULE;
-        // SAFETY: no frame is on it, and at least a granule lies beneath `kept`.
+        let kept = base - (base - sp.0).next_multiple_of(GRANULE).max(GRANULE);
+        // SAFETY: no frame is beneath `kept`, and at least a granule lies there.
         unsafe {
             if kept > limit && self.0.has_grown_past(kept) {
                 self.0.release_beneath(kept);
             }
         }
+    }
+
+    /// Whether it may be worth trimming, by a look that is quick enough for every switch.
+    ///
+    /// # Safety
+    /// Nothing is running on the stack.
+    #[inline]
+    pub(crate) unsafe fn seems_deep(&self) -> bool {
+        let Range { start: limit, end: base } = self.0.extent();
+        // SAFETY: a granule lies beneath that address.
+        base - GRANULE > limit && unsafe { self.0.seems_grown_past(base - GRANULE) }
     }
 
     /// Gives back every page.

@@ -2,6 +2,7 @@
 
 pub(crate) mod compact;
 mod fiber;
+mod islands;
 mod memory;
 mod orphans;
 mod pool;

@@ -1,11 +1,13 @@
 //! Dedicated stacks: one for each continuation, reused after it.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use stackwalk::{Registry, Stack};
 
+use super::islands::Islands;
 use super::orphans::Orphans;
 use crate::error::{Error, Result, check_range};
 use crate::stack::{Disposal, OnDrop, StackMemory};
@@ -81,8 +83,8 @@ pub(crate) struct DedicatedStack {
 
 /// Guarded stacks for the [`Continuation`](crate::Continuation)s of one registry.
 ///
-/// Clones share the stacks. An unused stack gives back its pages but keeps its addresses, until the
-/// last clone and the last continuation are gone.
+/// Clones share the stacks. Up to 512 unused ones are kept for the next continuations, and the others give back
+/// their pages and page tables.
 #[derive(Clone)]
 pub struct StackPool(Arc<PoolState>);
 
@@ -93,12 +95,34 @@ struct PoolState {
     orphans: Arc<Orphans>,
 }
 
-#[derive(Default)]
 struct Spare {
     warm: Vec<DedicatedStack>,
-    /// Unmapping these would split the mapping that they share, and run into `vm.max_map_count`.
-    cold: Vec<StackMemory>,
-    mapped: usize,
+    /// By base. They have no pages, but cannot be unmapped before a neighbour is.
+    cold: BTreeMap<usize, StackMemory>,
+    mapped: Islands,
+}
+
+impl Spare {
+    /// Makes `memory` cold, and gives the cold stacks that can now be unmapped.
+    fn cool(&mut self, memory: StackMemory) -> Vec<StackMemory> {
+        let base = memory.bounds().high.0;
+        if !self.mapped.try_remove(base) {
+            // SAFETY: it is ours, and has no frames.
+            unsafe { memory.release() };
+            self.cold.insert(base, memory);
+            return Vec::new();
+        }
+        let (mut gone, mut next) = (vec![memory], 0);
+        while let Some(base) = gone.get(next).map(|memory| memory.bounds().high.0) {
+            for other in self.mapped.beside(base) {
+                if self.cold.contains_key(&other) && self.mapped.try_remove(other) {
+                    gone.extend(self.cold.remove(&other));
+                }
+            }
+            next += 1;
+        }
+        gone
+    }
 }
 
 impl StackPool {
@@ -106,7 +130,9 @@ impl StackPool {
     pub fn new(registry: &Registry, config: StackConfig) -> Result<Self> {
         config.check()?;
         let (registry, orphans) = (registry.clone(), Orphans::of(registry));
-        Ok(Self(Arc::new(PoolState { registry, config, spare: Mutex::default(), orphans })))
+        let mapped = Islands::new(GRANULE + config.size.next_multiple_of(GRANULE));
+        let spare = Mutex::new(Spare { warm: Vec::new(), cold: BTreeMap::new(), mapped });
+        Ok(Self(Arc::new(PoolState { registry, config, spare, orphans })))
     }
 
     #[inline]
@@ -129,14 +155,14 @@ impl StackPool {
         if let Some(warm) = spare.warm.pop() {
             return Ok(warm);
         }
-        let memory = match spare.cold.pop() {
-            Some(memory) => memory,
-            None if spare.mapped >= config.max_stacks => {
+        let memory = match spare.cold.pop_first() {
+            Some((_, memory)) => memory,
+            None if spare.mapped.stacks() >= config.max_stacks => {
                 return Err(Error::TooManyStacks { limit: config.max_stacks });
             }
             None => {
                 let memory = StackMemory::map(config.size)?;
-                spare.mapped += 1;
+                spare.mapped.insert(memory.bounds().high.0);
                 memory
             }
         };
@@ -144,7 +170,7 @@ impl StackPool {
         match unsafe { self.0.registry.register_stack(memory.bounds()) } {
             Ok(stack) => Ok(DedicatedStack { stack, memory }),
             Err(error) => {
-                spare.cold.push(memory);
+                spare.cool(memory);
                 Err(error.into())
             }
         }
@@ -161,10 +187,10 @@ impl StackPool {
         if spare.warm.len() < WARM_STACKS {
             return spare.warm.push(dedicated);
         }
+        let DedicatedStack { stack, memory } = dedicated;
         drop(spare);
-        // SAFETY: it is still ours, and has no frames.
-        unsafe { dedicated.memory.release() };
-        self.0.spare.lock().cold.push(dedicated.memory);
+        drop(stack);
+        let _unmapped_outside_the_lock = self.0.spare.lock().cool(memory);
     }
 }
 

@@ -35,6 +35,10 @@ impl Chunk {
         false
     }
 
+    pub(crate) unsafe fn seems_grown_past(&self, _end: usize) -> bool {
+        false
+    }
+
     pub(crate) unsafe fn release_beneath(&self, _end: usize) {}
 }
 

@@ -117,8 +117,16 @@ impl GuardedStack {
         unsafe { *ptr::with_exposed_provenance::<[u8; PAGE]>(end - PAGE) != [0; PAGE] }
     }
 
+    /// Never: a parked fiber has noted where its guard is, so that must stay.
+    ///
     /// # Safety
-    /// No frame is on the stack.
+    /// As on Linux.
+    pub(crate) unsafe fn seems_grown_past(&self, _end: usize) -> bool {
+        false
+    }
+
+    /// # Safety
+    /// No frame lies beneath `end`, nor anywhere unless the stack is whole.
     pub(crate) unsafe fn release_beneath(&self, end: usize) {
         if self.is_whole {
             // SAFETY: the pages are ours, and dead. A reset would not clear the one that shows growth.

@@ -1,12 +1,12 @@
 //! A carrier's side of a walk: answering, blocking and waking.
 //!
-//! A carrier copies out its own frames and goes on. It never waits for another carrier, and never
-//! runs the visitor.
+//! A carrier copies out its own frames and goes on. Unless it is asked to [make way](super::courtesy),
+//! it never waits for another carrier. It never runs the visitor.
 
 use super::pause::PauseKind;
 use super::record::{Activity, CarrierRecord};
 use super::report::{Report, StackInfo, StackState};
-use super::word::{BLOCKED, CLAIMED, CarrierWord, REQUESTED, STOP, TIMED};
+use super::word::{BLOCKED, CLAIMED, CarrierWord, MAKE_WAY, REQUESTED, STOP, TIMED};
 use crate::addr::StackAddr;
 use crate::id::Epoch;
 use crate::stack::Slot;
@@ -67,7 +67,7 @@ impl CarrierRecord {
         self.set_activity(activity);
     }
 
-    /// Pays any handshake that is owed. A stopped world turns `RunOn` into `Block`.
+    /// Pays any handshake that is owed. A stopped world turns `RunOn` into `Block`, as does making way.
     fn answer(&self, wish: Then) -> Then {
         loop {
             let word = self.load_word();
@@ -81,7 +81,7 @@ impl CarrierRecord {
                 unsafe { self.report_chain(word.epoch(), &search, &mut reports) };
                 carriers.deliver(word.epoch(), reports);
             }
-            let then = if word.any(STOP) { Then::Block } else { wish };
+            let then = if word.any(STOP | MAKE_WAY) { Then::Block } else { wish };
             let next = word.without(REQUESTED).with(if then == Then::Block { BLOCKED } else { 0 });
             // One step, so that a walk waits for no blocked carrier, and an answer to an abandoned
             // walk cannot pass for one to the next. Pairs with the Acquire in `load_word` and in
@@ -99,13 +99,26 @@ impl CarrierRecord {
         // Pairs with the Releases in `CarrierList::open` and `CarrierList::close`: the walker's reads of our
         // stacks are over, and we see every retirement before its walk.
         if let Err(word) = self.word.fetch_update(Acquire, Relaxed, |word| {
-            (word & (CLAIMED | STOP) == 0).then_some(word & !BLOCKED)
+            (word & (CLAIMED | STOP | MAKE_WAY) == 0).then_some(word & !BLOCKED)
         }) {
-            let (word, began) = (CarrierWord(word), Instant::now());
-            self.registry.shared.carriers.unblock_when_released(self);
-            let kind = if word.any(STOP) { PauseKind::Stop } else { PauseKind::Claim };
-            self.report_pause(word, kind, began);
+            self.unblock_later(CarrierWord(word));
         }
+    }
+
+    #[cold]
+    fn unblock_later(&self, word: CarrierWord) {
+        let (carriers, began) = (&self.registry.shared.carriers, Instant::now());
+        let kind = if word.any(STOP) {
+            PauseKind::Stop
+        } else if word.any(MAKE_WAY) {
+            carriers.courtesy.make_way(self);
+            plant!(MakeWayForGood => return);
+            PauseKind::Courtesy
+        } else {
+            PauseKind::Claim
+        };
+        carriers.unblock_when_released(self);
+        self.report_pause(word, kind, began);
     }
 
     /// Reports a pause that ends now, if the walk that `word` announces is timed.

@@ -1,9 +1,10 @@
 //! The carriers of a registry, and the opening and closing of the one walk that may be under way.
 
+use super::courtesy::Courtesy;
 use super::record::CarrierRecord;
 use super::report::Report;
 use super::word::{
-    ALL_STACKS, BARRIER, BLOCKED, CARRIERS_OWN, CLAIMED, CarrierWord, REQUESTED, STOP,
+    ALL_STACKS, BARRIER, BLOCKED, CARRIERS_OWN, CLAIMED, CarrierWord, MAKE_WAY, REQUESTED, STOP,
 };
 use crate::error::Error;
 use crate::id::{CarrierId, Epoch};
@@ -21,6 +22,7 @@ pub(crate) struct CarrierList {
     inbox: Mutex<Option<Inbox>>,
     /// It guards no data, so loom does not see it.
     paused_since: plain::Mutex<Option<Instant>>,
+    pub(crate) courtesy: Courtesy,
 }
 
 /// Works on the open walk on its owner's behalf, until it ends or until then, and says which.
@@ -77,6 +79,7 @@ impl CarrierList {
             closed: Condvar::new(),
             inbox: Mutex::new(None),
             paused_since: plain::Mutex::new(None),
+            courtesy: Courtesy::new(),
         }
     }
 
@@ -97,14 +100,25 @@ impl CarrierList {
 
     /// Removes a blocked carrier.
     pub(crate) fn leave(&self, record: &Arc<CarrierRecord>) {
-        self.when_released().carriers.retain(|other| !Arc::ptr_eq(other, record));
+        if !self.try_leave(record) {
+            self.when_released().carriers.retain(|other| !Arc::ptr_eq(other, record));
+        }
+    }
+
+    /// The same unless the world is stopped. Says whether it is off the list.
+    pub(super) fn try_leave(&self, record: &Arc<CarrierRecord>) -> bool {
+        let mut members = self.members.lock();
+        if !members.announcement.any(STOP) {
+            members.carriers.retain(|other| !Arc::ptr_eq(other, record));
+        }
+        !members.carriers.iter().any(|other| Arc::ptr_eq(other, record))
     }
 
     /// Waits until no walker holds any blocked carrier, and unblocks `record` before one can again.
     pub(crate) fn unblock_when_released(&self, record: &CarrierRecord) {
         let _members = self.when_released();
         // Relaxed: `open` and `close` both hold the lock, which orders them against this.
-        record.word.fetch_and(!BLOCKED, Relaxed);
+        record.word.fetch_and(!(BLOCKED | MAKE_WAY), Relaxed);
     }
 
     fn when_released(&self) -> MutexGuard<'_, Members> {
@@ -191,7 +205,7 @@ impl CarrierList {
     }
 
     /// Waits for any other walk to close, then announces a new one. Blocked carriers are walked at
-    /// once on their behalf.
+    /// once on their behalf. `MAKE_WAY` is announced only to a crowd.
     pub(crate) fn open(
         &self,
         search: &Search,
@@ -202,9 +216,11 @@ impl CarrierList {
         let turn = self.await_turn(flags, deadline.max(LEAST_PATIENCE), until)?;
         let Some(mut members) = turn else { return Ok(None) };
         // A stack that is clean may be in this walk's backlog, which the mount barrier cannot see.
-        #[allow(unused_mut)]
         let mut flags = if members.dirty_sets > 1 { flags | ALL_STACKS } else { flags };
         plant!(BarrierIgnoresBacklog => if members.dirty_sets > 1 { flags &= !ALL_STACKS });
+        if flags & MAKE_WAY != 0 && !self.courtesy.asks_crowd(&members.carriers) {
+            flags &= !MAKE_WAY;
+        }
         let epoch = Epoch(members.epoch.0 + 1);
         let announcement = CarrierWord::announcing(epoch, flags);
         (members.epoch, members.announcement) = (epoch, announcement);
@@ -251,6 +267,7 @@ impl CarrierList {
         members.announcement = CarrierWord::default();
         let _finisher = members.finisher.take();
         self.set_paused(false);
+        self.courtesy.note_closing();
         for carrier in &members.carriers {
             // Pairs with the Acquire in `load_word` and `unblock`: all our claims have ended before
             // a carrier mounts without one.

@@ -2,11 +2,12 @@
 //!
 //! A member that is inside no `attach` is *idle*: it counts as blocked, and has no frames.
 
-use super::record::CarrierRecord;
+use super::record::{CarrierRecord, current_record};
 use super::registry::Registry;
 use crate::addr::StackBounds;
 use crate::error::{Error, corrupt};
 use crate::sync::{Arc, Cell, MEMBERSHIPS, thread, thread_local};
+use crate::sys;
 use std::cell::RefCell;
 use std::ptr;
 
@@ -16,9 +17,16 @@ thread_local!(static KEPT: Kept = Kept::default());
 struct Kept(RefCell<Vec<Membership>>);
 
 impl Drop for Kept {
-    /// `exit` runs this too, on whichever fiber calls it. That carrier stays as it is.
+    /// `exit` runs this too, on whichever fiber calls it. That carrier stays as it is, and so does an idle one
+    /// that cannot wait to leave.
     fn drop(&mut self) {
-        self.0.get_mut().extract_if(.., |it| it.0.is_current()).for_each(std::mem::forget);
+        let must_stay = |Membership(record): &mut Membership| {
+            record.is_current()
+                || sys::have_other_threads_been_killed()
+                || sys::THREADS_EXIT_UNDER_A_LOCK
+                    && !record.registry.shared.carriers.try_leave(record)
+        };
+        self.0.get_mut().extract_if(.., must_stay).for_each(std::mem::forget);
     }
 }
 
@@ -52,6 +60,8 @@ impl Registry {
 
 #[inline(never)]
 fn keep(membership: Membership) {
+    // Where every thread-local has a destructor, the first to be used goes last. `Kept::drop` reads this one.
+    let _ = current_record();
     KEPT.with(|kept| kept.0.borrow_mut().push(membership));
 }
 

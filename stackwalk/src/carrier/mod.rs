@@ -2,6 +2,7 @@
 
 mod attach;
 mod blocking;
+mod courtesy;
 mod diversion;
 pub mod ffi;
 mod fork;
@@ -9,6 +10,7 @@ mod handshake;
 mod list;
 mod membership;
 mod mount;
+mod offer;
 mod pause;
 mod proof;
 mod record;
@@ -28,4 +30,4 @@ pub use registry::Registry;
 pub(crate) use report::Report;
 pub use report::{StackInfo, StackState};
 pub use switch::Outgoing;
-pub(crate) use word::{ALL_STACKS, BLOCKED, REQUESTED, STOP, TIMED};
+pub(crate) use word::{ALL_STACKS, BLOCKED, MAKE_WAY, REQUESTED, STOP, TIMED};

@@ -40,4 +40,6 @@ pub enum PauseKind {
     Interrupt,
     /// It waited for a cycle to make room for new code.
     Space,
+    /// It [left its core](crate::WalkOptions::make_way_after) to the walk.
+    Courtesy,
 }

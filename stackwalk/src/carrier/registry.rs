@@ -2,6 +2,7 @@
 
 use super::fork::expect_forks;
 use super::list::CarrierList;
+use super::offer::Offer;
 use super::pause::{Pause, PauseKind};
 use super::record::current_record;
 use crate::addr::StackBounds;
@@ -37,6 +38,8 @@ pub(crate) struct Shared {
     pause_observers: WeakList<PauseObserver>,
     _own_pause_observer: Option<Arc<PauseObserver>>,
     last_resorts: WeakList<LastResort>,
+    pub(crate) offer: Offer,
+    pub(crate) helpers: WeakList<dyn Fn() + Send + Sync>,
     /// The process that it belongs to. It changes only in a child, while that has one thread.
     pub(super) forks: std::sync::atomic::AtomicU32,
 }
@@ -49,6 +52,8 @@ impl Shared {
             self.backlogs.0.lock(),
             self.pause_observers.0.lock(),
             self.last_resorts.0.lock(),
+            self.offer.freeze(),
+            self.helpers.0.lock(),
         )
     }
 }
@@ -101,6 +106,8 @@ impl Registry {
                 pause_observers: WeakList::of(pause_observer.as_ref()),
                 _own_pause_observer: pause_observer,
                 last_resorts: WeakList::of(None),
+                offer: Offer::new(),
+                helpers: WeakList::of(None),
                 forks: forks().into(),
             }),
         }

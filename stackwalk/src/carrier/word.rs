@@ -8,6 +8,7 @@
 //! | `BARRIER` | the walker | the walker | a walk is open: claim a stack before mounting it |
 //! | `BLOCKED` | the carrier | the carrier | its frames are published and will not change |
 //! | `CLAIMED` | the walker | the walker | the walker is reading them: stay blocked |
+//! | `MAKE_WAY` | the walker | either | somebody waits for this walk: sleep a little before running on |
 //! | `ALL_STACKS`, `TIMED`, epoch | the walker | the walker | which walk is open, and of what kind |
 //!
 //! Every change is a read-modify-write.
@@ -22,7 +23,8 @@ pub(crate) const BLOCKED: u64 = 1 << 4;
 pub(crate) const CLAIMED: u64 = 1 << 5;
 pub(crate) const ALL_STACKS: u64 = 1 << 6;
 pub(crate) const TIMED: u64 = 1 << 7;
-const EPOCH_SHIFT: u32 = 8;
+pub(crate) const MAKE_WAY: u64 = 1 << 8;
+const EPOCH_SHIFT: u32 = 9;
 
 /// The bits that outlive a walk.
 pub(crate) const CARRIERS_OWN: u64 = YIELD | BLOCKED;

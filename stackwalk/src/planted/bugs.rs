@@ -81,6 +81,10 @@ bugs! {
     ForgetStoredAddress = "forget-stored-address",
     /// A cycle asks for the heap's code addresses after its walk.
     AskTheHeapLate = "ask-the-heap-late",
+    /// A carrier that has made way for a walk runs on while it still counts as blocked.
+    MakeWayForGood = "make-way-for-good",
+    /// The stacks that a helper took, and gave back, are never walked.
+    ForgetWhatHelpersLeave = "forget-what-helpers-leave",
 }
 
 impl Bug {

@@ -28,6 +28,8 @@ struct Ticker {
 #[derive(Debug)]
 struct State {
     period: Duration,
+    /// When the present one did. A wait can end before its time.
+    began: Instant,
     /// Weak, so that a thread unregisters or exits without taking the lock.
     targets: Vec<Weak<Mailbox>>,
     stopping: bool,
@@ -37,7 +39,12 @@ impl Interrupter {
     /// Starts the thread that sends `signal`. It sleeps while nobody is registered.
     pub fn start(signal: Signal, period: Duration) -> Result<Interrupter, Error> {
         check_period(period)?;
-        let state = Mutex::new(State { period, targets: Vec::new(), stopping: false });
+        let state = Mutex::new(State {
+            period,
+            began: Instant::now(),
+            targets: Vec::new(),
+            stopping: false,
+        });
         let shared = Arc::new(Ticker { state, changed: Condvar::new() });
         let for_thread = shared.clone();
         let thread = thread::Builder::new()
@@ -50,7 +57,8 @@ impl Interrupter {
     /// Changes the period. The one under way starts again with the new length.
     pub fn set_period(&self, period: Duration) -> Result<(), Error> {
         check_period(period)?;
-        self.shared.state.lock().period = period;
+        let mut state = self.shared.state.lock();
+        (state.period, state.began) = (period, Instant::now());
         self.shared.changed.notify_all();
         Ok(())
     }
@@ -65,8 +73,9 @@ impl Interrupter {
         callback: impl FnMut(&Interrupt<'_>) + 'static,
     ) -> Result<Registration, Error> {
         Registration::new(Box::new(callback), |mailbox| {
-            let targets = &mut self.shared.state.lock().targets;
+            let State { targets, began, .. } = &mut *self.shared.state.lock();
             if targets.is_empty() {
+                *began = Instant::now();
                 self.shared.changed.notify_all();
             }
             // Rounds prune the list, but a long period must not let it grow meanwhile.
@@ -85,9 +94,9 @@ impl Ticker {
         let mut state = self.state.lock();
         while !state.stopping {
             let period = if state.targets.is_empty() { Duration::MAX } else { state.period };
-            let began = Instant::now();
-            state = wait_for(&self.changed, state, period);
-            if began.elapsed() >= period {
+            let left = period.saturating_sub(state.began.elapsed());
+            state = wait_for(&self.changed, state, left);
+            if state.began.elapsed() >= state.period {
                 state.targets.retain(|target| {
                     let Some(mailbox) = target.upgrade() else { return false };
                     if mailbox.post(1) {
@@ -97,6 +106,7 @@ impl Ticker {
                     }
                     true
                 });
+                state.began = Instant::now();
             }
         }
     }

@@ -91,6 +91,7 @@ impl Slot {
     }
 
     /// Takes the stack unless it is mounted. Another claim is waited out: none spans guest code.
+    #[inline]
     pub(crate) fn claim(&self, mut on_wait: impl FnMut()) -> Claim<'_> {
         let mut backoff = Backoff::default();
         loop {
@@ -256,6 +257,7 @@ impl ClaimGuard<'_> {
 }
 
 impl Drop for ClaimGuard<'_> {
+    #[inline]
     fn drop(&mut self) {
         self.slot.publish(self.word);
     }

@@ -100,10 +100,12 @@ impl StackTable {
         self.len.load(Acquire)
     }
 
+    #[inline]
     pub(crate) fn slot(&self, index: usize) -> &Slot {
         &self.chunk(index).slots[index % SLOTS_PER_CHUNK]
     }
 
+    #[inline]
     fn chunk(&self, index: usize) -> &Chunk {
         self.chunks[index / SLOTS_PER_CHUNK].get().expect("a slot in use has a chunk")
     }

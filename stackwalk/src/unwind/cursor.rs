@@ -46,6 +46,7 @@ impl StackView {
         Self { bounds, offset }
     }
 
+    #[inline(always)]
     pub(crate) fn read<const N: usize>(
         self,
         what: &'static str,
@@ -165,7 +166,8 @@ impl<'a> Cursor<'a> {
         Ok(JitFrame::returning_through(StackAddr(record.0 + WORD), fp, pc))
     }
 
-    #[inline]
+    // Always: what it gives is too large for registers, and reading that back costs more than the step.
+    #[inline(always)]
     fn step(&mut self) -> Result<Option<Found>, BadLink> {
         loop {
             let frame = std::mem::replace(&mut self.frame, Ok(None))?;
@@ -209,7 +211,7 @@ impl<'a> Cursor<'a> {
 impl Iterator for Cursor<'_> {
     type Item = Result<Found, BadLink>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         self.step().transpose()
     }

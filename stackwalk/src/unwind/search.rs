@@ -123,7 +123,10 @@ impl Search {
                 oldest.and_then(|oldest| oldest.map_or(Ok(()), scan))
             }
             Walker::Precise => {
-                Cursor::new(stack, &self.code, slot.anchor()).try_for_each(|found| {
+                // Moved out, so that its length stays in a register.
+                let (home, mut frames) = (&mut *frames, Vec::new());
+                std::mem::swap(home, &mut frames);
+                let outcome = Cursor::new(stack, &self.code, slot.anchor()).try_for_each(|found| {
                     match found? {
                         Found::Jit(frame) => {
                             divertible &= frame.return_slot().is_some();
@@ -134,7 +137,9 @@ impl Search {
                         Found::Roots { .. } => {}
                     }
                     Ok(())
-                })
+                });
+                *home = frames;
+                outcome
             }
         };
         outcome.unwrap_or_else(|link| link.abort(slot));
@@ -145,6 +150,7 @@ impl Search {
     ///
     /// # Safety
     /// The caller owns `slot`.
+    #[inline]
     pub(crate) unsafe fn prefetch(&self, slot: &Slot) {
         const LINE: usize = 64;
         const LINES: usize = 8;

@@ -3,6 +3,7 @@
 mod backtrace;
 mod capture;
 mod dirty;
+mod helpers;
 mod part;
 mod pass;
 mod stages;

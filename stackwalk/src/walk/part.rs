@@ -52,7 +52,7 @@ impl Part {
     }
 
     /// Deals with one slot or report, unless none is left.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn step(&mut self) -> Option<Visit> {
         self.found.frames.clear();
         self.found.roots.clear();
@@ -102,7 +102,7 @@ impl Part {
         self.prefetched.pop_front().or_else(|| self.pass.take_left_over())
     }
 
-    #[inline]
+    #[inline(always)]
     fn visit_slot(&mut self, index: usize) -> Visit {
         plant!(SkipUnmounted => return Visit::Nothing);
         plant!(ReadDirtySetEarly => if !crate::planted::was_dirty(index) { return Visit::Nothing });

@@ -14,17 +14,17 @@ use super::capture::Capture;
 use super::part::{Part, Visit};
 use super::pass::{Opening, Pass, Scope};
 use super::visit::{Visitor, WalkOptions};
-use crate::carrier::{ALL_STACKS, CarrierRecord, REQUESTED, Registry, StackInfo, TIMED, blocking};
+use crate::carrier::{ALL_STACKS, CarrierRecord, MAKE_WAY, REQUESTED, Registry, STOP, StackInfo, TIMED, blocking};
 use crate::error::Error;
-use crate::sync::{Arc, Backoff, scaled};
+use crate::sync::{Arc, Backoff, scaled, thread};
 use crate::unwind::{Frame, Search};
 use crate::{signal, sys};
 use std::fmt;
 use std::ops::ControlFlow;
 use std::time::Instant;
 
-/// How much work, in stacks plus frames, is done between two looks at the clock.
-const WORK_PER_CLOCK_READ: usize = scaled(128, 1);
+/// How much work, in stacks plus frames, is done between two chances to pause.
+const WORK_PER_BREAK: usize = scaled(128, 1);
 
 impl Registry {
     /// Visits every stack, exactly once, without stopping the world.
@@ -100,8 +100,10 @@ impl Walk {
             return Err(Error::NestedWalk);
         }
         let timed = if options.report_pauses { TIMED } else { 0 };
+        let is_awaited = options.make_way_after.is_some() && flags & STOP == 0 && until.is_none();
+        let flags = flags | timed | if is_awaited { MAKE_WAY } else { 0 };
         let opened =
-            registry.shared.carriers.open(&search, flags | timed, options.deadline, until)?;
+            registry.shared.carriers.open(&search, flags, options.deadline, until)?;
         Ok(opened.map(|(epoch, unanswered)| Self {
             opening: Arc::new(Opening { registry: registry.clone(), search, epoch }),
             options: options.clone(),
@@ -138,7 +140,7 @@ impl Walk {
 
     /// Runs `work` counted as blocked, and with the walk not counted as left alone.
     #[inline]
-    fn take_turn<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
+    pub(super) fn take_turn<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
         struct Turn<'a>(&'a mut Walk);
         impl Drop for Turn<'_> {
             fn drop(&mut self) {
@@ -158,7 +160,8 @@ impl Walk {
         let (opened, deadline) = (self.opened, self.options.deadline);
         // A caller that will wait gets the whole deadline, however long ago a slice opened the walk.
         let waiting_since = if until.is_none() { Instant::now() } else { opened };
-        let mut backoff = Backoff::default();
+        let mut make_way_after = self.options.make_way_after.filter(|_| until.is_none());
+        let (mut backoff, mut is_given_way) = (Backoff::default(), false);
         loop {
             // Read before the words, so that a walker that was itself held up blames nobody.
             let now = Instant::now();
@@ -167,6 +170,9 @@ impl Walk {
                 let pass = Pass::new(self.opening.clone(), std::mem::take(scope));
                 self.stage = Stage::Visits(Part::new(Arc::new(pass)));
                 return Ok(Progress::Finished);
+            }
+            if make_way_after.take_if(|grace| now - waiting_since >= *grace).is_some() {
+                is_given_way = self.opening.registry.shared.carriers.courtesy.ask(unanswered);
             }
             if let Some(interrupts) = self.options.interrupts
                 && now - opened >= interrupts.patience
@@ -193,6 +199,10 @@ impl Walk {
             if until.is_some_and(|until| now >= until) {
                 return Ok(Progress::Paused);
             }
+            // One that this thread has displaced hands the core straight back. After a nap it could be in use.
+            if std::mem::take(&mut is_given_way) {
+                thread::yield_now();
+            }
             backoff.snooze();
         }
     }
@@ -218,22 +228,33 @@ impl Walk {
         if self.handshake(until)? == Progress::Paused {
             return Ok(Progress::Paused);
         }
+        let registry = self.opening.registry.clone();
+        let is_time_up = || until.is_some_and(|until| Instant::now() >= until);
+        Ok(registry.refusing_walks(|| self.part().visit(visitor, is_time_up)))
+    }
+
+    pub(super) fn part(&mut self) -> &mut Part {
         let Stage::Visits(part) = &mut self.stage else { unreachable!("the handshakes are over") };
-        Ok(self.opening.registry.refusing_walks(|| part.visit(until, visitor)))
+        part
     }
 }
 
 impl Part {
-    fn visit(&mut self, until: Option<Instant>, visitor: &mut impl Visitor) -> Progress {
+    /// Asks `should_pause` at each break.
+    pub(super) fn visit(
+        &mut self,
+        visitor: &mut impl Visitor,
+        mut should_pause: impl FnMut() -> bool,
+    ) -> Progress {
         let mut work = 0;
         while let Some(visit) = self.step() {
             let flow = self.tell(&visit, visitor);
             work += 1 + self.found.frames.len();
-            let look = work >= WORK_PER_CLOCK_READ;
-            if flow.is_break() || look && until.is_some_and(|until| Instant::now() >= until) {
+            let is_break = work >= WORK_PER_BREAK;
+            if flow.is_break() || is_break && should_pause() {
                 return Progress::Paused;
             }
-            work = if look { 0 } else { work };
+            work = if is_break { 0 } else { work };
         }
         Progress::Finished
     }

@@ -22,6 +22,11 @@ pub struct WalkOptions {
     pub interrupts: Option<Interrupts>,
     /// Whether the registry's pause observer hears of this walk. Off by default.
     pub report_pauses: bool,
+    /// For a walk that somebody waits for, where threads may outnumber cores. A carrier that takes longer than this to
+    /// answer was probably off its core, so it then sleeps, to let the other late ones and the walker run. With over two
+    /// running carriers to a core, they all do. They go on once the walk has ended, or after about 1 ms and 0.1 ms for
+    /// each of them, and are not asked again for twice that time. With `None`, the default, none does.
+    pub make_way_after: Option<Duration>,
 }
 
 impl WalkOptions {
@@ -36,6 +41,7 @@ impl WalkOptions {
             deadline: Self::DEFAULT_DEADLINE,
             interrupts: None,
             report_pauses: false,
+            make_way_after: None,
         }
     }
 

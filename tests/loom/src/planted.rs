@@ -83,6 +83,10 @@ caught! {
         ForgetStoredAddress by roots::address_moves_from_a_stack_to_the_heap, FREED_UNDER_A_FRAME;
     asking_the_heap_late_is_caught:
         AskTheHeapLate by roots::address_moves_from_the_heap_to_a_stack, FREE_RACES_WITH_A_RETURN;
+    making_way_for_good_is_caught:
+        MakeWayForGood by cycles::late_carrier_makes_way, WALK_RACES_WITH_THE_CARRIER;
+    forgetting_what_helpers_leave_is_caught:
+        ForgetWhatHelpersLeave by cycles::helper_marks_beside_a_mount, FREED_UNDER_A_FRAME;
     scanning_without_stopping_is_caught:
         ScanWithoutStopping by roots::moving_scan_against_a_carrier, MOVE_RACES_WITH_THE_CARRIER;
 }

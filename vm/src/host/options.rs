@@ -48,9 +48,10 @@ pub struct Options {
     /// by default, and installs a handler for that signal, which passes on those of others.
     pub interrupts: bool,
     /// How many stacks the tasks share. With more live tasks than this, parked ones are copied to
-    /// the heap. By default it suits the number of carriers and any limit on the address space.
+    /// the heap. By default it suits the number of carriers and any limit on the address space, and grows
+    /// fourfold if tasks are busy or deep.
     pub homes: Option<usize>,
-    /// End the program with an error once the whole process holds this many bytes.
+    /// End the program with an error once the whole process holds this many bytes, its page tables included.
     pub max_memory: Option<usize>,
     /// Show compiled code to gdb and lldb. It is then not optimized, and since they see no
     /// interpreted frame, [`Jit::Auto`] means [`Jit::Eager`].

@@ -75,12 +75,14 @@ pub(super) fn scheduler(
     let address_space = address_space_limit().unwrap_or(usize::MAX);
     // Enough that carriers seldom want the same one.
     let homes = (8 * options.carriers).max(256);
+    let spare_homes = if options.homes.is_some() { 0 } else { 3 * homes };
     let memory = options.max_memory.unwrap_or_else(crate::sys::available_memory);
 
     let at_start = ending.clone();
     let config = SchedulerConfig::default()
         .carriers(options.carriers)
         .stacks(stacks())
+        .spare_homes(spare_homes)
         .max_tasks(limits::TASKS)
         .memory_limit(memory.min(address_space / 2))
         .on_carrier_start(move |index, carrier| {

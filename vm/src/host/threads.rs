@@ -4,7 +4,7 @@ use std::panic::resume_unwind;
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
-use super::memory::{self, thread_refused};
+use super::memory::thread_refused;
 use super::{Options, Reclaim, Vm, setup};
 use crate::program::{Function, FunctionId};
 use crate::report::Error;
@@ -102,7 +102,7 @@ impl Vm {
                 }
                 let compiled = Instant::now();
                 // A cycle that fails is counted, and leaves its bodies to the next.
-                _ = cache.reclaim();
+                _ = cache.advance(Duration::MAX);
                 if stops_the_world {
                     // Stops that outlast the period would otherwise leave the program no time.
                     least_rest = least_rest.max(compiled.elapsed());
@@ -123,7 +123,7 @@ impl Vm {
         let mut after_reloads = Some(|| self.reclaim_reloaded());
         let mut reload_thread = None;
         while !machine.ending.wait(MEMORY_CHECK_PERIOD) {
-            if let Err(error) = memory::check(self.options.max_memory) {
+            if let Err(error) = (machine.check_memory)() {
                 machine.end(Err(error));
             }
             self.recorder.iter().for_each(|recorder| recorder.collect(machine));

@@ -11,7 +11,7 @@ use codecache::{Background, CodeCache, Observer};
 use continuations::{Scheduler, StackPool};
 use stackwalk::signal::Signal;
 
-use super::memory::thread_refused;
+use super::memory::{self, thread_refused};
 use super::reload::Reloads;
 use super::{Options, Reclaim, Reload, setup};
 use crate::front::Program;
@@ -80,7 +80,7 @@ impl Vm {
             stacks: StackPool::new(cache.registry(), setup::stacks()).map_err(Error::system)?,
             carriers,
         };
-        let Options { jit, debug_info, .. } = options;
+        let Options { jit, debug_info, max_memory, .. } = options;
         let mode = if debug_info && jit == Jit::Auto { Jit::Eager } else { jit };
         let compiler = Cranelift::new(&cache, debug_info, options.trace.clone(), ending.clone())?;
         let code = Code::new(cache, program.file, Box::new(compiler), mode);
@@ -92,6 +92,7 @@ impl Vm {
             inspections: Inspections::default(),
             output: Output::default(),
             started: Instant::now(),
+            check_memory: Box::new(move || memory::check(max_memory)),
             dump_deadlock: |machine, main| take_dump(machine, Some(main)),
         });
         verifier.watch(Arc::downgrade(&machine));
@@ -144,7 +145,7 @@ impl Vm {
     ///
     /// # Errors
     ///
-    /// If a carrier cannot be reached.
+    /// If a carrier cannot be reached, or the dump would pass a limit on memory.
     pub fn dump(&self) -> Result<Dump, Error> {
         take_dump(&self.machine, None)
     }

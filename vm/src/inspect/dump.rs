@@ -1,21 +1,24 @@
 //! Takes a [`Dump`]: one walk finds every stack's frames, and the VM's tables say whose they are.
 //!
-//! The world is stopped meanwhile, so that states and frames agree. Each distinct run of frames is
-//! decoded and kept once, so a task costs a few words however deep it is.
+//! The world is stopped meanwhile, so that states and frames agree.
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::iter;
-use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use codecache::{BodyId, Location};
 use continuations::TaskState;
-use stackwalk::{CarrierId, Frame, StackId, StackInfo, World};
+use stackwalk::{CarrierId, StackId, World};
 
-use crate::program::{FunctionId, Tag, decode_frame};
+use super::walked::{PathId, Walked};
+use crate::program::{FunctionId, Tag};
 use crate::report::dump::{Activity, Dump, Group, Owner, RetiredBody};
-use crate::report::{Error, GuestBacktrace, GuestFrame};
-use crate::runtime::{Code, ContinuationState, HandleKind, MAIN, Machine};
+use crate::report::{Error, FrameTable, GuestBacktrace, Step};
+use crate::runtime::{ContinuationState, HandleKind, MAIN, Machine};
+
+/// How many groups are made between two looks at the process's memory.
+const GROUPS_PER_CHECK: usize = 4096;
 
 /// `main` passes its own state, if it is the one that asks.
 pub(crate) fn take_dump(machine: &Machine, main: Option<TaskState>) -> Result<Dump, Error> {
@@ -24,93 +27,33 @@ pub(crate) fn take_dump(machine: &Machine, main: Option<TaskState>) -> Result<Du
         let retained = machine.code.cache.retained().map_err(Error::system)?;
         let take = |world: &mut World| Snapshot::take(machine, world, main);
         let snapshot = machine.code.cache.registry().stop_the_world(options, take);
-        Ok(snapshot.map_err(Error::system)?.finish(retained.iter().map(|body| body.location)))
+        snapshot.map_err(Error::system)??.finish(retained.iter().map(|body| body.location))
     })
-}
-
-/// The decoded frames of one stack.
-#[derive(PartialEq, Eq, Hash)]
-struct DecodedStack {
-    frames: Vec<GuestFrame>,
-    bodies: Vec<BodyId>,
-}
-
-/// An index into [`Walked::decoded`].
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct DecodedId(u32);
-
-/// What the walk found.
-#[derive(Default)]
-struct Walked {
-    decoded: Vec<DecodedStack>,
-    /// By [`StackId::slot`].
-    stacks: Vec<Option<(StackId, DecodedId)>>,
-    on_carriers: HashMap<StackId, StackInfo>,
-}
-
-impl Walked {
-    fn walk(Code { functions, cache, .. }: &Code, world: &mut World) -> Self {
-        let body = |frame: &Frame| Some(cache.lookup(frame.code()?)?.body);
-        // SAFETY: the world stays stopped while `world` is borrowed, so no reload can walk or free.
-        let decode = |&frame: &Frame| unsafe { decode_frame(functions, cache, frame) };
-        let mut walked = Self::default();
-        // Two return addresses on one line make different frames but decode alike.
-        let mut by_frames = HashMap::<Box<[Frame]>, DecodedId>::new();
-        let mut by_decoded = HashMap::<DecodedStack, DecodedId>::new();
-        world.walk_all_stack_frames(|stack, frames| {
-            let id = by_frames.get(frames).copied().unwrap_or_else(|| {
-                let mut bodies: Vec<_> = frames.iter().filter_map(body).collect();
-                bodies.dedup();
-                let found =
-                    DecodedStack { frames: frames.iter().filter_map(decode).collect(), bodies };
-                let next = DecodedId(by_decoded.len() as u32);
-                let id = *by_decoded.entry(found).or_insert(next);
-                by_frames.insert(frames.into(), id);
-                id
-            });
-            let slot = stack.id.slot();
-            walked.stacks.resize(walked.stacks.len().max(slot + 1), None);
-            walked.stacks[slot] = Some((stack.id, id));
-            if stack.carrier.is_some() {
-                walked.on_carriers.insert(stack.id, *stack);
-            }
-            ControlFlow::Continue(())
-        });
-        let mut decoded: Vec<_> = by_decoded.into_iter().collect();
-        decoded.sort_unstable_by_key(|&(_, id)| id);
-        walked.decoded = decoded.into_iter().map(|(stack, _)| stack).collect();
-        walked
-    }
-
-    /// `None` if the stack has no frames.
-    fn decoded_id(&self, stack: StackId) -> Option<DecodedId> {
-        let (found, id) = (*self.stacks.get(stack.slot())?)?;
-        (found == stack && !self.get(id).frames.is_empty()).then_some(id)
-    }
-
-    fn get(&self, id: DecodedId) -> &DecodedStack {
-        &self.decoded[id.0 as usize]
-    }
 }
 
 /// An activity, with the number of the channel or carrier that it speaks of.
 type ActivityAt = (Activity, Option<usize>);
 
+/// An [`Owner`] in one word.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Who {
+    Main,
+    Task(u32),
+    Continuation,
+}
+
 /// What the members of a [`Group`] have in common.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct GroupKey {
-    owner: Owner,
+    who: Who,
     activity: Activity,
-    /// The owner's own stack, then each continuation that it is inside of.
-    chain: smallvec::SmallVec<[DecodedId; 2]>,
+    /// Through the owner's own stack, and each continuation that it is inside of.
+    path: PathId,
     approximate: bool,
 }
 
-#[derive(Default)]
-struct Members {
-    count: usize,
-    places: Vec<usize>,
-}
+/// One stack's owner, and its channel or carrier. Sorting these takes less room than a map of the groups.
+type Member = (GroupKey, Option<u32>);
 
 struct Snapshot<'a> {
     machine: &'a Machine,
@@ -119,19 +62,23 @@ struct Snapshot<'a> {
     resumed: HashMap<StackId, StackId>,
     /// The scheduler's carriers that no task has been found on.
     idle: HashMap<CarrierId, usize>,
-    groups: HashMap<GroupKey, Members>,
+    members: Vec<Member>,
 }
 
 impl<'a> Snapshot<'a> {
-    fn take(machine: &'a Machine, world: &mut World, main: Option<TaskState>) -> Self {
+    fn take(
+        machine: &'a Machine,
+        world: &mut World,
+        main: Option<TaskState>,
+    ) -> Result<Self, Error> {
         let carriers = machine.tasks.carriers.list();
         let scheduler_carriers = carriers.iter().filter(|carrier| carrier.number != MAIN);
         let mut snapshot = Self {
             machine,
-            walked: Walked::walk(&machine.code, world),
+            walked: Walked::walk(machine, world)?,
             resumed: HashMap::new(),
             idle: scheduler_carriers.map(|carrier| (carrier.id, carrier.number)).collect(),
-            groups: HashMap::new(),
+            members: Vec::new(),
         };
         for (_, slot) in machine.tasks.continuations.iter() {
             snapshot.add_continuation(slot.state());
@@ -142,17 +89,16 @@ impl<'a> Snapshot<'a> {
         {
             let state = main.or_else(|| machine.tasks.scheduler.carrier_wait(carrier.id));
             let activity = state.map_or((Activity::Running, Some(MAIN)), waiting);
-            snapshot.add(Owner::Main, activity, Some(carrier.stack));
+            snapshot.add(Who::Main, activity, Some(carrier.stack));
         }
         machine.tasks.scheduler.for_each_task(|task| {
             let activity = match task.stack {
                 None => (Activity::Unstarted, None),
                 Some(stack) => snapshot.on_carrier(stack).unwrap_or_else(|| waiting(task.state)),
             };
-            let function = machine.code.functions.get(FunctionId(task.label as u32)).name.clone();
-            snapshot.add(Owner::Task(function), activity, task.stack);
+            snapshot.add(Who::Task(task.label as u32), activity, task.stack);
         });
-        snapshot
+        Ok(snapshot)
     }
 
     fn add_continuation(&mut self, state: ContinuationState) {
@@ -162,9 +108,9 @@ impl<'a> Snapshot<'a> {
                 _ = self.resumed.insert(resumer, stack)
             }
             ContinuationState::Ready(stack) => {
-                let started = self.walked.decoded_id(stack).is_some();
+                let started = self.walked.path_of(stack).is_some();
                 let activity = if started { Activity::Suspended } else { Activity::Unstarted };
-                self.add(Owner::Continuation, (activity, None), Some(stack));
+                self.add(Who::Continuation, (activity, None), Some(stack));
             }
         }
     }
@@ -179,40 +125,65 @@ impl<'a> Snapshot<'a> {
         Some((activity, self.idle.remove(&carrier)))
     }
 
-    fn add(&mut self, owner: Owner, (activity, place): ActivityAt, own: Option<StackId>) {
+    fn add(&mut self, who: Who, (activity, place): ActivityAt, own: Option<StackId>) {
         let Self { walked, resumed, .. } = self;
         let approximate =
             own.and_then(|own| walked.on_carriers.get(&own)).is_some_and(|own| own.interrupted);
-        let stacks = iter::successors(own, |stack| resumed.remove(stack));
-        let chain = stacks.filter_map(|stack| walked.decoded_id(stack)).collect();
-        let members =
-            self.groups.entry(GroupKey { owner, activity, chain, approximate }).or_default();
-        members.count += 1;
-        members.places.extend(place.filter(|place| members.places.last() != Some(place)));
+        let path = walked.path_through(iter::successors(own, |stack| resumed.remove(stack)));
+        self.members
+            .push((GroupKey { who, activity, path, approximate }, place.map(|it| it as u32)));
     }
 
-    fn finish(self, retired: impl Iterator<Item = Location>) -> Dump {
-        let Self { machine, walked, idle, groups, .. } = self;
-        let mut sorted = Vec::from_iter(groups);
-        sorted.sort_by_cached_key(|(key, members)| {
-            (key.owner.clone(), key.activity, Reverse(members.count), key.chain.clone())
+    fn finish(self, retired: impl Iterator<Item = Location> + Clone) -> Result<Dump, Error> {
+        let Self { machine, mut walked, idle, mut members, .. } = self;
+        walked.forget_stacks();
+        let owner = |who| match who {
+            Who::Main => Owner::Main,
+            Who::Task(function) => {
+                Owner::Task(machine.code.functions.get(FunctionId(function)).name.clone())
+            }
+            Who::Continuation => Owner::Continuation,
+        };
+        members.sort_unstable();
+        let mut sorted = Vec::from_iter(members.chunk_by(|(a, _), (b, _)| a == b));
+        sorted.sort_unstable_by_key(|alike| {
+            let (GroupKey { who, activity, path, approximate }, _) = alike[0];
+            (owner(who), activity, Reverse(alike.len()), path, approximate)
         });
 
-        let mut holders = HashMap::<BodyId, Vec<usize>>::new();
-        let mut groups = Vec::new();
-        for (GroupKey { owner, activity, chain, approximate }, members) in sorted {
-            let decoded = chain.iter().rev().map(|&id| walked.get(id));
-            for &body in decoded.clone().flat_map(|it| &it.bodies).collect::<HashSet<_>>() {
-                holders.entry(body).or_default().push(groups.len());
+        let frames = walked.places.iter().map(|place| place.frame.clone()).collect();
+        let table = Arc::new(FrameTable { file: machine.code.file.clone(), frames });
+        let mut holders: HashMap<BodyId, Vec<usize>> =
+            retired.clone().map(|it| (it.body, Vec::new())).collect();
+        let retired_at = Vec::from_iter(
+            walked.places.iter().map(|it| it.body.filter(|body| holders.contains_key(body))),
+        );
+        let mut groups = Vec::with_capacity(sorted.len());
+        for (index, alike) in sorted.into_iter().enumerate() {
+            if (index + 1).is_multiple_of(GROUPS_PER_CHECK) {
+                (machine.check_memory)()?;
             }
-            let backtrace = GuestBacktrace::of_chain(
-                machine.code.file.clone(),
-                decoded.map(|it| &it.frames[..]),
-            );
-            let Members { count, mut places } = members;
-            places.sort_unstable();
-            places.dedup();
-            groups.push(Group { owner, activity, count, places, backtrace, approximate });
+            let (GroupKey { who, activity, path, approximate }, _) = alike[0];
+            for step in walked.path(path).steps() {
+                if let Step::Frame(place) = step
+                    && let Some(holders) = retired_at[place].and_then(|body| holders.get_mut(&body))
+                    && holders.last() != Some(&index)
+                {
+                    holders.push(index);
+                }
+            }
+            let distinct = alike.chunk_by(PartialEq::eq).filter_map(|same| same[0].1);
+            let mut places = Vec::from_iter(distinct.map(|place| place as usize));
+            places.shrink_to_fit();
+            let backtrace = GuestBacktrace::along(table.clone(), walked.path(path).clone());
+            groups.push(Group {
+                owner: owner(who),
+                activity,
+                count: alike.len(),
+                places,
+                backtrace,
+                approximate,
+            });
         }
 
         let retired = retired.map(|Location { body, len, tag, .. }| {
@@ -223,7 +194,7 @@ impl<'a> Snapshot<'a> {
         });
         let mut idle_carriers: Vec<_> = idle.into_values().collect();
         idle_carriers.sort_unstable();
-        Dump { groups, idle_carriers, retired: retired.collect() }
+        Ok(Dump { groups, idle_carriers, retired: retired.collect() })
     }
 }
 

@@ -5,6 +5,7 @@ mod pauses;
 mod profile;
 mod stats;
 mod verify;
+mod walked;
 
 pub(crate) use dump::take_dump;
 pub(crate) use pauses::Pauses;

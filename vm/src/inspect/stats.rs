@@ -14,6 +14,10 @@ use crate::runtime::Machine;
 pub struct Stats {
     /// Tasks started by `spawn`.
     pub tasks_spawned: u64,
+    /// How often a task was copied back to the stack that it shares with others.
+    pub stack_copies: u64,
+    /// How often one was queued until another had left that stack.
+    pub stack_waits: u64,
     /// Bodies put in the cache.
     pub bodies_compiled: u64,
     /// Bodies that stopped being their function's current one.
@@ -50,8 +54,11 @@ impl Stats {
     pub(crate) fn gather(machine: &Machine, pauses: &Pauses) -> Self {
         let cache = machine.code.cache.stats();
         let (pauses, pause_p99_ns, pause_max_ns) = pauses.count_p99_max();
+        let sharing = machine.tasks.scheduler.sharing();
         Self {
             tasks_spawned: machine.tasks.scheduler.tasks_spawned(),
+            stack_copies: sharing.copies,
+            stack_waits: sharing.waits,
             bodies_compiled: cache.installed,
             bodies_retired: cache.retired,
             bodies_evicted: cache.evicted,
@@ -76,6 +83,7 @@ impl fmt::Display for Stats {
         let Self { tasks_spawned, cycles, cycles_failed, stacks_walked, pauses, .. } = self;
         let [p99, max] = [self.pause_p99_ns, self.pause_max_ns].map(Duration::from_nanos);
         writeln!(f, "tasks   {tasks_spawned} spawned")?;
+        writeln!(f, "stacks  {} copied back, {} waited for", self.stack_copies, self.stack_waits)?;
         writeln!(
             f,
             "bodies  {bodies_compiled} compiled, {bodies_retired} retired, {bodies_freed} freed, \

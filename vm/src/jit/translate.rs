@@ -1,7 +1,8 @@
 //! Bytecode to Cranelift IR, in one pass.
 //!
-//! A path checks the stack and polls just before its first call, and polls on each back edge. So a
-//! leaf path pays nothing, and no path runs long or deep without a check.
+//! A path checks the stack and polls just before its first call, and polls on each back edge. One that has
+//! worked for long since then also polls as it returns, or a deep recursion could do all its work on the way back. So
+//! a short leaf pays nothing, and no path runs long or deep without a check.
 
 use std::collections::HashMap;
 use std::mem::offset_of;
@@ -20,6 +21,30 @@ use crate::program::{Args, BinaryOp, Definition, Function, Functions, Op, Slot, 
 use crate::runtime::Guest;
 use crate::runtime::arch::{self, GUEST_CONVENTION, REGISTER_ARGS};
 use crate::runtime::helpers::{self, Helper};
+
+/// The most work, in additions or so, after which a path returns without polling.
+const UNPOLLED_WORK: usize = 24;
+
+fn work_of(op: Op) -> usize {
+    match op {
+        Op::Const { .. }
+        | Op::Function { .. }
+        | Op::Move { .. }
+        | Op::Jump { .. }
+        | Op::Return { .. } => 0,
+        Op::Binary { op: BinaryOp::Div | BinaryOp::Rem, .. } => 12,
+        Op::Unary { .. }
+        | Op::Binary { .. }
+        | Op::Branch { .. }
+        | Op::Loop { .. }
+        | Op::Assert { .. } => 1,
+        // The callee polls for itself, unless it is short.
+        Op::Call { .. } | Op::CallValue { .. } => 6,
+        Op::Spawn { .. } | Op::Cont { .. } | Op::Builtin { .. } | Op::Print { .. } => {
+            UNPOLLED_WORK + 1
+        }
+    }
+}
 
 fn signature(convention: CallConv, words: usize) -> Signature {
     let mut signature = Signature::new(convention);
@@ -49,6 +74,7 @@ pub(super) fn translate(
         translator.arrive_at(index);
         if translator.path != PathState::Unreachable {
             translator.operation(op);
+            translator.unpolled += work_of(op);
         }
     }
     translator.builder.seal_all_blocks();
@@ -78,6 +104,7 @@ enum Return {
 struct Label {
     block: Option<Block>,
     path: PathState,
+    unpolled: usize,
     starts_loop: bool,
 }
 
@@ -93,6 +120,8 @@ struct Translator<'a> {
     /// One for each operation.
     labels: Vec<Label>,
     path: PathState,
+    /// The most work since a poll, on any way to here.
+    unpolled: usize,
     signatures: HashMap<(CallConv, usize), SigRef>,
     poll_signature: SigRef,
 }
@@ -103,7 +132,8 @@ impl<'a> Translator<'a> {
         definition: &'a Definition,
         mut builder: FunctionBuilder<'a>,
     ) -> Self {
-        let unused = Label { block: None, path: PathState::Unreachable, starts_loop: false };
+        let unused =
+            Label { block: None, path: PathState::Unreachable, unpolled: 0, starts_loop: false };
         let mut labels = vec![unused; definition.ops.len()];
         for op in &definition.ops {
             if let Op::Loop { target } = *op {
@@ -118,6 +148,7 @@ impl<'a> Translator<'a> {
             outgoing: builder.create_sized_stack_slot(words(0)),
             labels,
             path: PathState::Unchecked,
+            unpolled: 0,
             signatures: HashMap::new(),
             poll_signature: builder.import_signature(Signature::new(CallConv::PreserveAll)),
             builder,
@@ -191,6 +222,10 @@ impl<'a> Translator<'a> {
                 return self.fail_unless::<helpers::AssertionFailed>(holds, Some(template));
             }
             Op::Return { src } => {
+                if self.unpolled > UNPOLLED_WORK {
+                    let guest = self.guest();
+                    self.poll(guest);
+                }
                 let value = self.get(src);
                 self.builder.ins().return_(&[value]);
                 self.path = PathState::Unreachable;
@@ -295,6 +330,7 @@ impl<'a> Translator<'a> {
         self.frame.leave_for(&mut self.builder, target as usize);
         let label = &mut self.labels[target as usize];
         label.path = label.path.min(self.path);
+        label.unpolled = label.unpolled.max(self.unpolled);
         *label.block.get_or_insert_with(|| self.builder.create_block())
     }
 
@@ -304,9 +340,9 @@ impl<'a> Translator<'a> {
         if (block.is_some() || starts_loop) && self.path != PathState::Unreachable {
             self.jump(index as Target);
         }
-        if let Label { block: Some(block), path, .. } = self.labels[index] {
+        if let Label { block: Some(block), path, unpolled, .. } = self.labels[index] {
             self.builder.switch_to_block(block);
-            self.path = path;
+            (self.path, self.unpolled) = (path, unpolled);
             self.frame.join();
             if !starts_loop {
                 self.builder.seal_block(block);
@@ -347,6 +383,7 @@ impl<'a> Translator<'a> {
 
     /// The slow path keeps every register, so that the fast one need save none on its account.
     fn poll(&mut self, guest: Value) {
+        self.unpolled = 0;
         let word = self.load(guest, offset_of!(Guest, poll_word));
         let bits = self.builder.ins().load(I8, MemFlagsData::trusted(), word, 0);
         let requests = self.builder.ins().band_imm_u(bits, i64::from(stackwalk::POLL_MASK));

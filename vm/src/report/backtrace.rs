@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use stackwalk::Frame;
+
+use super::{Path, Step};
 
 /// A long backtrace shows this many lines from each end.
 const LINES_AT_EACH_END: usize = 20;
@@ -30,13 +32,21 @@ pub struct GuestFrame {
 /// The guest frames of one task, through all the continuations that it has resumed.
 ///
 /// The alternate form, `{:#}`, also shows the version of each.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct GuestBacktrace {
-    file: Arc<str>,
-    frames: Vec<GuestFrame>,
-    /// The frames that are resuming a continuation, as indices in order. Only dumps list them.
-    resumers: Vec<usize>,
+    table: Arc<FrameTable>,
+    /// Only in a dump does it show who resumes a continuation.
+    path: Path,
+    /// Made when it is first asked for.
+    frames: OnceLock<Box<[GuestFrame]>>,
     overflowed: bool,
+}
+
+/// What the backtraces of one dump share.
+pub(crate) struct FrameTable {
+    pub(crate) file: Arc<str>,
+    /// `None` for an address that stands for no line.
+    pub(crate) frames: Vec<Option<GuestFrame>>,
 }
 
 fn place(frame: &GuestFrame) -> (&str, u32, bool) {
@@ -66,20 +76,15 @@ pub(crate) fn without_repeats(frames: &[Frame]) -> Vec<Frame> {
 
 impl GuestBacktrace {
     pub(crate) fn new(file: Arc<str>, frames: Vec<GuestFrame>) -> Self {
-        Self { file, frames, resumers: Vec::new(), overflowed: false }
+        let path = (0..frames.len()).map(Step::Frame).collect();
+        Self::along(
+            Arc::new(FrameTable { file, frames: frames.into_iter().map(Some).collect() }),
+            path,
+        )
     }
 
-    /// Each of `stacks` has been resumed by the next.
-    pub(crate) fn of_chain<'a>(
-        file: Arc<str>,
-        stacks: impl Iterator<Item = &'a [GuestFrame]>,
-    ) -> Self {
-        let mut backtrace = Self::new(file, Vec::new());
-        for frames in stacks {
-            backtrace.resumers.extend(Some(backtrace.frames.len()).filter(|&younger| younger > 0));
-            backtrace.frames.extend_from_slice(frames);
-        }
-        backtrace
+    pub(crate) fn along(table: Arc<FrameTable>, path: Path) -> Self {
+        Self { table, path, frames: OnceLock::new(), overflowed: false }
     }
 
     /// How deep a stack gets, and which call finds it full, depend on the sizes of frames. So this
@@ -103,7 +108,38 @@ impl GuestBacktrace {
 
     /// The frames, youngest first. After a stack overflow, each place appears once.
     pub fn frames(&self) -> &[GuestFrame] {
-        &self.frames
+        self.frames.get_or_init(|| self.calls().map(|(frame, _)| frame.clone()).collect())
+    }
+
+    /// Each frame, and whether it is resuming a continuation.
+    pub(super) fn calls(&self) -> impl Iterator<Item = (&GuestFrame, bool)> {
+        let mut resumes = false;
+        self.path.steps().filter_map(move |step| {
+            let Step::Frame(index) = step else {
+                resumes = true;
+                return None;
+            };
+            Some((self.table.frames[index].as_ref()?, std::mem::take(&mut resumes)))
+        })
+    }
+}
+
+impl PartialEq for GuestBacktrace {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.table.file, self.overflowed) == (&other.table.file, other.overflowed)
+            && self.calls().eq(other.calls())
+    }
+}
+
+impl Eq for GuestBacktrace {}
+
+impl fmt::Debug for GuestBacktrace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GuestBacktrace")
+            .field("file", &self.table.file)
+            .field("frames", &Vec::from_iter(self.calls().map(|(frame, _)| frame)))
+            .field("overflowed", &self.overflowed)
+            .finish()
     }
 }
 
@@ -111,15 +147,13 @@ impl fmt::Display for GuestBacktrace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let with_versions = f.alternate();
         // What is shown of a frame. Equal neighbours share a line.
-        let row = |(index, frame): (usize, _)| {
-            let resumes = self.resumers.binary_search(&index).is_ok();
-            (place(frame), frame.version.filter(|_| with_versions), resumes)
-        };
-        let rows: Vec<_> = self.frames.iter().enumerate().map(row).collect();
+        let row =
+            |(frame, resumes)| (place(frame), frame.version.filter(|_| with_versions), resumes);
+        let rows: Vec<_> = self.calls().map(row).collect();
         let describe = |run: &&[_]| {
             let ((function, line, outdated), version, resumes) = run[0];
             let text = if outdated { " before a reload" } else { "" };
-            let mut row = format!("  at {function} ({}:{line}{text})", self.file);
+            let mut row = format!("  at {function} ({}:{line}{text})", self.table.file);
             match version {
                 Some(version) => row += &format!(", version {version}"),
                 None if with_versions => row += ", interpreted",

@@ -3,10 +3,12 @@
 mod backtrace;
 pub mod dump;
 mod error;
+mod path;
 
-pub(crate) use backtrace::without_repeats;
+pub(crate) use backtrace::{FrameTable, without_repeats};
 pub use backtrace::{GuestBacktrace, GuestFrame};
 pub use dump::Dump;
 pub(crate) use dump::list;
 pub(crate) use error::wrong_count;
 pub use error::{Error, RuntimeError};
+pub(crate) use path::{Path, Step};

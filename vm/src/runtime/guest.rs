@@ -158,9 +158,6 @@ impl Guest {
         self.carrier.safepoint();
         if self.carrier.take_yield_request() {
             self.switching(|| self.machine().tasks.scheduler.yield_now());
-            // Copying a deep stack home, or mounting a deep chain again, can use up the new slice
-            // with no guest code run.
-            self.carrier.take_yield_request();
             // Pairs with the fence in `Ending::declare`.
             fence(Acquire);
         }

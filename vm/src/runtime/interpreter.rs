@@ -161,7 +161,10 @@ impl<'a> Activation<'a> {
                     }
                     _ => continue,
                 },
-                Op::Return { src } => return Ok(Transfer::Return(slots[src.index()])),
+                Op::Return { src } => {
+                    guest.poll()?;
+                    return Ok(Transfer::Return(slots[src.index()]));
+                }
             };
             self.slots[dst.index()] = value;
         }

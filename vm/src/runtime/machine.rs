@@ -17,6 +17,8 @@ pub(crate) struct Machine {
     pub(crate) inspections: Inspections,
     pub(crate) output: Output,
     pub(crate) started: Instant,
+    /// Fails once the process has reached a limit on its memory.
+    pub(crate) check_memory: Box<dyn Fn() -> Result<(), Error> + Send + Sync>,
     /// Takes the dump that reports a deadlock, given what `main` waits for.
     pub(crate) dump_deadlock: fn(&Machine, TaskState) -> Result<Dump, Error>,
 }

@@ -46,6 +46,7 @@ fn soft_limit(resource: u8) -> Option<usize> {
 /// In bytes.
 pub(crate) struct MemoryInUse {
     pub(crate) mapped: usize,
+    /// With the page tables.
     pub(crate) resident: usize,
     /// What counts against [`data_limit`], and the first thread's stack.
     pub(crate) data: usize,
@@ -53,8 +54,15 @@ pub(crate) struct MemoryInUse {
 
 /// Without `/proc`, all are 0.
 pub(crate) fn memory_in_use() -> MemoryInUse {
-    let statm = fs::read_to_string("/proc/self/statm").unwrap_or_default();
-    let pages = |column| statm.split(' ').nth(column).and_then(|pages| pages.parse().ok());
-    let [mapped, resident, data] = [0, 1, 5].map(|column| pages(column).unwrap_or(0) * page_size());
-    MemoryInUse { mapped, resident, data }
+    let status = fs::read("/proc/self/status").unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let bytes = |name: &str| {
+        let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB"));
+        value.and_then(|kibibytes| kibibytes.trim().parse::<usize>().ok()).unwrap_or(0) << 10
+    };
+    MemoryInUse {
+        mapped: bytes("VmSize:"),
+        resident: bytes("VmRSS:") + bytes("VmPTE:"),
+        data: bytes("VmData:") + bytes("VmStk:"),
+    }
 }

@@ -80,6 +80,10 @@ impl Job {
         self.figure(Metric::FirstReading(name.to_string()), unit)
     }
 
+    pub(crate) fn p99(&self, name: impl Display, unit: Unit) -> Figure {
+        self.figure(Metric::P99(name.to_string()), unit)
+    }
+
     fn figure(&self, metric: Metric, unit: Unit) -> Figure {
         Figure { label: self.label.clone(), unit, origin: Origin::Measured(self.clone(), metric) }
     }
@@ -104,6 +108,8 @@ pub(crate) enum Metric {
     /// Every value that a run printed under this name.
     Readings(String),
     FirstReading(String),
+    /// The least of them that 99 in a hundred do not exceed.
+    P99(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

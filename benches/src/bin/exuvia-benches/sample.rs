@@ -55,6 +55,11 @@ impl Sample {
             Metric::PeakMemory => vec![self.peak_bytes as f64],
             Metric::Readings(name) => named(name)?.clone(),
             Metric::FirstReading(name) => vec![named(name)?[0]],
+            Metric::P99(name) => {
+                let mut values = named(name)?.clone();
+                values.sort_by(f64::total_cmp);
+                vec![values[(99 * values.len()).div_ceil(100) - 1]]
+            }
         })
     }
 }
@@ -103,6 +108,17 @@ mod tests {
         assert_eq!(sample.values(&Metric::Readings(name())).unwrap(), [900.0, 2.5]);
         assert_eq!(sample.values(&Metric::FirstReading(name())).unwrap(), [900.0]);
         assert!(sample.values(&Metric::Readings("cycle_ns".to_owned())).is_err());
+    }
+
+    #[test]
+    fn p99_leaves_out_the_largest_hundredth() {
+        for (count, p99) in [(1, 1.0), (99, 99.0), (101, 100.0), (300, 297.0)] {
+            let stdout: String = (1..=count).rev().map(|n| format!("ns {n}\n")).collect();
+            assert_eq!(
+                sample(&stdout, None).unwrap().values(&Metric::P99("ns".to_owned())).unwrap(),
+                [p99]
+            );
+        }
     }
 
     #[test]

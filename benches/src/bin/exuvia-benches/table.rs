@@ -16,10 +16,14 @@ const STOP_THE_WORLD: &str = "--reclaim stop-the-world";
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(crate) enum Name {
+    /// Freeing one body while the program works, with a million tasks parked
+    Live,
     /// A tree of a million tasks, while its code is recompiled and freed
     Skynet,
     /// Holding a million tasks at once
     Parked,
+    /// The same, on stacks that are not alike
+    Mixed,
     /// Holding ten million, and a million twice over
     Growth,
     /// Two tasks passing a value back and forth
@@ -74,6 +78,8 @@ impl Name {
     pub(crate) fn benchmark(self, scale: Scale) -> Benchmark {
         let million = scale.million();
         match self {
+            Self::Live => live(million, scale.pick(101, 3)),
+            Self::Mixed => mixed(million),
             Self::Skynet => skynet(million),
             Self::Parked => parked(million),
             Self::Growth => growth(million),
@@ -140,11 +146,53 @@ fn powers_of_ten(from: u64, to: u64) -> Vec<u64> {
     std::iter::successors(Some(from), |n| Some(n * 10)).take_while(|&n| n <= to).collect()
 }
 
+fn live(tasks: u64, rounds: u64) -> Benchmark {
+    const WAKES: u64 = 1_000;
+    let program = Program::Guest("benches/programs/live.exu");
+    let ours = |busy, rounds| Job::new(program, format!("{tasks} {WAKES} {busy} {rounds}"), None);
+    let stopping = |busy| ours(busy, rounds).with(STOP_THE_WORLD).called("stop-the-world");
+    let on = |peer, busy| {
+        Workload { name: "live", ..Workload::parked(tasks) }.on(peer).with(WAKES).with(busy)
+    };
+    let p50 = |job: Job| job.reading("unload_ns", Nanoseconds);
+    let p99 = |job: Job| job.p99("unload_ns", Nanoseconds);
+    let one = || row("free one body, 1,000 woken and 1 busy, p50", p50(ours(1, rounds)));
+    let one_p99 = || row("the same, p99", p99(ours(1, rounds)));
+    let rows = [
+        one().speedup(p50(stopping(1)), 600.0),
+        one().speedup(p50(on(HotSpot, 1)), 10_000.0),
+        one().speedup(p50(on(Beam, 1)), 10_000.0),
+        one_p99().beside(p99(stopping(1))),
+        one_p99().beside(p99(on(HotSpot, 1))),
+        one_p99().beside(p99(on(Beam, 1))),
+        row("2 busy, p50", p50(ours(2, rounds))).beside(p50(stopping(2))),
+        row("2 busy, p99", p99(ours(2, rounds))).speedup(p99(stopping(2)), 100.0),
+        row("64 busy carriers, p50", p50(ours(64, rounds / 5 + 1).with("--carriers 64")))
+            .cost(p50(stopping(0).called("a quiet stop-the-world")), 0.1),
+    ];
+    Benchmark::new(8, rows)
+}
+
+fn mixed(tasks: u64) -> Benchmark {
+    let source = Source::Paths(tasks);
+    let ours = Job::new(Program::Generated(source), "", Some(source.answer()));
+    let stopping = ours.with(STOP_THE_WORLD).called("stop-the-world");
+    let cycle = |job: &Job| job.reading("cycle_ns", Nanoseconds);
+    let rows = [
+        row(source.title(), ours.time()).beside(stopping.time()),
+        row("mixed paths, memory", ours.memory()).beside(stopping.memory()),
+        row("mixed paths, the first cycle", cycle(&ours)).beside(cycle(&stopping)),
+    ];
+    Benchmark::new(6, rows)
+}
+
 fn skynet(leaves: u64) -> Benchmark {
     let work = Workload::skynet(leaves);
     let ours = work.ours().with(format!("--recompile-every 10ms --stats-json {STATS_FILE}"));
     let never_freed = ours.with("--reclaim off").called("reclaimer off");
     let carriers = |n| ours.with(format!("--carriers {n}")).called(format!("{n} carrier"));
+    let long = Workload::skynet(10 * leaves);
+    let churning = long.ours().with(format!("--recompile-every 4ms --stats-json {STATS_FILE}"));
     let time = || row(work.title(), ours.time());
     let memory = || row(format!("{}, memory", work.title()), ours.memory());
     let rows = [
@@ -154,7 +202,9 @@ fn skynet(leaves: u64) -> Benchmark {
         time().cost(never_freed.time(), 1.03),
         memory().below(work.on(Go).memory()),
         row("skynet on 2 carriers", carriers(2).time()).speedup(carriers(1).time(), 1.6),
-        row("bodies freed during one skynet", ours.reading("bodies_freed", Count)),
+        row(format!("{}, recompiling every 4 ms", long.title()), churning.time())
+            .cost(churning.with("--reclaim off").called("reclaimer off").time(), 1.03),
+        row("bodies freed during that", churning.reading("bodies_freed", Count)),
     ];
     Benchmark::new(10, rows)
 }
@@ -164,10 +214,10 @@ fn parked(tasks: u64) -> Benchmark {
     let time = || row(work.title(), work.ours().time());
     let memory = || row(format!("{}, memory", work.title()), work.ours().memory());
     let rows = [
-        time().speedup(work.on(Go).time(), 4.0),
+        time().speedup(work.on(Go).time(), 5.0),
         time().beside(work.on(HotSpot).time()),
         time().beside(work.on(Beam).time()),
-        memory().cost(Figure::fixed("the limit", 700_000_000, Bytes), 1.0),
+        memory().cost(Figure::fixed("the limit", 450_000_000, Bytes), 1.0),
         memory().beside(work.on(Go).memory()),
         memory().cost(work.on(HotSpot).memory(), 0.5),
         memory().beside(work.on(Beam).memory()),
@@ -222,7 +272,7 @@ fn unload(most: u64) -> Benchmark {
         free().speedup(on(Beam, most), 10_000.0),
         free().speedup(stopping(most), 200.0),
         free().cost(concurrent(fewest).called(format!("{} parked", grouped(fewest))), FLAT),
-        row("the first cycle after they park", first(most)).cost(stopping(most), 3.0),
+        row("the first cycle after they park", first(most)).cost(stopping(most), 0.6),
     ];
     let curve = Curve::new("Time to free one body", "parked tasks", &powers_of_ten(fewest, most))
         .line("HotSpot", Pen::FirstPeer, |tasks| on(HotSpot, tasks))
@@ -328,7 +378,9 @@ fn churn(bodies: u64) -> Benchmark {
     let resident = |job: &Job| job.reading("resident_bytes", Bytes);
     let rows = [
         row("install and free, in batches of 256", time(&ours(256))).cost(time(&asmjit), 1.0),
-        row("install and free, one at a time", time(&ours(1))).beside(time(&asmjit)),
+        row("install and free, one at a time", time(&ours(1).with("--when-due")))
+            .cost(time(&asmjit), 1.0),
+        row("the same, with a cycle for each", time(&ours(1))).beside(time(&asmjit)),
         row("resident code under churn", resident(&ours(256)))
             .cost(Figure::fixed("live bytes", live_bytes, Bytes), 1.4),
         row("resident code under churn", resident(&ours(256))).beside(resident(&asmjit)),

@@ -89,6 +89,9 @@ pub struct exuvia_config {
     pub on_free: exuvia_body_fn,
     pub on_phase: exuvia_phase_fn,
     pub on_pause: exuvia_pause_fn,
+    /// While a caller waits for a cycle, a thread that takes longer than this to answer then sleeps briefly, to leave its
+    /// core to the others. 5 microseconds by default, and UINT64_MAX for never.
+    pub make_way_after_ns: u64,
 }
 
 impl Default for exuvia_config {
@@ -118,6 +121,7 @@ impl Default for exuvia_config {
             on_free: None,
             on_phase: None,
             on_pause: None,
+            make_way_after_ns: config.make_way_after.map_or(u64::MAX, |it| it.as_nanos() as u64),
         }
     }
 }
@@ -133,6 +137,7 @@ impl exuvia_config {
         (config.capacity, config.deadline) =
             (self.capacity, Duration::from_nanos(self.deadline_ns));
         config.threshold = Some(self.threshold).filter(|&bytes| bytes != usize::MAX);
+        config.make_way_after = Some(Duration::from_nanos(self.make_way_after_ns));
         config.reclaimer = match self.reclaimer {
             EXUVIA_RECLAIM_CONCURRENT => Reclaimer::Concurrent,
             EXUVIA_RECLAIM_STOP_THE_WORLD => Reclaimer::StopTheWorld,

@@ -3,6 +3,7 @@
 use super::caches::exuvia_cache;
 use super::prelude::*;
 use codecache::{Admission, Background, CodeCache, Cycle, Slice};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// What one cycle did.
@@ -24,6 +25,15 @@ pub struct exuvia_background(#[expect(dead_code, reason = "it is there to be dro
 /// Leave to compile. It times the compile.
 #[expect(dead_code, reason = "they are there to be dropped, in this order")]
 pub struct exuvia_admission(Admission<'static>, CodeCache);
+
+/// An offer of threads to mark on.
+pub struct exuvia_helper(
+    #[expect(dead_code, reason = "it is there to be dropped")] Arc<dyn Fn() + Send + Sync>,
+);
+
+impl Object for exuvia_helper {
+    const KIND: Kind = Kind::Helper;
+}
 
 impl Object for exuvia_background {
     const KIND: Kind = Kind::Background;
@@ -73,6 +83,49 @@ pub extern "C" fn exuvia_background_new(
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_background_free(background: Handle<exuvia_background>) -> exuvia_status {
     guard(|| background.free())
+}
+
+/// Called with its `data` when a long cycle wants another thread. It wakes one that is idle, which then calls
+/// exuvia_help, and does not wait for that. It may be called on several threads at once.
+pub type exuvia_wake_fn = Option<extern "C" fn(data: *mut c_void)>;
+
+/// Says, from its `data`, whether a helper has something better to do. It must not wait.
+pub type exuvia_stop_fn = Option<extern "C" fn(data: *mut c_void) -> bool>;
+
+/// Offers the cache's cycles a pool of threads. `data` must last until the offer is freed and no cycle is running.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_helper_new(
+    cache: Handle<exuvia_cache>,
+    wake: exuvia_wake_fn,
+    data: *mut c_void,
+    helper: Out<Handle<exuvia_helper>>,
+) -> exuvia_status {
+    let make = || {
+        let (wake, data) = (wake.ok_or_else(|| bad_argument("`wake` is null"))?, Data::new(data));
+        let wake: Arc<dyn Fn() + Send + Sync> = Arc::new(move || wake(data.get()));
+        cache.get()?.cache.registry().add_helper(Arc::downgrade(&wake));
+        Ok(exuvia_helper(wake))
+    };
+    guard(|| helper.make(make))
+}
+
+/// Withdraws the offer.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_helper_free(helper: Handle<exuvia_helper>) -> exuvia_status {
+    guard(|| helper.free())
+}
+
+/// Marks for a cycle that has called for help, until nothing is left or `stop`, which may be null, gives true. With no
+/// such cycle it returns at once. Any thread may call it.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_help(
+    cache: Handle<exuvia_cache>,
+    stop: exuvia_stop_fn,
+    data: *mut c_void,
+) -> exuvia_status {
+    guard(|| {
+        cache.get().map(|it| _ = it.cache.registry().help(|| stop.is_some_and(|stop| stop(data))))
+    })
 }
 
 /// Asks whether a compile that you could do without is worth beginning. While a cache is too small for its hot code,

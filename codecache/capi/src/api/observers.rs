@@ -43,6 +43,8 @@ pub enum exuvia_pause {
     EXUVIA_PAUSE_INTERRUPT = 5,
     /// It waited for room for new code.
     EXUVIA_PAUSE_SPACE = 6,
+    /// It left its core to a cycle that somebody was waiting for.
+    EXUVIA_PAUSE_COURTESY = 7,
 }
 
 /// Hears that a pause has just ended, usually on the thread that it kept. It must be brief, and not reserve.
@@ -104,6 +106,7 @@ impl Observer for Callbacks {
             PauseKind::Claim => EXUVIA_PAUSE_CLAIM,
             PauseKind::Interrupt => EXUVIA_PAUSE_INTERRUPT,
             PauseKind::Space => EXUVIA_PAUSE_SPACE,
+            PauseKind::Courtesy => EXUVIA_PAUSE_COURTESY,
             _ => EXUVIA_PAUSE_OTHER,
         };
         if let Some(callback) = self.on_pause {

@@ -14,13 +14,26 @@ pub(crate) use unwind::{FunctionTable, RuntimeFunction};
 pub(crate) fn dlsym(name: &str) -> Option<*const u8> {
     use windows_sys::Win32::System::LibraryLoader::{GetModuleHandleA, GetProcAddress};
     let in_c = std::ffi::CString::new(name).ok()?;
-    let modules = [std::ptr::null(), c"ucrtbase.dll".as_ptr(), c"msvcrt.dll".as_ptr()];
+    // Ours first: both are often loaded, and neither can free what the other has allocated.
+    let is_ours_old = cfg!(target_env = "gnu") && !cfg!(target_abi = "llvm");
+    let [ours, other] = if is_ours_old {
+        [c"msvcrt.dll", c"ucrtbase.dll"]
+    } else {
+        [c"ucrtbase.dll", c"msvcrt.dll"]
+    };
+    let modules = [std::ptr::null(), ours.as_ptr(), other.as_ptr()];
     // SAFETY: both take C strings, and the first null for the program.
     let found = modules.into_iter().find_map(|module| unsafe {
         let module = Some(GetModuleHandleA(module.cast())).filter(|it| !it.is_null())?;
         GetProcAddress(module, in_c.as_ptr().cast())
     });
     found.map(|function| function as _).or_else(|| super::libcalls::find(name))
+}
+
+/// It does not allocate, and is never zero.
+pub(crate) fn thread_id() -> u32 {
+    // SAFETY: it has no preconditions.
+    unsafe { windows_sys::Win32::System::Threading::GetCurrentThreadId() }
 }
 
 pub(crate) fn around_fork(

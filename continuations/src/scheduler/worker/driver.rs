@@ -11,7 +11,7 @@ use super::Worker;
 use crate::scheduler::idle::Wakeup;
 use crate::scheduler::queue::{Remote, increment};
 use crate::scheduler::stacks::StackCache;
-use crate::scheduler::task::{Status, TaskRef};
+use crate::scheduler::task::{Departure, Status, TaskRef};
 use crate::scheduler::{Failure, SchedulerConfig, Shared};
 use crate::stack::{Exit, Switch};
 
@@ -30,7 +30,7 @@ pub(super) fn run(worker: &Worker, config: &SchedulerConfig) {
         remote: worker.remote(),
         carrier: worker.carrier,
         config,
-        stack_cache: StackCache::new(&worker.stacks),
+        stack_cache: StackCache::new(&worker.stacks, &worker.shared.remotes, worker.index),
         trimmed_at: Instant::now(),
         is_trimmed: true,
     };
@@ -70,6 +70,7 @@ impl Driver<'_> {
         }
         increment(&self.remote.counters.switches);
         self.is_trimmed = false;
+        self.worker.resuming_since.set(task.has_departed(Departure::Preempted).then(Instant::now));
         // SAFETY: it came from a run queue, has left its last carrier, and runs next.
         let ready = match unsafe { self.stack_cache.prepare(task) } {
             Ok(Some(ready)) => ready,
@@ -88,7 +89,13 @@ impl Driver<'_> {
         self.worker.task.set(None);
 
         if let Exit::Left(switch) = exit {
-            let successor = self.stack_cache.park(ready);
+            let departure = match switch {
+                Switch::Yield if self.remote.is_slice_over() => Departure::Preempted,
+                Switch::Yield => Departure::Yielded,
+                _ => Departure::Parked,
+            };
+            // SAFETY: it is on this carrier until the next line.
+            let successor = unsafe { self.stack_cache.park(task, ready, departure) };
             task.set_on_carrier(false);
             successor.inspect(|&successor| self.worker.push(successor));
             if switch == Switch::Yield {
@@ -159,7 +166,7 @@ impl Driver<'_> {
     #[cold]
     fn end_slice(&mut self) {
         self.rotate_queues();
-        self.begin_slice();
+        self.worker.begin_slice(0);
         if self.trimmed_at.elapsed() >= TRIM_WHILE_BUSY {
             self.trim();
         }
@@ -170,11 +177,6 @@ impl Driver<'_> {
         let Shared { injector, remotes, .. } = self.shared;
         let others = remotes.iter().filter(|&remote| !ptr::eq(remote, self.remote));
         stackwalk::blocking(|| self.worker.queue.end_slice(injector, others));
-    }
-
-    fn begin_slice(&self) {
-        self.carrier.take_yield_request();
-        self.remote.begin_slice();
     }
 
     fn trim(&mut self) {
@@ -197,23 +199,38 @@ impl Driver<'_> {
         while !self.shared.is_stopped() {
             if let Some(task) = self.search(spin_time) {
                 idle.end_search(self.shared);
-                self.begin_slice();
+                self.worker.begin_slice(0);
                 return Some(task);
+            }
+            if self.shared.take_call_for_help() {
+                // Not while it counts as searching, which would keep the others asleep.
+                idle.end_search(self.shared);
+                self.help_walk();
+                break;
             }
             let until = (!self.is_trimmed).then(|| Instant::now() + TRIM_AFTER_SLEEPING);
             let (shared, index) = (self.shared, self.worker.index);
             let wakeup = self.carrier.blocking(|| idle.sleep(shared, index, until));
             clock.keep_ticking();
             if wakeup == Wakeup::TimedOut {
-                // Not while it counts as searching, which would keep the others asleep.
                 idle.end_search(self.shared);
-                self.begin_slice();
+                self.worker.begin_slice(0);
                 self.trim();
                 break;
             }
             spin_time = SEARCH_TIME;
         }
         None
+    }
+
+    /// Until there is a task to run.
+    #[cold]
+    fn help_walk(&self) {
+        self.worker
+            .stacks
+            .registry()
+            .help(|| self.shared.is_stopped() || self.shared.has_queued_tasks());
+        self.worker.begin_slice(0);
     }
 
     fn search(&self, spin_time: Duration) -> Option<TaskRef> {

@@ -15,6 +15,11 @@ use super::task::{Task, TaskRef};
 use super::{SchedulerConfig, Shared};
 use crate::stack::slab::Magazine;
 
+/// A task that took long to resume runs for this many times as long, so that a slice is not spent on switching.
+const WORK_PER_RESUMPTION: u32 = 4;
+/// In ticks. The time may have gone on something else, such as a stopped world.
+const LONGEST_EXTENSION: u32 = 16;
+
 thread_local!(static CURRENT: Cell<*const Worker> = const { Cell::new(ptr::null()) });
 
 /// The part of a carrier that the tasks on it use too.
@@ -27,6 +32,8 @@ pub(super) struct Worker {
     task: Cell<Option<TaskRef>>,
     /// Until when this carrier is to block for the task that is about to yield.
     pending_block: Cell<Option<Instant>>,
+    /// When this carrier began to resume the running task, if that had been preempted.
+    resuming_since: Cell<Option<Instant>>,
     pub(super) carrier: Carrier,
 }
 
@@ -39,8 +46,8 @@ impl Worker {
         carrier: Carrier,
     ) -> Self {
         let records = RefCell::new(Magazine::new(size_of::<Task>()));
-        let (task, pending_block) = (Cell::new(None), Cell::new(None));
-        Self { shared, index, records, queue, stacks, task, pending_block, carrier }
+        let (task, pending_block, resuming_since) = Default::default();
+        Self { shared, index, records, queue, stacks, task, pending_block, resuming_since, carrier }
     }
 
     /// This thread's worker.
@@ -87,6 +94,22 @@ impl Worker {
     /// Has this carrier block on behalf of the running task, which is about to yield.
     pub(super) fn block_after_next_yield(&self, deadline: Instant) {
         self.pending_block.set(Some(deadline));
+    }
+
+    /// Called by a task that goes on after a yield. Mounting a long chain, or copying a deep stack, can take a whole slice.
+    #[inline]
+    pub(super) fn make_up_for_resuming(&self) {
+        let Some(since) = self.resuming_since.take() else { return };
+        let slices =
+            (WORK_PER_RESUMPTION * since.elapsed()).div_duration_f32(self.shared.time_slice) as u32;
+        if slices > 0 {
+            self.begin_slice(slices.min(LONGEST_EXTENSION));
+        }
+    }
+
+    fn begin_slice(&self, extension: u32) {
+        self.carrier.take_yield_request();
+        self.remote().begin_slice(extension);
     }
 
     /// Runs tasks until the scheduler stops.

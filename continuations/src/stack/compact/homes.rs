@@ -3,10 +3,12 @@
 //! Each home is a lock whose waiters hold no thread. Taking and giving up its [`Permit`] is one
 //! atomic operation each. A waiter leaves a token in a queue; the holder finds it on the way out, and
 //! passes the permit on with it, so nobody can overtake those who wait.
+//!
+//! A fiber that is dear to copy, or that keeps its home long, *reserves* that home: new fibers go elsewhere if they can.
 
 use std::collections::VecDeque;
 use std::ptr;
-use std::sync::OnceLock;
+use std::sync::{OnceLock, atomic};
 
 use stackwalk::StackBounds;
 use stackwalk::sync::Ordering::{Acquire, Relaxed, Release};
@@ -23,6 +25,8 @@ const WANTED: u32 = 2;
 
 /// The most vacant homes that a carrier remembers.
 const REMEMBERED: usize = 128;
+/// How many reserved homes a new fiber passes over, before it gets another home or else shares one of them.
+const PASSED_OVER: usize = 32;
 
 /// Which home.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +38,10 @@ struct Home {
     /// Set before `Homes::mapped` counts it.
     memory: OnceLock<StackMemory>,
     resident: Cell<*const CompactFiber>,
+    // The holder of the permit writes these two. To others they are hints, so loom does not see them.
+    reservations: atomic::AtomicU32,
+    /// The number of the carrier that last ran a fiber here.
+    user: atomic::AtomicU32,
 }
 
 // SAFETY: `resident` belongs to the holder of the permit, which `state` hands from thread to thread.
@@ -46,6 +54,11 @@ impl Home {
     fn try_take(&self) -> bool {
         // Pairs with the Releases in `release` and `pass_on`: we see what the last holder wrote.
         self.state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
+    }
+
+    #[inline]
+    fn is_reserved(&self) -> bool {
+        self.reservations.load(Relaxed) > 0
     }
 
     /// Takes the home, or else makes its holder look at the queues, whose lock the caller holds.
@@ -84,11 +97,21 @@ impl Permit<'_> {
         &self.home.resident
     }
 
-    /// Gives back the pages of a vacant home that was used deeply.
+    #[inline]
+    pub(crate) fn set_user(&self, carrier: usize) {
+        self.home.user.store(carrier as u32, Relaxed);
+    }
+
+    pub(super) fn add_reservations(&self, change: i32) {
+        self.home.reservations.fetch_add(change.cast_unsigned(), Relaxed);
+    }
+
+    /// Gives back the pages that deep calls have left beneath the resident.
     pub(crate) fn trim(&self) {
-        if self.resident().get().is_null() {
-            // SAFETY: it is ours, and vacant.
-            unsafe { self.memory().trim() };
+        // SAFETY: the home is ours, and so is its resident, which has run and left.
+        unsafe {
+            let sp = self.resident().get().as_ref().map(|resident| resident.fiber.left_at());
+            self.memory().trim_beneath(sp.unwrap_or(self.bounds().high));
         }
     }
 
@@ -142,6 +165,8 @@ impl<W> Queues<W> {
 pub(crate) struct Homes<W> {
     homes: Box<[Home]>,
     stack_size: usize,
+    /// How many are mapped before any is shared.
+    usual: usize,
     mapped: AtomicUsize,
     /// How many may be mapped. It drops to `mapped` when the system refuses another.
     limit: AtomicUsize,
@@ -149,16 +174,20 @@ pub(crate) struct Homes<W> {
 }
 
 impl<W> Homes<W> {
-    pub(crate) fn new(count: u32, stack_size: usize) -> Self {
+    /// Of `count` homes, those past the `usual` ones are mapped only when the others are reserved or in use.
+    pub(crate) fn new(usual: u32, count: u32, stack_size: usize) -> Self {
         let home = |_| Home {
             state: AtomicU32::new(HELD),
             memory: OnceLock::new(),
             resident: Cell::new(ptr::null()),
+            reservations: 0.into(),
+            user: 0.into(),
         };
         let by_home = (0..count).map(|_| VecDeque::new()).collect();
         Self {
             homes: (0..count).map(home).collect(),
             stack_size,
+            usual: usual as usize,
             mapped: AtomicUsize::new(0),
             limit: AtomicUsize::new(count as usize),
             queues: Mutex::new(Queues { by_home, any_home: VecDeque::new(), tickets: 0 }),
@@ -166,9 +195,15 @@ impl<W> Homes<W> {
     }
 
     /// No home has two fibers before this holds.
-    pub(crate) fn are_all_mapped(&self) -> bool {
+    pub(crate) fn may_be_shared(&self) -> bool {
         // Relaxed: whoever made a home shared saw this first, and the caller has had its permit since.
-        self.mapped.load(Relaxed) == self.limit.load(Relaxed)
+        self.mapped.load(Relaxed) >= self.usual.min(self.limit.load(Relaxed))
+    }
+
+    /// The carrier that seems to be using a home for which nobody waits yet.
+    pub(crate) fn sole_user(&self, id: HomeId) -> Option<usize> {
+        let home = &self.homes[id.0 as usize];
+        (home.state.load(Relaxed) == HELD).then(|| home.user.load(Relaxed) as usize)
     }
 
     /// The homes that exist so far.
@@ -190,7 +225,7 @@ impl<W> Homes<W> {
     }
 
     /// Takes the permit of a home for a new fiber, or queues `waiter` for the first to come free. It
-    /// prefers a home that was vacated, then a new one, and last one that is occupied.
+    /// prefers a home that was vacated, then a new one, then one that is occupied, and last one that is reserved.
     #[inline]
     pub(crate) fn acquire_any(
         &self,
@@ -198,7 +233,9 @@ impl<W> Homes<W> {
         waiter: W,
     ) -> Result<Option<Permit<'_>>> {
         while let Some(id) = hints.vacated.pop() {
-            if let Some(permit) = self.try_acquire(id) {
+            if !self.homes[id.0 as usize].is_reserved()
+                && let Some(permit) = self.try_acquire(id)
+            {
                 return Ok(Some(permit));
             }
         }
@@ -248,6 +285,9 @@ impl<W> Homes<W> {
         if next.is_none() {
             // As in `release`.
             permit.home.state.store(FREE, Release);
+        } else if queues.any_home.is_empty() && queues.by_home[permit.id.0 as usize].is_empty() {
+            // Relaxed: the permit goes on with the waiter, and the next to want it takes this lock.
+            permit.home.state.store(HELD, Relaxed);
         }
         next
     }
@@ -256,10 +296,15 @@ impl<W> Homes<W> {
     fn search(&self, hints: &mut HomeHints, waiter: W) -> Result<Option<Permit<'_>>> {
         // Pairs with the Release in `map_another`. A stale limit only sends us to the lock.
         let mapped = self.mapped.load(Acquire);
-        if mapped == self.limit.load(Relaxed) {
-            for _ in 0..mapped {
+        let limit = self.limit.load(Relaxed);
+        if mapped >= self.usual.min(limit) {
+            for tried in 0..mapped {
                 hints.hand = if hints.hand + 1 < mapped { hints.hand + 1 } else { 0 };
-                if let Some(permit) = self.try_acquire(HomeId(hints.hand as u32)) {
+                if tried == PASSED_OVER && mapped < limit {
+                    break;
+                } else if (tried >= PASSED_OVER || !self.homes[hints.hand].is_reserved())
+                    && let Some(permit) = self.try_acquire(HomeId(hints.hand as u32))
+                {
                     return Ok(Some(permit));
                 }
             }
@@ -306,7 +351,7 @@ mod tests {
 
     #[test]
     fn waiters_get_a_home_in_the_order_they_came() {
-        let homes = Homes::new(2, GRANULE);
+        let homes = Homes::new(2, 2, GRANULE);
         let mut hints = HomeHints::default();
         let [first, second] =
             ["a", "b"].map(|who| homes.acquire_any(&mut hints, who).unwrap().unwrap());

@@ -25,6 +25,8 @@ use crate::stack::slab::Slab;
 
 /// The most registrations that a carrier keeps for its next fibers.
 const SPARE_STACKS: usize = 128;
+/// Copying more bytes than this out and in costs several switches.
+const DEAR_TO_COPY: usize = 4096;
 
 /// A fiber on a compact stack. It does not move once it has been [swapped in](Swapper::swap_in).
 pub(crate) struct CompactFiber {
@@ -32,6 +34,25 @@ pub(crate) struct CompactFiber {
     pub(crate) home: HomeId,
     /// Its live bytes, unless it is the resident.
     copy: Cell<Option<NonNull<u8>>>,
+    /// It is for life. Like the copy, it belongs to the holder of the permit, so loom need not see both.
+    has_reserved: std::cell::Cell<bool>,
+}
+
+impl Permit<'_> {
+    /// Reserves the home for the resident, if that has proved busy or deep.
+    ///
+    /// # Safety
+    /// The resident has just left.
+    #[inline(always)]
+    pub(crate) unsafe fn weigh_resident(&self, is_busy: bool) {
+        // SAFETY: there is one, and the permit makes it ours (rule 1).
+        let resident = unsafe { &*self.resident().get() };
+        // SAFETY: it has left.
+        let is_deep = unsafe { resident.fiber.own_bytes() } > DEAR_TO_COPY;
+        if (is_busy || is_deep) && !resident.has_reserved.replace(true) {
+            self.add_reservations(1);
+        }
+    }
 }
 
 /// What one carrier needs to move fibers in and out. It serves one registry.
@@ -70,10 +91,15 @@ impl<'a> Swapper<'a> {
         };
         // SAFETY: the home is vacant and ours (rule 1).
         let fiber = unsafe { Fiber::new(stack, bounds, entry) };
-        Ok(CompactFiber { fiber, home: permit.id(), copy: Cell::new(None) })
+        Ok(CompactFiber {
+            fiber,
+            home: permit.id(),
+            copy: Cell::new(None),
+            has_reserved: false.into(),
+        })
     }
 
-    /// Makes `target` the resident, so that its fiber can run.
+    /// Makes `target` the resident, so that its fiber can run. Says whether that took a copy.
     ///
     /// # Safety
     /// The permit is that of its home. It runs before the permit is given up, unless it has run before.
@@ -82,16 +108,15 @@ impl<'a> Swapper<'a> {
         &mut self,
         permit: &Permit<'_>,
         target: &CompactFiber,
-    ) -> Result<()> {
-        if !ptr::eq(permit.resident().get(), target) {
-            self.evict(permit)?;
-            if let Some(copy) = target.copy.take() {
-                // SAFETY: the home is vacant, and the permit is that of this fiber's home.
-                unsafe { self.restore(permit, target, copy) };
-            }
-            permit.resident().set(target);
+    ) -> Result<bool> {
+        if ptr::eq(permit.resident().get(), target) {
+            return Ok(false);
         }
-        Ok(())
+        self.evict(permit)?;
+        // SAFETY: the home is vacant, and the permit is that of this fiber's home.
+        let copied = target.copy.take().map(|copy| unsafe { self.restore(permit, target, copy) });
+        permit.resident().set(target);
+        Ok(copied.is_some())
     }
 
     /// Ends a fiber, whose frames are discarded if it still has any.
@@ -100,7 +125,10 @@ impl<'a> Swapper<'a> {
     /// The permit is that of its home, and the fiber is not used again.
     #[inline(always)]
     pub(crate) unsafe fn remove(&mut self, permit: &Permit<'_>, target: &CompactFiber) {
-        let CompactFiber { fiber, copy, .. } = target;
+        let CompactFiber { fiber, copy, has_reserved, .. } = target;
+        if has_reserved.get() {
+            permit.add_reservations(-1);
+        }
         // SAFETY: the permit makes us the owner (rule 1), and a fiber with a copy has left.
         let copy = copy.get().map(|copy| (copy, unsafe { fiber.live_bytes(permit.bounds()) }));
         // SAFETY: we are the owner (rule 1), and this is the fiber's last use.

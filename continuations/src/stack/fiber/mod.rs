@@ -476,8 +476,26 @@ impl Fiber {
     /// The caller is the owner, and the fiber has left.
     #[inline]
     pub(crate) unsafe fn live_bytes(&self, bounds: StackBounds) -> std::ops::Range<usize> {
+        // SAFETY: the contracts are the same.
+        unsafe { self.left_at() }.0..bounds.high.0
+    }
+
+    /// How many of those lie beneath the control block.
+    ///
+    /// # Safety
+    /// As for [`live_bytes`](Self::live_bytes).
+    #[inline]
+    pub(crate) unsafe fn own_bytes(&self) -> usize {
+        // SAFETY: the contracts are the same.
+        self.control.addr() - unsafe { self.left_at() }.0
+    }
+
+    /// # Safety
+    /// As for [`live_bytes`](Self::live_bytes).
+    #[inline]
+    pub(crate) unsafe fn left_at(&self) -> StackAddr {
         // SAFETY: it is the owner's (rule 1).
-        stack_pointer(unsafe { &*self.coroutine.get() }).0..bounds.high.0
+        stack_pointer(unsafe { &*self.coroutine.get() })
     }
 
     /// As [`Stack::relocate`].

@@ -44,14 +44,22 @@ impl GuardedStack {
     /// # Safety
     /// That page is the stack's, and nobody is using it.
     pub(crate) unsafe fn has_grown_past(&self, end: usize) -> bool {
-        static UNTOUCHED: [u8; 4096] = [0; _];
-        let probe = std::ptr::with_exposed_provenance(end - UNTOUCHED.len());
-        // SAFETY: nobody writes to it now.
-        unsafe { std::slice::from_raw_parts::<u8>(probe, UNTOUCHED.len()) != UNTOUCHED }
+        // SAFETY: the contracts are the same.
+        unsafe { is_written(end - UNTOUCHED.len()..end) }
+    }
+
+    /// The same for the top of that page, where all but the largest frames would have left something.
+    ///
+    /// # Safety
+    /// As for `has_grown_past`.
+    #[inline]
+    pub(crate) unsafe fn seems_grown_past(&self, end: usize) -> bool {
+        // SAFETY: the contracts are the same.
+        unsafe { is_written(end - 512..end) }
     }
 
     /// # Safety
-    /// No frame is on the stack.
+    /// No frame lies beneath `end`.
     pub(crate) unsafe fn release_beneath(&self, end: usize) {
         // SAFETY: the pages are ours, and dead.
         unsafe { release_pages(self.extent().start..end) };
@@ -87,6 +95,17 @@ impl GuardedStack {
         let outcome = unsafe { libc::syscall(call, libc::AT_FDCWD, guard, libc::F_OK) };
         outcome != 0 && io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
     }
+}
+
+static UNTOUCHED: [u8; 4096] = [0; _];
+
+/// # Safety
+/// The bytes are mapped, at most a page, and nobody writes to them now.
+#[inline]
+unsafe fn is_written(bytes: Range<usize>) -> bool {
+    let start = std::ptr::with_exposed_provenance(bytes.start);
+    // SAFETY: the caller vouches for them.
+    unsafe { std::slice::from_raw_parts::<u8>(start, bytes.len()) != &UNTOUCHED[..bytes.len()] }
 }
 
 fn stack_refused(call: &'static str, cause: io::Error) -> Error {

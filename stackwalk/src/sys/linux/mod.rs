@@ -13,6 +13,7 @@ pub use signal::stack_room;
 pub(crate) use signal::{CpuTimer, Handler, INTERRUPT_SIGNAL, SAMPLE_SIGNAL, SIGNALS};
 pub(crate) use signal::{Target, can_handle, install_handler, is_blocking, unblock};
 pub(crate) use stack::{PROBE_STEP, is_readable, thread_stack};
+pub(crate) use thread::{THREADS_EXIT_UNDER_A_LOCK, have_other_threads_been_killed};
 pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id};
 
 use super::Refused;

@@ -75,3 +75,11 @@ pub(crate) fn futex_wake(word: &AtomicU32) {
     // SAFETY: the word is valid for the whole call.
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, i32::MAX) };
 }
+
+/// Whether a thread's destructors run under a lock that other threads need in order to start or end.
+pub(crate) const THREADS_EXIT_UNDER_A_LOCK: bool = false;
+
+/// Whether the process is ending, and has ended its other threads wherever they were.
+pub(crate) fn have_other_threads_been_killed() -> bool {
+    false
+}

@@ -2,16 +2,14 @@
 
 use super::{Context, Refused, check};
 use std::cell::UnsafeCell;
-use std::os::windows::io::{AsRawHandle, HandleOrNull, OwnedHandle};
+use std::os::windows::io::{AsRawHandle, BorrowedHandle, OwnedHandle};
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 use std::{fmt, io, mem};
 use windows_sys::Win32::System::Diagnostics::Debug::{
     CONTEXT, CONTEXT_FULL_AMD64, GetThreadContext,
 };
-use windows_sys::Win32::System::Threading::{
-    OpenThread, ResumeThread, SuspendThread, THREAD_GET_CONTEXT, THREAD_SUSPEND_RESUME,
-};
+use windows_sys::Win32::System::Threading::{GetCurrentThread, ResumeThread, SuspendThread};
 
 pub(crate) const INTERRUPT_SIGNAL: i32 = 23;
 pub(crate) const SAMPLE_SIGNAL: i32 = 27;
@@ -57,13 +55,12 @@ impl Target {
     pub(crate) const SERVES_ITSELF: bool = false;
 
     pub(crate) fn of_caller() -> Result<Self, Refused> {
-        let (rights, id) =
-            (THREAD_SUSPEND_RESUME | THREAD_GET_CONTEXT, super::thread_id().cast_unsigned());
-        // SAFETY: the call gives a new handle or null, and all zeros is a valid `CONTEXT`.
-        let (thread, registers) =
-            unsafe { (HandleOrNull::from_raw_handle(OpenThread(rights, 0, id)), mem::zeroed()) };
-        let refused = |_| Refused { call: "OpenThread", cause: io::Error::last_os_error() };
-        Ok(Self { thread: thread.try_into().map_err(refused)?, registers })
+        // Unlike `OpenThread`, this makes no access check, which a thread that impersonates a client could fail.
+        // SAFETY: the pseudo-handle is always valid, and all zeros is a valid `CONTEXT`.
+        let (this, registers) =
+            unsafe { (BorrowedHandle::borrow_raw(GetCurrentThread()), mem::zeroed()) };
+        let refused = |cause| Refused { call: "DuplicateHandle", cause };
+        Ok(Self { thread: this.try_clone_to_owned().map_err(refused)?, registers })
     }
 
     /// # Safety

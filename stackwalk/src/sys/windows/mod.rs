@@ -13,6 +13,7 @@ pub(crate) use interrupt::{Target, can_handle, install_handler, is_blocking, unb
 pub use process::forks;
 pub(crate) use process::{InChild, settle_in};
 pub(crate) use stack::{PROBE_STEP, is_readable, running_stack, thread_stack};
+pub(crate) use thread::{THREADS_EXIT_UNDER_A_LOCK, have_other_threads_been_killed};
 pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id};
 
 use super::Refused;

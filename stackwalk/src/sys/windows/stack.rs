@@ -10,7 +10,7 @@ use std::{mem, ptr};
 use windows_sys::Win32::System::Memory::{
     MEM_COMMIT, MEMORY_BASIC_INFORMATION, PAGE_GUARD, PAGE_NOACCESS, VirtualQuery,
 };
-use windows_sys::Win32::System::Threading::GetCurrentThreadStackLimits;
+use windows_sys::Win32::System::Threading::{GetCurrentThreadStackLimits, IsThreadAFiber};
 
 pub(crate) const PROBE_STEP: usize = 4096;
 
@@ -25,7 +25,8 @@ static ON_THREAD_EVENT: extern "system" fn(*mut c_void, u32, *mut c_void) = note
 extern "system" fn note_first_stack(_module: *mut c_void, reason: u32, _reserved: *mut c_void) {
     const PROCESS_ATTACH: u32 = 1;
     const THREAD_ATTACH: u32 = 2;
-    if let PROCESS_ATTACH | THREAD_ATTACH = reason {
+    // SAFETY: it has no preconditions.
+    if reason == THREAD_ATTACH || reason == PROCESS_ATTACH && unsafe { IsThreadAFiber() } == 0 {
         // Without it, the thread is taken for one that is older than this library.
         let _ = FIRST_STACK.set(ptr::without_provenance(running_stack().high.0));
     }

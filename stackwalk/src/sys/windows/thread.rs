@@ -63,3 +63,14 @@ pub(crate) fn futex_wake(word: &AtomicU32) {
     // SAFETY: the address is only a key.
     unsafe { WakeByAddressAll(word.as_ptr().cast()) };
 }
+
+/// It is the loader's.
+pub(crate) const THREADS_EXIT_UNDER_A_LOCK: bool = true;
+
+pub(crate) fn have_other_threads_been_killed() -> bool {
+    #[link(name = "ntdll", kind = "raw-dylib")]
+    unsafe extern "system" {
+        safe fn RtlDllShutdownInProgress() -> u8;
+    }
+    RtlDllShutdownInProgress() != 0
+}

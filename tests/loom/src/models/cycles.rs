@@ -3,6 +3,7 @@
 use crate::harness::{check, check_with};
 use codecache::{Error, Slice};
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// The first cycle cleans the stack while it is being dirtied again.
@@ -120,6 +121,42 @@ fn walk_of_all_stacks_sees_each_once() {
                 assert_eq!(seen, [(false, None), (true, Some(g.address()))]);
                 m.unload(&f);
             })
+            .run();
+    });
+}
+
+/// The second cycle may find the carrier asleep in the middle of a mount, and walk it on its behalf.
+#[test]
+fn late_carrier_makes_way() {
+    check_with(
+        |config| config.make_way_after = Some(Duration::ZERO),
+        |m| {
+            let (f, mut task) = (m.function(), m.task());
+            m.race()
+                .busy_carrier(|c| c.resume(&mut task, |c| c.call(&f)))
+                .thread(|| {
+                    m.reclaim();
+                    m.unload(&f);
+                })
+                .run();
+        },
+    );
+}
+
+/// A helper may come at any time, and leaves after one stack. The first and the last stack lie in different shares.
+#[test]
+fn helper_marks_beside_a_mount() {
+    check(|m| {
+        let (f, g) = (m.function(), m.function());
+        let (_first, _second, _third) = (m.task_in(&g), m.task_in(&g), m.task_in(&g));
+        let (_fourth, mut task, _last) = (m.task_in(&g), m.task_in(&f), m.task_in(&m.function()));
+        let wake: Arc<dyn Fn() + Send + Sync> = Arc::new(|| ());
+        m.cache.registry().add_helper(Arc::downgrade(&wake));
+        let _retired = (f.retire(), g.retire());
+        m.race()
+            .busy_carrier(|c| c.finish(&mut task))
+            .thread(|| m.reclaim())
+            .thread(|| _ = m.cache.registry().help(|| true))
             .run();
     });
 }

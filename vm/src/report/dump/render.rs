@@ -21,7 +21,7 @@ impl fmt::Display for Dump {
                 if group.approximate {
                     lines.push("  (interrupted: frames may be missing or stale)".to_owned());
                 }
-                if !group.backtrace.frames().is_empty() {
+                if group.backtrace.calls().next().is_some() {
                     lines.push(format!("{:#}", group.backtrace));
                 }
             }

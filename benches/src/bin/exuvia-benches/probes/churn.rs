@@ -45,12 +45,13 @@ pub(crate) fn live_bytes_after(bodies: u64) -> u64 {
     workload.live_bytes()
 }
 
-pub(super) fn run(bodies: u64, batch_size: usize) -> Result<()> {
+pub(super) fn run(bodies: u64, batch_size: usize, when_due: bool) -> Result<()> {
     let cache = CodeCache::new(Config::default())?;
     let began = Instant::now();
     let entries: Vec<_> = (0..LIVE_BODIES + batch_size).map(|_| cache.entry()).collect();
     // As a carrier, so that each cycle has a stack to check.
-    let live_bytes = cache.attach(|_| churn(&cache, &entries, bodies, batch_size))??;
+    let live_bytes = cache.attach(|_| churn(&cache, &entries, bodies, batch_size, when_due))??;
+    cache.reclaim()?;
     let took = began.elapsed();
 
     let stats = cache.stats();
@@ -69,6 +70,7 @@ fn churn(
     entries: &[Entry<extern "C" fn()>],
     bodies: u64,
     batch_size: usize,
+    when_due: bool,
 ) -> Result<u64> {
     let code = returning_code(1024);
     let mut workload = Workload::new();
@@ -90,7 +92,9 @@ fn churn(
             victim.retire();
         }
         vacant.append(&mut victims);
-        cache.reclaim()?;
+        if !when_due {
+            cache.reclaim()?;
+        }
     }
     Ok(workload.live_bytes())
 }

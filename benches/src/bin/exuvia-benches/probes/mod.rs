@@ -24,7 +24,13 @@ use stackwalk::Registry;
 #[derive(clap::Subcommand)]
 pub(crate) enum Probe {
     /// Install, retire and reclaim bodies, on the workload of asmjit_churn.cpp
-    Churn { bodies: NonZero<u64>, batch: NonZero<u16> },
+    Churn {
+        bodies: NonZero<u64>,
+        batch: NonZero<u16>,
+        /// Leave cycles to the default threshold, and do not run one for each batch
+        #[arg(long)]
+        when_due: bool,
+    },
     /// Redefine and call one Cranelift function
     Redefine { times: u32 },
     /// Resume a continuation that suspends at once
@@ -47,7 +53,9 @@ pub(crate) enum Probe {
 impl Probe {
     pub(crate) fn run(&self) -> Result<()> {
         match *self {
-            Self::Churn { bodies, batch } => churn::run(bodies.get(), batch.get().into()),
+            Self::Churn { bodies, batch, when_due } => {
+                churn::run(bodies.get(), batch.get().into(), when_due)
+            }
             Self::Roots { tasks, precise } => roots::run(tasks, precise),
             Self::Step { step, times } => step.run(times.get()),
             Self::Redefine { times } => redefine(times),

@@ -1,0 +1,71 @@
+//! Which of a pool's stacks can be unmapped.
+//!
+//! Only unmapping gives back a stack's page table. But the kernel keeps neighbouring stacks as one mapping, an *island*,
+//! and unmapping one in the middle splits that. Too many islands would run into `vm.max_map_count`.
+
+use std::collections::BTreeSet;
+
+/// A sixteenth of the default `vm.max_map_count`.
+const MOST_ISLANDS: usize = 4096;
+
+/// Stacks are known by their base.
+pub(super) struct Islands {
+    stacks: BTreeSet<usize>,
+    /// How far apart neighbours are.
+    stride: usize,
+    count: usize,
+}
+
+impl Islands {
+    pub(super) fn new(stride: usize) -> Self {
+        Self { stacks: BTreeSet::new(), stride, count: 0 }
+    }
+
+    pub(super) fn stacks(&self) -> usize {
+        self.stacks.len()
+    }
+
+    pub(super) fn beside(&self, stack: usize) -> [usize; 2] {
+        [stack.wrapping_sub(self.stride), stack + self.stride]
+    }
+
+    fn neighbours(&self, stack: usize) -> usize {
+        self.beside(stack).iter().filter(|other| self.stacks.contains(other)).count()
+    }
+
+    pub(super) fn insert(&mut self, stack: usize) {
+        self.count = self.count + 1 - self.neighbours(stack);
+        self.stacks.insert(stack);
+    }
+
+    /// Says whether it could, without making an island too many.
+    pub(super) fn try_remove(&mut self, stack: usize) -> bool {
+        let count = self.count + self.neighbours(stack) - 1;
+        let is_allowed = count <= self.count.max(MOST_ISLANDS);
+        if is_allowed {
+            self.count = count;
+            self.stacks.remove(&stack);
+        }
+        is_allowed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn splits_stop_at_the_limit_and_the_ends_of_an_island_can_always_go() {
+        const STACKS: usize = 4 * MOST_ISLANDS + 1;
+        let mut islands = Islands::new(1);
+        (1..=STACKS)
+            .step_by(2)
+            .chain((2..STACKS).step_by(2))
+            .for_each(|stack| islands.insert(stack));
+        assert_eq!((islands.count, islands.stacks()), (1, STACKS));
+        let removed = (2..STACKS).step_by(2).filter(|&stack| islands.try_remove(stack)).count();
+        assert_eq!((removed, islands.count), (MOST_ISLANDS - 1, MOST_ISLANDS));
+        assert!(islands.stacks.clone().into_iter().rev().all(|stack| islands.try_remove(stack)));
+        assert_eq!((islands.count, islands.stacks()), (0, 0));
+    }
+}

@@ -1,0 +1,100 @@
+//! Long walks, divided among the threads that a host lends.
+
+use super::part::Part;
+use super::stages::{Progress, Walk};
+use super::visit::Visitor;
+use crate::carrier::{Registry, blocking};
+use crate::error::Error;
+use crate::plant;
+use crate::sync::scaled;
+use std::sync::Weak;
+
+/// How many of its breaks a thread works through before each call for help: about a millisecond, which is worth
+/// waking a thread for, and waiting for it at the end.
+const STINT: usize = scaled(512, 1);
+
+impl Registry {
+    /// Has long walks, such as a code cache's first cycle after many stacks have run, call `wake` for a thread to
+    /// [`help`](Self::help) them. It stays for as long as it has a strong reference.
+    ///
+    /// Each thread that is at work on such a walk calls it about once a millisecond. It should wake one thread that is
+    /// idle, if there is one, and not wait for that.
+    pub fn add_helper(&self, wake: Weak<dyn Fn() + Send + Sync>) {
+        self.shared.helpers.push(wake);
+    }
+
+    /// Works on the open walk, if that has [called for help](Self::add_helper), and says whether it had.
+    ///
+    /// It returns when no stack is left to take, or when `should_stop`, which it asks every few microseconds, gives
+    /// true. Any thread may call it at any time, and counts as blocked meanwhile. `should_stop` must not wait: the walk
+    /// ends only when its helpers have left.
+    pub fn help(&self, mut should_stop: impl FnMut() -> bool) -> bool {
+        !self.refuses_walks() && blocking(|| self.shared.offer.take_up(&mut should_stop))
+    }
+
+    fn call_for_help(&self) {
+        self.shared.helpers.all().iter().for_each(|wake| wake());
+    }
+}
+
+impl Walk {
+    /// Finishes this walk with any [helpers](Registry::add_helper), each of which gets a `visitor` of its own. All of
+    /// those have been dropped when it returns. One that gives `Break` is not obeyed.
+    #[doc(hidden)]
+    pub fn finish_with_helpers<V: Visitor>(
+        &mut self,
+        visitor: impl Fn() -> V + Sync,
+    ) -> Result<(), Error> {
+        self.take_turn(|walk| {
+            let _finished = walk.handshake(None)?;
+            let registry = walk.opening.registry.clone();
+            registry.refusing_walks(|| walk.part().finish_with_helpers(&registry, visitor));
+            Ok(())
+        })
+    }
+}
+
+impl Part {
+    fn finish_with_helpers<V: Visitor>(
+        &mut self,
+        registry: &Registry,
+        visitor: impl Fn() -> V + Sync,
+    ) {
+        let (mut own, mut breaks) = (visitor(), 1..);
+        if self.visit(&mut own, || breaks.next() >= Some(STINT)) == Progress::Finished {
+            return;
+        }
+        if !registry.shared.helpers.all().is_empty() {
+            let pass = self.pass.clone();
+            let help = |should_stop: &mut dyn FnMut() -> bool| {
+                let (mut part, mut visitor) = (Part::new(pass.clone()), visitor());
+                registry.refusing_walks(|| part.visit_calling(registry, &mut visitor, should_stop));
+            };
+            registry.shared.offer.during(&help, || {
+                registry.call_for_help();
+                self.visit_calling(registry, &mut own, &mut || false);
+            });
+            plant!(ForgetWhatHelpersLeave => return);
+            // A new part takes what the helpers have given back.
+            *self = Part::new(self.pass.clone());
+        }
+        while self.visit(&mut own, || false) == Progress::Paused {}
+    }
+
+    /// Visits, and calls for help after each stint.
+    fn visit_calling(
+        &mut self,
+        registry: &Registry,
+        visitor: &mut impl Visitor,
+        should_stop: &mut dyn FnMut() -> bool,
+    ) {
+        let mut breaks = 0_usize;
+        let _progress = self.visit(visitor, || {
+            breaks += 1;
+            if breaks.is_multiple_of(STINT) {
+                registry.call_for_help();
+            }
+            should_stop()
+        });
+    }
+}
