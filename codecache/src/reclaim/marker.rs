@@ -38,7 +38,15 @@ impl<'a> Marking<'a> {
 
     pub(crate) fn marker(&self) -> Marker<'_> {
         let (bodies, frames, last_marked, changes) = Default::default();
-        Marker { marking: self, bodies, frames, may_land: false, last_marked, changes, stacks_walked: 0 }
+        Marker {
+            marking: self,
+            bodies,
+            frames,
+            may_land: false,
+            last_marked,
+            changes,
+            stacks_walked: 0,
+        }
     }
 
     pub(crate) fn stacks_walked(self) -> usize {

@@ -38,7 +38,13 @@ pub(crate) struct Courtesy {
 
 impl Courtesy {
     pub(super) fn new() -> Self {
-        Self { origin: Instant::now(), asked_at: 0.into(), asked: 0.into(), making_way: 0.into(), closed_at: 0.into() }
+        Self {
+            origin: Instant::now(),
+            asked_at: 0.into(),
+            asked: 0.into(),
+            making_way: 0.into(),
+            closed_at: 0.into(),
+        }
     }
 
     fn limit(&self) -> Duration {
@@ -52,7 +58,9 @@ impl Courtesy {
     /// Says whether the open walk may ask this many.
     fn may_ask(&self, count: usize) -> bool {
         let now = self.origin.elapsed();
-        let may = IS_MODEL || self.asked.load(Relaxed) == 0 || now >= self.deadline() + RESPITE * self.limit();
+        let may = IS_MODEL
+            || self.asked.load(Relaxed) == 0
+            || now >= self.deadline() + RESPITE * self.limit();
         if may {
             self.asked.store(count, Relaxed);
             self.asked_at.store(now.as_nanos() as u64, Relaxed);
@@ -90,10 +98,16 @@ impl Courtesy {
     pub(super) fn make_way(&self, carrier: &CarrierRecord) {
         self.making_way.fetch_add(1, Relaxed);
         // It may sleep through to a later walk that asks too.
-        while !IS_MODEL && carrier.load_word().any(MAKE_WAY) && self.origin.elapsed() < self.deadline() {
+        while !IS_MODEL
+            && carrier.load_word().any(MAKE_WAY)
+            && self.origin.elapsed() < self.deadline()
+        {
             std::thread::sleep(self.limit() / LOOKS);
         }
-        if !IS_MODEL && self.origin.elapsed() < Duration::from_nanos(self.closed_at.load(Relaxed)) + AFTERMATH {
+        if !IS_MODEL
+            && self.origin.elapsed()
+                < Duration::from_nanos(self.closed_at.load(Relaxed)) + AFTERMATH
+        {
             std::thread::sleep(AFTERMATH);
         }
         self.making_way.fetch_sub(1, Relaxed);

@@ -14,7 +14,9 @@ use super::capture::Capture;
 use super::part::{Part, Visit};
 use super::pass::{Opening, Pass, Scope};
 use super::visit::{Visitor, WalkOptions};
-use crate::carrier::{ALL_STACKS, CarrierRecord, MAKE_WAY, REQUESTED, Registry, STOP, StackInfo, TIMED, blocking};
+use crate::carrier::{
+    ALL_STACKS, CarrierRecord, MAKE_WAY, REQUESTED, Registry, STOP, StackInfo, TIMED, blocking,
+};
 use crate::error::Error;
 use crate::sync::{Arc, Backoff, scaled, thread};
 use crate::unwind::{Frame, Search};
@@ -102,8 +104,7 @@ impl Walk {
         let timed = if options.report_pauses { TIMED } else { 0 };
         let is_awaited = options.make_way_after.is_some() && flags & STOP == 0 && until.is_none();
         let flags = flags | timed | if is_awaited { MAKE_WAY } else { 0 };
-        let opened =
-            registry.shared.carriers.open(&search, flags, options.deadline, until)?;
+        let opened = registry.shared.carriers.open(&search, flags, options.deadline, until)?;
         Ok(opened.map(|(epoch, unanswered)| Self {
             opening: Arc::new(Opening { registry: registry.clone(), search, epoch }),
             options: options.clone(),

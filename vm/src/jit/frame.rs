@@ -2,7 +2,10 @@
 //!
 //! The first are Cranelift's variables. Any that outlive a call are spilled by us and not by the register allocator,
 //! which would have had to anyway. So at each call we know where every one is, and the frame can be resumed.
+//! A few instead *ride* through a poll or a built-in in its argument registers, so that every frame of a recursion
+//! need not have room for them.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use codecache::{CodeAddr, Landing};
@@ -125,21 +128,30 @@ impl Frame {
     }
 
     /// Spills what operation `next` needs, and has `call` emit a call after which a frame can go on from there.
+    ///
+    /// `call` is also given values to ride in the registers `rides`, which hold them again afterwards. This gives their
+    /// slots, which the caller [sets](Self::set) to what has come back.
     pub(super) fn resumable_call(
         &mut self,
         builder: &mut FunctionBuilder<'_>,
         (next, result): (usize, Option<Slot>),
-        call: impl FnOnce(&mut FunctionBuilder<'_>) -> Inst,
-    ) -> Inst {
+        mut rides: Range<u8>,
+        call: impl FnOnce(&mut FunctionBuilder<'_>, &[Value]) -> Inst,
+    ) -> (Inst, Vec<Slot>) {
         let live = self.live_at(next, result);
         let spills = live.iter().filter_map(|slot| self.places[slot.index()].spill);
         let mut taken = spills.fold(0_u64, |taken, spill| taken | 1 << spill);
+        let (mut riders, mut values) = (Vec::new(), Vec::new());
         let mut spill = |&slot: &Slot| {
             let place = &mut self.places[slot.index()];
             if place.spill.is_none() {
                 let value = builder.use_var(place.variable);
                 if let Some(constant) = known_constant(builder, value) {
                     return (slot, Whereabouts::Constant(constant));
+                } else if let Some(register) = rides.next() {
+                    riders.push(slot);
+                    values.push(value);
+                    return (slot, Whereabouts::Register(register));
                 }
                 let spill = *place.spill.insert(taken.trailing_ones() as u8);
                 taken |= 1 << spill;
@@ -149,10 +161,10 @@ impl Frame {
             (slot, Whereabouts::Spill(place.spill.expect("it has just been given one")))
         };
         let variables = live.iter().map(&mut spill).collect();
-        let call = call(builder);
+        let call = call(builder, &values);
         builder.func.debug_tags.set(call, [DebugTag::User(self.points.len() as u32)]);
         self.points.push(Point { next, result, variables });
-        call
+        (call, riders)
     }
 
     /// The same for a call that keeps every register, on a path that joins this one again at once.
@@ -160,10 +172,10 @@ impl Frame {
         &mut self,
         builder: &mut FunctionBuilder<'_>,
         next: usize,
-        call: impl FnOnce(&mut FunctionBuilder<'_>) -> Inst,
+        call: impl FnOnce(&mut FunctionBuilder<'_>, &[Value]) -> Inst,
     ) {
         let places = self.places.clone();
-        self.resumable_call(builder, (next, None), call);
+        self.resumable_call(builder, (next, None), 0..arch::ARGUMENT_REGISTERS as u8, call);
         self.places = places;
     }
 

@@ -10,16 +10,18 @@ use std::mem::offset_of;
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{I8, I64};
 use cranelift_codegen::ir::{
-    self, AbiParam, Block, InstBuilder, MemFlagsData, SigRef, Signature, SourceLoc, StackSlot,
-    TrapCode, Value,
+    self, AbiParam, Block, Inst, InstBuilder, MemFlagsData, SigRef, Signature, SourceLoc,
+    StackSlot, TrapCode, Value,
 };
 use cranelift_codegen::isa::{CallConv, TargetFrontendConfig};
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext};
 
 use super::frame::{Frame, known_constant, store_word, words};
-use crate::program::{Args, BinaryOp, Definition, Function, Functions, Op, Slot, Target, UnaryOp};
+use crate::program::{
+    Args, BinaryOp, Builtin, Definition, Function, Functions, Op, Slot, Target, UnaryOp,
+};
 use crate::runtime::Guest;
-use crate::runtime::arch::{self, GUEST_CONVENTION, REGISTER_ARGS};
+use crate::runtime::arch::{self, GUEST_CONVENTION, REGISTER_ARGS, SECOND_RESULT};
 use crate::runtime::helpers::{self, Helper};
 
 /// The most work, in additions or so, after which a path returns without polling.
@@ -46,15 +48,36 @@ fn work_of(op: Op) -> usize {
     }
 }
 
-fn signature(convention: CallConv, words: usize) -> Signature {
+/// A calling convention, and the numbers of parameters and results.
+type Shape = (CallConv, usize, usize);
+
+fn signature((convention, words, results): Shape) -> Signature {
     let mut signature = Signature::new(convention);
     signature.params.resize(words, AbiParam::new(I64));
-    signature.returns.push(AbiParam::new(I64));
+    signature.returns.resize(results, AbiParam::new(I64));
     signature
 }
 
 pub(super) fn guest_signature(arity: usize) -> Signature {
-    signature(GUEST_CONVENTION, 1 + if arity > REGISTER_ARGS { 1 } else { arity })
+    signature((GUEST_CONVENTION, 1 + if arity > REGISTER_ARGS { 1 } else { arity }, 1))
+}
+
+#[derive(Default)]
+struct Signatures(HashMap<Shape, SigRef>);
+
+impl Signatures {
+    fn call(
+        &mut self,
+        builder: &mut FunctionBuilder<'_>,
+        (convention, results): (CallConv, usize),
+        target: Value,
+        words: &[Value],
+    ) -> Inst {
+        let shape = (convention, words.len(), results);
+        let signature =
+            *self.0.entry(shape).or_insert_with(|| builder.import_signature(signature(shape)));
+        builder.ins().call_indirect(signature, target, words)
+    }
 }
 
 /// Fills `output`, which must be empty. The code points into `functions` and `definition`.
@@ -122,8 +145,7 @@ struct Translator<'a> {
     path: PathState,
     /// The most work since a poll, on any way to here.
     unpolled: usize,
-    signatures: HashMap<(CallConv, usize), SigRef>,
-    poll_signature: SigRef,
+    signatures: Signatures,
 }
 
 impl<'a> Translator<'a> {
@@ -149,8 +171,7 @@ impl<'a> Translator<'a> {
             labels,
             path: PathState::Unchecked,
             unpolled: 0,
-            signatures: HashMap::new(),
-            poll_signature: builder.import_signature(Signature::new(CallConv::PreserveAll)),
+            signatures: Signatures::default(),
             builder,
         }
     }
@@ -207,11 +228,7 @@ impl<'a> Translator<'a> {
             Op::Cont { dst, callee, args } => {
                 (dst, self.deferred::<helpers::Cont>(callee, args, Some(dst)))
             }
-            Op::Builtin { dst, builtin, args } => {
-                let words: Vec<_> = args.slots().map(|slot| self.get(slot)).collect();
-                let shim = self.constant(helpers::builtin_shim(builtin) as i64);
-                (dst, self.call(CallConv::SystemV, shim, &words, Return::Later(Some(dst))))
-            }
+            Op::Builtin { dst, builtin, args } => (dst, self.builtin(builtin, args, dst)),
             Op::Print { template, args } => {
                 let words = [self.template(template), self.by_address(args)];
                 self.helper::<helpers::Print>(&words, Return::Later(None));
@@ -391,9 +408,8 @@ impl<'a> Translator<'a> {
         self.builder.ins().brif(requests, requested, &[], next, &[]);
         self.continue_in(requested);
         let shim = self.constant(arch::preserving_shim::<helpers::Safepoint> as *const () as i64);
-        let signature = self.poll_signature;
-        self.frame.resumable_poll(&mut self.builder, self.index, |it| {
-            it.ins().call_indirect(signature, shim, &[])
+        self.frame.resumable_poll(&mut self.builder, self.index, |builder, riders| {
+            self.signatures.call(builder, (CallConv::PreserveAll, 0), shim, riders)
         });
         self.builder.ins().jump(next, &[]);
         self.continue_in(next);
@@ -419,17 +435,40 @@ impl<'a> Translator<'a> {
         words: &[Value],
         returns: Return,
     ) -> Value {
-        let signature = *(self.signatures.entry((convention, words.len())))
-            .or_insert_with(|| self.builder.import_signature(signature(convention, words.len())));
-        let emit = |builder: &mut FunctionBuilder<'_>| {
-            builder.ins().call_indirect(signature, target, words)
+        let mut emit = |builder: &mut FunctionBuilder<'_>, _: &[Value]| {
+            self.signatures.call(builder, (convention, 1), target, words)
         };
         let call = match returns {
-            Return::AtOnce => emit(&mut self.builder),
+            Return::AtOnce => emit(&mut self.builder, &[]),
             Return::Later(result) => {
-                self.frame.resumable_call(&mut self.builder, (self.index + 1, result), emit)
+                self.frame.resumable_call(&mut self.builder, (self.index + 1, result), 0..0, emit).0
             }
         };
+        self.after(call)
+    }
+
+    /// One variable rides as the third word, which comes back as the second result.
+    fn builtin(&mut self, builtin: Builtin, args: Args, dst: Slot) -> Value {
+        let mut words: Vec<_> = args.slots().map(|slot| self.get(slot)).collect();
+        assert!(words.len() <= 2, "a built-in leaves the third word free");
+        let shim = self.constant(helpers::builtin_shim(builtin) as i64);
+        let emit = |builder: &mut FunctionBuilder<'_>, rider: &[Value]| {
+            if let [rider] = *rider {
+                words.resize(3, rider);
+            }
+            self.signatures.call(builder, (CallConv::SystemV, 2), shim, &words)
+        };
+        let rides = SECOND_RESULT..SECOND_RESULT + 1;
+        let (call, riders) =
+            self.frame.resumable_call(&mut self.builder, (self.index + 1, Some(dst)), rides, emit);
+        if let [rider] = riders[..] {
+            self.set(rider, self.builder.inst_results(call)[1]);
+        }
+        self.after(call)
+    }
+
+    /// Gives the call's value.
+    fn after(&mut self, call: Inst) -> Value {
         let result = self.builder.inst_results(call)[0];
         // Cranelift makes a constant afresh once in each block. Within one, it would keep it across
         // the call, in the frame.

@@ -20,6 +20,14 @@ pub(crate) fn shim<H: Helper>() -> usize {
     arch::shim::<H> as *const () as usize
 }
 
+/// A helper's value, and its third word again. A built-in has no use for that word, so its caller can leave a variable
+/// there, and need not make room for it in every frame.
+#[repr(C)]
+pub(crate) struct Results {
+    value: i64,
+    third: i64,
+}
+
 /// Where every shim leads.
 ///
 /// # Safety
@@ -32,15 +40,16 @@ pub(crate) unsafe extern "C" fn from_compiled<H: Helper>(
     guest: &Guest,
     fp: StackAddr,
     return_slot: StackAddr,
-) -> i64 {
+) -> Results {
     let anchor = Anchor::exit_through(fp, return_slot);
     // SAFETY: the shim read `fp` and `return_slot` from the calling frame, the translator passes
     // the words that `H` declares, and neither guest frames nor this one own anything.
-    unsafe {
+    let value = unsafe {
         guest.anchored(&anchor, || {
             H::run(guest, [first, second, third]).unwrap_or_else(|fault| guest.raise(fault))
         })
-    }
+    };
+    Results { value, third }
 }
 
 /// Where the fallback leads: the function has no body, or one that the cache has cooled.

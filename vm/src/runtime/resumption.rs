@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use stackwalk::{Anchor, ReturnAddr, StackAddr};
 
+use super::arch::ARGUMENT_REGISTERS;
 use super::{Guest, interpreter};
 use crate::program::{DefinitionId, FunctionId, Slot};
 
@@ -26,6 +27,8 @@ pub(crate) struct FrameShape {
 #[derive(Clone, Copy)]
 pub(crate) enum Whereabouts {
     Spill(u8),
+    /// Which of the argument registers it comes back in.
+    Register(u8),
     Constant(i64),
 }
 
@@ -49,13 +52,14 @@ pub(crate) struct Resumption {
 /// # Safety
 ///
 /// The landing has just been called from `pad`, in the frame at `fp`, with `result` from its callee. `registers`
-/// has room for those that the frame saves.
+/// has room for those that the frame saves, and `arguments` is what the argument registers held.
 pub(super) unsafe extern "C" fn resume(
     result: i64,
     guest: &Guest,
     fp: StackAddr,
     pad: ReturnAddr,
     registers: *mut i64,
+    arguments: &[i64; ARGUMENT_REGISTERS],
 ) -> i64 {
     // SAFETY: no safepoint comes before the last use of either, and the landing has `pad` on the stack.
     let Resumption { shape, point } = unsafe {
@@ -79,6 +83,7 @@ pub(super) unsafe extern "C" fn resume(
         for &(slot, whereabouts) in &point.variables {
             slots[slot.index()] = match whereabouts {
                 Whereabouts::Spill(index) => word(shape.spills, index.into()),
+                Whereabouts::Register(index) => arguments[usize::from(index)],
                 Whereabouts::Constant(value) => value,
             };
         }

@@ -20,8 +20,8 @@
 mod native;
 
 pub(crate) use native::{
-    Escape, FIRST_SAVED_REGISTER, GUEST_CONVENTION, call, enter, escape, fallback, landing,
-    patch_epilogues, preserving_shim, shim,
+    Escape, FIRST_SAVED_REGISTER, GUEST_CONVENTION, SECOND_RESULT, call, enter, escape, fallback,
+    landing, patch_epilogues, preserving_shim, shim,
 };
 
 use stackwalk::CodeAddr;
@@ -30,6 +30,8 @@ use crate::program::Function;
 
 /// A function with more parameters than this gets one pointer to its arguments instead.
 pub(crate) const REGISTER_ARGS: usize = 5;
+
+pub(crate) const ARGUMENT_REGISTERS: usize = 1 + REGISTER_ARGS;
 
 /// The argument registers at a call of a guest function.
 #[repr(C)]

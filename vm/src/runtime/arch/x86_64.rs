@@ -18,6 +18,9 @@ pub(crate) const GUEST_CONVENTION: CallConv = CallConv::Winch;
 /// The register that [`landing`] would restore first. That convention saves none.
 pub(crate) const FIRST_SAVED_REGISTER: Option<u8> = None;
 
+/// Which of the argument registers a helper's second result comes in.
+pub(crate) const SECOND_RESULT: u8 = 2;
+
 /// Drops `mov rsp, rbp` from the epilogues of `code`, which has `returns` of them.
 ///
 /// Cranelift has restored `rsp` by then. The move only makes it depend on the `rbp` that the last
@@ -202,11 +205,13 @@ pub(crate) unsafe extern "C" fn fallback() {
 pub(crate) unsafe extern "C" fn landing() {
     naked_asm!(
         ".cfi_startproc\n .cfi_def_cfa rbp, 16\n .cfi_offset rbp, -16",
+        "push r9\n push r8\n push rcx\n push rdx\n push rsi\n push rdi",
         "mov rdi, rax",
         "mov rsi, r15",
         "mov rdx, rbp",
-        "mov rcx, [rsp]",
+        "mov rcx, [rsp + 48]",
         "xor r8d, r8d",
+        "mov r9, rsp",
         "push rax",
         "call {resume}",
         "leave\n .cfi_def_cfa rsp, 8\n .cfi_restore rbp",
