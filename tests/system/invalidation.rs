@@ -36,6 +36,40 @@ fn frame_keeps_its_variables_and_half_evaluated_expressions_however_many() {
 }
 
 #[test]
+fn variables_that_ride_through_a_poll_or_a_builtin_reach_the_interpreter() {
+    for (count, wait) in [1, 5, 9].into_iter().flat_map(|count| [(count, ""), (count, "yield();")])
+    {
+        let variables = repeated(count, |i| format!("let v{i} = x + {i}; "));
+        let steps = repeated(count, |i| format!("v{i} += {i} + 1; "));
+        let checks = repeated(count, |i| format!("assert(v{i} == x + {i} + rounds * ({i} + 1)); "));
+        Script::new(format!(
+            "fn count(x, stop, out) {{
+                {variables}
+                let rounds = 0;
+                send(out, 0);
+                while !done(stop) {{ for i in 0..1000 {{ {steps} rounds += 1; {wait} }} }}
+                {checks}
+                send(out, 1);
+             }}
+             fn nothing() {{}}
+             fn main() {{
+                let stop = cont nothing();
+                let out = chan(1);
+                spawn count(100, stop, out);
+                recv(out);
+                sleep(5);
+                invalidate(count);
+                reclaim();
+                resume(stop, 0);
+                print(versions(count), recv(out));
+             }}"
+        ))
+        .run("")
+        .printed("0 1\n");
+    }
+}
+
+#[test]
 fn each_frame_goes_on_in_the_source_that_it_began_with() {
     Script::new(
         "fn f(x) { return suspend(0) + x; }

@@ -120,6 +120,34 @@ fn runaway_program_ends_at_the_memory_limit() {
     }
 }
 
+#[test]
+fn page_tables_count_as_memory() {
+    // Each has a page and a page table, so the pages alone would fit.
+    let script = Script::new(
+        "fn nothing() {} fn main() { for i in 0..25000 { cont nothing(); } sleep(500); }",
+    );
+    script.run("--max-memory 180MB").failed(1, "reached the memory limit");
+    script.run("--max-memory 400MB").printed("");
+}
+
+#[test]
+fn dump_of_stacks_that_all_differ_fits_beside_them() {
+    let script = Script::new(
+        "fn descend(path, depth, ready) {
+            if depth == 0 { send(ready, 0); return recv(chan(0)); }
+            if path & 1 { return descend(path >> 1, depth - 1, ready); }
+            return descend(path >> 1, depth - 1, ready);
+         }
+         fn main() {
+            let ready = chan(0);
+            for i in 0..10000 { spawn descend(i, 200, ready); recv(ready); }
+            recv(ready);
+         }",
+    );
+    // A debug build takes 85 MB, and two million frames decoded would take 64 more.
+    script.run("--jit eager --max-memory 110MB").failed(1, "with 9997 other stacks");
+}
+
 fn with_address_space(script: &Script, args: &str, bytes: u64) -> Finished {
     let command = script.command(&format!("{args} --carriers 2"));
     Finished::of(&mut limited(command, libc::RLIMIT_AS, bytes))

@@ -57,6 +57,38 @@ fn task_that_takes_a_slice_to_copy_home_still_gets_turns() {
 }
 
 #[test]
+fn work_on_the_way_back_from_a_recursion_is_preempted() {
+    let work = repeated(300, |i| format!("x = x / d + {i}; "));
+    // Between its two resumes the worker makes no call and goes round no loop.
+    let script = Script::new(format!(
+        "fn nothing() {{}}
+         fn back(n, d, bottom) {{
+            if n == 0 {{ return resume(bottom, 0); }}
+            let x = back(n - 1, d, bottom);
+            {work}
+            return x;
+         }}
+         fn worker(n, bottom, top) {{ let x = back(n, 3, bottom); resume(top, x); }}
+         fn watcher(bottom, top, out) {{
+            while !done(bottom) {{ yield(); }}
+            let turns = 0;
+            while !done(top) {{ turns += 1; yield(); }}
+            send(out, turns);
+         }}
+         fn main(n) {{
+            let bottom = cont nothing();
+            let top = cont nothing();
+            let out = chan(0);
+            spawn watcher(bottom, top, out);
+            spawn worker(n, bottom, top);
+            print(recv(out) > 1);
+         }}"
+    ));
+    script.run("200000 --carriers 1 --jit eager").printed("1\n");
+    script.run("10000 --carriers 1 --jit off").printed("1\n");
+}
+
+#[test]
 fn preempted_loop_keeps_its_registers() {
     let sum = "fn sum(seed, out) {
         let a = seed; let b = 1; let c = 2; let d = 3; let e = 4; let f = 5; let g = 6;

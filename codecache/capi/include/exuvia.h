@@ -136,6 +136,8 @@ typedef enum {
     EXUVIA_PAUSE_INTERRUPT = 5,
     // It waited for room for new code.
     EXUVIA_PAUSE_SPACE = 6,
+    // It left its core to a cycle that somebody was waiting for.
+    EXUVIA_PAUSE_COURTESY = 7,
 } exuvia_pause;
 
 // Hears of a body. `symbol` is null if it was not described. Both are good until this returns.
@@ -221,6 +223,9 @@ typedef struct {
     exuvia_body_fn on_free;
     exuvia_phase_fn on_phase;
     exuvia_pause_fn on_pause;
+    // While a caller waits for a cycle, a thread that takes longer than this to answer then sleeps briefly, to leave its
+    // core to the others. 5 microseconds by default, and UINT64_MAX for never.
+    uint64_t make_way_after_ns;
 } exuvia_config;
 
 // Fills `config` with the defaults. `size` is its sizeof.
@@ -464,11 +469,21 @@ typedef struct exuvia_admission exuvia_admission;
 // A thread that runs each cycle that is due.
 typedef struct exuvia_background exuvia_background;
 
+// An offer of threads to mark on.
+typedef struct exuvia_helper exuvia_helper;
+
 // What one cycle did.
 typedef struct {
     size_t freed;
     size_t stacks_walked;
 } exuvia_cycle;
+
+// Called with its `data` when a long cycle wants another thread. It wakes one that is idle, which then calls
+// exuvia_help, and does not wait for that. It may be called on several threads at once.
+typedef void (*exuvia_wake_fn)(void *data);
+
+// Says, from its `data`, whether a helper has something better to do. It must not wait.
+typedef bool (*exuvia_stop_fn)(void *data);
 
 // Runs a whole cycle that begins after this call.
 exuvia_status exuvia_reclaim(exuvia_cache *cache, exuvia_cycle *cycle);
@@ -481,6 +496,16 @@ exuvia_status exuvia_background_new(exuvia_cache *cache, exuvia_background **bac
 
 // Waits for that thread to end.
 exuvia_status exuvia_background_free(exuvia_background *background);
+
+// Offers the cache's cycles a pool of threads. `data` must last until the offer is freed and no cycle is running.
+exuvia_status exuvia_helper_new(exuvia_cache *cache, exuvia_wake_fn wake, void *data, exuvia_helper **helper);
+
+// Withdraws the offer.
+exuvia_status exuvia_helper_free(exuvia_helper *helper);
+
+// Marks for a cycle that has called for help, until nothing is left or `stop`, which may be null, gives true. With no
+// such cycle it returns at once. Any thread may call it.
+exuvia_status exuvia_help(exuvia_cache *cache, exuvia_stop_fn stop, void *data);
 
 // Asks whether a compile that you could do without is worth beginning. While a cache is too small for its hot code,
 // this mostly gives EXUVIA_FULL.

@@ -5,6 +5,7 @@
 mod attaching;
 mod background;
 mod bounded;
+mod busy_hosts;
 mod callbacks;
 mod carriers;
 mod cells;

@@ -4,6 +4,7 @@
 
 mod channels;
 mod fairness;
+mod homes;
 mod lifecycle;
 mod resources;
 mod standalone;

@@ -247,6 +247,58 @@ fn deep_stack_gives_back_its_pages() {
     }
 }
 
+#[test]
+fn parked_task_gives_back_the_pages_of_a_deep_call_and_keeps_its_frames() {
+    // On Windows a dedicated stack keeps them until its task ends.
+    let configs =
+        || [compact(1, 2), dedicated(1)].into_iter().take(if cfg!(windows) { 1 } else { 2 });
+    for (config, depth) in configs().map(|it| (it, 3)).chain(configs().map(|it| (it, 3000))) {
+        run(config.stacks(stacks().size(16 << 20)), |runtime| {
+            let (addresses, gate) = (runtime.channel(0), runtime.channel(0));
+            let (to, from) = (Arc::clone(&addresses), Arc::clone(&gate));
+            let dive_and_park = move || to.send(dive()).and_then(|()| from.recv()).unwrap();
+            let answer =
+                runtime.ask(move |_| descend(depth, 1, &mut || dive_and_park() + dive_and_park()));
+            for value in [1, 2] {
+                let address = addresses.recv().unwrap();
+                eventually("its pages go", || !is_resident(address as usize));
+                gate.send(value).unwrap();
+            }
+            assert_eq!(answer.recv(), Ok(3));
+        });
+    }
+}
+
+#[cfg(unix)]
+#[test]
+#[cfg_attr(feature = "sanitizer", ignore = "would count the page tables of the sanitizer's shadow")]
+fn freed_continuations_give_back_their_page_tables() {
+    let page_tables = || {
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        let line = status.lines().find(|line| line.starts_with("VmPTE:")).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()
+    };
+    in_own_process(|| {
+        const COUNT: usize = 12_000;
+        let registry = Registry::new();
+        let pool = StackPool::new(&registry, stacks().size(4 << 20).max_stacks(COUNT)).unwrap();
+        for _ in 0..2 {
+            let mut held = Vec::from_iter(
+                (0..COUNT).map(|_| Continuation::<(), ()>::new(&pool, |_, ()| ()).unwrap()),
+            );
+            let peak = page_tables();
+            // Every other one first, which makes more holes than a pool allows.
+            let mut keeps = false;
+            held.retain(|_| {
+                keeps = !keeps;
+                keeps
+            });
+            drop(held);
+            assert!(page_tables() < peak / 5, "{} of {peak} KiB are left", page_tables());
+        }
+    });
+}
+
 #[cfg(unix)]
 #[test]
 #[cfg_attr(feature = "sanitizer", ignore = "needs an allocator that reuses memory at once")]

@@ -5,10 +5,11 @@ use std::hint::black_box;
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use continuations::{Continuation, Resumed, StackConfig, StackPool, Suspender};
-use stackwalk::{Carrier, CodeAddr, Frame, Registry, WalkOptions, Walker};
+use stackwalk::{Carrier, CodeAddr, Frame, Registry, StackInfo, WalkOptions, Walker};
 
 use crate::support::{
     FOREVER, compact, dedicated, descend, eventually, in_every_setting, run, stacks,
@@ -217,4 +218,36 @@ fn orphan_that_races_with_the_last_resort_keeps_all_its_frames_or_never_runs() {
         });
     };
     registry.attach(|carrier| (0..300).for_each(|round| race(carrier, round))).unwrap();
+}
+
+#[test]
+fn idle_carriers_help_a_long_walk() {
+    const TASKS: usize = 3000;
+    fn mark(count: u64, park: &dyn Fn()) {
+        if count == 0 { park() } else { testkit::marked(count, || mark(count - 1, park)) }
+    }
+    run(compact(2, 2), |runtime| {
+        let never = runtime.channel(0);
+        for never in std::iter::repeat_n(never, TASKS) {
+            runtime.go(move |_| mark(130, &|| _ = never.recv()));
+        }
+        runtime.await_channel_waiters(TASKS);
+        let (walker, by_carriers, seen) =
+            (std::thread::current().id(), AtomicUsize::new(0), AtomicUsize::new(0));
+        let visit = |_: &StackInfo, frames: &[Frame]| {
+            seen.fetch_add(usize::from(frames.len() == 130), SeqCst);
+            if std::thread::current().id() != walker {
+                by_carriers.fetch_add(1, SeqCst);
+            } else if by_carriers.load(SeqCst) == 0 && seen.load(SeqCst) > 512 {
+                // It has called for help by now, and must leave some of the work.
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            ControlFlow::Continue(())
+        };
+        let options = WalkOptions::new(CodeAddr(1)..CodeAddr(2), Walker::Precise);
+        let mut walk = runtime.registry.track_dirty_stacks().begin_walk(&options).unwrap();
+        walk.finish_with_helpers(|| visit).unwrap();
+        assert_eq!(seen.load(SeqCst), TASKS);
+        assert!(by_carriers.load(SeqCst) > 0);
+    });
 }

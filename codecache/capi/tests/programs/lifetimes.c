@@ -273,6 +273,51 @@ static void full_cache_evicts_only_what_it_may(void) {
     OK(exuvia_cache_free(cache));
 }
 
+static int helped;
+
+static bool count_and_go_on(void *data) {
+    count(data);
+    return false;
+}
+
+static void *help(void *data) {
+    OK(exuvia_help(cache, count_and_go_on, data));
+    return NULL;
+}
+
+// It waits, as a real one would not, so that the helper is sure to find work.
+static void lend_a_thread(void *data) {
+    pthread_t thread;
+    EXPECT(pthread_create(&thread, NULL, help, data) == 0 && pthread_join(thread, NULL) == 0);
+}
+
+static void park_among_many_frames(void *data) {
+    exuvia_anchor marks[130];
+    const uintptr_t *cell;
+    OK(exuvia_entry_cell(entry, &cell));
+    for (size_t i = 0; i < COUNT(marks); i++) OK(exuvia_anchor_hold(&marks[i], *cell));
+    park_in_the_body(data);
+    for (size_t i = COUNT(marks); i-- > 0;) OK(exuvia_anchor_pop(&marks[i]));
+}
+
+static void lent_thread_marks_for_a_long_cycle(void) {
+    cache = cache_of(defaults(EXUVIA_WALKER_PRECISE)), entry = entry_of(cache);
+    exuvia_helper *helper;
+    static fiber *parked[1200];
+    REFUSED(exuvia_helper_new(cache, NULL, NULL, &helper), BAD_ARGUMENT, "null");
+    OK(exuvia_helper_new(cache, lend_a_thread, &helped, &helper));
+    for (size_t i = 0; i < COUNT(parked); i++) {
+        define_host(cache, entry);
+        EXPECT(!resume(cache, parked[i] = fiber_new(cache, park_among_many_frames, NULL)));
+    }
+    OK(exuvia_entry_free(entry));
+    EXPECT(freed(cache) == 0 && helped > 0);
+    for (size_t i = 0; i < COUNT(parked); i++) EXPECT(resume(cache, parked[i])), fiber_free(parked[i]);
+    EXPECT(freed(cache) == COUNT(parked));
+    OK(exuvia_helper_free(helper));
+    OK(exuvia_cache_free(cache));
+}
+
 static void caches_share_their_stacks(void) {
     exuvia_config config = defaults(EXUVIA_WALKER_CONSERVATIVE);
     exuvia_cache *first = config.share_with = cache_of(config);
@@ -309,6 +354,7 @@ int main(void) {
     thread_with_no_safepoint(false);
     thread_with_no_safepoint(true);
     full_cache_evicts_only_what_it_may();
+    lent_thread_marks_for_a_long_cycle();
     caches_share_their_stacks();
     code_outlives_the_handles_of_a_thread_that_runs_it();
     process_can_exit_on_a_fiber();
