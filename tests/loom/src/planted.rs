@@ -6,6 +6,7 @@ use stackwalk::planted::{Bug, VARIABLE};
 use std::process::Command;
 
 const FREED_UNDER_A_FRAME: &str = "live code was freed: body 1 has a frame";
+const THIRD_FREED_UNDER_A_FRAME: &str = "live code was freed: body 3 has a frame";
 const LANDED_AS_ANOTHER: &str = "has landed as Some(body 1)";
 // Loom says where a cell was created only when it reports a data race on it.
 const FREE_RACES_WITH_A_RETURN: &str = "created: tests/loom/src/harness/code.rs";
@@ -86,7 +87,7 @@ caught! {
     making_way_for_good_is_caught:
         MakeWayForGood by cycles::late_carrier_makes_way, WALK_RACES_WITH_THE_CARRIER;
     forgetting_what_helpers_leave_is_caught:
-        ForgetWhatHelpersLeave by cycles::helper_marks_beside_a_mount, FREED_UNDER_A_FRAME;
+        ForgetWhatHelpersLeave by cycles::helper_marks_beside_a_mount, THIRD_FREED_UNDER_A_FRAME;
     scanning_without_stopping_is_caught:
         ScanWithoutStopping by roots::moving_scan_against_a_carrier, MOVE_RACES_WITH_THE_CARRIER;
 }

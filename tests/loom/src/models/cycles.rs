@@ -2,8 +2,10 @@
 
 use crate::harness::{check, check_with};
 use codecache::{Error, Slice};
+use loom::sync::Notify;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 /// The first cycle cleans the stack while it is being dirtied again.
@@ -133,7 +135,13 @@ fn late_carrier_makes_way() {
         |m| {
             let (f, mut task) = (m.function(), m.task());
             m.race()
-                .busy_carrier(|c| c.resume(&mut task, |c| c.call(&f)))
+                .busy_carrier(|c| {
+                    c.resume(&mut task, |c| {
+                        c.call(&f);
+                        // Loom would not otherwise go back to a walker that has yielded.
+                        loom::thread::yield_now();
+                    });
+                })
                 .thread(|| {
                     m.reclaim();
                     m.unload(&f);
@@ -143,20 +151,31 @@ fn late_carrier_makes_way() {
     );
 }
 
-/// A helper may come at any time, and leaves after one stack. The first and the last stack lie in different shares.
+/// The helper takes a share, and leaves after its first stack. Loom does not see shares being taken, so the walker
+/// yields as it calls.
 #[test]
 fn helper_marks_beside_a_mount() {
     check(|m| {
-        let (f, g) = (m.function(), m.function());
+        let (f, g, h) = (m.function(), m.function(), m.function());
         let (_first, _second, _third) = (m.task_in(&g), m.task_in(&g), m.task_in(&g));
-        let (_fourth, mut task, _last) = (m.task_in(&g), m.task_in(&f), m.task_in(&m.function()));
-        let wake: Arc<dyn Fn() + Send + Sync> = Arc::new(|| ());
+        let (_fourth, mut task, _last) = (m.task_in(&g), m.task_in(&f), m.task_in(&h));
+        let (called, is_first) = (Arc::new(Notify::new()), AtomicBool::new(true));
+        let call = called.clone();
+        let wake: Arc<dyn Fn() + Send + Sync> = Arc::new(move || {
+            if is_first.swap(false, Relaxed) {
+                call.notify();
+                loom::thread::yield_now();
+            }
+        });
         m.cache.registry().add_helper(Arc::downgrade(&wake));
-        let _retired = (f.retire(), g.retire());
+        let _retired = (f.retire(), g.retire(), h.retire());
         m.race()
             .busy_carrier(|c| c.finish(&mut task))
             .thread(|| m.reclaim())
-            .thread(|| _ = m.cache.registry().help(|| true))
+            .thread(|| {
+                called.wait();
+                m.cache.registry().help(|| true);
+            })
             .run();
     });
 }
