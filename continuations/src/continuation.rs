@@ -11,7 +11,7 @@ use stackwalk::{Anchors, Carrier, StackAddr, StackBounds, StackId};
 use crate::error::Result;
 use crate::stack::{
     ControlBlock, DedicatedStack, Disposal, Exit, Fiber, Nesting, OnDrop, ParentLink, StackMemory,
-    StackPool, Switch,
+    StackPool, Switch, is_panicking,
 };
 
 /// Called once. A boxed `FnOnce` would be freed by its call's return, which never comes for a
@@ -141,16 +141,34 @@ impl<In, Out> Continuation<In, Out> {
         if self.plain_at != ptr::from_mut(self).addr() {
             self.check_resumer(carrier);
         }
+        if is_panicking() {
+            // SAFETY: as below.
+            return unsafe { self.resume_while_panicking(carrier, input) };
+        }
         let hand_over = || self.suspender.input.put(input);
         // SAFETY: `&mut self` makes us the owner, and either check shows that the fiber is parked with
         // its frames, and no orphan (orphan rule 1).
-        match unsafe { self.fiber.run(carrier, hand_over) } {
+        match unsafe { self.fiber.switch_to(carrier, hand_over) } {
             Exit::Left(Switch::Suspend) => {
                 // SAFETY: `suspend` put it.
                 Resumed::Suspended(unsafe { self.suspender.output.take() })
             }
             // SAFETY: it has just run.
             exit => unsafe { self.park_or_end(carrier, exit) },
+        }
+    }
+
+    /// Apart, so that an ordinary resume need not merge its exit with this one's.
+    ///
+    /// # Safety
+    /// The resumer has been checked.
+    #[cold]
+    #[inline(never)]
+    unsafe fn resume_while_panicking(&mut self, carrier: Carrier, input: In) -> Resumed<Out> {
+        // SAFETY: as in `resume`.
+        unsafe {
+            let exit = self.fiber.run(carrier, || self.suspender.input.put(input));
+            self.park_or_end(carrier, exit)
         }
     }
 

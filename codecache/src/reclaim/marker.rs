@@ -95,7 +95,7 @@ impl Marker<'_> {
             for &Use { body, can_land } in &self.bodies {
                 if can_land { ledger.mark_parked(body) } else { ledger.mark_used(body) }
             }
-            std::mem::swap(&mut self.bodies, &mut self.last_marked);
+            self.last_marked.clone_from(&self.bodies);
         }
     }
 
@@ -153,4 +153,36 @@ fn invalid_return_address(addr: ReturnAddr, stack: &StackInfo) -> ! {
     }
     let _ = writeln!(std::io::stderr(), "codecache: {what}");
     std::process::abort()
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::{CodeCache, Config};
+
+    #[test]
+    fn parked_stack_gets_its_summary_after_a_mounted_one_with_the_same_frames() {
+        let cache = CodeCache::new(Config::default()).unwrap();
+        let (entry, region) = (cache.entry::<()>(), cache.reserve(16, 16).unwrap());
+        let frames = [Frame::Word(region.address())];
+        // SAFETY: it is never called.
+        unsafe { cache.publish(&entry, region) }.unwrap();
+        let mut stacks = Vec::new();
+        let list = |stack: &StackInfo, _: &[Frame]| {
+            stacks.push(*stack);
+            ControlFlow::Continue(())
+        };
+        let walk = |_| cache.registry().walk_all_stack_frames(&cache.walk_options(), list);
+        cache.attach(walk).unwrap().unwrap();
+
+        let summaries = Mutex::default();
+        let marking = Marking::new(&cache.core.store, Some(&summaries));
+        let mut marker = marking.marker();
+        for state in [StackState::Mounting, StackState::Parked] {
+            stacks[0].state = state;
+            assert!(marker.stack(&stacks[0], &frames).is_continue());
+        }
+        drop(marker);
+        assert_eq!(summaries.lock().len(), 1);
+    }
 }

@@ -4,12 +4,13 @@
 //! costs eight bytes. Only the reclaimer touches any of this.
 
 use crate::table::{Ledger, Use};
+use foldhash::fast::FixedState;
+use hashbrown::HashTable;
 use stackwalk::StackId;
 use stackwalk::sync::{Mutex, scaled};
-use std::collections::HashMap;
+use std::hash::BuildHasher;
 use std::num::NonZeroU32;
 use std::ops::Range;
-use std::sync::Arc;
 
 const STACKS_PER_PAGE: usize = scaled(512, 4);
 const CHANGES_AT_ONCE: usize = 128;
@@ -26,8 +27,23 @@ impl SetId {
 
 /// Each of its bodies counts it in its record.
 struct Set {
-    bodies: Arc<[Use]>,
+    bodies: Box<[Use]>,
     stacks: u32,
+}
+
+/// Kept beside each set's id, so that a search or a resize need not follow pointers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Digest(u32);
+
+impl Digest {
+    fn of(bodies: &[Use]) -> Self {
+        Self(FixedState::default().hash_one(bodies) as u32)
+    }
+
+    /// The table uses both ends.
+    fn hash(self) -> u64 {
+        u64::from(self.0) << 32 | u64::from(self.0)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -82,7 +98,7 @@ pub(crate) struct Summaries {
     len: usize,
     sets: Vec<Set>,
     vacant: Vec<SetId>,
-    ids: HashMap<Arc<[Use]>, SetId>,
+    ids: HashTable<(Digest, SetId)>,
     /// Neighbouring stacks tend to be alike, and this spares them the hash.
     last_used: Option<SetId>,
 }
@@ -154,23 +170,28 @@ impl Summaries {
 
     fn acquire(&mut self, bodies: &[Use], ledger: &Mutex<Ledger>) -> SetId {
         let id = (self.last_used.filter(|id| *self.sets[id.index()].bodies == *bodies))
-            .or_else(|| self.ids.get(bodies).copied())
-            .unwrap_or_else(|| self.create(bodies, &mut ledger.lock()));
+            .unwrap_or_else(|| self.find_or_create(bodies, ledger));
         self.sets[id.index()].stacks += 1;
         self.last_used = Some(id);
         id
     }
 
-    fn create(&mut self, bodies: &[Use], ledger: &mut Ledger) -> SetId {
-        ledger.add_summary(bodies);
+    fn find_or_create(&mut self, bodies: &[Use], ledger: &Mutex<Ledger>) -> SetId {
+        let digest = Digest::of(bodies);
+        let is_it = |&(other, id): &(Digest, SetId)| {
+            other == digest && *self.sets[id.index()].bodies == *bodies
+        };
+        if let Some(&(_, id)) = self.ids.find(digest.hash(), is_it) {
+            return id;
+        }
+        ledger.lock().add_summary(bodies);
         let id = self.vacant.pop().unwrap_or_else(|| {
             let id = SetId(NonZeroU32::MIN.saturating_add(self.sets.len() as u32));
-            self.sets.push(Set { bodies: Arc::default(), stacks: 0 });
+            self.sets.push(Set { bodies: Box::default(), stacks: 0 });
             id
         });
-        let set = &mut self.sets[id.index()];
-        set.bodies = bodies.into();
-        self.ids.insert(set.bodies.clone(), id);
+        self.sets[id.index()].bodies = bodies.into();
+        self.ids.insert_unique(digest.hash(), (digest, id), |(digest, _)| digest.hash());
         id
     }
 
@@ -182,7 +203,8 @@ impl Summaries {
         }
         // Left empty, it can never match `last_used` again.
         let bodies = std::mem::take(&mut set.bodies);
-        self.ids.remove(&bodies);
+        let listed = self.ids.find_entry(Digest::of(&bodies).hash(), |&(_, other)| other == id);
+        listed.ok().expect("a set in use is listed").remove();
         self.vacant.push(id);
         ledger.lock().drop_summary(&bodies);
     }

@@ -1,6 +1,7 @@
 //! Best-fit allocation of the cache's address range. It touches no code memory.
 
-use std::collections::{BTreeMap, BTreeSet};
+use foldhash::fast::FixedState;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 /// Every extent starts and ends on a multiple of this.
@@ -21,14 +22,29 @@ impl Extent {
 
 /// The free extents, none of them adjacent to another.
 pub(crate) struct Allocator {
-    size_at: BTreeMap<u32, u32>,
-    /// Ordered by size and then by offset, so ties go to the lowest address and high pages empty.
-    by_size: BTreeSet<(u32, u32)>,
+    /// From each end of a hole to its other end. No two holes share one.
+    ends: HashMap<u32, u32, FixedState>,
+    by_size: BTreeSet<Hole>,
+}
+
+/// A size above an offset, so that ties go to the lowest address and high pages empty.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Hole(u64);
+
+impl Hole {
+    fn of(range: &Range<usize>) -> Self {
+        Self((range.len().min(u32::MAX as usize) as u64) << 32 | range.start as u64)
+    }
+
+    fn range(self) -> Range<usize> {
+        let start = self.0 as u32 as usize;
+        start..start + (self.0 >> 32) as usize
+    }
 }
 
 impl Allocator {
     pub(crate) fn new(whole: Extent) -> Self {
-        let mut allocator = Self { size_at: BTreeMap::new(), by_size: BTreeSet::new() };
+        let mut allocator = Self { ends: HashMap::default(), by_size: BTreeSet::new() };
         allocator.insert(whole.range());
         allocator
     }
@@ -36,10 +52,7 @@ impl Allocator {
     /// `size` is a multiple of the granule, and `align` a power of two.
     pub(crate) fn allocate(&mut self, size: usize, align: usize) -> Option<Extent> {
         let fits = |hole: &Range<usize>| hole.start.next_multiple_of(align) + size <= hole.end;
-        let holes_from = |size: usize| {
-            let holes = self.by_size.range((u32::try_from(size).unwrap_or(u32::MAX), 0)..);
-            holes.map(|&(size, offset)| offset as usize..(offset + size) as usize)
-        };
+        let holes_from = |size| self.by_size.range(Hole::of(&(0..size))..).map(|hole| hole.range());
         // The best fit, else one that fits however it is aligned; a search only as a last resort.
         let hole = (holes_from(size).next().filter(fits))
             .or_else(|| holes_from(size + align).next())
@@ -52,48 +65,40 @@ impl Allocator {
     }
 
     pub(crate) fn free(&mut self, extent: Extent) {
-        let mut hole = extent.range();
-        let mut nearby = self.size_at.range(..=hole.end as u32).rev();
-        let mut previous = || nearby.next().map(|(&at, &size)| at as usize..(at + size) as usize);
-        let (after, before) = match previous() {
-            Some(next) if next.start == hole.end => (Some(next), previous()),
-            before => (None, before),
-        };
-        debug_assert!(before.as_ref().is_none_or(|b| b.end <= hole.start), "{extent:?} is free");
-        if let Some(before) = before.filter(|before| before.end == hole.start) {
-            hole.start = before.start;
-            self.remove(before);
+        if extent.size == 0 {
+            return;
         }
-        if let Some(after) = after {
-            hole.end = after.end;
-            self.remove(after);
-        }
-        self.insert(hole);
+        let (Range { start, end }, whole) = (extent.range(), self.with_neighbours(extent));
+        debug_assert!(whole.start <= start && end <= whole.end, "{extent:?} is free");
+        self.remove(whole.start..start);
+        self.remove(end..whole.end);
+        self.insert(whole);
     }
 
-    /// `extent` with the holes on either side of it.
+    /// `extent`, which is in use, with the holes on either side of it.
     pub(crate) fn with_neighbours(&self, extent: Extent) -> Range<usize> {
-        let Range { start, end } = extent.range();
-        let before = self.size_at.range(..start as u32).next_back();
-        let before = before.filter(|&(at, size)| (at + size) as usize == start);
-        let after = self.size_at.get(&(end as u32));
-        before.map_or(start, |(&at, _)| at as usize)..end + after.map_or(0, |&size| size as usize)
+        let beyond = |end: usize| self.ends.get(&(end as u32)).map_or(end, |&other| other as usize);
+        beyond(extent.offset)..beyond(extent.range().end)
     }
 
     pub(crate) fn largest_hole(&self) -> usize {
-        self.by_size.last().map_or(0, |&(size, _)| size as usize)
+        self.by_size.last().map_or(0, |hole| hole.range().len())
     }
 
     fn insert(&mut self, hole: Range<usize>) {
         if !hole.is_empty() {
-            self.size_at.insert(hole.start as u32, hole.len() as u32);
-            self.by_size.insert((hole.len() as u32, hole.start as u32));
+            self.ends.insert(hole.start as u32, hole.end as u32);
+            self.ends.insert(hole.end as u32, hole.start as u32);
+            self.by_size.insert(Hole::of(&hole));
         }
     }
 
     fn remove(&mut self, hole: Range<usize>) {
-        self.size_at.remove(&(hole.start as u32));
-        self.by_size.remove(&(hole.len() as u32, hole.start as u32));
+        if !hole.is_empty() {
+            self.ends.remove(&(hole.start as u32));
+            self.ends.remove(&(hole.end as u32));
+            self.by_size.remove(&Hole::of(&hole));
+        }
     }
 }
 
@@ -141,8 +146,15 @@ mod tests {
                         live.push(extent);
                     }
                 }
-                assert_eq!(Vec::from_iter(allocator.size_at.clone()), holes(&taken), "seed {seed}");
-                assert_eq!(allocator.by_size.len(), allocator.size_at.len(), "seed {seed}");
+                let (mut found, expected) = (Vec::new(), holes(&taken));
+                for Range { start, end } in allocator.by_size.iter().map(|hole| hole.range()) {
+                    let (start, end) = (start as u32, end as u32);
+                    assert_eq!((allocator.ends[&start], allocator.ends[&end]), (end, start));
+                    found.push((start, end - start));
+                }
+                found.sort_unstable();
+                assert_eq!(found, expected, "seed {seed}");
+                assert_eq!(allocator.ends.len(), 2 * found.len(), "seed {seed}");
             }
         }
     }

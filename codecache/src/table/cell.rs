@@ -16,6 +16,8 @@ pub(crate) struct EntryState {
     fallback: AtomicUsize,
     /// One more than the slot of the current body, or zero.
     current: AtomicU32,
+    /// Likewise for the last body to be published that has not been freed.
+    newest: AtomicU32,
     versions: AtomicUsize,
     pub(super) evictable: AtomicBool,
     /// Whether it has been given a fallback, if only zero.
@@ -57,6 +59,14 @@ impl EntryState {
     #[inline]
     pub(crate) fn current(&self) -> Option<BodySlot> {
         self.current.load(Relaxed).checked_sub(1).map(BodySlot)
+    }
+
+    pub(super) fn newest(&self) -> Option<BodySlot> {
+        self.newest.load(Relaxed).checked_sub(1).map(BodySlot)
+    }
+
+    pub(super) fn set_newest(&self, slot: Option<BodySlot>) {
+        self.newest.store(slot.map_or(0, |slot| slot.0 + 1), Relaxed);
     }
 
     pub(crate) fn versions(&self) -> usize {

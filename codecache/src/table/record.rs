@@ -53,6 +53,9 @@ pub(super) struct BodyRecord {
     pub(super) life: Life,
     /// The entry that it was published under.
     pub(super) entry: Option<Arc<EntryState>>,
+    /// Its neighbours among that entry's bodies.
+    pub(super) older: Option<BodySlot>,
+    pub(super) newer: Option<BodySlot>,
     /// How many distinct summaries need its code, and how many have frames that could land.
     pub(super) summaries: u32,
     pub(super) landable_summaries: u32,
@@ -86,6 +89,8 @@ impl BodyRecord {
             extent,
             life: Life::Reserved,
             entry: None,
+            older: None,
+            newer: None,
             summaries: 0,
             landable_summaries: 0,
             pins: 0,

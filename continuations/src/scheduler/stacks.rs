@@ -22,6 +22,8 @@ const SPARE_STACKS: usize = 32;
 /// How long a task that has been woken waits for its home, before it asks the user to yield. So a busy task gets at
 /// least this long at a time.
 const HOME_PATIENCE: Duration = Duration::from_micros(10);
+/// A user that takes longer than this to copy in keeps its whole slice.
+const LONGEST_COPY: Duration = Duration::from_micros(20);
 
 /// The stacks of one scheduler. Handles do not hold it, so it goes with the scheduler even if a
 /// handle was left on a discarded stack.
@@ -139,7 +141,7 @@ impl<'a> StackCache<'a> {
             increment(&self.remotes[self.index].counters.home_waits);
             return Ok(None);
         };
-        permit.set_user(self.index);
+        permit.set_user(None);
         if let Stage::Unstarted(_) = stage() {
             // SAFETY: records do not move, and `compact_stacks` forbids pointers into a parked stack.
             unsafe {
@@ -153,6 +155,7 @@ impl<'a> StackCache<'a> {
         if unsafe { self.swapper.swap_in(&permit, compact)? } {
             increment(&self.remotes[self.index].counters.copies);
         }
+        permit.set_user(Some(self.index));
         Ok(Some(ReadyTask { fiber: &compact.fiber, permit: Some(permit) }))
     }
 
@@ -166,10 +169,14 @@ impl<'a> StackCache<'a> {
         task: TaskRef,
     ) -> Option<Permit<'a>> {
         let (mut user, began) = (None, Instant::now());
-        while task.has_departed(Departure::Parked) {
-            user = homes.sole_user(home);
-            if user.is_none() || began.elapsed() >= HOME_PATIENCE {
-                break;
+        let mut patience = HOME_PATIENCE;
+        while task.has_departed(Departure::Parked) && homes.is_only_held(home) && user.is_none() {
+            let waited = began.elapsed();
+            match homes.user(home) {
+                None if waited >= LONGEST_COPY => break,
+                // It is being copied in, and must get as long again to run.
+                None => patience = 2 * waited + HOME_PATIENCE,
+                running => user = running.filter(|_| waited >= patience),
             }
             hint::spin_loop();
         }
@@ -199,7 +206,7 @@ impl<'a> StackCache<'a> {
         unsafe {
             match (&ready.permit, &*task.stage()) {
                 (Some(permit), _) => permit.weigh_resident(is_busy),
-                (None, Stage::Dedicated(_, memory)) if memory.seems_deep() => {
+                (None, Stage::Dedicated(fiber, memory)) if memory.seems_deep(fiber.left_at()) => {
                     self.stacks.deep.add(task)
                 }
                 _ => {}

@@ -85,12 +85,12 @@ impl StackMemory {
     /// Whether it may be worth trimming, by a look that is quick enough for every switch.
     ///
     /// # Safety
-    /// Nothing is running on the stack.
+    /// No frame lies beneath `sp`, and nothing is running on the stack.
     #[inline]
-    pub(crate) unsafe fn seems_deep(&self) -> bool {
+    pub(crate) unsafe fn seems_deep(&self, sp: StackAddr) -> bool {
         let Range { start: limit, end: base } = self.0.extent();
         // SAFETY: a granule lies beneath that address.
-        base - GRANULE > limit && unsafe { self.0.seems_grown_past(base - GRANULE) }
+        base - GRANULE > limit && unsafe { self.0.seems_grown_past(base - GRANULE, sp.0) }
     }
 
     /// Gives back every page.

@@ -8,7 +8,9 @@ mod orphans;
 mod pool;
 pub(crate) mod slab;
 
-pub(crate) use self::fiber::{ControlBlock, Disposal, Exit, Fiber, OnDrop, ParentLink, Switch};
+pub(crate) use self::fiber::{
+    ControlBlock, Disposal, Exit, Fiber, OnDrop, ParentLink, Switch, is_panicking,
+};
 pub(crate) use self::memory::StackMemory;
 pub(crate) use self::orphans::Nesting;
 pub(crate) use self::pool::DedicatedStack;

@@ -35,7 +35,7 @@ impl Chunk {
         false
     }
 
-    pub(crate) unsafe fn seems_grown_past(&self, _end: usize) -> bool {
+    pub(crate) unsafe fn seems_grown_past(&self, _end: usize, _sp: usize) -> bool {
         false
     }
 

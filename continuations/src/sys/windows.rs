@@ -121,7 +121,7 @@ impl GuardedStack {
     ///
     /// # Safety
     /// As on Linux.
-    pub(crate) unsafe fn seems_grown_past(&self, _end: usize) -> bool {
+    pub(crate) unsafe fn seems_grown_past(&self, _end: usize, _sp: usize) -> bool {
         false
     }
 

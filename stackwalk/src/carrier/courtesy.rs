@@ -88,6 +88,11 @@ impl Courtesy {
         may_ask
     }
 
+    /// For a forked child, which has none of their threads.
+    pub(super) fn forget_sleepers(&self) {
+        self.making_way.store(0, Relaxed);
+    }
+
     pub(super) fn note_closing(&self) {
         if self.making_way.load(Relaxed) > 0 {
             self.closed_at.store(self.origin.elapsed().as_nanos() as u64, Relaxed);

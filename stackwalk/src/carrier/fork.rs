@@ -35,7 +35,7 @@ impl Registry {
     }
 
     /// Whether it was made in another process, and not [taken over](Frozen::take_over).
-    pub(super) fn is_left_behind(&self) -> bool {
+    pub(crate) fn is_left_behind(&self) -> bool {
         self.shared.forks.load(Relaxed) != forks()
     }
 }
@@ -49,6 +49,7 @@ impl Frozen<'_> {
     pub unsafe fn take_over(mut self) {
         let own = self.registry.record_of_thread();
         self.carriers.keep_only(own);
+        self.registry.shared.carriers.courtesy.forget_sleepers();
         // SAFETY: the chain is this thread's.
         let mut chain = Vec::from_iter(
             own.into_iter().flat_map(|it| unsafe { it.top().chain() }.map(std::ptr::from_ref)),

@@ -20,13 +20,17 @@ impl Drop for Kept {
     /// `exit` runs this too, on whichever fiber calls it. That carrier stays as it is, and so does an idle one
     /// that cannot wait to leave.
     fn drop(&mut self) {
-        let must_stay = |Membership(record): &mut Membership| {
-            record.is_current()
+        for membership in self.0.take() {
+            let (record, is_last) = (&membership.0, membership.0.memberships.get() == 1);
+            if record.is_current()
                 || sys::have_other_threads_been_killed()
                 || sys::THREADS_EXIT_UNDER_A_LOCK
+                    && is_last
                     && !record.registry.shared.carriers.try_leave(record)
-        };
-        self.0.get_mut().extract_if(.., must_stay).for_each(std::mem::forget);
+            {
+                std::mem::forget(membership);
+            }
+        }
     }
 }
 

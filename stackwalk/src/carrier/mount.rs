@@ -70,7 +70,7 @@ impl<'a> Mounted<'a> {
         step!(MountBegun);
         // SAFETY: the top of the chain is this thread's.
         unsafe { parent.leave_here() };
-        record.take_on(slot);
+        record.take_on_above(parent, slot);
         plant!(MissMountInProgress => crate::planted::linger(record));
         record.set_activity(Activity::Running);
         step!(MountEnded);
@@ -120,7 +120,13 @@ impl CarrierRecord {
     /// where its top was left.
     #[inline(always)]
     pub(super) fn take_on(&self, slot: &Slot) {
-        let (parent, word) = (self.top(), self.load_word());
+        self.take_on_above(self.top(), slot);
+    }
+
+    /// `parent` is the top, which the caller has loaded already.
+    #[inline(always)]
+    fn take_on_above(&self, parent: &Slot, slot: &Slot) {
+        let word = self.load_word();
         step!(MountDecided);
         if word.any(BARRIER) {
             self.mount_during_walk(slot, word);

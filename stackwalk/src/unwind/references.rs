@@ -121,7 +121,8 @@ impl RootSearch {
     #[inline]
     fn is_in_heap(&self, word: usize) -> bool {
         word.wrapping_sub(self.hull.start) < self.hull.end - self.hull.start
-            && self.heap[self.heap.partition_point(|range| range.end <= word)].start <= word
+            && (self.heap.len() == 1
+                || self.heap[self.heap.partition_point(|range| range.end <= word)].start <= word)
     }
 
     /// Appends the conservative roots among `words`.
@@ -183,24 +184,29 @@ impl Precise<'_> {
     ) -> Result<(), BadLink> {
         // Recursion repeats one address.
         let mut last: (_, &[_]) = (ReturnAddr(0), &[]);
-        Cursor::new(self.view, code, self.anchor).try_for_each(|found| match (found?, maps) {
-            (Found::Jit(frame), Some(maps)) => {
-                if last.0 != frame.pc {
-                    // SAFETY: the frame is there for as long as its stack does not change.
-                    last = (frame.pc, unsafe { maps.slots(frame.pc) });
+        for found in Cursor::new(self.view, code, self.anchor) {
+            match (found?, maps) {
+                (Found::Jit(frame), Some(maps)) => {
+                    if last.0 != frame.pc {
+                        // SAFETY: the frame is there for as long as its stack does not change.
+                        last = (frame.pc, unsafe { maps.slots(frame.pc) });
+                    }
+                    for &slot in last.1 {
+                        self.read(frame.fp, slot)?;
+                    }
                 }
-                last.1.iter().try_for_each(|&slot| self.read(frame.fp, slot))
+                (Found::Roots { first, count }, _) if with_host_frames => {
+                    for index in 0..count {
+                        self.read(StackAddr(first.0 + index * WORD), MapSlot::Word(0))?;
+                    }
+                }
+                _ => {}
             }
-            (Found::Roots { first, count }, _) if with_host_frames => {
-                (0..count).try_for_each(|index| {
-                    self.read(StackAddr(first.0 + index * WORD), MapSlot::Word(0))
-                })
-            }
-            _ => Ok(()),
-        })
+        }
+        Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, base: StackAddr, slot: MapSlot) -> Result<(), BadLink> {
         let at = |offset: i32| StackAddr(base.0.wrapping_add_signed(offset as isize));
         let (value, place) = match slot {

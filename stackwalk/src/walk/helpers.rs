@@ -29,7 +29,9 @@ impl Registry {
     /// true. Any thread may call it at any time, and counts as blocked meanwhile. `should_stop` must not wait: the walk
     /// ends only when its helpers have left.
     pub fn help(&self, mut should_stop: impl FnMut() -> bool) -> bool {
-        !self.refuses_walks() && blocking(|| self.shared.offer.take_up(&mut should_stop))
+        !self.is_left_behind()
+            && !self.refuses_walks()
+            && blocking(|| self.shared.offer.take_up(&mut should_stop))
     }
 
     fn call_for_help(&self) {

@@ -137,7 +137,8 @@ impl exuvia_config {
         (config.capacity, config.deadline) =
             (self.capacity, Duration::from_nanos(self.deadline_ns));
         config.threshold = Some(self.threshold).filter(|&bytes| bytes != usize::MAX);
-        config.make_way_after = Some(Duration::from_nanos(self.make_way_after_ns));
+        config.make_way_after =
+            Some(self.make_way_after_ns).filter(|&ns| ns != u64::MAX).map(Duration::from_nanos);
         config.reclaimer = match self.reclaimer {
             EXUVIA_RECLAIM_CONCURRENT => Reclaimer::Concurrent,
             EXUVIA_RECLAIM_STOP_THE_WORLD => Reclaimer::StopTheWorld,

@@ -8,20 +8,12 @@ use crate::body::BodyId;
 use crate::body::BodySlot;
 use crate::sites::Sites;
 use crate::space::Extent;
-use crate::table::cell::EntryState;
 use crate::table::record::{Life, SiteData};
 use stackwalk::Diversion;
 use std::mem;
 use std::sync::Arc;
 
 impl Ledger {
-    /// The bodies of `entry` that have not been freed.
-    pub(crate) fn versions_of(&self, entry: &EntryState) -> Vec<BodyId> {
-        let key = std::ptr::from_ref(entry).addr();
-        let versions = self.versions.range((key, BodySlot(0))..=(key, BodySlot(u32::MAX)));
-        versions.map(|&(_, slot)| self.body(slot).id).collect()
-    }
-
     /// Says whether it may. An observer that hears of the pads may ask again meanwhile, and is refused.
     pub(crate) fn begin_invalidation(&mut self, id: BodyId) -> bool {
         self.find_callable(id).is_ok_and(|body| {

@@ -14,6 +14,7 @@ mod eviction;
 mod heap;
 mod invalidation;
 mod links;
+mod versions;
 
 pub(crate) use links::Lead;
 
@@ -56,8 +57,6 @@ pub(crate) struct Ledger {
     newly_retired: usize,
     /// Which bodies call through which entries, the entry's address standing for it.
     cell_users: BTreeSet<(usize, BodySlot)>,
-    /// The bodies published under each entry, likewise.
-    versions: BTreeSet<(usize, BodySlot)>,
     links: Links,
     /// The data words that hold heap references, by body and offset.
     heap_words: BTreeSet<(BodySlot, u32)>,
@@ -87,7 +86,6 @@ impl Ledger {
             cycle: CycleNumber::default(),
             newly_retired: 0,
             cell_users: BTreeSet::new(),
-            versions: BTreeSet::new(),
             links: Links::default(),
             heap_words: BTreeSet::new(),
             invalidated: BTreeSet::new(),
@@ -269,9 +267,8 @@ impl Ledger {
         let body = self.body_mut(slot);
         (body.life, body.entry, body.attachments) = (Life::Current, Some(entry.clone()), data);
         body.site_data = site_data;
-        self.versions.insert((Arc::as_ptr(entry).addr(), slot));
         self.warm(entry, slot);
-        entry.count_version(1);
+        self.add_version(entry, slot);
         self.stats.installed += 1;
         previous.inspect(|&previous| self.mark_retired(previous));
         // Only here, and not on revival: code that fits must settle, however much of it is hot.
@@ -525,6 +522,10 @@ impl Ledger {
             if body.is_invalidated {
                 self.invalidated.remove(id);
             }
+            if let Some(entry) = entry {
+                self.remove_version(&entry, id.slot);
+                self.stats.freed += 1;
+            }
             if self.body(id.slot).landable_summaries == 0 {
                 self.vacate(id.slot);
             }
@@ -537,11 +538,6 @@ impl Ledger {
             self.allocator.free(extent);
             self.stats.used_bytes -= extent.size;
             self.retired_bytes -= if was_retired { extent.size } else { 0 };
-            if let Some(entry) = entry {
-                self.versions.remove(&(Arc::as_ptr(&entry).addr(), id.slot));
-                entry.count_version(-1);
-                self.stats.freed += 1;
-            }
         }
         // SAFETY: no extent touches them, and none can be reserved while the ledger is borrowed.
         if self.pages.trim(|pages| unsafe { memory.release(pages.range()) }.is_ok()) {

@@ -23,6 +23,8 @@ const HELD: u32 = 1;
 /// Held, and the holder must look at the queues on its way out. Set and cleared under their lock.
 const WANTED: u32 = 2;
 
+const COPYING: u32 = u32::MAX;
+
 /// The most vacant homes that a carrier remembers.
 const REMEMBERED: usize = 128;
 /// How many reserved homes a new fiber passes over, before it gets another home or else shares one of them.
@@ -40,7 +42,7 @@ struct Home {
     resident: Cell<*const CompactFiber>,
     // The holder of the permit writes these two. To others they are hints, so loom does not see them.
     reservations: atomic::AtomicU32,
-    /// The number of the carrier that last ran a fiber here.
+    /// The number of the carrier that last ran a fiber here, or `COPYING`.
     user: atomic::AtomicU32,
 }
 
@@ -98,8 +100,8 @@ impl Permit<'_> {
     }
 
     #[inline]
-    pub(crate) fn set_user(&self, carrier: usize) {
-        self.home.user.store(carrier as u32, Relaxed);
+    pub(crate) fn set_user(&self, carrier: Option<usize>) {
+        self.home.user.store(carrier.map_or(COPYING, |it| it as u32), Relaxed);
     }
 
     pub(super) fn add_reservations(&self, change: i32) {
@@ -200,10 +202,15 @@ impl<W> Homes<W> {
         self.mapped.load(Relaxed) >= self.usual.min(self.limit.load(Relaxed))
     }
 
-    /// The carrier that seems to be using a home for which nobody waits yet.
-    pub(crate) fn sole_user(&self, id: HomeId) -> Option<usize> {
-        let home = &self.homes[id.0 as usize];
-        (home.state.load(Relaxed) == HELD).then(|| home.user.load(Relaxed) as usize)
+    /// Whether a home seems to be held, with nobody waiting for it yet.
+    pub(crate) fn is_only_held(&self, id: HomeId) -> bool {
+        self.homes[id.0 as usize].state.load(Relaxed) == HELD
+    }
+
+    /// The carrier that seems to be running a fiber there.
+    pub(crate) fn user(&self, id: HomeId) -> Option<usize> {
+        let user = self.homes[id.0 as usize].user.load(Relaxed);
+        (user != COPYING).then_some(user as usize)
     }
 
     /// The homes that exist so far.

@@ -35,7 +35,8 @@ use corosensei::stack::StackPointer;
 use corosensei::{CoroutineResult, Yielder};
 use stackwalk::{Carrier, Registry, Stack, StackAddr, StackBounds, StackId};
 
-use self::panics::{Panics, is_panicking};
+use self::panics::Panics;
+pub(crate) use self::panics::is_panicking;
 
 /// What a panic carries.
 pub(crate) type Payload = Box<dyn Any + Send>;
@@ -379,9 +380,9 @@ impl Fiber {
     }
 
     /// # Safety
-    /// As for [`run`](Self::run).
+    /// As for [`run`](Self::run), and the thread is not [panicking](is_panicking).
     #[inline(always)]
-    unsafe fn switch_to(&self, carrier: Carrier, prepare: impl FnOnce()) -> Exit {
+    pub(crate) unsafe fn switch_to(&self, carrier: Carrier, prepare: impl FnOnce()) -> Exit {
         // SAFETY: both are the owner's (rule 1).
         let (coroutine, stack) = unsafe { (&mut *self.coroutine.get(), &mut *self.stack.get()) };
         // SAFETY: we switch at once. It comes back to this frame, through `leave` or by ending.

@@ -18,7 +18,7 @@ static SPARES: Mutex<Vec<Spare>> = Mutex::new(Vec::new());
 
 /// One load, unless a panic is under way somewhere in the process.
 #[inline(always)]
-pub(super) fn is_panicking() -> bool {
+pub(crate) fn is_panicking() -> bool {
     cfg!(panic = "unwind") && thread::panicking()
 }
 

@@ -51,11 +51,11 @@ impl GuardedStack {
     /// The same for the top of that page, where all but the largest frames would have left something.
     ///
     /// # Safety
-    /// As for `has_grown_past`.
+    /// That page is the stack's, and nobody uses what lies beneath `sp`.
     #[inline]
-    pub(crate) unsafe fn seems_grown_past(&self, end: usize) -> bool {
-        // SAFETY: the contracts are the same.
-        unsafe { is_written(end - 512..end) }
+    pub(crate) unsafe fn seems_grown_past(&self, end: usize, sp: usize) -> bool {
+        // SAFETY: those bytes are beneath `sp`.
+        sp < end || unsafe { is_written(end - 512..end) }
     }
 
     /// # Safety
