@@ -50,8 +50,8 @@ pub struct Config {
     /// How long a carrier may take to answer before a cycle gives up and frees nothing.
     pub deadline: Duration,
     /// While [`reclaim`](crate::CodeCache::reclaim) or a full cache waits for a cycle, a carrier that takes longer than
-    /// this to answer [makes way](WalkOptions::make_way_after) for it. 5 µs by default. With `None` pauses stay in
-    /// microseconds, but where threads outnumber cores such a cycle takes a time slice for each.
+    /// this to answer [makes way](WalkOptions::make_way_after) for it. If over two are running for each core, all do so
+    /// at once. 20 µs by default. With `None` none does, and such a cycle may wait a time slice for each.
     pub make_way_after: Option<Duration>,
     /// Lets a cycle reach, by signal, a carrier that comes to no safepoint. Off by default.
     pub interrupts: Option<stackwalk::Interrupts>,
@@ -105,7 +105,7 @@ impl Default for Config {
             evict_parked: false,
             deadline: WalkOptions::DEFAULT_DEADLINE,
             // The clock must decide nothing in a model.
-            make_way_after: (!IS_MODEL).then_some(Duration::from_micros(5)),
+            make_way_after: (!IS_MODEL).then_some(Duration::from_micros(20)),
             interrupts: None,
             debuggable: false,
             unwindable: false,

@@ -43,12 +43,12 @@ mod unwind;
 mod walk;
 
 pub use addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds};
-#[doc(hidden)]
-pub use carrier::ffi;
 pub use carrier::{
-    Carrier, CarrierHandle, Diversion, Frozen, Mounted, Outgoing, POLL_MASK, Pause, PauseKind,
-    Registry, StackInfo, StackState, blocking,
+    Carrier, CarrierHandle, Mounted, Outgoing, POLL_MASK, Pause, PauseKind, Registry, StackInfo,
+    StackState, blocking,
 };
+#[doc(hidden)]
+pub use carrier::{Diversion, Frozen, ffi};
 pub use error::Error;
 pub use id::{CarrierId, MAX_STACKS, StackId};
 pub use stack::{Anchor, Anchors, Stack};

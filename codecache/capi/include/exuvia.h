@@ -224,7 +224,7 @@ typedef struct {
     exuvia_phase_fn on_phase;
     exuvia_pause_fn on_pause;
     // While a caller waits for a cycle, a thread that takes longer than this to answer then sleeps briefly, to leave its
-    // core to the others. 5 microseconds by default, and UINT64_MAX for never.
+    // core to the others; in a crowd, all do. 20 microseconds by default, and UINT64_MAX for never.
     uint64_t make_way_after_ns;
 } exuvia_config;
 

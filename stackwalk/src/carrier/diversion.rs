@@ -31,6 +31,7 @@ impl Registry {
     /// - Both addresses of a pair lie in `code`, and the second is sound to return to in place of the first.
     ///   No first address is that of another diversion that has not been sealed, and no second one is ever
     ///   a first.
+    #[doc(hidden)]
     pub unsafe fn divert(
         &self,
         code: Range<CodeAddr>,
@@ -43,6 +44,7 @@ impl Registry {
     }
 
     /// Makes the diversions that other threads have made hold at once on the caller's chain.
+    #[doc(hidden)]
     pub fn divert_own_stacks(&self) {
         let is_whole = |activity| matches!(activity, Activity::Running | Activity::Waiting);
         if let Some(record) = self.record_of_thread().filter(|it| is_whole(it.activity())) {
@@ -59,6 +61,7 @@ impl Registry {
     ///
     /// Call it before code that may be diverted, and unwound, first runs. No foreign exception may then
     /// leave a blocked region.
+    #[doc(hidden)]
     pub fn wake_before_unwinding(&self) {
         // Relaxed: publishing that code orders it.
         self.shared.wakes_before_unwinding.store(true, Relaxed);

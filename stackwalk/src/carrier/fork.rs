@@ -27,6 +27,7 @@ impl Registry {
     /// Holds the registry still for a `fork` whose child is to go on with it. Gives `None` if a walk is open.
     ///
     /// Until the result is dropped, the caller must not block, attach, walk or register a stack.
+    #[doc(hidden)]
     pub fn freeze(&self) -> Option<Frozen<'_>> {
         let shared = &*self.shared;
         let carriers = shared.carriers.freeze()?;

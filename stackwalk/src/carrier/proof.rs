@@ -127,6 +127,7 @@ impl Carrier {
     /// # Panics
     /// If the caller is blocked, or not on that stack.
     #[inline]
+    #[doc(hidden)]
     pub fn coroutine_bounds(self) -> Option<StackBounds> {
         let record = self.running_record();
         // SAFETY: the floor is on this thread's chain.

@@ -124,6 +124,7 @@ impl Registry {
     }
 
     /// Adds an [observer of pauses](Self::with_pause_observer), for as long as it has a strong reference.
+    #[doc(hidden)]
     pub fn add_pause_observer(&self, observer: Weak<dyn Fn(Pause) + Send + Sync>) {
         self.shared.pause_observers.push(observer);
     }
@@ -142,11 +143,13 @@ impl Registry {
 
     /// Runs `work`, during which a walk that this thread starts gives [`Error::NestedWalk`]. It is for
     /// calling others' code while holding a [`Walk`](crate::Walk), which they would wait for.
+    #[doc(hidden)]
     pub fn refusing_walks<R>(&self, work: impl FnOnce() -> R) -> R {
         self.shared.refusing.with_caller(work)
     }
 
     /// Whether this thread is in a walk's visitor, or otherwise [refusing](Self::refusing_walks).
+    #[doc(hidden)]
     pub fn refuses_walks(&self) -> bool {
         self.shared.refusing.has_caller()
     }

@@ -35,7 +35,7 @@ pub struct StackInfo {
     /// conservatively.
     pub interrupted: bool,
     /// Whether it was walked precisely, and every [`Frame::Return`](crate::Frame::Return) on it could be
-    /// [diverted](crate::Registry::divert).
+    /// diverted.
     pub divertible: bool,
 }
 

@@ -43,7 +43,7 @@ impl Anchor {
     /// If that address is outside the code range, the anchor leads to no frame and `fp` may be
     /// anything. So one helper can serve callers in JIT code and in Rust.
     ///
-    /// It holds only a copy of the address, so that call cannot be [diverted](crate::Registry::divert).
+    /// It holds only a copy of the address, so that call cannot be diverted.
     #[inline]
     pub fn exit(fp: StackAddr, return_addr: ReturnAddr) -> Self {
         // Any other would make it another kind.
@@ -52,7 +52,7 @@ impl Anchor {
     }
 
     /// As [`exit`](Self::exit), for a call that will return to whatever address the stack word at
-    /// `return_slot` then holds. Such a call can be [diverted](crate::Registry::divert).
+    /// `return_slot` then holds. Such a call can be diverted.
     ///
     /// On x86-64 that word is at the callee's first stack pointer. On aarch64 it takes a shim that saves
     /// the link register, makes the call, and returns through what it saved.

@@ -50,6 +50,7 @@ impl DirtyStacks {
     }
 
     /// The same, but gives `None` if another walk is still open at `until`.
+    #[doc(hidden)]
     pub fn begin_walk_by(
         &mut self,
         options: &WalkOptions,

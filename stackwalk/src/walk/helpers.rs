@@ -23,7 +23,8 @@ impl Registry {
         self.shared.helpers.push(wake);
     }
 
-    /// Works on the open walk, if that has [called for help](Self::add_helper), and says whether it had.
+    /// Works on the open walk, if that has [called for help](Self::add_helper), and says whether there was such a call. Others
+    /// may have taken all its stacks by then.
     ///
     /// It returns when no stack is left to take, or when `should_stop`, which it asks every few microseconds, gives
     /// true. Any thread may call it at any time, and counts as blocked meanwhile. `should_stop` must not wait: the walk

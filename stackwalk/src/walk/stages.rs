@@ -23,10 +23,13 @@ use crate::unwind::{Frame, Search};
 use crate::{signal, sys};
 use std::fmt;
 use std::ops::ControlFlow;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// How much work, in stacks plus frames, is done between two chances to pause.
 const WORK_PER_BREAK: usize = scaled(128, 1);
+
+/// About the shortest nap that a kernel gives.
+const LONGEST_SPIN: Duration = Duration::from_micros(50);
 
 impl Registry {
     /// Visits every stack, exactly once, without stopping the world.
@@ -132,6 +135,7 @@ impl Walk {
     /// Lets a walk that would wait for this one call `finish` instead, on its own thread and counted as
     /// blocked. `finish` should go on with this walk, until the time that it is given if any, and drop it
     /// once it ends. It gives false if it has not, to be called again shortly.
+    #[doc(hidden)]
     pub fn when_awaited(
         &mut self,
         finish: impl Fn(Option<Instant>) -> bool + Send + Sync + 'static,
@@ -204,7 +208,11 @@ impl Walk {
             if std::mem::take(&mut is_given_way) {
                 thread::yield_now();
             }
-            backoff.snooze();
+            // A nap would let that one answer unasked, and keep the core.
+            match make_way_after {
+                Some(grace) if grace <= LONGEST_SPIN => std::hint::spin_loop(),
+                _ => backoff.snooze(),
+            }
         }
     }
 

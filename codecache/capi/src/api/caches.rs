@@ -90,7 +90,7 @@ pub struct exuvia_config {
     pub on_phase: exuvia_phase_fn,
     pub on_pause: exuvia_pause_fn,
     /// While a caller waits for a cycle, a thread that takes longer than this to answer then sleeps briefly, to leave its
-    /// core to the others. 5 microseconds by default, and UINT64_MAX for never.
+    /// core to the others; in a crowd, all do. 20 microseconds by default, and UINT64_MAX for never.
     pub make_way_after_ns: u64,
 }
 
