@@ -23,6 +23,7 @@ fn settle(runtime: &Runtime, depth: usize) -> u64 {
 }
 
 #[test]
+#[cfg_attr(feature = "sanitizer", ignore = "the sanitizer makes every stack deep")]
 fn deep_task_keeps_its_home_from_later_ones() {
     run(compact(1, 4), |runtime| {
         let deep = settle(runtime, 200);
@@ -31,6 +32,7 @@ fn deep_task_keeps_its_home_from_later_ones() {
 }
 
 #[test]
+#[cfg_attr(feature = "sanitizer", ignore = "the sanitizer makes every stack deep")]
 fn busy_task_keeps_its_home_from_later_ones() {
     run(compact(1, 4), |runtime| {
         let (busy, slices) = (runtime.channel(1), Arc::new(AtomicU64::new(0)));
@@ -51,6 +53,7 @@ fn busy_task_keeps_its_home_from_later_ones() {
 }
 
 #[test]
+#[cfg_attr(feature = "sanitizer", ignore = "the sanitizer makes every stack deep")]
 fn spare_homes_are_mapped_only_once_the_others_are_reserved_and_are_then_shared_too() {
     for (depth, expected) in [(0, 2), (200, 5)] {
         run(compact(1, 2).spare_homes(3), |runtime| {

@@ -4,9 +4,9 @@
 
 // Jumps at offset 0, with a veneer at VENEER.
 extern const uint8_t jump[], jump_end[];
-// Gives the word at WORD.
+// Gives the word at DATA_WORD.
 extern const uint8_t constant[], constant_end[];
-enum { VENEER = 8, WORD = 8 };
+enum { VENEER = 8, DATA_WORD = 8 };
 // Leaves a frame of `host` with what `landed` gives for its own return address and that frame's local.
 void landing(void);
 
@@ -56,7 +56,7 @@ static void site_follows_its_target_and_keeps_it(void) {
     EXPECT(call(entry) == 9);
 
     region = region_with(cache, constant, constant_end);
-    OK(exuvia_region_data_word(region, WORD, &word.word));
+    OK(exuvia_region_data_word(region, DATA_WORD, &word.word));
     site.target = (exuvia_target){.body = publish(cache, callee, region)};
     OK(exuvia_patch(cache, &site, 1, &word, 1));
     publish(cache, callee, region_with(cache, constant, constant_end));
