@@ -122,10 +122,10 @@ impl PadRules {
         calls: &[usize],
         pads: &mut Vec<u8>,
     ) -> Self {
-        // SAFETY: it is within the body, and no part of an `UNWIND_INFO` is patched.
         let byte = |at: usize| {
-            (at < body.len)
-                .then(|| unsafe { *ptr::with_exposed_provenance::<u8>(body.start.0 + at) })
+            let place = ptr::with_exposed_provenance::<u8>(body.start.0 + at);
+            // SAFETY: it is within the body, and no part of an `UNWIND_INFO` is patched.
+            (at < body.len).then(|| unsafe { *place })
         };
         let row = |row: &FunctionRow| {
             let pad = |at: u32| {

@@ -183,7 +183,10 @@ pub(super) fn expect_forks() {
         Turn::reset();
         let renew = |local: &mut Local| {
             local.thread.iter().for_each(Thread::renew);
-            local.listeners.iter_mut().for_each(|listener| mem::forget(listener._timer.take()));
+            local
+                .listeners
+                .iter_mut()
+                .for_each(|listener| _ = mem::ManuallyDrop::new(listener._timer.take()));
         };
         Listeners::of_caller().map(|it| it.try_with(renew));
     }

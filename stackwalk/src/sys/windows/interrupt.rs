@@ -25,7 +25,6 @@ pub(crate) fn can_handle(number: i32) -> bool {
     (1..SIGNALS as i32).contains(&number)
 }
 
-#[expect(clippy::extra_unused_type_parameters, reason = "Linux uses it")]
 pub(crate) fn install_handler<H: Handler>(_number: i32) -> Result<(), Refused> {
     Ok(())
 }
