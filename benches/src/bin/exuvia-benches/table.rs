@@ -192,7 +192,7 @@ fn skynet(leaves: u64) -> Benchmark {
     let never_freed = ours.with("--reclaim off").called("reclaimer off");
     let carriers = |n| ours.with(format!("--carriers {n}")).called(format!("{n} carrier"));
     let long = Workload::skynet(10 * leaves);
-    let churning = long.ours().with(format!("--recompile-every 4ms --stats-json {STATS_FILE}"));
+    let churning = long.ours().with(format!("--recompile-every 3ms --stats-json {STATS_FILE}"));
     let time = || row(work.title(), ours.time());
     let memory = || row(format!("{}, memory", work.title()), ours.memory());
     let rows = [
@@ -202,7 +202,7 @@ fn skynet(leaves: u64) -> Benchmark {
         time().cost(never_freed.time(), 1.03),
         memory().below(work.on(Go).memory()),
         row("skynet on 2 carriers", carriers(2).time()).speedup(carriers(1).time(), 1.6),
-        row(format!("{}, recompiling every 4 ms", long.title()), churning.time())
+        row(format!("{}, recompiling every 3 ms", long.title()), churning.time())
             .cost(churning.with("--reclaim off").called("reclaimer off").time(), 1.03),
         row("bodies freed during that", churning.reading("bodies_freed", Count)),
     ];
