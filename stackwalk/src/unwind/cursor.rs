@@ -46,7 +46,7 @@ impl StackView {
         Self { bounds, offset }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn read<const N: usize>(
         self,
         what: &'static str,
@@ -166,8 +166,9 @@ impl<'a> Cursor<'a> {
         Ok(JitFrame::returning_through(StackAddr(record.0 + WORD), fp, pc))
     }
 
-    // Always: what it gives is too large for registers, and reading that back costs more than the step.
-    #[inline(always)]
+    // What it gives is too large for registers, and reading that back costs more than the step. Unoptimised,
+    // inlining would only take more of a signal handler's stack.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn step(&mut self) -> Result<Option<Found>, BadLink> {
         loop {
             let frame = std::mem::replace(&mut self.frame, Ok(None))?;
@@ -211,7 +212,7 @@ impl<'a> Cursor<'a> {
 impl Iterator for Cursor<'_> {
     type Item = Result<Found, BadLink>;
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn next(&mut self) -> Option<Self::Item> {
         self.step().transpose()
     }
