@@ -124,8 +124,7 @@ impl Search {
             }
             Walker::Precise => {
                 // Moved out, so that its length stays in a register.
-                let (home, mut frames) = (&mut *frames, Vec::new());
-                std::mem::swap(home, &mut frames);
+                let (mut frames, home) = (std::mem::take(frames), frames);
                 let outcome = Cursor::new(stack, &self.code, slot.anchor()).try_for_each(|found| {
                     match found? {
                         Found::Jit(frame) => {

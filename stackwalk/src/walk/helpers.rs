@@ -50,8 +50,7 @@ impl Walk {
     ) -> Result<(), Error> {
         self.take_turn(|walk| {
             let _finished = walk.handshake(None)?;
-            let registry = walk.opening.registry.clone();
-            registry.refusing_walks(|| walk.part().finish_with_helpers(&registry, visitor));
+            walk.with_part(|part, registry| part.finish_with_helpers(registry, visitor));
             Ok(())
         })
     }

@@ -237,14 +237,15 @@ impl Walk {
         if self.handshake(until)? == Progress::Paused {
             return Ok(Progress::Paused);
         }
-        let registry = self.opening.registry.clone();
         let is_time_up = || until.is_some_and(|until| Instant::now() >= until);
-        Ok(registry.refusing_walks(|| self.part().visit(visitor, is_time_up)))
+        Ok(self.with_part(|part, _| part.visit(visitor, is_time_up)))
     }
 
-    pub(super) fn part(&mut self) -> &mut Part {
+    /// Runs `work`, which calls a visitor, with this thread refusing walks. Every carrier has answered.
+    pub(super) fn with_part<R>(&mut self, work: impl FnOnce(&mut Part, &Registry) -> R) -> R {
         let Stage::Visits(part) = &mut self.stage else { unreachable!("the handshakes are over") };
-        part
+        let registry = &self.opening.registry;
+        registry.refusing_walks(|| work(part, registry))
     }
 }
 
