@@ -15,7 +15,7 @@ use windows_sys::Win32::System::Memory::{
     MEM_COMMIT, MEM_DECOMMIT, MEM_RELEASE, MEM_RESERVE, MEM_RESET, MEMORY_BASIC_INFORMATION,
     PAGE_GUARD, PAGE_READWRITE, VirtualAlloc, VirtualFree, VirtualQuery, VirtualUnlock,
 };
-use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
+use windows_sys::Win32::System::ProcessStatus::{K32GetPerformanceInfo, PERFORMANCE_INFORMATION};
 
 use super::GRANULE;
 use crate::error::{Error, Result};
@@ -193,9 +193,33 @@ pub(crate) fn name_mapping_limits() -> &'static str {
     "the commit limit"
 }
 
+/// Not `GlobalMemoryStatusEx`: Wine's gives zero to a thread that races with the first call.
 pub(crate) fn physical_memory() -> Option<usize> {
-    let mut status =
-        MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..Default::default() };
+    let mut info = PERFORMANCE_INFORMATION::default();
     // SAFETY: it only fills in as much as the length says.
-    (unsafe { GlobalMemoryStatusEx(&mut status) } != 0).then_some(status.ullTotalPhys as usize)
+    let known = unsafe { K32GetPerformanceInfo(&mut info, size_of_val(&info) as u32) } != 0;
+    known.then_some(info.PhysicalTotal * info.PageSize)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn threads_that_ask_at_once_all_learn_the_size_of_memory() {
+        const THREADS: usize = 16;
+        let start = Barrier::new(THREADS);
+        let ask = || {
+            start.wait();
+            physical_memory()
+        };
+        let sizes = thread::scope(|scope| {
+            [(); THREADS].map(|()| scope.spawn(ask)).map(|thread| thread.join().unwrap())
+        });
+        assert!(sizes[0] >= Some(64 << 20), "{sizes:?}");
+        assert_eq!(sizes, [sizes[0]; THREADS]);
+    }
 }
