@@ -21,10 +21,14 @@ impl Extent {
 }
 
 /// The free extents, none of them adjacent to another.
+#[derive(Default)]
 pub(crate) struct Allocator {
     /// From each end of a hole to its other end. No two holes share one.
     ends: HashMap<u32, u32, FixedState>,
     by_size: BTreeSet<Hole>,
+    /// Only to catch a double free.
+    #[cfg(debug_assertions)]
+    starts: BTreeSet<u32>,
 }
 
 /// A size above an offset, so that ties go to the lowest address and high pages empty.
@@ -44,7 +48,7 @@ impl Hole {
 
 impl Allocator {
     pub(crate) fn new(whole: Extent) -> Self {
-        let mut allocator = Self { ends: HashMap::default(), by_size: BTreeSet::new() };
+        let mut allocator = Self::default();
         allocator.insert(whole.range());
         allocator
     }
@@ -69,7 +73,10 @@ impl Allocator {
             return;
         }
         let (Range { start, end }, whole) = (extent.range(), self.with_neighbours(extent));
-        debug_assert!(whole.start <= start && end <= whole.end, "{extent:?} is free");
+        #[cfg(debug_assertions)]
+        if let Some(hole) = self.starts.range(..end as u32).next_back() {
+            assert!(self.ends[hole] as usize <= start, "{extent:?} overlaps a hole");
+        }
         self.remove(whole.start..start);
         self.remove(end..whole.end);
         self.insert(whole);
@@ -90,6 +97,8 @@ impl Allocator {
             self.ends.insert(hole.start as u32, hole.end as u32);
             self.ends.insert(hole.end as u32, hole.start as u32);
             self.by_size.insert(Hole::of(&hole));
+            #[cfg(debug_assertions)]
+            self.starts.insert(hole.start as u32);
         }
     }
 
@@ -98,6 +107,8 @@ impl Allocator {
             self.ends.remove(&(hole.start as u32));
             self.ends.remove(&(hole.end as u32));
             self.by_size.remove(&Hole::of(&hole));
+            #[cfg(debug_assertions)]
+            self.starts.remove(&(hole.start as u32));
         }
     }
 }
@@ -117,6 +128,15 @@ mod tests {
             (!run[0]).then_some((start, size))
         });
         runs.collect()
+    }
+
+    #[test]
+    #[cfg(debug_assertions)]
+    #[should_panic = "overlaps a hole"]
+    fn second_free_of_an_extent_inside_a_hole_is_caught() {
+        let mut allocator = Allocator::new(Extent { offset: 0, size: GRANULES * GRANULE });
+        let extents = [(); 3].map(|()| allocator.allocate(GRANULE, GRANULE).unwrap());
+        extents.into_iter().chain([extents[1]]).for_each(|extent| allocator.free(extent));
     }
 
     #[test]
