@@ -256,7 +256,7 @@ impl ForeignFiber {
     fn mount(&self, membership: Membership) {
         let stay = Stay::new(membership);
         let (record, slot) = (&stay.membership.0, self.stack.slot());
-        record.take_on(slot);
+        record.take_on(record.top(), slot);
         // SAFETY: it is mounted here. It was off the chain if it made a diversion while blocked.
         unsafe { record.registry.shared.diversions.apply_to_mounted(slot) };
         record.scope.set(Scope { fiber: self, ..Scope::on(slot) });

@@ -70,7 +70,7 @@ impl<'a> Mounted<'a> {
         step!(MountBegun);
         // SAFETY: the top of the chain is this thread's.
         unsafe { parent.leave_here() };
-        record.take_on_above(parent, slot);
+        record.take_on(parent, slot);
         plant!(MissMountInProgress => crate::planted::linger(record));
         record.set_activity(Activity::Running);
         step!(MountEnded);
@@ -117,15 +117,9 @@ impl Drop for Mounted<'_> {
 
 impl CarrierRecord {
     /// Puts a stack whose handle the caller holds on the chain. The carrier is `Mounting`, and has said
-    /// where its top was left.
+    /// where `parent`, its top, was left.
     #[inline(always)]
-    pub(super) fn take_on(&self, slot: &Slot) {
-        self.take_on_above(self.top(), slot);
-    }
-
-    /// `parent` is the top, which the caller has loaded already.
-    #[inline(always)]
-    fn take_on_above(&self, parent: &Slot, slot: &Slot) {
+    pub(super) fn take_on(&self, parent: &Slot, slot: &Slot) {
         let word = self.load_word();
         step!(MountDecided);
         if word.any(BARRIER) {

@@ -105,7 +105,7 @@ impl Registry {
             if !record.is_of(&stack.table) {
                 return Err("the stack is of another registry");
             }
-            record.take_on(stack.slot());
+            record.take_on(record.top(), stack.slot());
             stack.slot().take_suspension();
         } else if record.is_idle() {
             record.block();
