@@ -5,7 +5,7 @@ mod driver;
 use std::cell::{Cell, RefCell};
 use std::ptr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use stackwalk::Carrier;
 
@@ -100,10 +100,9 @@ impl Worker {
     #[inline]
     pub(super) fn make_up_for_resuming(&self) {
         let Some(since) = self.resuming_since.take() else { return };
-        let slices =
-            (WORK_PER_RESUMPTION * since.elapsed()).div_duration_f32(self.shared.time_slice) as u32;
-        if slices > 0 {
-            self.begin_slice(slices.min(LONGEST_EXTENSION));
+        let ticks = extension(since.elapsed(), self.shared.time_slice);
+        if ticks > 0 {
+            self.begin_slice(ticks);
         }
     }
 
@@ -124,5 +123,29 @@ impl Worker {
         CURRENT.set(self);
         let _installed = Installed;
         driver::run(self, config);
+    }
+}
+
+/// How many ticks a task that took this long to resume may run through.
+fn extension(resuming: Duration, time_slice: Duration) -> u32 {
+    LONGEST_EXTENSION.min((WORK_PER_RESUMPTION * resuming).div_duration_f32(time_slice) as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slice_lasts_four_times_a_slow_resumption_more_up_to_a_limit() {
+        let (_queue, remote) = RunQueue::new();
+        for (resuming, ticks) in [(0, 1), (499, 1), (501, 2), (3_100, 7), (60_000_000, 17)] {
+            remote
+                .begin_slice(extension(Duration::from_micros(resuming), Duration::from_millis(2)));
+            let ends_it = |_: &u32| {
+                remote.tick();
+                remote.is_slice_over()
+            };
+            assert_eq!((1..100).find(ends_it), Some(ticks), "after {resuming} µs");
+        }
     }
 }
