@@ -75,8 +75,8 @@ pub struct Config {
     /// Lets a forked child go on with this cache: it keeps the code, the forking thread's stacks and the
     /// parked ones, and from then on neither process can change the other's. Each `fork` waits for a cycle
     /// that is running, and copies the resident code. If the child could not take it over, as
-    /// after a fork from an observer, `reserve` there gives [`Error::Forked`](crate::Error::Forked). Off by default,
-    /// and on Windows an error.
+    /// after a fork from an observer, `reserve` there gives [`Error::NotInherited`](crate::Error::NotInherited).
+    /// Off by default, and on Windows an error.
     pub inheritable: bool,
     /// For a runtime that keeps code addresses in its heap, and [says](crate::CodeCache::note_stored) when it stores
     /// one. Each body that the hook reports stays through that cycle.

@@ -4,7 +4,7 @@ use crate::body::BodyId;
 use crate::config::Config;
 use std::io;
 
-/// Why an operation on the cache failed. The cache is usable after any of these but `Forked`.
+/// Why an operation on the cache failed. The cache is usable after any of these, unless a fork has left it behind.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -88,6 +88,14 @@ pub enum Error {
     /// [inheritable](Config::inheritable). Even then it cannot publish a region that the parent reserved.
     #[error("this code cache or region was made before a fork, and belongs to the parent process")]
     Forked,
+
+    /// The cache is [inheritable](Config::inheritable), but the fork that made this process could not hand it on.
+    #[error("this process could not inherit the code cache from its parent: {reason}")]
+    #[non_exhaustive]
+    NotInherited {
+        /// What stood in the way.
+        reason: &'static str,
+    },
 
     /// A thread or stack could not be registered, or a carrier could not be reached. In the second
     /// case the cycle freed nothing.

@@ -80,7 +80,7 @@ impl From<Error> for Failed {
             Error::Registry(error) => error.into(),
             Error::Full { .. } | Error::NoRoomForPads(_) => fail(EXUVIA_FULL, error),
             Error::Freed(_) => fail(EXUVIA_FREED, error),
-            Error::Forked => fail(EXUVIA_FORKED, error),
+            Error::Forked | Error::NotInherited { .. } => fail(EXUVIA_FORKED, error),
             Error::Os { .. } | Error::Unwinding { .. } => fail(EXUVIA_SYSTEM, error),
             Error::Unpublished(_) => fail(EXUVIA_BAD_STATE, error),
             Error::NotPrecise(what) => {

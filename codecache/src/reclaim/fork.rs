@@ -30,6 +30,8 @@ thread_local!(static FORKING: Cell<Option<ManuallyDrop<Box<Forking>>>> = const {
 /// How long a fork first waits while it holds locks, before it lets go in case an observer needs one of them.
 const FIRST_PATIENCE: Duration = Duration::from_millis(10);
 
+const NOT_FROZEN: &str = "it forked in an observer or a walk's visitor, or with a `Walk` left open";
+
 pub(crate) fn hand_on_at_forks(core: &Arc<Core>) -> Result<(), Error> {
     /// Relaxed: the list's lock orders it.
     static IS_HOOKED: AtomicBool = AtomicBool::new(false);
@@ -57,7 +59,7 @@ struct Forking {
 
 struct FrozenCache {
     core: &'static Core,
-    code: Option<Snapshot>,
+    code: Option<Result<Snapshot, Error>>,
     demand: plain::MutexGuard<'static, DemandState>,
     ledger: MutexGuard<'static, Ledger>,
     _other_locks: Box<dyn Held>,
@@ -128,7 +130,7 @@ fn freeze(patience: Duration) -> Option<Forking> {
     });
     let mut caches: Vec<_> = caches.collect::<Option<_>>()?;
     for FrozenCache { core, code, ledger, .. } in &mut caches {
-        *code = core.store.memory.snapshot(ledger.resident()).ok();
+        *code = Some(core.store.memory.snapshot(ledger.resident()));
     }
     Some(Forking { caches, registries, _list: list, all })
 }
@@ -165,19 +167,30 @@ extern "C" fn in_child() {
         // SAFETY: it was frozen before the fork, and this is the child's only thread.
         unsafe { registry.take_over() };
     }
-    for FrozenCache { core, code, demand, ledger, .. } in &mut forking.caches {
-        **demand = DemandState::default();
-        // SAFETY: this is the child's only thread, and the snapshot is of this memory.
-        if code.take().is_some_and(|code| unsafe { core.store.memory.take_over(code) }.is_ok()) {
-            core.store.memory.dump_only(ledger.resident());
-            Ledger::make_known(&core.store.ledger);
-        }
-    }
     let mut list = INHERITABLE.get().lock();
     for core in &forking.all {
-        match core.store.memory.ensure_not_forked() {
+        let frozen = forking.caches.iter_mut().find(|it| std::ptr::eq(it.core, &**core));
+        // SAFETY: this is the child's only thread.
+        match frozen.map_or(Err(NOT_FROZEN), |it| unsafe { it.take_over() }) {
             Ok(()) => list.push(Arc::downgrade(core)),
-            Err(_) => core.store.memory.shut_out(),
+            Err(reason) => core.store.memory.shut_out(reason),
         }
+    }
+}
+
+impl FrozenCache {
+    /// # Safety
+    /// The caller is the only thread of the child that this was frozen for.
+    unsafe fn take_over(&mut self) -> Result<(), &'static str> {
+        let (store, code) =
+            (&self.core.store, self.code.take().expect("`freeze` tried to copy it"));
+        *self.demand = DemandState::default();
+        // SAFETY: this is the child's only thread, and the snapshot is of this memory.
+        let taken = code.and_then(|code| unsafe { store.memory.take_over(code) });
+        // Leaked, so that a later check can give it out without allocating.
+        taken.map_err(|error| &*error.to_string().leak())?;
+        store.memory.dump_only(self.ledger.resident());
+        Ledger::make_known(&store.ledger);
+        Ok(())
     }
 }

@@ -88,5 +88,5 @@ impl CodeMemory {
         Err(Error::Forked)
     }
 
-    pub(crate) fn shut_out(&self) {}
+    pub(crate) fn shut_out(&self, _reason: &'static str) {}
 }

@@ -1,41 +1,15 @@
 //! What a forked child can do. Each test has a process of its own, since a fork copies the others' locks.
 
 use crate::support::*;
+use codecache::stackwalk::Interrupts;
 use codecache::stackwalk::signal::Signal;
-use codecache::stackwalk::{Interrupts, blocking};
 use codecache::{Body, CodeCache, Config, Error, Observer};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
+use testkit::fork::{fork, join};
 use testkit::in_own_process;
-
-/// Gives the child's id in the parent.
-fn fork() -> Option<libc::pid_t> {
-    // SAFETY: the C library's allocator is usable in a child, and the rest is under test.
-    match unsafe { libc::fork() } {
-        0 => {
-            // SAFETY: it only ends a child that hangs.
-            unsafe { libc::alarm(100) };
-            None
-        }
-        child => Some(child),
-    }
-}
-
-/// Runs `test` in the child and ends it, or in the parent waits for that.
-fn join(child: Option<libc::pid_t>, test: impl FnOnce()) {
-    let Some(child) = child else {
-        let failed = catch_unwind(AssertUnwindSafe(test)).is_err();
-        // SAFETY: it ends the child.
-        unsafe { libc::_exit(failed.into()) };
-    };
-    let mut status = -1;
-    // SAFETY: the child is ours.
-    while blocking(|| unsafe { libc::waitpid(child, &mut status, 0) }) != child {}
-    assert_eq!(status, 0);
-}
 
 fn interrupting(config: &mut Config) {
     let signal = Signal::install(libc::SIGURG).unwrap();
@@ -186,6 +160,30 @@ fn heir_cannot_publish_a_region_of_its_parent() {
     });
 }
 
+fn assert_not_inherited(cache: &CodeCache, cause: &str) {
+    for error in [cache.reserve(8, 16).unwrap_err(), cache.reclaim().unwrap_err()] {
+        assert!(matches!(error, Error::NotInherited { .. }), "{error}");
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    ignore = "needs a real kernel, and CI emulates this target"
+)]
+fn child_learns_which_call_kept_the_code_from_it() {
+    in_own_process(|| {
+        let cache = inheritable(None);
+        let entry = cache.entry();
+        define_constant(&cache, &entry, 7);
+        testkit::seccomp::denying(&[libc::SYS_mremap], || {
+            join(fork(), || assert_not_inherited(&cache, "mremap failed"));
+        });
+        assert_eq!(constant(&cache, &entry), Some(7));
+    });
+}
+
 /// The child ends the sweep that it was forked in only once the parent has used those pages again.
 #[test]
 fn child_of_an_observer_leaves_the_parents_code_alone() {
@@ -203,7 +201,7 @@ fn child_of_an_observer_leaves_the_parents_code_alone() {
             let (large, entry) = (cache.entry(), cache.entry());
             let leave_if_child = || {
                 if *result.lock().unwrap() == Some(None) {
-                    join(None, || assert!(matches!(cache.reserve(8, 16), Err(Error::Forked))));
+                    join(None, || assert_not_inherited(&cache, "in an observer"));
                 }
             };
             publish(&cache, &large, host_region(&cache, 1 << 20).unwrap());

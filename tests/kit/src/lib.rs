@@ -1,6 +1,8 @@
 //! What the tests of several crates share.
 
 mod example;
+#[cfg(unix)]
+pub mod fork;
 mod green;
 mod heap;
 pub mod host;

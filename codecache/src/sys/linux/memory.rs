@@ -21,6 +21,7 @@ use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
@@ -37,6 +38,8 @@ pub(crate) struct CodeMemory {
     /// One more than `forks()` in the process that may use this. Where the kernel can, it also wipes the word
     /// in a child, which covers one that was made without `fork`.
     owner: ZeroedWords,
+    /// Set only in a child, while that has one thread.
+    why_shut_out: OnceLock<&'static str>,
     /// Whether a core dump holds each part. Relaxed: only a dump depends on it.
     dumped: Box<[AtomicBool]>,
     part_size: usize,
@@ -65,6 +68,7 @@ impl CodeMemory {
             views: ManuallyDrop::new(views),
             inheritable: config.inheritable,
             owner,
+            why_shut_out: OnceLock::new(),
             dumped: (0..len.div_ceil(part_size)).map(|_| AtomicBool::new(false)).collect(),
             part_size,
             is_translated: false,
@@ -218,7 +222,12 @@ impl CodeMemory {
     pub(crate) fn ensure_not_forked(&self) -> Result<(), Error> {
         // SAFETY: the page is mapped, in a child too. Volatile, since it is the kernel that wipes it.
         let owner = unsafe { self.owner.0.as_ptr().cast::<u32>().read_volatile() };
-        if owner == forks() + 1 { Ok(()) } else { Err(Error::Forked) }
+        if owner == forks() + 1 { Ok(()) } else { Err(self.refusal()) }
+    }
+
+    #[cold]
+    fn refusal(&self) -> Error {
+        self.why_shut_out.get().map_or(Error::Forked, |&reason| Error::NotInherited { reason })
     }
 
     /// A child that is to take over keeps the addresses, so that nothing else is mapped there first.
@@ -260,7 +269,8 @@ impl CodeMemory {
     }
 
     /// In a child that has not taken over: leaves it no way to the parent's code.
-    pub(crate) fn shut_out(&self) {
+    pub(crate) fn shut_out(&self, reason: &'static str) {
+        self.why_shut_out.get_or_init(|| reason);
         // SAFETY: the child may not use the code, and every way to write it has been refused.
         self.views.both().for_each(|view| _ = unsafe { view.blank() });
         drop(self.file.try_lock().map(|mut file| file.take()));

@@ -225,7 +225,7 @@ impl CodeMemory {
         match snapshot {}
     }
 
-    pub(crate) fn shut_out(&self) {}
+    pub(crate) fn shut_out(&self, _reason: &'static str) {}
 }
 
 /// It is committed whole, since a lookup may read any of it. It takes memory only where it is touched.
