@@ -7,6 +7,7 @@ use super::list::FrozenList;
 use super::membership::memberships;
 use super::registry::Registry;
 use super::word::CARRIERS_OWN;
+use crate::plant;
 use crate::sync::Ordering::Relaxed;
 use crate::sync::{IS_MODEL, forks};
 use crate::sys;
@@ -56,6 +57,7 @@ impl Frozen<'_> {
             own.into_iter().flat_map(|it| unsafe { it.top().chain() }.map(std::ptr::from_ref)),
         );
         chain.sort_unstable();
+        plant!(GiveUpOwnChain => chain.clear());
         let stacks = &self.registry.shared.stacks;
         for slot in (0..stacks.len()).map(|index| stacks.slot(index)) {
             let word = slot.own_word();

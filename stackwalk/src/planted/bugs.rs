@@ -85,6 +85,8 @@ bugs! {
     MakeWayForGood = "make-way-for-good",
     /// The stacks that a helper took, and gave back, are never walked.
     ForgetWhatHelpersLeave = "forget-what-helpers-leave",
+    /// A forked child gives up the forking thread's stacks along with the other threads'.
+    GiveUpOwnChain = "give-up-own-chain",
 }
 
 impl Bug {

@@ -88,6 +88,8 @@ caught! {
         MakeWayForGood by cycles::late_carrier_makes_way, WALK_RACES_WITH_THE_CARRIER;
     forgetting_what_helpers_leave_is_caught:
         ForgetWhatHelpersLeave by cycles::helper_marks_beside_a_mount, THIRD_FREED_UNDER_A_FRAME;
+    giving_up_the_forking_chain_is_caught:
+        GiveUpOwnChain by hosts::take_over_after_a_fork, FREED_UNDER_A_FRAME;
     scanning_without_stopping_is_caught:
         ScanWithoutStopping by roots::moving_scan_against_a_carrier, MOVE_RACES_WITH_THE_CARRIER;
 }

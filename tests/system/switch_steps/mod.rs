@@ -3,6 +3,7 @@
 //! A walk has two moments that matter: when it opens, and when it passes over the parked stacks.
 //! Every pair of halts is tried for the two, and channels, not timing, decide the order.
 
+mod fork;
 mod scene;
 
 use std::cell::Cell;
@@ -31,10 +32,14 @@ const HALTS: usize = Step::UnmountUnlinked as usize + 3;
 const INNER: usize = 3;
 
 fn cache(reclaimer: Reclaimer, walker: Walker) -> CodeCache {
+    CodeCache::new(config(reclaimer, walker)).unwrap()
+}
+
+fn config(reclaimer: Reclaimer, walker: Walker) -> Config {
     let mut config = Config::default();
     (config.capacity, config.reclaimer, config.walker) = (1 << 12, reclaimer, walker);
     config.deadline = Duration::from_secs(240);
-    CodeCache::new(config).unwrap()
+    config
 }
 
 /// What an inspection found, and the truth to hold it against.

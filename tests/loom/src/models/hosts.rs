@@ -167,3 +167,22 @@ fn walk_finishes_a_slice() {
             .run();
     });
 }
+
+/// Loom cannot lose a thread, so the cycle's goes on, as one that the child had started would.
+#[test]
+fn take_over_after_a_fork() {
+    check(|m| {
+        let (f, g) = (m.function(), m.function());
+        let (mut running, _parked) = (m.task(), m.task_in(&g));
+        g.retire();
+        let fork = |c: &mut Guest<'_>| {
+            c.call(&f);
+            if let Some(frozen) = m.cache.registry().freeze() {
+                // SAFETY: no other thread is a carrier, or holds anything of a frozen registry.
+                unsafe { frozen.take_over() };
+            }
+            c.safepoint();
+        };
+        m.race().carrier(|c| c.resume(&mut running, fork)).thread(|| m.unload(&f)).run();
+    });
+}
