@@ -265,13 +265,10 @@ fn main() {
 }
 "#;
 
-fn no_hit_is_lost_under_churn(debugger: Debugger, never_stop: &str, drop_interrupts: &str) {
+fn no_hit_is_lost_under_churn(debugger: Debugger, never_stop: &str) {
     let options = "--carriers 2 --recompile-every 1ms --code-cache 4KiB --stats-json stats.json";
     let script = Script::new(CHURNED);
-    // A thread that takes a signal at a breakpoint returns to it, and is counted twice. Cycles can do
-    // without interrupts here, since every carrier comes to a safepoint.
-    let commands =
-        ["b test.exu:2", never_stop, "b test.exu:11", "run", drop_interrupts, "continue", "hits"];
+    let commands = ["b test.exu:2", never_stop, "b test.exu:11", "run", "continue", "hits"];
     let mut session = debugger.run(&script, options, &commands);
     assert!(session.reply("continue").contains("sum 3600"));
     assert_eq!(session.hits(), [100, 1]);
@@ -281,17 +278,13 @@ fn no_hit_is_lost_under_churn(debugger: Debugger, never_stop: &str, drop_interru
 #[test]
 #[ignore = "needs gdb"]
 fn gdb_loses_no_hit_while_other_threads_recompile_and_free() {
-    no_hit_is_lost_under_churn(Debugger::Gdb, "ignore 1 1000", "handle SIGPROF nopass");
+    no_hit_is_lost_under_churn(Debugger::Gdb, "ignore 1 1000");
 }
 
 #[test]
 #[ignore = "needs lldb"]
 fn lldb_loses_no_hit_while_other_threads_recompile_and_free() {
-    no_hit_is_lost_under_churn(
-        Debugger::Lldb,
-        "breakpoint modify --auto-continue true 1",
-        "process handle --pass false SIGPROF",
-    );
+    no_hit_is_lost_under_churn(Debugger::Lldb, "breakpoint modify --auto-continue true 1");
 }
 
 /// More functions than are described one by one. `f600` and `f601` share an object, and each line

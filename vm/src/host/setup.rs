@@ -49,13 +49,17 @@ pub(super) fn cache(
     config.observers = observers;
     config.observers.extend(options.jitdump.clone().map(|dump| dump as _));
     config.observers.extend(options.trace.clone().map(|trace| trace as _));
+    config.interrupts = interrupts.map(Interrupts::new);
     if options.debug_info {
         config.observers.push(Arc::new(GdbJit::new()));
         config.debuggable = true;
         // A carrier does not answer while it sits at a breakpoint.
         config.deadline = Duration::from_hours(24);
+        // And gdb counts the hit twice if a signal reaches it there.
+        if let Some(interrupts) = &mut config.interrupts {
+            interrupts.patience = Duration::from_secs(2);
+        }
     }
-    config.interrupts = interrupts.map(Interrupts::new);
     config
 }
 
