@@ -127,3 +127,85 @@ fn cores() -> usize {
     }
     CORES.load(Relaxed)
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::{CarrierId, Registry};
+    use std::thread;
+
+    /// So many that their limit, and the respite after it, outlast any test.
+    const MULTITUDE: usize = 100_000_000;
+
+    fn carriers(words: impl IntoIterator<Item = u64>) -> Vec<Arc<CarrierRecord>> {
+        let registry = Registry::new();
+        let carrier = |word| {
+            let record = CarrierRecord::new(CarrierId(0), &registry);
+            record.word.store(word, Relaxed);
+            record
+        };
+        words.into_iter().map(carrier).collect()
+    }
+
+    fn after_asking(count: usize) -> Courtesy {
+        let courtesy = Courtesy::new();
+        assert!(courtesy.may_ask(count));
+        courtesy
+    }
+
+    #[test]
+    fn limit_is_a_short_walk_and_a_turn_each() {
+        assert_eq!(after_asking(12).limit(), Duration::from_millis(2));
+    }
+
+    #[test]
+    #[cfg(unix)] // Elsewhere an `Instant` cannot precede the boot.
+    fn no_walk_asks_during_the_respite() {
+        let may_ask_after = |limits| {
+            let mut courtesy = after_asking(MULTITUDE);
+            courtesy.origin -= courtesy.limit().mul_f64(limits);
+            courtesy.may_ask(1)
+        };
+        assert!(!may_ask_after(2.5));
+        assert!(may_ask_after(3.01));
+    }
+
+    #[test]
+    fn only_those_who_owe_an_answer_are_asked() {
+        let (courtesy, late) = (Courtesy::new(), carriers([REQUESTED, 0]));
+        assert!(courtesy.ask(&late));
+        assert_eq!([late[0].load_word().0, late[1].load_word().0], [REQUESTED | MAKE_WAY, 0]);
+
+        let late = carriers([REQUESTED]);
+        assert!(!after_asking(MULTITUDE).ask(&late));
+        assert_eq!(late[0].load_word().0, REQUESTED);
+    }
+
+    #[test]
+    fn crowd_is_over_two_that_want_each_core() {
+        let is_crowd = |running, sleepers, blocked| {
+            let courtesy = Courtesy::new();
+            courtesy.making_way.store(sleepers, Relaxed);
+            courtesy.asks_crowd(&carriers([vec![0; running], vec![BLOCKED; blocked]].concat()))
+        };
+        let full = 2 * usize::from(thread::available_parallelism().unwrap());
+        assert!(!is_crowd(full, 0, 5));
+        assert!(is_crowd(full + 1, 0, 0));
+        assert!(is_crowd(full, 1, 1));
+    }
+
+    #[test]
+    fn carrier_runs_on_at_the_limit_though_the_walk_is_open() {
+        let courtesy = after_asking(12);
+        courtesy.make_way(&carriers([MAKE_WAY])[0]);
+        assert!(courtesy.origin.elapsed() >= courtesy.deadline());
+        assert_eq!(courtesy.making_way.load(Relaxed), 0);
+    }
+
+    #[test]
+    fn carrier_runs_on_before_the_limit_once_the_walk_has_closed() {
+        let courtesy = after_asking(MULTITUDE);
+        courtesy.make_way(&carriers([0])[0]);
+        assert!(courtesy.origin.elapsed() < courtesy.deadline());
+    }
+}
