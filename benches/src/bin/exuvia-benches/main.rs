@@ -54,6 +54,10 @@ struct Options {
     #[arg(long, value_name = "PEER", value_delimiter = ',')]
     without: Vec<Peer>,
 
+    /// The `exuvia` command to measure [default: build it from this checkout]
+    #[arg(long, value_name = "FILE")]
+    exuvia: Option<PathBuf>,
+
     /// Where to write the table, the JSON and the charts [default: target/benchmarks]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -104,7 +108,7 @@ fn run(options: &Options) -> Result<()> {
     let jobs = benchmarks.iter().flat_map(|(_, benchmark)| benchmark.jobs());
     let peers: BTreeSet<_> =
         jobs.filter_map(Job::peer).filter(|&peer| options.wants(peer)).collect();
-    let programs = Programs::build(peers)?;
+    let programs = Programs::build(options.exuvia.as_deref(), peers)?;
 
     let out = options.out.clone().unwrap_or_else(|| programs.target_dir.join("benchmarks"));
     fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;

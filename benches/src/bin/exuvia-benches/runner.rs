@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::BufWriter;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -47,22 +47,33 @@ impl Runs<'_> {
     }
 }
 
+/// Builds in the profile of this binary.
+fn build_exuvia(target_dir: &Path) -> Result<PathBuf> {
+    let (profile, folder) =
+        if cfg!(debug_assertions) { ("dev", "debug") } else { ("release", "release") };
+    let status = Command::new("cargo")
+        .args(["build", "--package", "exuvia", "--profile", profile, "--target-dir"])
+        .arg(target_dir)
+        .current_dir(crate::workspace())
+        .status();
+    ensure!(status.context("cannot start cargo")?.success(), "cannot build exuvia");
+    Ok(target_dir.join(folder).join("exuvia"))
+}
+
 impl Programs {
-    /// Builds `exuvia` in the profile of this binary, and those of `peers` that are installed.
-    pub(crate) fn build(peers: impl IntoIterator<Item = Peer>) -> Result<Self> {
+    /// Builds `exuvia` unless it is given, and those of `peers` that are installed.
+    pub(crate) fn build(
+        exuvia: Option<&Path>,
+        peers: impl IntoIterator<Item = Peer>,
+    ) -> Result<Self> {
         let this = std::env::current_exe()?;
         let target_dir =
             this.ancestors().nth(2).context("run this through `cargo run`")?.to_owned();
-        let (profile, folder) =
-            if cfg!(debug_assertions) { ("dev", "debug") } else { ("release", "release") };
-        let status = Command::new("cargo")
-            .args(["build", "--package", "exuvia", "--profile", profile, "--target-dir"])
-            .arg(&target_dir)
-            .current_dir(crate::workspace())
-            .status();
-        ensure!(status.context("cannot start cargo")?.success(), "cannot build exuvia");
-
-        let exuvia = target_dir.join(folder).join("exuvia");
+        let exuvia = match exuvia {
+            Some(given) => fs::canonicalize(given)
+                .with_context(|| format!("cannot find {}", given.display()))?,
+            None => build_exuvia(&target_dir)?,
+        };
         let mut programs = Self { this, exuvia, target_dir, peers: BTreeMap::new() };
         let out = programs.peers_dir();
         fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
