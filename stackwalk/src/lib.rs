@@ -27,30 +27,30 @@
 
 mod addr;
 mod arch;
-mod carrier;
 mod divert;
 mod error;
+mod fork;
 mod id;
 #[doc(hidden)]
 pub mod planted;
+mod registry;
 pub mod roots;
 pub mod signal;
 mod stack;
 #[doc(hidden)]
 pub mod sync;
 mod sys;
+mod thread;
 mod unwind;
 mod walk;
 
 pub use addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds};
-pub use carrier::{
-    Carrier, CarrierHandle, Mounted, Outgoing, POLL_MASK, Pause, PauseKind, Registry, StackInfo,
-    StackState, blocking,
-};
-#[doc(hidden)]
-pub use carrier::{Diversion, Frozen, ffi};
 pub use error::Error;
 pub use id::{CarrierId, MAX_STACKS, StackId};
+pub use registry::{Pause, PauseKind, Registry, StackInfo, StackState};
 pub use stack::{Anchor, Anchors, Stack};
+pub use thread::{Carrier, CarrierHandle, Mounted, Outgoing, POLL_MASK, blocking};
 pub use unwind::{Frame, Walker};
 pub use walk::{DirtyStacks, Interrupts, Progress, Visitor, Walk, WalkOptions, World};
+#[doc(hidden)]
+pub use {fork::Frozen, thread::Diversion, thread::ffi};

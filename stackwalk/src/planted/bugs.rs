@@ -1,6 +1,6 @@
 //! The bugs that can be planted. `docs/verification.md` says what catches each.
 
-use crate::carrier::{CarrierRecord, REQUESTED};
+use crate::registry::{CarrierRecord, REQUESTED};
 use crate::stack::StackTable;
 use crate::sync::plain::Mutex;
 use std::sync::LazyLock;

@@ -2,9 +2,10 @@
 
 use super::scan::Scan;
 use crate::addr::CodeAddr;
-use crate::carrier::{ALL_STACKS, Activity, Registry, STOP, blocking};
 use crate::error::Error;
 use crate::plant;
+use crate::registry::{ALL_STACKS, Activity, Registry, STOP};
+use crate::thread::blocking;
 use crate::unwind::{RootSearch, StackMaps, Walker};
 use crate::walk::{DirtyStacks, Interrupts, Scope, Visitor, Walk, WalkOptions};
 use std::fmt;

@@ -1,9 +1,10 @@
 //! An open scan.
 
-use crate::carrier::{Registry, StackInfo, blocking};
+use crate::registry::{Registry, StackInfo};
 use crate::stack::Claim;
 use crate::sync::thread::ThreadId;
 use crate::sync::{Arc, Mutex, plain};
+use crate::thread::blocking;
 use crate::unwind::Root;
 use crate::walk::{Part, Pass, Visit, Visitor, Walk};
 use std::fmt;

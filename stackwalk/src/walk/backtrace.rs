@@ -7,7 +7,7 @@ use std::ops::{ControlFlow, Range};
 use std::ptr;
 
 use crate::addr::{CodeAddr, StackAddr, StackBounds};
-use crate::carrier::{Activity, CarrierRecord, current_record};
+use crate::registry::{Activity, CarrierRecord, current_record};
 use crate::signal::Interrupt;
 use crate::stack::Anchors;
 use crate::sys::Caller;

@@ -8,9 +8,9 @@
 //! the thread may have loaded an entry and not yet called it; that address is in the copy.
 
 use crate::addr::WORD;
-use crate::carrier::{Activity, CarrierRecord, PauseKind, REQUESTED, Report, StackInfo};
 use crate::error::Error;
 use crate::id::Epoch;
+use crate::registry::{Activity, CarrierRecord, PauseKind, REQUESTED, Report, StackInfo};
 use crate::signal::{Context, Signal};
 use crate::stack::Slot;
 use crate::sync::Arc;

@@ -3,12 +3,13 @@
 use super::pass::Scope;
 use super::stages::Walk;
 use super::visit::WalkOptions;
-use crate::carrier::{Registry, blocking};
 use crate::error::Error;
 use crate::plant;
+use crate::registry::Registry;
 use crate::stack::Backlog;
 use crate::sync::Arc;
 use crate::sync::Ordering::Relaxed;
+use crate::thread::blocking;
 use std::time::Instant;
 
 impl Registry {

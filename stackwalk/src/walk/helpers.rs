@@ -3,10 +3,11 @@
 use super::part::Part;
 use super::stages::{Progress, Walk};
 use super::visit::Visitor;
-use crate::carrier::{Registry, blocking};
 use crate::error::Error;
 use crate::plant;
+use crate::registry::Registry;
 use crate::sync::scaled;
+use crate::thread::blocking;
 use std::sync::Weak;
 
 /// How many of its breaks a thread works through before each call for help: about a millisecond, which is worth

@@ -4,9 +4,9 @@
 //! report that matters has been taken by one of them.
 
 use super::pass::{Opening, Pass, Tally};
-use crate::carrier::{Report, StackInfo, StackState};
 use crate::id::StackId;
 use crate::plant;
+use crate::registry::{Report, StackInfo, StackState};
 use crate::stack::{Claim, SLOTS_PER_SHARE, Slots};
 use crate::sync::{Arc, scaled};
 use crate::unwind::Findings;

@@ -1,8 +1,8 @@
 //! A walk's one pass over the slots, which any number of threads can share.
 
-use crate::carrier::Registry;
 use crate::id::Epoch;
 use crate::plant;
+use crate::registry::Registry;
 use crate::stack::{Backlog, SLOTS_PER_SHARE, SlotSet, Slots};
 use crate::sync::{Arc, plain};
 use crate::unwind::Search;

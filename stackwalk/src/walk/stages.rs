@@ -14,11 +14,12 @@ use super::capture::Capture;
 use super::part::{Part, Visit};
 use super::pass::{Opening, Pass, Scope};
 use super::visit::{Visitor, WalkOptions};
-use crate::carrier::{
-    ALL_STACKS, CarrierRecord, MAKE_WAY, REQUESTED, Registry, STOP, StackInfo, TIMED, blocking,
-};
 use crate::error::Error;
+use crate::registry::{
+    ALL_STACKS, CarrierRecord, MAKE_WAY, REQUESTED, Registry, STOP, StackInfo, TIMED,
+};
 use crate::sync::{Arc, Backoff, scaled, thread};
+use crate::thread::blocking;
 use crate::unwind::{Frame, Search};
 use crate::{signal, sys};
 use std::fmt;

@@ -2,8 +2,8 @@
 
 use super::capture::Interrupts;
 use crate::addr::CodeAddr;
-use crate::carrier::StackInfo;
 use crate::id::StackId;
+use crate::registry::StackInfo;
 use crate::unwind::{Frame, Search, Walker};
 use std::ops::{ControlFlow, Range};
 use std::time::Duration;

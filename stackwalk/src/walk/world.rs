@@ -2,10 +2,11 @@
 
 use super::stages::Walk;
 use super::visit::WalkOptions;
-use crate::carrier::{BLOCKED, Registry, STOP, StackInfo, blocking};
 use crate::error::Error;
 use crate::id::StackId;
+use crate::registry::{BLOCKED, Registry, STOP, StackInfo};
 use crate::stack::Claim;
+use crate::thread::blocking;
 use crate::unwind::Frame;
 use std::collections::HashSet;
 use std::ops::ControlFlow;

@@ -2,10 +2,10 @@
 //!
 //! Between the calls the carrier counts as mounting, so it reaches no safepoint and takes no interrupt.
 
-use super::record::{Activity, current_record, set_current_record};
-use super::registry::Registry;
 use crate::addr::StackAddr;
 use crate::arch;
+use crate::registry::Registry;
+use crate::registry::{Activity, current_record, set_current_record};
 use crate::stack::Stack;
 use std::ptr;
 

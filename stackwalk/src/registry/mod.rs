@@ -1,15 +1,32 @@
 //! The registry: the carriers and stacks of one runtime.
 
-use super::fork::expect_forks;
-use super::list::CarrierList;
-use super::offer::Offer;
-use super::pause::{Pause, PauseKind};
-use super::record::current_record;
+mod carriers;
+mod current;
+mod handshake;
+mod make_way;
+mod offer;
+mod pause;
+mod record;
+mod report;
+mod word;
+
+pub(crate) use carriers::FrozenList;
+pub(crate) use current::{current_record, memberships, set_current_record, set_first_membership};
+pub use pause::{Pause, PauseKind};
+pub(crate) use record::{Activity, CarrierRecord, Scope};
+pub(crate) use report::Report;
+pub use report::{StackInfo, StackState};
+pub(crate) use word::*;
+
+use self::carriers::CarrierList;
+use self::current::expect_forks;
+use self::offer::Offer;
 use crate::addr::StackBounds;
 use crate::divert::Diversions;
 use crate::error::Error;
 use crate::id::CarrierId;
 use crate::stack::{Backlog, Stack, StackTable};
+use crate::sync::Ordering::Relaxed;
 use crate::sync::{Arc, AtomicBool, ThreadSet, forks, plain};
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -29,7 +46,7 @@ pub(crate) struct Shared {
     pub(crate) stacks: Arc<StackTable>,
     pub(crate) carriers: CarrierList,
     pub(crate) diversions: Diversions,
-    pub(super) wakes_before_unwinding: std::sync::atomic::AtomicBool,
+    pub(crate) wakes_before_unwinding: std::sync::atomic::AtomicBool,
     /// Whether `take_dirty_stacks` has been called.
     pub(crate) dirty_stacks_taken: AtomicBool,
     pub(crate) refusing: ThreadSet,
@@ -41,11 +58,11 @@ pub(crate) struct Shared {
     pub(crate) offer: Offer,
     pub(crate) helpers: WeakList<dyn Fn() + Send + Sync>,
     /// The process that it belongs to. It changes only in a child, while that has one thread.
-    pub(super) forks: std::sync::atomic::AtomicU32,
+    pub(crate) forks: std::sync::atomic::AtomicU32,
 }
 
 impl Shared {
-    pub(super) fn freeze_lists(&self) -> impl Sized {
+    pub(crate) fn freeze_lists(&self) -> impl Sized {
         (
             self.diversions.freeze(),
             self.refusing.freeze(),
@@ -152,6 +169,11 @@ impl Registry {
     #[doc(hidden)]
     pub fn refuses_walks(&self) -> bool {
         self.shared.refusing.has_caller()
+    }
+
+    /// Whether it was made in another process, and not taken over.
+    pub(crate) fn is_left_behind(&self) -> bool {
+        self.shared.forks.load(Relaxed) != forks()
     }
 
     /// Reports a pause of `carrier` that ends now.

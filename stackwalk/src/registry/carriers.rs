@@ -1,6 +1,6 @@
 //! The carriers of a registry, and the opening and closing of the one walk that may be under way.
 
-use super::courtesy::Courtesy;
+use super::make_way::Courtesy;
 use super::record::CarrierRecord;
 use super::report::Report;
 use super::word::{
@@ -55,7 +55,7 @@ struct Inbox {
     reports: Vec<Report>,
 }
 
-pub(super) struct FrozenList<'a> {
+pub(crate) struct FrozenList<'a> {
     members: MutexGuard<'a, Members>,
     _inbox: MutexGuard<'a, Option<Inbox>>,
     _paused: plain::MutexGuard<'a, Option<Instant>>,
@@ -63,7 +63,7 @@ pub(super) struct FrozenList<'a> {
 
 impl FrozenList<'_> {
     /// The other records are leaked: their threads have gone, and left them in any state.
-    pub(super) fn keep_only(&mut self, own: Option<&CarrierRecord>) {
+    pub(crate) fn keep_only(&mut self, own: Option<&CarrierRecord>) {
         std::mem::forget(std::mem::replace(
             &mut self.members.carriers,
             Vec::from_iter(own.map(CarrierRecord::share)),
@@ -106,7 +106,7 @@ impl CarrierList {
     }
 
     /// The same unless the world is stopped. Says whether it is off the list.
-    pub(super) fn try_leave(&self, record: &Arc<CarrierRecord>) -> bool {
+    pub(crate) fn try_leave(&self, record: &Arc<CarrierRecord>) -> bool {
         let mut members = self.members.lock();
         if !members.announcement.any(STOP) {
             members.carriers.retain(|other| !Arc::ptr_eq(other, record));
@@ -142,13 +142,13 @@ impl CarrierList {
     }
 
     /// Gives `None` if a walk is open.
-    pub(super) fn freeze(&self) -> Option<FrozenList<'_>> {
+    pub(crate) fn freeze(&self) -> Option<FrozenList<'_>> {
         let members = Some(self.members.lock()).filter(|it| !it.announcement.any(BARRIER))?;
         Some(FrozenList { members, _inbox: self.inbox.lock(), _paused: self.paused_since.lock() })
     }
 
     /// The last walk to have opened.
-    pub(super) fn epoch(&self) -> Epoch {
+    pub(crate) fn epoch(&self) -> Epoch {
         self.members.lock().epoch
     }
 

@@ -11,7 +11,7 @@ type Work<'a> = dyn Fn(&mut dyn FnMut() -> bool) + Sync + 'a;
 pub(crate) struct Offer(RwLock<Option<&'static Work<'static>>>);
 
 impl Offer {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self(RwLock::new(None))
     }
 
@@ -20,7 +20,7 @@ impl Offer {
     }
 
     /// Keeps helpers out, across a fork.
-    pub(super) fn freeze(&self) -> impl Sized {
+    pub(crate) fn freeze(&self) -> impl Sized {
         self.0.write()
     }
 

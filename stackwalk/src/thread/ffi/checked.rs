@@ -3,12 +3,12 @@
 use super::Spilled;
 use crate::addr::StackAddr;
 use crate::arch;
-use crate::carrier::mount::{FLOOR_CANNOT_SUSPEND, Mounted};
-use crate::carrier::record::{Activity, CarrierRecord, current_record};
-use crate::carrier::registry::Registry;
-use crate::carrier::switch::{Misuse, Outgoing};
 use crate::error::corrupt;
+use crate::registry::Registry;
+use crate::registry::{Activity, CarrierRecord, current_record};
 use crate::stack::{Anchor, Anchors, Stack};
+use crate::thread::mount::{FLOOR_CANNOT_SUSPEND, Mounted};
+use crate::thread::switch::{Misuse, Outgoing};
 
 const MOUNTED: Misuse = "the stack is mounted already";
 pub(super) const IN_USE: Misuse = "the scope or anchor is in use already";

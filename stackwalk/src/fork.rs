@@ -3,14 +3,11 @@
 //! By default the child leaves it alone, since a thread that did not come along may hold its locks. Only the
 //! forking thread's own blocking, waking and leaving go on working, so that it can use new registries.
 
-use super::list::FrozenList;
-use super::membership::memberships;
-use super::registry::Registry;
-use super::word::CARRIERS_OWN;
 use crate::plant;
+use crate::registry::FrozenList;
+use crate::registry::Registry;
 use crate::sync::Ordering::Relaxed;
-use crate::sync::{IS_MODEL, forks};
-use crate::sys;
+use crate::sync::forks;
 use std::fmt;
 
 /// A registry between two changes, with no walk open. Drop it in the parent.
@@ -34,11 +31,6 @@ impl Registry {
         let carriers = shared.carriers.freeze()?;
         let other_locks = Box::new((shared.stacks.freeze(), shared.freeze_lists()));
         Some(Frozen { registry: self, carriers, _other_locks: other_locks })
-    }
-
-    /// Whether it was made in another process, and not [taken over](Frozen::take_over).
-    pub(crate) fn is_left_behind(&self) -> bool {
-        self.shared.forks.load(Relaxed) != forks()
     }
 }
 
@@ -71,19 +63,6 @@ impl Frozen<'_> {
             }
         }
         self.registry.shared.forks.store(forks(), Relaxed);
-    }
-}
-
-/// Comes before a registry is made.
-pub(super) fn expect_forks() {
-    /// Whatever walk was open has lost its walker.
-    extern "C" fn forget_walks() {
-        memberships().for_each(|record| _ = record.word.fetch_and(CARRIERS_OWN, Relaxed));
-    }
-    static FORGET_WALKS: sys::InChild = sys::InChild::new(forget_walks);
-    sys::settle_in();
-    if !IS_MODEL {
-        FORGET_WALKS.register();
     }
 }
 

@@ -2,11 +2,11 @@
 //!
 //! A member that is inside no `attach` is *idle*: it counts as blocked, and has no frames.
 
-use super::record::{CarrierRecord, current_record};
-use super::registry::Registry;
 use crate::addr::StackBounds;
 use crate::error::{Error, corrupt};
-use crate::sync::{Arc, Cell, MEMBERSHIPS, thread, thread_local};
+use crate::registry::Registry;
+use crate::registry::{CarrierRecord, current_record, memberships, set_first_membership};
+use crate::sync::{Arc, thread, thread_local};
 use crate::sys;
 use std::cell::RefCell;
 use std::ptr;
@@ -53,11 +53,6 @@ impl Registry {
     pub fn detach_thread(&self) -> bool {
         take_kept(self).is_some()
     }
-
-    /// This thread's record, whether or not it is the current one.
-    pub(crate) fn record_of_thread<'a>(&self) -> Option<&'a CarrierRecord> {
-        memberships().find(|record| record.registry == *self)
-    }
 }
 
 // None of these is inlined: a caller on a green stack may have been on another thread a moment ago.
@@ -74,20 +69,6 @@ fn take_kept(registry: &Registry) -> Option<Membership> {
     let take =
         |kept: &Kept| kept.0.borrow_mut().extract_if(.., |it| it.0.registry == *registry).next();
     KEPT.try_with(take).ok()?
-}
-
-#[inline(never)]
-pub(super) fn memberships<'a>() -> impl Iterator<Item = &'a CarrierRecord> {
-    // SAFETY: a record is on its thread's list only while a `Membership` holds it.
-    let follow = |link: *const ()| unsafe { link.cast::<CarrierRecord>().as_ref() };
-    std::iter::successors(follow(MEMBERSHIPS.with(Cell::get)), move |it| {
-        follow(it.next_of_thread.get())
-    })
-}
-
-#[inline(never)]
-fn set_first_membership(record: *const ()) -> *const () {
-    MEMBERSHIPS.with(|first| first.replace(record))
 }
 
 /// One reason for a thread to be a member. It stays on that thread.

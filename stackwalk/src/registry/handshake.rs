@@ -1,6 +1,6 @@
 //! A carrier's side of a walk: answering, blocking and waking.
 //!
-//! A carrier copies out its own frames and goes on. Unless it is asked to [make way](super::courtesy),
+//! A carrier copies out its own frames and goes on. Unless it is asked to [make way](super::make_way),
 //! it never waits for another carrier. It never runs the visitor.
 
 use super::pause::PauseKind;
@@ -49,20 +49,20 @@ impl CarrierRecord {
 
     /// From here until it wakes, walkers read this thread's stacks above `sp`.
     #[inline(never)]
-    pub(super) fn enter_blocked_region(&self, sp: StackAddr) {
+    pub(crate) fn enter_blocked_region(&self, sp: StackAddr) {
         self.set_activity(Activity::Waiting);
         self.top().leave_at(sp);
         self.answer(Then::Block);
     }
 
     /// The same, with the stack pointer that the top was last left with.
-    pub(super) fn block(&self) {
+    pub(crate) fn block(&self) {
         self.set_activity(Activity::Waiting);
         self.answer(Then::Block);
     }
 
     #[inline(never)]
-    pub(super) fn wake(&self, activity: Activity) {
+    pub(crate) fn wake(&self, activity: Activity) {
         self.unblock();
         self.set_activity(activity);
     }

@@ -1,10 +1,10 @@
 //! Blocked regions: stretches in which walks go on without a carrier.
 
 use super::attach::ForeignFiber;
-use super::record::{Activity, CarrierRecord, current_record};
 use crate::addr::StackAddr;
 use crate::arch;
 use crate::error::corrupt;
+use crate::registry::{Activity, CarrierRecord, current_record};
 use crate::sync::Ordering::Relaxed;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
@@ -49,6 +49,7 @@ impl Blocked {
     #[inline]
     pub(super) fn new(record: &CarrierRecord, sp: StackAddr) -> Self {
         if let Some(fiber) = record.foreign_top().filter(|_| !record.registry.is_left_behind()) {
+            let fiber = fiber.cast::<ForeignFiber>();
             // SAFETY: it lies in the frame of the `attach` that we are inside of.
             unsafe { &*fiber }.park(sp);
             return Self::Parked(fiber);

@@ -1,10 +1,10 @@
 //! The handle of a diversion.
 
-use super::record::Activity;
-use super::registry::Registry;
 use crate::addr::{CodeAddr, ReturnAddr};
 use crate::divert::{OPEN, Returns};
 use crate::id::Epoch;
+use crate::registry::Activity;
+use crate::registry::Registry;
 use crate::sync::Ordering::Relaxed;
 use std::fmt;
 use std::ops::Range;

@@ -1,7 +1,7 @@
 //! The registry's record of a carrier, and how a thread finds its own.
 
-use super::attach::ForeignFiber;
-use super::registry::Registry;
+use super::Registry;
+use super::current::current_record;
 use super::word::CarrierWord;
 use crate::addr::{StackAddr, StackBounds};
 use crate::arch;
@@ -9,7 +9,7 @@ use crate::id::CarrierId;
 use crate::signal;
 use crate::stack::{Slot, Stack, StackTable};
 use crate::sync::Ordering::{Acquire, SeqCst};
-use crate::sync::{Arc, AtomicU64, CARRIER, Cell, thread};
+use crate::sync::{Arc, AtomicU64, Cell, thread};
 use crate::sys;
 use std::sync::Weak;
 use std::sync::atomic::compiler_fence;
@@ -43,25 +43,25 @@ pub(crate) struct CarrierRecord {
     /// That of `registry`, one load nearer.
     stacks: *const StackTable,
     this: Weak<Self>,
-    pub(super) thread_id: thread::ThreadId,
+    pub(crate) thread_id: thread::ThreadId,
     // Only its thread uses the rest, or a walker that has frozen it, so loom need not see them.
-    pub(super) scope: cell::Cell<Scope>,
-    pub(super) own_stack: cell::Cell<Option<Stack>>,
-    pub(super) memberships: cell::Cell<usize>,
-    pub(super) next_of_thread: cell::Cell<*const ()>,
+    pub(crate) scope: cell::Cell<Scope>,
+    pub(crate) own_stack: cell::Cell<Option<Stack>>,
+    pub(crate) memberships: cell::Cell<usize>,
+    pub(crate) next_of_thread: cell::Cell<*const ()>,
 }
 
 /// What the innermost `attach` has made of the chain.
 #[derive(Clone, Copy)]
-pub(super) struct Scope {
+pub(crate) struct Scope {
     /// The youngest stack that cannot be unmounted, since that `attach` was called on it.
-    pub(super) floor: *const Slot,
+    pub(crate) floor: *const Slot,
     /// Set if the floor is a foreign fiber.
-    pub(super) fiber: *const ForeignFiber,
+    pub(crate) fiber: *const (),
 }
 
 impl Scope {
-    pub(super) fn on(floor: *const Slot) -> Self {
+    pub(crate) fn on(floor: *const Slot) -> Self {
         Self { floor, fiber: ptr::null() }
     }
 }
@@ -92,7 +92,7 @@ impl CarrierRecord {
     }
 
     /// Gives a record that is joining its own stack.
-    pub(super) fn start_on(&self, own: Stack) {
+    pub(crate) fn start_on(&self, own: Stack) {
         self.top.set(own.slot());
         self.scope.set(Scope::on(own.slot()));
         self.own_stack.set(Some(own));
@@ -103,7 +103,7 @@ impl CarrierRecord {
     }
 
     #[inline]
-    pub(super) fn stacks(&self) -> &StackTable {
+    pub(crate) fn stacks(&self) -> &StackTable {
         // SAFETY: `registry` holds it.
         unsafe { &*self.stacks }
     }
@@ -175,43 +175,21 @@ impl CarrierRecord {
     }
 
     #[inline]
-    pub(super) fn foreign_top(&self) -> Option<*const ForeignFiber> {
+    pub(crate) fn foreign_top(&self) -> Option<*const ()> {
         Some(self.scope.get().fiber).filter(|fiber| !fiber.is_null() && self.is_on_floor())
     }
 
     #[inline]
-    pub(super) fn is_on_floor(&self) -> bool {
+    pub(crate) fn is_on_floor(&self) -> bool {
         self.top.get() == self.scope.get().floor
     }
 
     /// Whether no `attach` is under way on it, and nothing is mounted.
-    pub(super) fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         self.top().bounds.get() == StackBounds::EMPTY
     }
 
-    pub(super) fn is_current(&self) -> bool {
+    pub(crate) fn is_current(&self) -> bool {
         current_record().is_some_and(|current| ptr::eq(current, self))
     }
-}
-
-/// The record of this thread's innermost `attach`. It must not be kept across a switch, nor past the end of `attach`.
-#[inline(always)]
-pub(crate) fn current_record<'a>() -> Option<&'a CarrierRecord> {
-    #[inline]
-    extern "C" fn read() -> *const () {
-        CARRIER.with(Cell::get)
-    }
-
-    // Inlined, `read` would reuse the thread-local's address after a migration. Unlike
-    // `inline(never)`, this gives the caller's crate its own copy, which in an executable is one load.
-    let record = arch::call_opaquely(read).cast::<CarrierRecord>();
-    // SAFETY: the pointer is set only while `attach` holds the record.
-    unsafe { record.as_ref() }
-}
-
-// Never inlined, for the same reason.
-#[inline(never)]
-pub(crate) fn set_current_record(record: *const CarrierRecord) {
-    signal::set_carrier(record.expose_provenance());
-    CARRIER.with(|current| current.set(record.cast()));
 }

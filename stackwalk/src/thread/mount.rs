@@ -4,16 +4,16 @@
 //! stacks only after every carrier has answered it, and a carrier that has answered sees `BARRIER`
 //! and claims too.
 
-use super::pause::PauseKind;
-use super::proof::Carrier;
-use super::record::{Activity, CarrierRecord};
-use super::report::{Report, StackInfo, StackState};
+use super::carrier::Carrier;
 use super::switch::Outgoing;
-use super::word::{ALL_STACKS, BARRIER, CarrierWord, REQUESTED, STOP};
 use crate::addr::StackAddr;
 use crate::error::corrupt;
 use crate::plant;
 use crate::planted::step;
+use crate::registry::PauseKind;
+use crate::registry::{ALL_STACKS, BARRIER, CarrierWord, REQUESTED, STOP};
+use crate::registry::{Activity, CarrierRecord};
+use crate::registry::{Report, StackInfo, StackState};
 use crate::stack::{Slot, Stack, StackWord};
 use crate::unwind::Findings;
 use std::fmt;

@@ -2,12 +2,12 @@
 
 use super::blocking::blocking;
 use super::mount::FLOOR_CANNOT_SUSPEND;
-use super::record::{CarrierRecord, current_record};
-use super::registry::Registry;
-use super::word::{REQUESTED, STOP, YIELD};
 use crate::addr::StackBounds;
 use crate::arch;
 use crate::id::{CarrierId, StackId};
+use crate::registry::Registry;
+use crate::registry::{CarrierRecord, current_record};
+use crate::registry::{REQUESTED, STOP, YIELD};
 use crate::stack::Anchors;
 use crate::sync::Arc;
 use crate::sync::Ordering::Relaxed;

@@ -14,12 +14,12 @@ use super::Spilled;
 use super::checked::IN_USE;
 use crate::addr::{StackAddr, WORD};
 use crate::arch;
-use crate::carrier::attach::{Entered, RETURNING_FRAMES, RaisedFloor, Span};
-use crate::carrier::blocking::Blocked;
-use crate::carrier::record::{Activity, CarrierRecord, current_record};
-use crate::carrier::registry::Registry;
 use crate::error::Error;
+use crate::registry::Registry;
+use crate::registry::{Activity, CarrierRecord, current_record};
 use crate::stack::{Anchor, Anchors};
+use crate::thread::attach::{Entered, RETURNING_FRAMES, RaisedFloor, Span};
+use crate::thread::blocking::Blocked;
 
 const COPIED_WORDS: usize = RETURNING_FRAMES / WORD;
 

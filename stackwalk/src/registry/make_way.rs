@@ -37,7 +37,7 @@ pub(crate) struct Courtesy {
 }
 
 impl Courtesy {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             origin: Instant::now(),
             asked_at: 0.into(),
@@ -69,7 +69,7 @@ impl Courtesy {
     }
 
     /// Says whether the walk that is opening asks all `carriers`.
-    pub(super) fn asks_crowd(&self, carriers: &[Arc<CarrierRecord>]) -> bool {
+    pub(crate) fn asks_crowd(&self, carriers: &[Arc<CarrierRecord>]) -> bool {
         if IS_MODEL || carriers.len() <= 2 {
             return false;
         }
@@ -89,18 +89,18 @@ impl Courtesy {
     }
 
     /// For a forked child, which has none of their threads.
-    pub(super) fn forget_sleepers(&self) {
+    pub(crate) fn forget_sleepers(&self) {
         self.making_way.store(0, Relaxed);
     }
 
-    pub(super) fn note_closing(&self) {
+    pub(crate) fn note_closing(&self) {
         if self.making_way.load(Relaxed) > 0 {
             self.closed_at.store(self.origin.elapsed().as_nanos() as u64, Relaxed);
         }
     }
 
     /// The caller is the thread of `carrier`, and is blocked, so that later walks go on without it.
-    pub(super) fn make_way(&self, carrier: &CarrierRecord) {
+    pub(crate) fn make_way(&self, carrier: &CarrierRecord) {
         self.making_way.fetch_add(1, Relaxed);
         // It may sleep through to a later walk that asks too.
         while !IS_MODEL

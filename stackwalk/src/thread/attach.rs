@@ -9,14 +9,14 @@
 //! | running in another registry | first blocks it there |
 
 use super::blocking::{blocking, in_younger_frame};
+use super::carrier::Carrier;
 use super::membership::Membership;
-use super::proof::Carrier;
-use super::record::{Activity, CarrierRecord, Scope, current_record, set_current_record};
-use super::registry::Registry;
 use super::switch::Outgoing;
-use super::word::{BLOCKED, STOP};
 use crate::addr::{StackAddr, StackBounds};
 use crate::error::{Error, corrupt};
+use crate::registry::Registry;
+use crate::registry::{Activity, CarrierRecord, Scope, current_record, set_current_record};
+use crate::registry::{BLOCKED, STOP};
 use crate::stack::Stack;
 use crate::sync::{Arc, IS_MODEL};
 use crate::{arch, plant, sys};
@@ -259,7 +259,7 @@ impl ForeignFiber {
         record.take_on(record.top(), slot);
         // SAFETY: it is mounted here. It was off the chain if it made a diversion while blocked.
         unsafe { record.registry.shared.diversions.apply_to_mounted(slot) };
-        record.scope.set(Scope { fiber: self, ..Scope::on(slot) });
+        record.scope.set(Scope { fiber: ptr::from_ref(self).cast(), ..Scope::on(slot) });
         record.set_activity(Activity::Running);
         self.stay.replace(Some(stay));
     }
