@@ -32,6 +32,8 @@ mod error;
 mod fork;
 mod id;
 #[doc(hidden)]
+pub mod internal;
+#[doc(hidden)]
 pub mod planted;
 mod registry;
 pub mod roots;

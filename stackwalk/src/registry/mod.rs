@@ -31,7 +31,9 @@ use crate::sync::{Arc, AtomicBool, ThreadSet, forks, plain};
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Weak;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+pub(crate) const DEFAULT_DEADLINE: Duration = Duration::from_secs(5);
 
 type PauseObserver = dyn Fn(Pause) + Send + Sync;
 type LastResort = dyn Fn() -> bool + Send + Sync;
@@ -56,6 +58,8 @@ pub(crate) struct Shared {
     _own_pause_observer: Option<Arc<PauseObserver>>,
     last_resorts: WeakList<LastResort>,
     pub(crate) offer: Offer,
+    /// In nanoseconds. Relaxed: it guards no data.
+    deadline: std::sync::atomic::AtomicU64,
     pub(crate) helpers: WeakList<dyn Fn() + Send + Sync>,
     /// The process that it belongs to. It changes only in a child, while that has one thread.
     pub(crate) forks: std::sync::atomic::AtomicU32,
@@ -124,10 +128,22 @@ impl Registry {
                 _own_pause_observer: pause_observer,
                 last_resorts: WeakList::of(None),
                 offer: Offer::new(),
+                deadline: (DEFAULT_DEADLINE.as_nanos() as u64).into(),
                 helpers: WeakList::of(None),
                 forks: forks().into(),
             }),
         }
+    }
+
+    /// How long a carrier may take to answer a walk or a scan that sets no deadline of its own. It is five seconds at
+    /// first. A code cache that makes the registry sets it to the deadline of its cycles.
+    pub fn deadline(&self) -> Duration {
+        Duration::from_nanos(self.shared.deadline.load(Relaxed))
+    }
+
+    /// Changes the [`deadline`](Self::deadline) of later walks.
+    pub fn set_deadline(&self, deadline: Duration) {
+        self.shared.deadline.store(deadline.as_nanos().try_into().unwrap_or(u64::MAX), Relaxed);
     }
 
     /// Registers the stack of a coroutine, before its first mount (rule 1).

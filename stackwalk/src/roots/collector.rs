@@ -24,7 +24,8 @@ pub struct ScanOptions {
     pub all: bool,
     /// Whether the carriers stay at their safepoints, so that roots can be [changed](Scan::set). Off by default.
     pub stop: bool,
-    /// How long a carrier may take to answer before the scan fails. Five seconds by default.
+    /// How long a carrier may take to answer before the scan fails. By default it is
+    /// [the registry's](Registry::deadline), which a code cache sets to its own.
     pub deadline: Duration,
     /// How to reach a carrier that does not answer. Its roots are then conservative. A scan that
     /// [stops](Self::stop) never interrupts, since that carrier would run on.
@@ -39,7 +40,7 @@ impl ScanOptions {
             heap: Vec::from_iter(std::iter::once(1..usize::MAX)),
             all: false,
             stop: false,
-            deadline: WalkOptions::DEFAULT_DEADLINE,
+            deadline: WalkOptions::INHERITED_DEADLINE,
             interrupts: None,
             maps: None,
         }
@@ -112,8 +113,10 @@ impl Collector {
         {
             return Err(Error::NotBlocked);
         }
-        (frames.deadline, frames.interrupts) =
-            (options.deadline, options.interrupts.filter(|_| !options.stop));
+        if options.deadline != WalkOptions::INHERITED_DEADLINE {
+            frames.deadline = options.deadline;
+        }
+        frames.interrupts = options.interrupts.filter(|_| !options.stop);
         let mut search = frames.search();
         search.roots = Some(Arc::new(RootSearch::new(&options.heap, options.maps.as_deref())));
         let backlogs =

@@ -11,6 +11,7 @@ mod imp;
 mod per_process;
 pub mod plain;
 mod thread_set;
+pub(crate) mod throttle;
 
 pub use crate::sys::forks;
 pub use imp::*;

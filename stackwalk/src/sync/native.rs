@@ -31,7 +31,7 @@ impl Backoff {
             None => std::hint::spin_loop(),
             // The other thread may need this core. Yielding would give it a whole time slice.
             Some(naps) => {
-                std::thread::sleep(Self::FIRST_NAP * (1 << (naps / 4).min(Self::NAP_DOUBLINGS)))
+                crate::sys::sleep(Self::FIRST_NAP * (1 << (naps / 4).min(Self::NAP_DOUBLINGS)))
             }
         }
         self.tries = self.tries.saturating_add(1);

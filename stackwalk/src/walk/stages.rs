@@ -105,13 +105,17 @@ impl Walk {
         if registry.refuses_walks() {
             return Err(Error::NestedWalk);
         }
+        let mut options = options.clone();
+        if options.deadline == WalkOptions::INHERITED_DEADLINE {
+            options.deadline = registry.deadline();
+        }
         let timed = if options.report_pauses { TIMED } else { 0 };
         let is_awaited = options.make_way_after.is_some() && flags & STOP == 0 && until.is_none();
         let flags = flags | timed | if is_awaited { MAKE_WAY } else { 0 };
         let opened = registry.shared.carriers.open(&search, flags, options.deadline, until)?;
         Ok(opened.map(|(epoch, unanswered)| Self {
             opening: Arc::new(Opening { registry: registry.clone(), search, epoch }),
-            options: options.clone(),
+            options,
             opened: Instant::now(),
             stage: Stage::Handshakes { unanswered, scope },
             capture: Default::default(),

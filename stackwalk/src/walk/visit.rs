@@ -16,7 +16,8 @@ pub struct WalkOptions {
     pub code: Range<CodeAddr>,
     /// How frames are found.
     pub walker: Walker,
-    /// How long a carrier may take to answer before the walk fails. Five seconds by default.
+    /// How long a carrier may take to answer before the walk fails. By default it is
+    /// [the registry's](crate::Registry::deadline).
     pub deadline: Duration,
     /// How to reach a carrier that does not answer. With `None`, the default, no signal is sent.
     pub interrupts: Option<Interrupts>,
@@ -30,15 +31,17 @@ pub struct WalkOptions {
 }
 
 impl WalkOptions {
-    /// The default for [`deadline`](Self::deadline).
-    pub const DEFAULT_DEADLINE: Duration = Duration::from_secs(5);
+    /// The [deadline](crate::Registry::deadline) of a new registry.
+    pub const DEFAULT_DEADLINE: Duration = crate::registry::DEFAULT_DEADLINE;
+    /// As the deadline of a walk or a scan, this value stands for that of the registry.
+    pub const INHERITED_DEADLINE: Duration = Duration::new(5, 1);
 
     /// Options to find frames of `code` with `walker`.
     pub fn new(code: Range<CodeAddr>, walker: Walker) -> Self {
         Self {
             code,
             walker,
-            deadline: Self::DEFAULT_DEADLINE,
+            deadline: Self::INHERITED_DEADLINE,
             interrupts: None,
             report_pauses: false,
             make_way_after: None,

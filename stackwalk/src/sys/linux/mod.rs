@@ -1,19 +1,25 @@
 //! Linux.
 
 mod context;
+#[allow(dead_code)]
+mod host;
 mod process;
 mod signal;
 mod stack;
 mod thread;
 
 pub use context::Context;
+#[expect(unused_imports)]
+pub(crate) use host::{EXITS_UNDER_A_LOCK, at_thread_exit, using_thread_locals};
+pub use host::{keeping_errno, sleep, undisturbed};
 pub use process::forks;
 pub(crate) use process::{InChild, settle_in};
 pub use signal::stack_room;
 pub(crate) use signal::{CpuTimer, Handler, INTERRUPT_SIGNAL, SAMPLE_SIGNAL, SIGNALS};
 pub(crate) use signal::{Target, can_handle, install_handler, is_blocking, unblock};
 pub(crate) use stack::{PROBE_STEP, is_readable, thread_stack};
-pub(crate) use thread::{THREADS_EXIT_UNDER_A_LOCK, have_other_threads_been_killed};
+pub(crate) use thread::THREADS_EXIT_UNDER_A_LOCK;
+pub use thread::have_other_threads_been_killed;
 pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id};
 
 use super::Refused;

@@ -80,6 +80,6 @@ pub(crate) fn futex_wake(word: &AtomicU32) {
 pub(crate) const THREADS_EXIT_UNDER_A_LOCK: bool = false;
 
 /// Whether the process is ending, and has ended its other threads wherever they were.
-pub(crate) fn have_other_threads_been_killed() -> bool {
+pub fn have_other_threads_been_killed() -> bool {
     false
 }

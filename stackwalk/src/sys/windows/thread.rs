@@ -67,7 +67,8 @@ pub(crate) fn futex_wake(word: &AtomicU32) {
 /// It is the loader's.
 pub(crate) const THREADS_EXIT_UNDER_A_LOCK: bool = true;
 
-pub(crate) fn have_other_threads_been_killed() -> bool {
+/// Whether the process is ending, and has ended its other threads wherever they were.
+pub fn have_other_threads_been_killed() -> bool {
     #[link(name = "ntdll", kind = "raw-dylib")]
     unsafe extern "system" {
         safe fn RtlDllShutdownInProgress() -> u8;

@@ -1,0 +1,4 @@
+//! What Exuvia's other crates build on. It is no part of the public API, and changes freely.
+
+pub use crate::sync::throttle::Throttle;
+pub use crate::sys::{have_other_threads_been_killed, keeping_errno, sleep, undisturbed};
