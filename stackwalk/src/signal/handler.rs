@@ -3,7 +3,8 @@
 use super::{Context, Error, registration};
 use crate::sync::{PerProcess, plain::Mutex};
 use crate::sys;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 /// For each number, the fields of its [`Counters`]. They order nothing.
 static COUNTERS: [[AtomicU64; 3]; sys::SIGNALS] = [const { [const { AtomicU64::new(0) }; _] }; _];
@@ -43,21 +44,36 @@ impl Signal {
     /// ignored if there was none. Ours stays for the life of the process: one of our signals may be
     /// pending on a thread that blocks it, and a handler installed later may chain to ours.
     pub fn install(number: i32) -> Result<Signal, Error> {
+        Signal(number).ensure_installed()?;
+        sys::unblock(number);
+        Ok(Signal(number))
+    }
+
+    /// The signal of [`for_interrupts`](Self::for_interrupts), whose handler is installed only when a thread is first
+    /// suspended with it. No thread's mask changes.
+    pub const fn deferred() -> Signal {
+        Signal(sys::INTERRUPT_SIGNAL)
+    }
+
+    pub(super) fn ensure_installed(self) -> Result<(), Error> {
+        let number = self.0;
         static INSTALLING: PerProcess<Mutex<()>> = PerProcess::new();
-        /// Relaxed: it is used under that lock.
+        /// Its Release pairs with the Acquire outside that lock: the handler is there before a signal is sent.
         static INSTALLED: [AtomicBool; sys::SIGNALS] = [const { AtomicBool::new(false) }; _];
 
         if !sys::can_handle(number) {
             return Err(Error::UnusableSignal(number));
         }
+        if INSTALLED[number as usize].load(Acquire) {
+            return Ok(());
+        }
         registration::expect_forks();
         let _installing = INSTALLING.get().lock();
         if !INSTALLED[number as usize].load(Relaxed) {
             sys::install_handler::<Signal>(number)?;
-            INSTALLED[number as usize].store(true, Relaxed);
+            INSTALLED[number as usize].store(true, Release);
         }
-        sys::unblock(number);
-        Ok(Signal(number))
+        Ok(())
     }
 
     pub(super) fn count(self, was_served: bool) {

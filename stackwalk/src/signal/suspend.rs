@@ -82,6 +82,11 @@ impl Thread {
         self.0.depth.store(0, Relaxed);
     }
 
+    /// The name that the system has for the thread, as debuggers show it.
+    pub fn name(&self) -> String {
+        crate::sys::thread_name(self.id())
+    }
+
     /// The kernel's id of the thread.
     pub fn id(&self) -> i32 {
         self.0.id.load(Relaxed)
@@ -201,6 +206,7 @@ pub(crate) fn suspend_any<'a>(
     signal: Signal,
     deadline: Instant,
 ) -> Result<(usize, Suspended<'a>), Error> {
+    signal.ensure_installed()?;
     let turn = Turn::take(deadline).ok_or(Error::Unanswered)?;
     // One that has stopped at once spares the rest.
     let last = threads.iter().find_map(|thread| match thread.ask(signal) {

@@ -4,6 +4,7 @@ mod context;
 #[allow(dead_code)]
 mod host;
 mod process;
+mod procfs;
 mod signal;
 mod stack;
 mod thread;
@@ -14,6 +15,7 @@ pub(crate) use host::{EXITS_UNDER_A_LOCK, at_thread_exit, using_thread_locals};
 pub use host::{keeping_errno, sleep, undisturbed};
 pub use process::forks;
 pub(crate) use process::{InChild, settle_in};
+pub(crate) use procfs::thread_name;
 pub use signal::stack_room;
 pub(crate) use signal::{CpuTimer, Handler, INTERRUPT_SIGNAL, SAMPLE_SIGNAL, SIGNALS};
 pub(crate) use signal::{Target, can_handle, install_handler, is_blocking, unblock};

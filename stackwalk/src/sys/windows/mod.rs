@@ -20,7 +20,7 @@ pub(crate) use process::{InChild, settle_in};
 pub(crate) use stack::{PROBE_STEP, is_readable, running_stack, thread_stack};
 pub(crate) use thread::THREADS_EXIT_UNDER_A_LOCK;
 pub use thread::have_other_threads_been_killed;
-pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id};
+pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id, thread_name};
 
 use super::Refused;
 

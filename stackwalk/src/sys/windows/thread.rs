@@ -5,9 +5,11 @@ use std::ptr;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
+use windows_sys::Win32::Foundation::{CloseHandle, LocalFree};
 use windows_sys::Win32::System::Threading::{
-    GetCurrentThreadId, INFINITE, TLS_OUT_OF_INDEXES, TlsAlloc, TlsFree, TlsGetValue, TlsSetValue,
-    WaitOnAddress, WakeByAddressAll,
+    GetCurrentThreadId, GetThreadDescription, INFINITE, OpenThread,
+    THREAD_QUERY_LIMITED_INFORMATION, TLS_OUT_OF_INDEXES, TlsAlloc, TlsFree, TlsGetValue,
+    TlsSetValue, WaitOnAddress, WakeByAddressAll,
 };
 
 pub(crate) fn thread_id() -> i32 {
@@ -74,4 +76,22 @@ pub fn have_other_threads_been_killed() -> bool {
         safe fn RtlDllShutdownInProgress() -> u8;
     }
     RtlDllShutdownInProgress() != 0
+}
+
+/// The description that debuggers show.
+pub(crate) fn thread_name(id: i32) -> String {
+    let mut text = ptr::null_mut();
+    // SAFETY: the handle is closed once, and the text is the system's, ends with a zero, and is freed once.
+    let name = unsafe {
+        let thread = OpenThread(THREAD_QUERY_LIMITED_INFORMATION, 0, id.cast_unsigned());
+        let is_read = !thread.is_null() && GetThreadDescription(thread, &mut text) >= 0;
+        CloseHandle(thread);
+        is_read.then(|| {
+            let len = (0..).take_while(|&index| *text.add(index) != 0).count();
+            let name = String::from_utf16_lossy(std::slice::from_raw_parts(text, len));
+            LocalFree(text.cast());
+            name
+        })
+    };
+    name.filter(|name| !name.is_empty()).unwrap_or("unnamed".into())
 }

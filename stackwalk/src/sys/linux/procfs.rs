@@ -1,0 +1,49 @@
+//! What `/proc` says of this process's threads.
+//!
+//! These are bare system calls into the caller's buffers: none allocates, or is a cancellation point. Every path goes
+//! through a thread's own directory, since most of `/proc/self` dies with the main thread.
+
+use super::{Refused, check};
+use std::ffi::c_int;
+use std::fmt;
+use std::io::Write;
+
+/// A file that is open for reading.
+pub(super) struct File(c_int);
+
+impl File {
+    pub(super) fn open(path: fmt::Arguments<'_>) -> Result<Self, Refused> {
+        let mut name = [0_u8; 64];
+        (&mut name[..63]).write_fmt(path).expect("the paths are short");
+        let flags = libc::O_RDONLY | libc::O_CLOEXEC;
+        // SAFETY: the name ends with a zero.
+        let opened = unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, &name, flags) };
+        check("opening a file in /proc", opened).map(|()| Self(opened as c_int))
+    }
+
+    pub(super) fn of_thread(id: i32, name: &str) -> Result<Self, Refused> {
+        Self::open(format_args!("/proc/self/task/{id}/{name}"))
+    }
+
+    /// As much as one call gives, which is nothing at the end.
+    pub(super) fn read<'a>(&self, buffer: &'a mut [u8]) -> Result<&'a [u8], Refused> {
+        // SAFETY: the buffer has that length.
+        let len =
+            unsafe { libc::syscall(libc::SYS_read, self.0, buffer.as_mut_ptr(), buffer.len()) };
+        check("reading a file in /proc", len).map(|()| &buffer[..len as usize])
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is ours.
+        unsafe { libc::syscall(libc::SYS_close, self.0) };
+    }
+}
+
+/// The name that debuggers and `ps` show.
+pub(crate) fn thread_name(id: i32) -> String {
+    let mut buffer = [0; 64];
+    let name = File::of_thread(id, "comm").and_then(|file| file.read(&mut buffer));
+    name.map_or("unnamed".into(), |name| String::from_utf8_lossy(name.trim_ascii_end()).into())
+}
