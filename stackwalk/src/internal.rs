@@ -2,3 +2,9 @@
 
 pub use crate::sync::throttle::Throttle;
 pub use crate::sys::{have_other_threads_been_killed, keeping_errno, sleep, undisturbed};
+pub use crate::sys::{settle_in, using_thread_locals};
+
+/// What ThreadSanitizer is told in a C program.
+pub mod tsan {
+    pub use crate::tsan::*;
+}

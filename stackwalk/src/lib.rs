@@ -43,6 +43,7 @@ mod stack;
 pub mod sync;
 mod sys;
 mod thread;
+mod tsan;
 mod unwind;
 mod walk;
 

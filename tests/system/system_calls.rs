@@ -54,13 +54,14 @@ fn mmap() {
 }
 
 #[test]
-fn memfd_create_has_a_substitute() {
+fn second_view_of_anonymous_memory_has_a_substitute() {
+    let second_view: Denial<'_> = (libc::SYS_mremap, &[(1, Compare::Eq, 0)]);
     let memfd: Denial<'_> = (libc::SYS_memfd_create, &[]);
-    let run = run_denying(&[memfd], "--stats");
+    let run = run_denying(&[second_view], "--stats");
     run.printed("42\n");
-    assert!(run.stderr.contains("shared memory"), "{run:#?}");
-    is_named("memfd_create", &[memfd, (libc::SYS_mremap, &[(1, Compare::Eq, 0)])], "");
-    run_denying(&[memfd], "--debug-info").printed("42\n");
+    assert!(run.stderr.contains("a memfd"), "{run:#?}");
+    is_named("memfd_create", &[second_view, memfd], "");
+    run_denying(&[second_view, memfd], "--debug-info").printed("42\n");
 }
 
 #[test]

@@ -5,6 +5,7 @@
 //
 // - It gives EXUVIA_OK, or a status that exuvia_last_error explains. After EXUVIA_BAD_HANDLE it has changed nothing.
 // - Any thread may call it, attached or not, and several may at once. No signal handler may.
+// - It is no cancellation point, and unless it fails it leaves errno, or on Windows the last error, as it was.
 // - It borrows its arguments until it returns. Strings are UTF-8. A list of no items may be null.
 // - A result that you do not want may be null, unless it is a new handle. That is null after a failure.
 // - A new handle is yours. Free it once, on any thread, while no other call is using it. Freeing null does nothing.

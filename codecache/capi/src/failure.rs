@@ -3,6 +3,7 @@
 use crate::status::exuvia_status::{self, *};
 use codecache::Error;
 use stackwalk::ffi::Misuse;
+use stackwalk::internal::{tsan, undisturbed, using_thread_locals};
 use std::any::Any;
 use std::cell::Cell;
 use std::ffi::c_char;
@@ -21,7 +22,7 @@ pub(crate) struct Failed(exuvia_status);
 pub(crate) type Result<T = ()> = std::result::Result<T, Failed>;
 
 pub(crate) fn message() -> *const c_char {
-    MESSAGE.with(Cell::as_ptr).cast()
+    using_thread_locals(|| MESSAGE.with(Cell::as_ptr).cast())
 }
 
 // Never inlined: the caller may have been on another thread a moment ago.
@@ -39,9 +40,28 @@ pub(crate) fn bad_argument(why: impl Display) -> Failed {
     fail(EXUVIA_BAD_ARGUMENT, why)
 }
 
-/// The body of every exported function.
+/// The body of an exported function. It keeps `errno`, and is no cancellation point.
 #[inline(always)]
 pub(crate) fn guard(work: impl FnOnce() -> Result) -> exuvia_status {
+    tsan::detect();
+    undisturbed(|| {
+        let _ours = tsan::InLibrary::managing();
+        status_of(work)
+    })
+}
+
+/// The same for a function that running code calls often, or whose callback may switch stacks. It makes no system call
+/// but on a slow path of `stackwalk`, which guards itself.
+#[inline(always)]
+pub(crate) fn hot_guard(work: impl FnOnce() -> Result) -> exuvia_status {
+    using_thread_locals(|| {
+        let _ours = tsan::InLibrary::running();
+        status_of(work)
+    })
+}
+
+#[inline(always)]
+fn status_of(work: impl FnOnce() -> Result) -> exuvia_status {
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(())) => EXUVIA_OK,
         Ok(Err(Failed(status))) => status,

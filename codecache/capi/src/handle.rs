@@ -11,6 +11,7 @@
 
 use crate::failure::{Failed, Result, fail};
 use crate::status::exuvia_status::{EXUVIA_BAD_HANDLE, EXUVIA_FULL};
+use stackwalk::internal::have_other_threads_been_killed;
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -177,7 +178,12 @@ impl<T: Object> Handle<T> {
 
     /// As C's `free`, it passes over null.
     pub(crate) fn free(self) -> Result {
-        if self.is_null() { Ok(()) } else { self.take().map(drop) }
+        match self.0 {
+            0 => Ok(()),
+            // A DLL's globals are destroyed then, and the dead threads may hold any lock.
+            _ if have_other_threads_been_killed() => self.take().map(std::mem::forget),
+            _ => self.take().map(drop),
+        }
     }
 
     #[cold]

@@ -9,8 +9,10 @@ mod model;
 #[cfg_attr(windows, path = "windows/mod.rs")]
 mod native;
 mod stores;
+mod worker;
 
 #[cfg(loom)]
 pub(crate) use model::*;
 #[cfg(not(loom))]
 pub(crate) use native::*;
+pub(crate) use worker::Worker;

@@ -6,13 +6,13 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::process;
+use std::{mem, process};
 
-use crate::sys::perf::{MACHINE, Mmap, map_marker, now, thread_id};
-use stackwalk::sync::plain::Mutex;
-
+use super::lock::ForkSafeLock;
 use crate::observer::{Body, Observer};
 use crate::symbol::{LineRow, Symbol};
+use crate::sys::perf::{MACHINE, Mmap, map_marker, now};
+use crate::sys::thread_id;
 
 const MAGIC: u32 = u32::from_be_bytes(*b"JiTD");
 const VERSION: u32 = 1;
@@ -27,21 +27,20 @@ enum Record {
 /// Writes `jit-PID.dump` for `perf record -k mono` and `perf inject --jit`.
 ///
 /// perf allows one such file per process and directory, so caches that run at the same time should
-/// share one `JitDump`.
+/// share one `JitDump`. A forked child writes a file of its own, beside its parent's.
 #[derive(Debug)]
 pub struct JitDump {
     path: PathBuf,
-    log: Mutex<Log>,
-    /// perf finds the file by seeing it mapped as executable.
-    _marker: Mmap,
+    log: ForkSafeLock<Log>,
 }
 
 #[derive(Debug)]
 struct Log {
-    file: File,
+    process: u32,
+    /// perf finds the file by seeing it mapped as executable. A failed write may have left half a record, so the file is
+    /// then given up.
+    file: io::Result<(File, Mmap)>,
     bodies: u64,
-    /// The first failed write. It may have left half a record, so nothing more is written.
-    failure: Option<io::Error>,
 }
 
 impl JitDump {
@@ -51,24 +50,16 @@ impl JitDump {
     ///
     /// If the file cannot be written or mapped as executable, or another `JitDump` is writing it.
     pub fn create(directory: impl AsRef<Path>) -> io::Result<Self> {
-        let path = directory.as_ref().join(format!("jit-{}.dump", process::id()));
-        let failed = |call, error| in_call(call, &path, &error);
-        let open = File::options().read(true).append(true).create(true).open(&path);
-        let mut file = open.map_err(|error| failed("open", error))?;
-        // Empty it only once it is known to be a dead process's file, not a live observer's.
-        file.try_lock().map_err(|error| failed("flock", error.into()))?;
-        file.set_len(0).map_err(|error| failed("ftruncate", error))?;
-
-        let fields = [MAGIC, VERSION, HEADER_LEN, MACHINE.into(), 0, process::id()];
-        let mut header = fields.map(u32::to_ne_bytes).concat();
-        header.extend([now(), 0].map(u64::to_ne_bytes).as_flattened());
-        file.write_all(&header).map_err(|error| failed("write", error))?;
-
-        let marker = map_marker(&file, header.len()).map_err(|error| failed("mmap", error))?;
-        Ok(Self { path, log: Mutex::new(Log { file, bodies: 0, failure: None }), _marker: marker })
+        let path = directory.as_ref().join(file_name());
+        let log = Log { process: process::id(), file: Ok(open(&path)?), bodies: 0 };
+        let leak = |log: &mut Log| {
+            log.process = 0;
+            mem::forget(mem::replace(&mut log.file, Err(io::ErrorKind::Other.into())));
+        };
+        Ok(Self { path, log: ForkSafeLock::new(log, leak) })
     }
 
-    /// The file being written.
+    /// The file of the process that made this.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -79,26 +70,52 @@ impl JitDump {
     ///
     /// The failed write after which the file was given up.
     pub fn status(&self) -> io::Result<()> {
-        self.log
-            .lock()
-            .failure
-            .as_ref()
-            .map_or(Ok(()), |error| Err(in_call("write", &self.path, error)))
+        self.log.with(|log| match &log.file {
+            Err(error) if log.process == process::id() => {
+                Err(io::Error::new(error.kind(), error.to_string()))
+            }
+            _ => Ok(()),
+        })
     }
 }
 
 impl Observer for JitDump {
     fn installed(&self, body: &Body<'_>) {
         let Some(symbol) = &body.symbol else { return };
-        let log = &mut *self.log.lock();
-        if log.failure.is_none() {
+        let path = || self.path.with_file_name(file_name());
+        self.log.with(|log| {
+            if log.process != process::id() {
+                *log = Log { process: process::id(), file: open(&path()), bodies: 0 };
+            }
+            let Ok((file, _)) = &mut log.file else { return };
             // The lines must come before the code that they describe.
-            let mut records = debug_info(body, symbol);
-            records.extend(code_load(body, symbol, log.bodies));
+            let records = [debug_info(body, symbol), code_load(body, symbol, log.bodies)].concat();
             log.bodies += 1;
-            log.failure = log.file.write_all(&records).err();
-        }
+            if let Err(error) = file.write_all(&records) {
+                log.file = Err(in_call("write", &path(), &error));
+            }
+        });
     }
+}
+
+fn file_name() -> String {
+    format!("jit-{}.dump", process::id())
+}
+
+fn open(path: &Path) -> io::Result<(File, Mmap)> {
+    let failed = |call, error| in_call(call, path, &error);
+    let open = File::options().read(true).append(true).create(true).open(path);
+    let mut file = open.map_err(|error| failed("open", error))?;
+    // Empty it only once it is known to be a dead process's file, not a live observer's.
+    file.try_lock().map_err(|error| failed("flock", error.into()))?;
+    file.set_len(0).map_err(|error| failed("ftruncate", error))?;
+
+    let fields = [MAGIC, VERSION, HEADER_LEN, MACHINE.into(), 0, process::id()];
+    let mut header = fields.map(u32::to_ne_bytes).concat();
+    header.extend([now(), 0].map(u64::to_ne_bytes).as_flattened());
+    file.write_all(&header).map_err(|error| failed("write", error))?;
+    let marker = map_marker(&file, header.len()).map_err(|error| failed("mmap", error))?;
+    Ok((file, marker))
 }
 
 fn debug_info(body: &Body<'_>, symbol: &Symbol) -> Vec<u8> {

@@ -13,6 +13,8 @@
 mod gdb;
 #[cfg(all(feature = "jitdump", target_os = "linux"))]
 mod jitdump;
+#[cfg(all(any(feature = "gdb", feature = "jitdump"), target_os = "linux"))]
+mod lock;
 #[cfg(feature = "trace")]
 mod trace;
 

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use codecache::{Backing, CodeCache, Coherence, Config};
-use testkit::seccomp::denying;
+use testkit::seccomp::{Compare, Denial, apply_filter, denying, filter};
 
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "needs seccomp, and CI emulates this target")]
@@ -11,8 +11,8 @@ fn failing_call_is_named() {
     for (calls, names) in [
         (&[libc::SYS_mmap][..], ["mmap"; 2]),
         (&[libc::SYS_madvise], ["madvise"; 2]),
-        (&[libc::SYS_memfd_create, libc::SYS_mremap], ["memfd_create", "mremap"]),
-        (&[libc::SYS_ftruncate, libc::SYS_mremap], ["ftruncate", "mremap"]),
+        (&[libc::SYS_mremap, libc::SYS_memfd_create], ["mremap", "memfd_create"]),
+        (&[libc::SYS_mremap, libc::SYS_ftruncate], ["mremap", "ftruncate"]),
     ] {
         let error = denying(calls, || CodeCache::new(Config::default()).unwrap_err()).to_string();
         assert!(error.starts_with(names[0]) && error.contains(names[1]), "{error}");
@@ -38,8 +38,8 @@ fn failed_publish_leaves_the_old_body_current() {
 
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "needs seccomp, and CI emulates this target")]
-fn debuggable_cache_needs_no_memfd() {
-    denying(&[libc::SYS_memfd_create], || {
+fn debuggable_cache_needs_no_second_view() {
+    denying(&[libc::SYS_mremap, libc::SYS_memfd_create], || {
         let cache = cache_with(|config| config.debuggable = true);
         let mut ran = false;
         cache.attach(|_| inside(&defined(&cache), || ran = true)).unwrap();
@@ -52,16 +52,42 @@ fn debuggable_cache_needs_no_memfd() {
 fn missing_call_has_a_substitute_that_the_statistics_name() {
     for (calls, expected) in [
         (&[libc::SYS_memfd_create][..], (Backing::SharedMemory, Coherence::Membarrier)),
-        (&[libc::SYS_membarrier], (Backing::Memfd, Coherence::Unmapping)),
-        (
-            &[libc::SYS_memfd_create, libc::SYS_membarrier],
-            (Backing::SharedMemory, Coherence::Unmapping),
-        ),
+        (&[libc::SYS_mremap], (Backing::Memfd, Coherence::Membarrier)),
+        (&[libc::SYS_membarrier], (Backing::SharedMemory, Coherence::Unmapping)),
+        (&[libc::SYS_mremap, libc::SYS_membarrier], (Backing::Memfd, Coherence::Unmapping)),
     ] {
         denying(calls, || {
             let cache = cache();
             assert_reused_addresses_run_new_code(&cache);
             assert_eq!((cache.stats().backing, cache.stats().coherence), expected);
+        });
+    }
+}
+
+/// Each stands for a security policy that forbids one way to executable memory.
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "needs seccomp, and CI emulates this target")]
+fn cache_is_made_while_any_way_to_executable_memory_is_left() {
+    let bits =
+        |argument, mask: i32, set: i32| (argument, Compare::MaskedEq(mask as u64), set as u64);
+    let executable = bits(2, libc::PROT_EXEC, libc::PROT_EXEC);
+    let [of_a_file, anonymous] =
+        [0, libc::MAP_ANONYMOUS].map(|set| [executable.clone(), bits(3, libc::MAP_ANONYMOUS, set)]);
+    let [of_a_file, anonymous, later]: [Denial<'_>; 3] = [
+        (libc::SYS_mmap, &of_a_file),
+        (libc::SYS_mmap, &anonymous),
+        (libc::SYS_mprotect, &[executable]),
+    ];
+    for (denials, expected) in [
+        (&[of_a_file][..], Backing::SharedMemory),
+        (&[of_a_file, later], Backing::SharedMemory),
+        (&[anonymous, later], Backing::Memfd),
+    ] {
+        elsewhere(|| {
+            apply_filter(&filter(denials)).unwrap();
+            let cache = cache();
+            assert_reused_addresses_run_new_code(&cache);
+            assert_eq!(cache.stats().backing, expected);
         });
     }
 }

@@ -31,7 +31,7 @@ fn resident_bytes(cache: &CodeCache) -> usize {
     pages.iter().filter(|&&state| state & 1 == 1).count() * page
 }
 
-/// Emulators do not write through `/proc/self/mem` as the kernel does, and map code as they please.
+/// Emulators do not write through `/proc/thread-self/mem` as the kernel does, and map code as they please.
 #[cfg(unix)]
 #[test]
 #[cfg_attr(

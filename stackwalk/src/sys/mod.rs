@@ -6,6 +6,7 @@ mod model;
 #[cfg_attr(not(windows), path = "linux/mod.rs")]
 #[cfg_attr(windows, path = "windows/mod.rs")]
 mod native;
+mod thread_sanitizer;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
@@ -13,6 +14,7 @@ mod x86_64;
 pub use model::*;
 #[cfg(not(loom))]
 pub use native::*;
+pub(crate) use thread_sanitizer::ThreadSanitizer;
 
 #[cfg(windows)]
 impl crate::addr::StackBounds {

@@ -44,7 +44,7 @@ pub unsafe extern "C" fn exuvia_hold(
     anchor: *mut exuvia_anchor,
     address: Out<usize>,
 ) -> exuvia_status {
-    guard(|| {
+    hot_guard(|| {
         let target = entry.get()?.entry.checked_target()?.unwrap_or(CodeAddr(0));
         // SAFETY: the header asks for such a place.
         unsafe { push(anchor, Anchor::holder(target)) }.map(|()| address.set(target.0))
@@ -58,7 +58,7 @@ pub unsafe extern "C" fn exuvia_anchor_hold(
     address: usize,
 ) -> exuvia_status {
     // SAFETY: the header asks for such a place.
-    guard(|| unsafe { push(anchor, Anchor::holder(CodeAddr(address))) })
+    hot_guard(|| unsafe { push(anchor, Anchor::holder(CodeAddr(address))) })
 }
 
 /// For the precise walker: compiled code with this frame pointer has called out, and will return through the stack
@@ -69,7 +69,7 @@ pub unsafe extern "C" fn exuvia_anchor_exit_through(
     frame_pointer: usize,
     return_slot: *mut usize,
 ) -> exuvia_status {
-    guard(|| {
+    hot_guard(|| {
         required(!return_slot.is_null(), "the return slot")?;
         ffi::check_local(return_slot, 1)?;
         let slot = StackAddr(return_slot.expose_provenance());
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn exuvia_anchor_exit(
     return_address: usize,
 ) -> exuvia_status {
     // SAFETY: the header asks for such a place, and for the truth.
-    guard(|| unsafe {
+    hot_guard(|| unsafe {
         push(anchor, Anchor::exit(StackAddr(frame_pointer), ReturnAddr(return_address)))
     })
 }
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn exuvia_anchor_roots(
     count: size_t,
 ) -> exuvia_status {
     // SAFETY: the header asks for such a place, and for that many references.
-    guard(|| unsafe {
+    hot_guard(|| unsafe {
         let references = list(references.cast::<Cell<usize>>(), count, "the list of references")?;
         if count > 0 {
             ffi::check_local(references.as_ptr().cast(), count)?;
@@ -112,7 +112,7 @@ pub unsafe extern "C" fn exuvia_anchor_roots(
 /// Pops the anchor, with any younger ones that a longjmp or an exception has left behind.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn exuvia_anchor_pop(anchor: *mut exuvia_anchor) -> exuvia_status {
-    guard(|| {
+    hot_guard(|| {
         required(!anchor.is_null(), "the anchor")?;
         let pushed = anchor.cast::<Pushed>();
         // SAFETY: it has room for all three, and the seal shows that they have been written.

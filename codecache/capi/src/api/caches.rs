@@ -108,7 +108,7 @@ impl Default for exuvia_config {
             signal: 0,
             interrupts: false,
             evict_parked: false,
-            unwindable: false,
+            unwindable: config.unwindable,
             inheritable: false,
             debuggable: false,
             gdb: false,
@@ -166,7 +166,7 @@ impl exuvia_config {
         }
         if let Some(hook) = self.code_roots {
             config.code_roots = Some(Arc::new(move |mut keeper: &mut dyn FnMut(CodeAddr)| {
-                hook(data.get(), keep, (&raw mut keeper).cast());
+                in_host(|| hook(data.get(), keep, (&raw mut keeper).cast()));
             }));
         }
         Ok(config)
@@ -185,6 +185,7 @@ impl exuvia_config {
 }
 
 extern "C" fn keep(keeper: *mut c_void, address: usize) {
+    let _ours = tsan::InLibrary::running();
     // SAFETY: the hook passes back what it was given, before it returns.
     unsafe { (*keeper.cast::<&mut dyn FnMut(CodeAddr)>())(CodeAddr(address)) }
 }

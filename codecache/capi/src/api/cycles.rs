@@ -102,7 +102,7 @@ pub extern "C" fn exuvia_helper_new(
 ) -> exuvia_status {
     let make = || {
         let (wake, data) = (wake.ok_or_else(|| bad_argument("`wake` is null"))?, Data::new(data));
-        let wake: Arc<dyn Fn() + Send + Sync> = Arc::new(move || wake(data.get()));
+        let wake: Arc<dyn Fn() + Send + Sync> = Arc::new(move || in_host(|| wake(data.get())));
         cache.get()?.cache.registry().add_helper(Arc::downgrade(&wake));
         Ok(exuvia_helper(wake))
     };
@@ -124,7 +124,9 @@ pub extern "C" fn exuvia_help(
     data: *mut c_void,
 ) -> exuvia_status {
     guard(|| {
-        cache.get().map(|it| _ = it.cache.registry().help(|| stop.is_some_and(|stop| stop(data))))
+        cache.get().map(|it| {
+            _ = it.cache.registry().help(|| stop.is_some_and(|stop| in_host(|| stop(data))))
+        })
     })
 }
 

@@ -45,7 +45,7 @@ pub extern "C" fn exuvia_entry_load(
     entry: Handle<exuvia_entry>,
     address: Out<usize>,
 ) -> exuvia_status {
-    guard(|| {
+    hot_guard(|| {
         address.set(entry.get()?.entry.checked_target()?.map_or(0, |it| it.0));
         Ok(())
     })
@@ -57,7 +57,7 @@ pub extern "C" fn exuvia_entry_cell(
     entry: Handle<exuvia_entry>,
     cell: Out<*const usize>,
 ) -> exuvia_status {
-    guard(|| entry.get().map(|it| cell.set(it.entry.cell().address())))
+    hot_guard(|| entry.get().map(|it| cell.set(it.entry.cell().address())))
 }
 
 /// Gives the current body, if any, and how many of the entry's bodies have not been freed.
@@ -104,8 +104,13 @@ pub unsafe extern "C" fn exuvia_entry_set_fallback(
     entry: Handle<exuvia_entry>,
     fallback: usize,
 ) -> exuvia_status {
-    // SAFETY: the header asks the same.
-    guard(|| entry.get().map(|it| unsafe { it.entry.set_fallback(CodeAddr(fallback)) }))
+    guard(|| {
+        let entry = &entry.get()?.entry;
+        tsan::publish_through(entry.cell().address());
+        // SAFETY: the header asks the same.
+        unsafe { entry.set_fallback(CodeAddr(fallback)) };
+        Ok(())
+    })
 }
 
 /// Lets a full cache retire this entry's bodies, coldest first. Callers that read the cell themselves then need a
@@ -154,7 +159,7 @@ pub extern "C" fn exuvia_pin_body(
     body: Out<exuvia_body>,
     address: Out<usize>,
 ) -> exuvia_status {
-    guard(|| {
+    hot_guard(|| {
         let exuvia_pin(pin) = pin.get()?;
         body.set(exuvia_body::of(pin.body()));
         address.set(pin.address().0);

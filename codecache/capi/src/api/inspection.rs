@@ -176,6 +176,7 @@ pub extern "C" fn exuvia_lookup(
     address: usize,
     location: Out<exuvia_location>,
 ) -> bool {
+    let _ours = tsan::InLibrary::running();
     let found = cache.find().and_then(|it| it.cache.lookup(CodeAddr(address)));
     found.map(|found| location.set(found.into())).is_some()
 }
@@ -191,7 +192,7 @@ pub extern "C" fn exuvia_find_symbol(
     guard(|| {
         let (visit, symbol) =
             (given(visit, "the function")?, cache.get()?.cache.symbol(body.id()?));
-        exuvia_symbol::lend(symbol.as_deref(), |symbol| visit(data, symbol));
+        exuvia_symbol::lend(symbol.as_deref(), |symbol| in_host(|| visit(data, symbol)));
         Ok(())
     })
 }
@@ -209,10 +210,10 @@ pub extern "C" fn exuvia_retained(
             let (holders, stacks) =
                 (Vec::from_iter(body.holders.iter().map(Into::into)), body.stacks);
             let (location, holder_count) = (body.location.into(), holders.len());
-            visit(
-                data,
-                &exuvia_retained_body { location, holders: holders.as_ptr(), holder_count, stacks },
-            );
+            let holders = holders.as_ptr();
+            in_host(|| {
+                visit(data, &exuvia_retained_body { location, holders, holder_count, stacks })
+            });
         }
         Ok(())
     })

@@ -102,7 +102,7 @@ pub unsafe extern "C" fn exuvia_find_landed(
     return_address: usize,
     landed: Out<exuvia_landed>,
 ) -> exuvia_status {
-    guard(|| {
+    hot_guard(|| {
         // SAFETY: the header asks the same.
         let found = unsafe { cache.get()?.cache.landed(ReturnAddr(return_address)) };
         let refusal = || bad_argument(format_args!("no landing returns to {return_address:#x}"));

@@ -17,10 +17,11 @@ mod threads;
 /// What every section uses.
 mod prelude {
     pub(super) use super::bodies::*;
-    pub(super) use crate::failure::{Result, bad_argument, fail, guard};
+    pub(super) use crate::failure::{Result, bad_argument, fail, guard, hot_guard};
     pub(super) use crate::handle::{Handle, Kind, Object};
     pub(super) use crate::pointers::*;
     pub(super) use crate::status::exuvia_status;
     pub(super) use stackwalk::CodeAddr;
+    pub(super) use stackwalk::internal::tsan::{self, in_host};
     pub(super) use std::ffi::{c_char, c_void};
 }

@@ -2,6 +2,7 @@
 
 use super::prelude::*;
 use codecache::{Body, Observer, Phase, PhaseKind};
+use stackwalk::internal::undisturbed;
 use stackwalk::{Pause, PauseKind};
 
 /// Hears of a body. `symbol` is null if it was not described. Both are good until this returns.
@@ -69,7 +70,8 @@ impl Callbacks {
 
     fn tell(&self, callback: exuvia_body_fn, body: &Body<'_>) {
         if let Some(callback) = callback {
-            let tell = |symbol| callback(self.data.get(), &body.location.into(), symbol);
+            let tell =
+                |symbol| in_host(|| callback(self.data.get(), &body.location.into(), symbol));
             exuvia_symbol::lend(body.symbol.as_deref(), tell);
         }
     }
@@ -93,7 +95,9 @@ impl Observer for Callbacks {
             _ => EXUVIA_PHASE_OTHER,
         };
         if let Some(callback) = self.on_phase {
-            callback(self.data.get(), phase.cycle, kind, phase.duration.as_nanos() as u64);
+            in_host(|| {
+                callback(self.data.get(), phase.cycle, kind, phase.duration.as_nanos() as u64)
+            });
         }
     }
 
@@ -110,7 +114,9 @@ impl Observer for Callbacks {
             _ => EXUVIA_PAUSE_OTHER,
         };
         if let Some(callback) = self.on_pause {
-            callback(self.data.get(), pause.carrier.0, kind, pause.duration.as_nanos() as u64);
+            // A safepoint gets here with neither `errno` kept nor cancellation held off.
+            let (thread, nanoseconds) = (pause.carrier.0, pause.duration.as_nanos() as u64);
+            undisturbed(|| in_host(|| callback(self.data.get(), thread, kind, nanoseconds)));
         }
     }
 }

@@ -25,7 +25,7 @@ pub(super) struct Attachment(pub(super) Data, pub(super) exuvia_drop_fn);
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        self.1.inspect(|drop| drop(self.0.get()));
+        self.1.inspect(|drop| in_host(|| drop(self.0.get())));
     }
 }
 
@@ -209,8 +209,10 @@ pub unsafe extern "C" fn exuvia_publish_batch(
         check_batch(Owner::of(cache), entries, regions)?;
         let mut batch = cache.batch();
         for (entry, region) in entries.iter().zip(regions) {
+            let entry = &entry.get()?.entry;
+            tsan::publish_through(entry.cell().address());
             // SAFETY: the header asks for the same contract.
-            unsafe { batch.add(&entry.get()?.entry, region.take()?.region) };
+            unsafe { batch.add(entry, region.take()?.region) };
         }
         Ok(batch.publish()?)
     })

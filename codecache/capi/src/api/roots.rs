@@ -220,7 +220,7 @@ pub extern "C" fn exuvia_scan_visit(
         scan.get()?.scan().visit(|stack, roots| {
             lent.clear();
             lent.extend(roots.iter().map(for_c));
-            match visit(data, stack.id.to_bits(), lent.as_ptr(), lent.len()) {
+            match in_host(|| visit(data, stack.id.to_bits(), lent.as_ptr(), lent.len())) {
                 true => Revisit::NextTime,
                 false => Revisit::IfItRuns,
             }
@@ -236,7 +236,7 @@ pub unsafe extern "C" fn exuvia_scan_set(
     root: Option<&exuvia_root>,
     value: usize,
 ) -> exuvia_status {
-    guard(|| {
+    hot_guard(|| {
         let (open, opaque) = (scan.get()?, given(root, "the root")?.opaque.as_ptr());
         // SAFETY: `exuvia_scan_visit` wrote it.
         let (root, origin) = unsafe { opaque.cast::<Origin>().read() };
@@ -290,7 +290,7 @@ pub unsafe extern "C" fn exuvia_reclaim_during(
             // SAFETY: the only handle that leads to it is freed below.
             let scan = Loan::Lent(unsafe { &*ptr::from_ref(scan).cast() });
             let handle = Handle::new(exuvia_scan { scan, is_stopped: options.stop.into() })?;
-            collect(data, handle);
+            in_host(|| collect(data, handle));
             handle.free()
         })?;
         lent.map(|()| cycle.set(done.into()))
@@ -337,7 +337,7 @@ pub extern "C" fn exuvia_heap_words(
 ) -> exuvia_status {
     guard(|| {
         let (visit, words) = (given(visit, "the function")?, cache.get()?.cache.heap_words()?);
-        words.into_iter().for_each(|(word, value)| visit(data, word.into(), value));
+        words.into_iter().for_each(|(word, value)| in_host(|| visit(data, word.into(), value)));
         Ok(())
     })
 }
@@ -345,5 +345,5 @@ pub extern "C" fn exuvia_heap_words(
 /// Says that `address` has just been stored where `code_roots` will find it. Call it before the next safepoint.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_note_stored(cache: Handle<exuvia_cache>, address: usize) -> exuvia_status {
-    guard(|| cache.get().map(|it| it.cache.note_stored(CodeAddr(address))))
+    hot_guard(|| cache.get().map(|it| it.cache.note_stored(CodeAddr(address))))
 }

@@ -67,13 +67,15 @@ pub extern "C" fn exuvia_stack_free(stack: Handle<exuvia_stack>) -> exuvia_statu
 /// Gives up the frames that are parked on it. The next switch to it starts a new fiber.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_stack_discard_frames(stack: Handle<exuvia_stack>) -> exuvia_status {
-    guard(|| check_unmounted(stack).and_then(|()| stack.get_mut()).map(|it| it.0.discard_frames()))
+    hot_guard(|| {
+        check_unmounted(stack).and_then(|()| stack.get_mut()).map(|it| it.0.discard_frames())
+    })
 }
 
 /// Gives the number by which scans and exuvia_retained name it. That changes when its frames go.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_stack_id(stack: Handle<exuvia_stack>, id: Out<u64>) -> exuvia_status {
-    guard(|| stack.get().map(|it| id.set(it.0.id().to_bits())))
+    hot_guard(|| stack.get().map(|it| id.set(it.0.id().to_bits())))
 }
 
 /// Mounts `stack` on this running thread, calls `resume`, and unmounts it. `resume` does nothing but switch. Mounts
@@ -84,9 +86,9 @@ pub unsafe extern "C" fn exuvia_mount(
     resume: exuvia_resume_fn,
     data: *mut c_void,
 ) -> exuvia_status {
-    guard(|| {
+    hot_guard(|| {
         let (resume, mut sp) = (given(resume, "the function")?, ptr::null_mut());
-        let switch = || match resume(data, &mut sp) {
+        let switch = || match in_host(|| resume(data, &mut sp)) {
             true => Back::Ended,
             false if sp.is_null() => Back::Suspended,
             false => Back::SuspendedAt(StackAddr(sp.addr())),
@@ -100,9 +102,9 @@ pub unsafe extern "C" fn exuvia_mount(
 /// fiber has been mounted again.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_suspend(switch_away: exuvia_work_fn, data: *mut c_void) -> exuvia_status {
-    guard(|| {
+    hot_guard(|| {
         let switch_away = given(switch_away, "the function")?;
-        Ok(ffi::suspending(|| switch_away(data))?)
+        Ok(ffi::suspending(|| in_host(|| switch_away(data)))?)
     })
 }
 
@@ -115,7 +117,7 @@ pub unsafe extern "C" fn exuvia_before_switch(
 ) -> exuvia_status {
     ffi::spilling(|spilled| {
         let outgoing = if ends { Outgoing::Ends } else { Outgoing::Parks };
-        guard(|| {
+        hot_guard(|| {
             // SAFETY: the header asks the same.
             Ok(unsafe { ffi::before_switch(cache.get()?.cache.registry(), spilled, outgoing) }?)
         })
@@ -128,7 +130,7 @@ pub unsafe extern "C" fn exuvia_after_switch(
     cache: Handle<exuvia_cache>,
     stack: Handle<exuvia_stack>,
 ) -> exuvia_status {
-    guard(|| {
+    hot_guard(|| {
         let incoming = if stack.is_null() { None } else { Some(&stack.get()?.0) };
         // SAFETY: the header asks the same.
         Ok(unsafe { ffi::after_switch(cache.get()?.cache.registry(), incoming) }?)

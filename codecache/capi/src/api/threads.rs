@@ -58,7 +58,7 @@ pub unsafe extern "C" fn exuvia_enter(
     scope: *mut exuvia_scope,
 ) -> exuvia_status {
     ffi::spilling(|spilled| {
-        guard(|| {
+        hot_guard(|| {
             let cache = &cache.get()?.cache;
             // SAFETY: the header asks the same of a scope, which has room.
             unsafe {
@@ -73,7 +73,7 @@ pub unsafe extern "C" fn exuvia_enter(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn exuvia_block(scope: *mut exuvia_scope) -> exuvia_status {
     ffi::spilling(|spilled| {
-        guard(|| {
+        hot_guard(|| {
             // SAFETY: the header asks the same of a scope, which has room.
             unsafe { Scope::open(scope, None, |it| Paired::block(it, spilled)) }
         })
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn exuvia_block(scope: *mut exuvia_scope) -> exuvia_status
 /// Ends the innermost exuvia_enter or exuvia_block of this stack. Waking may wait for a stopped world.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn exuvia_leave(scope: *mut exuvia_scope) -> exuvia_status {
-    guard(|| {
+    hot_guard(|| {
         required(!scope.is_null(), "the scope")?;
         // SAFETY: a scope has room, and one that can be left has been opened.
         unsafe {
@@ -102,12 +102,12 @@ pub extern "C" fn exuvia_attach(
     work: exuvia_work_fn,
     data: *mut c_void,
 ) -> exuvia_status {
-    guard(|| {
+    hot_guard(|| {
         let work = given(work, "the function")?;
         // A clone, since `work` may free the handle.
         let cache = cache.get()?.cache.clone();
         Ok(cache.attach(|_| {
-            work(data);
+            in_host(|| work(data));
             if let Err(why) = ffi::check_running_in(cache.registry()) {
                 eprintln!("exuvia: the callback of `exuvia_attach` has returned, but {why}");
                 std::process::abort();
@@ -137,12 +137,12 @@ fn carrier() -> std::result::Result<Carrier, Misuse> {
 /// the precise walker, only through one that pushes an anchor.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_safepoint() -> exuvia_status {
-    guard(|| Ok(carrier().map(Carrier::safepoint)?))
+    hot_guard(|| Ok(carrier().map(Carrier::safepoint)?))
 }
 
 /// Gives the byte that machine code tests against EXUVIA_POLL_MASK. It is this thread's, so fetch it again after each
 /// exuvia_enter, and after anything that may have moved the caller to another thread.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_poll_word(word: Out<*const u8>) -> exuvia_status {
-    guard(|| Ok(carrier().map(|carrier| word.set(carrier.poll_word()))?))
+    hot_guard(|| Ok(carrier().map(|carrier| word.set(carrier.poll_word()))?))
 }

@@ -2,7 +2,7 @@
 //!
 //! It is mapped twice: code runs from one view and is written through the other. For debuggers, which cannot
 //! plant breakpoints in a shared mapping, there is instead one private view, written as they write it, through
-//! `/proc/self/mem`. No page ever stops being executable, so code keeps running while its neighbours are written.
+//! `/proc/thread-self/mem`. No page ever stops being executable, so code keeps running while its neighbours are written.
 //!
 //! A forked child inherits neither view unless it is to take them over. No descriptor stays open, except under
 //! an emulator.
@@ -55,8 +55,22 @@ pub(crate) struct Snapshot(Option<(Views, Option<File>)>);
 impl CodeMemory {
     pub(crate) fn new(len: usize, config: &Config) -> Result<Self, Error> {
         let len = len.next_multiple_of(page_size());
-        let (views, file) =
-            if config.debuggable { (Views::private(len)?, None) } else { Views::dual(len)? };
+        if config.debuggable {
+            return Self::of((Views::private(len)?, None), config);
+        }
+        let memory = Self::of(Views::dual(len)?, config)?;
+        // Only a file's pages can be mapped anew without being writable for a moment.
+        if memory.is_translated
+            && !memory.is_memfd.load(Relaxed)
+            && let Ok(views) = Views::of_memfd(len)
+        {
+            return Self::of(views, config);
+        }
+        Ok(memory)
+    }
+
+    fn of((views, file): (Views, Option<File>), config: &Config) -> Result<Self, Error> {
+        let len = views.executable.len;
         let owner = ZeroedWords::new(1)?;
         owner.get()[0].store(forks() + 1, Relaxed);
         // SAFETY: the range is our own mapping, and the advice changes nothing in this process.
@@ -117,10 +131,10 @@ impl CodeMemory {
         self.ensure_not_forked()?;
         let Some(writable) = self.writable(offset) else {
             // Opened each time: a child that inherited the descriptor could write to its parent.
-            let memory = OpenOptions::new().write(true).open("/proc/self/mem");
-            let memory = memory.map_err(Error::os("open of /proc/self/mem"))?;
+            let memory = OpenOptions::new().write(true).open("/proc/thread-self/mem");
+            let memory = memory.map_err(Error::os("open of /proc/thread-self/mem"))?;
             let written = memory.write_all_at(bytes, self.address(offset).0 as u64);
-            return written.map_err(Error::os("pwrite to /proc/self/mem"));
+            return written.map_err(Error::os("pwrite to /proc/thread-self/mem"));
         };
         // SAFETY: the caller owns the target, which is within the view, so `bytes` cannot overlap it.
         unsafe { writable.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
@@ -241,7 +255,8 @@ impl CodeMemory {
         resident: impl Iterator<Item = Range<usize>>,
     ) -> Result<Snapshot, Error> {
         let Some(from) = &self.views.writable else { return Ok(Snapshot(None)) };
-        let (views, file) = Views::dual(from.len)?;
+        let alike = if self.is_memfd.load(Relaxed) { Views::of_memfd } else { Views::dual };
+        let (views, file) = alike(from.len)?;
         let to = views.writable.as_ref().expect("there are two views");
         for pages in resident {
             // SAFETY: the pages lie in both. Another thread may be writing a region, which the child cannot publish.

@@ -1,8 +1,6 @@
 //! Linux.
 
 mod coherence;
-#[cfg(feature = "gdb")]
-mod lock;
 mod memory;
 mod unwind;
 mod views;
@@ -10,8 +8,6 @@ mod views;
 use crate::error::Error;
 use std::io;
 
-#[cfg(feature = "gdb")]
-pub(crate) use lock::ForkSafeLock;
 pub(crate) use memory::{CodeMemory, Snapshot, ZeroedWords, page_size};
 pub(crate) use unwind::{__deregister_frame, __register_frame, find_frame};
 
@@ -38,11 +34,6 @@ pub(crate) mod perf {
         unsafe { memmap2::MmapOptions::new().len(len).map_exec(file) }
     }
 
-    pub(crate) fn thread_id() -> u32 {
-        // SAFETY: it has no preconditions.
-        unsafe { libc::gettid() }.cast_unsigned()
-    }
-
     /// Nanoseconds on the clock that `perf record -k mono` stamps its samples with.
     pub(crate) fn now() -> u64 {
         let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
@@ -51,6 +42,15 @@ pub(crate) mod perf {
         time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
     }
 }
+
+/// It does not allocate, and is never zero.
+pub(crate) fn thread_id() -> u32 {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::gettid() }.cast_unsigned()
+}
+
+/// Whether a thread can always wait for another to end.
+pub(super) const CAN_JOIN: bool = true;
 
 /// Has `fork` call these, on the forking thread.
 pub(crate) fn around_fork(

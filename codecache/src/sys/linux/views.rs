@@ -118,32 +118,36 @@ pub(super) struct Views {
 }
 
 impl Views {
-    /// Gives the memfd too, if that is what they are of.
+    /// Gives the memfd too, if that is what they are of. Anonymous memory comes first, because perf reads a runtime's
+    /// `perf-PID.map` for no other kind.
     pub(super) fn dual(len: usize) -> Result<(Self, Option<File>), Error> {
-        match memfd(len) {
-            Ok(file) => {
-                let view = |protection| View::map(len, protection, libc::MAP_SHARED, Some(&file));
-                Ok((
-                    Self { writable: Some(view(WRITABLE)?), executable: view(EXECUTABLE)? },
-                    Some(file),
-                ))
-            }
-            Err(first) => {
-                Self::of_shared_memory(len).map(|views| (views, None)).map_err(|second| {
-                    first.and(format_args!("shared memory cannot take its place: {second}"))
-                })
-            }
-        }
+        // One policy forbids making memory executable later, and another mapping it so at first.
+        let anonymous = Self::of_shared_memory(len, [WRITABLE, EXECUTABLE]).or_else(|first| {
+            Self::of_shared_memory(len, [EXECUTABLE, WRITABLE]).map_err(|_| first)
+        });
+        anonymous.map(|views| (views, None)).or_else(|first| {
+            Self::of_memfd(len).map_err(|second| {
+                first.and(format_args!("a memfd cannot take its place: {second}"))
+            })
+        })
     }
 
-    fn of_shared_memory(len: usize) -> Result<Self, Error> {
-        let writable = View::map(len, WRITABLE, libc::MAP_SHARED | ANONYMOUS, None)?;
+    fn of_shared_memory(len: usize, protections: [c_int; 2]) -> Result<Self, Error> {
+        let first = View::map(len, protections[0], libc::MAP_SHARED | ANONYMOUS, None)?;
         // SAFETY: with an old length of zero it makes a second mapping, and leaves the first.
-        let second = unsafe { libc::mremap(writable.at(0), 0, len, libc::MREMAP_MAYMOVE) };
-        let executable = View::new("mremap", second, len)?;
+        let second = unsafe { libc::mremap(first.at(0), 0, len, libc::MREMAP_MAYMOVE) };
+        let second = View::new("mremap", second, len)?;
         // SAFETY: nobody knows it yet.
-        unsafe { executable.protect(0..len, EXECUTABLE) }?;
+        unsafe { second.protect(0..len, protections[1]) }?;
+        let (executable, writable) =
+            if protections[0] == EXECUTABLE { (first, second) } else { (second, first) };
         Ok(Self { executable, writable: Some(writable) })
+    }
+
+    pub(super) fn of_memfd(len: usize) -> Result<(Self, Option<File>), Error> {
+        let file = memfd(len)?;
+        let view = |protection| View::map(len, protection, libc::MAP_SHARED, Some(&file));
+        Ok((Self { writable: Some(view(WRITABLE)?), executable: view(EXECUTABLE)? }, Some(file)))
     }
 
     pub(super) fn private(len: usize) -> Result<Self, Error> {

@@ -36,6 +36,9 @@ pub(crate) fn thread_id() -> u32 {
     unsafe { windows_sys::Win32::System::Threading::GetCurrentThreadId() }
 }
 
+/// A DLL's destructors run under the loader's lock, without which no thread can start or end.
+pub(super) const CAN_JOIN: bool = false;
+
 pub(crate) fn around_fork(
     _: extern "C" fn(),
     _: extern "C" fn(),

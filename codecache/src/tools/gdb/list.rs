@@ -16,7 +16,7 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{Ordering::Release, fence};
 
 use super::elf;
-use crate::sys::ForkSafeLock;
+use crate::tools::lock::ForkSafeLock;
 
 #[repr(C)]
 struct Descriptor {

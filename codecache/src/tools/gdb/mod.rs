@@ -11,8 +11,8 @@ use std::mem;
 
 use self::elf::Function;
 use self::list::Registration;
+use super::lock::ForkSafeLock;
 use crate::observer::{Body, Observer};
-use crate::sys::ForkSafeLock;
 
 /// While fewer bodies than this are described, a new one is described at once.
 const AT_ONCE: usize = 500;

@@ -6,20 +6,20 @@
 mod timeline;
 
 use std::io::{self, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use stackwalk::sync::plain::Mutex;
 use stackwalk::{CarrierId, Pause};
 
 use self::timeline::Timeline;
 use crate::body::Location;
 use crate::observer::{Body, Observer, Phase};
 use crate::symbol::Symbol;
+use crate::sys::Worker;
 
 const QUEUED_EVENTS: usize = 1 << 15;
 /// Of the bodies that are freed together, this many are named.
@@ -29,7 +29,7 @@ const BODIES_NAMED: usize = 16;
 /// and occupancy. Open the result at <https://ui.perfetto.dev>.
 ///
 /// Its memory is bounded. If the output falls 32,768 events behind, further ones are dropped, and the
-/// timeline says where and how many.
+/// timeline says where and how many. A forked child adds nothing to it.
 #[derive(Debug)]
 pub struct Trace {
     queue: SyncSender<Event>,
@@ -37,7 +37,8 @@ pub struct Trace {
     lost: Arc<AtomicU64>,
     bodies: AtomicUsize,
     bytes: AtomicUsize,
-    writer: Mutex<Option<JoinHandle<io::Result<()>>>>,
+    has_ended: Arc<AtomicBool>,
+    writer: Worker<io::Result<()>>,
 }
 
 #[derive(Debug)]
@@ -49,7 +50,6 @@ enum Event {
     Install { at: Instant, body: Named },
     Free { at: Instant, bodies: usize, bytes: usize, first: Vec<Named> },
     Occupancy { at: Instant, bodies: usize, bytes: usize },
-    End,
 }
 
 #[derive(Debug)]
@@ -76,10 +76,14 @@ impl Trace {
         let (queue, events) = sync_channel(QUEUED_EVENTS);
         let lost = Arc::<AtomicU64>::default();
         let timeline = Timeline::new(output, lost.clone());
-        let thread = thread::Builder::new().name("codecache-trace".to_owned());
-        let writer = thread.spawn(move || timeline.write_all(&events))?;
+        let has_ended = Arc::<AtomicBool>::default();
+        let end = has_ended.clone();
+        let writer = Worker::spawn("codecache-trace", move || {
+            let write = AssertUnwindSafe(|| timeline.write_all(&events, &end));
+            catch_unwind(write).unwrap_or_else(|_| Err(io::Error::other("the writer panicked")))
+        })?;
         let (bodies, bytes) = Default::default();
-        Ok(Self { queue, lost, bodies, bytes, writer: Mutex::new(Some(writer)) })
+        Ok(Self { queue, lost, bodies, bytes, has_ended, writer })
     }
 
     /// Names the track of a carrier's pauses.
@@ -100,16 +104,17 @@ impl Trace {
     ///
     /// The failed write after which the output was given up.
     pub fn finish(&self) -> io::Result<()> {
-        let mut writer = self.writer.lock();
-        let Some(writer) = writer.take() else { return Ok(()) };
-        // This fails only if the thread has ended, which the join explains.
-        _ = self.queue.send(Event::End);
-        writer.thread().unpark();
-        writer.join().unwrap_or_else(|_| Err(io::Error::other("the writer panicked")))
+        // Pairs with the Acquire in `write_all`, which then finds every earlier event.
+        self.has_ended.store(true, Release);
+        self.writer.join().unwrap_or(Ok(()))
     }
 
     fn record(&self, event: Event) {
-        if self.queue.try_send(event).is_err() {
+        // A lost thread may have left the queue half changed.
+        if !self.writer.is_lost()
+            && !self.has_ended.load(Relaxed)
+            && self.queue.try_send(event).is_err()
+        {
             self.lost.fetch_add(1, Relaxed);
         }
     }

@@ -2,8 +2,8 @@
 
 use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::Receiver;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -49,18 +49,23 @@ impl<W: Write> Timeline<W> {
         Self { output: BufWriter::new(output), origin: Instant::now(), lost, cycle: None }
     }
 
-    pub(super) fn write_all(mut self, events: &Receiver<Event>) -> io::Result<()> {
+    pub(super) fn write_all(
+        mut self,
+        events: &Receiver<Event>,
+        end: &AtomicBool,
+    ) -> io::Result<()> {
         let process =
             json!({"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "code cache"}});
         write!(self.output, "{{\"traceEvents\":[\n{process}")?;
         self.name(Track::Cycles, "cycles")?;
         self.name(Track::Compiler, "compiler")?;
         loop {
-            let event = events.try_recv();
+            // Pairs with the Release in `finish`.
+            let (has_ended, event) = (end.load(Acquire), events.try_recv());
             self.note_losses()?;
             match event {
-                Ok(Event::End) => break,
                 Ok(event) => self.write(event)?,
+                Err(_) if has_ended => break,
                 Err(_) => {
                     self.output.flush()?;
                     thread::park_timeout(POLL_PERIOD);
@@ -107,7 +112,6 @@ impl<W: Write> Timeline<W> {
             Event::Occupancy { at, bodies, bytes } => {
                 self.counter("cache occupancy", at, json!({"bytes": bytes, "bodies": bodies}))
             }
-            Event::End => Ok(()),
         }
     }
 

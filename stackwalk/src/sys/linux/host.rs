@@ -42,7 +42,7 @@ pub fn undisturbed<R>(work: impl FnOnce() -> R) -> R {
 
 /// For `work` that only uses thread-locals, which here leave `errno` alone.
 #[inline(always)]
-pub(crate) fn using_thread_locals<R>(work: impl FnOnce() -> R) -> R {
+pub fn using_thread_locals<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 

@@ -11,10 +11,11 @@ mod thread;
 
 pub use context::Context;
 #[expect(unused_imports)]
-pub(crate) use host::{EXITS_UNDER_A_LOCK, at_thread_exit, using_thread_locals};
-pub use host::{keeping_errno, sleep, undisturbed};
+pub(crate) use host::{EXITS_UNDER_A_LOCK, at_thread_exit};
+pub use host::{keeping_errno, sleep, undisturbed, using_thread_locals};
+pub(crate) use process::InChild;
 pub use process::forks;
-pub(crate) use process::{InChild, settle_in};
+pub use process::settle_in;
 pub(crate) use procfs::thread_name;
 pub use signal::stack_room;
 pub(crate) use signal::{CpuTimer, Handler, INTERRUPT_SIGNAL, SAMPLE_SIGNAL, SIGNALS};

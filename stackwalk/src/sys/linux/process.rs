@@ -13,7 +13,7 @@ pub fn forks() -> u32 {
 }
 
 /// Comes before anything of ours that outlasts a call.
-pub(crate) fn settle_in() {
+pub fn settle_in() {
     extern "C" fn count() {
         FORKS.fetch_add(1, Relaxed);
     }

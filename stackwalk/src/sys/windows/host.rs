@@ -4,7 +4,7 @@ use std::cell::Cell;
 use windows_sys::Win32::Foundation::{GetLastError, SetLastError};
 
 pub use keeping_errno as undisturbed;
-pub(crate) use keeping_errno as using_thread_locals;
+pub use keeping_errno as using_thread_locals;
 pub use std::thread::sleep;
 
 /// Runs `work`, and puts the thread's last error back afterwards. Even reading a thread-local may clear it.

@@ -10,13 +10,14 @@ mod thread;
 
 pub use context::Context;
 #[expect(unused_imports)]
-pub(crate) use host::{EXITS_UNDER_A_LOCK, at_thread_exit, using_thread_locals};
-pub use host::{keeping_errno, sleep, undisturbed};
+pub(crate) use host::{EXITS_UNDER_A_LOCK, at_thread_exit};
+pub use host::{keeping_errno, sleep, undisturbed, using_thread_locals};
 pub use interrupt::stack_room;
 pub(crate) use interrupt::{CpuTimer, Handler, INTERRUPT_SIGNAL, SAMPLE_SIGNAL, SIGNALS};
 pub(crate) use interrupt::{Target, can_handle, install_handler, is_blocking, unblock};
+pub(crate) use process::InChild;
 pub use process::forks;
-pub(crate) use process::{InChild, settle_in};
+pub use process::settle_in;
 pub(crate) use stack::{PROBE_STEP, is_readable, running_stack, thread_stack};
 pub(crate) use thread::THREADS_EXIT_UNDER_A_LOCK;
 pub use thread::have_other_threads_been_killed;

@@ -12,7 +12,7 @@ pub fn forks() -> u32 {
 }
 
 /// Makes `FreeLibrary` leave this library mapped: threads of the host's keep destructors of ours.
-pub(crate) fn settle_in() {
+pub fn settle_in() {
     static PINNED: Once = Once::new();
     PINNED.call_once(|| {
         let flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN;

@@ -1,5 +1,7 @@
-//! A lock for what a process has only one of.
+//! A lock for a tool, which no fork waits for.
 
+use stackwalk::internal::{settle_in, sleep};
+use stackwalk::sync::forks;
 use std::cell::UnsafeCell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -7,8 +9,8 @@ use std::time::Duration;
 
 /// A lock that a forked child can take even if a thread of its parent held it.
 #[derive(Debug)]
-pub(crate) struct ForkSafeLock<T> {
-    /// The process of the thread that holds it, or zero.
+pub(super) struct ForkSafeLock<T> {
+    /// One more than `forks()` in the process of the thread that holds it, or zero.
     holder: AtomicU32,
     value: UnsafeCell<T>,
     /// Mends a value that its holder may have left half changed.
@@ -22,11 +24,11 @@ unsafe impl<T: Send> Sync for ForkSafeLock<T> {}
 impl<T> std::panic::RefUnwindSafe for ForkSafeLock<T> {}
 
 impl<T> ForkSafeLock<T> {
-    pub(crate) const fn new(value: T, recover: fn(&mut T)) -> Self {
+    pub(super) const fn new(value: T, recover: fn(&mut T)) -> Self {
         Self { holder: AtomicU32::new(0), value: UnsafeCell::new(value), recover }
     }
 
-    pub(crate) fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+    pub(super) fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
         struct Unlock<'a>(&'a AtomicU32);
         impl Drop for Unlock<'_> {
             fn drop(&mut self) {
@@ -35,12 +37,13 @@ impl<T> ForkSafeLock<T> {
             }
         }
 
-        let us = std::process::id();
+        settle_in();
+        let us = forks() + 1;
         let take = |holder| (holder != us).then_some(us);
         let previous = loop {
             match self.holder.fetch_update(Acquire, Relaxed, take) {
                 Ok(previous) => break previous,
-                Err(_) => std::thread::sleep(Duration::from_micros(20)),
+                Err(_) => sleep(Duration::from_micros(20)),
             }
         };
         let _unlock = Unlock(&self.holder);
@@ -60,7 +63,7 @@ mod tests {
     #[test]
     fn lock_held_in_another_process_is_taken_and_its_value_mended_once() {
         let lock = ForkSafeLock::new(0, |mended| *mended += 1);
-        lock.holder.store(std::process::id() + 1, Relaxed);
+        lock.holder.store(forks() + 2, Relaxed);
         assert_eq!([(); 2].map(|()| lock.with(|mended| *mended)), [1, 1]);
     }
 }
