@@ -55,16 +55,15 @@ pub struct Config {
     pub make_way_after: Option<Duration>,
     /// Lets a cycle reach, by signal, a carrier that comes to no safepoint. Off by default.
     pub interrupts: Option<stackwalk::Interrupts>,
-    /// Keeps code in private memory, written through `/proc/self/mem`, so that a debugger can set
+    /// Keeps code in private memory, written through `/proc/thread-self/mem`, so that a debugger can set
     /// breakpoints in it. Installing is slower, and needs `membarrier`. On Windows it is an error.
     pub debuggable: bool,
-    /// Lets unwinding pass through each body that has [`Symbol::eh_frame`](crate::Symbol::eh_frame), or on Windows a
-    /// [function table](crate::Symbol::function_table): a panic reaches the `catch_unwind` beyond it, and unwinding a parked coroutine runs the
-    /// destructors on both sides of it. Otherwise either aborts the process. Off by default.
+    /// Whether panics and exceptions pass through each body that has [`Symbol::eh_frame`](crate::Symbol::eh_frame), or
+    /// on Windows a [function table](crate::Symbol::function_table). On by default, and free until such a body is
+    /// published. The host functions on both sides must be `extern "C-unwind"`.
     ///
-    /// The host functions on both sides must be `extern "C-unwind"`. With libgcc, the tables take
-    /// about three bytes for each byte of the cache that has been used. LLVM's libunwind needs no
-    /// table, but searches all bodies at each free, and for each compiled frame that it unwinds.
+    /// Turn it off if that information is only for debuggers. With libgcc, the tables take about three bytes for each
+    /// byte of the cache that has been used. LLVM's libunwind searches all bodies at each free.
     pub unwindable: bool,
     /// Who hears of installs, frees, cycles and pauses.
     pub observers: Vec<Arc<dyn Observer>>,
@@ -108,7 +107,7 @@ impl Default for Config {
             make_way_after: (!IS_MODEL).then_some(Duration::from_micros(20)),
             interrupts: None,
             debuggable: false,
-            unwindable: false,
+            unwindable: true,
             observers: Vec::new(),
             registry: None,
             inheritable: false,

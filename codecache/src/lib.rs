@@ -61,6 +61,7 @@ mod config;
 #[cfg(feature = "cranelift")]
 pub mod cranelift;
 mod deferred_panic;
+mod eh_frame;
 mod error;
 mod invalidate;
 mod observer;

@@ -42,10 +42,10 @@ pub struct Stats {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backing {
-    /// A memfd, mapped twice.
-    #[default]
+    /// A memfd, mapped twice, since anonymous shared memory could not be.
     Memfd,
-    /// Shared memory, mapped twice, since `memfd_create` was refused or the file-size limit is too low.
+    /// Anonymous shared memory, mapped twice.
+    #[default]
     SharedMemory,
     /// Private memory, for a [debugger](crate::Config::debuggable).
     Private,

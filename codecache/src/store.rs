@@ -33,9 +33,9 @@ pub(crate) struct Store {
     pub(crate) registry: Registry,
     pub(crate) ledger: Arc<Mutex<Ledger>>,
     pub(crate) index: Index,
+    /// Dropped before the memory.
+    unwinder: Unwinder,
     pub(crate) memory: CodeMemory,
-    /// It is among the observers too.
-    unwinder: Option<Arc<Unwinder>>,
     /// In an inheritable cache, the threads that are publishing. No fork finds one half done.
     pub(crate) publishing: ThreadSet,
     /// The registry holds it only weakly.
@@ -50,9 +50,6 @@ impl Store {
         // First: forks are counted from when a registry is made.
         let registry = config.registry.take().unwrap_or_default();
         let memory = CodeMemory::new(Layout::of(&config).len(), &config)?;
-        let unwinder =
-            config.unwindable.then(|| Unwinder::new(memory.range()).map(Arc::new)).transpose()?;
-        config.observers.extend(unwinder.clone().map(|it| it as _));
         let (id, observers) = (CacheId::fresh(), config.observers.clone());
         let tell_pauses: Arc<PauseObserver> = Arc::new(move |pause| tell_pause(&observers, pause));
         registry.add_pause_observer(Arc::downgrade(&tell_pauses));
@@ -62,8 +59,8 @@ impl Store {
             _tell_pauses: tell_pauses,
             ledger: Ledger::new(id, memory.address(0), &config),
             index: Index::new(id, memory.range())?,
+            unwinder: Unwinder::new(memory.range()),
             memory,
-            unwinder,
             config,
         })
     }
@@ -103,10 +100,10 @@ impl Store {
             self.memory.flush(extent.range());
         }
         self.memory.make_runnable(bodies.clone().map(|it| it.extent.range()))?;
-        if let Some(unwinder) = &self.unwinder {
+        if self.config.unwindable {
             let mut described = bodies.clone().filter_map(|it| Some((it.location, it.symbol?)));
-            (described.try_for_each(|(location, symbol)| unwinder.describe(location, symbol)))
-                .inspect_err(|_| bodies.clone().for_each(|it| unwinder.forget(it.location)))?;
+            (described.try_for_each(|(location, symbol)| self.unwinder.describe(location, symbol)))
+                .inspect_err(|_| self.unwinder.forget(bodies.clone().map(|it| it.location)))?;
         }
 
         bodies.clone().for_each(|it| self.index.insert(it.location, it.symbol.cloned(), it.sites));
@@ -150,6 +147,7 @@ impl Store {
     /// # Safety
     /// The caller has condemned `dead`.
     pub(crate) unsafe fn free(&self, dead: &[BodyId], data: &mut Vec<Attachment>) -> usize {
+        self.unwinder.forget(dead.iter().filter_map(|id| self.index.locate(id.slot)));
         self.index.remove(dead);
         let extents: Vec<_> = {
             let mut ledger = self.ledger.lock();
@@ -168,7 +166,7 @@ impl Store {
 }
 
 impl Drop for Store {
-    /// Debuggers and unwinders must forget the code before its memory goes.
+    /// Debuggers must forget the code before its memory goes.
     fn drop(&mut self) {
         if self.config.observers.is_empty() || self.memory.ensure_not_forked().is_err() {
             return;

@@ -1,6 +1,6 @@
 //! What debuggers, profilers and backtraces are told about a body.
 
-/// A description of a body for people and tools. Only an [unwindable](crate::Config::unwindable) cache reads it.
+/// A description of a body for people, tools and the unwinder.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Symbol {
@@ -10,8 +10,11 @@ pub struct Symbol {
     pub file: Option<String>,
     /// Its line table, in order of offset.
     pub lines: Vec<LineRow>,
-    /// A complete `.eh_frame` section for it, with absolute addresses, or nothing. Linux unwinds by it.
+    /// A complete `.eh_frame` section for it, or nothing. Linux unwinds by it. Its addresses may be absolute or
+    /// pc-relative, in any size, and publishing makes them absolute.
     pub eh_frame: Vec<u8>,
+    /// The address that a pc-relative `eh_frame` was linked for. One that is part of the body needs none.
+    pub eh_frame_address: Option<usize>,
     /// Its functions, in order of offset. Windows unwinds by them.
     pub function_table: Vec<FunctionRow>,
 }
@@ -59,6 +62,10 @@ impl Symbol {
     /// A symbol with only a name.
     pub fn new(name: impl Into<String>) -> Self {
         Self { name: name.into(), ..Self::default() }
+    }
+
+    pub(crate) fn has_unwind_info(&self) -> bool {
+        !self.eh_frame.is_empty() || !self.function_table.is_empty()
     }
 
     /// The source line of the code `offset` bytes into the body.

@@ -121,7 +121,7 @@ fn describe(
 
 fn cache(capacity: usize) -> CodeCache {
     let mut config = Config::default();
-    (config.unwindable, config.capacity, config.threshold) = (true, capacity, None);
+    (config.capacity, config.threshold) = (capacity, None);
     config.walker = Walker::Bracketed;
     config.deadline *= 20;
     CodeCache::new(config).unwrap()
@@ -283,7 +283,7 @@ fn with_landing() -> (CodeCache, Entry<LandingHost>) {
     const RULES: &[u8] = &[0x41, 0x0e, 16, 0x9d, 2, 0x9e, 1, 0x02, 1, 0x0d, 29, 0x45, 0x0c, 31, 0];
 
     let mut config = Config::default();
-    (config.unwindable, config.walker) = (true, Walker::Precise);
+    config.walker = Walker::Precise;
     let (cache, code) =
         (CodeCache::new(config).unwrap(), [host::UP_TO_THE_CALL, host::EPILOGUE].concat());
     let (entry, mut region) = (cache.entry(), cache.reserve(code.len(), 16).unwrap());
@@ -360,6 +360,145 @@ fn personality_is_given_the_start_and_landing_pads_of_its_function() {
         panic_through_address(&cache, &entry, start);
         assert_eq!(ASKED.get(), (start, shape.landing_pads.unwrap()));
     }
+}
+
+/// Appends `address` in a `DW_EH_PE` encoding, to a section that lies at `place`.
+fn push_address(section: &mut Vec<u8>, encoding: u8, address: usize, place: usize) {
+    let base = if encoding & 0x10 == 0 { 0 } else { place + section.len() };
+    let value = address.wrapping_sub(base).cast_signed();
+    let digit = |index: usize| (value >> (7 * index)) as u8 & 0x7f | u8::from(index < 8) << 7;
+    match encoding & 7 {
+        1 => section.extend((0..9).map(digit)),
+        format => section.extend(&value.to_le_bytes()[..[8, 0, 2, 4, 8][usize::from(format)]]),
+    }
+}
+
+const FRAME: u8 = 48;
+/// Where a body has the personality's address, its landing pads, and its section.
+const SLOT: usize = 32;
+const LANDING_PADS: usize = 40;
+const SECTION: usize = 48;
+
+/// What a linker leaves at `place` for the function at `start`, whose personality is found through `SLOT`.
+fn linked_section(encoding: u8, start: usize, place: usize) -> Vec<u8> {
+    let ((code, rules), (factors, on_entry)) = (code::function(FRAME, 0), code::COMMON);
+    let mut section = Vec::new();
+    push_address(&mut section, encoding, 0, 0);
+    let size = section.len() as u8;
+    let end_entry = |section: &mut Vec<u8>, at: usize| {
+        section.resize(section.len().next_multiple_of(4), 0);
+        let len = (section.len() - at - 4) as u32;
+        section[at..][..4].copy_from_slice(&len.to_le_bytes());
+    };
+    section = [&[0; 8][..], b"\x01zPLR\0", factors, &[size + 3, encoding | 0x80]].concat();
+    push_address(&mut section, encoding, start + SLOT, place);
+    section.extend([&[encoding; 2], on_entry].concat());
+    end_entry(&mut section, 0);
+
+    let at = section.len();
+    section.extend([0, at as u32 + 4].map(u32::to_le_bytes).as_flattened());
+    push_address(&mut section, encoding, start, place);
+    push_address(&mut section, encoding & 0x0f, code.len(), 0);
+    section.push(size);
+    push_address(&mut section, encoding, start + LANDING_PADS, place);
+    // `DW_CFA_set_loc`, in place of the first instruction, has an encoded address too.
+    section.push(0x01);
+    push_address(&mut section, encoding, start + 4, place);
+    section.extend(&rules[1..]);
+    end_entry(&mut section, at);
+    section
+}
+
+/// Gives the body's address. `describe` is given that, and may add to the bytes.
+fn try_define_linked(
+    cache: &CodeCache,
+    entry: &Entry<Function>,
+    describe: impl FnOnce(usize, &mut Symbol, &mut Vec<u8>),
+) -> Result<usize, Error> {
+    let (mut region, mut symbol) = (cache.reserve(256, 16).unwrap(), Symbol::new("f"));
+    let (start, mut bytes) = (region.address().0, code::function(FRAME, 0).0);
+    bytes.resize(SLOT, 0);
+    bytes.extend([(personality as *const ()).addr(), 0].map(usize::to_le_bytes).as_flattened());
+    describe(start, &mut symbol, &mut bytes);
+    region.write(0, &bytes).unwrap();
+    region.describe(symbol);
+    // SAFETY: the code begins with a `Function`, and a section that is accepted is true of it.
+    unsafe { cache.publish(entry, region) }.map(|_| start)
+}
+
+#[test]
+fn section_works_in_each_encoding_whether_it_lies_in_the_body_or_elsewhere() {
+    let cache = cache(1 << 20);
+    let entry = cache.entry();
+    for encoding in [0x00, 0x01, 0x04, 0x09, 0x0c, 0x10, 0x14, 0x19, 0x1a, 0x1b, 0x1c] {
+        for is_in_the_body in [true, false] {
+            let start = try_define_linked(&cache, &entry, |start, symbol, bytes| {
+                let place = start + if is_in_the_body { SECTION } else { 0x4000 };
+                symbol.eh_frame = linked_section(encoding, start, place);
+                match is_in_the_body {
+                    true => bytes.extend(&symbol.eh_frame),
+                    false => symbol.eh_frame_address = Some(place),
+                }
+            });
+            let start = start.unwrap_or_else(|error| panic!("encoding {encoding:#x}: {error}"));
+            panic_through(&cache, &entry);
+            assert_eq!(ASKED.get(), (start, start + LANDING_PADS), "encoding {encoding:#x}");
+        }
+    }
+}
+
+#[test]
+fn unusable_section_is_refused_with_its_fault_unless_unwinding_is_off() {
+    let mut config = Config::default();
+    config.unwindable = false;
+    let caches = [cache(1 << 20), CodeCache::new(config).unwrap()];
+    // Offsets in a section with addresses of four bytes.
+    let description = |section: &[u8]| 4 + usize::from(section[0]);
+    type Spoil<'a> = &'a dyn Fn(&mut Vec<u8>, usize);
+    let faults: [(&str, Spoil<'_>); 12] = [
+        ("cut short", &|section, _| _ = section.pop()),
+        ("64-bit", &|section, _| section[..4].fill(0xff)),
+        ("version", &|section, _| section[8] = 2),
+        ("unknown augmentation", &|section, _| section[11] = b'Q'),
+        ("unknown format", &|section, _| section[24] = 0x17),
+        ("neither absolute nor pc-relative", &|section, _| section[24] = 0x3b),
+        ("indirectly", &|section, _| section[24] = 0x9b),
+        ("no common entry", &|section, at| section[at + 4] += 4),
+        ("does not describe it", &|section, at| section[at + 10] -= 1),
+        ("past its end", &|section, at| section[at + 14] = 1),
+        ("unknown instruction", &|section, at| section[at + 21] = 0x3f),
+        ("not remembered", &|section, at| section[at + 21] = 0x0b),
+    ];
+    for (fault, spoil) in faults {
+        let [refused, ignored] = caches.each_ref().map(|cache| {
+            try_define_linked(cache, &cache.entry(), |start, symbol, bytes| {
+                symbol.eh_frame = linked_section(0x1b, start, start + SECTION);
+                let at = description(&symbol.eh_frame);
+                spoil(&mut symbol.eh_frame, at);
+                bytes.extend(&symbol.eh_frame);
+            })
+        });
+        let error = refused.expect_err(fault);
+        assert!(matches!(error, Error::Unwinding { .. }), "{error}");
+        assert!(error.to_string().contains(fault), "{fault}: {error}");
+        assert!(!is_known(ignored.unwrap()));
+    }
+}
+
+#[test]
+fn section_with_any_byte_changed_is_refused_or_taken_without_a_panic() {
+    let (cache, mut random, mut refused) = (cache(1 << 20), fastrand::Rng::with_seed(3), 0);
+    for round in 0..2000 {
+        let outcome = try_define_linked(&cache, &cache.entry(), |start, symbol, bytes| {
+            symbol.eh_frame = linked_section([0x00, 0x19, 0x1b][round % 3], start, start + SECTION);
+            let at = random.usize(..symbol.eh_frame.len());
+            symbol.eh_frame[at] = random.u8(..);
+            bytes.extend(&symbol.eh_frame);
+        });
+        refused += usize::from(outcome.is_err());
+    }
+    assert!((500..1900).contains(&refused), "{refused}");
+    churn(&cache, 4, 20);
 }
 
 #[test]

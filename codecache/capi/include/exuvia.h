@@ -104,7 +104,8 @@ typedef struct {
     // In order of offset.
     const exuvia_line *lines;
     size_t line_count;
-    // A whole .eh_frame section, with absolute addresses. Linux unwinds by it.
+    // A whole .eh_frame section, by which Linux unwinds. If its addresses are pc-relative, it is part of the body, or
+    // else this points at where it was linked to lie.
     const uint8_t *eh_frame;
     size_t eh_frame_length;
     // In order of offset. Windows unwinds by them.
@@ -201,7 +202,7 @@ typedef struct {
     bool interrupts;
     // Lets a full cache invalidate the bodies that only parked frames hold.
     bool evict_parked;
-    // Lets exceptions and backtraces pass through each body whose symbol has an .eh_frame, or functions.
+    // Lets exceptions and backtraces pass through each body whose symbol has an .eh_frame, or functions. On by default.
     bool unwindable;
     // Lets a forked child go on with the cache. Linux only, as are the next three.
     bool inheritable;

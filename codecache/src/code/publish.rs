@@ -90,6 +90,7 @@ impl<'a> Batch<'a> {
             self.with_call_sites()
                 .try_for_each(|it| ledger.write_sites(it.body.slot, &next, &store.memory))?;
         }
+        self.bodies.iter_mut().try_for_each(|(_, region)| region.resolve_unwind_info())?;
         let panic = store.make_known(self.bodies.iter().map(|(_, region)| region.written()))?;
         self.bodies.iter_mut().for_each(|(_, region)| region.published = true);
         Ok(panic)

@@ -10,6 +10,7 @@ use crate::space::{Extent, GRANULE};
 use crate::store::Written;
 use crate::symbol::Symbol;
 use crate::table::{Attachment, SiteData};
+use crate::unwinder::resolve_eh_frame;
 use stackwalk::sync::forks;
 use stackwalk::{CodeAddr, Walker};
 use std::collections::BTreeMap;
@@ -76,6 +77,22 @@ impl Region {
             symbol,
             sites,
         }
+    }
+
+    /// Once the code has been written. Unless the cache is unwindable, what cannot be used is left as it is.
+    pub(super) fn resolve_unwind_info(&mut self) -> Result<(), Error> {
+        let (store, location) = (&self.core.store, self.written().location);
+        let Some(symbol) = self.symbol.as_mut().filter(|it| it.has_unwind_info()) else {
+            return Ok(());
+        };
+        // SAFETY: nothing leads to the body yet, and `self` is borrowed.
+        let resolved = unsafe { resolve_eh_frame(symbol, location, &store.memory) };
+        if !store.config.unwindable {
+            return Ok(());
+        } else if self.site_data.as_ref().is_some_and(|it| !it.sites.landable.is_empty()) {
+            store.registry.wake_before_unwinding();
+        }
+        resolved
     }
 
     /// The name that the body will have.
@@ -187,8 +204,6 @@ impl Region {
         let store = &self.core.store;
         if store.config.walker != Walker::Precise {
             return Err(Error::NotPrecise("a landing"));
-        } else if store.config.unwindable {
-            store.registry.wake_before_unwinding();
         }
         let landable = landing.sorted_sites(self.len)?;
         if let Some(found) = store.index.lookup(landing.address) {

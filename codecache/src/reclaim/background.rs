@@ -2,13 +2,12 @@
 
 use super::core::Core;
 use crate::error::Error;
-use stackwalk::sync::forks;
+use crate::sys::Worker;
 use stackwalk::sync::plain::{Condvar, Mutex, MutexGuard, wait_for};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::{self, JoinHandle};
 
 /// Whether a background cycle is wanted. It decides only when cycles run, so loom does not see it.
 #[derive(Default)]
@@ -55,9 +54,7 @@ impl Demand {
 pub struct Background {
     core: Arc<Core>,
     stop: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
-    /// The process that the thread is in.
-    forks: u32,
+    thread: Worker<()>,
 }
 
 impl Background {
@@ -65,32 +62,30 @@ impl Background {
         core.store.memory.ensure_not_forked()?;
         let stop = Arc::new(AtomicBool::new(false));
         let (shared, stopped) = (core.clone(), stop.clone());
-        let thread = thread::Builder::new().name("reclaimer".into()).spawn(move || {
+        let thread = Worker::spawn("reclaimer", move || {
             while shared.demand.next(&stopped) {
                 // A failed cycle is counted, a panic has been printed, and neither has a caller.
                 let _ = catch_unwind(AssertUnwindSafe(|| shared.reclaim_at_leisure()));
             }
         });
-        let thread = Some(thread.map_err(Error::os("pthread_create"))?);
+        let thread = thread.map_err(Error::os("pthread_create"))?;
         core.demand.state.lock().threads += 1;
-        Ok(Self { core: core.clone(), stop, thread, forks: forks() })
+        Ok(Self { core: core.clone(), stop, thread })
     }
 }
 
 impl Drop for Background {
     fn drop(&mut self) {
         let shared = &self.core;
-        if self.forks != forks() || shared.store.memory.ensure_not_forked().is_err() {
-            // The thread did not come along, so there is nothing to join or detach.
-            return std::mem::forget(self.thread.take());
+        if self.thread.is_lost() || shared.store.memory.ensure_not_forked().is_err() {
+            return;
         }
         let mut state = shared.demand.state.lock();
         state.threads -= 1;
         self.stop.store(true, Relaxed);
         shared.demand.changed.notify_all();
         drop(state);
-        let thread = self.thread.take().filter(|it| it.thread().id() != thread::current().id());
         // Its cycle may be waiting for this carrier (rule 7).
-        stackwalk::blocking(|| thread.map(JoinHandle::join));
+        stackwalk::blocking(|| self.thread.join());
     }
 }

@@ -4,6 +4,14 @@ use crate::arch;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+impl super::CodeMemory {
+    /// Where the byte that is written at `address` runs, if that lies in the writable view.
+    pub(crate) fn executable_alias(&self, address: usize) -> Option<usize> {
+        let offset = address.checked_sub(self.writable(0)?.addr().get())?;
+        self.range().start.0.checked_add(offset).filter(|&alias| alias < self.range().end.0)
+    }
+}
+
 /// Traps for all of `range`, each on an instruction boundary, in runs that each have their offset.
 #[cfg_attr(loom, allow(dead_code))]
 pub(super) fn traps(range: Range<usize>) -> impl Iterator<Item = (usize, &'static [u8])> {

@@ -3,10 +3,8 @@
 use crate::arch::PAD_LEN;
 use crate::body::Location;
 use crate::error::Error;
-use crate::observer::{Body, Observer};
 use crate::symbol::{FunctionRow, Symbol};
 use crate::sys::{FunctionTable, RuntimeFunction, thread_id};
-use stackwalk::CodeAddr;
 use stackwalk::sync::plain::Mutex;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -37,20 +35,25 @@ impl Rows {
 /// The fixed part of an `UNWIND_INFO`: version and flags, the prologue's length, the count of slots, the frame register.
 const HEADER_LEN: usize = 4;
 
-/// The observer behind [`Config::unwindable`](crate::Config::unwindable).
-pub(crate) struct Unwinder {
+pub(super) struct Tables {
     base: usize,
     rows: Arc<Rows>,
-    table: Mutex<Option<FunctionTable>>,
+    _callback: FunctionTable,
 }
 
 pub(crate) fn hold_across_forks() -> Result<(), Error> {
     Ok(())
 }
 
-impl Unwinder {
-    pub(crate) fn new(code: Range<CodeAddr>) -> Result<Self, Error> {
-        let (base, rows) = (code.start.0, Arc::<Rows>::default());
+impl Tables {
+    pub(super) fn can_use(symbol: &Symbol) -> bool {
+        !symbol.function_table.is_empty()
+    }
+
+    pub(super) fn withdraw_stale(_code: Range<usize>) {}
+
+    pub(super) fn new(code: Range<usize>) -> Result<Self, Error> {
+        let (base, rows) = (code.start, Arc::<Rows>::default());
         let shared = rows.clone();
         let find = move |pc: usize| {
             if shared.writer.load(Relaxed) == thread_id() {
@@ -62,14 +65,16 @@ impl Unwinder {
             row.filter(|&&[start, ..]| start <= at).map_or(ptr::null(), ptr::from_ref)
         };
         // SAFETY: a body's rows stay until it is freed, and whoever published it vouched for them.
-        let table = unsafe { FunctionTable::install(base..code.end.0, Box::new(find)) }?;
-        Ok(Self { base, rows, table: Mutex::new(Some(table)) })
+        let _callback = unsafe { FunctionTable::install(code, Box::new(find)) }?;
+        Ok(Self { base, rows, _callback })
     }
 
-    /// For a body that nothing runs yet.
-    pub(crate) fn describe(&self, location: Location, symbol: &Arc<Symbol>) -> Result<(), Error> {
+    pub(super) fn describe(
+        &mut self,
+        location: Location,
+        symbol: &Arc<Symbol>,
+    ) -> Result<(), &'static str> {
         let (table, len) = (&symbol.function_table, location.len);
-        let refuse = |reason| Err(Error::Unwinding { body: location.body, reason });
         // The trap that follows a body may count as part of it.
         let is_inside = |row: &FunctionRow| {
             row.start < row.end
@@ -77,11 +82,11 @@ impl Unwinder {
                 && row.unwind_info as usize + HEADER_LEN <= len
         };
         if !table.iter().all(is_inside) {
-            return refuse("a row of its function table is empty, or leads outside it");
+            return Err("a row of its function table is empty, or leads outside it");
         } else if !table.is_sorted_by(|earlier, later| earlier.end <= later.start) {
-            return refuse("the rows of its function table overlap, or are out of order");
+            return Err("the rows of its function table overlap, or are out of order");
         } else if !table.iter().all(|row| row.unwind_info.is_multiple_of(4)) {
-            return refuse("an UNWIND_INFO is not at a multiple of 4 bytes");
+            return Err("an UNWIND_INFO is not at a multiple of 4 bytes");
         }
         let start = self.offset(location);
         let rows =
@@ -91,22 +96,12 @@ impl Unwinder {
         Ok(())
     }
 
-    pub(crate) fn forget(&self, location: Location) {
+    pub(super) fn forget(&mut self, location: Location) {
         self.rows.change(|bodies| _ = bodies.remove(&self.offset(location)));
     }
 
     fn offset(&self, body: Location) -> u32 {
         (body.start.0 - self.base) as u32
-    }
-}
-
-impl Observer for Unwinder {
-    fn freeing(&self, bodies: &[Body<'_>]) {
-        bodies.iter().for_each(|body| self.forget(body.location));
-    }
-
-    fn closing(&self, _: &[Body<'_>]) {
-        *self.table.lock() = None;
     }
 }
 

@@ -31,7 +31,7 @@ fn unwinder_knows(pc: CodeAddr) -> bool {
 
 #[test]
 fn unwinder_knows_a_body_until_it_is_freed_or_its_cache_goes() {
-    let caches = [(); 2].map(|()| cache_with(|config| config.unwindable = true));
+    let caches = [(); 2].map(|()| cache());
     let [(first, first_start), (second, second_start)] = caches.each_ref().map(define_described);
     let known = || [first_start, second_start].map(unwinder_knows);
     assert_eq!(known(), [true, true]);

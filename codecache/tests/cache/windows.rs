@@ -111,7 +111,7 @@ fn described(cache: &CodeCache, rows: &[FunctionRow]) -> Result<Entry<LandingHos
 
 #[test]
 fn panic_passes_through_a_frame_whether_or_not_it_has_been_evacuated() {
-    let cache = cache_with(|config| config.unwindable = true);
+    let cache = cache();
     for evacuates in [false, true] {
         let entry = described(&cache, &[FunctionRow::new(0..INFO, INFO)]).unwrap();
         let work = || {
@@ -135,7 +135,7 @@ fn panic_passes_through_a_frame_whether_or_not_it_has_been_evacuated() {
 
 #[test]
 fn function_table_that_cannot_be_right_is_refused() {
-    let (cache, row) = (cache_with(|config| config.unwindable = true), FunctionRow::new);
+    let (cache, row) = (cache(), FunctionRow::new);
     for (rows, reason) in [
         (vec![row(0..46, INFO)], "outside"),
         (vec![row(0..8, 44)], "outside"),

@@ -54,7 +54,7 @@ fn panic_passes_through_compiled_frames_also_at_a_reused_address() {
     extern "C-unwind" fn fail(x: i64) -> i64 {
         panic::resume_unwind(Box::new(x))
     }
-    let world = World::with(|config| config.unwindable = true);
+    let world = World::new();
     for round in 0..4 {
         let mut builder = world.builder();
         builder.symbol("fail", fail as *const u8);
@@ -73,7 +73,7 @@ fn panic_passes_through_compiled_frames_also_at_a_reused_address() {
 
 #[test]
 fn unwinding_a_coroutine_parked_in_retired_code_runs_its_destructors() {
-    let world = World::with(|config| config.unwindable = true);
+    let world = World::new();
     let (mut module, local) = (world.module(), Arc::new(()));
     define_nested(&mut module, "park");
     let parked = world.park_with(&module, "outer", local.clone());

@@ -43,6 +43,8 @@ pub(super) fn cache(
         Reclaim::Off => Reclaimer::Off,
     };
     config.walker = Walker::Precise;
+    // Nothing unwinds through guest frames, whose unwind information is for debuggers.
+    config.unwindable = false;
     config.evict_parked = options.evict_parked;
     // Early enough that a small cache is cleared in the background, before a compile finds it full.
     config.threshold = config.threshold.map(|bytes| bytes.min(options.code_cache / 4));

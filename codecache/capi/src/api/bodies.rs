@@ -55,7 +55,8 @@ pub struct exuvia_symbol {
     /// In order of offset.
     pub lines: *const exuvia_line,
     pub line_count: size_t,
-    /// A whole .eh_frame section, with absolute addresses. Linux unwinds by it.
+    /// A whole .eh_frame section, by which Linux unwinds. If its addresses are pc-relative, it is part of the body, or
+    /// else this points at where it was linked to lie.
     pub eh_frame: *const u8,
     pub eh_frame_length: size_t,
     /// In order of offset. Windows unwinds by them.
@@ -100,6 +101,7 @@ impl exuvia_symbol {
         let mut symbol = Symbol::new(given(name, "the symbol's name")?);
         symbol.lines = lines.iter().map(|row| LineRow::new(row.offset, row.line)).collect();
         (symbol.file, symbol.eh_frame) = (file.map(str::to_owned), eh_frame.to_vec());
+        symbol.eh_frame_address = Some(self.eh_frame.addr());
         let row = |row: &exuvia_function| FunctionRow::new(row.start..row.end, row.unwind_info);
         symbol.function_table = functions.iter().map(row).collect();
         Ok(symbol)

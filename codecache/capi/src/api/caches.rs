@@ -66,7 +66,7 @@ pub struct exuvia_config {
     pub interrupts: bool,
     /// Lets a full cache invalidate the bodies that only parked frames hold.
     pub evict_parked: bool,
-    /// Lets exceptions and backtraces pass through each body whose symbol has an .eh_frame, or functions.
+    /// Lets exceptions and backtraces pass through each body whose symbol has an .eh_frame, or functions. On by default.
     pub unwindable: bool,
     /// Lets a forked child go on with the cache. Linux only, as are the next three.
     pub inheritable: bool,

@@ -35,9 +35,7 @@ std::vector<uint8_t> eh_frame_of_host(uint64_t start) {
 }
 
 void exception_crosses_a_body_a_hold_and_scopes() {
-    exuvia::Config config;
-    config.unwindable = true;
-    const exuvia::Cache cache(config);
+    const exuvia::Cache cache;
     const exuvia::Entry<Host> entry(cache);
     exuvia::Region region(cache, SPAN(host, host_end));
     region.write(0, host, SPAN(host, host_end));

@@ -65,3 +65,13 @@ fn collector_finds_and_moves_its_roots() {
 fn observers_and_tools_hear_of_a_body() {
     passes("tests/programs/tools.c");
 }
+
+#[test]
+fn calls_keep_errno_and_survive_cancellation_forks_and_key_destructors() {
+    passes("tests/programs/manners.c");
+}
+
+#[test]
+fn data_is_ordered_between_publishers_callers_and_collectors() {
+    passes("tests/programs/ordering.c");
+}

@@ -36,7 +36,6 @@ void walk() {
 
 int main() {
     exuvia::Config config;
-    config.unwindable = true;
     config.walker = EXUVIA_WALKER_BRACKETED;
     const exuvia::Cache cache(config);
     const exuvia::Entry<Function> entry(cache);

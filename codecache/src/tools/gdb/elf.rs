@@ -14,6 +14,7 @@ use gimli::{Encoding, Format, LineEncoding, LittleEndian};
 use object::write::elf::{FileHeader, ProgramHeader, SectionHeader, Sym, Writer};
 use object::{Endianness, elf};
 
+use crate::eh_frame::without_end;
 use crate::space::GRANULE;
 use crate::symbol::{LineRow, Symbol};
 
@@ -55,18 +56,6 @@ pub(super) fn empty() -> Vec<u8> {
 /// Strings end at a NUL in both formats.
 fn escaped(text: &str) -> String {
     text.replace('\0', "\\0")
-}
-
-/// The entries of an `.eh_frame` section, without the empty one that ends it.
-fn without_end(section: &[u8]) -> &[u8] {
-    let mut rest = section;
-    while let Some((len, after)) = rest.split_first_chunk()
-        && let len @ 1.. = u32::from_ne_bytes(*len)
-        && let Some(next) = after.get(len as usize..)
-    {
-        rest = next;
-    }
-    &section[..section.len() - rest.len()]
 }
 
 fn dwarf(functions: &[Function]) -> gimli::write::Result<Vec<Section>> {

@@ -12,101 +12,82 @@
 
 mod pads;
 mod registration;
-mod section;
 mod window;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
-use stackwalk::CodeAddr;
-use stackwalk::sync::plain::Mutex;
-
 pub(crate) use self::pads::PadRules;
 use self::registration::Registration;
 pub(crate) use self::registration::hold_across_forks;
-use self::section::Description;
 use self::window::Window;
+use super::extent_of;
 use crate::body::{BodyId, Location};
+use crate::eh_frame::{self, Description};
 use crate::error::Error;
-use crate::observer::{Body, Observer};
-use crate::space::GRANULE;
 use crate::symbol::Symbol;
-use crate::sys;
 
-/// The observer behind [`Config::unwindable`](crate::Config::unwindable). It is private because
-/// safe code that kept a free from it would leave stale rules for the next body at that address.
-pub(crate) struct Unwinder(Mutex<Option<Tables>>);
+/// What the unwinder has been told of one cache's code.
+pub(super) struct Tables(Kind);
 
-enum Tables {
+enum Kind {
     Windows(Windows),
     Descriptions(HashMap<BodyId, Vec<Registration>>),
 }
 
-impl Unwinder {
-    /// For a cache that has just mapped `code`.
-    pub(crate) fn new(code: Range<CodeAddr>) -> Result<Self, Error> {
-        let code = code.start.0..code.end.0;
-        hold_across_forks()?;
-        registration::withdraw_all_in(code.clone());
-        Ok(Self(Mutex::new(Some(if reads_whole_sections(code.start) {
-            Tables::Windows(Windows::new(code))
-        } else {
-            Tables::Descriptions(HashMap::new())
-        }))))
+impl Tables {
+    pub(super) fn can_use(symbol: &Symbol) -> bool {
+        !symbol.eh_frame.is_empty()
     }
 
-    /// For a body that nothing runs yet. After an error, the caller [forgets](Self::forget) it.
-    pub(crate) fn describe(&self, location: Location, symbol: &Arc<Symbol>) -> Result<(), Error> {
-        let (body, extent) = (location.body, extent_of(location));
-        let descriptions = section::descriptions(&symbol.eh_frame, &extent);
-        match &mut *self.0.lock() {
-            _ if descriptions.is_empty() => {}
-            Some(Tables::Windows(windows)) => windows
-                .describe(extent, &descriptions)
-                .map_err(|reason| Error::Unwinding { body, reason })?,
-            Some(Tables::Descriptions(registered)) => {
+    /// For addresses that have just been mapped.
+    pub(super) fn withdraw_stale(code: Range<usize>) {
+        registration::withdraw_all_in(code);
+    }
+
+    pub(super) fn new(code: Range<usize>) -> Result<Self, Error> {
+        hold_across_forks()?;
+        Ok(Self(match reads_whole_sections(code.start) {
+            true => Kind::Windows(Windows::new(code)),
+            false => Kind::Descriptions(HashMap::new()),
+        }))
+    }
+
+    pub(super) fn describe(
+        &mut self,
+        location: Location,
+        symbol: &Arc<Symbol>,
+    ) -> Result<(), &'static str> {
+        let extent = extent_of(location);
+        let descriptions = eh_frame::descriptions(&symbol.eh_frame, &extent);
+        match &mut self.0 {
+            Kind::Windows(windows) => windows.describe(extent, &descriptions)?,
+            Kind::Descriptions(registered) => {
                 let register = |it: &Description<'_>| {
                     let first = &raw const symbol.eh_frame[it.offset];
                     // SAFETY: whoever published the body vouched for its symbol, which is the owner.
                     unsafe { Registration::new(it.code.clone(), first, symbol.clone()) }
                 };
-                registered.insert(body, descriptions.iter().map(register).collect());
+                registered.insert(location.body, descriptions.iter().map(register).collect());
             }
-            None => {}
         }
         Ok(())
     }
 
-    pub(crate) fn forget(&self, location: Location) {
-        match &mut *self.0.lock() {
-            Some(Tables::Windows(windows)) => windows.forget(extent_of(location)),
-            Some(Tables::Descriptions(all)) => drop(all.remove(&location.body)),
-            None => {}
+    pub(super) fn forget(&mut self, location: Location) {
+        match &mut self.0 {
+            Kind::Windows(windows) => windows.forget(extent_of(location)),
+            Kind::Descriptions(all) => drop(all.remove(&location.body)),
         }
     }
 }
 
-impl Observer for Unwinder {
-    fn freeing(&self, bodies: &[Body<'_>]) {
-        bodies.iter().for_each(|body| self.forget(body.location));
-    }
-
-    fn closing(&self, _: &[Body<'_>]) {
-        *self.0.lock() = None;
-    }
-}
-
-/// The granules that hold the body's code.
-fn extent_of(Location { start, len, .. }: Location) -> Range<usize> {
-    start.0..(start.0 + len).next_multiple_of(GRANULE)
-}
-
-/// Whether the unwinder reads on past the first description that it is given. No code lies at `unused`.
+/// Whether the unwinder reads on past the first description that it is given. Nothing is registered at `unused`.
 fn reads_whole_sections(unused: usize) -> bool {
     let (first, second) = (unused + 1..unused + 2, unused..unused + 1);
     let _probe = Registration::without_rules(second.start..first.end, &[first, second]);
-    !sys::find_frame(unused).is_null()
+    !registration::find(unused).is_null()
 }
 
 /// The windows of one cache, by their first address. Each is made when a body first needs it.

@@ -13,9 +13,11 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use stackwalk::sync::plain::{Mutex, MutexGuard};
 
-use super::section::BLANK_COMMON;
 use crate::error::Error;
 use crate::sys;
+
+/// A common entry that has no rules: length, id, version, no augmentation, alignments, return column.
+pub(super) const BLANK_COMMON: [u8; 16] = [12, 0, 0, 0, 0, 0, 0, 0, 1, 0, 1, 0x78, 16, 0, 0, 0];
 
 /// Keeps what is registered alive.
 pub(super) trait Owner: Send + Sync {
@@ -38,6 +40,8 @@ type Map = BTreeMap<usize, Registered>;
 /// By the first address of code that each covers.
 static REGISTERED: Mutex<Map> = Mutex::new(BTreeMap::new());
 
+static IS_HOOKED: AtomicBool = AtomicBool::new(false);
+
 /// Has each `fork` hold the map, so that the child finds it whole, and none of our calls inside the unwinder.
 ///
 /// A fork runs the later hooks first. So this comes before any hook that waits for a thread which may register.
@@ -51,7 +55,6 @@ pub(crate) fn hold_across_forks() -> Result<(), Error> {
     extern "C" fn release() {
         drop(HELD.take().map(ManuallyDrop::into_inner));
     }
-    static IS_HOOKED: AtomicBool = AtomicBool::new(false);
     // Pairs with the Release below: our own later hooks then come after it.
     if !IS_HOOKED.load(Acquire) {
         sys::around_fork(hold, release, release)?;
@@ -110,11 +113,22 @@ impl Drop for Registration {
 
 /// For addresses that have just been mapped, so that whatever was registered for them is stale.
 pub(super) fn withdraw_all_in(code: Range<usize>) {
+    // Until then nothing has been registered, and a fork could leave the map locked.
+    if !IS_HOOKED.load(Acquire) {
+        return;
+    }
     let mut map = REGISTERED.lock();
     // One that starts lower may reach in.
     let below = map.range(..code.start).next_back().filter(|(_, it)| it.code_end > code.start);
     let from = below.map_or(code.start, |(&start, _)| start);
     map.extract_if(from..code.end, |_, _| true).for_each(|(_, stale)| withdraw(stale));
+}
+
+/// The description that the unwinder would use at `pc`, or null.
+pub(super) fn find(pc: usize) -> *const u8 {
+    // libgcc holds its own lock meanwhile, which no fork may catch.
+    let _map = REGISTERED.lock();
+    sys::find_frame(pc)
 }
 
 fn withdraw(Registered { first, owner, .. }: Registered) {

@@ -23,10 +23,9 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::registration::{Owner, Registration};
-use super::section::{BLANK_COMMON, Description};
+use super::registration::{self, BLANK_COMMON, Owner, Registration};
+use crate::eh_frame::{Description, REMEMBER_STATE, RESTORE_STATE, SET_LOC};
 use crate::space::{Allocator, Extent, GRANULE};
-use crate::sys;
 
 /// A frame description with absolute addresses, and `SPARE` bytes after them.
 #[repr(C)]
@@ -172,9 +171,9 @@ impl Window {
         let registration =
             unsafe { Registration::new(code.clone(), leaf(code.start), section.clone()) };
         // This also has libgcc sort the descriptions, while they are in order.
-        let is_found = sys::find_frame(code.end - 1) == leaf(section.last_granule());
+        let is_found = registration::find(code.end - 1) == leaf(section.last_granule());
         if !is_found {
-            sys::find_frame(code.start);
+            registration::find(code.start);
         }
         section.clear_leaf(section.last_granule());
         let heap = Allocator::new(Extent { offset: GRANULE, size: section.heap_len - GRANULE });
@@ -200,7 +199,7 @@ impl Window {
         let mut here: Vec<_> = descriptions.iter().filter(overlaps).cloned().collect();
         let mut excess = here.len().saturating_sub(part.len() / GRANULE);
         here.dedup_by(|next, kept| {
-            let is_absorbed = excess > 0 && kept.absorb(next);
+            let is_absorbed = excess > 0 && absorb(kept, next);
             excess -= usize::from(is_absorbed);
             is_absorbed
         });
@@ -222,7 +221,8 @@ impl Window {
         let mut spare = [0; _];
         let augmentation = spare.get_mut(..with.augmentation.len());
         augmentation.ok_or("its augmentation is unknown")?.copy_from_slice(with.augmentation);
-        let common = with.as_common_entry();
+        let len = (with.common.len() + with.instructions.len()) as u32;
+        let common = [&len.to_ne_bytes(), with.common, &with.instructions].concat();
         let place = self.heap.allocate(common.len().next_multiple_of(GRANULE), GRANULE);
         let place = place.ok_or("the unwind information is over four times as long as the code")?;
         self.section.write(place.offset, &common);
@@ -243,4 +243,19 @@ impl Window {
             }
         }
     }
+}
+
+/// Makes `kept` describe the code of `next` too, unless they differ in more than instructions.
+fn absorb(kept: &mut Description<'_>, next: &Description<'_>) -> bool {
+    let has_landing_pads = |data: &[u8]| data.iter().skip(1).any(|&byte| byte != 0);
+    if kept.common != next.common
+        || [kept.augmentation, next.augmentation].into_iter().any(has_landing_pads)
+    {
+        return false;
+    }
+    let (ours, theirs) = (&*kept.instructions, &*next.instructions);
+    let start = next.code.start.to_ne_bytes();
+    let joined = [&[REMEMBER_STATE], ours, &[SET_LOC], &start, &[RESTORE_STATE], theirs];
+    (kept.instructions, kept.code.end) = (joined.concat().into(), next.code.end);
+    true
 }
