@@ -4,15 +4,16 @@ use std::cell::{Cell, UnsafeCell};
 use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::rc::Rc;
-use std::{fmt, mem, panic, ptr};
+use std::{fmt, panic};
 
 use stackwalk::{Anchors, Carrier, StackAddr, StackBounds, StackId};
 
 use crate::error::Result;
 use crate::stack::{
-    ControlBlock, DedicatedStack, Disposal, Exit, Fiber, Nesting, OnDrop, ParentLink, StackMemory,
-    StackPool, Switch, is_panicking,
+    ControlBlock, DedicatedStack, Disposal, Exit, Fiber, StackMemory, StackPool, Switch,
+    is_panicking,
 };
+use crate::sys::FloatControl;
 
 /// Called once. A boxed `FnOnce` would be freed by its call's return, which never comes for a
 /// continuation that is discarded.
@@ -40,13 +41,7 @@ pub enum Resumed<Out> {
 /// }
 /// ```
 ///
-/// # Orphans
-/// When a stack is dropped without unwinding, each continuation that it was the last to resume,
-/// through a handle that then lay on it, becomes an *orphan*. If the handle was moved out and has
-/// survived, the next resume works as usual and ends that state. But when a code cache would otherwise
-/// be full, or at [`Registry::run_last_resorts`](stackwalk::Registry::run_last_resorts), every orphan
-/// loses its frames, and can then only be dropped. To rule that out, resume a continuation that will
-/// outlive its resumer through a `Box`.
+/// It has floating-point settings of its own, such as the rounding mode, which begin as its maker's.
 pub struct Continuation<In, Out> {
     fiber: Fiber,
     /// The only owner: unlike a `Box`, it lets the body hold a reference meanwhile.
@@ -55,18 +50,12 @@ pub struct Continuation<In, Out> {
     memory: Option<StackMemory>,
     /// False once it has ended, and while it is parked within a task, which may be abandoned.
     resumable: bool,
-    /// This handle's address, if it is resumable, and was last resumed there without being nested.
-    /// Otherwise zero.
-    plain_at: usize,
-    nesting: Nesting,
     pool: StackPool,
 }
 
 /// A continuation, as its own body sees it. Its address does not change.
 pub struct Suspender<In, Out> {
     control: *const ControlBlock,
-    /// Set as the body starts.
-    link: Cell<MaybeUninit<ParentLink>>,
     input: Handoff<In>,
     output: Handoff<Out>,
     body: UnsafeCell<BoxedBody<In, Out>>,
@@ -110,7 +99,6 @@ impl<In: 'static, Out: 'static> Continuation<In, Out> {
         };
         let suspender = Rc::new(Suspender {
             control: ControlBlock::of(bounds),
-            link: Cell::new(MaybeUninit::uninit()),
             input: Handoff::new(),
             output: Handoff::new(),
             body: UnsafeCell::new(Box::new(once)),
@@ -121,9 +109,8 @@ impl<In: 'static, Out: 'static> Continuation<In, Out> {
         // SAFETY: only `resume` starts the fiber, and it has put an input and holds the `Rc`.
         let entry = move || unsafe { (*inside).run_body() };
         // SAFETY: the pool bound this stack to its memory.
-        let fiber = unsafe { Fiber::new(stack, bounds, entry) };
-        let (memory, nesting, pool) = (Some(memory), Nesting::None, pool.clone());
-        Ok(Self { fiber, suspender, memory, resumable: true, plain_at: 0, nesting, pool })
+        let fiber = unsafe { Fiber::new(stack, bounds, FloatControl::current(), entry) };
+        Ok(Self { fiber, suspender, memory: Some(memory), resumable: true, pool: pool.clone() })
     }
 }
 
@@ -134,21 +121,17 @@ impl<In, Out> Continuation<In, Out> {
     /// and this call may return on another carrier.
     ///
     /// # Panics
-    /// If the body does; if it has finished; if it lost its frames as an [orphan](Self#orphans); or if
-    /// `carrier` is blocked or of another registry.
+    /// If the body does; if it has finished; or if `carrier` is blocked or of another registry.
     #[inline(always)]
     pub fn resume(&mut self, carrier: Carrier, input: In) -> Resumed<Out> {
-        if self.plain_at != ptr::from_mut(self).addr() {
-            self.check_resumer(carrier);
-        }
+        assert!(self.resumable, "the continuation has finished");
         if is_panicking() {
             // SAFETY: as below.
             return unsafe { self.resume_while_panicking(carrier, input) };
         }
         let hand_over = || self.suspender.input.put(input);
-        // SAFETY: `&mut self` makes us the owner, and either check shows that the fiber is parked with
-        // its frames, and no orphan (orphan rule 1).
-        match unsafe { self.fiber.switch_to(carrier, hand_over) } {
+        // SAFETY: `&mut self` makes us the owner, and the fiber is parked.
+        match unsafe { self.fiber.switch_to(carrier, FloatControl::current(), hand_over) } {
             Exit::Left(Switch::Suspend) => {
                 // SAFETY: `suspend` put it.
                 Resumed::Suspended(unsafe { self.suspender.output.take() })
@@ -161,7 +144,7 @@ impl<In, Out> Continuation<In, Out> {
     /// Apart, so that an ordinary resume need not merge its exit with this one's.
     ///
     /// # Safety
-    /// The resumer has been checked.
+    /// It is resumable.
     #[cold]
     #[inline(never)]
     unsafe fn resume_while_panicking(&mut self, carrier: Carrier, input: In) -> Resumed<Out> {
@@ -172,38 +155,6 @@ impl<In, Out> Continuation<In, Out> {
         }
     }
 
-    /// The start of a resume of a handle that is new, has moved, is nested or cannot be resumed.
-    #[cold]
-    #[inline(never)]
-    fn check_resumer(&mut self, carrier: Carrier) {
-        let handle = StackAddr(ptr::from_mut(self).addr());
-        match self.nesting {
-            Nesting::In { parent, handle: last }
-                if self.resumable && last == handle && parent == carrier.stack_id() => {}
-            _ => self.record_resumer(carrier, handle),
-        }
-    }
-
-    /// Apart, so that a nested resume that finds no change saves few registers.
-    #[inline(never)]
-    fn record_resumer(&mut self, carrier: Carrier, handle: StackAddr) {
-        assert!(self.resumable, "the continuation has finished");
-        // The mount refuses a carrier that is not running.
-        if !carrier.is_running_in(self.pool.registry()) {
-            return;
-        }
-        let orphans = self.pool.orphans();
-        // SAFETY: `&mut self` makes us the owner. With a record, `plain_at` stays zero, so every
-        // resume is checked; `drop` and `release_stack` remove it.
-        self.nesting = unsafe { orphans.record(&self.fiber, self.nesting, carrier, handle) };
-        self.plain_at = if self.nesting == Nesting::None { handle.0 } else { 0 };
-        assert!(
-            self.nesting != Nesting::Forfeited,
-            "the continuation was orphaned when the stack that last resumed it was dropped without \
-             unwinding, and its frames were discarded as a last resort to free code"
-        );
-    }
-
     /// The rest of a resume that has not simply suspended.
     ///
     /// # Safety
@@ -212,11 +163,10 @@ impl<In, Out> Continuation<In, Out> {
     #[inline(never)]
     unsafe fn park_or_end(&mut self, carrier: Carrier, exit: Exit) -> Resumed<Out> {
         self.resumable = false;
-        let plain_at = mem::take(&mut self.plain_at);
         // SAFETY: `&mut self` has kept us the owner since the run that gave `exit`.
         match unsafe { self.fiber.follow(carrier, exit) } {
             Exit::Left(_) => {
-                (self.resumable, self.plain_at) = (true, plain_at);
+                self.resumable = true;
                 // SAFETY: `suspend` put it.
                 Resumed::Suspended(unsafe { self.suspender.output.take() })
             }
@@ -243,20 +193,11 @@ impl<In, Out> Continuation<In, Out> {
         self.memory.as_ref().map(|_| unsafe { self.fiber.stack_id() })
     }
 
-    fn unnest(&mut self) {
-        // SAFETY: `&mut self` makes us the owner, and `nesting` keeps every result.
-        self.nesting = unsafe { self.pool.orphans().remove(&self.fiber, self.nesting) };
-    }
-
     #[cold]
     fn release_stack(&mut self, disposal: Disposal) {
         let memory = self.memory.take().expect("a stack is released once");
-        self.unnest();
         // SAFETY: we are the owner, and without the memory nothing uses the fiber again.
-        let stack = unsafe {
-            self.pool.orphans().orphan_children(&self.fiber);
-            self.fiber.destroy()
-        };
+        let stack = unsafe { self.fiber.destroy(memory.bounds()) };
         self.pool.give(DedicatedStack { stack, memory }, disposal);
     }
 }
@@ -265,24 +206,20 @@ impl<In, Out> Drop for Continuation<In, Out> {
     fn drop(&mut self) {
         /// The frames that are being unwound may park the task that drops them, and that task may
         /// then be unwound in turn.
-        struct Release<'a, In, Out>(&'a mut Continuation<In, Out>, Disposal);
+        struct Release<'a, In, Out>(&'a mut Continuation<In, Out>, Option<Disposal>);
         impl<In, Out> Drop for Release<'_, In, Out> {
             fn drop(&mut self) {
-                self.0.release_stack(self.1);
+                // SAFETY: without a disposal, the fiber has left to park that task.
+                let leak = || Disposal::Leak(unsafe { self.0.fiber.left_at() });
+                self.0.release_stack(self.1.unwrap_or_else(leak));
             }
         }
 
         if !self.is_finished() {
-            self.unnest();
-            let policy = match self.pool.on_drop() {
-                // The code that its frames would return into may be gone.
-                OnDrop::Unwind if self.nesting == Nesting::Forfeited => OnDrop::Leak,
-                policy => policy,
-            };
-            let mut release = Release(self, Disposal::Leak);
+            let mut release = Release(self, None);
             let Self { fiber, pool, .. } = &*release.0;
             // SAFETY: we are the owner, and a dedicated stack is always at home.
-            release.1 = unsafe { fiber.abandon(policy, pool.registry()) };
+            release.1 = Some(unsafe { fiber.abandon(pool.on_drop(), pool.registry()) });
         }
     }
 }
@@ -309,10 +246,8 @@ impl<In, Out> Suspender<In, Out> {
         let is_here = self.bounds.contains(StackAddr::of_caller());
         assert!(is_here, "a continuation can be suspended only from its own stack");
         self.output.put(output);
-        // SAFETY: a suspender is lent only by `run_body`, which has set it.
-        let link = unsafe { self.link.get().assume_init() };
         // SAFETY: the stack pointer is within this fiber's bounds, so we run on it.
-        unsafe { (*self.control).leave_by(link, Switch::Suspend) };
+        unsafe { (*self.control).leave(Switch::Suspend) };
         // SAFETY: `resume` put it. A drop makes `leave` unwind instead.
         unsafe { self.input.take() }
     }
@@ -330,8 +265,6 @@ impl<In, Out> Suspender<In, Out> {
     /// # Safety
     /// The caller runs on the fiber, an input has been put, and this is the only call.
     unsafe fn run_body(&self) {
-        // SAFETY: we run on the fiber, so its control block is in place (fiber rule 2).
-        self.link.set(MaybeUninit::new(unsafe { &*self.control }.link()));
         // SAFETY: this call is the only one, and nothing else touches the body until it is dropped.
         let body = unsafe { &mut *self.body.get() };
         // SAFETY: `resume` put the first input just before the switch.

@@ -44,7 +44,6 @@ pub use scheduler::{
     Channel, CloseError, Failure, Handle, Scheduler, SchedulerConfig, Sharing, TaskInfo, TaskState,
     WaitError,
 };
-pub use stack::{StackConfig, StackPool};
+pub use stack::{PoolStats, StackConfig, StackPool};
 pub use stackwalk;
-#[cfg(all(not(loom), not(windows)))]
 pub use sys::trim_core_dump;

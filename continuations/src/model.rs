@@ -8,7 +8,7 @@ use stackwalk::{Carrier, Registry};
 use crate::stack::compact::{CompactFiber, HomeHints, HomeId, Homes, Permit, Swapper};
 use crate::stack::slab::{Budget, Slab};
 use crate::stack::{ControlBlock, Exit, Switch};
-use crate::sys::GRANULE;
+use crate::sys::{FloatControl, GRANULE};
 
 /// A few homes. It must outlive its tasks' frames.
 pub struct CompactStacks {
@@ -88,7 +88,13 @@ impl CompactStacks {
         let entry = move || body(park);
         // SAFETY: the permit makes us the owner (compact rule 1), and the box keeps the fiber in place.
         unsafe {
-            let create = || Box::new(swapper.create(&permit, &self.registry, entry).unwrap());
+            let create = || {
+                Box::new(
+                    swapper
+                        .create(&permit, &self.registry, FloatControl::current(), entry)
+                        .unwrap(),
+                )
+            };
             let compact = slot.get_or_insert_with(create);
             swapper.swap_in(&permit, compact).unwrap();
             match compact.fiber.run(carrier, || ()) {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::marker::PhantomData;
 
-use parking_lot::{Mutex, MutexGuard};
+use stackwalk::sync::plain::{Mutex, MutexGuard};
 
 use super::patience::{self, Naps};
 use super::task::Status;
@@ -84,7 +84,7 @@ impl<T: Copy + Send> Channel<T> {
     /// # Panics
     /// If it is open already.
     pub fn open(&self, tag: u64, capacity: usize) {
-        let mut state = self.raw.state.lock();
+        let Some(mut state) = self.raw.lock_unless_left_behind() else { return };
         assert!(state.tag.is_none(), "the channel is open already");
         state.tag = Some(tag);
         state.capacity = capacity;
@@ -93,10 +93,8 @@ impl<T: Copy + Send> Channel<T> {
 
     /// Closes the channel and forgets the values in it.
     pub fn close(&self, tag: u64) -> Result<(), CloseError> {
-        let mut state = self.raw.state.lock();
-        if state.tag != Some(tag) {
-            return Err(CloseError::Closed);
-        }
+        let state = self.raw.lock_unless_left_behind();
+        let mut state = state.filter(|state| state.tag == Some(tag)).ok_or(CloseError::Closed)?;
         if !state.senders.is_empty() || !state.receivers.is_empty() {
             return Err(CloseError::HasWaiters);
         }
@@ -264,6 +262,10 @@ impl RawChannel {
         drop(state);
         sender.wake(&self.scheduler.shared, worker);
         Progress::Done(buffered.unwrap_or(offered))
+    }
+
+    fn lock_unless_left_behind(&self) -> Option<MutexGuard<'_, Inner>> {
+        (!self.scheduler.shared.is_left_behind()).then(|| self.state.lock())
     }
 
     #[inline(always)]

@@ -6,6 +6,7 @@ use std::num::NonZero;
 use std::time::Duration;
 
 use stackwalk::Carrier;
+use stackwalk::internal::undisturbed;
 
 use crate::error::{Error, Result, check_range};
 use crate::stack::StackConfig;
@@ -45,7 +46,7 @@ pub struct SchedulerConfig {
 impl Default for SchedulerConfig {
     fn default() -> Self {
         Self {
-            carriers: std::thread::available_parallelism()
+            carriers: undisturbed(std::thread::available_parallelism)
                 .map_or(1, NonZero::get)
                 .min(MAX_CARRIERS),
             stacks: StackConfig::default(),

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use parking_lot::Mutex;
+use stackwalk::sync::plain::Mutex;
 
 use super::task::{Stage, TaskRef};
 

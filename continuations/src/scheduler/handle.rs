@@ -12,7 +12,6 @@ use super::queue::{Remote, increment};
 use super::task::{Status, TaskRef};
 use super::{Shared, TaskInfo, TaskState, WaitError, Worker};
 use crate::error::{Error, Result};
-use crate::stack::slab::Magazine;
 use crate::stack::{ControlBlock, Switch};
 
 /// A reference to a [`Scheduler`](super::Scheduler), for its tasks and for any other thread.
@@ -26,6 +25,8 @@ pub struct Handle {
 impl Handle {
     /// Starts a task. `label` is the embedder's own, and comes back in reports. A closure of up to
     /// 64 bytes needs no allocation.
+    ///
+    /// The task has its own `errno`, and its own floating-point settings, which begin as its carrier's.
     ///
     /// # Safety
     /// A task may move to another thread whenever it waits, sleeps, yields or
@@ -47,15 +48,15 @@ impl Handle {
 
     #[inline(never)]
     fn spawn_from_outside(&self, label: u64, body: impl FnOnce()) -> Result<()> {
+        let running = || (!self.is_stopped()).then_some(()).ok_or(Error::Stopped);
+        running()?;
         let mut outside = self.shared.outside.lock();
-        // Under the lock, so that the scheduler's drop finds every task that got past it.
-        if self.is_stopped() {
-            return Err(Error::Stopped);
-        }
-        let task = self.shared.allocate(&mut outside.records)?;
+        // Again under the lock, so that the scheduler's drop finds every task that got past it.
+        running()?;
+        let task = self.shared.allocate(&mut outside)?;
         // SAFETY: just allocated.
         unsafe { task.start(label, body) };
-        outside.spawned += 1;
+        increment(&self.shared.spawned_outside);
         drop(outside);
         self.shared.make_runnable(task, None);
         Ok(())
@@ -97,6 +98,9 @@ impl Handle {
     /// A task on a compact stack that others may share leaves that stack meanwhile, as if it had
     /// parked, so it holds up nobody but its carrier. It may then go on on another thread.
     pub fn block(&self, duration: Duration) -> Result<(), WaitError> {
+        if self.is_stopped() && self.worker().is_none() {
+            return Err(WaitError::Stopped);
+        }
         let deadline = deadline_after(duration);
         if let Some(worker) = self.worker() {
             if worker.stacks.may_be_shared()
@@ -121,12 +125,14 @@ impl Handle {
         struct Entered<'a>(&'a Shared);
         impl Drop for Entered<'_> {
             fn drop(&mut self) {
-                self.0.idle.leave(self.0);
+                if !self.0.is_stopped() {
+                    self.0.idle.leave(self.0);
+                }
             }
         }
 
-        // A task is counted already.
-        let _entered = self.worker().is_none().then(|| {
+        // A task is counted already, and after a stop nothing can deadlock.
+        let _entered = (self.worker().is_none() && !self.is_stopped()).then(|| {
             self.shared.idle.enter();
             Entered(&self.shared)
         });
@@ -156,7 +162,13 @@ impl Handle {
     /// How many tasks have been spawned so far.
     pub fn tasks_spawned(&self) -> u64 {
         let by_tasks = |remote: &Remote| remote.counters.spawned.load(Relaxed);
-        self.shared.remotes.iter().map(by_tasks).sum::<u64>() + self.shared.outside.lock().spawned
+        self.shared.remotes.iter().map(by_tasks).sum::<u64>()
+            + self.shared.spawned_outside.load(Relaxed)
+    }
+
+    /// How many dedicated stacks [could not be unwound](crate::StackConfig) when the scheduler was dropped.
+    pub fn stacks_leaked(&self) -> usize {
+        self.shared.stacks_leaked.load(Relaxed)
     }
 
     /// The counts so far. If they grow with each switch of two tasks, those have one home.
@@ -173,13 +185,15 @@ impl Handle {
     /// The list is exact while the world is stopped, after a deadlock, and once the carriers have
     /// been joined. At other times, a task that changes meanwhile may be missed or misdescribed.
     pub fn for_each_task(&self, visit: impl FnMut(TaskInfo)) {
-        self.shared.records().filter_map(TaskRef::describe).for_each(visit);
+        if !self.shared.is_left_behind() {
+            self.shared.records().filter_map(TaskRef::describe).for_each(visit);
+        }
     }
 
     /// What the thread of `carrier` is waiting for, if anything: it is in [`block`](Self::block), or
     /// it sleeps or waits on a channel outside a task.
     pub fn carrier_wait(&self, carrier: CarrierId) -> Option<TaskState> {
-        self.shared.idle.carrier_wait(carrier)
+        if self.shared.is_left_behind() { None } else { self.shared.idle.carrier_wait(carrier) }
     }
 
     /// The caller's carrier, if it is this scheduler's. It must not be kept across a switch.
@@ -194,7 +208,9 @@ impl Handle {
     #[inline(always)]
     pub(super) unsafe fn worker_inlined(&self) -> Option<&Worker> {
         // SAFETY: this is inlined into a function that is not, and that does not switch.
-        unsafe { Worker::current() }.filter(|worker| Arc::ptr_eq(&worker.shared, &self.shared))
+        unsafe { Worker::current() }.filter(|worker| {
+            Arc::ptr_eq(&worker.shared, &self.shared) && !self.shared.is_left_behind()
+        })
     }
 
     /// The fiber that the caller is on, if it is inside a task.
@@ -231,10 +247,4 @@ impl fmt::Debug for Handle {
             .field("stopped", &self.is_stopped())
             .finish_non_exhaustive()
     }
-}
-
-/// What threads that are not carriers share in order to spawn.
-pub(super) struct ExternalSpawner {
-    pub(super) records: Magazine,
-    pub(super) spawned: u64,
 }

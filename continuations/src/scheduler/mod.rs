@@ -29,11 +29,12 @@ mod waiter;
 mod worker;
 
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::{fmt, mem};
 
-use stackwalk::sync::forks;
+use stackwalk::internal::undisturbed;
 use stackwalk::{Carrier, Registry};
 
 pub use self::channel::{Channel, CloseError, WaitError};
@@ -52,7 +53,7 @@ use crate::stack::slab::Budget;
 ///
 /// Dropping it [joins](Self::join) the threads, and then drops the tasks that are left as their
 /// [`StackConfig`](crate::StackConfig) says. If one of its own tasks drops it, it only stops, and
-/// the tasks are leaked.
+/// the tasks are leaked. In a forked child it counts as stopped, and dropping it does nothing.
 ///
 /// ```
 /// use continuations::{Channel, Scheduler, SchedulerConfig};
@@ -81,6 +82,10 @@ impl Scheduler {
     /// Starts the carriers, attached to `registry`, and one more thread for timers and time slices.
     /// Returns once every carrier has run its start hook.
     pub fn start(registry: &Registry, config: SchedulerConfig) -> Result<Self> {
+        undisturbed(|| Self::start_threads(registry, config))
+    }
+
+    fn start_threads(registry: &Registry, config: SchedulerConfig) -> Result<Self> {
         config.check()?;
         let budget = Budget::new(config.memory_limit);
         let (queues, remotes): (Vec<_>, Vec<_>) =
@@ -88,10 +93,8 @@ impl Scheduler {
         let stacks = Arc::new(Stacks::new(registry, &config, Arc::clone(&budget))?);
         let shared = Arc::new(Shared::new(&config, remotes, budget));
         let handle = Handle { shared: Arc::clone(&shared) };
-        let (for_helper, process) = (Arc::clone(&shared), forks());
-        // A forked child has none of the carriers.
-        let helper: Arc<dyn Fn() + Send + Sync> =
-            Arc::new(move || _ = (forks() == process).then(|| for_helper.call_for_help()));
+        let for_helper = Arc::clone(&shared);
+        let helper: Arc<dyn Fn() + Send + Sync> = Arc::new(move || for_helper.call_for_help());
         registry.add_helper(Arc::downgrade(&helper));
         let mut scheduler =
             Self { handle, stacks, carriers: Vec::new(), clock: None, _helper: helper };
@@ -128,23 +131,27 @@ impl Scheduler {
     /// as long as the running tasks need to reach a yield. The tasks that are left stay as they are,
     /// so a process that is about to exit need not pay for dropping them.
     pub fn join(&mut self) {
+        if self.handle.shared.is_left_behind() {
+            return mem::forget((mem::take(&mut self.carriers), self.clock.take()));
+        }
         self.handle.stop();
         let this_thread = thread::current().id();
         let carriers = self.carriers.extract_if(.., |carrier| carrier.thread().id() != this_thread);
-        stackwalk::blocking(|| {
+        let wait = || {
             // The panic of a thread has been reported, and changes nothing now.
             carriers.for_each(|carrier| drop(carrier.join()));
             // Last, so that it goes on asking any task that missed the first request to yield.
             self.handle.shared.clock.quit();
             self.clock.take().map(JoinHandle::join);
-        });
+        };
+        undisturbed(|| stackwalk::blocking(wait));
     }
 }
 
 impl Drop for Scheduler {
     fn drop(&mut self) {
         self.join();
-        if !self.carriers.is_empty() {
+        if !self.carriers.is_empty() || self.handle.shared.is_left_behind() {
             return mem::forget(Arc::clone(&self.stacks));
         }
         let shared = &self.handle.shared;
@@ -162,6 +169,7 @@ impl Drop for Scheduler {
                 carrier.safepoint();
             }
         }
+        shared.stacks_leaked.store(self.stacks.leaked(), Relaxed);
     }
 }
 

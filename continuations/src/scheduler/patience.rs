@@ -4,8 +4,8 @@
 //! values with no system call. A nap is free only if that side is still at work when it ends, which it is not if it
 //! waits for an answer or for room. So naps that find it idle grow rare.
 
+use std::hint;
 use std::time::{Duration, Instant};
-use std::{hint, thread};
 
 const SPIN: Duration = Duration::from_micros(5);
 /// The kernel's timer slack comes on top.
@@ -51,7 +51,7 @@ fn spin_for(time: Duration, is_over: impl Fn() -> bool) {
 
 /// Says whether the number of `buffered` values is still changing afterwards.
 pub(super) fn nap(buffered: impl Fn() -> usize) -> bool {
-    stackwalk::blocking(|| thread::sleep(NAP));
+    stackwalk::blocking(|| stackwalk::internal::sleep(NAP));
     let on_waking = buffered();
     spin_for(GLANCE, || false);
     buffered() != on_waking

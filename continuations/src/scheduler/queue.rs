@@ -19,7 +19,7 @@ use super::task::TaskRef;
 
 /// How long a carrier may go without switching tasks before its only queued task is stolen.
 const GRACE: Duration = Duration::from_micros(3);
-/// A carrier that has ignored this many ends of a slice is stuck in a task, or has no processor.
+/// A carrier that has ignored this many ends of a slice is asleep, blocked, stuck in a task, or has no processor.
 const STALLED_AFTER: u32 = 2;
 
 /// What other threads can see of a carrier. The counters are hints and statistics, and order nothing.
@@ -88,7 +88,7 @@ impl Remote {
         self.counters.overdue.store(0, Relaxed);
     }
 
-    fn is_stalled(&self) -> bool {
+    pub(super) fn is_stalled(&self) -> bool {
         self.counters.overdue.load(Relaxed) >= STALLED_AFTER
     }
 

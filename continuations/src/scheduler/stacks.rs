@@ -16,6 +16,7 @@ use crate::error::Result;
 use crate::stack::compact::{HomeHints, HomeId, Homes, Permit, Swapper};
 use crate::stack::slab::{Budget, Slab};
 use crate::stack::{DedicatedStack, Disposal, Fiber, OnDrop, StackPool};
+use crate::sys::FloatControl;
 
 /// The most dedicated stacks that a carrier keeps for its next tasks.
 const SPARE_STACKS: usize = 32;
@@ -55,6 +56,10 @@ impl Stacks {
         self.pool.registry()
     }
 
+    pub(super) fn leaked(&self) -> usize {
+        self.pool.stats().leaked
+    }
+
     /// Whether the running task's stack may be another's too. If not, it stays so until that task
     /// leaves it.
     pub(super) fn may_be_shared(&self) -> bool {
@@ -79,6 +84,8 @@ pub(super) struct StackCache<'a> {
     spare: Vec<DedicatedStack>,
     swapper: Swapper<'a>,
     hints: HomeHints,
+    /// Those of its thread, with which each task begins.
+    pub(super) float_control: FloatControl,
     /// The job of the task that is about to start, whose fiber has taken its place in the record.
     starting: MaybeUninit<ManuallyDrop<Job>>,
 }
@@ -93,6 +100,7 @@ impl<'a> StackCache<'a> {
             spare: Vec::new(),
             swapper,
             hints,
+            float_control: FloatControl::current(),
             starting: MaybeUninit::uninit(),
         }
     }
@@ -119,7 +127,7 @@ impl<'a> StackCache<'a> {
                 task.set_stack(stack.id());
                 // SAFETY: the pool bound the stack to this memory.
                 unsafe {
-                    let fiber = Fiber::new(stack, memory.bounds(), entry);
+                    let fiber = Fiber::new(stack, memory.bounds(), self.float_control, entry);
                     install(task, Stage::Dedicated(fiber, ManuallyDrop::new(memory)), job);
                 }
             } else if task.is_listed_as_deep() {
@@ -145,7 +153,8 @@ impl<'a> StackCache<'a> {
         if let Stage::Unstarted(_) = stage() {
             // SAFETY: records do not move, and `compact_stacks` forbids pointers into a parked stack.
             unsafe {
-                let compact = self.swapper.create(&permit, pool.registry(), entry)?;
+                let compact =
+                    self.swapper.create(&permit, pool.registry(), self.float_control, entry)?;
                 task.set_stack(compact.fiber.stack_id());
                 install(task, Stage::Compact(compact), job);
             }
@@ -273,16 +282,14 @@ impl<'a> StackCache<'a> {
                 Stage::Unstarted(job) => drop(ManuallyDrop::into_inner(std::ptr::read(job))),
                 Stage::Dedicated(fiber, _) => {
                     let disposal = fiber.abandon(policy, pool.registry());
-                    pool.orphans().orphan_children(fiber);
                     pool.give(take_dedicated(task), disposal);
                 }
                 Stage::Compact(compact) => {
                     let permit = homes.as_ref().expect("a fiber has a home").granted(compact.home);
-                    if policy == OnDrop::Unwind && self.swapper.swap_in(&permit, compact).is_ok() {
+                    if policy != OnDrop::Discard && self.swapper.swap_in(&permit, compact).is_ok() {
                         // Nothing points into a compact stack, so whatever is left can go.
                         let _ = compact.fiber.abandon(policy, pool.registry());
                     }
-                    pool.orphans().orphan_children(&compact.fiber);
                     self.swapper.remove(&permit, compact);
                 }
             }
@@ -317,6 +324,6 @@ unsafe fn take_dedicated(task: TaskRef) -> DedicatedStack {
     // SAFETY: the stage is ours (task rule 3), and is never read again, so the memory moves out.
     unsafe {
         let Stage::Dedicated(fiber, memory) = &*task.stage() else { unreachable!() };
-        DedicatedStack { stack: fiber.destroy(), memory: std::ptr::read(&**memory) }
+        DedicatedStack { stack: fiber.destroy(memory.bounds()), memory: std::ptr::read(&**memory) }
     }
 }

@@ -126,16 +126,20 @@ impl WaitQueue {
 
     /// Takes out a waiter that gives up, and says whether it was still here.
     pub(super) fn remove(&mut self, waiter: Link) -> bool {
-        let mut rest = std::mem::take(self);
-        let mut found = false;
-        while let Some(Dequeued(other)) = rest.pop() {
-            if other == waiter {
-                found = true;
-            } else {
-                // SAFETY: it was queued until just now.
-                unsafe { self.push(other) };
-            }
+        // SAFETY: it is given only those that are queued.
+        let next = |link: Link| unsafe { &(*link.waiter()).next };
+        let (mut before, mut at) = (None, self.first);
+        while let Some(other) = at.filter(|&other| other != waiter) {
+            (before, at) = (at, next(other).get());
         }
-        found
+        let Some(after) = at.map(|found| next(found).get()) else { return false };
+        match before {
+            Some(before) => next(before).set(after),
+            None => self.first = after,
+        }
+        if after.is_none() {
+            self.last = before;
+        }
+        true
     }
 }

@@ -9,22 +9,15 @@ use std::collections::BTreeSet;
 const MOST_ISLANDS: usize = 4096;
 
 /// Stacks are known by their base.
+#[derive(Default)]
 pub(super) struct Islands {
     stacks: BTreeSet<usize>,
-    /// How far apart neighbours are.
+    /// How far apart neighbours are, once there are any.
     stride: usize,
     count: usize,
 }
 
 impl Islands {
-    pub(super) fn new(stride: usize) -> Self {
-        Self { stacks: BTreeSet::new(), stride, count: 0 }
-    }
-
-    pub(super) fn stacks(&self) -> usize {
-        self.stacks.len()
-    }
-
     pub(super) fn beside(&self, stack: usize) -> [usize; 2] {
         [stack.wrapping_sub(self.stride), stack + self.stride]
     }
@@ -33,13 +26,18 @@ impl Islands {
         self.beside(stack).iter().filter(|other| self.stacks.contains(other)).count()
     }
 
-    pub(super) fn insert(&mut self, stack: usize) {
+    pub(super) fn insert(&mut self, stack: usize, stride: usize) {
+        self.stride = stride;
         self.count = self.count + 1 - self.neighbours(stack);
         self.stacks.insert(stack);
     }
 
     /// Says whether it could, without making an island too many.
     pub(super) fn try_remove(&mut self, stack: usize) -> bool {
+        // A forked child has no record of the stacks that its parent mapped.
+        if !self.stacks.contains(&stack) {
+            return true;
+        }
         let count = self.count + self.neighbours(stack) - 1;
         let is_allowed = count <= self.count.max(MOST_ISLANDS);
         if is_allowed {
@@ -57,15 +55,15 @@ mod tests {
     #[test]
     fn splits_stop_at_the_limit_and_the_ends_of_an_island_can_always_go() {
         const STACKS: usize = 4 * MOST_ISLANDS + 1;
-        let mut islands = Islands::new(1);
+        let mut islands = Islands::default();
         (1..=STACKS)
             .step_by(2)
             .chain((2..STACKS).step_by(2))
-            .for_each(|stack| islands.insert(stack));
-        assert_eq!((islands.count, islands.stacks()), (1, STACKS));
+            .for_each(|stack| islands.insert(stack, 1));
+        assert_eq!((islands.count, islands.stacks.len()), (1, STACKS));
         let removed = (2..STACKS).step_by(2).filter(|&stack| islands.try_remove(stack)).count();
         assert_eq!((removed, islands.count), (MOST_ISLANDS - 1, MOST_ISLANDS));
         assert!(islands.stacks.clone().into_iter().rev().all(|stack| islands.try_remove(stack)));
-        assert_eq!((islands.count, islands.stacks()), (0, 0));
+        assert_eq!((islands.count, islands.stacks.len()), (0, 0));
     }
 }

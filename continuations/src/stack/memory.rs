@@ -48,13 +48,6 @@ impl StackMemory {
         bounds
     }
 
-    /// Whether `bounds` has the size of one of ours. A thread's own stack, which is cut off where the
-    /// thread attached, does so only by rare chance.
-    pub(crate) fn fits(bounds: StackBounds) -> bool {
-        let stagger = bounds.low.0.wrapping_sub(bounds.high.0) % GRANULE;
-        stagger.is_multiple_of(STAGGER) && stagger / STAGGER < STAGGERS
-    }
-
     /// Gives back the pages that a deep call chain touched. A stack that stayed shallow costs no
     /// system call. A chain that stepped over the probe without writing to it goes unnoticed, which
     /// wastes memory and nothing else.
@@ -91,6 +84,16 @@ impl StackMemory {
         let Range { start: limit, end: base } = self.0.extent();
         // SAFETY: a granule lies beneath that address.
         base - GRANULE > limit && unsafe { self.0.seems_grown_past(base - GRANULE, sp.0) }
+    }
+
+    /// Keeps the frames from `sp` on mapped for good, and gives back the other pages.
+    ///
+    /// # Safety
+    /// No frame is younger than `sp`, and nothing will run on the stack again.
+    pub(crate) unsafe fn leak(self, sp: StackAddr) {
+        // SAFETY: those pages are dead.
+        unsafe { self.0.release_for_good(sp.0) };
+        std::mem::forget(self);
     }
 
     /// Gives back every page.

@@ -4,14 +4,10 @@ pub(crate) mod compact;
 mod fiber;
 mod islands;
 mod memory;
-mod orphans;
 mod pool;
 pub(crate) mod slab;
 
-pub(crate) use self::fiber::{
-    ControlBlock, Disposal, Exit, Fiber, OnDrop, ParentLink, Switch, is_panicking,
-};
+pub(crate) use self::fiber::{ControlBlock, Disposal, Exit, Fiber, OnDrop, Switch, is_panicking};
 pub(crate) use self::memory::StackMemory;
-pub(crate) use self::orphans::Nesting;
 pub(crate) use self::pool::DedicatedStack;
-pub use self::pool::{StackConfig, StackPool};
+pub use self::pool::{PoolStats, StackConfig, StackPool};

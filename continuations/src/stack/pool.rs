@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
-use stackwalk::{Registry, Stack};
+use stackwalk::sync::PerProcess;
+use stackwalk::sync::plain::{Mutex, MutexGuard};
+use stackwalk::{Registry, Stack, StackBounds};
 
 use super::islands::Islands;
-use super::orphans::Orphans;
 use crate::error::{Error, Result, check_range};
 use crate::stack::{Disposal, OnDrop, StackMemory};
 use crate::sys::GRANULE;
@@ -19,12 +21,18 @@ const WARM_STACKS: usize = 512;
 
 /// The size and number of stacks, and what becomes of one that is dropped while parked.
 ///
-/// By default such a stack is *leaked*: no destructor runs, and its memory is never reused. That
-/// cannot abort, whatever frames are on it, and it keeps the promises that safe code relies on, such
-/// as those of `Pin` and `std::thread::scope`. Either of the alternatives gets the memory back.
+/// By default such a stack is unwound as if by a panic, so that its destructors run, and is then reused.
+/// Unless its frames show that this will reach the end of the stack, it is *leaked* instead: no destructor
+/// runs, its memory is never reused, and [`PoolStats::leaked`] counts it. That keeps the promises that
+/// safe code relies on, such as those of `Pin` and `std::thread::scope`. Either way it holds no code afterwards.
 ///
-/// A stack that is not unwound does not drop the continuations that it owns. See
-/// [orphans](crate::Continuation#orphans).
+/// A stack is leaked if:
+///
+/// - a frame has no unwind information, or is one that a panic cannot leave, as an `extern "C"` function's is;
+/// - a frame would catch the panic, or has tables that Exuvia cannot read, as all have with MSVC;
+/// - it parked while it was already unwinding, or a destructor suspends it again;
+/// - less than 24 KiB of it is free;
+/// - panics abort, or the dropping thread cannot attach to the registry.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct StackConfig {
@@ -35,7 +43,7 @@ pub struct StackConfig {
 
 impl Default for StackConfig {
     fn default() -> Self {
-        Self { size: 1 << 20, max_stacks: 1 << 20, on_drop: OnDrop::Leak }
+        Self { size: 1 << 20, max_stacks: 1 << 20, on_drop: OnDrop::UnwindIfCertain }
     }
 }
 
@@ -46,18 +54,17 @@ impl StackConfig {
         Self { size: bytes, ..self }
     }
 
-    /// The most dedicated stacks at one time, leaked ones included; 1,048,576 by default.
+    /// The most dedicated stacks in use at one time; 1,048,576 by default. Leaked ones do not count.
     pub fn max_stacks(self, count: usize) -> Self {
         Self { max_stacks: count, ..self }
     }
 
-    /// Unwinds a stack that is dropped while parked, so that its destructors run.
+    /// Also unwinds a stack on which a frame would catch the panic, or has tables that Exuvia cannot read.
     ///
-    /// Every frame on it must have unwind information, or the process aborts. It is leaked after
-    /// all if it was parked in the middle of an unwinding, if it suspends again, if panics abort,
-    /// or if the dropping thread cannot run as a carrier of its registry.
+    /// A body that catches the panic runs on inside the drop, and is leaked if it suspends again. The
+    /// process aborts if the panic is raised anew, or goes on unread, into a frame that it cannot leave.
     pub fn unwind_on_drop(self) -> Self {
-        Self { on_drop: OnDrop::Unwind, ..self }
+        Self { on_drop: OnDrop::UnwindUnlessItAborts, ..self }
     }
 
     /// Reuses a stack that is dropped while parked, and runs no destructor.
@@ -88,13 +95,27 @@ pub(crate) struct DedicatedStack {
 #[derive(Clone)]
 pub struct StackPool(Arc<PoolState>);
 
+/// What has become of the stacks of a [`StackPool`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// How many belong to a continuation now.
+    pub in_use: usize,
+    /// How many were dropped while parked, and [could not be unwound](StackConfig).
+    pub leaked: usize,
+}
+
 struct PoolState {
     registry: Registry,
     config: StackConfig,
-    spare: Mutex<Spare>,
-    orphans: Arc<Orphans>,
+    /// A forked child starts with none, since a thread that it lacks may hold the parent's lock.
+    spare: PerProcess<Mutex<Spare>>,
+    // Only counts, so they order nothing.
+    in_use: AtomicUsize,
+    leaked: AtomicUsize,
 }
 
+#[derive(Default)]
 struct Spare {
     warm: Vec<DedicatedStack>,
     /// By base. They have no pages, but cannot be unmapped before a neighbour is.
@@ -129,10 +150,14 @@ impl StackPool {
     /// A pool that maps stacks as they are needed.
     pub fn new(registry: &Registry, config: StackConfig) -> Result<Self> {
         config.check()?;
-        let (registry, orphans) = (registry.clone(), Orphans::of(registry));
-        let mapped = Islands::new(GRANULE + config.size.next_multiple_of(GRANULE));
-        let spare = Mutex::new(Spare { warm: Vec::new(), cold: BTreeMap::new(), mapped });
-        Ok(Self(Arc::new(PoolState { registry, config, spare, orphans })))
+        let (registry, spare) = (registry.clone(), PerProcess::new());
+        let (in_use, leaked) = Default::default();
+        Ok(Self(Arc::new(PoolState { registry, config, spare, in_use, leaked })))
+    }
+
+    /// The counts so far.
+    pub fn stats(&self) -> PoolStats {
+        PoolStats { in_use: self.0.in_use.load(Relaxed), leaked: self.0.leaked.load(Relaxed) }
     }
 
     #[inline]
@@ -140,29 +165,33 @@ impl StackPool {
         &self.0.registry
     }
 
-    #[inline]
-    pub(crate) fn orphans(&self) -> &Orphans {
-        &self.0.orphans
-    }
-
     pub(crate) fn on_drop(&self) -> OnDrop {
         self.0.config.on_drop
     }
 
+    fn spare(&self) -> MutexGuard<'_, Spare> {
+        self.0.spare.get().lock()
+    }
+
     pub(crate) fn take(&self) -> Result<DedicatedStack> {
-        let config = &self.0.config;
-        let mut spare = self.0.spare.lock();
-        if let Some(warm) = spare.warm.pop() {
-            return Ok(warm);
-        }
-        let memory = match spare.cold.pop_first() {
+        let PoolState { config, in_use, .. } = &*self.0;
+        let limit = config.max_stacks;
+        let counted =
+            in_use.try_update(Relaxed, Relaxed, |count| (count < limit).then(|| count + 1));
+        counted.map_err(|_| Error::TooManyStacks { limit })?;
+        let warm = self.spare().warm.pop();
+        warm.map_or_else(|| self.take_cold(), Ok).inspect_err(|_| _ = in_use.fetch_sub(1, Relaxed))
+    }
+
+    #[cold]
+    fn take_cold(&self) -> Result<DedicatedStack> {
+        let cold = self.spare().cold.pop_first();
+        let memory = match cold {
             Some((_, memory)) => memory,
-            None if spare.mapped.stacks() >= config.max_stacks => {
-                return Err(Error::TooManyStacks { limit: config.max_stacks });
-            }
             None => {
-                let memory = StackMemory::map(config.size)?;
-                spare.mapped.insert(memory.bounds().high.0);
+                let memory = StackMemory::map(self.0.config.size)?;
+                let StackBounds { low, high } = memory.bounds();
+                self.spare().mapped.insert(high.0, GRANULE + high.0 - low.0);
                 memory
             }
         };
@@ -170,7 +199,7 @@ impl StackPool {
         match unsafe { self.0.registry.register_stack(memory.bounds()) } {
             Ok(stack) => Ok(DedicatedStack { stack, memory }),
             Err(error) => {
-                spare.cool(memory);
+                self.spare().cool(memory);
                 Err(error.into())
             }
         }
@@ -178,19 +207,22 @@ impl StackPool {
 
     /// Takes back a stack that came from [`take`](Self::take).
     pub(crate) fn give(&self, dedicated: DedicatedStack, disposal: Disposal) {
-        if disposal == Disposal::Leak {
-            return std::mem::forget(dedicated.memory);
+        self.0.in_use.fetch_sub(1, Relaxed);
+        if let Disposal::Leak(sp) = disposal {
+            self.0.leaked.fetch_add(1, Relaxed);
+            // SAFETY: its fiber left there, and has been destroyed.
+            return unsafe { dedicated.memory.leak(sp) };
         }
         // SAFETY: we own it, and it has no frames.
         unsafe { dedicated.memory.trim() };
-        let mut spare = self.0.spare.lock();
+        let mut spare = self.spare();
         if spare.warm.len() < WARM_STACKS {
             return spare.warm.push(dedicated);
         }
         let DedicatedStack { stack, memory } = dedicated;
         drop(spare);
         drop(stack);
-        let _unmapped_outside_the_lock = self.0.spare.lock().cool(memory);
+        let _unmapped_outside_the_lock = self.spare().cool(memory);
     }
 }
 

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
+use stackwalk::sync::plain::Mutex;
 
 use crate::error::{Error, Result};
 use crate::sys::{Chunk, GRANULE, release_pages};

@@ -1,8 +1,16 @@
 //! The heap in place of the system: a loom model runs many thousands of times, and stays shallow.
 
+#[path = "linux/frames.rs"]
+mod frames;
+#[path = "linux/switch/mod.rs"]
+mod switch;
+
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::ops::Range;
+
+pub(crate) use self::frames::for_each_frame;
+pub(crate) use self::switch::{Context, Link};
 
 pub(crate) const IS_MODEL: bool = true;
 
@@ -40,6 +48,8 @@ impl Chunk {
     }
 
     pub(crate) unsafe fn release_beneath(&self, _end: usize) {}
+
+    pub(crate) unsafe fn release_for_good(&self, _sp: usize) {}
 }
 
 pub(crate) unsafe fn release_pages(_pages: Range<usize>) {}
@@ -54,4 +64,20 @@ pub(crate) fn name_mapping_limits() -> &'static str {
 
 pub(crate) fn physical_memory() -> Option<usize> {
     None
+}
+
+pub(super) fn trim_core_dump() {}
+
+pub(crate) struct Errno;
+
+impl Errno {
+    pub(crate) fn of_this_thread() -> Self {
+        Self
+    }
+
+    pub(crate) fn get(&self) -> i32 {
+        0
+    }
+
+    pub(crate) fn set(&self, _value: i32) {}
 }

@@ -166,9 +166,9 @@ fn join_leaves_the_tasks_and_drop_frees_unstarted_ones() {
 }
 
 #[test]
-fn parked_chains_are_unwound_only_on_request() {
+fn parked_chains_are_unwound_unless_they_are_discarded() {
     let unwinding = StackConfig::default().unwind_on_drop();
-    let settings = [(unwinding, 20), (stacks(), 0), (StackConfig::default(), 0)];
+    let settings = [(unwinding, 20), (stacks(), 0), (StackConfig::default(), 20)];
     for (stacks, expected) in settings {
         for config in [dedicated(2), compact(2, 2)] {
             let drops = Drops::default();

@@ -3,9 +3,15 @@
 #![cfg_attr(windows, allow(dead_code, unused_imports))]
 
 mod channels;
+mod dropping;
 mod fairness;
+mod floats;
 mod homes;
+#[cfg(unix)]
+mod hosts;
 mod lifecycle;
+#[cfg(all(unix, target_arch = "x86_64"))]
+mod profilers;
 mod resources;
 mod standalone;
 mod support;

@@ -5,16 +5,10 @@ use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 use std::thread;
 
-use continuations::{Continuation, Error, Portable, Resumed, StackConfig, StackPool, Suspender};
+use continuations::{Continuation, Portable, Resumed, StackConfig, StackPool, Suspender};
 use stackwalk::{Carrier, Registry};
 
-use crate::support::{Drops, descend};
-
-fn with_pool(config: StackConfig, test: impl FnOnce(&StackPool, Carrier)) {
-    let registry = Registry::new();
-    let pool = StackPool::new(&registry, config).unwrap();
-    registry.attach(|carrier| test(&pool, carrier)).unwrap();
-}
+use crate::support::{Drops, descend, with_pool};
 
 /// A continuation that is suspended with a token on its stack, and the address of a word there.
 fn parked(pool: &StackPool, carrier: Carrier, drops: &Drops) -> (Continuation<(), usize>, usize) {
@@ -141,19 +135,6 @@ fn dropping_an_unstarted_continuation_drops_its_body() {
 }
 
 #[test]
-fn by_default_a_dropped_stack_is_never_reused_or_unmapped() {
-    let (drops, mut address) = (Drops::default(), 0);
-    with_pool(StackConfig::default().max_stacks(1), |pool, carrier| {
-        address = parked(pool, carrier, &drops).1;
-        let error = Continuation::new(pool, |_, ()| ()).unwrap_err();
-        assert_eq!(error.to_string(), "no memory for a stack: the limit of 1 stacks is reached");
-    });
-    assert_eq!(drops.count(), 0);
-    // SAFETY: this is the promise under test, on which a scoped thread would rely.
-    assert_eq!(unsafe { *std::ptr::with_exposed_provenance::<usize>(address) }, 0x5eed);
-}
-
-#[test]
 fn discarding_reuses_the_stack_without_destructors() {
     // SAFETY: the address that leaves the stack is not used.
     with_pool(
@@ -167,18 +148,6 @@ fn discarding_reuses_the_stack_without_destructors() {
 }
 
 #[test]
-fn unwinding_runs_destructors_on_any_thread() {
-    let (registry, drops) = (Registry::new(), Drops::default());
-    let config = StackConfig::default().max_stacks(1).unwind_on_drop();
-    let pool = StackPool::new(&registry, config).unwrap();
-    registry.attach(|carrier| drop(parked(&pool, carrier, &drops))).unwrap();
-    assert_eq!(drops.count(), 1);
-    let outside_any_carrier = registry.attach(|carrier| parked(&pool, carrier, &drops)).unwrap();
-    drop(outside_any_carrier);
-    assert_eq!(drops.count(), 2);
-}
-
-#[test]
 fn destructor_that_suspends_during_unwinding_does_not_abort() {
     struct Stubborn<'a>(&'a continuations::Suspender<(), ()>, Rc<Cell<bool>>);
     impl Drop for Stubborn<'_> {
@@ -189,7 +158,7 @@ fn destructor_that_suspends_during_unwinding_does_not_abort() {
     }
 
     let test = thread::spawn(|| {
-        with_pool(StackConfig::default().max_stacks(1).unwind_on_drop(), |pool, carrier| {
+        with_pool(StackConfig::default().max_stacks(1), |pool, carrier| {
             let began = Rc::new(Cell::new(false));
             let flag = Rc::clone(&began);
             let mut continuation = Continuation::new(pool, move |suspender, ()| {
@@ -200,10 +169,7 @@ fn destructor_that_suspends_during_unwinding_does_not_abort() {
             continuation.resume(carrier, ());
             drop(continuation);
             assert!(began.get() && !thread::panicking());
-            assert!(matches!(
-                Continuation::new(pool, |_, ()| ()),
-                Err(Error::TooManyStacks { .. })
-            ));
+            assert_eq!(pool.stats().leaked, 1);
         });
     });
     test.join().unwrap();

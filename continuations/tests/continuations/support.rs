@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use continuations::{Channel, Handle, Scheduler, SchedulerConfig, StackConfig, TaskState};
+use continuations::{
+    Channel, Handle, Scheduler, SchedulerConfig, StackConfig, StackPool, TaskState,
+};
 use stackwalk::{Carrier, Registry};
 
 /// Longer than any test.
@@ -17,6 +19,17 @@ pub(crate) const FOREVER: Duration = Duration::MAX;
 pub(crate) fn stacks() -> StackConfig {
     // SAFETY: as just said.
     unsafe { StackConfig::default().size(256 << 10).discard_on_drop() }
+}
+
+pub(crate) fn pool(registry: &Registry, config: StackConfig) -> StackPool {
+    StackPool::new(registry, config).unwrap()
+}
+
+/// Runs `test` on a carrier of a new registry.
+pub(crate) fn with_pool<R>(config: StackConfig, test: impl FnOnce(&StackPool, Carrier) -> R) -> R {
+    let registry = Registry::new();
+    let pool = pool(&registry, config);
+    registry.attach(|carrier| test(&pool, carrier)).unwrap()
 }
 
 pub(crate) fn dedicated(carriers: usize) -> SchedulerConfig {

@@ -3,12 +3,11 @@
 use std::collections::HashMap;
 use std::hint::black_box;
 use std::ops::ControlFlow;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use continuations::{Continuation, Resumed, StackConfig, StackPool, Suspender};
+use continuations::{Continuation, StackConfig, StackPool};
 use stackwalk::{Carrier, CodeAddr, Frame, Registry, StackInfo, WalkOptions, Walker};
 
 use crate::support::{
@@ -134,90 +133,6 @@ fn dropped_tasks_and_continuations_hold_no_frames() {
     assert_eq!(marks(&registry, Walker::Precise), [9]);
     drop(parked);
     assert_eq!(marks(&registry, Walker::Precise), []);
-}
-
-/// A continuation that suspends twice beneath `mark`.
-fn marked_generator(pool: &StackPool, mark: u64) -> Continuation<(), ()> {
-    let body = move |inside: &Suspender<(), ()>, ()| {
-        marked(mark, || (0..2).for_each(|_| inside.suspend(())))
-    };
-    Continuation::new(pool, body).unwrap()
-}
-
-#[test]
-fn last_resort_takes_the_frames_of_continuations_in_abandoned_tasks() {
-    for config in [dedicated(2), compact(2, 3)] {
-        // SAFETY: nothing points into the tasks' stacks.
-        let config = config.stacks(unsafe { StackConfig::default().discard_on_drop() });
-        let registry = run(config, |runtime| {
-            let pool = StackPool::new(&runtime.registry, StackConfig::default()).unwrap();
-            for task in 0..8 {
-                let (pool, never) = (pool.clone(), runtime.channel(0));
-                runtime.go(move |_| {
-                    let mut suspended = marked_generator(&pool, 2 * task);
-                    suspended.resume(Carrier::current().unwrap(), ());
-                    let wait = move |_: &_, ()| marked(2 * task + 1, || _ = never.recv());
-                    let mut waiting = Continuation::new(&pool, wait).unwrap();
-                    waiting.resume(Carrier::current().unwrap(), ());
-                });
-            }
-            runtime.await_channel_waiters(8);
-            assert!(!runtime.registry.run_last_resorts(), "their tasks are alive");
-            runtime.registry.clone()
-        });
-        assert_eq!(marks(&registry, Walker::Precise), Vec::from_iter(0..16));
-        assert!(registry.run_last_resorts());
-        assert_eq!(marks(&registry, Walker::Precise), []);
-    }
-}
-
-#[test]
-fn stack_that_cannot_be_unwound_orphans_what_it_owns() {
-    let registry = Registry::new();
-    let pool = StackPool::new(&registry, StackConfig::default().unwind_on_drop()).unwrap();
-    let mut inner = marked_generator(&pool, 1);
-    let mut outer = Continuation::new(&pool, move |inside, ()| {
-        inner.resume(Carrier::current().unwrap(), ());
-        inside.suspend(());
-    })
-    .unwrap();
-    registry.attach(|carrier| outer.resume(carrier, ())).unwrap();
-    Registry::new().attach(|_| drop(outer)).unwrap();
-    assert_eq!(marks(&registry, Walker::Precise), [1]);
-    assert!(registry.run_last_resorts());
-    assert_eq!(marks(&registry, Walker::Precise), []);
-}
-
-#[test]
-fn orphan_that_races_with_the_last_resort_keeps_all_its_frames_or_never_runs() {
-    let registry = Registry::new();
-    // SAFETY: nothing points into these stacks.
-    let pool =
-        StackPool::new(&registry, unsafe { StackConfig::default().discard_on_drop() }).unwrap();
-    let race = |carrier, round: u64| {
-        let mut inner = marked_generator(&pool, 1);
-        let mut outer = Continuation::new(&pool, move |inside, ()| {
-            inner.resume(carrier, ());
-            inside.suspend(Some(inner));
-            None
-        })
-        .unwrap();
-        let Resumed::Suspended(Some(mut inner)) = outer.resume(carrier, ()) else {
-            panic!("ended")
-        };
-        drop(outer);
-        std::thread::scope(|scope| {
-            let forfeited = scope.spawn(|| registry.run_last_resorts());
-            std::thread::sleep(Duration::from_micros(round % 50));
-            if round.is_multiple_of(3) {
-                return drop(inner);
-            }
-            let resumed = catch_unwind(AssertUnwindSafe(|| inner.resume(carrier, ()))).is_ok();
-            assert_ne!(resumed, forfeited.join().unwrap());
-            assert_eq!(marks(&registry, Walker::Precise).len(), usize::from(resumed));
-        });
-    };
-    registry.attach(|carrier| (0..300).for_each(|round| race(carrier, round))).unwrap();
 }
 
 #[test]

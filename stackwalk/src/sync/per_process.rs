@@ -1,4 +1,4 @@
-//! Statics that a forked child does not share with the threads that it has lost.
+//! Values that a forked child does not share with the threads that it has lost.
 
 use crate::sys::forks;
 use std::sync::atomic::{AtomicPtr, Ordering::AcqRel, Ordering::Acquire};
@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicPtr, Ordering::AcqRel, Ordering::Acquire};
 pub struct PerProcess<T>(AtomicPtr<(u32, T)>);
 
 impl<T: Default + Send + Sync> PerProcess<T> {
-    #[allow(clippy::new_without_default, reason = "it is only for statics")]
+    #[allow(clippy::new_without_default, reason = "statics need it to be `const`")]
     pub const fn new() -> Self {
         Self(AtomicPtr::new(std::ptr::null_mut()))
     }
@@ -25,6 +25,18 @@ impl<T: Default + Send + Sync> PerProcess<T> {
             if self.0.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
                 // SAFETY: nobody else has seen it.
                 drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+}
+
+impl<T> Drop for PerProcess<T> {
+    fn drop(&mut self) {
+        let value = *self.0.get_mut();
+        // SAFETY: it came from a box, and `&mut self` shows that nobody is using this process's.
+        unsafe {
+            if value.as_ref().is_some_and(|it| it.0 == forks()) {
+                drop(Box::from_raw(value));
             }
         }
     }

@@ -4,6 +4,7 @@
 //! They are std's, each a word that the kernel waits on. parking_lot keeps its waiters in one table for the
 //! process, and a forked child would inherit those of threads that it does not have.
 
+use crate::sys::keeping_errno;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{PoisonError, TryLockError};
 use std::time::Duration;
@@ -21,9 +22,15 @@ impl<T> Mutex<T> {
 
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.try_lock().unwrap_or_else(|| self.wait())
     }
 
+    #[cold]
+    fn wait(&self) -> MutexGuard<'_, T> {
+        keeping_errno(|| self.0.lock()).unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[inline]
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
         match self.0.try_lock() {
             Err(TryLockError::WouldBlock) => None,
@@ -60,7 +67,7 @@ pub fn wait_for<'a, T>(
     timeout: Duration,
 ) -> MutexGuard<'a, T> {
     condvar.sleepers.fetch_add(1, Relaxed);
-    let woken = condvar.inner.wait_timeout(guard, timeout);
+    let woken = keeping_errno(|| condvar.inner.wait_timeout(guard, timeout));
     condvar.sleepers.fetch_sub(1, Relaxed);
     woken.unwrap_or_else(PoisonError::into_inner).0
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 pub fn available_memory() -> usize {
     // SAFETY: `sysconf` has no preconditions.
     let physical = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as usize;
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let groups = fs::read_to_string("/proc/thread-self/cgroup").unwrap_or_default();
     let limits = groups.lines().flat_map(|line| {
         let (root, file, group) = match line.split_once(":memory:") {
             Some((_, group)) => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
@@ -54,7 +54,8 @@ pub(crate) struct MemoryInUse {
 
 /// Without `/proc`, all are 0.
 pub(crate) fn memory_in_use() -> MemoryInUse {
-    let status = fs::read("/proc/self/status").unwrap_or_default();
+    // `/proc/self` has no sizes once the main thread has exited.
+    let status = fs::read("/proc/thread-self/status").unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
     let bytes = |name: &str| {
         let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB"));

@@ -4,8 +4,11 @@ use std::cell::Cell;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::thread;
+use std::time::Duration;
 
-use super::{Idle, listed};
+use stackwalk::sync::plain::Condvar;
+
+use super::{Idle, Sleepers, wait_listed};
 use crate::scheduler::{Shared, TaskState, WaitError};
 
 const CLOSED: u8 = 0;
@@ -19,8 +22,31 @@ const OPEN: u8 = 3;
 #[derive(Default)]
 pub(crate) struct Latch {
     state: AtomicU8,
-    /// The owner's share of `Sleepers::entered_waiting`, under the same lock.
-    entries: Cell<usize>,
+    /// Whether the owner counts in `Sleepers::entered_waiting`, under the same lock.
+    has_entered: Cell<bool>,
+    /// Its own, so that opening one latch wakes one thread.
+    changed: Condvar,
+}
+
+/// A latch whose owner sleeps. It leaves `Sleepers::latches` before that owner goes on.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct Sleeping(*const Latch);
+
+// SAFETY: it is used only to notify, which any thread may do.
+unsafe impl Send for Sleeping {}
+
+impl Sleepers {
+    pub(super) fn wake_latches(&self) {
+        for &Sleeping(latch) in &self.latches {
+            // SAFETY: its owner cannot go on while we hold the lock.
+            unsafe { &(*latch).changed }.notify_all();
+        }
+    }
+
+    fn forget(&mut self, latch: &Latch) {
+        self.entered_waiting -= usize::from(latch.has_entered.get());
+        self.latches.remove(&Sleeping(latch));
+    }
 }
 
 impl Latch {
@@ -43,26 +69,26 @@ impl Idle {
         if latch.state.compare_exchange(CLOSED, ASLEEP, Relaxed, Acquire).is_err() {
             return Ok(());
         }
-        let this_thread = thread::current().id();
-        latch.entries.set(sleepers.entered.iter().filter(|&&id| id == this_thread).count());
-        sleepers.entered_waiting += latch.entries.get();
+        latch.has_entered.set(sleepers.entered.contains_key(&thread::current().id()));
+        sleepers.entered_waiting += usize::from(latch.has_entered.get());
+        sleepers.latches.insert(Sleeping(latch));
         let deadlocks = sleepers.deadlocks;
         self.report_deadlock(&mut sleepers, shared);
         while latch.state.load(Relaxed) != OPEN {
             let error = if shared.is_stopped() {
                 Some(WaitError::Stopped)
             } else {
-                let deadlocked = sleepers.deadlocks != deadlocks && latch.entries.get() > 0;
+                let deadlocked = sleepers.deadlocks != deadlocks && latch.has_entered.get();
                 deadlocked.then_some(WaitError::Deadlock)
             };
             // The exchange fails if an opener is on its way to the lock, and will touch the latch.
             if let Some(error) = error
                 && latch.state.compare_exchange(ASLEEP, CLOSED, Relaxed, Relaxed).is_ok()
             {
-                sleepers.entered_waiting -= latch.entries.get();
+                sleepers.forget(latch);
                 return Err(error);
             }
-            listed(&mut sleepers, state, |sleepers| self.channel_wake.wait(sleepers));
+            sleepers = wait_listed(sleepers, state, &latch.changed, Duration::MAX);
         }
         Ok(())
     }
@@ -77,10 +103,10 @@ impl Idle {
         if state.update(AcqRel, Relaxed, next) == ASLEEP {
             let mut sleepers = self.sleepers.lock();
             // SAFETY: its owner sleeps until it has seen `OPEN` under the lock.
-            sleepers.entered_waiting -= unsafe { (*latch).entries.get() };
+            let latch = unsafe { &*latch };
+            sleepers.forget(latch);
             state.store(OPEN, Release);
-            drop(sleepers);
-            self.channel_wake.notify_all();
+            latch.changed.notify_all();
         }
     }
 }

@@ -7,42 +7,54 @@
 
 mod latch;
 
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicUsize, fence};
 use std::thread::{self, ThreadId};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use stackwalk::sync::plain::{Condvar, Mutex, MutexGuard, wait_for};
 use stackwalk::{Carrier, CarrierId};
 
 pub(super) use self::latch::Latch;
+use self::latch::Sleeping;
 use super::{Shared, TaskState, WaitError};
 
 #[derive(Default)]
 struct Sleepers {
     /// The most recent last: it is woken first, while its cache is warm.
     carriers: Vec<usize>,
-    /// The native threads inside [`Handle::enter`](super::Handle::enter), once for each call.
-    entered: Vec<ThreadId>,
-    /// How many of those calls belong to a thread that waits on a channel.
+    /// The native threads inside [`Handle::enter`](super::Handle::enter), with the depth of those calls.
+    entered: HashMap<ThreadId, usize>,
+    /// How many of those threads wait on a channel.
     entered_waiting: usize,
+    /// The latches of all the threads that do.
+    latches: HashSet<Sleeping>,
     deadlocks: u64,
     /// The carriers whose very thread waits, on a channel or in a sleep.
-    waits: Vec<(CarrierId, TaskState)>,
+    waits: HashMap<CarrierId, TaskState>,
 }
 
-/// Runs `wait` with the caller, if it is a carrier, listed as being in `state`.
-fn listed<R>(
-    sleepers: &mut MutexGuard<'_, Sleepers>,
+type Guard<'a> = MutexGuard<'a, Sleepers>;
+
+/// Sleeps once on `condvar`, with the caller, if it is a carrier, listed as being in `state`.
+fn wait_listed<'a>(
+    mut sleepers: Guard<'a>,
     state: TaskState,
-    wait: impl FnOnce(&mut MutexGuard<'_, Sleepers>) -> R,
-) -> R {
+    condvar: &Condvar,
+    time: Duration,
+) -> Guard<'a> {
     let carrier = Carrier::current().map(Carrier::id);
     sleepers.waits.extend(carrier.map(|carrier| (carrier, state)));
-    let result = wait(sleepers);
-    sleepers.waits.retain(|&(other, _)| Some(other) != carrier);
-    result
+    sleepers = wait_for(condvar, sleepers, time);
+    carrier.map(|carrier| sleepers.waits.remove(&carrier));
+    sleepers
+}
+
+/// How long it is until `deadline`, unless that has come.
+fn time_until(deadline: Instant) -> Option<Duration> {
+    deadline.checked_duration_since(Instant::now())
 }
 
 pub(super) struct Idle {
@@ -51,7 +63,6 @@ pub(super) struct Idle {
     asleep: AtomicUsize,
     searching: AtomicUsize,
     carrier_wakes: Box<[Condvar]>,
-    channel_wake: Condvar,
     stop_wake: Condvar,
 }
 
@@ -69,7 +80,6 @@ impl Idle {
             asleep: AtomicUsize::new(0),
             searching: AtomicUsize::new(0),
             carrier_wakes: (0..carriers).map(|_| Condvar::new()).collect(),
-            channel_wake: Condvar::new(),
             stop_wake: Condvar::new(),
         }
     }
@@ -125,7 +135,7 @@ impl Idle {
         {
             self.note_awake();
             drop(sleepers);
-            self.carrier_wakes[index].notify_one();
+            self.carrier_wakes[index].notify_all();
         }
     }
 
@@ -146,15 +156,11 @@ impl Idle {
         if shared.injector.is_empty() {
             self.report_deadlock(&mut sleepers, shared);
             while sleepers.carriers.contains(&index) && !shared.is_stopped() {
-                let condvar = &self.carrier_wakes[index];
-                match until {
-                    None => condvar.wait(&mut sleepers),
-                    Some(deadline) if condvar.wait_until(&mut sleepers, deadline).timed_out() => {
-                        wakeup = Wakeup::TimedOut;
-                        break;
-                    }
-                    Some(_) => {}
-                }
+                let Some(time) = until.map_or(Some(Duration::MAX), time_until) else {
+                    wakeup = Wakeup::TimedOut;
+                    break;
+                };
+                sleepers = wait_for(&self.carrier_wakes[index], sleepers, time);
             }
         }
         let Some(place) = sleepers.carriers.iter().position(|&other| other == index) else {
@@ -167,10 +173,9 @@ impl Idle {
 
     /// Wakes everyone, once the scheduler is marked as stopped.
     pub(super) fn wake_all(&self) {
-        let _sleepers = self.sleepers.lock();
-        for condvar in self.carrier_wakes.iter().chain([&self.channel_wake, &self.stop_wake]) {
-            condvar.notify_all();
-        }
+        let sleepers = self.sleepers.lock();
+        self.carrier_wakes.iter().chain([&self.stop_wake]).for_each(Condvar::notify_all);
+        sleepers.wake_latches();
     }
 
     fn report_deadlock(&self, sleepers: &mut Sleepers, shared: &Shared) {
@@ -182,37 +187,33 @@ impl Idle {
             && shared.injector.is_empty()
         {
             sleepers.deadlocks += 1;
-            self.channel_wake.notify_all();
+            sleepers.wake_latches();
         }
     }
 
     pub(super) fn enter(&self) {
-        self.sleepers.lock().entered.push(thread::current().id());
+        *self.sleepers.lock().entered.entry(thread::current().id()).or_default() += 1;
     }
 
     pub(super) fn leave(&self, shared: &Shared) {
         let mut sleepers = self.sleepers.lock();
         let this_thread = thread::current().id();
-        if let Some(place) = sleepers.entered.iter().position(|&id| id == this_thread) {
-            sleepers.entered.swap_remove(place);
+        if let Some(depth @ 2..) = sleepers.entered.remove(&this_thread) {
+            sleepers.entered.insert(this_thread, depth - 1);
         }
         self.report_deadlock(&mut sleepers, shared);
     }
 
     pub(super) fn carrier_wait(&self, carrier: CarrierId) -> Option<TaskState> {
-        self.sleepers.lock().waits.iter().find(|&&(id, _)| id == carrier).map(|&(_, state)| state)
+        self.sleepers.lock().waits.get(&carrier).copied()
     }
 
     /// Blocks the thread until `deadline`, or until the scheduler stops.
     pub(super) fn block_until(&self, shared: &Shared, deadline: Instant) -> Result<(), WaitError> {
         let mut sleepers = self.sleepers.lock();
         while !shared.is_stopped() {
-            let wait = listed(&mut sleepers, TaskState::Sleeping, |sleepers| {
-                self.stop_wake.wait_until(sleepers, deadline)
-            });
-            if wait.timed_out() {
-                return Ok(());
-            }
+            let Some(time) = time_until(deadline) else { return Ok(()) };
+            sleepers = wait_listed(sleepers, TaskState::Sleeping, &self.stop_wake, time);
         }
         Err(WaitError::Stopped)
     }

@@ -14,6 +14,7 @@ use crate::scheduler::stacks::StackCache;
 use crate::scheduler::task::{Departure, Status, TaskRef};
 use crate::scheduler::{Failure, SchedulerConfig, Shared};
 use crate::stack::{Exit, Switch};
+use crate::sys::Errno;
 
 /// How long a carrier looks for work before it sleeps: about what waking it would cost.
 const SEARCH_TIME: Duration = Duration::from_micros(20);
@@ -31,6 +32,7 @@ pub(super) fn run(worker: &Worker, config: &SchedulerConfig) {
         carrier: worker.carrier,
         config,
         stack_cache: StackCache::new(&worker.stacks, &worker.shared.remotes, worker.index),
+        errno: Errno::of_this_thread(),
         trimmed_at: Instant::now(),
         is_trimmed: true,
     };
@@ -45,6 +47,7 @@ struct Driver<'a> {
     carrier: Carrier,
     config: &'a SchedulerConfig,
     stack_cache: StackCache<'a>,
+    errno: Errno,
     trimmed_at: Instant,
     /// Whether no task has run here since then.
     is_trimmed: bool,
@@ -84,9 +87,16 @@ impl Driver<'_> {
         task.set_on_carrier(true);
         task.set_status(Status::Running);
         self.worker.task.set(Some(task));
-        // SAFETY: `prepare` made us the owner, with the bytes at home.
-        let exit = unsafe { ready.fiber.run(self.carrier, || ()) };
+        let (fiber, errno) = (ready.fiber, &self.errno);
+        let restore_errno = || errno.set(fiber.errno.get());
+        // SAFETY: `prepare` made us the owner, with the bytes at home, and a carrier catches every panic.
+        let exit =
+            unsafe { fiber.switch_to(self.carrier, self.stack_cache.float_control, restore_errno) };
+        fiber.errno.set(errno.get());
         self.worker.task.set(None);
+        if self.shared.is_left_behind() {
+            return;
+        }
 
         if let Exit::Left(switch) = exit {
             let departure = match switch {
@@ -211,7 +221,7 @@ impl Driver<'_> {
             let until = (!self.is_trimmed).then(|| Instant::now() + TRIM_AFTER_SLEEPING);
             let (shared, index) = (self.shared, self.worker.index);
             let wakeup = self.carrier.blocking(|| idle.sleep(shared, index, until));
-            clock.keep_ticking();
+            clock.keep_ticking(shared);
             if wakeup == Wakeup::TimedOut {
                 idle.end_search(self.shared);
                 self.worker.begin_slice(0);

@@ -79,7 +79,9 @@ impl Worker {
     pub(super) fn push(&self, task: TaskRef) {
         let is_alone = self.queue.is_empty();
         self.queue.push_next(task);
-        if !is_alone {
+        if is_alone {
+            self.shared.clock.keep_ticking(&self.shared);
+        } else {
             self.shared.idle.offer_work();
         }
     }
@@ -109,6 +111,7 @@ impl Worker {
     fn begin_slice(&self, extension: u32) {
         self.carrier.take_yield_request();
         self.remote().begin_slice(extension);
+        self.shared.clock.keep_ticking(&self.shared);
     }
 
     /// Runs tasks until the scheduler stops.

@@ -22,6 +22,7 @@ pub(crate) use self::homes::{HomeHints, HomeId, Homes, Permit};
 use crate::error::Result;
 use crate::stack::Fiber;
 use crate::stack::slab::Slab;
+use crate::sys::{FloatControl, unpoison};
 
 /// The most registrations that a carrier keeps for its next fibers.
 const SPARE_STACKS: usize = 128;
@@ -48,7 +49,7 @@ impl Permit<'_> {
         // SAFETY: there is one, and the permit makes it ours (rule 1).
         let resident = unsafe { &*self.resident().get() };
         // SAFETY: it has left.
-        let is_deep = unsafe { resident.fiber.own_bytes() } > DEAR_TO_COPY;
+        let is_deep = unsafe { resident.fiber.live_bytes(self.bounds()) }.len() > DEAR_TO_COPY;
         if (is_busy || is_deep) && !resident.has_reserved.replace(true) {
             self.add_reservations(1);
         }
@@ -76,6 +77,7 @@ impl<'a> Swapper<'a> {
         &mut self,
         permit: &Permit<'_>,
         registry: &Registry,
+        float_control: FloatControl,
         entry: impl FnOnce() + Copy,
     ) -> Result<CompactFiber> {
         self.evict(permit)?;
@@ -90,7 +92,7 @@ impl<'a> Swapper<'a> {
             None => unsafe { registry.register_stack(bounds) }?,
         };
         // SAFETY: the home is vacant and ours (rule 1).
-        let fiber = unsafe { Fiber::new(stack, bounds, entry) };
+        let fiber = unsafe { Fiber::new(stack, bounds, float_control, entry) };
         Ok(CompactFiber {
             fiber,
             home: permit.id(),
@@ -132,7 +134,7 @@ impl<'a> Swapper<'a> {
         // SAFETY: the permit makes us the owner (rule 1), and a fiber with a copy has left.
         let copy = copy.get().map(|copy| (copy, unsafe { fiber.live_bytes(permit.bounds()) }));
         // SAFETY: we are the owner (rule 1), and this is the fiber's last use.
-        let stack = unsafe { fiber.destroy() };
+        let stack = unsafe { fiber.destroy(permit.bounds()) };
         match copy {
             // SAFETY: the stack has no frames any more, so no walker reads the copy.
             Some((copy, live)) => unsafe { self.buffers.free(copy, live.len()) },
@@ -199,14 +201,6 @@ impl<'a> Swapper<'a> {
 /// AddressSanitizer marks the gaps between locals, and those marks do not travel with a copy. So it
 /// misses an overflow in a frame that has been copied, and reports no false one.
 fn unpoisoned(bytes: &Range<usize>) -> *mut u8 {
-    let start = ptr::with_exposed_provenance_mut(bytes.start);
-    #[cfg(feature = "sanitizer")]
-    {
-        unsafe extern "C" {
-            fn __asan_unpoison_memory_region(start: *const u8, len: usize);
-        }
-        // SAFETY: it only changes the sanitizer's own records.
-        unsafe { __asan_unpoison_memory_region(start, bytes.len()) };
-    }
-    start
+    unpoison(bytes);
+    ptr::with_exposed_provenance_mut(bytes.start)
 }

@@ -4,17 +4,17 @@
 //! subtracts from it. Nothing else changes it. So a thread lowers its count by catching a [`Spare`],
 //! a panic that was raised elsewhere and paused, and restores it by raising the next spare.
 
-use std::mem::ManuallyDrop;
 use std::sync::Mutex;
 use std::{panic, thread};
 
-use corosensei::Yielder;
+use stackwalk::internal::undisturbed;
 
-use super::BorrowedStack;
 use crate::stack::memory::StackMemory;
+use crate::sys::{Context, Link};
 
 /// Only ever tried: in a forked child its holder may be missing.
 static SPARES: Mutex<Vec<Spare>> = Mutex::new(Vec::new());
+const MOST_SPARES: usize = 64;
 
 /// One load, unless a panic is under way somewhere in the process.
 #[inline(always)]
@@ -46,7 +46,9 @@ impl Drop for Panics {
     #[inline(never)]
     fn drop(&mut self) {
         for spare in self.0.drain(..).map(Spare::raise) {
-            if let Ok(mut spares) = SPARES.try_lock() {
+            if let Ok(mut spares) = SPARES.try_lock()
+                && spares.len() < MOST_SPARES
+            {
                 spares.push(spare);
             }
         }
@@ -55,7 +57,7 @@ impl Drop for Panics {
 
 /// A panic that is paused in a destructor, on a stack of its own. Dropping it forgets the panic.
 struct Spare {
-    coroutine: ManuallyDrop<corosensei::Coroutine<(), (), (), BorrowedStack>>,
+    context: Context,
     memory: StackMemory,
 }
 
@@ -73,32 +75,36 @@ impl Spare {
     /// That thread's count ends with it.
     fn from_another_thread() -> Option<Self> {
         let raise = || StackMemory::map(Self::STACK).ok().map(Self::raise);
-        thread::Builder::new().spawn(raise).ok()?.join().ok()?
+        undisturbed(|| thread::Builder::new().spawn(raise).ok()?.join().ok()?)
     }
 
     /// Adds one to the calling thread's count.
     fn raise(memory: StackMemory) -> Self {
-        struct Pause<'a>(&'a Yielder<(), ()>);
-        impl Drop for Pause<'_> {
+        struct Pause(*const Link);
+        impl Drop for Pause {
             fn drop(&mut self) {
-                self.0.suspend(());
+                // SAFETY: it is dropped on the stack whose link it has.
+                unsafe { (*self.0).suspend(0) };
             }
         }
 
-        let stack = BorrowedStack::new(memory.bounds());
-        let mut coroutine = corosensei::Coroutine::with_stack(stack, |yielder, ()| {
-            _ = panic::catch_unwind(panic::AssertUnwindSafe(|| {
-                let _pause = Pause(yielder);
-                panic::resume_unwind(Box::new(()))
-            }));
-        });
-        coroutine.resume(());
-        Self { coroutine: ManuallyDrop::new(coroutine), memory }
+        let link = Link::of(memory.bounds());
+        let raise = move || {
+            let _pause = Pause(link);
+            panic::resume_unwind(Box::new(()))
+        };
+        let entry = move || panic::catch_unwind(panic::AssertUnwindSafe(raise)).unwrap_or(0);
+        // SAFETY: the memory is a guarded stack, and stays with the context.
+        let mut context = unsafe { Context::new(memory.bounds(), entry) };
+        // SAFETY: it has not run yet.
+        unsafe { context.resume(0) };
+        Self { context, memory }
     }
 
     /// Subtracts one from the calling thread's count.
     fn catch(mut self) -> StackMemory {
-        self.coroutine.resume(());
+        // SAFETY: `raise` left it suspended.
+        unsafe { self.context.resume(0) };
         self.memory
     }
 }

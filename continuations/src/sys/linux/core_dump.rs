@@ -10,6 +10,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
 use std::{io, ptr};
 
+use stackwalk::internal::undisturbed;
+
 /// Kept beneath each touched page, for a thread that goes deeper before the dump begins.
 const MARGIN: usize = 32 << 10;
 /// A shorter gap is not worth two more mappings.
@@ -26,25 +28,17 @@ struct Buffers {
 /// Only ever tried, so nobody waits for it.
 static BUFFERS: Mutex<Buffers> = Mutex::new(Buffers { text: [0; _], pages: [[0; _]; _] });
 
-/// Leaves out of the coming core dump the private memory that the process has reserved and not
-/// touched: that of stacks, of task records, and any other.
-///
-/// Call it from the handler of a fatal signal, just before the process dies. It is async-signal-safe,
-/// though it may change `errno`. Without it each stack is dumped at its full size: as a hole in a
-/// file, but as zeros through a pipe.
-///
-/// Do not call it in a process that will go on: it splits mappings, and what is written to the gaps
-/// afterwards is in no dump. It leaves out at most 30,000 gaps, and none without `/proc`. If another
-/// thread is in it already, it returns at once.
-pub fn trim_core_dump() {
+pub(in crate::sys) fn trim_core_dump() {
     if let Ok(mut buffers) = BUFFERS.try_lock() {
         // What was left out before a failure stays out, and the rest is dumped.
-        _ = trim(&mut buffers);
+        _ = undisturbed(|| trim(&mut buffers));
     }
 }
 
 fn trim(Buffers { text, pages }: &mut Buffers) -> io::Result<()> {
-    let (mut maps, pagemap) = (File::open("/proc/self/maps")?, File::open("/proc/self/pagemap")?);
+    // Those of `/proc/self` are empty once the main thread has exited.
+    let mut maps = File::open("/proc/thread-self/maps")?;
+    let pagemap = File::open("/proc/thread-self/pagemap")?;
     // SAFETY: `sysconf` has no preconditions.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let mut gaps = Gaps { pagemap, pages, page, left: MOST_GAPS };

@@ -1,13 +1,19 @@
 //! Linux.
 
 mod core_dump;
+mod frames;
+mod switch;
 
 use std::io;
 use std::ops::Range;
 
+use corosensei::stack::valgrind::ValgrindStackRegistration;
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use stackwalk::internal::keeping_errno;
 
-pub use self::core_dump::trim_core_dump;
+pub(super) use self::core_dump::trim_core_dump;
+pub(crate) use self::frames::for_each_frame;
+pub(crate) use self::switch::{Context, Link};
 use super::GRANULE;
 use crate::error::{Error, Result};
 
@@ -18,20 +24,26 @@ pub(crate) const IS_MODEL: bool = false;
 const MADV_GUARD_INSTALL: libc::c_int = 102;
 
 /// Memory with a guard beneath it. Pages are only backed once they are touched.
-pub(crate) struct GuardedStack(MmapRaw);
+pub(crate) struct GuardedStack {
+    /// Otherwise Valgrind takes a switch to a neighbouring stack for a large frame.
+    _registration: ValgrindStackRegistration,
+    map: MmapRaw,
+}
 
 impl GuardedStack {
     pub(crate) fn map(size: usize) -> Result<Self> {
-        let stack = Self::unguarded(size)?;
-        if !stack.install_guard() {
-            stack.protect_guard()?;
-        }
-        Ok(stack)
+        keeping_errno(|| {
+            let stack = Self::unguarded(size)?;
+            if !stack.install_guard() {
+                stack.protect_guard()?;
+            }
+            Ok(stack)
+        })
     }
 
     pub(crate) fn extent(&self) -> Range<usize> {
-        let start = self.0.as_ptr().expose_provenance();
-        start + GRANULE..start + self.0.len()
+        let start = self.map.as_ptr().expose_provenance();
+        start + GRANULE..start + self.map.len()
     }
 
     /// Here any page of it can be touched at any time.
@@ -65,13 +77,21 @@ impl GuardedStack {
         unsafe { release_pages(self.extent().start..end) };
     }
 
+    /// # Safety
+    /// No frame is younger than `sp`, and nothing will run on the stack again.
+    pub(crate) unsafe fn release_for_good(&self, sp: usize) {
+        // SAFETY: `sysconf` has no preconditions, and the pages before the one with `sp` are dead.
+        unsafe { self.release_beneath(sp - sp % libc::sysconf(libc::_SC_PAGESIZE) as usize) };
+    }
+
     fn unguarded(size: usize) -> Result<Self> {
         let map = MmapOptions::new().len(GRANULE + size).stack().no_reserve_swap().map_anon();
-        map.map(|map| Self(map.into())).map_err(|cause| stack_refused("mmap", cause))
+        let map = MmapRaw::from(map.map_err(|cause| stack_refused("mmap", cause))?);
+        Ok(Self { _registration: ValgrindStackRegistration::new(map.as_mut_ptr(), map.len()), map })
     }
 
     fn install_guard(&self) -> bool {
-        let guard = self.0.as_mut_ptr().cast();
+        let guard = self.map.as_mut_ptr().cast();
         // SAFETY: the granule is ours and holds nothing.
         let outcome = unsafe { libc::madvise(guard, GRANULE, MADV_GUARD_INSTALL) };
         // Emulators accept advice that they do not know, so success proves nothing.
@@ -80,9 +100,9 @@ impl GuardedStack {
 
     fn protect_guard(&self) -> Result<()> {
         // Kernels this old may back a stack with a huge page. Those without them refuse.
-        let _ = self.0.advise(Advice::NoHugePage);
+        let _ = self.map.advise(Advice::NoHugePage);
         // SAFETY: the granule is ours and holds nothing.
-        match unsafe { libc::mprotect(self.0.as_mut_ptr().cast(), GRANULE, libc::PROT_NONE) } {
+        match unsafe { libc::mprotect(self.map.as_mut_ptr().cast(), GRANULE, libc::PROT_NONE) } {
             0 => Ok(()),
             _ => Err(stack_refused("mprotect", io::Error::last_os_error())),
         }
@@ -90,7 +110,7 @@ impl GuardedStack {
 
     /// Has the kernel read the guard as a path, which is empty if it can be read at all.
     fn is_guarded(&self) -> bool {
-        let (call, guard) = (libc::SYS_faccessat, self.0.as_ptr());
+        let (call, guard) = (libc::SYS_faccessat, self.map.as_ptr());
         // SAFETY: the kernel checks the address. The raw call keeps libc from reading it.
         let outcome = unsafe { libc::syscall(call, libc::AT_FDCWD, guard, libc::F_OK) };
         outcome != 0 && io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
@@ -129,7 +149,8 @@ impl Chunk {
 
     /// Kernels without huge pages refuse the advice.
     pub(crate) fn prefer_huge_pages(&self, pages: Range<usize>) {
-        let _ = self.0.advise_range(Advice::HugePage, pages.start - self.start(), pages.len());
+        let offset = pages.start - self.start();
+        let _ = keeping_errno(|| self.0.advise_range(Advice::HugePage, offset, pages.len()));
     }
 }
 
@@ -141,7 +162,7 @@ impl Chunk {
 pub(crate) unsafe fn release_pages(pages: Range<usize>) {
     let start = std::ptr::with_exposed_provenance_mut(pages.start);
     // SAFETY: both kinds of mapping are private, so this zeroes dead bytes and nothing else.
-    unsafe { libc::madvise(start, pages.len(), libc::MADV_DONTNEED) };
+    keeping_errno(|| unsafe { libc::madvise(start, pages.len(), libc::MADV_DONTNEED) });
 }
 
 /// `ulimit -v` and `ulimit -d`. A stack counts against both in full, touched or not.
@@ -174,6 +195,28 @@ pub(crate) fn physical_memory() -> Option<usize> {
     // SAFETY: `sysconf` has no preconditions.
     let setting = |name| usize::try_from(unsafe { libc::sysconf(name) }).ok();
     setting(libc::_SC_PHYS_PAGES)?.checked_mul(setting(libc::_SC_PAGESIZE)?)
+}
+
+/// The `errno` of the thread that made it.
+pub(crate) struct Errno(*mut libc::c_int);
+
+impl Errno {
+    pub(crate) fn of_this_thread() -> Self {
+        // SAFETY: it has no preconditions.
+        Self(unsafe { libc::__errno_location() })
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> i32 {
+        // SAFETY: it lasts as long as the thread, which `self` cannot leave.
+        unsafe { self.0.read() }
+    }
+
+    #[inline]
+    pub(crate) fn set(&self, value: i32) {
+        // SAFETY: as in `get`.
+        unsafe { self.0.write(value) }
+    }
 }
 
 #[cfg(test)]

@@ -7,16 +7,23 @@
 //!              ^ DeallocationStack       ^ the extent's start ^ StackLimit
 //! ```
 
+mod frames;
+mod switch;
+
 use std::ops::Range;
 use std::{io, mem, ptr};
 
 use corosensei::stack::StackTebFields;
+use stackwalk::internal::keeping_errno;
+use windows_sys::Win32::Foundation::{GetLastError, SetLastError};
 use windows_sys::Win32::System::Memory::{
     MEM_COMMIT, MEM_DECOMMIT, MEM_RELEASE, MEM_RESERVE, MEM_RESET, MEMORY_BASIC_INFORMATION,
     PAGE_GUARD, PAGE_READWRITE, VirtualAlloc, VirtualFree, VirtualQuery, VirtualUnlock,
 };
 use windows_sys::Win32::System::ProcessStatus::{K32GetPerformanceInfo, PERFORMANCE_INFORMATION};
 
+pub(crate) use self::frames::for_each_frame;
+pub(crate) use self::switch::{Context, Link};
 use super::GRANULE;
 use crate::error::{Error, Result};
 
@@ -70,7 +77,7 @@ fn stack_limit(mut low: usize) -> usize {
 }
 
 /// What a thread's information block must say while it runs on part of a [`GuardedStack`], from its start.
-pub(crate) fn teb_fields(part: Range<usize>) -> StackTebFields {
+fn teb_fields(part: Range<usize>) -> StackTebFields {
     StackTebFields {
         StackBase: part.end,
         StackLimit: stack_limit(part.start),
@@ -148,6 +155,15 @@ impl GuardedStack {
             };
         }
     }
+
+    /// # Safety
+    /// As on Linux.
+    pub(crate) unsafe fn release_for_good(&self, sp: usize) {
+        let start = self.memory.0.start;
+        let len = sp - sp % PAGE - start;
+        // SAFETY: the pages are ours, and dead.
+        unsafe { VirtualFree(ptr::with_exposed_provenance_mut(start), len, MEM_DECOMMIT) };
+    }
 }
 
 fn stack_refused(cause: io::Error) -> Error {
@@ -181,7 +197,9 @@ impl Chunk {
 pub(crate) unsafe fn release_pages(pages: Range<usize>) {
     if allocate(pages.clone(), MEM_RESET, PAGE_READWRITE).is_ok() {
         // SAFETY: for pages that are not locked, it reports that, and takes them out of the working set.
-        unsafe { VirtualUnlock(ptr::with_exposed_provenance(pages.start), pages.len()) };
+        keeping_errno(|| unsafe {
+            VirtualUnlock(ptr::with_exposed_provenance(pages.start), pages.len())
+        });
     }
 }
 
@@ -199,6 +217,30 @@ pub(crate) fn physical_memory() -> Option<usize> {
     // SAFETY: it only fills in as much as the length says.
     let known = unsafe { K32GetPerformanceInfo(&mut info, size_of_val(&info) as u32) } != 0;
     known.then_some(info.PhysicalTotal * info.PageSize)
+}
+
+/// A minidump holds only the used part of each stack anyway.
+pub(super) fn trim_core_dump() {}
+
+/// The thread's last error.
+pub(crate) struct Errno;
+
+impl Errno {
+    pub(crate) fn of_this_thread() -> Self {
+        Self
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> i32 {
+        // SAFETY: it has no preconditions.
+        unsafe { GetLastError() }.cast_signed()
+    }
+
+    #[inline]
+    pub(crate) fn set(&self, value: i32) {
+        // SAFETY: it has no preconditions.
+        unsafe { SetLastError(value.cast_unsigned()) }
+    }
 }
 
 #[cfg(test)]
