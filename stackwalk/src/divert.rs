@@ -14,14 +14,15 @@
 
 use crate::addr::{CodeAddr, ReturnAddr};
 use crate::id::Epoch;
-use crate::plant;
 use crate::stack::Slot;
 use crate::sync::Ordering::Relaxed;
 use crate::sync::{AtomicU64, RwLock};
 use crate::unwind::{Cursor, Found, StackView};
+use crate::{arch, plant};
 use std::collections::BTreeMap;
 use std::ops::{DerefMut, Range};
 use std::sync::PoisonError;
+use std::sync::atomic::AtomicBool;
 
 /// The seal of a diversion that has none yet.
 pub(crate) const OPEN: Epoch = Epoch(u64::MAX);
@@ -35,6 +36,8 @@ pub(crate) struct Diversions {
     /// made it, or has learnt of a walk that was announced after it.
     latest: AtomicU64,
     table: RwLock<Table>,
+    /// Whether any JIT code signs its return address. Relaxed: publishing that code orders it.
+    pub(crate) is_signed: AtomicBool,
 }
 
 #[derive(Default)]
@@ -86,7 +89,7 @@ impl Diversions {
     pub(crate) unsafe fn apply_to_mounted(&self, slot: &Slot) {
         if self.latest.load(Relaxed) > NOW.0 {
             // SAFETY: the slot is ours.
-            unsafe { self.rewrite(slot, NOW) };
+            unsafe { self.rewrite(slot, NOW, self.is_signed.load(Relaxed)) };
         }
     }
 
@@ -96,6 +99,13 @@ impl Diversions {
     /// As for `apply_to_mounted`.
     #[inline]
     pub(crate) unsafe fn apply_to_parked(&self, slot: &Slot) {
+        // A clean stack keeps the verdict of the walk that last saw it, on which its code may have been freed.
+        if arch::signing::is_possible()
+            && slot.own_word().is_dirty()
+            && self.is_signed.load(Relaxed)
+        {
+            slot.note_signing();
+        }
         let latest = Epoch(self.latest.load(Relaxed));
         if latest == Epoch::default() {
             return;
@@ -105,27 +115,27 @@ impl Diversions {
         plant!(DivertByAnOldSeal => seen = Epoch::default());
         if latest > seen {
             // SAFETY: the slot is ours.
-            unsafe { self.rewrite(slot, seen) };
+            unsafe { self.rewrite(slot, seen, slot.may_sign()) };
         }
     }
 
     /// # Safety
     /// As for `apply_to_mounted`.
     #[inline(never)]
-    unsafe fn rewrite(&self, slot: &Slot, seen: Epoch) {
+    unsafe fn rewrite(&self, slot: &Slot, seen: Epoch, may_sign: bool) {
         let table = self.table.read().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the slot is ours.
-        let stack = unsafe { StackView::of(slot) };
+        let mut stack = unsafe { StackView::of(slot) };
+        stack.may_sign = may_sign;
         let replacement = |old| {
             table.returns.range((old, Epoch(seen.0 + 1))..=(old, OPEN)).next().map(|it| *it.1)
         };
         // Recursion repeats one address.
         let mut last = (ReturnAddr(0), None);
         for &(start, end) in table.ranges.keys() {
-            for found in Cursor::new(stack, &(start..end), slot.anchor()) {
-                let Found::Jit(frame) = found.unwrap_or_else(|link| link.abort(slot)) else {
-                    continue;
-                };
+            // What to make of a bad link is up to the walk that follows.
+            for found in Cursor::new(stack, &(start..end), slot.anchor()).map_while(Result::ok) {
+                let Found::Jit(frame) = found else { continue };
                 if last.0 != frame.pc {
                     last = (frame.pc, replacement(frame.pc));
                 }

@@ -1,5 +1,6 @@
 //! What Exuvia's other crates build on. It is no part of the public API, and changes freely.
 
+pub use crate::arch::has_shadow_stack;
 pub use crate::sync::throttle::Throttle;
 pub use crate::sys::{have_other_threads_been_killed, keeping_errno, sleep, undisturbed};
 pub use crate::sys::{settle_in, using_thread_locals};

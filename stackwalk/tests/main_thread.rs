@@ -34,14 +34,55 @@ fn lowest_address() -> usize {
 }
 
 #[inline(never)]
-fn beneath_a_mebibyte(work: impl FnOnce()) {
+fn after_a_mebibyte(work: impl FnOnce()) {
     let mut frame = [0_u8; 1 << 20];
     std::hint::black_box(&mut frame);
     work();
     std::hint::black_box(&frame);
 }
 
+/// The state of the caller's stack in a walk of a new registry. That of a stack which is taken for a fiber differs.
+#[cfg(unix)]
+fn state_of_own_stack() -> Vec<StackState> {
+    let (registry, mut states) = (Registry::new(), Vec::new());
+    let options = WalkOptions::new(CodeAddr(1)..CodeAddr(2), Walker::Conservative);
+    let note = |stack: &stackwalk::StackInfo, _: &_| {
+        states.push(stack.state);
+        ControlFlow::Continue(())
+    };
+    registry.attach(|_| registry.walk_all_stack_frames(&options, note)).unwrap().unwrap();
+    states
+}
+
+#[cfg(unix)]
+fn thread_that_forks_keeps_its_own_stack() {
+    let in_the_child = || assert_eq!(state_of_own_stack(), [StackState::Native]);
+    std::thread::spawn(move || testkit::fork::join(testkit::fork::fork(), in_the_child))
+        .join()
+        .unwrap();
+}
+
+#[cfg(unix)]
+fn thread_outlives_the_main_one() {
+    testkit::fork::join(testkit::fork::fork(), || {
+        let state = format!("/proc/{}/stat", std::process::id());
+        std::thread::spawn(move || {
+            while !std::fs::read_to_string(&state).unwrap().contains(") Z ") {
+                std::thread::yield_now();
+            }
+            testkit::fork::join(None, || assert_eq!(state_of_own_stack(), [StackState::Native]));
+        });
+        // SAFETY: it ends this thread alone, and nothing borrows from it.
+        unsafe { libc::syscall(libc::SYS_exit, 0) };
+    });
+}
+
 fn main() {
+    #[cfg(unix)]
+    {
+        thread_that_forks_keeps_its_own_stack();
+        thread_outlives_the_main_one();
+    }
     let (registry, lowest) = (Registry::new(), lowest_address());
     // SAFETY: `limit` is valid for both calls.
     #[cfg(unix)]
@@ -64,7 +105,7 @@ fn main() {
             states.push(stack.state);
             ControlFlow::Continue(())
         };
-        beneath_a_mebibyte(|| registry.walk_all_stack_frames(&options, note).unwrap());
+        after_a_mebibyte(|| registry.walk_all_stack_frames(&options, note).unwrap());
     };
     registry.attach(look).expect("it needs no descriptor");
     assert_eq!(states, [StackState::Native]);

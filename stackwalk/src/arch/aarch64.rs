@@ -1,5 +1,8 @@
 //! aarch64, AAPCS64. `x86_64.rs` documents each function.
 
+#[path = "aarch64_signing.rs"]
+pub(crate) mod signing;
+
 use super::Registers;
 use crate::addr::StackAddr;
 use std::arch::asm;
@@ -88,15 +91,31 @@ pub(crate) fn prefetch(addr: usize) {
 }
 
 /// # Safety
-/// The memory beneath `sp` is unused stack, with room for the call. `sp` is aligned to 16 bytes.
-pub(crate) unsafe fn call_on_stack(
+/// The memory below `sp` is unused stack, with room for the call. `sp` is aligned to 16 bytes.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn call_on_stack(
     sp: StackAddr,
     function: unsafe extern "C" fn(*mut ()),
     argument: *mut (),
 ) {
-    // SAFETY: the call cannot unwind, and preserves `x20`, from which the stack pointer comes back.
-    unsafe {
-        asm!("mov x20, sp", "mov sp, x1", "blr x2", "mov sp, x20",
-            in("x0") argument, in("x1") sp.0, in("x2") function, out("x20") _, clobber_abi("C"));
-    }
+    std::arch::naked_asm!(
+        ".cfi_startproc",
+        "stp x29, x30, [sp, -16]!\n .cfi_def_cfa_offset 16\n .cfi_offset x29, -16\n .cfi_offset x30, -8",
+        "mov x29, sp\n .cfi_def_cfa_register x29",
+        "mov sp, x0",
+        "mov x0, x2",
+        "blr x1",
+        "mov sp, x29\n .cfi_def_cfa_register sp",
+        "ldp x29, x30, [sp], 16\n .cfi_def_cfa_offset 0\n .cfi_restore x29\n .cfi_restore x30",
+        "ret",
+        ".cfi_endproc",
+    )
+}
+
+/// Whether this thread has a guarded control stack.
+pub fn has_shadow_stack() -> bool {
+    let mut features = 1_usize;
+    // SAFETY: `hint #40` is `chkfeat x16`, which clears the bit of each feature that is on. Older cores ignore it.
+    unsafe { asm!("hint #40", inout("x16") features, options(nomem, nostack, preserves_flags)) };
+    features == 0
 }

@@ -12,12 +12,13 @@
 mod imp;
 
 use crate::addr::StackAddr;
+pub use imp::has_shadow_stack;
 pub(crate) use imp::*;
 
 /// The two callee-saved registers that the compiler cannot be made to spill.
 pub(crate) type Registers = [usize; 2];
 
-/// Runs `work` beneath a frame that holds every callee-saved register, and gives it that frame's
+/// Runs `work` from a frame that holds every callee-saved register, and gives it that frame's
 /// stack pointer (rule 15).
 #[inline(always)]
 pub(crate) fn with_registers_on_stack<R>(work: impl FnOnce(StackAddr) -> R) -> R {

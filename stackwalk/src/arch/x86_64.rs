@@ -102,19 +102,54 @@ pub(crate) fn prefetch(addr: usize) {
     unsafe { asm!("prefetcht0 [{}]", in(reg) addr, options(nomem, nostack, preserves_flags)) };
 }
 
-/// Calls `function(argument)` with its frames beneath `sp`.
+/// Calls `function(argument)` with `sp` as its stack pointer. An unwinder can pass at every instruction.
 ///
 /// # Safety
-/// The memory beneath `sp` is unused stack, with room for the call. `sp` is aligned to 16 bytes.
+/// The memory below `sp` is unused stack, with room for the call. `sp` is aligned to 16 bytes.
 #[cfg(not(windows))]
-pub(crate) unsafe fn call_on_stack(
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn call_on_stack(
     sp: StackAddr,
     function: unsafe extern "C" fn(*mut ()),
     argument: *mut (),
 ) {
-    // SAFETY: the call cannot unwind, and preserves `r12`, from which the stack pointer comes back.
-    unsafe {
-        asm!("mov r12, rsp", "mov rsp, rsi", "call rax", "mov rsp, r12",
-            in("rdi") argument, in("rsi") sp.0, in("rax") function, out("r12") _, clobber_abi("C"));
+    std::arch::naked_asm!(
+        ".cfi_startproc",
+        "push rbp\n .cfi_def_cfa_offset 16\n .cfi_offset rbp, -16",
+        "mov rbp, rsp\n .cfi_def_cfa_register rbp",
+        "mov rsp, rdi",
+        "mov rdi, rdx",
+        "call rsi",
+        "leave\n .cfi_def_cfa rsp, 8\n .cfi_restore rbp",
+        "ret",
+        ".cfi_endproc",
+    )
+}
+
+/// Whether the processor checks this thread's returns against a second stack. A return to a changed address then faults.
+pub fn has_shadow_stack() -> bool {
+    let mut pointer = 0_usize;
+    // SAFETY: it only reads a register. With no shadow stack, and on older processors, it does nothing.
+    unsafe { asm!("rdsspq {}", inout(reg) pointer, options(nomem, nostack, preserves_flags)) };
+    pointer != 0
+}
+
+/// Return addresses are never signed here.
+pub(crate) mod signing {
+    #[inline(always)]
+    pub(crate) fn is_possible() -> bool {
+        false
+    }
+
+    pub(crate) fn frame_pointer() -> usize {
+        0
+    }
+
+    pub(crate) fn is_used_in(_code: &[u8]) -> bool {
+        false
+    }
+
+    pub(crate) fn returns_unchecked(_pc: usize, _fetch: impl FnMut(usize) -> Option<u32>) -> bool {
+        true
     }
 }

@@ -36,6 +36,8 @@ impl Anchor {
     pub(crate) const HOLDER: usize = 1;
     pub(crate) const BY_SLOT: usize = 1 << (usize::BITS - 1);
     pub(crate) const ROOTS: usize = 1 << (usize::BITS - 2);
+    /// In the `word` of an anchor that is `BY_SLOT`.
+    pub(crate) const MAY_BE_SIGNED: usize = 1;
     const SPENT: *const Self = ptr::without_provenance(0xdead);
 
     /// JIT code whose frame pointer is `fp` has made a call that will return to `return_addr`.
@@ -55,7 +57,9 @@ impl Anchor {
     /// `return_slot` then holds. Such a call can be diverted.
     ///
     /// On x86-64 that word is at the callee's first stack pointer. On aarch64 it takes a shim that saves
-    /// the link register, makes the call, and returns through what it saved.
+    /// the link register, makes the call, and returns through what it saved. The call is not diverted unless the
+    /// shim's code shows that it does not sign that address, and the functions between it and the push keep frame
+    /// pointers, as they do by default.
     #[inline]
     pub fn exit_through(fp: StackAddr, return_slot: StackAddr) -> Self {
         let fp = StackAddr(fp.0 | Self::BY_SLOT);
@@ -157,6 +161,12 @@ impl Anchors {
         // SAFETY: the caller runs on the stack, so the slot is ours.
         let youngest = unsafe { &self.slot().youngest_anchor };
         anchor.older.set(youngest.get());
+        if anchor.fp.0 >= Anchor::BY_SLOT && arch::signing::is_possible() {
+            let slot = anchor.word.get() as usize & !Anchor::MAY_BE_SIGNED;
+            // SAFETY: the anchor is true, so a frame of this stack has that slot.
+            let is_signed = unsafe { super::signing::may_be_signed(StackAddr(slot)) };
+            anchor.word.set((slot | if is_signed { Anchor::MAY_BE_SIGNED } else { 0 }) as u64);
+        }
         // A sampler's signal handler on this thread must not find a link half made.
         compiler_fence(SeqCst);
         youngest.set(anchor);

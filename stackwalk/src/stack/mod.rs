@@ -2,14 +2,18 @@
 
 mod anchor;
 mod backlog;
+mod departure;
 mod handle;
 mod share;
+mod signing;
 mod slot;
 mod table;
 mod word;
 
 pub use anchor::{Anchor, Anchors};
 pub(crate) use backlog::Backlog;
+#[allow(unused_imports)]
+pub(crate) use departure::{Departure, RETURNING_FRAMES};
 pub use handle::Stack;
 pub(crate) use share::{SLOTS_PER_SHARE, SlotSet, Slots};
 pub(crate) use slot::{Claim, Slot};

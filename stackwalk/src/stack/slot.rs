@@ -1,16 +1,15 @@
 //! The registry's record of one stack, and the claim that lets a thread read a parked one.
 
 use super::anchor::Anchor;
+use super::departure::Saved;
 use super::table::StackTable;
 use super::word::StackWord;
-use crate::addr::{StackAddr, StackBounds, WORD};
-use crate::arch;
-use crate::arch::Registers;
+use crate::addr::{StackAddr, StackBounds};
 use crate::id::{Epoch, StackId};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicU64, Backoff, Cell};
+use crate::{arch, sys};
 use std::cell::UnsafeCell;
-use std::mem::MaybeUninit;
 use std::ptr;
 
 /// The cells belong to the stack's present owner:
@@ -26,30 +25,17 @@ pub(crate) struct Slot {
     /// The last walk that has dealt with this slot.
     seen: Cell<Epoch>,
     pub(crate) bounds: Cell<StackBounds>,
-    /// Where the live part ends, unless the stack is running; plus how it was left.
-    sp: Cell<usize>,
+    /// Where the live part ends, unless the stack is running; plus [how it was left](super::departure).
+    pub(super) sp: Cell<usize>,
     pub(crate) youngest_anchor: Cell<*const Anchor>,
-    /// While mounted, the stack beneath, plus `BENEATH`. Otherwise, how far from home the live part
+    /// While mounted, the stack that mounted it, plus `IS_PARENT`. Otherwise, how far from home the live part
     /// has been copied. Sharing a word keeps the slot to one cache line.
     place: Cell<*const Slot>,
     /// For a stack whose switch may save registers where no walker looks. Few ever need it.
-    saved: UnsafeCell<Option<Box<Saved>>>,
+    pub(super) saved: UnsafeCell<Option<Box<Saved>>>,
 }
 
-struct Saved {
-    registers: MaybeUninit<Registers>,
-    /// A copy of the youngest frames, which may return before the switch and so give up their spills.
-    frames: Vec<usize>,
-}
-
-/// A kibibyte for the embedder's frames, and the rest for ours.
-const SAVED_FRAME_BYTES: usize = if cfg!(windows) { 1536 } else { 1280 };
-
-/// Flags in the low bits of words that are otherwise aligned.
-const WITH_REGISTERS: usize = 1;
-const WITH_FRAMES: usize = 2;
-const SUSPENDING: usize = 4;
-const BENEATH: usize = 1;
+const IS_PARENT: usize = 1;
 
 // SAFETY: the state word hands the cells from one owner to the next, as described above.
 unsafe impl Sync for Slot {}
@@ -129,85 +115,36 @@ impl Slot {
         self.leave_at(self.bounds.get().high);
     }
 
-    /// Notes that the live part ends at `sp`, and holds the stack's registers.
-    #[inline(always)]
-    pub(crate) fn leave_at(&self, sp: StackAddr) {
-        self.sp.set(sp.0);
-    }
-
-    /// As `leave_at`, just before a switch away.
-    #[inline(always)]
-    pub(crate) fn suspend_at(&self, sp: StackAddr) {
-        self.sp.set(sp.0 + SUSPENDING);
-    }
-
-    /// Whether the stack was last left by a switch of its own, since this was last asked.
-    pub(crate) fn take_suspension(&self) -> bool {
-        self.sp.replace(self.sp.get() & !SUSPENDING) & SUSPENDING != 0
-    }
-
-    /// Notes that the live part ends at the caller's frame, which outlasts the switch, and keeps the
-    /// registers that are not in it (rule 15).
-    ///
-    /// # Safety
-    /// The caller owns the slot.
-    #[inline(always)]
-    pub(crate) unsafe fn leave_here(&self) {
-        // SAFETY: the cells are the owner's.
-        let saved = unsafe { &mut *self.saved.get() }.get_or_insert_with(Saved::new);
-        self.sp.set(arch::save_registers(&mut saved.registers).0 + WITH_REGISTERS);
-    }
-
-    /// As `suspend_at`, for frames that may return before the switch (rule 15).
-    ///
-    /// # Safety
-    /// The caller owns the slot and runs on its stack, beneath `sp`.
-    #[inline(never)]
-    pub(crate) unsafe fn suspend_from_hook(&self, sp: StackAddr) {
-        // SAFETY: the cells are the owner's.
-        let saved = unsafe { &mut *self.saved.get() }.get_or_insert_with(Saved::new);
-        let words = sp.0..(sp.0 + SAVED_FRAME_BYTES).min(self.bounds.get().high.0 & !(WORD - 1));
-        saved.frames.clear();
-        // SAFETY: they are aligned words of the caller's own frames.
-        saved.frames.extend(words.step_by(WORD).map(|addr| unsafe { arch::read_word(addr) }));
-        self.sp.set(sp.0 + WITH_FRAMES + SUSPENDING);
-    }
-
-    #[inline]
-    pub(crate) fn sp(&self) -> StackAddr {
-        StackAddr(self.sp.get() & !(WITH_REGISTERS | WITH_FRAMES | SUSPENDING))
-    }
-
     /// The address of its youngest anchor, or zero.
     #[inline]
     pub(crate) fn anchor(&self) -> StackAddr {
         StackAddr(self.youngest_anchor.get().addr())
     }
 
-    /// The registers that the stack was left with, unless they lie on it.
+    /// Where so many words at `start` stand among this stack's frames, if a live one has them. The caller runs on it.
     ///
-    /// # Safety
-    /// The caller owns the slot for as long as it uses the result.
+    /// For a local that AddressSanitizer has moved, that is the place of its function's real frame.
     #[inline]
-    pub(crate) unsafe fn registers(&self) -> &[usize] {
-        // SAFETY: the cells are the owner's.
-        match (unsafe { &*self.saved.get() }, self.sp.get() & (WITH_REGISTERS | WITH_FRAMES)) {
-            // SAFETY: `leave_here` sets the flag once it has filled them.
-            (Some(saved), WITH_REGISTERS) => unsafe { saved.registers.assume_init_ref() },
-            (Some(saved), WITH_FRAMES) => &saved.frames,
-            _ => &[],
+    #[allow(dead_code)]
+    pub(crate) fn place_of_local(&self, start: StackAddr, words: usize) -> Option<StackAddr> {
+        let live = StackBounds { low: arch::stack_pointer(), ..self.bounds.get() };
+        if live.holds(start, words) {
+            return Some(start);
         }
+        sys::fake_frame(start.0)
+            .filter(|it| it.is_of(live) && it.holds(start, words))
+            .map(|it| it.real)
     }
 
     #[inline(always)]
     pub(crate) fn set_parent(&self, parent: *const Slot) {
-        self.place.set(parent.wrapping_byte_add(BENEATH));
+        self.place.set(parent.wrapping_byte_add(IS_PARENT));
     }
 
-    /// The stack beneath this mounted one. Null for a carrier's own.
+    /// The stack that has mounted this one. Null for a carrier's own.
     #[inline(always)]
     pub(crate) fn parent(&self) -> *const Slot {
-        self.place.get().wrapping_byte_sub(BENEATH)
+        self.place.get().wrapping_byte_sub(IS_PARENT)
     }
 
     #[inline]
@@ -219,23 +156,16 @@ impl Slot {
     #[inline]
     pub(crate) fn copy_offset(&self) -> isize {
         let place = self.place.get().addr();
-        if place & BENEATH == 0 { place.cast_signed() } else { 0 }
+        if place & IS_PARENT == 0 { place.cast_signed() } else { 0 }
     }
 
-    /// This mounted stack and those beneath it, youngest first.
+    /// This mounted stack and the older ones on its chain, youngest first.
     ///
     /// # Safety
     /// The caller owns the whole chain for as long as it uses the result.
     pub(crate) unsafe fn chain(&self) -> impl Iterator<Item = &Slot> + Clone {
-        // SAFETY: a parent stays mounted beneath its child, and slots live as long as their table.
+        // SAFETY: a parent stays mounted for as long as its child, and slots live as long as their table.
         std::iter::successors(Some(self), |slot| unsafe { slot.parent().as_ref() })
-    }
-}
-
-impl Saved {
-    #[cold]
-    fn new() -> Box<Self> {
-        Box::new(Self { registers: MaybeUninit::uninit(), frames: Vec::new() })
     }
 }
 

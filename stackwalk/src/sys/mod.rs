@@ -1,5 +1,6 @@
 //! Every call to the operating system. Another system is one more folder with the items of `linux`.
 
+mod frames;
 #[cfg(loom)]
 mod model;
 #[cfg_attr(loom, allow(dead_code, unused_imports))]
@@ -10,6 +11,7 @@ mod thread_sanitizer;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
+pub(crate) use frames::{FakeFrame, is_fake_local, words_in};
 #[cfg(loom)]
 pub use model::*;
 #[cfg(not(loom))]

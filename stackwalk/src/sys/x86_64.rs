@@ -2,6 +2,9 @@
 
 use super::Caller;
 
+/// Where `fxsave` puts the x87 or MMX registers, and the XMM ones.
+pub(super) const LEGACY_REGISTERS: std::ops::Range<usize> = 32..416;
+
 /// # Safety
 /// The instruction at `pc` and the word at `sp` must be readable.
 pub(super) unsafe fn caller(pc: usize, sp: usize, fp: usize) -> Caller {

@@ -56,6 +56,15 @@ impl Registry {
         }
     }
 
+    /// Looks at the machine code of a body, before it first runs. Once any signs its return address, a call that JIT
+    /// code makes is diverted only if it has an anchor.
+    #[doc(hidden)]
+    pub fn note_code(&self, code: &[u8]) {
+        if crate::arch::signing::is_possible() && crate::arch::signing::is_used_in(code) {
+            self.shared.diversions.is_signed.store(true, Relaxed);
+        }
+    }
+
     /// From now on a panic inside [`blocking`](crate::blocking) is caught there, and resumed once the carrier
     /// has woken. Otherwise an unwinder reads the frames beneath while they may be diverted.
     ///

@@ -4,9 +4,9 @@
 //! do about a bad one is up to its user.
 
 use crate::addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds, WORD};
-use crate::arch;
 use crate::error::corrupt;
 use crate::stack::{Anchor, Slot};
+use crate::{arch, sys};
 use std::ops::Range;
 
 /// A stack that is not changing, addressed as at home wherever its bytes are now.
@@ -14,6 +14,8 @@ use std::ops::Range;
 pub(crate) struct StackView {
     bounds: StackBounds,
     offset: isize,
+    /// Whether JIT code may have signed the return addresses in its frame records.
+    pub(crate) may_sign: bool,
 }
 
 /// A link that leads where none can: what it was, and its value.
@@ -30,20 +32,38 @@ impl BadLink {
     }
 }
 
+/// Runs `follow`, which goes by the anchors of `slot`, and says whether what it has found can be trusted. That is not so
+/// if the stack's thread has jumped out of their frames. On any other stack a bad link aborts.
+///
+/// # Safety
+/// The caller owns `slot`, which is not running.
+#[inline(always)]
+pub(super) unsafe fn by_anchors(slot: &Slot, follow: impl FnOnce() -> Result<(), BadLink>) -> bool {
+    // SAFETY: the slot is ours.
+    let is_intact = || !slot.may_jump() || unsafe { slot.has_same_anchors() };
+    is_intact()
+        && match follow() {
+            Ok(()) => is_intact(),
+            Err(_) if slot.may_jump() => false,
+            Err(link) => link.abort(slot),
+        }
+}
+
 impl StackView {
     /// # Safety
     /// The caller owns `slot` for as long as the view is used.
     #[inline]
     pub(crate) unsafe fn of(slot: &Slot) -> Self {
         // SAFETY: registration makes the live part readable, at home or at the offset.
-        unsafe { Self::new(slot.bounds.get(), slot.copy_offset()) }
+        let view = unsafe { Self::new(slot.bounds.get(), slot.copy_offset()) };
+        Self { may_sign: slot.may_sign(), ..view }
     }
 
     /// # Safety
     /// For as long as the view is used, the stack's live part is readable at `offset` from its
     /// addresses. Either that is all of `bounds`, or the stack's links are whole.
     pub(crate) unsafe fn new(bounds: StackBounds, offset: isize) -> Self {
-        Self { bounds, offset }
+        Self { bounds, offset, may_sign: false }
     }
 
     #[cfg_attr(not(debug_assertions), inline(always))]
@@ -52,8 +72,27 @@ impl StackView {
         what: &'static str,
         addr: StackAddr,
     ) -> Result<[usize; N], BadLink> {
-        let word = |index| self.word(addr.0 + index * WORD);
-        self.bounds.holds(addr, N).then(|| std::array::from_fn(word)).ok_or(BadLink(what, addr))
+        let offset = if self.bounds.holds(addr, N) {
+            self.offset
+        } else {
+            self.offset_of_stray(what, addr, N)?
+        };
+        // SAFETY: they lie in the bounds, of which `new` says the rest, or in a live fake frame.
+        let word = |index: usize| unsafe {
+            arch::read_word((addr.0 + index * WORD).wrapping_add_signed(offset))
+        };
+        Ok(std::array::from_fn(word))
+    }
+
+    /// A fake frame stays where it is when its stack is copied.
+    #[cold]
+    fn offset_of_stray(
+        self,
+        what: &'static str,
+        addr: StackAddr,
+        words: usize,
+    ) -> Result<isize, BadLink> {
+        sys::is_fake_local(addr, words, self.bounds).then_some(0).ok_or(BadLink(what, addr))
     }
 
     /// Every word from a stack pointer up to an address on the stack.
@@ -61,9 +100,13 @@ impl StackView {
         self,
         part: Range<StackAddr>,
     ) -> Result<impl Iterator<Item = usize>, BadLink> {
-        let [] = self.read("stack pointer", part.start)?;
-        let end = part.end.min(self.bounds.high).0 & !(WORD - 1);
-        Ok((part.start.0..end).step_by(WORD).map(move |addr| self.word(addr)))
+        if !self.bounds.holds(part.start, 0) {
+            return Err(BadLink("stack pointer", part.start));
+        }
+        let [start, end] = [part.start, part.end.min(self.bounds.high)]
+            .map(|it| it.0.wrapping_add_signed(self.offset));
+        // SAFETY: they lie in the bounds, and `new` says the rest.
+        Ok(unsafe { sys::words_in(start..end) })
     }
 
     /// # Safety
@@ -71,7 +114,7 @@ impl StackView {
     #[inline]
     pub(crate) unsafe fn write(self, addr: StackAddr, word: usize) {
         // SAFETY: reading it has checked the bounds and the alignment.
-        unsafe { arch::write_word(addr.0.wrapping_add_signed(self.offset), word) }
+        unsafe { arch::write_word(self.place_of(addr), word) }
     }
 
     /// # Safety
@@ -79,13 +122,12 @@ impl StackView {
     #[inline]
     pub(crate) unsafe fn write_half(self, addr: StackAddr, half: u32) {
         // SAFETY: as in `write`.
-        unsafe { arch::write_half(addr.0.wrapping_add_signed(self.offset), half) }
+        unsafe { arch::write_half(self.place_of(addr), half) }
     }
 
     #[inline]
-    fn word(self, addr: usize) -> usize {
-        // SAFETY: both callers have checked `addr` against the bounds, and `new` says the rest.
-        unsafe { arch::read_word(addr.wrapping_add_signed(self.offset)) }
+    fn place_of(self, addr: StackAddr) -> usize {
+        addr.0.wrapping_add_signed(if self.bounds.contains(addr) { self.offset } else { 0 })
     }
 }
 
@@ -105,8 +147,9 @@ impl JitFrame {
         Self { pc: ReturnAddr(pc), fp, return_slot: None, is_signed: pc != word }
     }
 
-    fn returning_through(slot: StackAddr, fp: usize, word: usize) -> Self {
-        Self { return_slot: Some(slot), ..Self::youngest(StackAddr(fp), word) }
+    fn returning_through(slot: StackAddr, fp: usize, word: usize, may_be_signed: bool) -> Self {
+        let frame = Self::youngest(StackAddr(fp), word);
+        Self { return_slot: Some(slot), is_signed: frame.is_signed || may_be_signed, ..frame }
     }
 
     /// The word that would make the callee return elsewhere. A signed one cannot be forged.
@@ -163,7 +206,7 @@ impl<'a> Cursor<'a> {
     #[inline]
     pub(crate) fn caller(&self, record: StackAddr) -> Result<JitFrame, BadLink> {
         let [fp, pc] = self.stack.read("frame pointer", record)?;
-        Ok(JitFrame::returning_through(StackAddr(record.0 + WORD), fp, pc))
+        Ok(JitFrame::returning_through(StackAddr(record.0 + WORD), fp, pc, self.stack.may_sign))
     }
 
     // What it gives is too large for registers, and reading that back costs more than the step. Unoptimised,
@@ -199,9 +242,11 @@ impl<'a> Cursor<'a> {
                     }));
                 }
                 Anchor::BY_SLOT.. => {
-                    let (slot, fp) = (StackAddr(word), fp - Anchor::BY_SLOT);
+                    let (slot, fp) =
+                        (StackAddr(word & !Anchor::MAY_BE_SIGNED), fp - Anchor::BY_SLOT);
                     let [pc] = self.stack.read("return slot", slot)?;
-                    self.frame = Ok(Some(JitFrame::returning_through(slot, fp, pc)));
+                    self.frame =
+                        Ok(Some(JitFrame::returning_through(slot, fp, pc, slot.0 != word)));
                 }
                 _ => self.frame = Ok(Some(JitFrame::youngest(StackAddr(fp), word))),
             }

@@ -1,9 +1,11 @@
 //! What is on one stack.
 
+mod copy;
 mod cursor;
 mod references;
 mod search;
 
+pub(crate) use copy::StackCopy;
 pub(crate) use cursor::{Cursor, Found, JitFrame, StackView};
 pub(crate) use references::RootSearch;
 pub use references::{MapSlot, Root, StackMaps};

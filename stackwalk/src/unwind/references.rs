@@ -1,6 +1,7 @@
 //! The heap references on one stack.
 
-use super::cursor::{BadLink, Cursor, Found, StackView};
+use super::copy::StackCopy;
+use super::cursor::{BadLink, Cursor, Found, StackView, by_anchors};
 use crate::addr::{CodeAddr, ReturnAddr, StackAddr, WORD};
 use crate::id::StackId;
 use crate::stack::Slot;
@@ -100,6 +101,7 @@ pub(crate) struct RootSearch {
     hull: Range<usize>,
     /// Where the last of those that fit 32 bits ends, or zero.
     narrow_end: usize,
+    needs_copy: bool,
     /// Absent in a conservative search.
     pub(super) maps: Option<Vec<MappedCode>>,
 }
@@ -115,7 +117,8 @@ impl RootSearch {
             heap.first().zip(heap.last()).map_or(0..0, |(first, last)| first.start..last.end);
         let maps = maps.map(|maps| maps.iter().map(|it| (it.code(), it.clone())).collect());
         let narrow_end = ranges.iter().map(|it| it.end).filter(|&end| end <= 1 << 32).max();
-        Self { heap, hull, narrow_end: narrow_end.unwrap_or(0), maps }
+        let needs_copy = StackCopy::is_always_needed();
+        Self { heap, hull, narrow_end: narrow_end.unwrap_or(0), needs_copy, maps }
     }
 
     #[inline]
@@ -149,17 +152,32 @@ impl RootSearch {
     pub(super) unsafe fn collect(&self, slot: &Slot, roots: &mut Vec<Root>) {
         // SAFETY: the slot is ours.
         let (view, stack) = (unsafe { StackView::of(slot) }, slot.own_word().id());
-        let mut precise = Precise { search: self, view, stack, anchor: slot.anchor(), roots };
-        let outcome = match self.maps.as_deref() {
-            None => view.words(slot.sp()..slot.bounds.get().high).map(|words| {
+        if let Some(all) = self.maps.as_deref() {
+            let before = roots.len();
+            let mut precise = Precise { search: self, view, stack, anchor: slot.anchor(), roots };
+            let follow = || match all {
+                [] => precise.follow(&(CodeAddr(0)..CodeAddr(0)), None, true),
+                _ => (all.iter().enumerate()).try_for_each(|(index, (code, maps))| {
+                    precise.follow(code, Some(&**maps), index == 0)
+                }),
+            };
+            // SAFETY: the slot is ours.
+            if unsafe { by_anchors(slot, follow) } {
+                return;
+            }
+            roots.truncate(before);
+        }
+        let high = slot.bounds.get().high;
+        let outcome = if self.needs_copy {
+            // SAFETY: the slot is ours.
+            unsafe { StackCopy::of(slot, high) }
+                .map(|words| self.among(stack, words.into_iter(), roots))
+        } else {
+            view.words(slot.sp()..high).map(|words| {
                 // SAFETY: the slot is ours.
                 self.among(stack, unsafe { slot.registers() }.iter().copied(), roots);
                 self.among(stack, words, roots);
-            }),
-            Some([]) => precise.follow(&(CodeAddr(0)..CodeAddr(0)), None, true),
-            Some(all) => (all.iter().enumerate()).try_for_each(|(index, (code, maps))| {
-                precise.follow(code, Some(&**maps), index == 0)
-            }),
+            })
         };
         outcome.unwrap_or_else(|link| link.abort(slot));
     }

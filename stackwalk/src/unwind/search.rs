@@ -1,8 +1,9 @@
 //! The walkers: each turns one stack that is not changing into a list of frames.
 
-use super::cursor::{BadLink, Cursor, Found, StackView};
+use super::copy::StackCopy;
+use super::cursor::{BadLink, Cursor, Found, StackView, by_anchors};
 use super::references::{Root, RootSearch};
-use crate::addr::{CodeAddr, ReturnAddr};
+use crate::addr::{CodeAddr, ReturnAddr, StackAddr};
 use crate::arch;
 use crate::id::StackId;
 use crate::stack::Slot;
@@ -55,6 +56,7 @@ impl Frame {
 pub(crate) struct Search {
     code: Range<CodeAddr>,
     walker: Walker,
+    needs_copy: bool,
     pub(crate) roots: Option<Arc<RootSearch>>,
 }
 
@@ -67,7 +69,7 @@ pub(crate) struct Findings {
 
 impl Search {
     pub(crate) fn new(code: Range<CodeAddr>, walker: Walker) -> Self {
-        Self { code, walker, roots: None }
+        Self { code, walker, needs_copy: StackCopy::is_always_needed(), roots: None }
     }
 
     /// As [`collect`](Self::collect), with any roots too.
@@ -103,46 +105,92 @@ impl Search {
     pub(crate) unsafe fn collect(&self, slot: &Slot, frames: &mut Vec<Frame>) -> bool {
         // SAFETY: the slot is ours.
         let stack = unsafe { StackView::of(slot) };
-        let mut divertible = self.walker == Walker::Precise;
-        let mut scan = |end| {
-            // SAFETY: the slot is ours.
-            frames
-                .extend(unsafe { slot.registers() }.iter().filter_map(|&word| self.as_frame(word)));
-            frames.extend(stack.words(slot.sp()..end)?.filter_map(|word| self.as_frame(word)));
-            Ok(())
-        };
-        let outcome: Result<(), BadLink> = match self.walker {
-            Walker::Conservative => scan(slot.bounds.get().high),
+        let mut end = slot.bounds.get().high;
+        match self.walker {
+            Walker::Conservative => {}
             Walker::Bracketed => {
+                let mut oldest = None;
                 // With no code to look for, the cursor follows no frame pointer.
-                let mut anchors = Cursor::new(stack, &(CodeAddr(0)..CodeAddr(0)), slot.anchor());
-                let oldest = anchors.try_fold(None, |oldest, found| match found? {
-                    Found::Held { end, .. } => Ok(oldest.max(Some(end))),
-                    _ => Ok(oldest),
-                });
-                oldest.and_then(|oldest| oldest.map_or(Ok(()), scan))
+                let follow = || {
+                    Cursor::new(stack, &(CodeAddr(0)..CodeAddr(0)), slot.anchor()).try_for_each(
+                        |found| {
+                            if let Found::Held { end: held, .. } = found? {
+                                let is_real = slot.bounds.get().contains(held);
+                                oldest = oldest.max(Some(if is_real { held } else { end }));
+                            }
+                            Ok(())
+                        },
+                    )
+                };
+                // SAFETY: the slot is ours.
+                if unsafe { by_anchors(slot, follow) } {
+                    let Some(oldest) = oldest else { return false };
+                    end = oldest;
+                }
             }
             Walker::Precise => {
-                // Moved out, so that its length stays in a register.
-                let (mut frames, home) = (std::mem::take(frames), frames);
-                let outcome = Cursor::new(stack, &self.code, slot.anchor()).try_for_each(|found| {
-                    match found? {
-                        Found::Jit(frame) => {
-                            divertible &= frame.return_slot().is_some();
-                            frames.push(Frame::Return(frame.pc));
-                        }
-                        Found::Marker(word) => frames.push(Frame::Marker(word)),
-                        Found::Held { word, .. } => frames.extend(self.as_frame(word)),
-                        Found::Roots { .. } => {}
-                    }
-                    Ok(())
-                });
-                *home = frames;
-                outcome
+                let (before, mut divertible) = (frames.len(), false);
+                let follow = || self.follow(stack, slot.anchor(), frames).map(|it| divertible = it);
+                // SAFETY: the slot is ours.
+                if unsafe { by_anchors(slot, follow) } {
+                    return divertible;
+                }
+                frames.truncate(before);
             }
-        };
-        outcome.unwrap_or_else(|link| link.abort(slot));
-        divertible
+        }
+        // SAFETY: the slot is ours.
+        unsafe { self.scan(slot, end, frames) }.unwrap_or_else(|link| link.abort(slot));
+        false
+    }
+
+    /// The conservative walker, as far as `end`.
+    ///
+    /// # Safety
+    /// As for `collect`.
+    #[inline]
+    unsafe fn scan(
+        &self,
+        slot: &Slot,
+        end: StackAddr,
+        frames: &mut Vec<Frame>,
+    ) -> Result<(), BadLink> {
+        if self.needs_copy {
+            // SAFETY: the slot is ours.
+            let words = unsafe { StackCopy::of(slot, end) }?;
+            frames.extend(words.into_iter().filter_map(|word| self.as_frame(word)));
+            return Ok(());
+        }
+        // SAFETY: the slot is ours.
+        let (registers, stack) = unsafe { (slot.registers(), StackView::of(slot)) };
+        frames.extend(registers.iter().filter_map(|&word| self.as_frame(word)));
+        frames.extend(stack.words(slot.sp()..end)?.filter_map(|word| self.as_frame(word)));
+        Ok(())
+    }
+
+    /// The precise walker. Says whether every frame could be diverted.
+    #[inline]
+    pub(crate) fn follow(
+        &self,
+        stack: StackView,
+        anchor: StackAddr,
+        frames: &mut Vec<Frame>,
+    ) -> Result<bool, BadLink> {
+        // Moved out, so that its length stays in a register.
+        let (mut frames, home, mut divertible) = (std::mem::take(frames), frames, true);
+        let outcome = Cursor::new(stack, &self.code, anchor).try_for_each(|found| {
+            match found? {
+                Found::Jit(frame) => {
+                    divertible &= frame.return_slot().is_some();
+                    frames.push(Frame::Return(frame.pc));
+                }
+                Found::Marker(word) => frames.push(Frame::Marker(word)),
+                Found::Held { word, .. } => frames.extend(self.as_frame(word)),
+                Found::Roots { .. } => {}
+            }
+            Ok(())
+        });
+        *home = frames;
+        outcome.map(|()| divertible)
     }
 
     /// Asks for the first lines that [`collect`](Self::collect) will read.

@@ -19,7 +19,7 @@ impl Interrupt<'_> {
     ///
     /// The PC comes first, as a [`Frame::Word`], if it is in `code`. The rest is found as by
     /// [`Walker::Precise`](crate::Walker::Precise). This is for profiles, not for freeing code. It
-    /// misses the JIT frames beneath a call that has pushed no anchor yet, and all but the PC during
+    /// misses the JIT frames that have made a call which has pushed no anchor yet, and all but the PC during
     /// a mount, at the safepoint of an unmount, or on a thread that is no carrier.
     pub fn walk_frames(
         &self,
@@ -85,13 +85,15 @@ impl Anchors {
     /// This stack's frames as the precise walker finds them, youngest first: a backtrace.
     ///
     /// # Safety
-    /// The stack is on the caller's chain: it runs on it, or on one mounted above it.
+    /// The stack is on the caller's chain: it runs on it, or on a younger one.
     pub unsafe fn frames(self, code: Range<CodeAddr>) -> Vec<Frame> {
         // Asking grows the bounds of a foreign fiber as far as the caller.
         let _ = current_record().map(CarrierRecord::is_running_here);
         let mut frames = Vec::new();
-        // SAFETY: the chain is this thread's own, and a precise walk needs no stack pointer.
-        unsafe { Search::new(code, Walker::Precise).collect(self.slot(), &mut frames) };
+        // SAFETY: the chain is this thread's own.
+        let (slot, stack) = unsafe { (self.slot(), StackView::of(self.slot())) };
+        let outcome = Search::new(code, Walker::Precise).follow(stack, slot.anchor(), &mut frames);
+        outcome.unwrap_or_else(|link| link.abort(slot));
         frames
     }
 }

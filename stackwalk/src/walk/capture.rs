@@ -7,16 +7,15 @@
 //! To the rest of the walk this is a handshake like any other. It does not come at a safepoint, so
 //! the thread may have loaded an entry and not yet called it; that address is in the copy.
 
-use crate::addr::WORD;
+use crate::addr::{StackAddr, StackBounds};
 use crate::error::Error;
 use crate::id::Epoch;
 use crate::registry::{Activity, CarrierRecord, PauseKind, REQUESTED, Report, StackInfo};
 use crate::signal::{Context, Signal};
-use crate::stack::Slot;
 use crate::sync::Arc;
 use crate::sync::Ordering::Relaxed;
-use crate::unwind::Search;
-use crate::{arch, signal};
+use crate::unwind::{Search, StackCopy};
+use crate::{signal, sys};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -44,9 +43,11 @@ impl Interrupts {
 /// The copy of one suspended carrier. A walk reuses its memory for the next.
 #[derive(Default)]
 pub(crate) struct Capture {
-    words: Vec<usize>,
-    /// Each stack's part of `words`. The youngest's includes the registers.
-    stacks: Vec<(StackInfo, Range<usize>)>,
+    copy: StackCopy,
+    /// The part of the copy that each stack of the chain has. The youngest's includes the registers.
+    parts: Vec<Range<usize>>,
+    /// The stacks that the walk had yet to see.
+    unseen: Vec<StackInfo>,
 }
 
 #[must_use]
@@ -57,15 +58,15 @@ enum Outcome {
     /// It is in a switch or a safepoint (rule 10).
     Declined,
     TooSmall {
-        words: usize,
         stacks: usize,
     },
 }
 
 impl Capture {
     /// Enough for most carriers to be suspended only once.
-    const FIRST_WORDS: usize = 4096;
     const FIRST_STACKS: usize = 8;
+    /// One of these is probably on a core. Asking them all each time would take a signal for each pair of carriers.
+    const ASKED_AT_ONCE: usize = 16;
     const TIME_TO_MOVE_ON: Duration = Duration::from_micros(20);
 
     /// Tries to answer walk `epoch` for one of the carriers in `unanswered`: whichever stops first. It
@@ -77,14 +78,19 @@ impl Capture {
         epoch: Epoch,
         search: &Search,
     ) -> Result<bool, Error> {
-        // So that one that always declines cannot stand in front of the others.
-        unanswered.rotate_left(1);
+        // So that those which always decline cannot stand in front of the others.
+        unanswered.rotate_left(if unanswered.len() > Self::ASKED_AT_ONCE {
+            Self::ASKED_AT_ONCE
+        } else {
+            1
+        });
         let (carriers, threads): (Vec<_>, Vec<_>) = unanswered
             .iter()
             .filter_map(|carrier| Some((carrier, carrier.thread.as_ref()?)))
             .filter(|(_, thread)| !thread.is_caller())
+            .take(Self::ASKED_AT_ONCE)
             .unzip();
-        self.reserve(Self::FIRST_WORDS, Self::FIRST_STACKS);
+        self.reserve(Self::FIRST_STACKS);
 
         let (index, suspended) =
             match signal::suspend_any(&threads, signal, Instant::now() + signal::ATTEMPT) {
@@ -109,16 +115,17 @@ impl Capture {
                 return Ok(false);
             }
             // With room to spare, since its stacks may grow before it stops again.
-            Outcome::TooSmall { words, stacks } => self.reserve(2 * words, 2 * stacks),
+            Outcome::TooSmall { stacks } => self.reserve(2 * stacks),
         }
         Ok(true)
     }
 
-    fn reserve(&mut self, words: usize, stacks: usize) {
-        self.words.clear();
-        self.words.reserve(words);
-        self.stacks.clear();
-        self.stacks.reserve(stacks);
+    fn reserve(&mut self, stacks: usize) {
+        self.copy.reserve();
+        self.parts.clear();
+        self.parts.reserve(stacks);
+        self.unseen.clear();
+        self.unseen.reserve(stacks);
     }
 
     /// Copies the carrier's chain and clears its request, or does neither. It does not allocate.
@@ -126,7 +133,6 @@ impl Capture {
     /// # Safety
     /// The carrier's thread is suspended, and `context` holds its registers.
     unsafe fn copy(&mut self, carrier: &CarrierRecord, context: Context, epoch: Epoch) -> Outcome {
-        let sp = context.sp();
         if !carrier.load_word().any(REQUESTED) {
             return Outcome::Answered;
         }
@@ -135,53 +141,61 @@ impl Capture {
         if carrier.activity() != Activity::Running {
             return Outcome::Declined;
         }
-        let beneath = context.lowest_live();
-        let top_bounds = carrier.top_bounds_towards(beneath);
-        if !top_bounds.contains(sp) {
-            return Outcome::Declined;
-        }
-        let live_words = |slot: &Slot| {
-            let bounds = slot.bounds.get();
-            let (youngest, registers) = match std::ptr::eq(slot, carrier.top()) {
-                true => (beneath.max(top_bounds.low).0, &[][..]),
-                // SAFETY: the chain is ours while its thread is suspended.
-                false => (slot.sp().0, unsafe { slot.registers() }),
-            };
-            let stack = youngest.next_multiple_of(WORD)..bounds.high.0 & !(WORD - 1);
-            let registers = registers.as_ptr_range();
-            let registers = registers.start.expose_provenance()..registers.end.addr();
-            registers.step_by(WORD).chain(stack.step_by(WORD))
-        };
+        let Some(live) = Self::live_parts(carrier, context) else { return Outcome::Declined };
 
         // SAFETY: the thread is suspended outside any mount, and an unmount shortens the chain in one store.
         let chain = unsafe { carrier.top().chain() };
         let stacks = chain.clone().count();
-        let words = context.registers().count()
-            + chain.map(|slot| live_words(slot).size_hint().0).sum::<usize>();
-        if words > self.words.capacity() || stacks > self.stacks.capacity() {
-            return Outcome::TooSmall { words, stacks };
+        if stacks > self.parts.capacity().min(self.unseen.capacity()) {
+            return Outcome::TooSmall { stacks };
         }
-
-        self.words.extend(context.registers());
-        let mut start = 0;
+        // SAFETY: each is the live part of a stack that the suspended thread has.
+        let words = |part: StackBounds| unsafe { sys::words_in(part.low.0..part.high.0) };
+        self.parts.push(
+            self.copy.append(context.registers().chain(live.into_iter().flat_map(words)), &live),
+        );
+        for slot in chain.skip(1) {
+            // SAFETY: the chain is ours while its thread is suspended.
+            let (registers, live) =
+                (unsafe { slot.registers() }, StackBounds { low: slot.sp(), ..slot.bounds.get() });
+            self.parts
+                .push(self.copy.append(registers.iter().copied().chain(words(live)), &[live]));
+        }
+        if !self.copy.is_whole() {
+            return Outcome::TooSmall { stacks };
+        }
         // SAFETY: as above.
-        for (slot, stack) in unsafe { carrier.unseen_stacks(epoch) } {
-            // SAFETY: these are the aligned words of a mounted stack's registers and live part.
-            self.words.extend(live_words(slot).map(|addr| unsafe { arch::read_word(addr) }));
-            self.stacks.push((StackInfo { interrupted: true, ..stack }, start..self.words.len()));
-            start = self.words.len();
-        }
+        let unseen = unsafe { carrier.unseen_stacks(epoch) };
+        self.unseen.extend(unseen.map(|(_, stack)| StackInfo { interrupted: true, ..stack }));
         // Relaxed: suspending has shown us the carrier's dirty bits, and resuming shows it this and
         // every retirement before the walk.
         carrier.word.fetch_and(!REQUESTED, Relaxed);
         Outcome::Copied
     }
 
-    fn scan(&self, search: &Search) -> Vec<Report> {
-        let report = |(stack, part): &(StackInfo, Range<usize>)| Report {
-            stack: *stack,
-            found: search.examine_copy(stack.id, &self.words[part.clone()]),
+    /// Those of the top of the chain, and of the alternate stack if a handler runs there. Gives `None` if the thread
+    /// has switched to any other stack.
+    fn live_parts(carrier: &CarrierRecord, context: Context) -> Option<[StackBounds; 2]> {
+        let from = |youngest: StackAddr, bounds: StackBounds| StackBounds {
+            low: youngest.max(bounds.low),
+            ..bounds
         };
-        self.stacks.iter().map(report).collect()
+        // First, since an alternate stack may be a local variable of the top.
+        if let Some(alternate) = context.signal_stack() {
+            let sp = alternate.interrupted_at().next()?;
+            let top = carrier.top_bounds_towards(StackAddr(sp.0.saturating_sub(Context::RED_ZONE)));
+            let handler = StackBounds { low: alternate.frames.start, high: alternate.frames.end };
+            return Some([from(alternate.interrupted_in(top)?, top), handler]);
+        }
+        let top = carrier.top_bounds_towards(context.lowest_live());
+        top.contains(context.sp()).then(|| [from(context.lowest_live(), top), StackBounds::EMPTY])
+    }
+
+    fn scan(&self, search: &Search) -> Vec<Report> {
+        let report = |&stack: &StackInfo| {
+            let part = self.parts[self.parts.len() - 1 - stack.depth].clone();
+            Report { stack, found: search.examine_copy(stack.id, &self.copy.words()[part]) }
+        };
+        self.unseen.iter().map(report).collect()
     }
 }

@@ -112,6 +112,47 @@ fn address_is_found_wherever_the_machine_can_keep_it() {
         keeper!("mov v31.d[1], x1", ""),
         keeper!("str x1, [sp, -16]!", "add sp, sp, 16"),
     ];
+    assert_each_is_found(keepers);
+}
+
+type Keeper = (&'static str, unsafe extern "C" fn(&Gate, usize));
+
+/// Each runs only on a processor that has its registers. Every x86-64 has the first.
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn address_is_found_in_every_kind_of_register_that_the_processor_has() {
+    let mut keepers = vec![keeper!("movq mm3, rsi", "emms")];
+    if is_x86_feature_detected!("avx2") {
+        keepers.extend([
+            keeper!("vmovq xmm0, rsi; vpermq ymm0, ymm0, 0x45", "vzeroupper"),
+            keeper!("vmovq xmm5, rsi; vpermq ymm5, ymm5, 0x15", "vzeroupper"),
+        ]);
+    }
+    if is_x86_feature_detected!("avx512bw") {
+        keepers.extend([
+            keeper!("vmovq xmm31, rsi", ""),
+            keeper!("vmovq xmm0, rsi; valignq zmm0, zmm0, zmm0, 1", "vzeroupper"),
+            keeper!("kmovq k7, rsi", ""),
+        ]);
+    }
+    assert_each_is_found(keepers);
+}
+
+/// The last lane of an SVE register is beyond its NEON part, unless the two are of one size.
+#[cfg(target_arch = "aarch64")]
+#[test]
+fn address_is_found_in_every_kind_of_register_that_the_processor_has() {
+    let mut keepers = vec![keeper!("mov v16.d[1], x1", "")];
+    if std::arch::is_aarch64_feature_detected!("sve") {
+        keepers.push(keeper!(
+            ".arch_extension sve; dup z31.d, 0; insr z31.d, x1; rev z31.d, z31.d",
+            ""
+        ));
+    }
+    assert_each_is_found(keepers);
+}
+
+fn assert_each_is_found(keepers: impl IntoIterator<Item = Keeper>) {
     for (n, (place, keeper)) in (1..).zip(keepers) {
         let (registry, inverted) = (Registry::new(), black_box(!(CODE.start.0 + n)));
         // SAFETY: a keeper touches only the gate, and restores what its caller relies on.
@@ -256,4 +297,89 @@ fn carrier_that_is_not_on_the_top_of_its_chain_is_never_captured() {
     assert_unreachable(interrupting(shared_signal()), |gate| {
         corosensei::Coroutine::<(), (), ()>::new(move |_, ()| gate.wait()).resume(());
     });
+}
+
+#[test]
+fn signals_grow_with_the_number_of_late_carriers_and_not_with_its_square() {
+    const CARRIERS: u64 = 200;
+    let (registry, signal) = (Registry::new(), unshared_signal());
+    let [arrived, walked] = [(); 2].map(|()| std::sync::Barrier::new(CARRIERS as usize + 1));
+    let seen = thread::scope(|scope| {
+        for _ in 0..CARRIERS {
+            scope.spawn(|| registry.attach(|_| (arrived.wait(), walked.wait())).unwrap());
+        }
+        arrived.wait();
+        let seen = walk(&registry, &interrupting(signal), false);
+        walked.wait();
+        seen.unwrap()
+    });
+    let counters = signal.counters();
+    assert_eq!(seen.len() as u64, CARRIERS);
+    assert!(counters.own + counters.dropped < 40 * CARRIERS, "{counters:?}");
+}
+
+#[cfg(unix)]
+mod alternate_stack {
+    use super::*;
+    use std::cell::RefCell;
+
+    const SIZE: usize = 256 << 10;
+
+    thread_local!(static GATE: RefCell<Option<Arc<Gate>>> = const { RefCell::new(None) });
+
+    /// Waits at the gate in a handler that runs on `memory`. The caller holds address 1, and the handler 2.
+    fn wait_in_a_handler(memory: &mut [u8], gate: Arc<Gate>) {
+        extern "C" fn handler(_: i32) {
+            holding(2, || GATE.take().unwrap().wait());
+        }
+        static NUMBER: std::sync::LazyLock<i32> = std::sync::LazyLock::new(unshared_number);
+        GATE.set(Some(gate));
+        let stack =
+            libc::stack_t { ss_sp: memory.as_mut_ptr().cast(), ss_flags: 0, ss_size: memory.len() };
+        // SAFETY: the memory is this thread's alternate stack only while it is borrowed.
+        unsafe {
+            let (mut action, mut before): (libc::sigaction, libc::stack_t) = std::mem::zeroed();
+            (action.sa_sigaction, action.sa_flags) =
+                (handler as *const () as usize, libc::SA_ONSTACK);
+            assert_eq!(libc::sigaction(*NUMBER, &action, std::ptr::null_mut()), 0);
+            assert_eq!(libc::sigaltstack(&stack, &mut before), 0);
+            holding(1, || libc::raise(*NUMBER));
+            assert_eq!(libc::sigaltstack(&before, std::ptr::null_mut()), 0);
+        }
+    }
+
+    fn youngest_stack_holds_both(registry: &Registry, work: impl FnOnce(Arc<Gate>) + Send) {
+        let seen = with_stubborn_carrier(registry, work, || interrupt_and_walk(registry));
+        let (_, held) = seen.iter().max_by_key(|(stack, _)| stack.depth).unwrap();
+        assert!(held.contains(&1) && held.contains(&2), "{seen:?}");
+    }
+
+    #[test]
+    fn handler_is_captured_with_the_stack_that_it_has_interrupted() {
+        youngest_stack_holds_both(&Registry::new(), |gate| {
+            wait_in_a_handler(&mut vec![0; SIZE], gate)
+        });
+    }
+
+    #[test]
+    fn handler_is_captured_with_the_coroutine_that_it_has_interrupted() {
+        let registry = Registry::new();
+        youngest_stack_holds_both(&registry, |gate| {
+            Green::new(&registry, |_| wait_in_a_handler(&mut vec![0; SIZE], gate)).resume();
+        });
+    }
+
+    /// The frames that were interrupted then lie below the handler's stack pointer.
+    #[test]
+    fn alternate_stack_may_be_a_local_variable() {
+        youngest_stack_holds_both(&Registry::new(), |gate| wait_in_a_handler(&mut [0; SIZE], gate));
+    }
+
+    #[test]
+    fn handler_that_has_interrupted_an_unknown_stack_is_never_captured() {
+        assert_unreachable(interrupting(shared_signal()), |gate| {
+            let wait = |_: &_, ()| wait_in_a_handler(&mut vec![0; SIZE], gate);
+            corosensei::Coroutine::<(), (), ()>::new(wait).resume(());
+        });
+    }
 }

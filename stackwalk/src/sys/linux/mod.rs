@@ -1,8 +1,11 @@
 //! Linux.
 
+mod arch;
 mod context;
+mod fake_stack;
 #[allow(dead_code)]
 mod host;
+mod memcheck;
 mod process;
 mod procfs;
 mod signal;
@@ -10,9 +13,13 @@ mod stack;
 mod thread;
 
 pub use context::Context;
+#[allow(unused_imports)]
+pub(crate) use context::SignalStack;
+pub(crate) use fake_stack::{fake_frame, has_fake_stacks};
 #[expect(unused_imports)]
 pub(crate) use host::{EXITS_UNDER_A_LOCK, at_thread_exit};
 pub use host::{keeping_errno, sleep, undisturbed, using_thread_locals};
+pub(crate) use memcheck::{is_under_valgrind, mark_defined, unreported};
 pub(crate) use process::InChild;
 pub use process::forks;
 pub use process::settle_in;
@@ -20,7 +27,8 @@ pub(crate) use procfs::thread_name;
 pub use signal::stack_room;
 pub(crate) use signal::{CpuTimer, Handler, INTERRUPT_SIGNAL, SAMPLE_SIGNAL, SIGNALS};
 pub(crate) use signal::{Target, can_handle, install_handler, is_blocking, unblock};
-pub(crate) use stack::{PROBE_STEP, is_readable, thread_stack};
+#[allow(unused_imports)]
+pub(crate) use stack::{PROBE_STEP, grown_stack, is_readable, thread_stack, try_read};
 pub(crate) use thread::THREADS_EXIT_UNDER_A_LOCK;
 pub use thread::have_other_threads_been_killed;
 pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id};

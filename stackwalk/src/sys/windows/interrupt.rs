@@ -1,14 +1,12 @@
 //! In place of signals: a thread is suspended, and its sender does the work. A signal's number is only a name.
 
+use super::context::Registers;
 use super::{Context, Refused, check};
 use std::cell::UnsafeCell;
 use std::os::windows::io::{AsRawHandle, BorrowedHandle, OwnedHandle};
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
-use std::{fmt, io, mem};
-use windows_sys::Win32::System::Diagnostics::Debug::{
-    CONTEXT, CONTEXT_FULL_AMD64, GetThreadContext,
-};
+use std::{fmt, io};
 use windows_sys::Win32::System::Threading::{GetCurrentThread, ResumeThread, SuspendThread};
 
 pub(crate) const INTERRUPT_SIGNAL: i32 = 23;
@@ -40,10 +38,6 @@ pub fn stack_room() -> usize {
     0
 }
 
-/// The system needs more alignment than the binding declares.
-#[repr(align(16))]
-struct Registers(CONTEXT);
-
 pub(crate) struct Target {
     thread: OwnedHandle,
     /// It belongs to whoever has stopped the thread.
@@ -55,9 +49,9 @@ impl Target {
 
     pub(crate) fn of_caller() -> Result<Self, Refused> {
         // Unlike `OpenThread`, this makes no access check, which a thread that impersonates a client could fail.
-        // SAFETY: the pseudo-handle is always valid, and all zeros is a valid `CONTEXT`.
-        let (this, registers) =
-            unsafe { (BorrowedHandle::borrow_raw(GetCurrentThread()), mem::zeroed()) };
+        // SAFETY: the pseudo-handle is always valid.
+        let this = unsafe { BorrowedHandle::borrow_raw(GetCurrentThread()) };
+        let registers = Registers::new().into();
         let refused = |cause| Refused { call: "DuplicateHandle", cause };
         Ok(Self { thread: this.try_clone_to_owned().map_err(refused)?, registers })
     }
@@ -71,14 +65,11 @@ impl Target {
     ) -> Result<Option<Context<'_>>, Refused> {
         // SAFETY: nobody has the last context any more.
         let (thread, registers) =
-            (self.thread.as_raw_handle(), unsafe { &mut (*self.registers.get()).0 });
+            (self.thread.as_raw_handle(), unsafe { &mut *self.registers.get() });
         // SAFETY: the handle has the right.
         check("SuspendThread", unsafe { SuspendThread(thread) } != u32::MAX)?;
-        registers.ContextFlags = CONTEXT_FULL_AMD64;
-        // The thread may run on until this has returned.
-        // SAFETY: the handle has the right, and the place is aligned.
-        let read = check("GetThreadContext", unsafe { GetThreadContext(thread, registers) } != 0);
-        read.inspect_err(|_| self.let_go()).map(|()| Some(Context(registers)))
+        // SAFETY: the handle has the right, and the caller resumes it.
+        unsafe { registers.read(thread) }.inspect_err(|_| self.let_go()).map(Some)
     }
 
     pub(crate) fn resume(&self, _state: &AtomicU32) {

@@ -1,5 +1,6 @@
 //! Windows. `linux` says what each item is for.
 
+mod checkers;
 mod context;
 #[allow(dead_code)]
 mod host;
@@ -8,7 +9,10 @@ mod process;
 mod stack;
 mod thread;
 
+pub(crate) use checkers::*;
 pub use context::Context;
+#[allow(unused_imports)]
+pub(crate) use context::SignalStack;
 #[expect(unused_imports)]
 pub(crate) use host::{EXITS_UNDER_A_LOCK, at_thread_exit};
 pub use host::{keeping_errno, sleep, undisturbed, using_thread_locals};
@@ -18,7 +22,10 @@ pub(crate) use interrupt::{Target, can_handle, install_handler, is_blocking, unb
 pub(crate) use process::InChild;
 pub use process::forks;
 pub use process::settle_in;
-pub(crate) use stack::{PROBE_STEP, is_readable, running_stack, thread_stack};
+#[allow(unused_imports)]
+pub(crate) use stack::{
+    PROBE_STEP, grown_stack, is_readable, running_stack, thread_stack, try_read,
+};
 pub(crate) use thread::THREADS_EXIT_UNDER_A_LOCK;
 pub use thread::have_other_threads_been_killed;
 pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id, thread_name};

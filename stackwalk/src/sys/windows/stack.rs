@@ -79,3 +79,14 @@ pub(super) fn above_the_guard(sp: StackAddr) -> StackAddr {
         StackAddr(pages.BaseAddress.addr() + pages.RegionSize)
     }
 }
+
+/// A reservation never grows.
+#[allow(dead_code)]
+pub(crate) fn grown_stack(_bounds: StackBounds, _sp: StackAddr) -> Option<StackBounds> {
+    None
+}
+
+/// Only aarch64 and AddressSanitizer need it.
+pub(crate) fn try_read(_addr: usize, _words: &mut [usize]) -> bool {
+    false
+}

@@ -1,22 +1,15 @@
 //! The registers in an aarch64 signal frame.
 
-use libc::mcontext_t;
-
 use super::Caller;
+use crate::arch::read_word;
+use libc::mcontext_t;
+use std::mem::offset_of;
+use std::ops::Range;
+
+pub(super) const SP_OFFSET: usize = offset_of!(mcontext_t, sp);
 
 /// Linux lets no function keep data below the stack pointer.
 pub(super) const RED_ZONE: usize = 0;
-
-/// The kernel's `fpsimd_context`: the first record after the general registers.
-#[repr(C, align(16))]
-struct VectorRecord {
-    magic: u32,
-    _size_and_status: [u32; 3],
-    halves: [u64; 64],
-}
-
-const VECTOR_MAGIC: u32 = 0x4650_8001;
-const RECORDS_OFFSET: usize = (std::mem::offset_of!(mcontext_t, pstate) + 8).next_multiple_of(16);
 
 pub(super) fn pc(machine: &mcontext_t) -> usize {
     machine.pc as usize
@@ -50,17 +43,31 @@ pub(super) unsafe fn caller(machine: &mcontext_t) -> Caller {
     }
 }
 
-/// X0 to X30, the stack pointer and the PC, then both halves of each vector register.
+/// Where X0 to X30, the stack pointer and the PC lie, then the contents of each record that follows them: the NEON,
+/// SVE and SME registers, and whatever comes next.
 ///
 /// # Safety
 ///
-/// `machine` must lie in a live signal frame.
-pub(super) unsafe fn registers(machine: &mcontext_t) -> impl Iterator<Item = usize> {
-    // SAFETY: the records fill the aligned 4 KiB that end `mcontext_t`, and the kernel wrote the
-    // first one.
-    let record =
-        unsafe { &*std::ptr::from_ref(machine).byte_add(RECORDS_OFFSET).cast::<VectorRecord>() };
-    let halves = if record.magic == VECTOR_MAGIC { &record.halves[..] } else { &[] };
-    let general = machine.regs.iter().chain([&machine.sp, &machine.pc]);
-    general.chain(halves).map(|&word| word as usize)
+/// `machine` must lie in a live signal frame, which the kernel has made.
+pub(super) unsafe fn register_areas(machine: &mcontext_t) -> impl Iterator<Item = Range<usize>> {
+    const FIRST_RECORD: usize = (offset_of!(mcontext_t, pstate) + 8).next_multiple_of(16);
+    /// A magic number, the record's size, and a word that is no register.
+    const HEADER: usize = 16;
+    /// Its second word points at the records that did not fit.
+    const EXTRA: u32 = 0x4558_5401;
+
+    let start = std::ptr::from_ref(machine).expose_provenance();
+    let mut next = start + FIRST_RECORD;
+    let records = std::iter::from_fn(move || {
+        // SAFETY: the records end with one that has no size.
+        let word = |addr| unsafe { read_word(addr) };
+        if word(next) as u32 == EXTRA {
+            next = word(next + 8);
+        }
+        let (record, size) = (next, word(next) >> 32);
+        next += size;
+        (size != 0).then_some(record + HEADER..next)
+    });
+    std::iter::once(start + offset_of!(mcontext_t, regs)..start + offset_of!(mcontext_t, pstate))
+        .chain(records)
 }

@@ -3,15 +3,19 @@
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod arch;
+mod signal_stack;
 
-use std::fmt;
+pub(crate) use signal_stack::SignalStack;
 
+use super::is_under_valgrind;
 use crate::addr::{CodeAddr, StackAddr};
-use crate::sys::Caller;
+use crate::sys::{Caller, words_in};
+use std::fmt;
+use std::ops::Range;
 
 /// The registers of a thread at the instruction where a signal stopped it.
 #[derive(Clone, Copy)]
-pub struct Context<'a>(&'a libc::mcontext_t);
+pub struct Context<'a>(&'a libc::mcontext_t, &'a libc::stack_t);
 
 impl<'a> Context<'a> {
     /// How many bytes below [`sp`](Self::sp) may hold live data.
@@ -22,7 +26,7 @@ impl<'a> Context<'a> {
     /// `frame` must be the third argument of a signal handler that does not return during `'a`.
     pub(super) unsafe fn new(frame: *const libc::ucontext_t) -> Self {
         // SAFETY: the handler has not returned, and nothing writes to it.
-        Context(unsafe { &(*frame).uc_mcontext })
+        unsafe { Context(&(*frame).uc_mcontext, &(*frame).uc_stack) }
     }
 
     /// The address of the next instruction.
@@ -56,11 +60,28 @@ impl<'a> Context<'a> {
         unsafe { arch::caller(self.0) }
     }
 
-    /// Every register that can hold an address: the general ones, the PC, and the low 128 bits of
-    /// the vector ones, to which compilers spill.
+    /// The thread's alternate stack, if it was running a handler there.
+    pub(crate) fn signal_stack(self) -> Option<SignalStack> {
+        SignalStack::new(self.1, self.sp(), Self::RED_ZONE)
+    }
+
+    /// Every word of the registers that the kernel has saved: the general ones, the PC, and the whole of the
+    /// floating-point, vector, mask and matrix ones.
     pub fn registers(self) -> impl Iterator<Item = usize> + 'a {
+        let whole = is_under_valgrind().then(|| self.whole_frame());
         // SAFETY: `new` was given a frame that lives for `'a`.
-        unsafe { arch::registers(self.0) }
+        let parts = whole.is_none().then(|| unsafe { arch::register_areas(self.0) });
+        // SAFETY: each lies in that frame.
+        whole.into_iter().chain(parts.into_iter().flatten()).flat_map(|it| unsafe { words_in(it) })
+    }
+
+    /// Valgrind keeps the vector registers in a part of the frame that has no fixed layout.
+    fn whole_frame(self) -> Range<usize> {
+        let start = std::ptr::from_ref(self.0).expose_provenance();
+        match SignalStack::new(self.1, StackAddr(start), 0) {
+            Some(alternate) if self.signal_stack().is_none() => start..alternate.frames.end.0,
+            _ => start..self.lowest_live().0,
+        }
     }
 }
 

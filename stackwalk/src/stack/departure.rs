@@ -1,0 +1,250 @@
+//! How a stack was left: where its live part ends, and what of it a walker must read from beside its slot (rule 15).
+//!
+//! | it was left | the slot keeps |
+//! | --- | --- |
+//! | from a frame that holds the registers, and lasts | nothing more |
+//! | by mounting another stack | the two registers that the compiler does not spill |
+//! | by a call whose frames return before the stack runs again, or from an alternate stack | a copy of those frames |
+
+use super::anchor::Anchor;
+use super::slot::Slot;
+use crate::addr::{StackAddr, WORD};
+use crate::arch::{self, Registers};
+use crate::sys;
+use std::mem::{self, MaybeUninit};
+use std::ops::Range;
+
+/// How many bytes of frames may return while a stack is away: a kibibyte of the embedder's, and ours.
+pub(crate) const RETURNING_FRAMES: usize = 1536;
+
+/// Flags in the bits that a stack pointer leaves clear.
+const WITH_REGISTERS: usize = 1;
+const WITH_FRAMES: usize = 1 << 1;
+const SUSPENDING: usize = 1 << 2;
+const MAY_JUMP: usize = 1 << 61;
+const BLOCKED: usize = 1 << 62;
+const MAY_SIGN: usize = 1 << 63;
+const FLAGS: usize = WITH_REGISTERS | WITH_FRAMES | SUSPENDING | MAY_JUMP | BLOCKED | MAY_SIGN;
+
+pub(super) struct Saved {
+    registers: MaybeUninit<Registers>,
+    frames: Vec<usize>,
+    /// A digest of the anchors, with `MAY_JUMP`.
+    anchors: usize,
+}
+
+/// How a blocked stack was left, kept while it runs an upcall.
+#[allow(dead_code)]
+pub(crate) struct Departure {
+    sp: usize,
+    frames: Vec<usize>,
+    anchors: usize,
+}
+
+impl Slot {
+    /// Notes that the live part ends at `sp`, and holds the stack's registers.
+    #[inline(always)]
+    pub(crate) fn leave_at(&self, sp: StackAddr) {
+        self.sp.set(sp.0);
+    }
+
+    /// As `leave_at`, just before a switch away.
+    #[inline(always)]
+    pub(crate) fn suspend_at(&self, sp: StackAddr) {
+        self.sp.set(sp.0 + SUSPENDING);
+    }
+
+    /// Notes that the live part ends at the caller's frame, which outlasts the switch, and keeps the
+    /// registers that are not in it.
+    ///
+    /// # Safety
+    /// The caller owns the slot.
+    #[inline(always)]
+    pub(crate) unsafe fn leave_here(&self) {
+        // SAFETY: the caller owns it.
+        let registers = unsafe { &mut self.saved().registers };
+        self.sp.set(arch::save_registers(registers).0 + WITH_REGISTERS);
+    }
+
+    /// As `suspend_at`, for frames that may return before the switch.
+    ///
+    /// # Safety
+    /// The caller owns the slot and runs on its stack, in a frame that is younger than `sp`.
+    #[inline(never)]
+    pub(crate) unsafe fn suspend_from_hook(&self, sp: StackAddr) {
+        // SAFETY: they are the caller's own frames.
+        unsafe { self.copy_frames(self.returning_frames(sp)) };
+        self.sp.set(sp.0 + WITH_FRAMES + SUSPENDING);
+    }
+
+    /// As `leave_with_copy`, for a thread that returns from its youngest frames while it is blocked.
+    ///
+    /// # Safety
+    /// As for `suspend_from_hook`.
+    #[allow(dead_code)]
+    pub(crate) unsafe fn leave_returning(&self, sp: StackAddr) {
+        // SAFETY: they are the caller's own frames.
+        unsafe { self.leave_with_copy(sp, self.returning_frames(sp)) };
+    }
+
+    /// As `leave_at`, with a copy of `frames`. The thread may then even jump out of the frames that have its
+    /// youngest anchors: a walker notices, and reads the stack conservatively.
+    ///
+    /// # Safety
+    /// The caller owns the slot, and `frames` are readable and aligned.
+    #[inline(never)]
+    pub(crate) unsafe fn leave_with_copy(&self, sp: StackAddr, frames: Range<StackAddr>) {
+        self.sp.set(sp.0 & !FLAGS | WITH_FRAMES | MAY_JUMP);
+        // SAFETY: the contracts are the same.
+        unsafe {
+            self.copy_frames(frames);
+            self.saved().anchors = self.digest_of_anchors();
+        }
+    }
+
+    /// # Safety
+    /// The caller owns the slot, and has woken on its stack.
+    #[allow(dead_code)]
+    #[inline]
+    pub(crate) unsafe fn take_departure(&self) -> Departure {
+        let mut left = Departure { sp: self.sp.get(), frames: Vec::new(), anchors: 0 };
+        if left.sp & WITH_FRAMES != 0 {
+            // SAFETY: the caller owns it.
+            let saved = unsafe { self.saved() };
+            (left.frames, left.anchors) = (mem::take(&mut saved.frames), saved.anchors);
+        }
+        left
+    }
+
+    /// Leaves the stack as it was left before.
+    ///
+    /// # Safety
+    /// The caller owns the slot, and `left` was taken from it in a frame that is still there.
+    #[allow(dead_code)]
+    #[inline]
+    pub(crate) unsafe fn restore_departure(&self, left: Departure) {
+        if left.sp & WITH_FRAMES != 0 {
+            // SAFETY: the caller owns it.
+            let saved = unsafe { self.saved() };
+            (saved.frames, saved.anchors) = (left.frames, left.anchors);
+        }
+        self.sp.set(left.sp);
+    }
+
+    /// Adds that the stack, which has just been left, parks in a blocked region: its thread runs on, on that stack.
+    #[allow(dead_code)]
+    #[inline]
+    pub(crate) fn note_blocked(&self) {
+        self.sp.set(self.sp.get() | BLOCKED);
+    }
+
+    #[allow(dead_code)]
+    #[inline]
+    pub(crate) fn is_blocked(&self) -> bool {
+        self.sp.get() & BLOCKED != 0
+    }
+
+    /// Adds that the JIT frames of this parked stack may have signed return addresses, until it is next left.
+    pub(crate) fn note_signing(&self) {
+        self.sp.set(self.sp.get() | MAY_SIGN);
+    }
+
+    #[inline]
+    pub(crate) fn may_sign(&self) -> bool {
+        arch::signing::is_possible() && self.sp.get() & MAY_SIGN != 0
+    }
+
+    /// Whether the stack was last left by a switch of its own, since this was last asked.
+    pub(crate) fn take_suspension(&self) -> bool {
+        self.sp.replace(self.sp.get() & !SUSPENDING) & SUSPENDING != 0
+    }
+
+    #[inline]
+    pub(crate) fn sp(&self) -> StackAddr {
+        StackAddr(self.sp.get() & !FLAGS)
+    }
+
+    /// The registers that the stack was left with, unless they lie on it.
+    ///
+    /// # Safety
+    /// The caller owns the slot for as long as it uses the result.
+    #[inline]
+    pub(crate) unsafe fn registers(&self) -> &[usize] {
+        // SAFETY: the cells are the owner's.
+        match (unsafe { &*self.saved.get() }, self.sp.get() & (WITH_REGISTERS | WITH_FRAMES)) {
+            // SAFETY: `leave_here` sets the flag once it has filled them.
+            (Some(saved), WITH_REGISTERS) => unsafe { saved.registers.assume_init_ref() },
+            (Some(saved), WITH_FRAMES) => &saved.frames,
+            _ => &[],
+        }
+    }
+
+    /// Whether its thread may have jumped out of frames that have anchors.
+    #[inline]
+    pub(crate) fn may_jump(&self) -> bool {
+        self.sp.get() & MAY_JUMP != 0
+    }
+
+    /// Whether the anchors of a stack that [may jump](Self::may_jump) are those that it was left with.
+    ///
+    /// # Safety
+    /// The caller owns the slot.
+    pub(crate) unsafe fn has_same_anchors(&self) -> bool {
+        // SAFETY: the cells are the owner's.
+        unsafe {
+            (*self.saved.get()).as_ref().is_some_and(|it| it.anchors == self.digest_of_anchors())
+        }
+    }
+
+    /// # Safety
+    /// The caller owns the slot, whose stack is at home.
+    unsafe fn digest_of_anchors(&self) -> usize {
+        const ODD: usize = 0x9e37_79b9_7f4a_7c15;
+        let live = crate::addr::StackBounds { low: self.sp(), ..self.bounds.get() };
+        let (mut anchor, mut digest) = (self.anchor(), 0_usize);
+        for _ in 0..live.high.0.saturating_sub(self.bounds.get().low.0) / (Anchor::WORDS * WORD) {
+            if !live.holds(anchor, Anchor::WORDS)
+                && !sys::is_fake_local(anchor, Anchor::WORDS, live)
+            {
+                break;
+            }
+            // SAFETY: they lie in a frame of the stack.
+            let word = |at: usize| unsafe { arch::read_word(anchor.0 + at * WORD) };
+            let mut words: [_; Anchor::WORDS] = sys::unreported(|| std::array::from_fn(word));
+            sys::mark_defined(&mut words);
+            digest = words
+                .iter()
+                .fold(digest, |sum, word| (sum.rotate_left(23) ^ word).wrapping_mul(ODD));
+            anchor = StackAddr(words[0]);
+        }
+        digest
+    }
+
+    fn returning_frames(&self, sp: StackAddr) -> Range<StackAddr> {
+        sp..StackAddr((sp.0 + RETURNING_FRAMES).min(self.bounds.get().high.0))
+    }
+
+    /// # Safety
+    /// As for `leave_with_copy`.
+    #[inline]
+    unsafe fn copy_frames(&self, frames: Range<StackAddr>) {
+        // SAFETY: the caller owns the slot, and the words can be read.
+        let (copy, words) =
+            unsafe { (&mut self.saved().frames, sys::words_in(frames.start.0..frames.end.0)) };
+        copy.clear();
+        copy.extend(words);
+    }
+
+    /// # Safety
+    /// The caller owns the slot, and makes no other use of what it has saved meanwhile.
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref)]
+    unsafe fn saved(&self) -> &mut Saved {
+        #[cold]
+        fn new() -> Box<Saved> {
+            Box::new(Saved { registers: MaybeUninit::uninit(), frames: Vec::new(), anchors: 0 })
+        }
+        // SAFETY: the cells are the owner's.
+        unsafe { &mut *self.saved.get() }.get_or_insert_with(new)
+    }
+}

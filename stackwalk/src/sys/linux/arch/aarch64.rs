@@ -1,0 +1,35 @@
+//! aarch64. `x86_64.rs` documents each item.
+
+macro_rules! weak_symbol {
+    ($name:literal) => {{
+        let address: usize;
+        // SAFETY: it only reads a word that the loader has filled in.
+        unsafe {
+            std::arch::asm!(
+                concat!(".weak ", $name),
+                concat!("adrp {0}, :got:", $name),
+                concat!("ldr {0}, [{0}, :got_lo12:", $name, "]"),
+                out(reg) address,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+        address
+    }};
+}
+pub(crate) use weak_symbol;
+
+#[inline]
+pub(crate) fn ask_valgrind(request: &[usize; 6]) -> usize {
+    let mut answer = 0;
+    // SAFETY: the rotations come to a whole turn, so on a real processor this changes nothing.
+    unsafe {
+        std::arch::asm!(
+            "ror x12, x12, 3", "ror x12, x12, 13", "ror x12, x12, 51", "ror x12, x12, 61",
+            "orr x10, x10, x10",
+            in("x4") request,
+            inout("x3") answer,
+            options(nostack, preserves_flags),
+        );
+    }
+    answer
+}

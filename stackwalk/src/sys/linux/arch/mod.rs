@@ -1,0 +1,7 @@
+//! The machine code that only Linux needs.
+
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod imp;
+
+pub(super) use imp::*;

@@ -1,0 +1,35 @@
+//! x86-64.
+
+/// The address of a function that the program may lack, or zero. It takes no lock, as `dlsym` would.
+macro_rules! weak_symbol {
+    ($name:literal) => {{
+        let address: usize;
+        // SAFETY: it only reads a word that the loader has filled in.
+        unsafe {
+            std::arch::asm!(
+                concat!(".weak ", $name),
+                concat!("mov {}, [rip + ", $name, "@GOTPCREL]"),
+                out(reg) address,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+        address
+    }};
+}
+pub(crate) use weak_symbol;
+
+/// Makes a client request of Valgrind. Gives zero where that is not running.
+#[inline]
+pub(crate) fn ask_valgrind(request: &[usize; 6]) -> usize {
+    let mut answer = 0;
+    // SAFETY: the rotations come to a whole turn, so on a real processor this changes only the flags.
+    unsafe {
+        std::arch::asm!(
+            "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
+            in("rax") request,
+            inout("rdx") answer,
+            options(nostack),
+        );
+    }
+    answer
+}
