@@ -3,17 +3,13 @@
 use crate::failure::{Result, fail};
 use crate::status::exuvia_status::{EXUVIA_BAD_STATE, EXUVIA_SYSTEM};
 use codecache::Config;
-use codecache::tools::Trace;
-#[cfg(target_os = "linux")]
-use codecache::tools::{GdbJit, JitDump};
+use codecache::tools::{GdbJit, JitDump, Trace};
 use std::fs::File;
 use std::sync::Arc;
 
 #[derive(Default)]
 pub(crate) struct Tools {
-    #[cfg(target_os = "linux")]
     gdb: Option<Arc<GdbJit>>,
-    #[cfg(target_os = "linux")]
     jitdump: Option<Arc<JitDump>>,
     trace: Option<Arc<Trace>>,
 }
@@ -27,7 +23,15 @@ impl Tools {
         config: &mut Config,
     ) -> Result<Self> {
         let mut tools = Self::default();
-        tools.start_native(gdb, jitdump, config)?;
+        if gdb && !GdbJit::is_supported() {
+            return Err(fail(EXUVIA_SYSTEM, "`gdb` works only on Linux"));
+        } else if gdb {
+            config.observers.push(tools.gdb.insert(Arc::default()).clone());
+        }
+        if let Some(directory) = jitdump {
+            let jitdump = JitDump::create(directory).map_err(|error| fail(EXUVIA_SYSTEM, error))?;
+            config.observers.push(tools.jitdump.insert(Arc::new(jitdump)).clone());
+        }
         if let Some(path) = trace {
             let refusal = |error| fail(EXUVIA_SYSTEM, format_args!("cannot write {path}: {error}"));
             let trace = File::create(path).and_then(Trace::new).map_err(refusal)?;
@@ -43,20 +47,6 @@ impl Tools {
             .finish()
             .map_err(|error| fail(EXUVIA_SYSTEM, format_args!("cannot write the trace: {error}")))
     }
-}
-
-#[cfg(target_os = "linux")]
-impl Tools {
-    fn start_native(&mut self, gdb: bool, jitdump: Option<&str>, config: &mut Config) -> Result {
-        if gdb {
-            config.observers.push(self.gdb.insert(Arc::default()).clone());
-        }
-        if let Some(directory) = jitdump {
-            let jitdump = JitDump::create(directory).map_err(|error| fail(EXUVIA_SYSTEM, error))?;
-            config.observers.push(self.jitdump.insert(Arc::new(jitdump)).clone());
-        }
-        Ok(())
-    }
 
     pub(crate) fn flush(&self) -> Result {
         self.gdb.iter().for_each(|gdb| gdb.flush());
@@ -64,17 +54,5 @@ impl Tools {
             .iter()
             .try_for_each(|it| it.status())
             .map_err(|error| fail(EXUVIA_SYSTEM, error))
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-impl Tools {
-    fn start_native(&mut self, gdb: bool, jitdump: Option<&str>, _: &mut Config) -> Result {
-        let refusal = || fail(EXUVIA_SYSTEM, "`gdb` and `jitdump_directory` work only on Linux");
-        if gdb || jitdump.is_some() { Err(refusal()) } else { Ok(()) }
-    }
-
-    pub(crate) fn flush(&self) -> Result {
-        Ok(())
     }
 }

@@ -16,3 +16,13 @@ pub(crate) use model::*;
 #[cfg(not(loom))]
 pub(crate) use native::*;
 pub(crate) use worker::Worker;
+
+/// The mapping lasts as long as the result, and cannot be read through it.
+#[cfg(feature = "jitdump")]
+pub(crate) fn map_executable(file: &std::fs::File, len: usize) -> std::io::Result<Mapping> {
+    // SAFETY: the mapping is never read, so a change to the file cannot be observed.
+    unsafe { memmap2::MmapOptions::new().len(len).map_exec(file) }.map(Mapping::from)
+}
+
+#[cfg(feature = "jitdump")]
+pub(crate) type Mapping = memmap2::MmapRaw;

@@ -11,12 +11,13 @@ use std::{mem, process};
 use super::lock::ForkSafeLock;
 use crate::observer::{Body, Observer};
 use crate::symbol::{LineRow, Symbol};
-use crate::sys::perf::{MACHINE, Mmap, map_marker, now};
-use crate::sys::thread_id;
+use crate::sys::{Mapping, map_executable, perf_clock, thread_id};
 
 const MAGIC: u32 = u32::from_be_bytes(*b"JiTD");
 const VERSION: u32 = 1;
 const HEADER_LEN: u32 = 40;
+/// `EM_X86_64` or `EM_AARCH64`.
+const MACHINE: u32 = if cfg!(target_arch = "x86_64") { 62 } else { 183 };
 
 #[derive(Clone, Copy)]
 enum Record {
@@ -39,7 +40,7 @@ struct Log {
     process: u32,
     /// perf finds the file by seeing it mapped as executable. A failed write may have left half a record, so the file is
     /// then given up.
-    file: io::Result<(File, Mmap)>,
+    file: io::Result<(File, Mapping)>,
     bodies: u64,
 }
 
@@ -48,7 +49,8 @@ impl JitDump {
     ///
     /// # Errors
     ///
-    /// If the file cannot be written or mapped as executable, or another `JitDump` is writing it.
+    /// If the file cannot be written or mapped as executable, another `JitDump` is writing it, or the system has no
+    /// perf.
     pub fn create(directory: impl AsRef<Path>) -> io::Result<Self> {
         let path = directory.as_ref().join(file_name());
         let log = Log { process: process::id(), file: Ok(open(&path)?), bodies: 0 };
@@ -102,7 +104,9 @@ fn file_name() -> String {
     format!("jit-{}.dump", process::id())
 }
 
-fn open(path: &Path) -> io::Result<(File, Mmap)> {
+fn open(path: &Path) -> io::Result<(File, Mapping)> {
+    let no_perf = || io::Error::new(io::ErrorKind::Unsupported, "perf runs only on Linux");
+    let now = perf_clock().ok_or_else(no_perf)?;
     let failed = |call, error| in_call(call, path, &error);
     let open = File::options().read(true).append(true).create(true).open(path);
     let mut file = open.map_err(|error| failed("open", error))?;
@@ -110,11 +114,11 @@ fn open(path: &Path) -> io::Result<(File, Mmap)> {
     file.try_lock().map_err(|error| failed("flock", error.into()))?;
     file.set_len(0).map_err(|error| failed("ftruncate", error))?;
 
-    let fields = [MAGIC, VERSION, HEADER_LEN, MACHINE.into(), 0, process::id()];
+    let fields = [MAGIC, VERSION, HEADER_LEN, MACHINE, 0, process::id()];
     let mut header = fields.map(u32::to_ne_bytes).concat();
-    header.extend([now(), 0].map(u64::to_ne_bytes).as_flattened());
+    header.extend([now, 0].map(u64::to_ne_bytes).as_flattened());
     file.write_all(&header).map_err(|error| failed("write", error))?;
-    let marker = map_marker(&file, header.len()).map_err(|error| failed("mmap", error))?;
+    let marker = map_executable(&file, header.len()).map_err(|error| failed("mmap", error))?;
     Ok((file, marker))
 }
 
@@ -149,7 +153,7 @@ fn code_load(body: &Body<'_>, symbol: &Symbol, index: u64) -> Vec<u8> {
 fn record(kind: Record, fields: &[u8]) -> Vec<u8> {
     const PREFIX_LEN: u32 = 16;
     let prefix = [kind as u32, PREFIX_LEN + fields.len() as u32].map(u32::to_ne_bytes);
-    [prefix.as_flattened(), &now().to_ne_bytes(), fields].concat()
+    [prefix.as_flattened(), &perf_clock().unwrap_or(0).to_ne_bytes(), fields].concat()
 }
 
 fn c_string(text: &str) -> Vec<u8> {

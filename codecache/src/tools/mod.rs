@@ -9,18 +9,18 @@
 //! | `JitDump` | `jitdump` | names and lines in `perf report`, on Linux |
 //! | `Trace` | `trace` | a timeline of cycles, pauses, installs and frees, for Perfetto |
 
-#[cfg(all(feature = "gdb", target_os = "linux"))]
+#[cfg(feature = "gdb")]
 mod gdb;
-#[cfg(all(feature = "jitdump", target_os = "linux"))]
+#[cfg(feature = "jitdump")]
 mod jitdump;
-#[cfg(all(any(feature = "gdb", feature = "jitdump"), target_os = "linux"))]
+#[cfg(any(feature = "gdb", feature = "jitdump"))]
 mod lock;
 #[cfg(feature = "trace")]
 mod trace;
 
-#[cfg(all(feature = "gdb", target_os = "linux"))]
+#[cfg(feature = "gdb")]
 pub use gdb::GdbJit;
-#[cfg(all(feature = "jitdump", target_os = "linux"))]
+#[cfg(feature = "jitdump")]
 pub use jitdump::JitDump;
 #[cfg(feature = "trace")]
 pub use trace::Trace;

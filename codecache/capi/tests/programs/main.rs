@@ -16,7 +16,9 @@ fn succeeds(command: &mut Command) {
     assert!(output.status.success(), "{command:?}: {}\n{out}{errors}", output.status);
 }
 
-fn passes(source: &str) {
+/// `command` is a source file, and then any arguments.
+fn passes(command: &str) {
+    let (source, arguments) = command.split_once(' ').unwrap_or((command, ""));
     let (package, folder) = (Path::new(env!("CARGO_MANIFEST_DIR")), tempfile::tempdir().unwrap());
     let [library, program] = ["libexuvia.so.0", "program"].map(|name| folder.path().join(name));
     symlink(env::current_exe().unwrap().with_file_name("libexuvia_capi.so"), &library).unwrap();
@@ -27,7 +29,7 @@ fn passes(source: &str) {
     // An emulator, with its arguments.
     let runner = env::var("EXUVIA_RUNNER").unwrap_or_default();
     let mut run = Command::new("env");
-    run.args(runner.split_whitespace()).arg(program);
+    run.args(runner.split_whitespace()).arg(program).args(arguments.split_whitespace());
     succeeds(run.env("LD_LIBRARY_PATH", folder.path()).current_dir(&folder));
 }
 
@@ -67,8 +69,17 @@ fn observers_and_tools_hear_of_a_body() {
 }
 
 #[test]
-fn calls_keep_errno_and_survive_cancellation_forks_and_key_destructors() {
+fn calls_keep_errno_and_work_once_cancelled_and_in_a_keys_destructor() {
     passes("tests/programs/manners.c");
+}
+
+#[test]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    ignore = "CI emulates this target, and qemu cannot fork beside busy threads"
+)]
+fn child_uses_the_tools_whatever_other_threads_held() {
+    passes("tests/programs/manners.c forks");
 }
 
 #[test]

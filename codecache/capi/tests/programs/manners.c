@@ -1,5 +1,5 @@
 // Every call leaves its thread as it found it, and works wherever a thread may be in its life. It writes into the current
-// directory.
+// directory. With an argument it forks too.
 
 #include "support.h"
 
@@ -181,12 +181,12 @@ static void child_uses_the_tools_whatever_other_threads_held(void) {
 }
 #endif
 
-int main(void) {
+int main(int count, char **arguments) {
+    (void)count, (void)arguments;
     shared = cache_of(with_observers());
     use_everything(NULL);
 #ifndef _WIN32
     no_call_is_a_cancellation_point();
-    // An emulator's own locks do not survive a fork beside busy threads.
-    if (!getenv("EXUVIA_RUNNER")) child_uses_the_tools_whatever_other_threads_held();
+    if (count > 1) child_uses_the_tools_whatever_other_threads_held();
 #endif
 }

@@ -1,6 +1,8 @@
 //! Linux.
 
 mod coherence;
+#[cfg(feature = "gdb")]
+mod debugger;
 mod memory;
 mod unwind;
 mod views;
@@ -8,6 +10,8 @@ mod views;
 use crate::error::Error;
 use std::io;
 
+#[cfg(feature = "gdb")]
+pub(crate) use debugger::debugger_interface;
 pub(crate) use memory::{CodeMemory, Snapshot, ZeroedWords, page_size};
 pub(crate) use unwind::{__deregister_frame, __register_frame, find_frame};
 
@@ -21,26 +25,13 @@ pub(crate) fn dlsym(name: &str) -> Option<*const u8> {
         .or_else(|| super::libcalls::find(name))
 }
 
-/// What perf's format asks for.
+/// Nanoseconds on the clock that `perf record -k mono` stamps its samples with.
 #[cfg(feature = "jitdump")]
-pub(crate) mod perf {
-    pub(crate) use memmap2::Mmap;
-
-    pub(crate) const MACHINE: u16 =
-        if cfg!(target_arch = "x86_64") { libc::EM_X86_64 } else { libc::EM_AARCH64 };
-
-    pub(crate) fn map_marker(file: &std::fs::File, len: usize) -> std::io::Result<Mmap> {
-        // SAFETY: the mapping is never read, so a change to the file cannot be observed.
-        unsafe { memmap2::MmapOptions::new().len(len).map_exec(file) }
-    }
-
-    /// Nanoseconds on the clock that `perf record -k mono` stamps its samples with.
-    pub(crate) fn now() -> u64 {
-        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-        // SAFETY: `time` is writable. With a clock that every kernel has, the call cannot fail.
-        unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
-        time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-    }
+pub(crate) fn perf_clock() -> Option<u64> {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is writable. With a clock that every kernel has, the call cannot fail.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+    Some(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
 }
 
 /// It does not allocate, and is never zero.

@@ -30,6 +30,16 @@ pub(crate) fn dlsym(name: &str) -> Option<*const u8> {
     found.map(|function| function as _).or_else(|| super::libcalls::find(name))
 }
 
+#[cfg(feature = "gdb")]
+pub(crate) fn debugger_interface() -> Option<(*mut (), extern "C" fn())> {
+    None
+}
+
+#[cfg(feature = "jitdump")]
+pub(crate) fn perf_clock() -> Option<u64> {
+    None
+}
+
 /// It does not allocate, and is never zero.
 pub(crate) fn thread_id() -> u32 {
     // SAFETY: it has no preconditions.

@@ -4,7 +4,6 @@
 //! has places and sizes but no bytes, since the debugger reads the code from the process.
 
 use std::ops::Range;
-use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 
 use gimli::write::{
@@ -63,7 +62,7 @@ fn dwarf(functions: &[Function]) -> gimli::write::Result<Vec<Section>> {
     for function in functions {
         if let Some(file) = function.symbol.file.as_deref().filter(|file| !file.is_empty()) {
             let directory = directory.get_or_insert_with(|| {
-                std::env::current_dir().unwrap_or_default().into_os_string().into_vec()
+                std::env::current_dir().unwrap_or_default().into_os_string().into_encoded_bytes()
             });
             dwarf.units.add(unit(function, &escaped(file), directory.clone()));
         }

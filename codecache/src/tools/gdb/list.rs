@@ -11,11 +11,11 @@
 //! descriptor.first ─► theirs ⇄ opening ⇄ ours ⇄ ours ⇄ closing ⇄ theirs
 //! ```
 
-use std::arch::global_asm;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{Ordering::Release, fence};
 
 use super::elf;
+use crate::sys::debugger_interface;
 use crate::tools::lock::ForkSafeLock;
 
 #[repr(C)]
@@ -40,42 +40,13 @@ enum Action {
     Unregister = 2,
 }
 
-// Weak, so that another JIT's definitions win and the program still links. Stable Rust can say
-// that only in assembly. Link-time optimization may join two copies of this block in one file.
-global_asm!(
-    ".ifndef __jit_debug_descriptor",
-    ".pushsection .text.__jit_debug_register_code, \"ax\", %progbits",
-    ".balign 4",
-    ".weak __jit_debug_register_code",
-    ".type __jit_debug_register_code, %function",
-    "__jit_debug_register_code:",
-    ".cfi_startproc",
-    "ret",
-    ".cfi_endproc",
-    ".size __jit_debug_register_code, . - __jit_debug_register_code",
-    ".popsection",
-    ".pushsection .data.__jit_debug_descriptor, \"aw\", %progbits",
-    ".balign 8",
-    ".weak __jit_debug_descriptor",
-    ".type __jit_debug_descriptor, %object",
-    "__jit_debug_descriptor:",
-    ".4byte 1, 0",
-    ".8byte 0, 0",
-    ".size __jit_debug_descriptor, 24",
-    ".popsection",
-    ".endif",
-);
-
-unsafe extern "C" {
-    static mut __jit_debug_descriptor: Descriptor;
-    fn __jit_debug_register_code();
-}
-
 /// Our stretch of the list. The interface makes it one per process.
 static LIST: ForkSafeLock<Option<List>> =
     ForkSafeLock::new(None, |list| list.iter_mut().for_each(List::mend));
 
 struct List {
+    descriptor: *mut Descriptor,
+    breakpoint: extern "C" fn(),
     opening: NonNull<Node>,
     closing: NonNull<Node>,
 }
@@ -85,18 +56,20 @@ unsafe impl Send for List {}
 
 impl List {
     fn new() -> Self {
+        let (descriptor, breakpoint) = debugger_interface().expect("`GdbJit` has asked");
+        let descriptor = descriptor.cast::<Descriptor>();
         let [closing, opening] = [Node::leak(elf::empty()), Node::leak(elf::empty())];
         for node in [closing, opening].map(NonNull::as_ptr) {
             // SAFETY: the node is ours and is never freed, and the interface keeps `first` valid.
             unsafe {
-                (*node).next = __jit_debug_descriptor.first;
+                (*node).next = (*descriptor).first;
                 if let Some(next) = NonNull::new((*node).next) {
                     (*next.as_ptr()).previous = node;
                 }
-                __jit_debug_descriptor.first = node;
+                (*descriptor).first = node;
             }
         }
-        Self { opening, closing }
+        Self { descriptor, breakpoint, opening, closing }
     }
 
     /// After a change that was cut short by `fork`. The forward links are whole at every instant.
@@ -114,11 +87,11 @@ impl List {
     fn notify(&mut self, action: Action, node: *mut Node) {
         // SAFETY: `&mut self` shows that we hold `LIST`. The function does nothing.
         unsafe {
-            __jit_debug_descriptor.relevant = node;
-            __jit_debug_descriptor.action = action as u32;
-            __jit_debug_register_code();
-            __jit_debug_descriptor.action = 0;
-            __jit_debug_descriptor.relevant = ptr::null_mut();
+            (*self.descriptor).relevant = node;
+            (*self.descriptor).action = action as u32;
+            (self.breakpoint)();
+            (*self.descriptor).action = 0;
+            (*self.descriptor).relevant = ptr::null_mut();
         }
     }
 }

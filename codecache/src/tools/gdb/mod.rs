@@ -65,6 +65,11 @@ impl GdbJit {
         Self { at_once: usize::MAX, bodies: ForkSafeLock::new(Bodies::default(), leak) }
     }
 
+    /// Whether this system's debuggers can be told of code. On Windows they cannot, and this observer does nothing.
+    pub fn is_supported() -> bool {
+        crate::sys::debugger_interface().is_some()
+    }
+
     /// Describes every body that is waiting for its batch.
     pub fn flush(&self) {
         self.bodies.with(Bodies::flush);
@@ -79,7 +84,7 @@ impl Default for GdbJit {
 
 impl Observer for GdbJit {
     fn installed(&self, body: &Body<'_>) {
-        let Some(symbol) = body.symbol.clone() else { return };
+        let Some(symbol) = body.symbol.clone().filter(|_| Self::is_supported()) else { return };
         let (start, len) = (body.location.start.0 as u64, body.location.len as u64);
         self.bodies.with(|bodies| {
             bodies.waiting.insert(start, Function { symbol, start, len });
