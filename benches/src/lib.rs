@@ -42,7 +42,8 @@ pub fn install(
 
 /// A continuation that answers each number with the next.
 pub fn tracked_counter(registry: &Registry) -> Result<Continuation<u64, u64>> {
-    let pool = StackPool::new(registry, StackConfig::default())?;
+    // SAFETY: no continuation here borrows a thread-local.
+    let pool = unsafe { StackPool::new(registry, StackConfig::default()) }?;
     Ok(Continuation::new(&pool, |suspender, mut count| {
         loop {
             count = suspender.suspend(count + 1);
@@ -101,7 +102,8 @@ impl ParkedStacks {
         let descend = descent.function;
         // SAFETY: nothing outside these stacks points into them.
         let config = unsafe { StackConfig::default().size(64 << 10).discard_on_drop() };
-        let pool = StackPool::new(cache.registry(), config)?;
+        // SAFETY: no continuation here borrows a thread-local.
+        let pool = unsafe { StackPool::new(cache.registry(), config) }?;
         let body = move |suspender: &Suspender<(), ()>, ()| {
             // SAFETY: a continuation runs on a carrier, and the module outlives it.
             _ = unsafe { descend(frames.into(), suspender, 0) }

@@ -135,7 +135,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     optimise()?;
     let first_address = price.cell().load();
-    let stacks = StackPool::new(CACHE.registry(), StackConfig::default())?;
+    // SAFETY: no continuation here borrows a thread-local.
+    let stacks = unsafe { StackPool::new(CACHE.registry(), StackConfig::default()) }?;
     let mut parked = Vec::new();
     for count in 0..100 {
         let price = price.clone();

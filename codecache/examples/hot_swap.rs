@@ -44,7 +44,8 @@ fn translate(
 
 fn main() -> Result<(), Box<dyn Error>> {
     let cache = CodeCache::new(Config::default())?;
-    let stacks = StackPool::new(cache.registry(), StackConfig::default())?;
+    // SAFETY: no continuation here borrows a thread-local.
+    let stacks = unsafe { StackPool::new(cache.registry(), StackConfig::default()) }?;
     let mut builder = CacheBuilder::new(&cache, default_libcall_names())?;
     builder.symbol("receive", receive as *const u8);
     let mut module = CacheModule::new(builder);

@@ -37,7 +37,8 @@ fn resume<Out>(continuation: &mut Continuation<(), Out>) -> Resumed<Out> {
 impl Runtime {
     /// A new one for each continuation, since stacks nest across pools.
     fn pool(&self) -> StackPool {
-        StackPool::new(self.cache.registry(), self.stacks).unwrap()
+        // SAFETY: no continuation here borrows a thread-local.
+        unsafe { StackPool::new(self.cache.registry(), self.stacks) }.unwrap()
     }
 
     /// Replaces the entry's body.
@@ -93,7 +94,9 @@ fn continuation_that_cannot_be_unwound_still_gives_up_its_code() {
 #[test]
 fn unwound_continuation_gives_up_the_code_of_those_it_owns_at_any_depth() {
     in_every_setting(|runtime| {
-        let pool = StackPool::new(runtime.cache.registry(), StackConfig::default()).unwrap();
+        // SAFETY: no continuation here borrows a thread-local.
+        let pool =
+            unsafe { StackPool::new(runtime.cache.registry(), StackConfig::default()) }.unwrap();
         let around = |mut inner: Plain, _| {
             let body = move |suspender: &Suspender<(), ()>, ()| {
                 resume(&mut inner);

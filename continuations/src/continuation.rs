@@ -232,12 +232,7 @@ impl<In, Out> Suspender<In, Out> {
     /// A destructor may call it during unwinding. The resumer does not then count as
     /// [panicking](std::thread::panicking), unless it already did at the resume.
     ///
-    /// # Thread-locals
-    /// This is the one exception to the soundness of the safe API: **do not suspend inside
-    /// [`LocalKey::with`](std::thread::LocalKey::with)**, or while holding any other borrow of a
-    /// thread-local. The borrow would stay on the parked stack while the thread exits and destroys the
-    /// value, and then be used by a scoped thread, or by a resume or an unwinding drop from another
-    /// thread-local's destructor. Copy or clone the value out, and suspend after `with` has returned.
+    /// Whoever made the [pool](StackPool::new) has promised that the stack now borrows no thread-local.
     ///
     /// # Panics
     /// If the caller is on another stack, such as that of a nested continuation.

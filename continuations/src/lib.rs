@@ -8,7 +8,8 @@
 //! use continuations::{Continuation, Resumed, StackConfig, StackPool};
 //!
 //! let registry = stackwalk::Registry::new();
-//! let pool = StackPool::new(&registry, StackConfig::default())?;
+//! // SAFETY: no continuation suspends while it borrows a thread-local.
+//! let pool = unsafe { StackPool::new(&registry, StackConfig::default()) }?;
 //! let mut sum = Continuation::new(&pool, |suspender, first: i32| {
 //!     let second = suspender.suspend(first);
 //!     first + second

@@ -547,7 +547,8 @@ with_each_switch! {
 #[test]
 fn registers_are_found_in_a_parked_continuation() {
     in_each_register(|registry, carrier, trial| {
-        let pool = StackPool::new(registry, StackConfig::default()).unwrap();
+        // SAFETY: no continuation here borrows a thread-local.
+        let pool = unsafe { StackPool::new(registry, StackConfig::default()) }.unwrap();
         let body = move |suspender: &continuations::Suspender<(), ()>, ()| {
             trial.holding(|| suspender.suspend(()))
         };

@@ -77,7 +77,9 @@ impl Task {
 /// Gives how many sums were wrong. With `is_careless`, the last collection overlooks one stack that has run.
 fn run(cache: &CodeCache, carrier: Carrier, is_careless: bool) -> Result<usize, Box<dyn Error>> {
     HEAP.set(Some(Heap::new(cache, YOUNG_CELLS, OLD_CELLS)));
-    let stacks = StackPool::new(cache.registry(), StackConfig::default().size(128 << 10))?;
+    // SAFETY: no continuation here borrows a thread-local.
+    let stacks =
+        unsafe { StackPool::new(cache.registry(), StackConfig::default().size(128 << 10)) }?;
     let gather = cache.entry::<Gather>();
     let mut compiler = Compiler::new(cache, &gather)?;
     let (mut tasks, mut wrong, mut freed) = (Vec::new(), 0, 0);

@@ -142,7 +142,9 @@ fn coroutine_cannot_suspend_beneath_another_caches_frames_but_can_afterwards() {
 fn continuation_that_suspends_beneath_another_caches_frames_aborts_and_says_why() {
     testkit::aborts("cannot suspend from inside an `attach` to another", || {
         let (ours, theirs) = (cache(), cache());
-        let pool = continuations::StackPool::new(ours.registry(), Default::default()).unwrap();
+        // SAFETY: no continuation here borrows a thread-local.
+        let pool =
+            unsafe { continuations::StackPool::new(ours.registry(), Default::default()) }.unwrap();
         let of_ours = ours.clone();
         let body = move |suspender: &continuations::Suspender<(), ()>, ()| {
             theirs.attach(|_| of_ours.attach(|_| suspender.suspend(())).unwrap()).unwrap()

@@ -100,7 +100,8 @@ fn dropping_a_parked_continuation_unwinds_it_only_when_asked_to() {
 
         let config = StackConfig::default();
         let config = if unwind { config.unwind_on_drop() } else { config };
-        let stacks = StackPool::new(world.cache.registry(), config).unwrap();
+        // SAFETY: no continuation here borrows a thread-local.
+        let stacks = unsafe { StackPool::new(world.cache.registry(), config) }.unwrap();
         let local = Arc::new(());
         let moved = local.clone();
         let mut continuation = Continuation::new(&stacks, move |suspender, ()| {

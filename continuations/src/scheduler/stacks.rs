@@ -43,7 +43,8 @@ impl Stacks {
         budget: Arc<Budget>,
     ) -> Result<Self> {
         Ok(Self {
-            pool: StackPool::new(registry, config.stacks)?,
+            // SAFETY: only tasks run on it, and `Handle::spawn` forbids them such borrows.
+            pool: unsafe { StackPool::new(registry, config.stacks) }?,
             homes: config
                 .affordable_homes()
                 .map(|[usual, most]| Homes::new(usual, most, config.stacks.size)),

@@ -148,7 +148,17 @@ impl Spare {
 
 impl StackPool {
     /// A pool that maps stacks as they are needed.
-    pub fn new(registry: &Registry, config: StackConfig) -> Result<Self> {
+    ///
+    /// # Safety
+    /// No continuation from this pool suspends inside [`LocalKey::with`](std::thread::LocalKey::with), or
+    /// while it has any other borrow of a thread-local. The thread could exit and destroy the value while
+    /// the borrow is parked, and no library can see the borrow or hold that exit back. Copy or clone the
+    /// value out, and suspend afterwards.
+    ///
+    /// ```compile_fail,E0133
+    /// continuations::StackPool::new(&stackwalk::Registry::new(), Default::default());
+    /// ```
+    pub unsafe fn new(registry: &Registry, config: StackConfig) -> Result<Self> {
         config.check()?;
         let (registry, spare) = (registry.clone(), PerProcess::new());
         let (in_use, leaked) = Default::default();

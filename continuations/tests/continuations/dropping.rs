@@ -9,7 +9,7 @@ use std::thread;
 use continuations::{Continuation, StackConfig, StackPool, Suspender};
 use stackwalk::{Carrier, Registry, StackAddr};
 
-use crate::support::{Drops, dedicated, descend, pool, run, with_pool};
+use crate::support::{Drops, dedicated, descend, new_pool, run, with_pool};
 
 type Park<'a> = &'a Suspender<(), ()>;
 
@@ -160,7 +160,7 @@ fn unwinding_drops_the_continuations_that_a_stack_owns() {
 #[test]
 fn stack_is_unwound_wherever_it_is_dropped() {
     let (registry, drops) = (Registry::new(), Drops::default());
-    let pool = pool(&registry, StackConfig::default());
+    let pool = new_pool(&registry, StackConfig::default());
     let new = || registry.attach(|_| parked(&pool, &drops, |it| park(it))).unwrap();
     drop(new());
     Registry::new().attach(|_| drop(new())).unwrap();

@@ -6,7 +6,7 @@ use std::panic::{self, AssertUnwindSafe};
 use continuations::{Continuation, Resumed, StackConfig, Suspender};
 use stackwalk::Carrier;
 
-use crate::support::{in_every_setting, stacks, with_pool};
+use crate::support::{in_every_setting, new_pool, stacks, with_pool};
 
 /// What a thread begins with, and then that with other rounding, flushing or precision.
 #[cfg(target_arch = "x86_64")]
@@ -96,7 +96,7 @@ fn panic_and_drop_leave_the_resumer_its_settings() {
 #[test]
 fn task_and_the_continuations_in_it_keep_their_settings_and_leave_none_behind() {
     in_every_setting(|runtime| {
-        let pool = crate::support::pool(&runtime.registry, stacks());
+        let pool = new_pool(&runtime.registry, stacks());
         let answers = Vec::from_iter((0..40).map(|task| {
             let pool = pool.clone();
             runtime.ask(move |runtime| {

@@ -6,13 +6,13 @@ use std::thread;
 use std::time::Duration;
 
 use continuations::{
-    Channel, Continuation, Error, Failure, Scheduler, SchedulerConfig, StackConfig, StackPool,
-    Suspender, TaskState, WaitError,
+    Channel, Continuation, Error, Failure, Scheduler, SchedulerConfig, StackConfig, Suspender,
+    TaskState, WaitError,
 };
 use stackwalk::{Carrier, CodeAddr, Registry, WalkOptions, Walker, blocking};
 
 use crate::support::{
-    Drops, FOREVER, compact, dedicated, eventually, in_every_setting, run, stacks,
+    Drops, FOREVER, compact, dedicated, eventually, in_every_setting, new_pool, run, stacks,
 };
 
 #[test]
@@ -173,7 +173,7 @@ fn parked_chains_are_unwound_unless_they_are_discarded() {
         for config in [dedicated(2), compact(2, 2)] {
             let drops = Drops::default();
             run(config.stacks(stacks), |runtime| {
-                let pool = StackPool::new(&runtime.registry, stacks).unwrap();
+                let pool = new_pool(&runtime.registry, stacks);
                 for _ in 0..10 {
                     let (pool, never) = (pool.clone(), runtime.channel(0));
                     let (outer, inner) = (drops.token(), drops.token());
@@ -195,15 +195,13 @@ fn parked_chains_are_unwound_unless_they_are_discarded() {
 fn continuation_whose_unwinding_parks_a_task_that_is_then_dropped_is_unregistered() {
     let unwinding = StackConfig::default().unwind_on_drop();
     let registry = run(dedicated(1).stacks(unwinding), |runtime| {
-        let (pool, never) = (StackPool::new(&runtime.registry, unwinding), runtime.channel(0));
+        let (pool, never) = (new_pool(&runtime.registry, unwinding), runtime.channel(0));
         runtime.go(move |_| {
             let body = move |suspender: &Suspender<(), ()>, ()| {
                 panic::catch_unwind(AssertUnwindSafe(|| suspender.suspend(()))).unwrap_err();
                 _ = never.recv();
             };
-            Continuation::new(&pool.unwrap(), body)
-                .unwrap()
-                .resume(Carrier::current().unwrap(), ());
+            Continuation::new(&pool, body).unwrap().resume(Carrier::current().unwrap(), ());
         });
         runtime.await_channel_waiters(1);
         runtime.registry.clone()

@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 #[cfg(unix)]
 use std::{fs, io};
 
-use continuations::{Continuation, Error, Failure, Resumed, SchedulerConfig, StackPool, WaitError};
+use continuations::{Continuation, Error, Failure, Resumed, SchedulerConfig, WaitError};
 use stackwalk::{Carrier, Registry};
 use testkit::in_own_process;
 #[cfg(unix)]
@@ -15,7 +15,7 @@ use testkit::page_size;
 use testkit::windows::is_resident;
 
 use crate::support::{
-    Runtime, compact, dedicated, descend, eventually, in_every_setting, run, stacks,
+    Runtime, compact, dedicated, descend, eventually, in_every_setting, new_pool, run, stacks,
 };
 
 #[cfg(unix)]
@@ -213,7 +213,7 @@ fn would_be_dumped(address: usize) -> bool {
 fn trimmed_core_dump_keeps_deep_frames_and_not_the_rest_of_their_stack() {
     in_own_process(|| {
         let registry = Registry::new();
-        let pool = StackPool::new(&registry, stacks().size(64 << 20)).unwrap();
+        let pool = new_pool(&registry, stacks().size(64 << 20));
         let body = |suspender: &continuations::Suspender<_, _>, ()| {
             descend(10_000, 1, &mut || {
                 let bounds = Carrier::current().unwrap().stack_bounds();
@@ -234,7 +234,7 @@ fn trimmed_core_dump_keeps_deep_frames_and_not_the_rest_of_their_stack() {
 fn deep_stack_gives_back_its_pages() {
     let deep = stacks().size(16 << 20);
     let registry = Registry::new();
-    let pool = StackPool::new(&registry, deep).unwrap();
+    let pool = new_pool(&registry, deep);
     let mut diver = Continuation::new(&pool, |_, ()| dive()).unwrap();
     let outcome = registry.attach(|carrier| diver.resume(carrier, ())).unwrap();
     assert!(matches!(outcome, Resumed::Returned(address) if !is_resident(address as usize)));
@@ -281,7 +281,7 @@ fn freed_continuations_give_back_their_page_tables() {
     in_own_process(|| {
         const COUNT: usize = 12_000;
         let registry = Registry::new();
-        let pool = StackPool::new(&registry, stacks().size(4 << 20).max_stacks(COUNT)).unwrap();
+        let pool = new_pool(&registry, stacks().size(4 << 20).max_stacks(COUNT));
         for _ in 0..2 {
             let mut held = Vec::from_iter(
                 (0..COUNT).map(|_| Continuation::<(), ()>::new(&pool, |_, ()| ()).unwrap()),
@@ -361,7 +361,7 @@ fn discarded_continuations_and_tasks_leave_no_closure_on_the_heap() {
             for _ in 0..COUNT {
                 let (captured, never) = (CAPTURED, Arc::clone(&never));
                 runtime.go(move |runtime| {
-                    let pool = StackPool::new(&runtime.registry, stacks()).unwrap();
+                    let pool = new_pool(&runtime.registry, stacks());
                     let body = move |suspender: &continuations::Suspender<_, _>, ()| {
                         suspender.suspend(black_box(captured)[0]);
                         0

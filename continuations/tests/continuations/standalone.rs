@@ -8,7 +8,7 @@ use std::thread;
 use continuations::{Continuation, Portable, Resumed, StackConfig, StackPool, Suspender};
 use stackwalk::{Carrier, Registry};
 
-use crate::support::{Drops, descend, with_pool};
+use crate::support::{Drops, descend, new_pool, with_pool};
 
 /// A continuation that is suspended with a token on its stack, and the address of a word there.
 fn parked(pool: &StackPool, carrier: Carrier, drops: &Drops) -> (Continuation<(), usize>, usize) {
@@ -57,7 +57,7 @@ fn suspend_leaves_only_the_innermost() {
 #[test]
 fn portable_continuation_reads_the_carrier_that_resumed_it() {
     let registry = Registry::new();
-    let pool = StackPool::new(&registry, StackConfig::default()).unwrap();
+    let pool = new_pool(&registry, StackConfig::default());
     let body = Continuation::new(&pool, |suspender, ()| {
         let carrier = Carrier::current().unwrap();
         (0..3).for_each(|_| suspender.suspend(carrier.id()));
@@ -100,7 +100,7 @@ fn resuming_a_finished_continuation_panics() {
 #[test]
 #[should_panic = "its own registry"]
 fn carrier_of_another_registry_is_refused() {
-    let foreign = StackPool::new(&Registry::new(), StackConfig::default()).unwrap();
+    let foreign = new_pool(&Registry::new(), StackConfig::default());
     with_pool(StackConfig::default(), |_, carrier| {
         Continuation::new(&foreign, |_, ()| ()).unwrap().resume(carrier, ());
     });

@@ -21,14 +21,15 @@ pub(crate) fn stacks() -> StackConfig {
     unsafe { StackConfig::default().size(256 << 10).discard_on_drop() }
 }
 
-pub(crate) fn pool(registry: &Registry, config: StackConfig) -> StackPool {
-    StackPool::new(registry, config).unwrap()
+pub(crate) fn new_pool(registry: &Registry, config: StackConfig) -> StackPool {
+    // SAFETY: no continuation here borrows a thread-local.
+    unsafe { StackPool::new(registry, config) }.unwrap()
 }
 
 /// Runs `test` on a carrier of a new registry.
 pub(crate) fn with_pool<R>(config: StackConfig, test: impl FnOnce(&StackPool, Carrier) -> R) -> R {
     let registry = Registry::new();
-    let pool = pool(&registry, config);
+    let pool = new_pool(&registry, config);
     registry.attach(|carrier| test(&pool, carrier)).unwrap()
 }
 

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use continuations::{Continuation, Resumed, StackPool};
 use stackwalk::Carrier;
 
-use crate::support::{Chan, Runtime, compact, dedicated, descend, in_every_setting, run, stacks};
+use crate::support::{
+    Chan, Runtime, compact, dedicated, descend, in_every_setting, new_pool, run, stacks,
+};
 
 fn skynet(runtime: &Runtime, out: &Chan, first: u64, size: u64) {
     if size == 1 {
@@ -114,7 +116,7 @@ fn recv_nested(pool: &StackPool, levels: u64, channel: Chan) -> u64 {
 #[test]
 fn parking_inside_nested_continuations_parks_the_chain() {
     in_every_setting(|runtime| {
-        let pool = StackPool::new(&runtime.registry, stacks()).unwrap();
+        let pool = new_pool(&runtime.registry, stacks());
         let gate = runtime.channel(0);
         let nest = |_| {
             let (pool, gate) = (pool.clone(), Arc::clone(&gate));
@@ -130,7 +132,7 @@ fn parking_inside_nested_continuations_parks_the_chain() {
 #[test]
 fn parking_inside_continuations_of_a_native_thread_blocks_it() {
     run(dedicated(1), |runtime| {
-        let pool = StackPool::new(&runtime.registry, stacks()).unwrap();
+        let pool = new_pool(&runtime.registry, stacks());
         let late = runtime.ask(|runtime| {
             runtime.sleep(Duration::from_millis(5)).unwrap();
             10

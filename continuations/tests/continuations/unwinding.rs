@@ -4,10 +4,10 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Mutex;
 use std::thread;
 
-use continuations::{Continuation, Resumed, StackConfig, StackPool, Suspender};
+use continuations::{Continuation, Resumed, StackConfig, Suspender};
 use stackwalk::{Carrier, Registry};
 
-use crate::support::in_every_setting;
+use crate::support::{in_every_setting, new_pool};
 
 /// Calls `work` from a destructor, during a panic that it then catches.
 fn while_unwinding(work: impl FnMut()) {
@@ -29,7 +29,7 @@ fn with_continuation(
     test: impl FnOnce(&mut Continuation<(), bool>, Carrier),
 ) {
     let registry = Registry::new();
-    let pool = StackPool::new(&registry, StackConfig::default().unwind_on_drop()).unwrap();
+    let pool = new_pool(&registry, StackConfig::default().unwind_on_drop());
     let body = move |suspender: &Suspender<(), bool>, ()| {
         body(suspender);
         thread::panicking()

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use continuations::{Continuation, StackConfig, StackPool};
+use continuations::{Continuation, StackConfig};
 use stackwalk::{Carrier, CodeAddr, Frame, Registry, StackInfo, WalkOptions, Walker};
 
 use crate::support::{
-    FOREVER, compact, dedicated, descend, eventually, in_every_setting, run, stacks,
+    FOREVER, compact, dedicated, descend, eventually, in_every_setting, new_pool, run, stacks,
 };
 
 /// Addresses that no real word on a stack is likely to have, below where aarch64 keeps signatures.
@@ -51,8 +51,7 @@ fn marks(registry: &Registry, walker: Walker) -> Vec<u64> {
 #[test]
 fn every_frame_is_seen_once_while_tasks_switch_and_are_copied() {
     in_every_setting(|runtime| {
-        let (pool, ready) =
-            (StackPool::new(&runtime.registry, stacks()).unwrap(), runtime.channel(16));
+        let (pool, ready) = (new_pool(&runtime.registry, stacks()), runtime.channel(16));
         for task in 0..16 {
             let (pool, ready) = (pool.clone(), Arc::clone(&ready));
             runtime.go(move |runtime| {
@@ -126,7 +125,7 @@ fn dropped_tasks_and_continuations_hold_no_frames() {
     });
     assert_eq!(marks(&registry, Walker::Precise), []);
 
-    let pool = StackPool::new(&registry, StackConfig::default()).unwrap();
+    let pool = new_pool(&registry, StackConfig::default());
     let mut parked =
         Continuation::new(&pool, |inside, ()| marked(9, || inside.suspend(()))).unwrap();
     registry.attach(|carrier| parked.resume(carrier, ())).unwrap();

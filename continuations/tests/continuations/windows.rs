@@ -3,15 +3,16 @@
 use std::hint::black_box;
 use std::process::Command;
 
-use continuations::{Continuation, Resumed, StackConfig, StackPool, Suspender};
+use continuations::{Continuation, Resumed, StackConfig, Suspender};
 use stackwalk::{Registry, StackBounds};
 use testkit::windows::protection;
+
+use crate::support::new_pool;
 
 #[test]
 fn information_block_follows_each_switch() {
     let registry = Registry::new();
-    let (pool, outside) =
-        (StackPool::new(&registry, StackConfig::default()).unwrap(), StackBounds::of_caller());
+    let (pool, outside) = (new_pool(&registry, StackConfig::default()), StackBounds::of_caller());
     let body = |suspender: &Suspender<(), ()>, ()| loop {
         let (block, own) = (StackBounds::of_caller(), suspender.bounds());
         assert!(
@@ -40,7 +41,7 @@ fn beneath_a_large_frame<R>(work: impl FnOnce() -> R) -> R {
 #[test]
 fn stack_grows_for_a_large_frame_and_a_panic_each_time_that_it_is_reused() {
     let registry = Registry::new();
-    let pool = StackPool::new(&registry, StackConfig::default()).unwrap();
+    let pool = new_pool(&registry, StackConfig::default());
     let body = |suspender: &Suspender<(), (usize, bool, bool)>, ()| {
         let deep = suspender.bounds().high.0 - (300 << 10);
         let before = protection(deep).is_some();
@@ -63,7 +64,7 @@ fn overflow_is_reported_as_one() {
     const STACK_OVERFLOW: u32 = 0xc000_00fd;
     if std::env::var_os(MARK).is_some() {
         let registry = Registry::new();
-        let pool = StackPool::new(&registry, StackConfig::default().size(256 << 10)).unwrap();
+        let pool = new_pool(&registry, StackConfig::default().size(256 << 10));
         let mut deep =
             Continuation::<(), ()>::new(&pool, |_, ()| beneath_a_large_frame(|| ())).unwrap();
         registry.attach(|carrier| deep.resume(carrier, ())).unwrap();

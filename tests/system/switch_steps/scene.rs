@@ -111,7 +111,8 @@ fn play(
     ready: Sender<([StackId; 4], usize)>,
     halt: impl Fn(Option<Halt>) + Clone + 'static,
 ) {
-    let pool = StackPool::new(cache.registry(), StackConfig::default()).unwrap();
+    // SAFETY: no continuation here borrows a thread-local.
+    let pool = unsafe { StackPool::new(cache.registry(), StackConfig::default()) }.unwrap();
     let start = |function: &Function, mut work: Work| {
         let function = function.clone();
         let body = move |this: &Suspender<(), ()>, ()| inside(&function, || work(this));

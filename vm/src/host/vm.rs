@@ -77,7 +77,9 @@ impl Vm {
             channels: Table::new(HandleKind::Channel, limits::CHANNELS, with_main),
             continuations: Table::new(HandleKind::Continuation, limits::CONTINUATIONS, with_main),
             scheduler: scheduler.handle().clone(),
-            stacks: StackPool::new(cache.registry(), setup::stacks()).map_err(Error::system)?,
+            // SAFETY: guest frames borrow no thread-local.
+            stacks: unsafe { StackPool::new(cache.registry(), setup::stacks()) }
+                .map_err(Error::system)?,
             carriers,
         };
         let Options { jit, debug_info, max_memory, .. } = options;
