@@ -1,41 +1,33 @@
-//! The cache as its embedder sees it: a front over the parts.
+//! Making a cache from its parts and features, and the methods that belong to no feature.
 
 use crate::body::{BodyId, Location};
-use crate::code::{Batch, Entry, Pin, Region};
+use crate::code::{Batch, CodeCache, Entry, Pin, Region};
 use crate::config::Config;
 use crate::error::Error;
-use crate::invalidate::{Landed, landed};
-use crate::patch::{DataWord, Patches};
-use crate::reclaim::{
-    Admission, Background, Core, Cycle, Retained, Slice, find_retained, hand_on_at_forks,
-};
-use crate::roots::{self, Collector, Scan, ScanOptions, StackMaps};
+use crate::reclaim::{Background, Core, Cycle, Slice};
 use crate::stats::Stats;
-use crate::store::Store;
+use crate::store::{Feature, Store};
 use crate::symbol::Symbol;
-use stackwalk::{Carrier, CodeAddr, Registry, ReturnAddr, WalkOptions};
-use std::fmt;
+use crate::{eviction, fork, invalidate, patch, roots};
+use stackwalk::internal::undisturbed;
+use stackwalk::{Carrier, CodeAddr, Registry, WalkOptions};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// A bounded store of machine code that frees each body once nothing can run it.
-///
-/// Clones share one cache. Its memory is unmapped when the last clone, [`Entry`](crate::Entry),
-/// [`Pin`](crate::Pin) and [`Region`](crate::Region) have gone.
-#[derive(Clone)]
-pub struct CodeCache {
-    pub(crate) core: Arc<Core>,
-}
-
 impl CodeCache {
     /// Maps an empty cache, with a [`Registry`] of its own unless [`Config::registry`] gives one.
     pub fn new(config: Config) -> Result<Self, Error> {
-        let core = Arc::new(Core::new(Store::new(config)?));
-        if core.store.config.inheritable {
-            hand_on_at_forks(&core)?;
-        }
-        Ok(Self { core })
+        let features: Vec<Box<dyn Feature>> = vec![
+            Box::<patch::Patching>::default(),
+            Box::<roots::Roots>::default(),
+            Box::<invalidate::Invalidation>::default(),
+            Box::<eviction::Eviction>::default(),
+        ];
+        undisturbed(|| {
+            let core = Arc::new(Core::new(Store::new(config, features)?));
+            fork::hand_on_at_forks(&core).map(|()| Self { core })
+        })
     }
 
     /// The threads and stacks that may run this cache's code. Register coroutine stacks with it.
@@ -99,7 +91,7 @@ impl CodeCache {
     /// It also works on a cycle that is [due](crate::Config::threshold), but leaves that for a later call
     /// if a carrier does not answer at once. Either way it is a safepoint.
     pub fn reserve(&self, len: usize, align: usize) -> Result<Region, Error> {
-        Region::reserve(&self.core, len, align)
+        Region::reserve(&self.core, len, align, eviction::make_room)
     }
 
     /// Makes `region` the current body of `entry`, and retires the one before.
@@ -132,62 +124,6 @@ impl CodeCache {
         self.core.retiring(|ledger| ledger.retire(body))
     }
 
-    /// An empty set of changes to [call sites](Region::call_site) and [data words](Region::data_word).
-    pub fn patches(&self) -> Patches<'_> {
-        Patches::new(&self.core)
-    }
-
-    /// Retires `body`, and sends each of its frames to its [`Landing`](crate::Landing) in place of returning into it.
-    /// The next cycle then frees its code, however many stacks are parked inside. Gives false for a stale id, or one
-    /// that has been invalidated already.
-    ///
-    /// When this returns it holds for the caller's own stack and those beneath it. Any other stack may go on in
-    /// the body until [`await_invalidations`](Self::await_invalidations) has returned, so call that once you have
-    /// invalidated all that you mean to.
-    ///
-    /// It waits for a cycle that another thread is running, and is a safepoint.
-    ///
-    /// # Errors
-    /// [`Error::NotPrecise`] or [`Error::NoRoomForPads`]. The body is then as it was.
-    pub fn invalidate(&self, body: BodyId) -> Result<bool, Error> {
-        self.core.invalidate(&[body]).map(|count| count > 0)
-    }
-
-    /// Waits until every earlier [invalidation](Self::invalidate) holds on every stack: parked, copied, nested,
-    /// blocked or running. It costs what a cycle does, but frees nothing and interrupts no carrier.
-    ///
-    /// It gives the invalidated bodies that can run all the same, which [`retained`](Self::retained) explains: a
-    /// frame is in a call that was not declared or [cannot be diverted](stackwalk::Anchor::exit), or a pin, a hold or
-    /// a direct caller has the body's address.
-    ///
-    /// # Errors
-    /// As for [`reclaim`](Self::reclaim).
-    pub fn await_invalidations(&self) -> Result<Vec<BodyId>, Error> {
-        self.core.await_invalidations()
-    }
-
-    /// Tells a [`Landing`](crate::Landing) where its frame came from, given its own return address. It takes no lock.
-    /// Gives `None` for an address that is in no pad.
-    ///
-    /// # Safety
-    /// That address is still on the caller's stack. Either the caller has reached no safepoint since the landing
-    /// was called, or an anchor shows that call to walkers. What the site's word points at lives no longer than that.
-    #[inline]
-    pub unsafe fn landed(&self, return_addr: ReturnAddr) -> Option<Landed> {
-        // SAFETY: the frame keeps its pads.
-        unsafe { landed(&self.core.store, return_addr) }
-    }
-
-    /// Says whether a compile is worth beginning now. Ask before each that you could do without, and keep the
-    /// result until its code is published or refused.
-    ///
-    /// While there is room the answer is always yes. From when [`reserve`](Self::reserve) has had to evict or refuse,
-    /// until the cache is half empty, such compiles get a sixth of the time. So hot code that does not fit runs little
-    /// slower than with no compiler, where it would otherwise be compiled and evicted without end.
-    pub fn admit(&self) -> Option<Admission<'_>> {
-        self.core.pressure.admit(&self.core.store)
-    }
-
     /// Runs a whole cycle that begins after this call, while the calling thread counts as blocked.
     ///
     /// A body retired before the call is gone when it returns, unless during the cycle it had a
@@ -218,72 +154,11 @@ impl CodeCache {
     /// Starts a thread that runs the cycles which [`reserve`](Self::reserve) would otherwise run.
     /// Attachments are dropped on it.
     pub fn reclaim_in_background(&self) -> Result<Background, Error> {
-        Background::start(&self.core)
-    }
-
-    /// Every retired body that has not been freed, oldest first, with what keeps it. It walks all
-    /// stacks afresh.
-    ///
-    /// It waits for a cycle that is under way, and finishes one that [slices](Self::advance) have left.
-    pub fn retained(&self) -> Result<Vec<Retained>, Error> {
-        self.core.between_cycles(|| find_retained(&self.core))
+        undisturbed(|| Background::start(&self.core))
     }
 
     /// The counters as they are now.
     pub fn stats(&self) -> Stats {
         self.core.store.stats()
-    }
-}
-
-/// For a [garbage collector](crate::roots).
-impl CodeCache {
-    /// The [stack maps](Region::stack_map) of all its bodies, now and later, for [`ScanOptions::precise`].
-    ///
-    /// # Errors
-    /// [`Error::NotPrecise`].
-    pub fn stack_maps(&self) -> Result<Arc<dyn StackMaps>, Error> {
-        roots::stack_maps(&self.core)
-    }
-
-    /// The [heap references](Region::heap_word) in every body that may yet run, retired ones too, with their values.
-    /// Change them with [`patches`](Self::patches). Both work while a scan has the carriers stopped.
-    pub fn heap_words(&self) -> Result<Vec<(DataWord, u64)>, Error> {
-        roots::heap_words(&self.core.store)
-    }
-
-    /// Says that `address` has just been stored where [`Config::code_roots`] will find it. Call it after each such
-    /// store or move, before the next safepoint and before the place that it came from is overwritten or returned to.
-    /// Outside a cycle it is a fence and a load.
-    ///
-    /// Loading one needs no call. Like an address from an entry, it is then called or held before the next safepoint.
-    #[inline]
-    pub fn note_stored(&self, address: CodeAddr) {
-        self.core.barrier.note(&self.core.store, address);
-    }
-
-    /// Runs a whole cycle in the same walk as a [scan](Collector::scan), which it lends to `collect`. The caller counts
-    /// as blocked, and the carriers go on before code is freed.
-    ///
-    /// The scan also has the stacks that only the cycle needs. Any that `collect` leaves come again in the next scan.
-    ///
-    /// # Errors
-    /// As for [`reclaim`](Self::reclaim). `collect` has then not been called.
-    ///
-    /// # Panics
-    /// If `collector` is of another registry.
-    #[inline]
-    pub fn reclaim_during<R>(
-        &self,
-        collector: &Collector,
-        options: &ScanOptions,
-        collect: impl FnOnce(&Scan<'_>) -> R,
-    ) -> Result<(R, Cycle), Error> {
-        self.core.reclaim_during(collector, options, collect)
-    }
-}
-
-impl fmt::Debug for CodeCache {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.core.fmt(f)
     }
 }

@@ -50,8 +50,11 @@ pub enum Error {
     #[error("{0} needs a cache with `Walker::Precise`")]
     NotPrecise(&'static str),
 
-    /// The pads of bodies invalidated earlier, in which frames are still parked, leave no room for more.
-    #[error("no room for the pads of {0}: too many frames of invalidated bodies have yet to land")]
+    /// A body with a [landing](crate::Region::land_at) cannot be published, since no addresses are left for the pads
+    /// that invalidating it would need.
+    #[error(
+        "no room for the pads that {0} may need: too many frames of invalidated bodies have yet to land"
+    )]
     NoRoomForPads(BodyId),
 
     /// The unwinder cannot be given a body's [`eh_frame`](crate::Symbol::eh_frame) or function table.

@@ -49,7 +49,7 @@
 //!    before it runs.
 //! 5. With [`Walker::Precise`], it keeps frame pointers, and each call out of the cache that may
 //!    reach a safepoint pushes an [anchor](stackwalk::Anchor). With [`Walker::Bracketed`], it runs
-//!    only beneath [`Entry::call`], [`call!`] or a hold, on the same stack.
+//!    only inside [`Entry::call`], [`call!`] or a hold, on the same stack.
 //!
 //! The numbered rules that comments cite are those of `docs/architecture.md`.
 
@@ -63,10 +63,14 @@ pub mod cranelift;
 mod deferred_panic;
 mod eh_frame;
 mod error;
+mod eviction;
+mod fork;
 mod invalidate;
+mod ledger;
 mod observer;
 mod patch;
 mod reclaim;
+mod retained;
 pub mod roots;
 mod sites;
 mod space;
@@ -74,19 +78,19 @@ mod stats;
 mod store;
 mod symbol;
 mod sys;
-mod table;
 pub mod tools;
 mod unwinder;
 
 pub use body::{BodyId, Location};
-pub use cache::CodeCache;
-pub use code::{Batch, Entry, EntryCell, Function, Held, Pin, Region, Untyped};
+pub use code::{Batch, CodeCache, Entry, EntryCell, Function, Held, Pin, Region, Untyped};
 pub use config::{Config, Reclaimer};
 pub use error::Error;
+pub use eviction::Admission;
 pub use invalidate::{Landed, Landing};
 pub use observer::{Body, Observer, Phase, PhaseKind};
 pub use patch::{CallSite, DataWord, Patches, Target};
-pub use reclaim::{Admission, Background, Cycle, Holder, Retained, Slice};
+pub use reclaim::{Background, Cycle, Slice};
+pub use retained::{Holder, Retained};
 pub use stackwalk::{self, Carrier, CodeAddr, Walker};
 pub use stats::{Backing, Coherence, Stats};
 pub use symbol::{FunctionRow, LineRow, Symbol};

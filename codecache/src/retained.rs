@@ -1,12 +1,13 @@
 //! Why is a retired body still alive?
 
-use super::core::Core;
-use super::stored::in_heap;
 use crate::body::{BodyId, Location};
+use crate::code::CodeCache;
 use crate::error::Error;
+use crate::ledger::Life;
+use crate::roots::in_heap;
 use crate::store::Store;
 use stackwalk::{Frame, StackInfo};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
 /// A retired body that has not been freed.
@@ -49,10 +50,20 @@ pub enum Holder {
     Heap,
 }
 
+impl CodeCache {
+    /// Every retired body that has not been freed, oldest first, with what keeps it. It walks all
+    /// stacks afresh.
+    ///
+    /// It waits for a cycle that is under way, and finishes one that [slices](Self::advance) have left.
+    pub fn retained(&self) -> Result<Vec<Retained>, Error> {
+        self.core.between_cycles(|| find_retained(&self.core.store))
+    }
+}
+
 /// The caller is blocked, or the walk would find the addresses in our own frames (rule 13).
-pub(crate) fn find_retained(Core { store, freeing, .. }: &Core) -> Result<Vec<Retained>, Error> {
+fn find_retained(store: &Store) -> Result<Vec<Retained>, Error> {
     let (mut retained, mut seen) = (with_pins_and_callers(store), Vec::new());
-    for body in freeing.with_caller(|| in_heap(store)) {
+    for body in in_heap(store) {
         retained.entry(body).and_modify(|body| body.holders.push(Holder::Heap));
     }
     store.registry.walk_all_stack_frames(&store.walk_options(), |&stack, frames| {
@@ -76,16 +87,17 @@ pub(crate) fn find_retained(Core { store, freeing, .. }: &Core) -> Result<Vec<Re
 
 fn with_pins_and_callers(store: &Store) -> BTreeMap<BodyId, Retained> {
     let ledger = store.ledger.lock();
-    let mut retained = BTreeMap::from_iter(ledger.retired().filter_map(|(id, pins)| {
-        let holders = Vec::from_iter((pins > 0).then_some(Holder::Pins(pins)));
-        Some((id, Retained { location: store.index.locate(id.slot)?, holders, stacks: 0 }))
-    }));
-    for (caller, callee) in ledger.edges().filter(|(caller, callee)| caller != callee) {
-        if let Some(callee) = retained.get_mut(&callee)
-            && callee.holders.last() != Some(&Holder::Caller(caller))
-        {
-            callee.holders.push(Holder::Caller(caller));
-        }
-    }
-    retained
+    let retired =
+        ledger.bodies().filter(|body| matches!(body.life, Life::Retired | Life::Invalidated));
+    BTreeMap::from_iter(retired.filter_map(|body| {
+        let callers =
+            BTreeSet::from_iter(ledger.callers(body.id.slot).filter(|&it| it != body.id.slot));
+        let callers = callers.into_iter().map(|it| Holder::Caller(ledger.body(it).id));
+        let holders =
+            (body.pins > 0).then_some(Holder::Pins(body.pins)).into_iter().chain(callers).collect();
+        Some((
+            body.id,
+            Retained { location: store.index.locate(body.id.slot)?, holders, stacks: 0 },
+        ))
+    }))
 }

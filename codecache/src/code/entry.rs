@@ -3,15 +3,15 @@
 use super::function::{Function, Untyped};
 use super::pin::Pin;
 use crate::body::BodyId;
-use crate::error::Error;
+use crate::ledger::{EntryState, Ledger};
 use crate::reclaim::Core;
 use crate::store::Store;
-use crate::table::{EntryState, Ledger};
 use stackwalk::sync::MutexGuard;
 use stackwalk::{Carrier, CodeAddr, Walker};
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The way to a function's current body. `F` is the function's type.
 ///
@@ -61,8 +61,16 @@ impl<F> Entry<F> {
         Self { owner: Arc::new(owner), signature: PhantomData }
     }
 
+    pub(crate) fn core(&self) -> &Core {
+        &self.owner.core
+    }
+
+    pub(crate) fn state(&self) -> &EntryState {
+        &self.owner.state
+    }
+
     #[inline]
-    pub(super) fn store(&self) -> &Store {
+    pub(crate) fn store(&self) -> &Store {
         &self.owner.core.store
     }
 
@@ -87,12 +95,12 @@ impl<F> Entry<F> {
             carrier.is_running_in(&self.store().registry),
             "JIT code can be called only by an unblocked carrier of its cache, on a registered stack: `attach` first, and again inside `blocking` or an `attach` to another cache"
         );
-        self.store().memory.ensure_not_forked().ok()
+        self.store().has_code.load(Relaxed).then_some(())
     }
 
     /// Whether `pin` is of a body that was published here.
     pub(super) fn is_entry_of(&self, pin: &Pin) -> bool {
-        pin.entry == Arc::as_ptr(&self.owner.state).addr()
+        pin.entry == self.state().key()
     }
 
     /// Where a call goes.
@@ -107,7 +115,7 @@ impl<F> Entry<F> {
     #[inline(always)]
     pub fn checked_target(&self) -> Result<Option<CodeAddr>, stackwalk::ffi::Misuse> {
         stackwalk::ffi::check_running_in(&self.store().registry)?;
-        Ok(self.store().memory.ensure_not_forked().ok().and_then(|()| self.load()))
+        Ok(self.store().has_code.load(Relaxed).then(|| self.load()).flatten())
     }
 
     #[inline(always)]
@@ -159,14 +167,6 @@ impl<F> Entry<F> {
             .retiring(|ledger| ledger.current(&self.owner.state).filter(|&id| ledger.retire(id)))
     }
 
-    /// [Invalidates](crate::CodeCache::invalidate) every body published here, current or retired, and says how
-    /// many there were. After an error some may have been invalidated.
-    pub fn invalidate(&self) -> Result<usize, Error> {
-        self.store().memory.ensure_not_forked()?;
-        let versions = self.ledger().versions_of(&self.owner.state);
-        self.owner.core.invalidate(&versions)
-    }
-
     /// Keeps the current body alive, so that its address can be stored.
     #[must_use = "dropping a pin lets go of the body"]
     pub fn pin(&self) -> Option<Pin> {
@@ -189,17 +189,6 @@ impl<F> Entry<F> {
         self.store().change(|ledger| ledger.set_fallback(&self.owner.state, fallback));
     }
 
-    /// Lets a full cache retire this entry's bodies, coldest first.
-    ///
-    /// To learn which are cold, the cache now and then points the cell of an evictable entry at its
-    /// fallback while keeping the body. So machine code that calls through the cell needs a
-    /// [fallback](Self::set_fallback), which should try [`revive`](Self::revive) first.
-    /// [`call`](Self::call) does that itself. An entry that a body calls through is not evicted until
-    /// it has one.
-    pub fn set_evictable(&self, evictable: bool) {
-        self.store().change(|ledger| ledger.set_evictable(&self.owner.state, evictable));
-    }
-
     /// Points the cell at the current body again, if there is one, and gives its address. Like one
     /// loaded from the cell, it is subject to item 3 of [the contract](crate#the-contract).
     #[inline]
@@ -215,8 +204,7 @@ impl<F> Entry<F> {
 
 impl Drop for EntryOwner {
     fn drop(&mut self) {
-        // In a forked child the lock may belong to a thread that did not come along.
-        if self.state.current().is_some() && self.core.store.memory.ensure_not_forked().is_ok() {
+        if self.state.current().is_some() {
             self.core.retiring(|ledger| ledger.close_entry(&self.state));
         }
     }

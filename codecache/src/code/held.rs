@@ -6,6 +6,7 @@ use super::pin::Pin;
 use stackwalk::{Anchor, Anchors, Carrier, CodeAddr, StackId, Walker};
 use std::cell::Cell;
 use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Where an entry led, for the length of [`Entry::hold`].
 pub struct Held<'a, F> {
@@ -52,7 +53,7 @@ impl<F> Entry<F> {
     }
 
     /// As [`hold`](Self::hold), with the body of `pin` in place of the current one. Gives `None` only in a
-    /// forked child.
+    /// forked child that has none of the code.
     ///
     /// # Panics
     /// As `hold` does, or if that body was not published under this entry.
@@ -185,7 +186,7 @@ impl<F: Function> Held<'_, F> {
         assert!(
             self.carrier.is_running_in(&store.registry)
                 && self.carrier.stack_id() == self.stack
-                && store.memory.ensure_not_forked().is_ok(),
+                && store.has_code.load(Relaxed),
             "a held address can be called only on the stack that holds it, and not while blocked"
         );
         // SAFETY: whoever published the body or set the fallback vouched for its type, and the anchor

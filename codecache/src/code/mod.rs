@@ -1,5 +1,6 @@
 //! The handles through which an embedder installs, calls and keeps code.
 
+mod cache;
 mod entry;
 mod function;
 mod held;
@@ -7,6 +8,7 @@ mod pin;
 mod publish;
 mod region;
 
+pub use cache::CodeCache;
 pub use entry::{Entry, EntryCell};
 pub use function::{Function, Untyped};
 pub use held::Held;

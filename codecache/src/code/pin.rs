@@ -2,8 +2,8 @@
 
 use crate::body::BodyId;
 use crate::error::Error;
+use crate::ledger::Ledger;
 use crate::reclaim::Core;
-use crate::table::Ledger;
 use stackwalk::CodeAddr;
 use std::sync::Arc;
 
@@ -18,13 +18,15 @@ pub struct Pin {
     body: BodyId,
     /// Not the address, which a conservative walk would go on finding after the pin has gone.
     offset: usize,
-    /// The address of its entry's state, which the body keeps from being reused.
+    /// The key of its entry, which the body keeps from being reused, or zero.
     pub(super) entry: usize,
 }
 
 impl Pin {
     pub(crate) fn new(core: &Arc<Core>, ledger: &mut Ledger, body: BodyId) -> Result<Self, Error> {
-        let (offset, entry) = ledger.pin(body)?;
+        let record = ledger.pin(body)?;
+        let (offset, entry) =
+            (record.extent.offset, record.entry.as_ref().map_or(0, |it| it.key()));
         Ok(Self { core: core.clone(), body, offset, entry })
     }
 
@@ -41,8 +43,6 @@ impl Pin {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        if self.core.store.memory.ensure_not_forked().is_ok() {
-            self.core.store.ledger.lock().unpin(self.body.slot);
-        }
+        self.core.store.ledger.lock().unpin(self.body.slot);
     }
 }

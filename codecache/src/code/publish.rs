@@ -5,9 +5,10 @@ use super::region::Region;
 use crate::body::BodyId;
 use crate::deferred_panic::DeferredPanic;
 use crate::error::Error;
+use crate::ledger::EntryState;
 use crate::reclaim::Core;
-use crate::table::EntryState;
 use smallvec::SmallVec;
+use stackwalk::internal::undisturbed;
 use stackwalk::sync::forks;
 use std::sync::Arc;
 use std::{fmt, mem};
@@ -16,8 +17,11 @@ use std::{fmt, mem};
 #[must_use = "a batch does nothing until it is published"]
 pub struct Batch<'a> {
     core: &'a Arc<Core>,
-    bodies: SmallVec<[(&'a Arc<EntryState>, Region); 1]>,
+    bodies: SmallVec<[Addition<'a>; 1]>,
 }
+
+/// A body with no entry is current until it is retired by its id.
+type Addition<'a> = (Option<&'a Arc<EntryState>>, Region);
 
 impl<'a> Batch<'a> {
     pub(crate) fn new(core: &'a Arc<Core>) -> Self {
@@ -35,63 +39,43 @@ impl<'a> Batch<'a> {
         let entry = entry.state_in(self.core);
         assert!(Arc::ptr_eq(self.core, &region.core), "the region is of another cache");
         let body = region.body;
-        self.bodies.push((entry, region));
+        self.bodies.push((Some(entry), region));
         body
     }
 
     /// Publishes every body, or on an error none. All can run before any entry leads to one; the
     /// entries then change one by one, in the order added, and last the call sites that follow them.
     pub fn publish(mut self) -> Result<(), Error> {
-        let core = self.core;
-        core.store.memory.ensure_not_forked()?;
-        let panic = match core.store.config.inheritable {
-            true => core.store.publishing.with_caller(|| self.make_known()),
-            false => self.make_known(),
-        }?;
-        core.retiring(|ledger| {
+        let panic = undisturbed(|| self.make_runnable())?;
+        self.core.retiring(|ledger| {
             for (entry, region) in &mut self.bodies {
-                let Region { body, attachments, site_data, symbol, .. } = region;
-                ledger.install(
-                    body.slot,
-                    entry,
-                    mem::take(attachments),
-                    site_data.take(),
-                    symbol.as_deref(),
-                );
+                entry
+                    .zip(region.symbol.as_ref())
+                    .inspect(|(entry, symbol)| entry.set_name(&symbol.name));
+                region.attachments.extend(region.sites.take().map(|it| Box::new(it) as _));
+                ledger.install(region.body.slot, *entry, mem::take(&mut region.attachments));
             }
-            self.with_call_sites().for_each(|region| ledger.catch_up_sites(region.body.slot));
         });
         panic.resume();
         Ok(())
     }
 
-    fn with_call_sites(&self) -> impl Iterator<Item = &Region> {
-        self.bodies.iter().map(|(_, region)| region).filter(|region| !region.declared.is_empty())
-    }
-
-    fn make_known(&mut self) -> Result<DeferredPanic, Error> {
+    fn make_runnable(&mut self) -> Result<DeferredPanic, Error> {
         let store = &self.core.store;
-        for (_, Region { extent, staged, forks_before, .. }) in &self.bodies {
+        for (_, region) in &mut self.bodies {
             // It may have been written after the child's copy was made.
-            if *forks_before != forks() {
+            if region.forks_before != forks() {
                 return Err(Error::Forked);
             }
-            if let Some(code) = staged {
+            if let Some(code) = &region.staged {
                 // SAFETY: it is as long as the region, to which nothing leads yet.
-                unsafe { store.memory.write(extent.offset, code) }?;
+                unsafe { store.memory.write(region.extent.offset, code) }?;
             }
+            region.resolve_unwind_info()?;
         }
-        if self.with_call_sites().next().is_some() {
-            let next = self
-                .bodies
-                .iter()
-                .map(|(entry, region)| (Arc::as_ptr(entry).addr(), region.address()));
-            let (next, mut ledger) = (next.collect(), store.ledger.lock());
-            self.with_call_sites()
-                .try_for_each(|it| ledger.write_sites(it.body.slot, &next, &store.memory))?;
-        }
-        self.bodies.iter_mut().try_for_each(|(_, region)| region.resolve_unwind_info())?;
-        let panic = store.make_known(self.bodies.iter().map(|(_, region)| region.written()))?;
+        let written =
+            self.bodies.iter().map(|(entry, region)| region.written(entry.map(|it| &**it)));
+        let panic = store.make_runnable(&SmallVec::<[_; 1]>::from_iter(written))?;
         self.bodies.iter_mut().for_each(|(_, region)| region.published = true);
         Ok(panic)
     }

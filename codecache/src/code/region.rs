@@ -3,16 +3,15 @@
 use super::entry::Entry;
 use crate::body::{BodyId, Location};
 use crate::error::Error;
-use crate::invalidate::Landing;
-use crate::reclaim::Core;
+use crate::ledger::{Attachment, Callee, EntryState};
+use crate::reclaim::{Core, MakeRoom, Request};
 use crate::sites::Sites;
 use crate::space::{Extent, GRANULE};
 use crate::store::Written;
 use crate::symbol::Symbol;
-use crate::table::{Attachment, SiteData};
 use crate::unwinder::resolve_eh_frame;
+use stackwalk::CodeAddr;
 use stackwalk::sync::forks;
-use stackwalk::{CodeAddr, Walker};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::{fmt, slice};
@@ -29,7 +28,7 @@ pub struct Region {
     pub(super) tag: u64,
     pub(super) symbol: Option<Arc<Symbol>>,
     pub(super) attachments: Vec<Attachment>,
-    pub(crate) site_data: Option<Box<SiteData>>,
+    pub(super) sites: Option<Arc<Sites>>,
     /// The end of each patchable site, veneer and word, by its start.
     pub(crate) declared: BTreeMap<usize, usize>,
     /// In a cache with no writable view, what `bytes_mut` lends. It is copied in on publishing.
@@ -40,17 +39,17 @@ pub struct Region {
 }
 
 impl Region {
-    pub(crate) fn reserve(core: &Arc<Core>, len: usize, align: usize) -> Result<Self, Error> {
-        core.store.memory.ensure_not_forked()?;
+    pub(crate) fn reserve(
+        core: &Arc<Core>,
+        len: usize,
+        align: usize,
+        make_room: MakeRoom,
+    ) -> Result<Self, Error> {
         if !align.is_power_of_two() || align > MAX_ALIGN {
             return Err(Error::Alignment(align));
         }
-        let room = if len < core.store.config.capacity {
-            core.find_room(size_for(len), align)?
-        } else {
-            None
-        };
-        let (body, extent) = room.ok_or_else(|| core.refuse(len))?;
+        let size = size_for(len.min(core.store.config.capacity));
+        let (body, extent) = core.find_room(Request { len, size, align }, make_room)?;
         let region = Self {
             core: core.clone(),
             body,
@@ -59,7 +58,7 @@ impl Region {
             tag: 0,
             symbol: None,
             attachments: Vec::new(),
-            site_data: None,
+            sites: None,
             declared: BTreeMap::new(),
             staged: None,
             published: false,
@@ -68,20 +67,26 @@ impl Region {
         core.store.memory.commit(extent.range()).map(|()| region)
     }
 
-    pub(super) fn written(&self) -> Written<'_> {
-        let Self { body, extent, len, tag, .. } = *self;
-        let (symbol, sites) = (self.symbol.as_ref(), self.site_data.as_ref().map(|it| &*it.sites));
+    fn location(&self) -> Location {
+        Location { body: self.body, start: self.address(), len: self.len, tag: self.tag }
+    }
+
+    pub(super) fn written<'a>(&'a self, entry: Option<&'a EntryState>) -> Written<'a> {
+        let (symbol, sites, is_patchable) =
+            (self.symbol.as_ref(), self.sites.as_ref(), !self.declared.is_empty());
         Written {
-            location: Location { body, start: self.address(), len, tag },
-            extent,
+            location: self.location(),
+            extent: self.extent,
+            entry,
             symbol,
             sites,
+            is_patchable,
         }
     }
 
     /// Once the code has been written. Unless the cache is unwindable, what cannot be used is left as it is.
     pub(super) fn resolve_unwind_info(&mut self) -> Result<(), Error> {
-        let (store, location) = (&self.core.store, self.written().location);
+        let (store, location) = (&self.core.store, self.location());
         let Some(symbol) = self.symbol.as_mut().filter(|it| it.has_unwind_info()) else {
             return Ok(());
         };
@@ -89,7 +94,7 @@ impl Region {
         let resolved = unsafe { resolve_eh_frame(symbol, location, &store.memory) };
         if !store.config.unwindable {
             return Ok(());
-        } else if self.site_data.as_ref().is_some_and(|it| !it.sites.landable.is_empty()) {
+        } else if self.sites.as_ref().is_some_and(|it| !it.landable.is_empty()) {
             store.registry.wake_before_unwinding();
         }
         resolved
@@ -130,7 +135,7 @@ impl Region {
     /// They are not at [`address`](Self::address), where the code runs: assemble for that.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8], Error> {
         let memory = &self.core.store.memory;
-        memory.ensure_not_forked()?;
+        memory.commit(self.extent.range())?;
         if let Some(start) = memory.writable(self.extent.offset) {
             // SAFETY: the bytes lie in our extent, to which nothing leads yet, and `self` is borrowed.
             return Ok(unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.len) });
@@ -157,20 +162,21 @@ impl Region {
         let (store, size) = (&self.core.store, size_for(len));
         self.len = len;
         self.staged.iter_mut().for_each(|staged| staged.truncate(len));
-        if size < self.extent.size && store.memory.ensure_not_forked().is_ok() {
-            // As in `drop`, reuse is safe even if the traps cannot be written.
+        if size < self.extent.size {
+            // As when a body is freed, reuse is safe even if the traps cannot be written.
             // SAFETY: the bytes lie in our extent, to which nothing leads yet.
             let _ = unsafe {
                 store.memory.fill_with_traps(self.extent.offset + size..self.extent.range().end)
             };
-            self.extent = store.ledger.lock().shrink(self.body.slot, size);
+            self.extent = store.space.shrink(self.extent, size);
+            store.ledger.lock().resize(self.body.slot, self.extent);
         }
     }
 
     /// Where its last declaration ends. The C API asks before it truncates.
     #[doc(hidden)]
     pub fn declared_len(&self) -> usize {
-        let last_site = self.site_data.as_ref().map_or(0, |it| it.sites.end());
+        let last_site = self.sites.as_ref().map_or(0, |it| it.end());
         self.declared.last_key_value().map_or(0, |(_, &end)| end).max(last_site)
     }
 
@@ -192,38 +198,10 @@ impl Region {
         self.symbol = Some(Arc::new(symbol));
     }
 
-    /// Says where this body's frames go on if it is [invalidated](crate::CodeCache::invalidate), in place of any
-    /// landing given before. By publishing you promise that the landing can do so from each of its sites.
-    ///
-    /// A landing in a body of this cache lives for as long as a frame may reach it. If that body has yet to be
-    /// published, also declare it with [`calls`](Self::calls).
-    ///
-    /// # Errors
-    /// [`Error::NotPrecise`] without [`Walker::Precise`], or [`Error::Declaration`] for a site where there can be none.
-    pub fn land_at(&mut self, mut landing: Landing) -> Result<(), Error> {
-        let store = &self.core.store;
-        if store.config.walker != Walker::Precise {
-            return Err(Error::NotPrecise("a landing"));
-        }
-        let landable = landing.sorted_sites(self.len)?;
-        if let Some(found) = store.index.lookup(landing.address) {
-            self.calls(found.body)?;
-        }
-        let (sites, attachments) = self.sites_mut();
-        (sites.landing, sites.landable, *attachments) =
-            (landing.address, landable, landing.attachments);
-        Ok(())
-    }
-
-    /// What it has said of its calls, and the attachments of its landing.
-    pub(crate) fn sites_mut(&mut self) -> (&mut Sites, &mut Vec<Attachment>) {
-        let none = || SiteData {
-            sites: Arc::new(Sites::none(self.body)),
-            attachments: Vec::new(),
-            diversion: None,
-        };
-        let data = self.site_data.get_or_insert_with(|| Box::new(none()));
-        (Arc::get_mut(&mut data.sites).expect("only pads share them"), &mut data.attachments)
+    /// What it has said of its calls.
+    pub(crate) fn sites_mut(&mut self) -> &mut Sites {
+        let sites = self.sites.get_or_insert_with(|| Arc::new(Sites::none(self.body)));
+        Arc::get_mut(sites).expect("they are shared only once it is published")
     }
 
     /// Declares that this body calls `callee` directly, and gives the address to call. The callee
@@ -233,7 +211,10 @@ impl Region {
     /// The callee may be retired, or another region. Publish such regions in one
     /// [`Batch`](crate::Batch).
     pub fn calls(&mut self, callee: BodyId) -> Result<CodeAddr, Error> {
-        self.core.store.ledger.lock().add_edge(self.body.slot, callee)
+        let mut ledger = self.core.store.ledger.lock();
+        ledger.find_callable(callee)?;
+        ledger.add_call(self.body.slot, None, &Callee::Body(callee.slot));
+        Ok(ledger.start(callee.slot))
     }
 
     /// Declares that this body loads and calls the cell of `entry`, and gives that cell's address.
@@ -246,7 +227,9 @@ impl Region {
     /// If `entry` is of another cache.
     pub fn calls_through<F>(&mut self, entry: &Entry<F>) -> *const usize {
         let entry = entry.state_in(&self.core);
-        self.core.store.change(|ledger| ledger.add_cell_user(self.body.slot, entry));
+        self.core
+            .store
+            .change(|ledger| ledger.add_call(self.body.slot, None, &Callee::Entry(entry.clone())));
         entry.address()
     }
 }
@@ -258,14 +241,9 @@ fn size_for(len: usize) -> usize {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        let store = &self.core.store;
-        if self.published || store.memory.ensure_not_forked().is_err() {
-            return;
+        if !self.published {
+            self.core.store.cancel(self.body);
         }
-        // As when a cycle frees a body, reuse is safe even if the traps cannot be written.
-        // SAFETY: the extent is still ours, and nothing leads to it.
-        let _ = unsafe { store.memory.fill_with_traps(self.extent.range()) };
-        store.ledger.lock().cancel(self.body, &store.memory);
     }
 }
 

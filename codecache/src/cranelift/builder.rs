@@ -10,7 +10,7 @@ use cranelift_codegen::settings::{self, Configurable};
 use cranelift_module::{ModuleError, ModuleResult};
 
 use super::{arch, error};
-use crate::cache::CodeCache;
+use crate::code::CodeCache;
 use crate::sys;
 
 type LibCallNames = Box<dyn Fn(LibCall) -> String + Send + Sync>;

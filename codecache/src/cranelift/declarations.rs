@@ -13,7 +13,7 @@ use cranelift_module::{
 };
 
 use crate::body::BodyId;
-use crate::cache::CodeCache;
+use crate::code::CodeCache;
 use crate::code::Entry;
 
 /// A declared function or data object.

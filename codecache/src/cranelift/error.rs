@@ -12,7 +12,10 @@ use crate::error::Error;
 /// something has been freed.
 pub fn is_full(error: &ModuleError) -> bool {
     let ModuleError::Allocation { err } = error else { return false };
-    matches!(err.get_ref().and_then(|cause| cause.downcast_ref()), Some(Error::Full { .. }))
+    matches!(
+        err.get_ref().and_then(|cause| cause.downcast_ref()),
+        Some(Error::Full { .. } | Error::NoRoomForPads(_))
+    )
 }
 
 pub(super) fn from_cache(error: Error) -> ModuleError {

@@ -3,66 +3,43 @@
 //! When the hot code does not fit, each compile evicts what will be wanted next, and a program can spend all its
 //! time compiling. So once room has run short, compiles get only a share of the time, whatever the order of calls.
 
-use crate::store::Store;
-use std::fmt;
+use super::Eviction;
+use crate::code::CodeCache;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 /// How many times its own length a compile is followed by none.
 const REST: u32 = 5;
 
-/// Relaxed throughout: a stale value only admits or delays one compile.
-pub(crate) struct Pressure {
-    /// From when room runs short until the cache is half empty.
-    is_short: AtomicBool,
-    origin: Instant,
-    /// In nanoseconds from `origin`.
-    closed_until: AtomicU64,
-}
-
-/// Leave to compile, from [`CodeCache::admit`](crate::CodeCache::admit). Drop it once the result has been
-/// published, or refused.
+/// Leave to compile, from [`CodeCache::admit`]. Drop it once the result has been published, or refused.
+#[derive(Debug)]
 #[must_use = "it measures the compile, so keep it until that is over"]
 pub struct Admission<'a> {
-    pressure: &'a Pressure,
-    store: &'a Store,
-    began: Duration,
+    cache: &'a CodeCache,
+    began: Instant,
 }
 
-impl Pressure {
-    pub(super) fn new() -> Self {
-        Self { is_short: false.into(), origin: Instant::now(), closed_until: 0.into() }
-    }
-
-    pub(super) fn note_shortage(&self) {
-        self.is_short.store(true, Relaxed);
-    }
-
-    pub(crate) fn admit<'a>(&'a self, store: &'a Store) -> Option<Admission<'a>> {
-        let began = self.origin.elapsed();
-        let is_open = began >= Duration::from_nanos(self.closed_until.load(Relaxed));
-        is_open.then(|| Admission { pressure: self, store, began })
+/// A bounded cache.
+impl CodeCache {
+    /// Says whether a compile is worth beginning now. Ask before each that you could do without, and keep the
+    /// result until its code is published or refused.
+    ///
+    /// While there is room the answer is always yes. From when [`reserve`](Self::reserve) has had to evict or refuse,
+    /// until the cache is half empty, such compiles get a sixth of the time. So hot code that does not fit runs little
+    /// slower than with no compiler, where it would otherwise be compiled and evicted without end.
+    pub fn admit(&self) -> Option<Admission<'_>> {
+        let is_open = self.core.store.features.get::<Eviction>().compiles.is_open();
+        is_open.then(|| Admission { cache: self, began: Instant::now() })
     }
 }
 
 impl Drop for Admission<'_> {
     fn drop(&mut self) {
-        let Self { pressure, store, began } = *self;
-        if !pressure.is_short.load(Relaxed) || store.memory.ensure_not_forked().is_err() {
-            return;
+        let store = &self.cache.core.store;
+        let Eviction { is_short, compiles, .. } = store.features.get();
+        if is_short.load(Relaxed) {
+            compiles.close_for(self.began.elapsed() * REST);
+            is_short.store(store.space.used_bytes() >= store.config.capacity / 2, Relaxed);
         }
-        let now = pressure.origin.elapsed();
-        let [now, rest] = [now, (now - began) * REST].map(|time| time.as_nanos() as u64);
-        pressure.closed_until.update(Relaxed, Relaxed, |until| until.max(now) + rest);
-        if store.stats().used_bytes < store.config.capacity / 2 {
-            pressure.is_short.store(false, Relaxed);
-        }
-    }
-}
-
-impl fmt::Debug for Admission<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Admission").finish_non_exhaustive()
     }
 }

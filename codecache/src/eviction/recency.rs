@@ -17,45 +17,44 @@ pub(super) enum Warmth {
 
 /// Lower ranks are evicted first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Rank {
-    pub(super) warmth: Warmth,
+struct Rank {
+    warmth: Warmth,
     turn: u64,
 }
 
 #[derive(Default)]
 pub(super) struct Recency {
     queue: BTreeMap<Rank, BodySlot>,
+    /// By slot.
+    ranks: Vec<Option<Rank>>,
     turns: u64,
-    warm_bytes: usize,
-    cold_bytes: usize,
-    retired_bytes: usize,
+    /// By warmth.
+    bytes: [usize; 3],
 }
 
 impl Recency {
     /// Those of the current bodies.
     pub(super) fn bytes(&self) -> usize {
-        self.warm_bytes + self.cold_bytes
+        self.bytes[Warmth::Warm as usize] + self.bytes[Warmth::Cold as usize]
     }
 
-    fn bytes_of(&mut self, warmth: Warmth) -> &mut usize {
-        match warmth {
-            Warmth::Retired => &mut self.retired_bytes,
-            Warmth::Cold => &mut self.cold_bytes,
-            Warmth::Warm => &mut self.warm_bytes,
-        }
+    pub(super) fn warmth(&self, body: BodySlot) -> Option<Warmth> {
+        Some(self.ranks.get(body.0 as usize)?.as_ref()?.warmth)
     }
 
-    pub(super) fn push(&mut self, body: BodySlot, size: usize, warmth: Warmth) -> Rank {
+    /// Moves a body to the back of a queue, or out of them all.
+    pub(super) fn requeue(&mut self, body: BodySlot, size: usize, warmth: Option<Warmth>) {
+        self.ranks.resize(self.ranks.len().max(body.0 as usize + 1), None);
         self.turns += 1;
-        let rank = Rank { warmth, turn: self.turns };
-        self.queue.insert(rank, body);
-        *self.bytes_of(warmth) += size;
-        rank
-    }
-
-    pub(super) fn remove(&mut self, rank: Rank, size: usize) {
-        self.queue.remove(&rank);
-        *self.bytes_of(rank.warmth) -= size;
+        let rank = warmth.map(|warmth| Rank { warmth, turn: self.turns });
+        if let Some(old) = std::mem::replace(&mut self.ranks[body.0 as usize], rank) {
+            self.queue.remove(&old);
+            self.bytes[old.warmth as usize] -= size;
+        }
+        if let Some(rank) = rank {
+            self.queue.insert(rank, body);
+            self.bytes[rank.warmth as usize] += size;
+        }
     }
 
     pub(super) fn coldest_first(&self) -> impl Iterator<Item = BodySlot> {
@@ -65,7 +64,7 @@ impl Recency {
     /// The oldest warm body, if the warm ones take more than half of the room that evictable code
     /// could have. The youngest is never cooled: it has had no chance to be called.
     pub(super) fn next_to_cool(&self, free_bytes: usize) -> Option<BodySlot> {
-        if self.warm_bytes <= (self.bytes() + free_bytes) / 2 {
+        if self.bytes[Warmth::Warm as usize] <= (self.bytes() + free_bytes) / 2 {
             return None;
         }
         let mut warm = self.queue.range(Rank { warmth: Warmth::Warm, turn: 0 }..);
@@ -81,10 +80,10 @@ mod tests {
     fn cold_bodies_are_evicted_first_and_each_kind_oldest_first() {
         let mut recency = Recency::default();
         let warmths = [Warmth::Warm, Warmth::Cold, Warmth::Warm, Warmth::Cold];
-        let ranks = [0, 1, 2, 3].map(|n| recency.push(BodySlot(n), 10 << n, warmths[n as usize]));
+        (0..4).for_each(|n| recency.requeue(BodySlot(n), 10 << n, Some(warmths[n as usize])));
         for (n, bytes_left) in [(1, 130), (3, 50), (0, 40), (2, 0)] {
             assert_eq!(recency.coldest_first().next(), Some(BodySlot(n)));
-            recency.remove(ranks[n as usize], 10 << n);
+            recency.requeue(BodySlot(n), 10 << n, None);
             assert_eq!(recency.bytes(), bytes_left);
         }
         assert_eq!(recency.coldest_first().next(), None);
@@ -93,10 +92,10 @@ mod tests {
     #[test]
     fn oldest_warm_body_is_cooled_past_half_of_the_room_unless_it_is_the_youngest_too() {
         let mut recency = Recency::default();
-        recency.push(BodySlot(0), 20, Warmth::Cold);
-        recency.push(BodySlot(1), 30, Warmth::Warm);
+        recency.requeue(BodySlot(0), 20, Some(Warmth::Cold));
+        recency.requeue(BodySlot(1), 30, Some(Warmth::Warm));
         assert_eq!(recency.next_to_cool(0), None);
-        recency.push(BodySlot(2), 30, Warmth::Warm);
+        recency.requeue(BodySlot(2), 30, Some(Warmth::Warm));
         assert_eq!([38, 40].map(|free| recency.next_to_cool(free)), [Some(BodySlot(1)), None]);
     }
 }

@@ -1,43 +1,52 @@
-//! Handing a cache on to a forked child (rule 19).
+//! Handing every cache on to a forked child (rule 19).
 //!
-//! The forking thread holds every lock across the fork, so the child finds each part whole. It copies the code
-//! beforehand: once there are two processes, the parent could change it before the child had read it.
+//! The forking thread holds each cache's short locks across the fork, so any child finds those parts whole, and no other
+//! code need ask whether it is in one. It copies the code beforehand: once there are two processes, the parent could
+//! change it before the child had read it.
+//!
+//! The child can also publish and free if the cache was *quiet*: no cycle, walk or observer was under way. A fork waits
+//! for that, but not for ever, since it may be what they wait for. In any other child the code memory refuses to be
+//! written, and `reserve` and cycles give its error.
 
-use super::background::DemandState;
-use super::core::Core;
 use crate::error::Error;
-use crate::store::Store;
-use crate::sys;
-use crate::sys::Snapshot;
-use crate::table::Ledger;
-use stackwalk::sync::{MutexGuard, PerProcess, plain};
-use stackwalk::{Frozen, blocking};
+use crate::ledger::{self, Ledger};
+use crate::reclaim::{Core, DemandState};
+use crate::space::Occupancy;
+use crate::store::Locks;
+use crate::sys::{self, Snapshot};
+use stackwalk::internal::{sleep, undisturbed};
+use stackwalk::sync::{IS_MODEL, MutexGuard, PerProcess, plain};
+use stackwalk::{Frozen, Registry, blocking};
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
-use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::thread;
 use std::time::{Duration, Instant};
 
 type List = Vec<Weak<Core>>;
 
-static INHERITABLE: PerProcess<plain::Mutex<List>> = PerProcess::new();
+static CACHES: PerProcess<plain::Mutex<List>> = PerProcess::new();
 
 // It has no destructor, since `atexit` functions fork too.
 thread_local!(static FORKING: Cell<Option<ManuallyDrop<Box<Forking>>>> = const { Cell::new(None) });
 
-/// How long a fork first waits while it holds locks, before it lets go in case an observer needs one of them.
+/// How long a fork first waits while it holds locks, before it lets go in case an observer needs one of them. That
+/// doubles up to the last, so the whole wait is about twice as long as that.
 const FIRST_PATIENCE: Duration = Duration::from_millis(10);
+const LAST_PATIENCE: Duration = Duration::from_millis(1280);
+const NAP: Duration = Duration::from_micros(50);
 
-const NOT_FROZEN: &str = "it forked in an observer or a walk's visitor, or with a `Walk` left open";
+const NOT_QUIET: &str = "it forked in an observer or a walk's visitor, or while a cycle, a walk or an observer did not end";
 
 pub(crate) fn hand_on_at_forks(core: &Arc<Core>) -> Result<(), Error> {
     /// Relaxed: the list's lock orders it.
     static IS_HOOKED: AtomicBool = AtomicBool::new(false);
+    if IS_MODEL {
+        return Ok(());
+    }
     // A fork may hold the list while it waits for a cycle, which waits for us (rule 7).
     blocking(|| {
-        let mut list = INHERITABLE.get().lock();
+        let mut list = CACHES.get().lock();
         if !IS_HOOKED.load(Relaxed) {
             crate::unwinder::hold_across_forks()?;
             sys::around_fork(before, in_parent, in_child)?;
@@ -54,143 +63,165 @@ struct Forking {
     caches: Vec<FrozenCache>,
     registries: Vec<Frozen<'static>>,
     _list: plain::MutexGuard<'static, List>,
-    all: Vec<Arc<Core>>,
+    _all: Vec<Arc<Core>>,
 }
+
+/// A cache, whether it is worth waiting for, and the long locks that have been won so far.
+type Stopping = (&'static Core, bool, Option<Box<dyn Locks>>);
 
 struct FrozenCache {
     core: &'static Core,
+    weak: Weak<Core>,
+    /// Absent unless the cache is inheritable.
     code: Option<Result<Snapshot, Error>>,
     demand: plain::MutexGuard<'static, DemandState>,
-    ledger: MutexGuard<'static, Ledger>,
-    _other_locks: Box<dyn Held>,
+    occupancy: MutexGuard<'static, Occupancy>,
+    _ledger: MutexGuard<'static, Ledger>,
+    _short_locks: Box<dyn Locks>,
+    /// What keeps it quiet, if it is.
+    long_locks: Option<Box<dyn Locks>>,
 }
-
-trait Held {}
-impl<T> Held for T {}
 
 extern "C" fn before() {
     let mut patience = FIRST_PATIENCE;
-    loop {
-        match freeze(patience) {
-            Some(forking) => return FORKING.set(Some(ManuallyDrop::new(Box::new(forking)))),
-            None => blocking(|| thread::sleep(FIRST_PATIENCE)),
+    let forking = undisturbed(|| {
+        loop {
+            match freeze(patience) {
+                Some(forking) => return forking,
+                None => blocking(|| sleep(FIRST_PATIENCE)),
+            }
+            patience *= 2;
         }
-        patience *= 2;
-    }
+    });
+    FORKING.set(Some(ManuallyDrop::new(Box::new(forking))));
 }
 
-fn within<T>(patience: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
-    let began = Instant::now();
+fn by<T>(until: Instant, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
     loop {
         match attempt() {
-            None if began.elapsed() < patience => thread::sleep(Duration::from_micros(20)),
+            None if Instant::now() < until => sleep(NAP),
             outcome => return outcome,
         }
     }
 }
 
-/// Gives `None`, having let go of everything, if a cycle or a publisher does not end.
-fn freeze(patience: Duration) -> Option<Forking> {
-    // The waits that may be long come first, while we count as blocked.
-    let (all, list, quiet) = blocking(|| {
-        let list = INHERITABLE.get().lock();
-        let all = Vec::from_iter(list.iter().filter_map(Weak::upgrade));
-        // SAFETY: each lives as long as `all`, which is dropped last.
-        let cores = all.iter().map(|core| unsafe { &*Arc::as_ptr(core) });
-        // A fork from an observer or a visitor would wait for itself.
-        let cores = cores.filter(|Core { freeing, store, .. }| {
-            !freeing.has_caller()
-                && !store.publishing.has_caller()
-                && !store.registry.refuses_walks()
-        });
-        let quiet = cores.map(|core: &'static Core| {
-            let next = within(patience, || core.next_in_line.try_lock())?;
-            let mut cycles = within(patience, || core.cycles.try_lock())?;
-            cycles.close_walk();
-            Some((core, (next, cycles)))
-        });
-        let quiet = quiet.collect::<Option<Vec<_>>>()?;
-        Some((all, list, quiet))
-    })?;
-    let mut stores = Vec::<&Store>::new();
-    for (core, _) in &quiet {
-        stores.retain(|store| store.registry != core.store.registry);
-        stores.push(&core.store);
-    }
-    let registries = freeze_all(&mut stores);
-    let frozen = quiet
-        .into_iter()
-        .filter(|(core, _)| stores.iter().any(|it| it.registry == core.store.registry));
-    let caches = frozen.map(|(core, cycles)| {
-        // While we hold it, each publisher stops as it leaves the set.
-        let ledger = core.store.ledger.lock();
-        let publishers = within(patience, || core.store.publishing.freeze_if_empty())?;
-        let _other_locks = Box::new((cycles, publishers, core.freeing.freeze()));
-        Some(FrozenCache { core, code: None, demand: core.demand.freeze(), ledger, _other_locks })
-    });
-    let mut caches: Vec<_> = caches.collect::<Option<_>>()?;
-    for FrozenCache { core, code, ledger, .. } in &mut caches {
-        *code = Some(core.store.memory.snapshot(ledger.resident()));
-    }
-    Some(Forking { caches, registries, _list: list, all })
+/// A fork from an observer or a visitor would wait for itself.
+fn is_worth_waiting_for(Core { store, .. }: &Core) -> bool {
+    let is_inside = store.called_back.has_caller()
+        || store.telling.has_caller()
+        || store.registry.refuses_walks();
+    store.config.inheritable && store.memory.ensure_not_forked().is_ok() && !is_inside
 }
 
-/// Freezes the registry of each store, and drops from `stores` those whose walk does not end.
-fn freeze_all(stores: &mut Vec<&'static Store>) -> Vec<Frozen<'static>> {
+/// Gives `None`, having let go of everything, if it is worth trying again.
+fn freeze(patience: Duration) -> Option<Forking> {
+    // The waits that may be long come first, while we count as blocked.
+    let (list, all, mut cores) = blocking(|| {
+        let (list, until) = (CACHES.get().lock(), Instant::now() + patience);
+        let all = Vec::from_iter(list.iter().filter_map(Weak::upgrade));
+        let cores = Vec::from_iter(all.iter().map(|core| {
+            // SAFETY: it lives as long as `all`, which is dropped last.
+            let core: &'static Core = unsafe { &*Arc::as_ptr(core) };
+            let is_wanted = is_worth_waiting_for(core);
+            (core, is_wanted, is_wanted.then(|| stop_cycles(core, until)).flatten())
+        }));
+        (list, all, cores)
+    });
+    let until = Instant::now() + patience;
+    let (registries, frozen) = freeze_registries(&cores, until);
+    for (core, _, locks) in &mut cores {
+        let cycles = locks.take().filter(|_| frozen.contains(&&core.store.registry));
+        *locks = cycles.and_then(|it| {
+            Some(Box::new((it, by(until, || core.store.telling.freeze_if_empty())?)) as _)
+        });
+    }
+    if patience < LAST_PATIENCE
+        && cores.iter().any(|(_, is_wanted, locks)| *is_wanted && locks.is_none())
+    {
+        drop((registries, cores, list));
+        return None;
+    }
+    let caches = cores
+        .into_iter()
+        .zip(&all)
+        .map(|((core, _, locks), own)| FrozenCache::new(core, own, locks));
+    Some(Forking { caches: caches.collect(), registries, _list: list, _all: all })
+}
+
+fn stop_cycles(core: &'static Core, until: Instant) -> Option<Box<dyn Locks>> {
+    let next = by(until, || core.next_in_line.try_lock())?;
+    let mut cycles = by(until, || core.cycles.try_lock())?;
+    cycles.close_walk();
+    Some(Box::new((next, cycles)))
+}
+
+/// Freezes each registry of a cache whose cycles have stopped, unless a walk of it stays open.
+fn freeze_registries(
+    cores: &[Stopping],
+    until: Instant,
+) -> (Vec<Frozen<'static>>, Vec<&'static Registry>) {
+    let mut wanted = Vec::new();
+    for (core, ..) in cores.iter().filter(|(.., cycles)| cycles.is_some()) {
+        wanted.extend(Some(&core.store.registry).filter(|it| !wanted.contains(it)));
+    }
     loop {
-        let busy = match stores
-            .iter()
-            .enumerate()
-            .map(|(at, it)| it.registry.freeze().ok_or(at))
-            .collect()
-        {
-            Ok(frozen) => return frozen,
-            Err(busy) => busy,
-        };
-        // A walk of our own begins once that one has ended.
-        let Store { registry, .. } = stores[busy];
-        let waited = registry
-            .walk_all_stack_frames(&stores[busy].walk_options(), |_, _| ControlFlow::Break(()));
-        if let Err(stackwalk::Error::WalkLeftOpen { .. }) = waited {
-            stores.swap_remove(busy);
+        let frozen: (Vec<_>, Vec<_>) =
+            wanted.iter().filter_map(|&it| Some((it.freeze()?, it))).unzip();
+        if frozen.1.len() == wanted.len() || Instant::now() >= until {
+            return frozen;
+        }
+        drop(frozen);
+        // That walk may be waiting for us.
+        blocking(|| sleep(NAP));
+    }
+}
+
+impl FrozenCache {
+    fn new(core: &'static Core, own: &Arc<Core>, long_locks: Option<Box<dyn Locks>>) -> Self {
+        let store = &core.store;
+        let (features, unwinder) = (store.features.freeze(), store.unwinder.freeze());
+        let (occupancy, ledger) = (store.space.lock(), store.ledger.lock());
+        let _short_locks =
+            Box::new((features, unwinder, store.counters.lock(), store.called_back.freeze()));
+        let has_code = store.config.inheritable && store.has_code.load(Relaxed);
+        let code = has_code.then(|| store.memory.snapshot(occupancy.pages.resident()));
+        let (weak, demand) = (Arc::downgrade(own), core.demand.freeze());
+        Self { core, weak, code, demand, occupancy, _ledger: ledger, _short_locks, long_locks }
+    }
+
+    /// # Safety
+    /// The caller is the only thread of the child that this was frozen for.
+    unsafe fn take_over(&mut self) {
+        let store = &self.core.store;
+        *self.demand = DemandState::default();
+        ledger::watch(&store.ledger);
+        // SAFETY: this is the child's only thread, and the snapshot is of this memory.
+        let taken =
+            self.code.take().map(|code| code.and_then(|it| unsafe { store.memory.take_over(it) }));
+        store.has_code.store(matches!(taken, Some(Ok(()))), Relaxed);
+        match taken {
+            None => {}
+            // Leaked, so that a later check can give it out without allocating.
+            Some(Err(error)) => store.memory.shut_out(error.to_string().leak()),
+            Some(Ok(())) if self.long_locks.is_none() => store.memory.refuse_writes(NOT_QUIET),
+            Some(Ok(())) => store.memory.dump_only(self.occupancy.pages.resident()),
         }
     }
 }
 
 extern "C" fn in_parent() {
-    drop(FORKING.take().map(ManuallyDrop::into_inner));
+    undisturbed(|| drop(FORKING.take().map(ManuallyDrop::into_inner)));
 }
 
 extern "C" fn in_child() {
     let Some(mut forking) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
-    for registry in forking.registries.drain(..) {
-        // SAFETY: it was frozen before the fork, and this is the child's only thread.
-        unsafe { registry.take_over() };
-    }
-    let mut list = INHERITABLE.get().lock();
-    for core in &forking.all {
-        let frozen = forking.caches.iter_mut().find(|it| std::ptr::eq(it.core, &**core));
-        // SAFETY: this is the child's only thread.
-        match frozen.map_or(Err(NOT_FROZEN), |it| unsafe { it.take_over() }) {
-            Ok(()) => list.push(Arc::downgrade(core)),
-            Err(reason) => core.store.memory.shut_out(reason),
+    undisturbed(|| {
+        // SAFETY: each was frozen before the fork, and this is the child's only thread.
+        unsafe {
+            forking.registries.drain(..).for_each(|registry| registry.take_over());
+            forking.caches.iter_mut().for_each(|cache| cache.take_over());
         }
-    }
-}
-
-impl FrozenCache {
-    /// # Safety
-    /// The caller is the only thread of the child that this was frozen for.
-    unsafe fn take_over(&mut self) -> Result<(), &'static str> {
-        let (store, code) =
-            (&self.core.store, self.code.take().expect("`freeze` tried to copy it"));
-        *self.demand = DemandState::default();
-        // SAFETY: this is the child's only thread, and the snapshot is of this memory.
-        let taken = code.and_then(|code| unsafe { store.memory.take_over(code) });
-        // Leaked, so that a later check can give it out without allocating.
-        taken.map_err(|error| &*error.to_string().leak())?;
-        store.memory.dump_only(self.ledger.resident());
-        Ledger::make_known(&store.ledger);
-        Ok(())
-    }
+        CACHES.get().lock().extend(forking.caches.iter().map(|cache| cache.weak.clone()));
+        drop(forking);
+    });
 }

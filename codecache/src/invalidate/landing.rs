@@ -1,10 +1,12 @@
 //! What a runtime says of a body's calls, and what a frame learns as it lands.
 
+use super::Invalidation;
 use crate::body::BodyId;
+use crate::code::{CodeCache, Region};
 use crate::error::Error;
+use crate::ledger::Attachment;
 use crate::sites::Site;
-use crate::table::Attachment;
-use stackwalk::CodeAddr;
+use stackwalk::{CodeAddr, ReturnAddr, Walker};
 use std::fmt;
 
 /// Where a body's frames go on once it is [invalidated](crate::CodeCache::invalidate). Give it to
@@ -16,9 +18,9 @@ use std::fmt;
 /// that address into the body and the site. The landing must not return to it. It finishes the frame's work, and
 /// then leaves the frame as the body's epilogue would have.
 pub struct Landing {
-    pub(crate) address: CodeAddr,
+    address: CodeAddr,
     sites: Vec<(usize, u64)>,
-    pub(crate) attachments: Vec<Attachment>,
+    attachments: Vec<Attachment>,
 }
 
 impl Landing {
@@ -42,7 +44,7 @@ impl Landing {
     }
 
     /// Its sites in order, for a body of `len` bytes.
-    pub(crate) fn sorted_sites(&mut self, len: usize) -> Result<Box<[Site]>, Error> {
+    fn sorted_sites(&mut self, len: usize) -> Result<Box<[Site]>, Error> {
         self.sites.sort_unstable();
         let mut last = 0;
         let check = |&(offset, data)| {
@@ -54,6 +56,32 @@ impl Landing {
             Err(Error::Declaration { what: "a landing's site", offset, reason })
         };
         self.sites.iter().map(check).collect()
+    }
+}
+
+impl Region {
+    /// Says where this body's frames go on if it is [invalidated](crate::CodeCache::invalidate), in place of any
+    /// landing given before. By publishing you promise that the landing can do so from each of its sites.
+    ///
+    /// A landing in a body of this cache lives for as long as a frame may reach it. If that body has yet to be
+    /// published, also declare it with [`calls`](Self::calls).
+    ///
+    /// # Errors
+    /// [`Error::NotPrecise`] without [`Walker::Precise`], or [`Error::Declaration`] for a site where there can be none.
+    pub fn land_at(&mut self, mut landing: Landing) -> Result<(), Error> {
+        let store = &self.core.store;
+        if store.config.walker != Walker::Precise {
+            return Err(Error::NotPrecise("a landing"));
+        }
+        store.features.get::<Invalidation>();
+        let landable = landing.sorted_sites(self.len)?;
+        if let Some(found) = store.index.lookup(landing.address) {
+            self.calls(found.body)?;
+        }
+        let sites = self.sites_mut();
+        (sites.landing, sites.landable) = (landing.address, landable);
+        *sites.attachments.lock() = landing.attachments;
+        Ok(())
     }
 }
 
@@ -76,4 +104,22 @@ pub struct Landed {
     pub offset: usize,
     /// The word given for that [site](Landing::site).
     pub data: u64,
+}
+
+impl CodeCache {
+    /// Tells a [`Landing`] where its frame came from, given its own return address. It takes no lock.
+    /// Gives `None` for an address that is in no pad.
+    ///
+    /// # Safety
+    /// That address is still on the caller's stack. Either the caller has reached no safepoint since the landing
+    /// was called, or an anchor shows that call to walkers. What the site's word points at lives no longer than that.
+    #[inline]
+    pub unsafe fn landed(&self, return_addr: ReturnAddr) -> Option<Landed> {
+        let index = &self.core.store.index;
+        let pads = index.lookup(return_addr.call_site())?;
+        // SAFETY: the frame keeps its pads.
+        let sites = unsafe { index.sites(pads.body.slot) }?;
+        let Site { offset, data } = sites.of_pad(pads, return_addr)?;
+        Some(Landed { body: sites.body, tag: pads.tag, offset: offset as usize, data })
+    }
 }

@@ -1,11 +1,11 @@
-//! Making a body's pads, and finding the site of one.
+//! Making a body's pads.
 
-use super::landing::Landed;
+use super::table::Landable;
 use crate::arch::{self, PAD_ENTRY, PAD_LEN};
 use crate::body::{BodyId, Location};
 use crate::deferred_panic::DeferredPanic;
 use crate::error::Error;
-use crate::sites::{Site, Sites};
+use crate::sites::Sites;
 use crate::space::GRANULE;
 use crate::store::{Store, Written};
 use crate::symbol::{LineRow, Symbol};
@@ -13,53 +13,60 @@ use crate::unwinder::PadRules;
 use stackwalk::{Diversion, ReturnAddr};
 use std::sync::Arc;
 
-/// Says whether it has invalidated `body`. The caller keeps cycles, and other calls of this, from running.
-pub(crate) fn invalidate(
-    store: &Store,
-    body: BodyId,
-    panic: &mut DeferredPanic,
-) -> Result<bool, Error> {
-    let mut ledger = store.ledger.lock();
-    if !ledger.begin_invalidation(body) {
-        return Ok(false);
-    }
-    let sites = ledger.landable_sites(body.slot);
-    drop(ledger);
-    let pads = sites.map(|sites| make_pads(store, &sites, panic)).transpose();
-    let pads = pads.inspect_err(|_| store.ledger.lock().cancel_invalidation(body))?;
-    store.change(|ledger| ledger.invalidate(body, pads));
-    Ok(true)
+/// The most that [`PadRules`] appends for one row of a function table: a header, and 256 slots of two bytes.
+const LONGEST_UNWIND_INFO: usize = 4 + 2 * 256;
+
+/// With the trap byte that follows every body.
+pub(super) fn size_for(sites: &Sites, symbol: Option<&Arc<Symbol>>) -> usize {
+    let functions = symbol.map_or(0, |it| it.function_table.len()).min(sites.landable.len());
+    (sites.landable.len() * PAD_LEN + functions * LONGEST_UNWIND_INFO + 1).next_multiple_of(GRANULE)
 }
 
-fn make_pads(
+/// Gives a reserved body that can run. The caller keeps cycles from running.
+pub(super) fn make(
     store: &Store,
-    sites: &Sites,
+    &Landable { ref sites, room }: &Landable,
     panic: &mut DeferredPanic,
 ) -> Result<(BodyId, Diversion), Error> {
     let original = store.index.locate(sites.body.slot).expect("it is published");
     let returns =
         sites.landable.iter().map(|site| ReturnAddr(original.start.0 + site.offset as usize));
     let calls = Vec::from_iter(returns.clone().map(|it| it.call_site().0));
-    let (mut code, symbol) =
-        (arch::pad(sites.landing).repeat(calls.len()), store.index.symbol(sites.body));
-    // SAFETY: the caller keeps cycles from running.
-    let rules =
-        symbol.as_ref().map(|it| (it, unsafe { PadRules::new(it, original, &calls, &mut code) }));
-
-    let room = store.ledger.lock().reserve_pads((code.len() + 1).next_multiple_of(GRANULE));
-    let (body, extent) = room.ok_or(Error::NoRoomForPads(sites.body))?;
-    let start = store.memory.address(extent.offset);
-    let symbol = rules.map(|(symbol, rules)| {
-        let mut symbol = describe(symbol, original, &calls);
-        rules.describe(start.0, &mut symbol);
-        Arc::new(symbol)
+    let (mut code, start) =
+        (arch::pad(sites.landing).repeat(calls.len()), store.memory.address(room.offset));
+    let symbol = store.index.symbol(sites.body);
+    let bare = symbol.as_ref().map(|symbol| Arc::new(describe(symbol, original, &calls)));
+    let with_rules = symbol.zip(bare.clone()).map(|(symbol, mut described)| {
+        // SAFETY: the caller keeps cycles from running.
+        let rules = unsafe { PadRules::new(&symbol, original, &calls, &mut code) };
+        rules.describe(start.0, Arc::make_mut(&mut described));
+        described
     });
+    assert!(code.len() < room.size, "the pads of {} outgrow their room", sites.body);
+
+    store.space.lock().pages.occupy(room);
+    let body = store.add(&mut store.ledger.lock(), room);
     let location = Location { body, start, len: code.len(), tag: original.tag };
-    let written = Written { location, extent, symbol: symbol.as_ref(), sites: Some(sites) };
-    // SAFETY: the extent is ours, and nothing leads to it yet.
-    let known = unsafe { store.memory.write(extent.offset, &code) }
-        .and_then(|()| store.make_known(std::iter::once(written)));
-    panic.absorb(known.inspect_err(|_| store.ledger.lock().cancel(body, &store.memory))?);
+    let publish = |symbol| {
+        let (entry, sites) = (None, Some(sites));
+        store.make_runnable(&[Written {
+            location,
+            extent: room,
+            entry,
+            symbol,
+            sites,
+            is_patchable: false,
+        }])
+    };
+    // SAFETY: the room is ours, and nothing leads to it yet.
+    let written = unsafe { store.memory.write(room.offset, &code) };
+    let published = written.and_then(|()| match publish(with_rules.as_ref()) {
+        // The frames must land, even if no panic can then pass them.
+        Err(Error::Unwinding { .. }) => publish(bare.as_ref()),
+        outcome => outcome,
+    });
+    panic.absorb(published.inspect_err(|_| store.cancel(body))?);
+    store.counters.lock().pad_bytes += room.size;
 
     let entries = (start.0 + PAD_ENTRY..).step_by(PAD_LEN).map(ReturnAddr);
     // SAFETY: publishing promised the precise walker its due, and a landing that can stand for each of these
@@ -80,16 +87,4 @@ fn describe(symbol: &Symbol, body: Location, calls: &[usize]) -> Symbol {
         lines: calls.iter().enumerate().filter_map(row).collect(),
         ..Symbol::default()
     }
-}
-
-/// # Safety
-/// If `address` is in a body, that is not freed meanwhile.
-#[inline]
-pub(crate) unsafe fn landed(store: &Store, address: ReturnAddr) -> Option<Landed> {
-    let pads = store.index.lookup(address.call_site())?;
-    // SAFETY: the caller keeps it.
-    let sites = unsafe { store.index.sites(pads.body.slot) }.filter(|it| it.body != pads.body)?;
-    let Site { offset, data } =
-        *sites.landable.get((address.call_site().0 - pads.start.0) / PAD_LEN)?;
-    Some(Landed { body: sites.body, tag: pads.tag, offset: offset as usize, data })
 }

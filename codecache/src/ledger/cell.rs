@@ -16,7 +16,7 @@ pub(crate) struct EntryState {
     fallback: AtomicUsize,
     /// One more than the slot of the current body, or zero.
     current: AtomicU32,
-    /// Likewise for the last body to be published that has not been freed.
+    /// Likewise for the last body to be published that has been neither invalidated nor freed.
     newest: AtomicU32,
     versions: AtomicUsize,
     pub(super) evictable: AtomicBool,
@@ -24,7 +24,7 @@ pub(crate) struct EntryState {
     pub(super) has_fallback: AtomicBool,
     /// Whether only dropping the entry retires its body, since its address has been given out.
     pub(super) permanent: bool,
-    /// That of the last body to have a symbol.
+    /// That of the last body to have a symbol. It is locked only under the ledger's lock.
     name: stackwalk::sync::plain::Mutex<String>,
 }
 
@@ -38,9 +38,14 @@ impl EntryState {
         std::ptr::from_ref(&self.word).cast()
     }
 
+    /// Stands for it in tables.
+    pub(crate) fn key(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
     /// What machine code finds in the cell.
     #[inline]
-    pub(super) fn word(&self) -> CodeAddr {
+    pub(crate) fn word(&self) -> CodeAddr {
         // Pairs with the Releases in `lead_to` and `lead_to_fallback`.
         CodeAddr(self.word.load(Acquire))
     }
@@ -73,11 +78,11 @@ impl EntryState {
         self.versions.load(Relaxed)
     }
 
-    pub(super) fn set_name(&self, name: &str) {
+    pub(crate) fn set_name(&self, name: &str) {
         name.clone_into(&mut self.name.lock());
     }
 
-    pub(super) fn is_evictable(&self) -> bool {
+    pub(crate) fn is_evictable(&self) -> bool {
         // Otherwise its callers could neither revive a body nor compile another.
         self.evictable.load(Relaxed) && self.fallback() != no_body::address()
     }

@@ -1,6 +1,6 @@
 //! Where a declared caller arrives if its entry has neither a body nor a fallback.
 
-use super::ledger::Ledger;
+use super::Ledger;
 use stackwalk::CodeAddr;
 use stackwalk::sync::{Mutex, PerProcess, plain};
 use std::io::Write;
@@ -12,11 +12,12 @@ const MOST_NAMED: usize = 8;
 static LEDGERS: PerProcess<plain::Mutex<Vec<Weak<Mutex<Ledger>>>>> = PerProcess::new();
 
 #[inline]
-pub(super) fn address() -> CodeAddr {
+pub(crate) fn address() -> CodeAddr {
     CodeAddr((stop as *const ()).expose_provenance())
 }
 
-pub(super) fn watch(ledger: &Arc<Mutex<Ledger>>) {
+/// Once in each process, so that a call which finds no body can name its entry.
+pub(crate) fn watch(ledger: &Arc<Mutex<Ledger>>) {
     let mut ledgers = LEDGERS.get().lock();
     ledgers.retain(|ledger| ledger.strong_count() > 0);
     ledgers.push(Arc::downgrade(ledger));
@@ -28,7 +29,8 @@ extern "C" fn stop() -> ! {
     let mut names = std::collections::BTreeSet::new();
     for ledger in LEDGERS.get().lock().iter().filter_map(Weak::upgrade) {
         let ledger = ledger.lock();
-        let empty = ledger.entries().filter(|entry| entry.word() == address());
+        let entries = ledger.bodies().flat_map(|body| &body.entry).chain(ledger.called_entries());
+        let empty = entries.filter(|entry| entry.word() == address());
         names.extend(empty.map(|entry| entry.to_string()));
     }
     let _ = writeln!(

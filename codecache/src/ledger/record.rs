@@ -1,13 +1,9 @@
 //! The ledger's record of one body.
 
 use super::cell::EntryState;
-use super::recency::Rank;
 use crate::body::{BodyId, BodySlot};
-use crate::sites::Sites;
 use crate::space::Extent;
-use stackwalk::Diversion;
 use std::any::Any;
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 /// Numbers cycles from 1. Zero is the time before the first.
@@ -17,17 +13,40 @@ pub(crate) struct CycleNumber(pub(crate) u64);
 pub(crate) type Attachment = Box<dyn Any + Send>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Life {
-    /// A [`Region`](crate::Region) is still writing it.
+pub(crate) enum Life {
+    /// It is still being written.
     Reserved,
-    /// Its entry leads to it.
+    /// It is published, and its entry, if it has one, leads to it.
     Current,
-    /// No entry leads to it. It is a candidate in every cycle later than `after`.
-    Retired { after: CycleNumber },
-    /// A cycle is freeing it. It can gain no pin and no caller.
+    /// It is current, but its entry leads to the fallback until a call revives it.
+    Cold,
+    /// No new call reaches it, but through a pin or a direct caller.
+    Retired,
+    /// It is retired, can gain no pin and no caller, and is not kept by a frame that can land.
+    Invalidated,
+    /// It is where the frames of an invalidated body return to.
+    Pads,
+    /// It was never published, but another body still names it.
+    Abandoned,
+    /// A cycle is freeing it.
     Condemned,
     /// Its code has been freed, but summaries still name it, in place of its pads.
     Evacuated,
+}
+
+impl Life {
+    pub(crate) fn is_current(self) -> bool {
+        matches!(self, Self::Current | Self::Cold)
+    }
+
+    pub(crate) fn is_published(self) -> bool {
+        self.is_current() || matches!(self, Self::Retired | Self::Invalidated)
+    }
+
+    /// Whether a cycle frees it once nothing reaches it.
+    pub(crate) fn is_collectable(self) -> bool {
+        matches!(self, Self::Retired | Self::Invalidated | Self::Pads | Self::Abandoned)
+    }
 }
 
 /// A body, as a stack has it.
@@ -38,47 +57,32 @@ pub(crate) struct Use {
     pub(crate) can_land: bool,
 }
 
-/// What only a body with sites has.
-pub(crate) struct SiteData {
-    pub(crate) sites: Arc<Sites>,
-    /// They go with the pads, once there are any.
-    pub(crate) attachments: Vec<Attachment>,
-    /// That of pads.
-    pub(crate) diversion: Option<Diversion>,
-}
-
-pub(super) struct BodyRecord {
-    pub(super) id: BodyId,
-    pub(super) extent: Extent,
-    pub(super) life: Life,
+/// What few bodies have lies in other tables, so that this stays small.
+pub(crate) struct BodyRecord {
+    pub(crate) id: BodyId,
+    pub(crate) extent: Extent,
+    pub(crate) life: Life,
     /// The entry that it was published under.
-    pub(super) entry: Option<Arc<EntryState>>,
-    /// Its neighbours among that entry's bodies.
+    pub(crate) entry: Option<Arc<EntryState>>,
+    /// Its neighbours among that entry's versions.
     pub(super) older: Option<BodySlot>,
     pub(super) newer: Option<BodySlot>,
     /// How many distinct summaries need its code, and how many have frames that could land.
     pub(super) summaries: u32,
     pub(super) landable_summaries: u32,
-    pub(super) pins: usize,
-    pub(super) callers: BTreeSet<BodySlot>,
-    /// With how many calls it makes to each.
-    pub(super) callees: BTreeMap<BodySlot, u32>,
-    /// The entries whose cells its code loads.
-    pub(super) calls_through: Vec<Arc<EntryState>>,
-    /// The last cycle that found it on a running stack, or during which a pin let go of it.
+    pub(crate) pins: usize,
+    /// How many direct calls lead to it.
+    pub(super) calls: u32,
+    /// The last cycle to have begun when it was retired or invalidated.
+    pub(super) retired_in: CycleNumber,
+    /// The last cycle that found it on a running stack, or during which a holder let go of it.
     pub(super) used_in: CycleNumber,
     /// The last cycle that stopped the world and found it in a parked frame that could land.
     pub(super) parked_in: CycleNumber,
-    /// Set from when its invalidation begins.
-    pub(super) awaits_pads: bool,
-    pub(super) is_invalidated: bool,
+    /// The number of the last list of suspects that it was put on.
+    pub(super) listed_on: u64,
     /// Where its frames are sent, once it is invalidated.
     pub(super) pads: Option<BodySlot>,
-    pub(super) site_data: Option<Box<SiteData>>,
-    /// Whether it is on the ledger's list of suspects.
-    pub(super) suspected: bool,
-    /// Its place in the order of eviction, while it may be evicted.
-    pub(super) rank: Option<Rank>,
     pub(super) attachments: Vec<Attachment>,
 }
 
@@ -94,30 +98,44 @@ impl BodyRecord {
             summaries: 0,
             landable_summaries: 0,
             pins: 0,
-            callers: BTreeSet::new(),
-            callees: BTreeMap::new(),
-            calls_through: Vec::new(),
+            calls: 0,
+            retired_in: CycleNumber::default(),
             used_in: CycleNumber::default(),
             parked_in: CycleNumber::default(),
-            awaits_pads: false,
-            is_invalidated: false,
+            listed_on: 0,
             pads: None,
-            site_data: None,
-            suspected: false,
-            rank: None,
             attachments: Vec::new(),
         }
     }
 
-    /// Whether something holds it that will say when it lets go.
-    pub(super) fn is_held(&self) -> bool {
-        self.summaries > 0 || self.pins > 0 || self.landable_summaries > 0 && !self.is_invalidated
+    /// Whether only dropping its entry retires it.
+    pub(crate) fn is_permanent(&self) -> bool {
+        self.entry.as_ref().is_some_and(|entry| entry.permanent)
     }
 
-    /// Whether only another body's direct call could save it from `cycle`.
-    pub(super) fn is_unrooted(&self, cycle: CycleNumber) -> bool {
-        matches!(self.life, Life::Retired { after } if after < cycle)
-            && self.used_in.max(self.parked_in) < cycle
-            && !self.is_held()
+    /// Whether something holds it that will say when it lets go.
+    pub(super) fn is_held(&self) -> bool {
+        let frames_stay = self.life != Life::Invalidated;
+        self.summaries > 0 || self.pins > 0 || self.landable_summaries > 0 && frames_stay
+    }
+
+    /// Whether it was retired before `cycle` began.
+    pub(crate) fn is_candidate(&self, cycle: CycleNumber) -> bool {
+        self.life.is_collectable() && self.retired_in < cycle
+    }
+
+    /// Whether only another body's direct call could have reached it since `cycle` began.
+    pub(crate) fn is_unrooted(&self, cycle: CycleNumber) -> bool {
+        self.is_candidate(cycle) && self.used_in.max(self.parked_in) < cycle && !self.is_held()
+    }
+
+    /// Whether `cycle` has found it in a parked frame that could land.
+    pub(crate) fn has_landable_frames(&self, cycle: CycleNumber) -> bool {
+        self.landable_summaries > 0 || self.parked_in == cycle
+    }
+
+    /// Whether `cycle` has found any other use of it.
+    pub(crate) fn is_in_use(&self, cycle: CycleNumber) -> bool {
+        self.summaries > 0 || self.pins > 0 || self.used_in == cycle
     }
 }

@@ -1,9 +1,12 @@
 //! Changing sites and words.
 
 use super::declare::{CallSite, DataWord, Target};
+use super::table::{Patching, State, Table};
+use crate::code::CodeCache;
 use crate::error::Error;
+use crate::ledger::{Ledger, Place};
 use crate::reclaim::Core;
-use crate::table::Lead;
+use stackwalk::internal::undisturbed;
 use std::fmt;
 use std::sync::Arc;
 
@@ -12,15 +15,19 @@ use std::sync::Arc;
 pub struct Patches<'a> {
     core: &'a Arc<Core>,
     /// Each target keeps its entry open until then.
-    sites: Vec<(CallSite, Lead, Target)>,
+    sites: Vec<(CallSite, Target)>,
     words: Vec<(DataWord, u64)>,
 }
 
-impl<'a> Patches<'a> {
-    pub(crate) fn new(core: &'a Arc<Core>) -> Self {
-        Self { core, sites: Vec::new(), words: Vec::new() }
+/// Patching.
+impl CodeCache {
+    /// An empty set of changes to [call sites](crate::Region::call_site) and [data words](crate::Region::data_word).
+    pub fn patches(&self) -> Patches<'_> {
+        Patches { core: &self.core, sites: Vec::new(), words: Vec::new() }
     }
+}
 
+impl Patches<'_> {
     /// Points `site` at `target`. What it led to goes once no core can still be on its way there.
     ///
     /// # Safety
@@ -29,8 +36,7 @@ impl<'a> Patches<'a> {
     /// # Panics
     /// If `target` is an entry of another cache.
     pub unsafe fn point(&mut self, site: CallSite, target: impl Into<Target>) -> &mut Self {
-        let target = target.into();
-        self.sites.push((site, target.lead(self.core), target));
+        self.sites.push((site, target.into().expect_in(self.core)));
         self
     }
 
@@ -51,34 +57,60 @@ impl<'a> Patches<'a> {
     /// call fails, some changes may have been made, and no old target is freed until the rest of the sites follow.
     pub fn apply(&mut self) -> Result<(), Error> {
         let (sites, words) = (std::mem::take(&mut self.sites), std::mem::take(&mut self.words));
-        let store = &self.core.store;
-        store.memory.ensure_not_forked()?;
-        store.change(|ledger| {
-            let bodies = sites
-                .iter()
-                .map(|(site, ..)| site.body)
-                .chain(words.iter().map(|(word, _)| word.body));
-            bodies.into_iter().try_for_each(|body| ledger.is_patchable(body).map(drop))?;
-            sites.iter().try_for_each(|(_, lead, _)| ledger.check_lead(lead))?;
+        let (taken, store, mut set) =
+            (Self { core: self.core, sites, words }, &self.core.store, Vec::new());
+        undisturbed(|| {
+            let outcome = taken.apply_to(&mut store.features.get::<Patching>().0.lock(), &mut set);
+            store.features.used().for_each(|feature| feature.patched(store, &set));
+            outcome
+        })
+    }
 
-            for &(DataWord { body, offset }, value) in &words {
-                if ledger.is_patchable(body)? {
-                    ledger.set_word((body.slot, offset), value, &store.memory)?;
+    /// Lists in `set` the words that it stores.
+    fn apply_to(&self, table: &mut Table, set: &mut Vec<Place>) -> Result<(), Error> {
+        let store = &self.core.store;
+        let (words, _) = store.change_without_relinking(|ledger| {
+            self.check(ledger)?;
+            for (CallSite { body, offset }, target) in &self.sites {
+                if let (place, Some(_)) = ((body.slot, *offset), ledger.find(*body)) {
+                    let site = table.sites.get_mut(&place).expect("a handle names a declared site");
+                    (site.destination, site.state) =
+                        (target.link(self.core, ledger, place), State::Written(None));
+                    table.stale.push(place);
                 }
             }
-            for (CallSite { body, offset }, lead, _) in &sites {
-                if ledger.is_patchable(*body)? {
-                    ledger.point_site((body.slot, *offset), lead.clone());
-                }
+            let locate = |&(word, value): &(DataWord, u64)| {
+                Some((word, ledger.find(word.body)?.extent.offset + word.offset as usize, value))
+            };
+            Ok::<_, Error>(Vec::from_iter(self.words.iter().filter_map(locate)))
+        });
+        for (word, at, value) in words? {
+            // SAFETY: the region declared that word, and the table's lock keeps other stores and the free away.
+            if unsafe { store.memory.replace(at, &value.to_ne_bytes()) }? {
+                table.unsynchronised.push(at..at + size_of::<u64>());
+                set.push((word.body.slot, word.offset));
             }
-            ledger.patch_code(&store.memory)
+        }
+        table.relink(store)
+    }
+
+    fn check(&self, ledger: &Ledger) -> Result<(), Error> {
+        let mut bodies =
+            self.sites.iter().map(|it| it.0.body).chain(self.words.iter().map(|it| it.0.body));
+        if let Some(body) =
+            bodies.find(|&it| ledger.find(it).is_some_and(|it| !it.life.is_published()))
+        {
+            return Err(Error::Unpublished(body));
+        }
+        self.sites.iter().try_for_each(|(_, target)| match *target {
+            Target::Body(body) => ledger.find_runnable(body).map(drop),
+            _ => Ok(()),
         })
     }
 }
 
 impl fmt::Debug for Patches<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sites = self.sites.iter().map(|(site, _, target)| (site, target));
-        f.debug_list().entries(sites).entries(&self.words).finish()
+        f.debug_list().entries(&self.sites).entries(&self.words).finish()
     }
 }

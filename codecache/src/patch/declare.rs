@@ -1,11 +1,12 @@
 //! The places in a region that can change after it is published.
 
+use super::table::{Destination, Patching, Site, State};
 use crate::arch::{self, Branch};
 use crate::body::BodyId;
 use crate::code::{Entry, Region};
 use crate::error::Error;
+use crate::ledger::{Callee, Ledger, Place};
 use crate::reclaim::Core;
-use crate::table::Lead;
 use stackwalk::CodeAddr;
 use std::ops::Range;
 use std::sync::Arc;
@@ -95,12 +96,29 @@ impl<F> From<&Entry<F>> for Target {
 }
 
 impl Target {
-    pub(super) fn lead(&self, core: &Arc<Core>) -> Lead {
-        match self {
-            Self::Body(body) => Lead::Body(*body),
-            Self::Entry(entry) => Lead::Entry(entry.state_in(core).clone()),
-            Self::Host(address) => Lead::Host(*address),
+    /// # Panics
+    /// If it is an entry of another cache.
+    pub(super) fn expect_in(self, core: &Arc<Core>) -> Self {
+        if let Self::Entry(entry) = &self {
+            entry.state_in(core);
         }
+        self
+    }
+
+    /// Has the site at `place` keep it. If it is a body, that is in the ledger.
+    pub(super) fn link(
+        &self,
+        core: &Arc<Core>,
+        ledger: &mut Ledger,
+        (caller, offset): Place,
+    ) -> Destination {
+        let (callee, address) = match self {
+            Self::Body(body) => (Some(Callee::Body(body.slot)), ledger.start(body.slot)),
+            Self::Entry(entry) => (Some(Callee::Entry(entry.state_in(core).clone())), CodeAddr(0)),
+            Self::Host(address) => (None, *address),
+        };
+        callee.iter().for_each(|callee| ledger.add_call(caller, Some(offset), callee));
+        Destination { callee, address }
     }
 }
 
@@ -124,7 +142,7 @@ impl Region {
         veneer: usize,
         target: impl Into<Target>,
     ) -> Result<CallSite, Error> {
-        let (start, target) = (self.address().0, target.into());
+        let (start, target) = (self.address().0, target.into().expect_in(&self.core));
         let refuse = |reason| Error::Declaration { what: "a call site", offset, reason };
         let instruction = self.vacant(offset, Branch::LEN).map_err(refuse)?;
         let branch =
@@ -137,12 +155,20 @@ impl Region {
         }
         branch.to(start + veneer).ok_or(refuse("it is out of its site's reach"))?;
 
-        let (site, lead) =
-            (CallSite { body: self.body(), offset: offset as u32 }, target.lead(&self.core));
-        let place = (site.body.slot, site.offset);
-        self.core
-            .store
-            .change(|ledger| ledger.declare_site(place, branch, CodeAddr(start + veneer), lead))?;
+        let (store, site) =
+            (&self.core.store, CallSite { body: self.body(), offset: offset as u32 });
+        let (table, place) = (&store.features.get::<Patching>().0, (site.body.slot, site.offset));
+        let destination = store.change(|ledger| {
+            if let Target::Body(body) = target {
+                ledger.find_callable(body)?;
+            }
+            Ok::<_, Error>(target.link(&self.core, ledger, place))
+        })?;
+        let veneer = CodeAddr(start + veneer);
+        table
+            .lock()
+            .sites
+            .insert(place, Site { branch, veneer, destination, state: State::Declared });
         self.declared.extend([instruction, jump].map(|bytes| (bytes.start, bytes.end)));
         Ok(site)
     }

@@ -2,6 +2,8 @@
 
 mod batch;
 mod declare;
+mod table;
 
 pub use batch::Patches;
 pub use declare::{CallSite, DataWord, Target};
+pub(crate) use table::Patching;

@@ -1,270 +1,169 @@
 //! The call sites that can be patched, and where each leads (rule 21).
 //!
-//! A site that leads to a body is an edge like any direct call. One that leads to an entry copies the entry's
-//! cell, and needs no edge: it has been patched, on every core, before a cycle can begin.
+//! Each is one of the ledger's calls. A site keeps both its old target and its new one until it has changed on every
+//! core. One that leads to an entry copies the entry's cell, and keeps no body: it has been relinked, on every core,
+//! before a cycle that could free that body walks.
 
-use super::Ledger;
 use crate::arch::{self, Branch, VENEER_LEN};
 use crate::body::{BodyId, BodySlot};
 use crate::error::Error;
+use crate::ledger::{Callee, Dead, Ledger, Life, Place, no_body};
+use crate::store::{Feature, Locks, Store, Written};
 use crate::sys::CodeMemory;
-use crate::table::cell::EntryState;
-use crate::table::no_body;
-use stackwalk::{CodeAddr, plant};
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
-use std::sync::Arc;
+use stackwalk::CodeAddr;
+use stackwalk::sync::Mutex;
+use std::collections::BTreeMap;
+use std::ops::{Range, RangeInclusive};
 
-/// A body, and the offset of one of its sites.
-type Place = (BodySlot, u32);
+/// Its lock comes before the ledger's. It is held while code is changed, and so keeps that code from being freed.
+#[derive(Default)]
+pub(crate) struct Patching(pub(super) Mutex<Table>);
 
-/// Where a site leads.
-#[derive(Clone)]
-pub(crate) enum Lead {
-    Body(BodyId),
-    Entry(Arc<EntryState>),
-    Host(CodeAddr),
+#[derive(Default)]
+pub(super) struct Table {
+    pub(super) sites: BTreeMap<Place, Site>,
+    /// Those whose code may lead elsewhere than they should, in the order in which they changed.
+    pub(super) stale: Vec<Place>,
+    /// What has been replaced, but may not have reached every core.
+    pub(super) unsynchronised: Vec<Range<usize>>,
 }
 
-struct Link {
-    branch: Branch,
-    veneer: CodeAddr,
-    lead: Lead,
-    state: State,
+pub(super) struct Site {
+    pub(super) branch: Branch,
+    pub(super) veneer: CodeAddr,
+    pub(super) destination: Destination,
+    pub(super) state: State,
+}
+
+/// A [`Target`](crate::Target) that keeps no entry open.
+pub(super) struct Destination {
+    /// `None` is outside the cache.
+    pub(super) callee: Option<Callee>,
+    /// Unless that is an entry.
+    pub(super) address: CodeAddr,
 }
 
 #[derive(Clone, Copy)]
-enum State {
+pub(super) enum State {
     /// Its region is still being written.
     Declared,
-    /// It leads to a body of its own batch, which its entry does not lead to yet.
-    Ahead(CodeAddr),
-    Live,
+    /// With the body that its entry gets in the site's own batch. The site leads there while that is still reserved.
+    Written(Option<BodyId>),
 }
 
-#[derive(Default)]
-pub(super) struct Links {
-    sites: BTreeMap<Place, Link>,
-    /// Those that lead to each entry, its address standing for it.
-    followers: BTreeSet<(usize, Place)>,
-    /// Those whose code may lead elsewhere than they should, in the order in which they changed.
-    stale: Vec<Place>,
-    /// What has been replaced, but may not have reached every core.
-    unsynchronised: Vec<Range<usize>>,
-}
-
-fn places_in(slot: BodySlot) -> std::ops::RangeInclusive<Place> {
-    (slot, 0)..=(slot, u32::MAX)
-}
-
-impl Links {
-    fn followers_of(
-        followers: &BTreeSet<(usize, Place)>,
-        entry: usize,
-    ) -> impl Iterator<Item = Place> {
-        let all = (entry, (BodySlot(0), 0))..=(entry, (BodySlot(u32::MAX), u32::MAX));
-        followers.range(all).map(|&(_, place)| place)
-    }
-
-    /// The cell of the entry at this address may have changed.
-    #[inline]
-    pub(super) fn follow(&mut self, entry: usize) {
-        plant!(SkipRelinking => return);
-        if !self.followers.is_empty() {
-            self.stale.extend(Self::followers_of(&self.followers, entry));
-        }
-    }
-
-    /// Drops the sites of a body that nothing will run.
-    #[inline]
-    pub(super) fn forget(&mut self, slot: BodySlot) {
-        if self.sites.is_empty() {
-            return;
-        }
-        for (place, link) in self.sites.extract_if(places_in(slot), |_, _| true) {
-            if let Lead::Entry(entry) = link.lead {
-                self.followers.remove(&(Arc::as_ptr(&entry).addr(), place));
+impl Site {
+    fn target(&self, ledger: &Ledger) -> Option<CodeAddr> {
+        let State::Written(next) = self.state else { return None };
+        let next = next.filter(|&it| ledger.find(it).is_some_and(|it| it.life == Life::Reserved));
+        Some(match (&self.destination.callee, next) {
+            (Some(Callee::Entry(_)), Some(next)) => ledger.start(next.slot),
+            (Some(Callee::Entry(entry)), None) => {
+                Some(entry.word()).filter(|it| it.0 != 0).unwrap_or_else(no_body)
             }
-        }
-    }
-}
-
-impl Ledger {
-    pub(crate) fn has_sites(&self, slot: BodySlot) -> bool {
-        self.links.sites.range(places_in(slot)).next().is_some()
-    }
-
-    /// Adds a site to a reserved body.
-    pub(crate) fn declare_site(
-        &mut self,
-        place: Place,
-        branch: Branch,
-        veneer: CodeAddr,
-        lead: Lead,
-    ) -> Result<(), Error> {
-        if let Lead::Body(body) = lead {
-            self.find_callable(body)?;
-        }
-        self.take_lead(place, &lead);
-        self.links.sites.insert(place, Link { branch, veneer, lead, state: State::Declared });
-        Ok(())
-    }
-
-    /// Writes the sites of a body that is being published, with `batch`. The caller makes them runnable.
-    pub(crate) fn write_sites(
-        &mut self,
-        slot: BodySlot,
-        batch: &BTreeMap<usize, CodeAddr>,
-        memory: &CodeMemory,
-    ) -> Result<(), Error> {
-        for place in
-            Vec::from_iter(self.links.sites.range(places_in(slot)).map(|(&place, _)| place))
-        {
-            let link = self.links.sites.get_mut(&place).expect("it was just listed");
-            link.state = match &link.lead {
-                Lead::Entry(entry) => batch.get(&Arc::as_ptr(entry).addr()).copied(),
-                _ => None,
-            }
-            .map_or(State::Live, State::Ahead);
-            // SAFETY: the veneer lies in the body's extent, to which nothing leads yet.
-            unsafe { memory.write(link.veneer.0 - self.base.0, &arch::veneer(0)) }?;
-            self.write_site(place, memory)?;
-        }
-        Ok(())
-    }
-
-    /// The whole batch of this body has been installed.
-    pub(crate) fn catch_up_sites(&mut self, slot: BodySlot) {
-        for (&place, link) in self.links.sites.range_mut(places_in(slot)) {
-            link.state = State::Live;
-            self.links.stale.push(place);
-        }
-    }
-
-    /// Whether `body` is there to be patched. One that has been freed is not.
-    pub(crate) fn is_patchable(&mut self, body: BodyId) -> Result<bool, Error> {
-        match self.find(body) {
-            Ok(record) if record.entry.is_none() => Err(Error::Unpublished(body)),
-            found => Ok(found.is_ok()),
-        }
-    }
-
-    /// Whether a published site may be pointed there.
-    pub(crate) fn check_lead(&mut self, lead: &Lead) -> Result<(), Error> {
-        match *lead {
-            Lead::Body(body) if self.find_callable(body)?.entry.is_none() => {
-                Err(Error::Unpublished(body))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Points a site elsewhere. Its code follows at the next [`patch_code`](Self::patch_code).
-    pub(crate) fn point_site(&mut self, place @ (caller, _): Place, lead: Lead) {
-        let link = self.links.sites.get_mut(&place).expect("a handle names a declared site");
-        match std::mem::replace(&mut link.lead, lead.clone()) {
-            Lead::Body(BodyId { slot: old, .. }) => {
-                let callees = &mut self.body_mut(caller).callees;
-                match callees.remove(&old) {
-                    Some(calls @ 2..) => _ = callees.insert(old, calls - 1),
-                    _ => _ = self.body_mut(old).callers.remove(&caller),
-                }
-                self.leave_behind(old);
-            }
-            Lead::Entry(old) => _ = self.links.followers.remove(&(Arc::as_ptr(&old).addr(), place)),
-            Lead::Host(_) => {}
-        }
-        self.take_lead(place, &lead);
-        self.links.stale.push(place);
-    }
-
-    /// A carrier that this cycle has walked already may be on its way through the old call (rule 5).
-    fn leave_behind(&mut self, old: BodySlot) {
-        plant!(ForgetOldTarget => return self.suspect(old));
-        self.mark_used(old);
-    }
-
-    fn take_lead(&mut self, place: Place, lead: &Lead) {
-        match lead {
-            Lead::Body(body) => self.link(place.0, body.slot),
-            Lead::Entry(entry) => {
-                self.links.followers.insert((Arc::as_ptr(entry).addr(), place));
-                self.expect_machine_calls(entry);
-            }
-            Lead::Host(_) => {}
-        }
-    }
-
-    /// Points the sites that follow an entry at its last body for good. Says whether there were any.
-    pub(super) fn freeze_links(&mut self, entry: usize, last: BodyId) -> bool {
-        let followers = Vec::from_iter(Links::followers_of(&self.links.followers, entry));
-        followers.iter().for_each(|&place| self.point_site(place, Lead::Body(last)));
-        !followers.is_empty()
-    }
-
-    /// Changes an aligned word of a body that [is patchable](Self::is_patchable).
-    pub(crate) fn set_word(
-        &mut self,
-        (slot, offset): Place,
-        value: u64,
-        memory: &CodeMemory,
-    ) -> Result<(), Error> {
-        let offset = self.extent(slot).offset + offset as usize;
-        // SAFETY: the region declared that word, and the ledger's lock keeps other stores and the free away.
-        let changed = unsafe { memory.replace(offset, &value.to_ne_bytes()) }?;
-        self.links.unsynchronised.extend(changed.then_some(offset..offset + size_of::<u64>()));
-        Ok(())
-    }
-
-    /// Makes the code agree with the links, on every core. What fails is tried again by the next call.
-    #[inline]
-    pub(crate) fn patch_code(&mut self, memory: &CodeMemory) -> Result<(), Error> {
-        let is_done = self.links.stale.is_empty() && self.links.unsynchronised.is_empty();
-        if is_done { Ok(()) } else { self.patch_stale_code(memory) }
-    }
-
-    #[cold]
-    fn patch_stale_code(&mut self, memory: &CodeMemory) -> Result<(), Error> {
-        for index in 0..self.links.stale.len() {
-            let changed = self.write_site(self.links.stale[index], memory)?;
-            self.links.unsynchronised.extend(changed);
-        }
-        self.links.stale.clear();
-        let changed = &mut self.links.unsynchronised;
-        if !changed.is_empty() {
-            changed.iter().for_each(|bytes| memory.flush(bytes.clone()));
-            memory.make_runnable(changed.iter().cloned())?;
-        }
-        changed.clear();
-        Ok(())
+            _ => self.destination.address,
+        })
     }
 
     /// Gives the bytes that it has changed.
-    fn write_site(&self, place: Place, memory: &CodeMemory) -> Result<Vec<Range<usize>>, Error> {
-        let Some(Link { branch, veneer, lead, state }) = self.links.sites.get(&place) else {
-            return Ok(Vec::new());
-        };
-        let target = match (*state, lead) {
-            (State::Declared, _) => return Ok(Vec::new()),
-            (State::Ahead(target), _) | (_, &Lead::Host(target)) => target,
-            (_, Lead::Body(body)) => self.start(body.slot),
-            (_, Lead::Entry(entry)) => {
-                Some(entry.word()).filter(|it| it.0 != 0).unwrap_or_else(no_body::address)
-            }
-        };
+    ///
+    /// # Safety
+    /// The caller has the table's lock, and the site is in it.
+    unsafe fn write(
+        &self,
+        target: CodeAddr,
+        memory: &CodeMemory,
+    ) -> Result<Option<[Range<usize>; 2]>, Error> {
+        let (Self { branch, veneer, .. }, base) = (self, memory.address(0).0);
         let near =
             branch.to(target.0).or_else(|| branch.to(veneer.0)).expect("the veneer is in reach");
-        let (word, field) = (veneer.0 + VENEER_LEN / 2 - self.base.0, branch.field - self.base.0);
-        // SAFETY: the region declared both, and the ledger's lock keeps other stores and the free away.
+        let (word, field) = (veneer.0 + VENEER_LEN / 2 - base, branch.field - base);
+        // SAFETY: the region declared both, and the lock keeps other stores and the free away.
         let changed = unsafe {
             // Even for a near target. A core may see these two stores in either order, and so must find no
             // target in the veneer that is older than the last.
             memory.replace(word, &target.0.to_ne_bytes())? | memory.replace(field, &near)?
         };
-        Ok(if changed {
-            vec![word..word + VENEER_LEN / 2, field..field + near.len()]
-        } else {
-            Vec::new()
-        })
+        Ok(changed.then(|| [word..word + VENEER_LEN / 2, field..field + near.len()]))
+    }
+}
+
+fn places_in(slot: BodySlot) -> RangeInclusive<Place> {
+    (slot, 0)..=(slot, u32::MAX)
+}
+
+impl Table {
+    /// Makes the code agree with the table, on every core. What fails is tried again by the next call.
+    pub(super) fn relink(&mut self, Store { ledger, memory, .. }: &Store) -> Result<(), Error> {
+        let mut locked = ledger.lock();
+        self.stale.extend(locked.take_stale_sites());
+        // A body that is being freed no longer keeps what it calls.
+        let live = self.stale.iter().filter_map(|&place| Some((place, self.sites.get(&place)?)));
+        let live = live.filter(|((slot, _), _)| locked.body(*slot).life != Life::Condemned);
+        let targets = Vec::from_iter(
+            live.filter_map(|(place, site)| Some((place, site, site.target(&locked)?))),
+        );
+        drop(locked);
+
+        for &(_, site, target) in &targets {
+            // SAFETY: we have the lock.
+            self.unsynchronised
+                .extend(unsafe { site.write(target, memory) }?.into_iter().flatten());
+        }
+        if !self.unsynchronised.is_empty() {
+            self.unsynchronised.iter().for_each(|bytes| memory.flush(bytes.clone()));
+            memory.make_runnable(self.unsynchronised.iter().cloned())?;
+        }
+        if !targets.is_empty() {
+            let mut ledger = ledger.lock();
+            targets.iter().for_each(|(place, site, _)| {
+                ledger.settle_site(*place, site.destination.callee.as_ref())
+            });
+        }
+        self.unsynchronised.clear();
+        self.stale.clear();
+        Ok(())
+    }
+}
+
+impl Feature for Patching {
+    fn publishing(&self, store: &Store, bodies: &[Written<'_>]) -> Result<(), Error> {
+        if !bodies.iter().any(|body| body.is_patchable) {
+            return Ok(());
+        }
+        let batch = BTreeMap::from_iter(
+            bodies.iter().filter_map(|it| Some((it.entry?.key(), it.location.body))),
+        );
+        let mut table = self.0.lock();
+        for body in bodies {
+            for (_, site) in table.sites.range_mut(places_in(body.location.body.slot)) {
+                site.state = State::Written(match &site.destination.callee {
+                    Some(Callee::Entry(entry)) => batch.get(&entry.key()).copied(),
+                    _ => None,
+                });
+                let target = site.target(&store.ledger.lock()).expect("it is being written");
+                // SAFETY: we have the lock, and the veneer lies in an extent to which nothing leads yet.
+                unsafe {
+                    store
+                        .memory
+                        .write(site.veneer.0 - store.memory.address(0).0, &arch::veneer(0))?;
+                    site.write(target, &store.memory)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn relink(&self, store: &Store) -> Result<(), Error> {
+        self.0.lock().relink(store)
+    }
+
+    fn freeing(&self, _: &Store, dead: &[Dead]) {
+        let sites = &mut self.0.lock().sites;
+        dead.iter()
+            .for_each(|it| sites.extract_if(places_in(it.id.slot), |_, _| true).for_each(drop));
+    }
+
+    fn freeze(&self) -> Box<dyn Locks + '_> {
+        Box::new(self.0.lock())
     }
 }

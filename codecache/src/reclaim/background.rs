@@ -11,13 +11,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// Whether a background cycle is wanted. It decides only when cycles run, so loom does not see it.
 #[derive(Default)]
-pub(super) struct Demand {
+pub(crate) struct Demand {
     state: Mutex<DemandState>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-pub(super) struct DemandState {
+pub(crate) struct DemandState {
     wanted: bool,
     threads: usize,
 }
@@ -32,7 +32,7 @@ impl Demand {
         state.threads > 0
     }
 
-    pub(super) fn freeze(&self) -> MutexGuard<'_, DemandState> {
+    pub(crate) fn freeze(&self) -> MutexGuard<'_, DemandState> {
         self.state.lock()
     }
 
@@ -77,7 +77,7 @@ impl Background {
 impl Drop for Background {
     fn drop(&mut self) {
         let shared = &self.core;
-        if self.thread.is_lost() || shared.store.memory.ensure_not_forked().is_err() {
+        if self.thread.is_lost() {
             return;
         }
         let mut state = shared.demand.state.lock();

@@ -1,22 +1,21 @@
 //! A cycle of either reclaimer, whole or in slices.
 //!
-//! 1. The bodies retired so far become candidates, the heap is asked for its code, and then the walk is announced.
+//! 1. The bodies retired so far become candidates, sites are relinked, the features mark, and then the walk is announced.
 //! 2. Every carrier answers, or stops.
 //! 3. The walk marks: the dirty stacks, or with the world stopped all of them.
 //! 4. The sweep frees the candidates that nothing reaches.
 
-use super::core::Core;
-use super::marker::Marking;
-use super::stored::StoreBarrier;
+use super::marker::{Marker, Marking};
 use super::summaries::Summaries;
 use crate::body::BodyId;
 use crate::config::Reclaimer;
 use crate::deferred_panic::DeferredPanic;
 use crate::error::Error;
+use crate::ledger::{Attachment, CycleNumber, Dead};
 use crate::observer::{Phase, PhaseKind};
 use crate::store::Store;
-use crate::table::{Attachment, CycleNumber};
-use stackwalk::sync::{Mutex, ThreadSet, scaled};
+use stackwalk::internal::undisturbed;
+use stackwalk::sync::{Mutex, scaled};
 use stackwalk::{DirtyStacks, Progress, Visitor, Walk, WalkOptions, blocking, plant};
 use std::time::{Duration, Instant};
 
@@ -58,11 +57,11 @@ impl Limits {
 }
 
 /// What only the thread at work on a cycle may touch.
-pub(super) struct CycleState {
-    pub(super) dirty_stacks: DirtyStacks,
+pub(crate) struct CycleState {
+    dirty_stacks: DirtyStacks,
     /// Locked so that a walk's helpers can share them.
-    pub(super) summaries: Mutex<Summaries>,
-    pub(super) open: Option<OpenCycle>,
+    summaries: Mutex<Summaries>,
+    open: Option<OpenCycle>,
 }
 
 impl CycleState {
@@ -75,7 +74,7 @@ impl CycleState {
     }
 
     /// Gives up a cycle that is marking. What it has cleaned has its summaries, so nothing is lost.
-    pub(super) fn close_walk(&mut self) {
+    pub(crate) fn close_walk(&mut self) {
         self.open.take_if(|cycle| cycle.walk().is_some());
     }
 
@@ -85,10 +84,10 @@ impl CycleState {
     }
 }
 
-pub(super) struct OpenCycle {
-    pub(super) number: CycleNumber,
+struct OpenCycle {
+    number: CycleNumber,
     stage: Stage,
-    pub(super) tally: Cycle,
+    tally: Cycle,
 }
 
 impl OpenCycle {
@@ -105,16 +104,15 @@ enum Stage {
     Handshaking(Walk),
     Marking(Walk),
     StoppingTheWorld,
+    /// Every stack has been accounted for.
+    Marked,
     Sweeping(Vec<BodyId>),
     Done,
 }
 
 /// One call's work on cycles, and what it must put off until it holds no lock.
-pub(super) struct Run<'a> {
+pub(crate) struct Run<'a> {
     store: &'a Store,
-    /// The thread that is telling the observers of a free.
-    freeing: &'a ThreadSet,
-    barrier: &'a StoreBarrier,
     attachments: Vec<Attachment>,
     panic: DeferredPanic,
     may_interrupt: bool,
@@ -127,28 +125,24 @@ impl<'a> Run<'a> {
     /// holds the address of a candidate (rule 13).
     #[inline]
     pub(super) fn with<T>(
-        Core { store, freeing, barrier, .. }: &'a Core,
+        store: &'a Store,
         work: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
         store.memory.ensure_not_forked()?;
         if store.registry.refuses_walks() {
             return Err(stackwalk::Error::NestedWalk.into());
         }
-        let (result, Self { attachments, mut panic, .. }) = blocking(|| {
-            let mut run = Self {
-                store,
-                freeing,
-                barrier,
-                attachments: Vec::new(),
-                panic: DeferredPanic::default(),
-                may_interrupt: true,
-                is_awaited: false,
-            };
-            (work(&mut run), run)
-        });
-        attachments.into_iter().for_each(|attachment| panic.shield(|| drop(attachment)));
-        panic.resume();
-        result
+        undisturbed(|| {
+            let (result, Self { attachments, mut panic, .. }) = blocking(|| {
+                let (attachments, panic) = Default::default();
+                let mut run =
+                    Self { store, attachments, panic, may_interrupt: true, is_awaited: false };
+                (work(&mut run), run)
+            });
+            attachments.into_iter().for_each(|attachment| panic.shield(|| drop(attachment)));
+            panic.resume();
+            result
+        })
     }
 
     /// Goes on with the open cycle, or else with a new one.
@@ -161,7 +155,7 @@ impl<'a> Run<'a> {
             return Ok(Slice::Finished(Cycle::default()));
         }
         let mut began = Instant::now();
-        let mut cycle = state.open.take().map_or_else(|| self.begin(), Ok)?;
+        let mut cycle = state.open.take().map_or_else(|| self.begin_to_free(), Ok)?;
         loop {
             let progress = self.step(&mut cycle, state, limits, &mut began)?;
             if matches!(cycle.stage, Stage::Done) {
@@ -203,48 +197,63 @@ impl<'a> Run<'a> {
     }
 
     /// Marks as a new cycle does, but waits for each carrier to reach a safepoint, and leaves the sweep to the next.
-    pub(super) fn mark_precisely(&mut self, state: &mut CycleState) -> Result<(), Error> {
+    pub(crate) fn mark_precisely(&mut self, state: &mut CycleState) -> Result<(), Error> {
         let (mut cycle, mut began) = (self.begin()?, Instant::now());
         self.may_interrupt = false;
-        while !matches!(cycle.stage, Stage::Sweeping(_)) {
+        while !matches!(cycle.stage, Stage::Marked) {
             let _finished = self.step(&mut cycle, state, Limits::NONE, &mut began)?;
-        }
-        if let Stage::Sweeping(suspects) = cycle.stage {
-            self.store.ledger.lock().put_back(suspects);
         }
         Ok(())
     }
 
-    /// Runs `work`, which may tell the observers of something. They then cannot start a cycle.
-    pub(super) fn telling<T>(&mut self, work: impl FnOnce(&mut DeferredPanic) -> T) -> T {
-        self.freeing.with_caller(|| work(&mut self.panic))
+    /// Runs a whole cycle, for which `walk` shows the stacks to the marker: the dirty ones, or all if the world is to be
+    /// stopped. That also gives when the last carrier answered.
+    pub(crate) fn reclaim_by<R>(
+        &mut self,
+        state: &mut CycleState,
+        walk: impl FnOnce(&mut DirtyStacks, WalkOptions, &mut Marker<'_>) -> Result<(R, Instant), Error>,
+    ) -> Result<(R, Cycle), Error> {
+        let (store, mut began, mut cycle) = (self.store, Instant::now(), self.begin_to_free()?);
+        let is_concurrent = store.config.reclaimer == Reclaimer::Concurrent;
+        let marking = Marking::new(store, is_concurrent.then_some(&state.summaries));
+        let walked = walk(&mut state.dirty_stacks, self.walk_options(), &mut marking.marker());
+        let (result, answered) = walked.inspect_err(|_| count_failure(store))?;
+        cycle.tally.stacks_walked = marking.stacks_walked();
+        self.end_marking(&mut cycle);
+        self.end_phase(cycle.number, PhaseKind::Handshake, &mut began, answered);
+        self.end_phase(cycle.number, PhaseKind::Mark, &mut began, Instant::now());
+        state.open = Some(cycle);
+        Ok((result, self.advance_to_the_end(state)?))
     }
 
-    pub(super) fn begin(&self) -> Result<OpenCycle, Error> {
+    /// Runs `work`, which may tell the observers of something. They then cannot start a cycle.
+    pub(super) fn telling<T>(&mut self, work: impl FnOnce(&mut DeferredPanic) -> T) -> T {
+        self.store.called_back.with_caller(|| work(&mut self.panic))
+    }
+
+    fn begin_to_free(&self) -> Result<OpenCycle, Error> {
+        self.store.ledger.lock().counts.newly_retired = 0;
+        self.begin()
+    }
+
+    fn begin(&self) -> Result<OpenCycle, Error> {
         // The lock orders every retirement that makes a candidate before the announcement.
-        let mut ledger = self.store.ledger.lock();
-        ledger.patch_code(&self.store.memory).inspect_err(|_| ledger.fail_cycle())?;
-        let stage = match self.store.config.reclaimer {
+        let (store, number) = (self.store, self.store.ledger.lock().begin_cycle());
+        store.relink().inspect_err(|_| count_failure(store))?;
+        store.features.used().for_each(|feature| feature.marking_begins(store));
+        let stage = match store.config.reclaimer {
             Reclaimer::StopTheWorld => Stage::StoppingTheWorld,
             _ => Stage::AwaitingItsTurn,
         };
-        let cycle = OpenCycle { number: ledger.begin_cycle(), stage, tally: Cycle::default() };
-        drop(ledger);
-        plant!(AskTheHeapLate => return Ok(cycle));
-        if self.store.config.code_roots.is_some() {
-            self.freeing.with_caller(|| self.barrier.mark_heap(self.store));
-        }
-        Ok(cycle)
+        Ok(OpenCycle { number, stage, tally: Cycle::default() })
     }
 
-    /// Every stack has been accounted for.
-    pub(super) fn end_marking(&self, cycle: &mut OpenCycle) {
-        plant!(AskTheHeapLate => self.barrier.mark_heap(self.store));
-        self.barrier.lower(self.store);
-        cycle.stage = Stage::Sweeping(self.store.ledger.lock().take_suspects());
+    fn end_marking(&self, cycle: &mut OpenCycle) {
+        self.store.features.used().for_each(|feature| feature.marking_ends(self.store));
+        cycle.stage = Stage::Marked;
     }
 
-    pub(super) fn walk_options(&self) -> WalkOptions {
+    fn walk_options(&self) -> WalkOptions {
         let mut options = self.store.walk_options();
         options.report_pauses = !self.store.config.observers.is_empty();
         options.interrupts = options.interrupts.filter(|_| self.may_interrupt);
@@ -262,7 +271,7 @@ impl<'a> Run<'a> {
     ) -> Result<Progress, Error> {
         let store = self.store;
         // An error drops the walk. No stack has been cleaned yet, so nothing is lost (rule 6).
-        let failed = |_: &_| store.ledger.lock().fail_cycle();
+        let failed = |_: &_| count_failure(store);
         let (kind, progress) = match &mut cycle.stage {
             Stage::AwaitingItsTurn => {
                 let walk = dirty_stacks
@@ -302,6 +311,10 @@ impl<'a> Run<'a> {
                 cycle.tally.stacks_walked += marking.stacks_walked();
                 (PhaseKind::Mark, Progress::Finished)
             }
+            Stage::Marked => {
+                cycle.stage = Stage::Sweeping(store.ledger.lock().take_suspects());
+                return Ok(Progress::Finished);
+            }
             Stage::Sweeping(suspects) => {
                 (PhaseKind::Sweep, self.sweep(suspects, working, &mut cycle.tally))
             }
@@ -315,9 +328,11 @@ impl<'a> Run<'a> {
                     drop(marked);
                     self.end_marking(cycle);
                 }
-                Stage::AwaitingItsTurn | Stage::Sweeping(_) | Stage::Done => {
-                    let summaries = summaries.lock().len();
-                    store.ledger.lock().end_cycle(cycle.tally.stacks_walked, summaries);
+                _ => {
+                    let (summaries, mut counters) = (summaries.lock().len(), store.counters.lock());
+                    counters.cycles += 1;
+                    counters.stacks_walked += cycle.tally.stacks_walked as u64;
+                    counters.summarised_stacks = summaries;
                 }
             }
         }
@@ -325,7 +340,7 @@ impl<'a> Run<'a> {
         Ok(progress)
     }
 
-    pub(super) fn end_phase(
+    fn end_phase(
         &mut self,
         cycle: CycleNumber,
         kind: PhaseKind,
@@ -352,7 +367,7 @@ impl<'a> Run<'a> {
     ) -> Progress {
         while !suspects.is_empty() {
             let rest = until.map_or(0, |_| suspects.len().saturating_sub(SUSPECTS_PER_STEP));
-            let dead = self.store.ledger.lock().condemn(&suspects[rest..]);
+            let dead = self.store.change(|ledger| ledger.sweep(&suspects[rest..]));
             suspects.truncate(rest);
             if !dead.is_empty() {
                 tally.freed += self.free(&dead);
@@ -365,14 +380,18 @@ impl<'a> Run<'a> {
     }
 
     /// Gives how many of `dead`, just condemned, had been published.
-    fn free(&mut self, dead: &[BodyId]) -> usize {
+    fn free(&mut self, dead: &[Dead]) -> usize {
         let observers = &self.store.config.observers;
         if !observers.is_empty() {
             // SAFETY: they are condemned, so nobody but this function will touch them.
-            let bodies = unsafe { self.store.observed(dead) };
+            let bodies = unsafe { self.store.observed(dead.iter().map(|it| it.id.slot)) };
             self.telling(|panic| panic.tell(observers, |it| it.freeing(&bodies)));
         }
         // SAFETY: `sweep` has condemned them.
         unsafe { self.store.free(dead, &mut self.attachments) }
     }
+}
+
+fn count_failure(store: &Store) {
+    store.counters.lock().failed_cycles += 1;
 }

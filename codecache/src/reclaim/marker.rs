@@ -2,8 +2,8 @@
 
 use super::summaries::{Changes, Summaries};
 use crate::body::Location;
+use crate::ledger::Use;
 use crate::store::Store;
-use crate::table::Use;
 use stackwalk::sync::Mutex;
 use stackwalk::{Frame, ReturnAddr, StackId, StackInfo, StackState, Visitor};
 use std::io::Write;

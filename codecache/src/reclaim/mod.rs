@@ -1,20 +1,12 @@
 //! Cycles: finding the retired bodies that nothing reaches, and freeing them.
 
 mod background;
-mod collecting;
 mod core;
 mod cycle;
-mod fork;
 mod marker;
-mod pressure;
-mod retained;
-mod stored;
 mod summaries;
 
 pub use background::Background;
-pub(crate) use core::Core;
+pub(crate) use background::DemandState;
+pub(crate) use core::{Core, MakeRoom, Request};
 pub use cycle::{Cycle, Slice};
-pub(crate) use fork::hand_on_at_forks;
-pub use pressure::Admission;
-pub(crate) use retained::find_retained;
-pub use retained::{Holder, Retained};

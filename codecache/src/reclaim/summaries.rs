@@ -3,7 +3,7 @@
 //! A million stacks hold only a few distinct sets of bodies, so each set is stored once and a stack
 //! costs eight bytes. Only the reclaimer touches any of this.
 
-use crate::table::{Ledger, Use};
+use crate::ledger::{Ledger, Use};
 use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 use stackwalk::StackId;
@@ -214,14 +214,14 @@ impl Summaries {
 mod tests {
     use super::*;
     use crate::body::CacheId;
-    use crate::space::GRANULE;
+    use crate::space::{Extent, GRANULE};
     use stackwalk::CodeAddr;
     use std::collections::{BTreeMap, BTreeSet};
 
     #[test]
     fn summaries_agree_with_a_plain_map_and_keep_no_unused_page_or_set() {
-        let ledger = Ledger::new(CacheId::fresh(), CodeAddr(0), &crate::Config::default());
-        let reserve = || ledger.lock().reserve(GRANULE, 1).unwrap().0.slot;
+        let ledger = Mutex::new(Ledger::new(CacheId::fresh(), CodeAddr(0)));
+        let reserve = || ledger.lock().add(Extent { offset: 0, size: GRANULE }).slot;
         let bodies = [false, true, false].map(|can_land| Use { body: reserve(), can_land });
         let (mut summaries, mut model) = (Summaries::default(), BTreeMap::new());
         let mut random = fastrand::Rng::with_seed(1);

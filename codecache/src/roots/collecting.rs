@@ -1,50 +1,49 @@
 //! A cycle that marks in a collector's scan.
 
-use super::core::Core;
-use super::cycle::Cycle;
-use super::marker::Marking;
+use crate::code::CodeCache;
 use crate::config::Reclaimer;
 use crate::error::Error;
-use crate::observer::PhaseKind;
+use crate::reclaim::Cycle;
+use stackwalk::WalkOptions;
 use stackwalk::roots::{Collector, Revisit, Scan, ScanOptions};
 use std::time::Instant;
 
-impl Core {
+impl CodeCache {
+    /// Runs a whole cycle in the same walk as a [scan](Collector::scan), which it lends to `collect`. The caller counts
+    /// as blocked, and the carriers go on before code is freed.
+    ///
+    /// The scan also has the stacks that only the cycle needs. Any that `collect` leaves come again in the next scan.
+    ///
+    /// # Errors
+    /// As for [`reclaim`](Self::reclaim). `collect` has then not been called.
+    ///
+    /// # Panics
+    /// If `collector` is of another registry.
     #[inline]
-    pub(crate) fn reclaim_during<R>(
+    pub fn reclaim_during<R>(
         &self,
         collector: &Collector,
         options: &ScanOptions,
         collect: impl FnOnce(&Scan<'_>) -> R,
     ) -> Result<(R, Cycle), Error> {
-        let (store, reclaimer) = (&self.store, self.store.config.reclaimer);
-        self.with_no_cycle_open(|run, state| {
-            if reclaimer == Reclaimer::Off {
-                let scan = collector.scan(options)?;
+        let (store, mut options) = (&self.core.store, options.clone());
+        options.all |= store.config.reclaimer == Reclaimer::StopTheWorld;
+        if options.deadline == WalkOptions::INHERITED_DEADLINE {
+            options.deadline = store.config.deadline;
+        }
+        self.core.with_no_cycle_open(|run, state| {
+            if store.config.reclaimer == Reclaimer::Off {
+                let scan = collector.scan(&options)?;
                 return Ok((store.registry.refusing_walks(|| collect(&scan)), Cycle::default()));
             }
-            let (mut began, mut cycle, mut options) =
-                (Instant::now(), run.begin()?, options.clone());
-            let summaries = (reclaimer == Reclaimer::Concurrent).then_some(&state.summaries);
-            options.all |= summaries.is_none();
-            let marking = Marking::new(store, summaries);
-            let mut marker = marking.marker();
-            let scan = collector
-                .scan_with(&options, (&mut state.dirty_stacks, run.walk_options()), &mut marker)
-                .inspect_err(|_| store.ledger.lock().fail_cycle())?;
-            let answered = Instant::now();
-            let result = store.registry.refusing_walks(|| collect(&scan));
-            // The cycle needs whatever the collector has left.
-            scan.visit(|_, _| Revisit::NextTime);
-            drop(scan);
-            drop(marker);
-
-            cycle.tally.stacks_walked = marking.stacks_walked();
-            run.end_marking(&mut cycle);
-            run.end_phase(cycle.number, PhaseKind::Handshake, &mut began, answered);
-            run.end_phase(cycle.number, PhaseKind::Mark, &mut began, Instant::now());
-            state.open = Some(cycle);
-            Ok((result, run.advance_to_the_end(state)?))
+            run.reclaim_by(state, |dirty_stacks, frames, marker| {
+                let scan = collector.scan_with(&options, (dirty_stacks, frames), marker)?;
+                let answered = Instant::now();
+                let result = store.registry.refusing_walks(|| collect(&scan));
+                // The cycle needs whatever the collector has left.
+                scan.visit(|_, _| Revisit::NextTime);
+                Ok((result, answered))
+            })
         })
     }
 }

@@ -1,7 +1,6 @@
 //! Stack maps: declaring them, and finding that of a frame.
 
-use crate::arch::PAD_LEN;
-use crate::code::Region;
+use crate::code::{CodeCache, Region};
 use crate::error::Error;
 use crate::reclaim::Core;
 use stackwalk::roots::{MapSlot, StackMaps};
@@ -42,7 +41,7 @@ impl Region {
         } else if slots.iter().any(is_in_frame_record) {
             return refuse("a slot is the saved frame pointer or the return address");
         }
-        match self.sites_mut().0.stack_maps.entry(offset as u32) {
+        match self.sites_mut().stack_maps.entry(offset as u32) {
             Entry::Vacant(vacant) => _ = vacant.insert(slots),
             Entry::Occupied(_) => return refuse("it has been declared twice"),
         }
@@ -56,8 +55,15 @@ fn require_precise(core: &Core) -> Result<(), Error> {
         .ok_or(Error::NotPrecise("a stack map"))
 }
 
-pub(crate) fn stack_maps(core: &Arc<Core>) -> Result<Arc<dyn StackMaps>, Error> {
-    require_precise(core).map(|()| Arc::new(Maps(core.clone())) as _)
+/// For a [garbage collector](crate::roots).
+impl CodeCache {
+    /// The [stack maps](Region::stack_map) of all its bodies, now and later, for [`ScanOptions::precise`](super::ScanOptions::precise).
+    ///
+    /// # Errors
+    /// [`Error::NotPrecise`].
+    pub fn stack_maps(&self) -> Result<Arc<dyn StackMaps>, Error> {
+        require_precise(&self.core).map(|()| Arc::new(Maps(self.core.clone())) as _)
+    }
 }
 
 struct Maps(Arc<Core>);
@@ -74,13 +80,8 @@ unsafe impl StackMaps for Maps {
             let found = index.lookup(frame.call_site())?;
             // SAFETY: the frame keeps its body.
             let sites = unsafe { index.sites(found.body.slot) }?;
-            let offset = match sites.body == found.body {
-                true => (frame.0 - found.start.0) as u32,
-                false => {
-                    sites.landable.get((frame.call_site().0 - found.start.0) / PAD_LEN)?.offset
-                }
-            };
-            sites.stack_maps.get(&offset)
+            let in_body = (frame.0 - found.start.0) as u32;
+            sites.stack_maps.get(&sites.of_pad(found, frame).map_or(in_body, |site| site.offset))
         };
         find().map_or(&[], |slots| slots)
     }

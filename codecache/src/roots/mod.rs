@@ -10,10 +10,49 @@
 //!
 //! `docs/roots.md` is the manual.
 
+mod collecting;
 mod maps;
+mod stored;
 mod words;
 
 pub use crate::config::CodeRoots;
-pub(crate) use maps::stack_maps;
 pub use stackwalk::roots::*;
-pub(crate) use words::heap_words;
+pub(crate) use stored::in_heap;
+
+use crate::config::Config;
+use crate::ledger::Dead;
+use crate::store::{Feature, Locks, Store};
+use stackwalk::plant;
+use stackwalk::sync::Mutex;
+
+#[derive(Default)]
+pub(crate) struct Roots {
+    barrier: stored::StoreBarrier,
+    /// Its lock comes before the ledger's, and keeps the bodies of its words from being freed.
+    words: Mutex<words::HeapWords>,
+}
+
+impl Feature for Roots {
+    fn is_configured(&self, config: &Config) -> bool {
+        config.code_roots.is_some()
+    }
+
+    fn marking_begins(&self, store: &Store) {
+        plant!(AskTheHeapLate => return);
+        self.barrier.mark_heap(store);
+    }
+
+    fn marking_ends(&self, store: &Store) {
+        plant!(AskTheHeapLate => self.barrier.mark_heap(store));
+        self.barrier.lower(store);
+    }
+
+    fn freeing(&self, _: &Store, dead: &[Dead]) {
+        let mut words = self.words.lock();
+        dead.iter().for_each(|it| words.forget(it.id.slot));
+    }
+
+    fn freeze(&self) -> Box<dyn Locks + '_> {
+        Box::new(self.words.lock())
+    }
+}

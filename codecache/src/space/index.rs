@@ -33,7 +33,7 @@ struct Record {
     len: AtomicU32,
     tag: AtomicU64,
     symbol: Atomic<Arc<Symbol>>,
-    /// The ledger owns it. Relaxed: only whoever has a frame of the body, or runs the cycle, follows it.
+    /// The body's attachments own it. Relaxed: only whoever has a frame of the body, or runs the cycle, follows it.
     sites: AtomicPtr<Sites>,
 }
 
@@ -76,6 +76,13 @@ impl Index {
         self.records.get(slot / RECORDS_PER_CHUNK)?.get()?.get(slot % RECORDS_PER_CHUNK)
     }
 
+    /// The caller holds the ledger's lock, so no fork finds this half done.
+    #[inline]
+    pub(crate) fn make_room_for(&self, slot: BodySlot) {
+        self.records[slot.0 as usize / RECORDS_PER_CHUNK]
+            .get_or_init(|| (0..RECORDS_PER_CHUNK).map(|_| Record::default()).collect());
+    }
+
     /// The caller owns the body's slot and extent, and keeps `sites` until the body is removed.
     pub(crate) fn insert(
         &self,
@@ -84,10 +91,7 @@ impl Index {
         sites: Option<&Sites>,
     ) {
         let Location { body, start, len, tag } = location;
-        let slot = body.slot.0 as usize;
-        let record = &self.records[slot / RECORDS_PER_CHUNK]
-            .get_or_init(|| (0..RECORDS_PER_CHUNK).map(|_| Record::default()).collect())
-            [slot % RECORDS_PER_CHUNK];
+        let record = self.record(body.slot).expect("room was made for it");
         let offset = start.0 - self.code.start.0;
         // Pairs with the fence in `locate`: a reader that sees a new field sees the old serial gone.
         fence(Release);
@@ -109,9 +113,9 @@ impl Index {
         }
     }
 
-    pub(crate) fn remove(&self, bodies: &[BodyId]) {
+    pub(crate) fn remove(&self, bodies: impl Iterator<Item = BodySlot>) {
         let mut handle = None;
-        for record in bodies.iter().filter_map(|body| self.record(body.slot)) {
+        for record in bodies.filter_map(|slot| self.record(slot)) {
             // The ledger's lock orders this before the fence of the slot's next `insert`.
             record.serial.store(0, Relaxed);
             if record.has_symbol() {

@@ -2,10 +2,12 @@
 
 use super::allocator::{Extent, GRANULE};
 use crate::config::Config;
+use crate::sys;
 use stackwalk::Walker;
 use stackwalk::sync::scaled;
 
-const LEAST_FOR_PADS: usize = scaled(256 << 10, 0);
+/// Only address space, until a body is invalidated.
+const LEAST_FOR_PADS: usize = scaled(64 << 20, 0);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
@@ -19,8 +21,11 @@ impl Layout {
         // The address of the memory itself lies about in many a frame, and would keep a body at offset zero
         // alive through every conservative walk.
         let code = Extent { offset: GRANULE, size: config.capacity - config.capacity % GRANULE };
-        let for_pads =
-            scaled(code.size / 8, code.size).next_multiple_of(GRANULE).max(LEAST_FOR_PADS);
+        let ample = (2 * code.size).clamp(LEAST_FOR_PADS, Config::MAX_CAPACITY);
+        // Under a limit, addresses are not free.
+        let affordable = sys::mapping_limit()
+            .map_or(ample, |limit| (limit / 64).max(code.size / 8).max(256 << 10));
+        let for_pads = ample.min(affordable).next_multiple_of(GRANULE);
         let size = if config.walker == Walker::Precise { for_pads } else { 0 };
         Self { code, pads: Extent { offset: code.range().end, size } }
     }

@@ -3,9 +3,10 @@
 mod allocator;
 mod index;
 mod layout;
+mod occupancy;
 mod pages;
 
 pub(crate) use allocator::{Allocator, Extent, GRANULE};
 pub(crate) use index::Index;
 pub(crate) use layout::Layout;
-pub(crate) use pages::Pages;
+pub(crate) use occupancy::{Occupancy, Space};

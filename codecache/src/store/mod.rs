@@ -1,20 +1,27 @@
-//! The parts of a cache that hold code.
+//! The parts of a cache that hold code, and the steps that take several of them: making a body runnable, and freeing it.
 
-use crate::body::{BodyId, CacheId, Location};
-use crate::config::Config;
+mod feature;
+
+pub(crate) use feature::{Feature, Locks};
+
+use crate::body::{BodyId, BodySlot, CacheId, Location};
+use crate::config::{Config, Reclaimer};
 use crate::deferred_panic::{DeferredPanic, tell_pause};
 use crate::error::Error;
+use crate::ledger::{self, Attachment, Dead, EntryState, Ledger};
 use crate::observer::Body;
 use crate::sites::Sites;
-use crate::space::{Extent, Index, Layout};
+use crate::space::{Extent, Index, Layout, Space};
 use crate::stats::Stats;
 use crate::symbol::Symbol;
 use crate::sys::CodeMemory;
-use crate::table::{Attachment, Ledger};
 use crate::unwinder::Unwinder;
-use stackwalk::sync::{Mutex, ThreadSet};
+use feature::Features;
+use stackwalk::internal::undisturbed;
+use stackwalk::sync::{Mutex, ThreadSet, plain};
 use stackwalk::{Registry, WalkOptions};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 type PauseObserver = dyn Fn(stackwalk::Pause) + Send + Sync;
 
@@ -23,51 +30,79 @@ type PauseObserver = dyn Fn(stackwalk::Pause) + Send + Sync;
 pub(crate) struct Written<'a> {
     pub(crate) location: Location,
     pub(crate) extent: Extent,
+    pub(crate) entry: Option<&'a EntryState>,
     pub(crate) symbol: Option<&'a Arc<Symbol>>,
-    /// The caller gives them to the ledger next.
-    pub(crate) sites: Option<&'a Sites>,
+    /// The caller keeps them for as long as the body.
+    pub(crate) sites: Option<&'a Arc<Sites>>,
+    /// Whether its code may change from now on.
+    pub(crate) is_patchable: bool,
 }
 
 pub(crate) struct Store {
     pub(crate) config: Config,
     pub(crate) registry: Registry,
+    /// False in a forked child that has none of the code. Relaxed: it changes only while that has one thread.
+    pub(crate) has_code: AtomicBool,
+    pub(crate) features: Features,
+    pub(crate) space: Space,
     pub(crate) ledger: Arc<Mutex<Ledger>>,
+    /// The statistics that neither the ledger nor the space keeps.
+    pub(crate) counters: plain::Mutex<Stats>,
     pub(crate) index: Index,
     /// Dropped before the memory.
-    unwinder: Unwinder,
+    pub(crate) unwinder: Unwinder,
     pub(crate) memory: CodeMemory,
-    /// In an inheritable cache, the threads that are publishing. No fork finds one half done.
-    pub(crate) publishing: ThreadSet,
+    /// The threads that are telling the observers of an install. A fork waits for them.
+    pub(crate) telling: ThreadSet,
+    /// The thread that keeps cycles from running, while it is in the embedder's code. It cannot start one.
+    pub(crate) called_back: ThreadSet,
     /// The registry holds it only weakly.
     _tell_pauses: Arc<PauseObserver>,
 }
 
 impl Store {
-    pub(crate) fn new(mut config: Config) -> Result<Self, Error> {
+    pub(crate) fn new(mut config: Config, features: Vec<Box<dyn Feature>>) -> Result<Self, Error> {
         if !(Config::MIN_CAPACITY..=Config::MAX_CAPACITY).contains(&config.capacity) {
             return Err(Error::Capacity(config.capacity));
         }
+        config.threshold.take_if(|_| config.reclaimer == Reclaimer::Off);
         // First: forks are counted from when a registry is made.
-        let registry = config.registry.take().unwrap_or_default();
-        let memory = CodeMemory::new(Layout::of(&config).len(), &config)?;
-        let (id, observers) = (CacheId::fresh(), config.observers.clone());
+        let registry = config.registry.take().unwrap_or_else(|| {
+            let own = Registry::default();
+            own.set_deadline(config.deadline);
+            own
+        });
+        let (id, layout) = (CacheId::fresh(), Layout::of(&config));
+        let memory = CodeMemory::new(layout.len(), &config)?;
+        let observers = config.observers.clone();
         let tell_pauses: Arc<PauseObserver> = Arc::new(move |pause| tell_pause(&observers, pause));
         registry.add_pause_observer(Arc::downgrade(&tell_pauses));
+        let ledger = Arc::new(Mutex::new(Ledger::new(id, memory.address(0))));
+        ledger::watch(&ledger);
         Ok(Self {
             registry,
-            publishing: ThreadSet::default(),
-            _tell_pauses: tell_pauses,
-            ledger: Ledger::new(id, memory.address(0), &config),
+            has_code: true.into(),
+            features: Features::new(features, &config),
+            space: Space::new(layout),
+            ledger,
+            counters: Default::default(),
             index: Index::new(id, memory.range())?,
             unwinder: Unwinder::new(memory.range()),
             memory,
+            telling: ThreadSet::default(),
+            called_back: ThreadSet::default(),
+            _tell_pauses: tell_pauses,
             config,
         })
     }
 
+    /// Whoever finds a body counted as freed also finds its bytes free.
     pub(crate) fn stats(&self) -> Stats {
-        let (backing, coherence) = self.memory.methods();
-        Stats { backing, coherence, ..self.ledger.lock().stats() }
+        let mut stats = *self.counters.lock();
+        (stats.backing, stats.coherence) = self.memory.methods();
+        self.ledger.lock().counts.fill_in(&mut stats);
+        self.space.fill_in(&mut stats);
+        stats
     }
 
     pub(crate) fn walk_options(&self) -> WalkOptions {
@@ -76,54 +111,84 @@ impl Store {
         options
     }
 
-    /// Makes a change to the ledger, and has the patchable sites follow before a cycle can begin (rule 21).
+    /// Makes a change to the ledger, tells the features, and has the sites follow their entries.
     #[inline]
     pub(crate) fn change<R>(&self, change: impl FnOnce(&mut Ledger) -> R) -> R {
-        let mut ledger = self.ledger.lock();
-        let result = change(&mut ledger);
-        // No cycle begins until a later try has succeeded.
-        let _ = ledger.patch_code(&self.memory);
+        let (result, has_stale_sites) = self.change_without_relinking(change);
+        if has_stale_sites {
+            // No cycle walks until a later try has succeeded.
+            let _ = undisturbed(|| self.relink());
+        }
         result
     }
 
-    /// Makes `bodies` known to the cores, the unwinder, the index and the observers (rule 14). Once that has
-    /// succeeded, only a cycle may free them.
-    pub(crate) fn make_known<'a>(
+    /// For a caller that holds a lock, and [relinks](Self::relink) later. Also says whether that is needed.
+    #[inline]
+    pub(crate) fn change_without_relinking<R>(
         &self,
-        bodies: impl Iterator<Item = Written<'a>> + Clone,
-    ) -> Result<DeferredPanic, Error> {
-        for Written { location, extent, .. } in bodies.clone() {
+        change: impl FnOnce(&mut Ledger) -> R,
+    ) -> (R, bool) {
+        let mut ledger = self.ledger.lock();
+        let result = change(&mut ledger);
+        self.features.used().for_each(|feature| feature.changed(self, &mut ledger));
+        ledger.forget_changes();
+        (result, ledger.has_stale_sites())
+    }
+
+    pub(crate) fn relink(&self) -> Result<(), Error> {
+        self.features.used().try_for_each(|feature| feature.relink(self))
+    }
+
+    /// A new reserved body in `extent`.
+    pub(crate) fn add(&self, ledger: &mut Ledger, extent: Extent) -> BodyId {
+        let body = ledger.add(extent);
+        self.index.make_room_for(body.slot);
+        body
+    }
+
+    /// Makes `bodies` known to the features, the cores, the unwinder, the index and the observers (rule 14). Once that
+    /// has succeeded, only a cycle may free them.
+    pub(crate) fn make_runnable(&self, bodies: &[Written<'_>]) -> Result<DeferredPanic, Error> {
+        self.features.used().try_for_each(|feature| feature.publishing(self, bodies))?;
+        for Written { location, extent, .. } in bodies {
             // SAFETY: the padding is part of an extent to which nothing leads yet.
             unsafe {
                 self.memory.fill_with_traps(extent.offset + location.len..extent.range().end)
             }?;
             self.memory.flush(extent.range());
         }
-        self.memory.make_runnable(bodies.clone().map(|it| it.extent.range()))?;
+        self.memory.make_runnable(bodies.iter().map(|it| it.extent.range()))?;
         if self.config.unwindable {
-            let mut described = bodies.clone().filter_map(|it| Some((it.location, it.symbol?)));
+            let mut described = bodies.iter().filter_map(|it| Some((it.location, it.symbol?)));
             (described.try_for_each(|(location, symbol)| self.unwinder.describe(location, symbol)))
-                .inspect_err(|_| self.unwinder.forget(bodies.clone().map(|it| it.location)))?;
+                .inspect_err(|_| self.unwinder.forget(bodies.iter().map(|it| it.location)))?;
         }
 
-        bodies.clone().for_each(|it| self.index.insert(it.location, it.symbol.cloned(), it.sites));
+        for &Written { location, symbol, sites, .. } in bodies {
+            self.index.insert(location, symbol.cloned(), sites.map(|it| &**it));
+        }
         let mut panic = DeferredPanic::default();
         if !self.config.observers.is_empty() {
-            let ids = Vec::from_iter(bodies.map(|it| it.location.body));
-            ids.into_iter().for_each(|id| self.tell_installed(id, &mut panic));
+            self.telling
+                .with_caller(|| bodies.iter().for_each(|it| self.tell_installed(it, &mut panic)));
         }
         Ok(panic)
     }
 
-    /// The caller has yet to install the body, so it cannot be retired.
-    fn tell_installed(&self, id: BodyId, panic: &mut DeferredPanic) {
-        let (ledger, copy) = (self.ledger.lock(), std::cell::OnceCell::new());
-        // SAFETY: it is written. Only its call sites can change, and those under the lock.
-        let Some(mut body) = (unsafe { self.observed(&[id]) }).pop() else { return };
-        if ledger.has_sites(id.slot) {
-            body.code = copy.get_or_init(|| body.code.to_vec());
-        }
-        drop(ledger);
+    fn tell_installed(
+        &self,
+        &Written { location, is_patchable, .. }: &Written<'_>,
+        panic: &mut DeferredPanic,
+    ) {
+        let words = (location.start.0..location.start.0 + location.len).step_by(8).map(|at| {
+            // SAFETY: it is an aligned word of the body's extent, which a patch changes by one atomic store.
+            unsafe { &*std::ptr::with_exposed_provenance::<AtomicU64>(at) }.load(Relaxed)
+        });
+        let copy = is_patchable.then(|| Vec::from_iter(words.flat_map(u64::to_ne_bytes)));
+        // SAFETY: the body is written, has no patchable part, and is not yet installed, so it cannot be retired.
+        let code =
+            copy.as_ref().map_or_else(|| unsafe { code_at(location) }, |it| &it[..location.len]);
+        let body = Body { location, symbol: self.index.symbol(location.body), code };
         panic.tell(&self.config.observers, |observer| observer.installed(&body));
     }
 
@@ -131,38 +196,48 @@ impl Store {
     ///
     /// # Safety
     /// None of them is written or freed while the result lives.
-    pub(crate) unsafe fn observed(&self, bodies: &[BodyId]) -> Vec<Body<'_>> {
-        let published = bodies.iter().filter_map(|id| self.index.locate(id.slot));
-        let observed = published.map(|location| {
-            let start = std::ptr::with_exposed_provenance(location.start.0);
-            // SAFETY: executable memory is readable, and the caller keeps this part as it is.
-            let code = unsafe { std::slice::from_raw_parts(start, location.len) };
+    pub(crate) unsafe fn observed(&self, bodies: impl Iterator<Item = BodySlot>) -> Vec<Body<'_>> {
+        let observed = bodies.filter_map(|slot| self.index.locate(slot)).map(|location| {
+            // SAFETY: the caller keeps it as it is.
+            let code = unsafe { code_at(location) };
             Body { location, symbol: self.index.symbol(location.body), code }
         });
         observed.collect()
     }
 
+    /// Frees a reserved body, or leaves it to a cycle if another body still names it.
+    pub(crate) fn cancel(&self, body: BodyId) {
+        if let Some(dead) = self.change(|ledger| ledger.cancel(body.slot)) {
+            // SAFETY: the ledger has condemned it.
+            undisturbed(|| unsafe { self.free(&[dead], &mut Vec::new()) });
+        }
+    }
+
     /// Unindexes, fills with traps and only then reuses. Gives what [`Ledger::erase`] does.
     ///
     /// # Safety
-    /// The caller has condemned `dead`.
-    pub(crate) unsafe fn free(&self, dead: &[BodyId], data: &mut Vec<Attachment>) -> usize {
-        self.unwinder.forget(dead.iter().filter_map(|id| self.index.locate(id.slot)));
-        self.index.remove(dead);
-        let extents: Vec<_> = {
-            let mut ledger = self.ledger.lock();
-            // SAFETY: the caller has condemned them.
-            unsafe { ledger.seal_diversions(dead) };
-            dead.iter().map(|id| ledger.extent(id.slot)).collect()
-        };
-        for extent in extents {
+    /// The caller has just condemned `dead`.
+    pub(crate) unsafe fn free(&self, dead: &[Dead], attachments: &mut Vec<Attachment>) -> usize {
+        self.features.used().for_each(|feature| feature.freeing(self, dead));
+        self.unwinder.forget(dead.iter().filter_map(|it| self.index.locate(it.id.slot)));
+        self.index.remove(dead.iter().map(|it| it.id.slot));
+        for Dead { extent, .. } in dead {
             // Traps only make a later bug loud. If they cannot be written, reuse is still safe.
             // SAFETY: nothing reaches the body, and its extent is not yet free for others.
             let _ = unsafe { self.memory.fill_with_traps(extent.range()) };
             self.memory.flush(extent.range());
         }
-        self.ledger.lock().erase(dead, &self.memory, data)
+        // SAFETY: condemning has made their extents ours.
+        unsafe { self.space.free(dead.iter().map(|it| it.extent), &self.memory) };
+        self.ledger.lock().erase(dead, attachments)
     }
+}
+
+/// # Safety
+/// The body is not written or freed while the result lives.
+unsafe fn code_at<'a>(Location { start, len, .. }: Location) -> &'a [u8] {
+    // SAFETY: executable memory is readable, and the caller keeps this part as it is.
+    unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(start.0), len) }
 }
 
 impl Drop for Store {
@@ -171,11 +246,10 @@ impl Drop for Store {
         if self.config.observers.is_empty() || self.memory.ensure_not_forked().is_err() {
             return;
         }
-        let ids: Vec<_> = self.ledger.lock().ids().collect();
         // SAFETY: nothing else has the cache, and its memory is unmapped only after this returns.
-        let bodies = unsafe { self.observed(&ids) };
+        let bodies = unsafe { self.observed(self.ledger.lock().bodies().map(|it| it.id.slot)) };
         let mut panic = DeferredPanic::default();
-        panic.tell(&self.config.observers, |observer| observer.closing(&bodies));
+        undisturbed(|| panic.tell(&self.config.observers, |observer| observer.closing(&bodies)));
         if !std::thread::panicking() {
             panic.resume();
         }

@@ -88,5 +88,7 @@ impl CodeMemory {
         Err(Error::Forked)
     }
 
+    pub(crate) fn refuse_writes(&self, _reason: &'static str) {}
+
     pub(crate) fn shut_out(&self, _reason: &'static str) {}
 }

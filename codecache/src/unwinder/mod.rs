@@ -50,21 +50,17 @@ impl Unwinder {
         tables.describe(location, symbol).map_err(|reason| Error::Unwinding { body, reason })
     }
 
+    /// Keeps other threads out, across a fork.
+    pub(crate) fn freeze(&self) -> impl Sized {
+        self.tables.lock()
+    }
+
     /// For bodies that nothing runs.
     pub(crate) fn forget(&self, bodies: impl Iterator<Item = Location>) {
         if self.is_in_use.load(Relaxed)
             && let Some(tables) = &mut *self.tables.lock()
         {
             bodies.for_each(|location| tables.forget(location));
-        }
-    }
-}
-
-impl Drop for Unwinder {
-    fn drop(&mut self) {
-        if self.tables.try_lock().is_none() {
-            // A thread that a fork has lost left them half changed.
-            std::mem::forget(std::mem::take(&mut self.tables));
         }
     }
 }

@@ -378,12 +378,8 @@ fn misuse_is_named_and_changes_nothing() {
         assert!(region(&cache).land_at(landing).unwrap_err().to_string().contains(reason));
     }
 
-    let (entry, mut region, mut landing) =
-        (cache.entry(), host_region(&cache, 20_000).unwrap(), landing_at(1, 0));
-    (2..20_000).for_each(|offset| _ = landing.site(offset, 0));
-    region.land_at(landing).unwrap();
-    let (start, body) = (region.address(), publish_host(&cache, &entry, region));
-    assert!(matches!(cache.invalidate(body), Err(Error::NoRoomForPads(_))) && entry.has_body());
+    let (entry, _) = with_landing(&cache, 0);
+    let start = entry.cell().load();
     // SAFETY: the body is current.
     assert_eq!(unsafe { cache.landed(ReturnAddr(start.0 + RETURN)) }, None);
 }

@@ -43,7 +43,6 @@ fn setting_that_has_no_counterpart_is_refused_with_the_reason() {
         adjust(&mut config);
         CodeCache::new(config).unwrap_err().to_string()
     };
-    assert!(refusal(|config| config.inheritable = true).contains("no fork"));
     assert!(refusal(|config| config.debuggable = true).contains("breakpoint"));
 }
 

@@ -117,7 +117,7 @@ impl CodeMemory {
     /// Readies the pages of an extent that has just been reserved. Here the first touch does.
     #[inline]
     pub(crate) fn commit(&self, _bytes: Range<usize>) -> Result<(), Error> {
-        Ok(())
+        self.ensure_not_forked()
     }
 
     /// Where the byte at `offset` can be written, if there is such a view.
@@ -283,9 +283,15 @@ impl CodeMemory {
         Ok(())
     }
 
+    /// In a child that may run the code, but not change it.
+    pub(crate) fn refuse_writes(&self, reason: &'static str) {
+        self.why_shut_out.get_or_init(|| reason);
+        self.owner.get()[0].store(0, Relaxed);
+    }
+
     /// In a child that has not taken over: leaves it no way to the parent's code.
     pub(crate) fn shut_out(&self, reason: &'static str) {
-        self.why_shut_out.get_or_init(|| reason);
+        self.refuse_writes(reason);
         // SAFETY: the child may not use the code, and every way to write it has been refused.
         self.views.both().for_each(|view| _ = unsafe { view.blank() });
         drop(self.file.try_lock().map(|mut file| file.take()));

@@ -76,6 +76,14 @@ fn explained(call: &'static str, cause: io::Error) -> Error {
     })
 }
 
+/// The lowest of the limits that count mapped bytes, used or not.
+pub(crate) fn mapping_limit() -> Option<usize> {
+    [libc::RLIMIT_AS, libc::RLIMIT_DATA, libc::RLIMIT_FSIZE]
+        .into_iter()
+        .filter_map(|it| limit(it as _))
+        .min()
+}
+
 fn limit(resource: u32) -> Option<usize> {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: it writes only to `limit`, which says "no limit" if the call fails.

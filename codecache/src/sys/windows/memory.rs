@@ -225,6 +225,8 @@ impl CodeMemory {
         match snapshot {}
     }
 
+    pub(crate) fn refuse_writes(&self, _reason: &'static str) {}
+
     pub(crate) fn shut_out(&self, _reason: &'static str) {}
 }
 

@@ -49,12 +49,16 @@ pub(crate) fn thread_id() -> u32 {
 /// A DLL's destructors run under the loader's lock, without which no thread can start or end.
 pub(super) const CAN_JOIN: bool = false;
 
+pub(crate) fn mapping_limit() -> Option<usize> {
+    None
+}
+
 pub(crate) fn around_fork(
     _: extern "C" fn(),
     _: extern "C" fn(),
     _: extern "C" fn(),
 ) -> Result<(), Error> {
-    Err(unsupported("making an inheritable cache", "Windows has no fork"))
+    Ok(())
 }
 
 fn unsupported(call: &'static str, why: &'static str) -> Error {

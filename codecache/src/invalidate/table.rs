@@ -1,0 +1,113 @@
+//! The bodies that have a landing, from publishing until their pads are freed.
+
+use super::pads;
+use crate::body::BodyId;
+use crate::error::Error;
+use crate::ledger::Dead;
+use crate::sites::Sites;
+use crate::space::{Allocator, Extent};
+use crate::store::{Feature, Locks, Store, Written};
+use stackwalk::Diversion;
+use stackwalk::sync::Mutex;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+/// Its lock comes before the ledger's.
+#[derive(Default)]
+pub(crate) struct Invalidation(pub(super) Mutex<Table>);
+
+#[derive(Default)]
+pub(super) struct Table {
+    /// Of the layout's `pads`.
+    allocator: Option<Allocator>,
+    bodies: BTreeMap<BodyId, (Landable, Stage)>,
+    /// By the body that the pads are.
+    pads: BTreeMap<BodyId, (Extent, Diversion)>,
+    /// The invalidated bodies that have not been freed, nor been found unable to run.
+    pub(super) may_run: BTreeSet<BodyId>,
+}
+
+#[derive(Clone)]
+pub(super) struct Landable {
+    pub(super) sites: Arc<Sites>,
+    /// Where its pads will lie. Until then those addresses take no memory.
+    pub(super) room: Extent,
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Valid,
+    MakingPads,
+    DivertedTo(BodyId),
+}
+
+pub(super) struct AlreadyBegun;
+
+impl Table {
+    /// Gives what the pads are made from, if the body needs any.
+    pub(super) fn begin(&mut self, body: BodyId) -> Result<Option<Landable>, AlreadyBegun> {
+        let Some((landable, stage)) = self.bodies.get_mut(&body) else { return Ok(None) };
+        let Stage::Valid = stage else { return Err(AlreadyBegun) };
+        *stage = Stage::MakingPads;
+        Ok(Some(landable.clone()))
+    }
+
+    pub(super) fn give_up(&mut self, body: BodyId) {
+        self.bodies.entry(body).and_modify(|(_, stage)| *stage = Stage::Valid);
+    }
+
+    pub(super) fn finish(&mut self, body: BodyId, pads: Option<(BodyId, Diversion)>) {
+        self.may_run.insert(body);
+        if let Some(((landable, stage), (pads, diversion))) = self.bodies.get_mut(&body).zip(pads) {
+            *stage = Stage::DivertedTo(pads);
+            self.pads.insert(pads, (landable.room, diversion));
+        }
+    }
+}
+
+impl Feature for Invalidation {
+    fn publishing(&self, store: &Store, bodies: &[Written<'_>]) -> Result<(), Error> {
+        for written in bodies {
+            // Pads have the sites of another body.
+            let body = written.location.body;
+            let Some(sites) = written.sites.filter(|it| it.body == body && !it.landable.is_empty())
+            else {
+                continue;
+            };
+            let mut table = self.0.lock();
+            let allocator =
+                table.allocator.get_or_insert_with(|| Allocator::new(store.space.layout.pads));
+            let room = allocator.allocate(pads::size_for(sites, written.symbol), 1);
+            let room = room.ok_or(Error::NoRoomForPads(body))?;
+            table.bodies.insert(body, (Landable { sites: sites.clone(), room }, Stage::Valid));
+            // Under this lock none of its pages is going back to the system.
+            let _space = store.space.lock();
+            store.memory.commit(room.range())?;
+        }
+        Ok(())
+    }
+
+    fn freeing(&self, store: &Store, dead: &[Dead]) {
+        let Table { allocator, bodies, pads, may_run } = &mut *self.0.lock();
+        for Dead { id, .. } in dead {
+            may_run.remove(id);
+            let room = match bodies.remove(id) {
+                Some((_, Stage::DivertedTo(its_pads))) => {
+                    // SAFETY: the cycle began after the invalidation, and no stack or holder has kept the body.
+                    pads.entry(its_pads).and_modify(|(_, diversion)| unsafe { diversion.seal() });
+                    None
+                }
+                Some((landable, _)) => Some(landable.room),
+                None => pads.remove(id).map(|(room, _)| {
+                    store.counters.lock().pad_bytes -= room.size;
+                    room
+                }),
+            };
+            allocator.iter_mut().zip(room).for_each(|(allocator, room)| allocator.free(room));
+        }
+    }
+
+    fn freeze(&self) -> Box<dyn Locks + '_> {
+        Box::new(self.0.lock())
+    }
+}

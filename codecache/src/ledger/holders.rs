@@ -1,0 +1,59 @@
+//! What keeps a retired body, beside its callers: pins, summaries and the marks of one cycle.
+//!
+//! Each holder makes a suspect as it lets go. One whose address a carrier may have taken meanwhile, as from a pin,
+//! also marks the body used in this cycle (rule 5).
+
+use super::{BodyRecord, Ledger, Life, Use};
+use crate::body::{BodyId, BodySlot};
+use crate::error::Error;
+
+impl Ledger {
+    pub(crate) fn pin(&mut self, id: BodyId) -> Result<&BodyRecord, Error> {
+        self.find_runnable(id)?;
+        self.body_mut(id.slot).pins += 1;
+        Ok(self.body(id.slot))
+    }
+
+    pub(crate) fn unpin(&mut self, slot: BodySlot) {
+        self.body_mut(slot).pins -= 1;
+        stackwalk::plant!(ForgetReleasedPin => return self.suspect(slot));
+        // A stack that this cycle has walked already may have entered the body under the pin.
+        self.mark_used(slot);
+    }
+
+    pub(crate) fn add_summary(&mut self, uses: &[Use]) {
+        for &Use { body, can_land } in uses {
+            let body = self.body_mut(body);
+            *if can_land { &mut body.landable_summaries } else { &mut body.summaries } += 1;
+            // Such a stack has yet to be diverted, and will then be in the pads.
+            if let Some(pads) = body.pads.filter(|_| can_land) {
+                self.body_mut(pads).summaries += 1;
+            }
+        }
+    }
+
+    pub(crate) fn drop_summary(&mut self, uses: &[Use]) {
+        for &Use { body: slot, can_land } in uses {
+            let body = self.body_mut(slot);
+            *if can_land { &mut body.landable_summaries } else { &mut body.summaries } -= 1;
+            let is_forgotten = body.life == Life::Evacuated && body.landable_summaries == 0;
+            if let Some(pads) = body.pads.filter(|_| can_land) {
+                self.body_mut(pads).summaries -= 1;
+                self.suspect(pads);
+            }
+            if is_forgotten { self.vacate(slot) } else { self.suspect(slot) }
+        }
+    }
+
+    /// As `mark_used`, for a parked frame that could land.
+    pub(crate) fn mark_parked(&mut self, slot: BodySlot) {
+        self.body_mut(slot).parked_in = self.cycle;
+        self.suspect(slot);
+    }
+
+    /// Keeps a body through the present cycle.
+    pub(crate) fn mark_used(&mut self, slot: BodySlot) {
+        self.body_mut(slot).used_in = self.cycle;
+        self.suspect(slot);
+    }
+}
