@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 
 use stackwalk::sync::plain::{Mutex, MutexGuard};
 
-use super::patience::{self, Naps};
+use super::backoff::{self, Naps};
 use super::task::Status;
 use super::waiter::{Link, NativeWaiter, WaitQueue, Word};
 use super::{Handle, TaskState, Worker};
@@ -326,10 +326,10 @@ impl RawChannel {
         drop(state);
 
         if naps {
-            let has_paid = patience::nap(|| self.state.lock().buffer.len());
+            let has_paid = backoff::nap(|| self.state.lock().buffer.len());
             self.state.lock().naps.note(has_paid);
         } else {
-            patience::spin(|| native.latch.is_open());
+            backoff::spin(|| native.latch.is_open());
         }
         let shared = &self.scheduler.shared;
         while !native.latch.is_open() {

@@ -13,6 +13,7 @@
 //! Spawning, switching and finishing a task touch only the carrier's own data, the task's home and
 //! the channel in use. No lock is held across a switch or a safepoint.
 
+mod backoff;
 mod channel;
 mod clock;
 mod config;
@@ -20,7 +21,6 @@ mod deep;
 mod handle;
 mod idle;
 mod job;
-mod patience;
 mod queue;
 mod shared;
 mod stacks;

@@ -2,7 +2,7 @@
 
 pub(crate) mod compact;
 mod fiber;
-mod islands;
+mod mappings;
 mod memory;
 mod pool;
 pub(crate) mod slab;

@@ -10,7 +10,7 @@ use stackwalk::sync::PerProcess;
 use stackwalk::sync::plain::{Mutex, MutexGuard};
 use stackwalk::{Registry, Stack, StackBounds};
 
-use super::islands::Islands;
+use super::mappings::Islands;
 use crate::error::{Error, Result, check_range};
 use crate::stack::{Disposal, OnDrop, StackMemory};
 use crate::sys::GRANULE;
