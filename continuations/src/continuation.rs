@@ -10,7 +10,7 @@ use stackwalk::{Anchors, Carrier, StackAddr, StackBounds, StackId};
 
 use crate::error::Result;
 use crate::stack::{
-    ControlBlock, DedicatedStack, Disposal, Exit, Fiber, StackMemory, StackPool, Switch,
+    ControlBlock, DedicatedStack, Disposal, Exit, Fiber, Order, StackMemory, StackPool, Switch,
     is_panicking,
 };
 use crate::sys::FloatControl;
@@ -55,7 +55,6 @@ pub struct Continuation<In, Out> {
 
 /// A continuation, as its own body sees it. Its address does not change.
 pub struct Suspender<In, Out> {
-    control: *const ControlBlock,
     input: Handoff<In>,
     output: Handoff<Out>,
     body: UnsafeCell<BoxedBody<In, Out>>,
@@ -98,7 +97,6 @@ impl<In: 'static, Out: 'static> Continuation<In, Out> {
             body.take().expect("a continuation starts once")(suspender, input)
         };
         let suspender = Rc::new(Suspender {
-            control: ControlBlock::of(bounds),
             input: Handoff::new(),
             output: Handoff::new(),
             body: UnsafeCell::new(Box::new(once)),
@@ -131,7 +129,9 @@ impl<In, Out> Continuation<In, Out> {
         }
         let hand_over = || self.suspender.input.put(input);
         // SAFETY: `&mut self` makes us the owner, and the fiber is parked.
-        match unsafe { self.fiber.switch_to(carrier, FloatControl::current(), hand_over) } {
+        match unsafe {
+            self.fiber.switch_to(Order::GoOn, carrier, FloatControl::current(), hand_over)
+        } {
             Exit::Left(Switch::Suspend) => {
                 // SAFETY: `suspend` put it.
                 Resumed::Suspended(unsafe { self.suspender.output.take() })
@@ -150,7 +150,7 @@ impl<In, Out> Continuation<In, Out> {
     unsafe fn resume_while_panicking(&mut self, carrier: Carrier, input: In) -> Resumed<Out> {
         // SAFETY: as in `resume`.
         unsafe {
-            let exit = self.fiber.run(carrier, || self.suspender.input.put(input));
+            let exit = self.fiber.run(Order::GoOn, carrier, || self.suspender.input.put(input));
             self.park_or_end(carrier, exit)
         }
     }
@@ -242,7 +242,7 @@ impl<In, Out> Suspender<In, Out> {
         assert!(is_here, "a continuation can be suspended only from its own stack");
         self.output.put(output);
         // SAFETY: the stack pointer is within this fiber's bounds, so we run on it.
-        unsafe { (*self.control).leave(Switch::Suspend) };
+        unsafe { (*ControlBlock::of(self.bounds)).leave(Switch::Suspend) };
         // SAFETY: `resume` put it. A drop makes `leave` unwind instead.
         unsafe { self.input.take() }
     }

@@ -18,10 +18,7 @@ pub enum Error {
         limit: usize,
     },
     /// The kernel refused to map or guard another stack.
-    #[error(
-        "no memory for a stack: {call} failed: {cause}; stacks are limited by {}{limits}",
-        if cfg!(windows) { "" } else { "vm.max_map_count and by " }
-    )]
+    #[error("no memory for a stack: {call} failed: {cause}; stacks are limited by {limits}")]
     #[non_exhaustive]
     StackRefused {
         /// The system call.

@@ -7,7 +7,7 @@ use stackwalk::{Carrier, Registry};
 
 use crate::stack::compact::{CompactFiber, HomeHints, HomeId, Homes, Permit, Swapper};
 use crate::stack::slab::{Budget, Slab};
-use crate::stack::{ControlBlock, Exit, Switch};
+use crate::stack::{ControlBlock, Exit, Order, Switch};
 use crate::sys::{FloatControl, GRANULE};
 
 /// A few homes. It must outlive its tasks' frames.
@@ -16,9 +16,6 @@ pub struct CompactStacks {
     homes: Homes<usize>,
     copies: Slab,
 }
-
-#[doc(hidden)] // The released names.
-pub use self::{CompactStacks as House, CompactTask as Lodger};
 
 /// A fiber on a compact stack, known to the queues by its name.
 pub struct CompactTask {
@@ -65,7 +62,7 @@ impl CompactStacks {
     ///
     /// # Safety
     /// `carrier` is of their registry. A queued task runs next with its handover. Nothing points
-    /// into a parked stack. A task that has started is finished or discarded before it is dropped.
+    /// into a parked stack. A task that has started is finished before it is dropped.
     pub unsafe fn run(
         &self,
         carrier: Carrier,
@@ -97,7 +94,7 @@ impl CompactStacks {
             };
             let compact = slot.get_or_insert_with(create);
             swapper.swap_in(&permit, compact).unwrap();
-            match compact.fiber.run(carrier, || ()) {
+            match compact.fiber.run(Order::GoOn, carrier, || ()) {
                 Exit::Left(_) => Turn::Parked(self.release(permit)),
                 Exit::Returned => {
                     swapper.remove(&permit, compact);
@@ -106,18 +103,6 @@ impl CompactStacks {
                 }
                 Exit::Panicked(payload) => std::panic::resume_unwind(*payload),
             }
-        }
-    }
-
-    /// Discards the frames of a parked task, as a scheduler's shutdown would.
-    ///
-    /// # Safety
-    /// No task is running or will run again. Walkers may still be at work.
-    pub unsafe fn discard(&self, task: CompactTask) {
-        if let Some(compact) = &task.compact {
-            let mut swapper = Swapper::new(&self.copies);
-            // SAFETY: no task runs again, so nobody else uses the permit or this fiber.
-            unsafe { swapper.remove(&self.homes.granted(compact.home), compact) };
         }
     }
 

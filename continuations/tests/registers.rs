@@ -259,7 +259,7 @@ extern "C" fn start() {
     unreachable!("a fiber is never resumed");
 }
 
-/// It pushes registers beneath the frame that switches.
+/// It pushes registers outside the frame that switches.
 struct Corosensei(mem::ManuallyDrop<Coroutine<(), (), ()>>);
 
 thread_local!(static YIELDER: Cell<*const Yielder<(), ()>> = const { Cell::new(ptr::null()) });
@@ -474,7 +474,7 @@ fn across_a_foreign_fibers_block<S: Switch>() {
     });
 }
 
-fn beneath_a_mount<S: Switch>() {
+fn across_a_mount<S: Switch>() {
     for interrupted in [false, true] {
         in_each_register(|registry, carrier, trial| {
             trial.is_found_during(registry, interrupted, |stay| {
@@ -518,8 +518,8 @@ macro_rules! with_each_switch {
             }
 
             #[test]
-            fn registers_are_found_beneath_a_mount() {
-                beneath_a_mount::<$switch>();
+            fn registers_are_found_across_a_mount() {
+                across_a_mount::<$switch>();
             }
         }
     )*};

@@ -38,7 +38,7 @@ impl DeepTasks {
             // SAFETY: it has left, and cannot run again while we hold the lock.
             unsafe {
                 let Stage::Dedicated(fiber, memory) = &*task.stage() else { unreachable!() };
-                memory.trim_beneath(fiber.left_at());
+                memory.trim_below(fiber.left_at());
             }
             drop(tasks);
             between();

@@ -51,8 +51,8 @@ impl Job {
         unsafe { self.closure.as_mut_ptr().cast::<F>().write(closure) };
     }
 
-    /// Runs the closure straight from where it lies, so that no copy of the storage stays beneath
-    /// it on the task's stack. `job` may go away as soon as the closure has started.
+    /// Runs the closure straight from where it lies, so that no copy of the storage stays
+    /// on the task's stack. `job` may go away as soon as the closure has started.
     ///
     /// # Safety
     /// `job` is valid, and is not used again.

@@ -2,7 +2,7 @@
 //!
 //! Within a time slice the newest task runs first. That walks a tree of tasks depth first, so few
 //! are alive at once, and a woken task finds its data in the cache. Left alone it would starve
-//! whatever lies beneath a busy pair, so when the slice ends the LIFO queue is emptied into the
+//! whatever was queued before a busy pair, so when the slice ends the LIFO queue is emptied into the
 //! FIFO queue. A task therefore waits at most one slice for each task ahead of it there, and one more.
 
 use std::sync::OnceLock;

@@ -253,6 +253,7 @@ impl TaskRef {
     }
 }
 
-// A million parked tasks pay for every word.
-#[cfg(not(any(feature = "sanitizer", windows)))]
-const _: () = assert!(crate::sys::IS_MODEL || size_of::<Task>() == 128);
+// A million parked tasks pay for every word, wherever a context takes only two.
+const _: () = assert!(
+    crate::sys::IS_MODEL || size_of::<crate::sys::Context>() > 16 || size_of::<Task>() == 128
+);

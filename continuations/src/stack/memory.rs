@@ -55,22 +55,22 @@ impl StackMemory {
     /// # Safety
     /// The stack holds no frames, and nobody else is using it.
     pub(crate) unsafe fn trim(&self) {
-        // SAFETY: there are none beneath the base.
-        unsafe { self.trim_beneath(self.bounds().high) }
+        // SAFETY: it has no frames.
+        unsafe { self.trim_below(self.bounds().high) }
     }
 
-    /// The same for what lies well beneath `sp`.
+    /// The same for the pages well below the address `sp`.
     ///
     /// # Safety
-    /// No frame lies beneath `sp`, and nothing is running on the stack. If it has frames, it is a home or
+    /// No frame is younger than `sp`, and nothing is running on the stack. If it has frames, it is a home or
     /// [seems deep](Self::seems_deep).
-    pub(crate) unsafe fn trim_beneath(&self, sp: StackAddr) {
+    pub(crate) unsafe fn trim_below(&self, sp: StackAddr) {
         let Range { start: limit, end: base } = self.0.extent();
         let kept = base - (base - sp.0).next_multiple_of(GRANULE).max(GRANULE);
-        // SAFETY: no frame is beneath `kept`, and at least a granule lies there.
+        // SAFETY: no frame has an address below `kept`, and at least a granule lies there.
         unsafe {
             if kept > limit && self.0.has_grown_past(kept) {
-                self.0.release_beneath(kept);
+                self.0.release_below(kept);
             }
         }
     }
@@ -78,11 +78,11 @@ impl StackMemory {
     /// Whether it may be worth trimming, by a look that is quick enough for every switch.
     ///
     /// # Safety
-    /// No frame lies beneath `sp`, and nothing is running on the stack.
+    /// No frame is younger than `sp`, and nothing is running on the stack.
     #[inline]
     pub(crate) unsafe fn seems_deep(&self, sp: StackAddr) -> bool {
         let Range { start: limit, end: base } = self.0.extent();
-        // SAFETY: a granule lies beneath that address.
+        // SAFETY: a granule lies below that address.
         base - GRANULE > limit && unsafe { self.0.seems_grown_past(base - GRANULE, sp.0) }
     }
 
@@ -102,6 +102,6 @@ impl StackMemory {
     /// As for [`trim`](Self::trim).
     pub(crate) unsafe fn release(&self) {
         // SAFETY: no frame is on it.
-        unsafe { self.0.release_beneath(self.0.extent().end) };
+        unsafe { self.0.release_below(self.0.extent().end) };
     }
 }

@@ -10,7 +10,7 @@ use stackwalk::sync::PerProcess;
 use stackwalk::sync::plain::{Mutex, MutexGuard};
 use stackwalk::{Registry, Stack, StackBounds};
 
-use super::mappings::Islands;
+use super::mappings::Mappings;
 use crate::error::{Error, Result, check_range};
 use crate::stack::{Disposal, OnDrop, StackMemory};
 use crate::sys::GRANULE;
@@ -49,7 +49,7 @@ impl Default for StackConfig {
 
 impl StackConfig {
     /// The address space of each stack, from 64 KiB to 1 GiB; 1 MiB by default. Only the pages that
-    /// are touched take memory. Beneath it lies a guard of 64 KiB.
+    /// are touched take memory. A guard of 64 KiB stops an overflow.
     pub fn size(self, bytes: usize) -> Self {
         Self { size: bytes, ..self }
     }
@@ -120,7 +120,7 @@ struct Spare {
     warm: Vec<DedicatedStack>,
     /// By base. They have no pages, but cannot be unmapped before a neighbour is.
     cold: BTreeMap<usize, StackMemory>,
-    mapped: Islands,
+    mapped: Mappings,
 }
 
 impl Spare {

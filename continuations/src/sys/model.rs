@@ -47,7 +47,7 @@ impl Chunk {
         false
     }
 
-    pub(crate) unsafe fn release_beneath(&self, _end: usize) {}
+    pub(crate) unsafe fn release_below(&self, _end: usize) {}
 
     pub(crate) unsafe fn release_for_good(&self, _sp: usize) {}
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::support::{FOREVER, Runtime, compact, dedicated, eventually, in_every_setting, run};
 
-/// Queues bystanders beneath `hog`, then more from outside and from a timer. All must finish.
+/// Queues bystanders behind `hog`, then more from outside and from a timer. All must finish.
 fn bystanders_finish_beside(hog: fn(&Runtime)) {
     in_every_setting(|runtime| {
         let finished = Arc::new(AtomicU64::new(0));
@@ -19,12 +19,12 @@ fn bystanders_finish_beside(hog: fn(&Runtime)) {
                 finished.fetch_add(1, SeqCst);
             }
         };
-        let beneath = bystander.clone();
+        let behind = bystander.clone();
         runtime.go(move |runtime| {
-            (0..500).for_each(|_| runtime.go(beneath.clone()));
+            (0..500).for_each(|_| runtime.go(behind.clone()));
             (0..4).for_each(|_| runtime.go(hog));
         });
-        eventually("those beneath finish", || finished.load(SeqCst) == 500);
+        eventually("those behind finish", || finished.load(SeqCst) == 500);
         (0..500).for_each(|_| runtime.go(bystander.clone()));
         eventually("those from outside finish", || finished.load(SeqCst) == 1000);
     });

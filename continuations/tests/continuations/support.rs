@@ -132,7 +132,7 @@ pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// Calls `bottom` beneath `depth` frames, and checks on the way back that each is intact.
+/// Calls `bottom` inside `depth` frames, and checks on the way back that each is intact.
 pub(crate) fn descend<R>(depth: usize, seed: u64, bottom: &mut dyn FnMut() -> R) -> R {
     let mut frame = [seed; 5];
     black_box(&mut frame);

@@ -23,7 +23,7 @@ fn options(walker: Walker) -> WalkOptions {
     options
 }
 
-/// Runs `body` beneath a frame that either walker reports as `mark`.
+/// Runs `body` inside a frame that either walker reports as `mark`.
 fn marked<R>(mark: u64, body: impl FnOnce() -> R) -> R {
     let word = CODE + mark as usize;
     black_box(&word);

@@ -30,7 +30,7 @@ fn information_block_follows_each_switch() {
 
 /// The compiler probes each page of its frame.
 #[inline(never)]
-fn beneath_a_large_frame<R>(work: impl FnOnce() -> R) -> R {
+fn inside_a_large_frame<R>(work: impl FnOnce() -> R) -> R {
     let mut frame = std::mem::MaybeUninit::<[u8; 400 << 10]>::uninit();
     black_box(&mut frame);
     let result = work();
@@ -45,7 +45,7 @@ fn stack_grows_for_a_large_frame_and_a_panic_each_time_that_it_is_reused() {
     let body = |suspender: &Suspender<(), (usize, bool, bool)>, ()| {
         let deep = suspender.bounds().high.0 - (300 << 10);
         let before = protection(deep).is_some();
-        assert!(beneath_a_large_frame(|| std::panic::catch_unwind(|| std::panic::resume_unwind(
+        assert!(inside_a_large_frame(|| std::panic::catch_unwind(|| std::panic::resume_unwind(
             Box::new(())
         ))
         .is_err()));
@@ -66,7 +66,7 @@ fn overflow_is_reported_as_one() {
         let registry = Registry::new();
         let pool = new_pool(&registry, StackConfig::default().size(256 << 10));
         let mut deep =
-            Continuation::<(), ()>::new(&pool, |_, ()| beneath_a_large_frame(|| ())).unwrap();
+            Continuation::<(), ()>::new(&pool, |_, ()| inside_a_large_frame(|| ())).unwrap();
         registry.attach(|carrier| deep.resume(carrier, ())).unwrap();
         return;
     }

@@ -39,7 +39,7 @@ impl Deferred {
         }
     }
 
-    /// The first arguments go straight to registers, and leave no copy beneath the guest's frames.
+    /// The first arguments go straight to registers, and leave no copy in an older frame.
     ///
     /// # Safety
     ///

@@ -51,7 +51,7 @@ impl Guest {
         unsafe { arch::enter(&guest, call.function.target(), call) }
     }
 
-    /// Not inlined, or its spills would lie beneath every parked task.
+    /// Not inlined, or its spills would be part of every parked task.
     #[inline(never)]
     fn of_current_stack(machine: &Machine, link: Option<&Link>) -> Self {
         let carrier = Carrier::current().expect("guest code runs on carriers");

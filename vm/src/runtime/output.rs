@@ -38,7 +38,7 @@ impl Output {
             let Some(Borrowed(writer)) = &mut *lent else { return Ok(()) };
             // SAFETY: the writer is still lent, and the lock makes it ours.
             let writer = unsafe { writer.as_mut() };
-            // A panic cannot unwind through the guest frames beneath.
+            // A panic cannot unwind through the guest's older frames.
             catch_unwind(AssertUnwindSafe(|| writer.write_all(line.as_bytes())))
                 .unwrap_or_else(|_| Err(io::Error::other("the writer panicked")))
         })

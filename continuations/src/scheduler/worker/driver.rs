@@ -13,7 +13,7 @@ use crate::scheduler::queue::{Remote, increment};
 use crate::scheduler::stacks::StackCache;
 use crate::scheduler::task::{Departure, Status, TaskRef};
 use crate::scheduler::{Failure, SchedulerConfig, Shared};
-use crate::stack::{Exit, Switch};
+use crate::stack::{Exit, Order, Switch};
 use crate::sys::Errno;
 
 /// How long a carrier looks for work before it sleeps: about what waking it would cost.
@@ -90,8 +90,14 @@ impl Driver<'_> {
         let (fiber, errno) = (ready.fiber, &self.errno);
         let restore_errno = || errno.set(fiber.errno.get());
         // SAFETY: `prepare` made us the owner, with the bytes at home, and a carrier catches every panic.
-        let exit =
-            unsafe { fiber.switch_to(self.carrier, self.stack_cache.float_control, restore_errno) };
+        let exit = unsafe {
+            fiber.switch_to(
+                Order::GoOn,
+                self.carrier,
+                self.stack_cache.float_control,
+                restore_errno,
+            )
+        };
         fiber.errno.set(errno.get());
         self.worker.task.set(None);
         if self.shared.is_left_behind() {

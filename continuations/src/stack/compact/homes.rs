@@ -108,12 +108,12 @@ impl Permit<'_> {
         self.home.reservations.fetch_add(change.cast_unsigned(), Relaxed);
     }
 
-    /// Gives back the pages that deep calls have left beneath the resident.
+    /// Gives back the pages that deep calls have touched, and the resident no longer uses.
     pub(crate) fn trim(&self) {
         // SAFETY: the home is ours, and so is its resident, which has run and left.
         unsafe {
             let sp = self.resident().get().as_ref().map(|resident| resident.fiber.left_at());
-            self.memory().trim_beneath(sp.unwrap_or(self.bounds().high));
+            self.memory().trim_below(sp.unwrap_or(self.bounds().high));
         }
     }
 

@@ -54,7 +54,7 @@ pub(crate) enum Switch {
 /// Why a fiber is run.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(usize)]
-enum Order {
+pub(crate) enum Order {
     GoOn,
     UnwindIfCertain,
     UnwindUnlessItAborts,
@@ -226,27 +226,22 @@ impl Fiber {
         unsafe { &*self.stack.get() }.id()
     }
 
-    /// Mounts the fiber, runs it until it leaves or ends, and unmounts it.
-    /// `prepare` is called just before the switch, and not if the mount panics.
+    /// Mounts the fiber, runs it until it leaves or ends, and unmounts it. The caller's panics are set
+    /// aside meanwhile (rule 3). `prepare` is called just before the switch, and not if the mount panics.
     ///
     /// # Safety
     /// The caller is the owner. The fiber has not ended, and its bytes are at home. `prepare` neither
     /// switches nor panics.
-    #[inline(always)]
-    pub(crate) unsafe fn run(&self, carrier: Carrier, prepare: impl FnOnce()) -> Exit {
-        // SAFETY: the contracts are the same.
-        unsafe { self.run_to(Order::GoOn, carrier, prepare) }
-    }
-
-    /// Sets the caller's panics aside meanwhile (rule 3).
-    ///
-    /// # Safety
-    /// As for [`run`](Self::run).
     #[inline(never)]
-    unsafe fn run_to(&self, order: Order, carrier: Carrier, prepare: impl FnOnce()) -> Exit {
+    pub(crate) unsafe fn run(
+        &self,
+        order: Order,
+        carrier: Carrier,
+        prepare: impl FnOnce(),
+    ) -> Exit {
         let _callers = is_panicking().then(Panics::take_from_thread);
         // SAFETY: the contracts are the same.
-        unsafe { self.switch_with(order, carrier, FloatControl::current(), prepare) }
+        unsafe { self.switch_to(order, carrier, FloatControl::current(), prepare) }
     }
 
     /// The quick form of [`run`](Self::run), for a caller that knows its floating-point settings.
@@ -255,19 +250,6 @@ impl Fiber {
     /// As for that, and the thread is not [panicking](is_panicking).
     #[inline(always)]
     pub(crate) unsafe fn switch_to(
-        &self,
-        carrier: Carrier,
-        callers: FloatControl,
-        prepare: impl FnOnce(),
-    ) -> Exit {
-        // SAFETY: the contracts are the same.
-        unsafe { self.switch_with(Order::GoOn, carrier, callers, prepare) }
-    }
-
-    /// # Safety
-    /// As for [`switch_to`](Self::switch_to).
-    #[inline(always)]
-    unsafe fn switch_with(
         &self,
         order: Order,
         carrier: Carrier,
@@ -328,7 +310,7 @@ impl Fiber {
             // SAFETY: only code inside a task leaves in these ways, so the caller is inside it.
             unsafe { ControlBlock::innermost(carrier).leave(switch) };
             // SAFETY: the fiber has stayed the caller's while they were parked.
-            exit = unsafe { self.run(carrier, || ()) };
+            exit = unsafe { self.run(Order::GoOn, carrier, || ()) };
         }
         exit
     }
@@ -347,7 +329,7 @@ impl Fiber {
             _ => return Disposal::Reuse,
         };
         // SAFETY: we own the fiber (rule 1), it is at home, and the carrier is of `registry`.
-        let unwind = |carrier| unsafe { self.follow(carrier, self.run_to(order, carrier, || ())) };
+        let unwind = |carrier| unsafe { self.follow(carrier, self.run(order, carrier, || ())) };
         match cfg!(panic = "unwind").then(|| registry.attach(unwind)) {
             Some(Ok(Exit::Returned | Exit::Panicked(_))) => Disposal::Reuse,
             // SAFETY: it has left.

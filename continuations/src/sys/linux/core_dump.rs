@@ -12,7 +12,7 @@ use std::{io, ptr};
 
 use stackwalk::internal::undisturbed;
 
-/// Kept beneath each touched page, for a thread that goes deeper before the dump begins.
+/// Kept below each touched page, for a thread that goes deeper before the dump begins.
 const MARGIN: usize = 32 << 10;
 /// A shorter gap is not worth two more mappings.
 const LEAST_GAP: usize = 128 << 10;

@@ -23,7 +23,7 @@ pub(crate) const IS_MODEL: bool = false;
 /// one and `vm.max_map_count` is no limit.
 const MADV_GUARD_INSTALL: libc::c_int = 102;
 
-/// Memory with a guard beneath it. Pages are only backed once they are touched.
+/// Memory with a guard at its low end. Pages are only backed once they are touched.
 pub(crate) struct GuardedStack {
     /// Otherwise Valgrind takes a switch to a neighbouring stack for a large frame.
     _registration: ValgrindStackRegistration,
@@ -51,7 +51,7 @@ impl GuardedStack {
         Ok(())
     }
 
-    /// Whether the page beneath `end` has been written.
+    /// Whether the page below `end` has been written.
     ///
     /// # Safety
     /// That page is the stack's, and nobody is using it.
@@ -63,16 +63,16 @@ impl GuardedStack {
     /// The same for the top of that page, where all but the largest frames would have left something.
     ///
     /// # Safety
-    /// That page is the stack's, and nobody uses what lies beneath `sp`.
+    /// That page is the stack's, and nobody uses what lies below `sp`.
     #[inline]
     pub(crate) unsafe fn seems_grown_past(&self, end: usize, sp: usize) -> bool {
-        // SAFETY: those bytes are beneath `sp`.
+        // SAFETY: those bytes are below `sp`.
         sp < end || unsafe { is_written(end - 512..end) }
     }
 
     /// # Safety
-    /// No frame lies beneath `end`.
-    pub(crate) unsafe fn release_beneath(&self, end: usize) {
+    /// No frame has an address below `end`.
+    pub(crate) unsafe fn release_below(&self, end: usize) {
         // SAFETY: the pages are ours, and dead.
         unsafe { release_pages(self.extent().start..end) };
     }
@@ -81,7 +81,7 @@ impl GuardedStack {
     /// No frame is younger than `sp`, and nothing will run on the stack again.
     pub(crate) unsafe fn release_for_good(&self, sp: usize) {
         // SAFETY: `sysconf` has no preconditions, and the pages before the one with `sp` are dead.
-        unsafe { self.release_beneath(sp - sp % libc::sysconf(libc::_SC_PAGESIZE) as usize) };
+        unsafe { self.release_below(sp - sp % libc::sysconf(libc::_SC_PAGESIZE) as usize) };
     }
 
     fn unguarded(size: usize) -> Result<Self> {
@@ -129,7 +129,7 @@ unsafe fn is_written(bytes: Range<usize>) -> bool {
 }
 
 fn stack_refused(call: &'static str, cause: io::Error) -> Error {
-    Error::StackRefused { call, cause, limits: name_mapping_limits() }
+    Error::StackRefused { call, cause, limits: name_stack_limits() }
 }
 
 /// Zeroed memory for a slab.
@@ -184,10 +184,14 @@ pub(crate) fn mapping_limit() -> usize {
 
 /// What to blame for a refused mapping.
 pub(crate) fn name_mapping_limits() -> &'static str {
+    name_stack_limits().trim_start_matches("vm.max_map_count and by ")
+}
+
+fn name_stack_limits() -> &'static str {
     match mapping_limits() {
-        [_, usize::MAX] => "the address space (ulimit -v)",
-        [usize::MAX, _] => "the data limit (ulimit -d)",
-        _ => "the address space (ulimit -v) and the data limit (ulimit -d)",
+        [_, usize::MAX] => "vm.max_map_count and by the address space (ulimit -v)",
+        [usize::MAX, _] => "vm.max_map_count and by the data limit (ulimit -d)",
+        _ => "vm.max_map_count and by the address space (ulimit -v) and the data limit (ulimit -d)",
     }
 }
 

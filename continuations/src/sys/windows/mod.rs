@@ -133,8 +133,8 @@ impl GuardedStack {
     }
 
     /// # Safety
-    /// No frame lies beneath `end`, nor anywhere unless the stack is whole.
-    pub(crate) unsafe fn release_beneath(&self, end: usize) {
+    /// No frame has an address below `end`, and there is none at all unless the stack is whole.
+    pub(crate) unsafe fn release_below(&self, end: usize) {
         if self.is_whole {
             // SAFETY: the pages are ours, and dead. A reset would not clear the one that shows growth.
             return unsafe {
