@@ -80,6 +80,9 @@ pub enum Error {
         /// The carrier's number.
         index: usize,
     },
+    /// The processor checks each return against a second stack, which a switch would leave out of step.
+    #[error("a hardware shadow stack is on, and a switch between stacks would fault")]
+    ShadowStack,
     /// The scheduler has been stopped and takes no more tasks.
     #[error("the scheduler has stopped")]
     Stopped,

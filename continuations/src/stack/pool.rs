@@ -160,6 +160,9 @@ impl StackPool {
     /// ```
     pub unsafe fn new(registry: &Registry, config: StackConfig) -> Result<Self> {
         config.check()?;
+        if stackwalk::internal::has_shadow_stack() {
+            return Err(Error::ShadowStack);
+        }
         let (registry, spare) = (registry.clone(), PerProcess::new());
         let (in_use, leaked) = Default::default();
         Ok(Self(Arc::new(PoolState { registry, config, spare, in_use, leaked })))
