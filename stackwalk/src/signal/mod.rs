@@ -41,7 +41,6 @@ mod interrupter;
 mod registration;
 mod sampler;
 mod suspend;
-mod turn;
 
 use crate::sys;
 use std::io;

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-use super::turn::Turn;
 use super::{Context, Error, Thread};
+use crate::sys::Turn;
 use crate::sys::{CpuTimer, InChild, ThreadKey, settle_in};
 
 /// What a callback is told.

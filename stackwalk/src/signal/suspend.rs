@@ -18,8 +18,8 @@ use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use super::registration::{self, Listeners};
-use super::turn::Turn;
 use super::{Context, Error, Signal};
+use crate::sys::Turn;
 use crate::sys::{Target, futex_wait, futex_wake, thread_id};
 
 const RUNNING: u32 = 0;

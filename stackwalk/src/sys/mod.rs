@@ -8,6 +8,7 @@ mod model;
 #[cfg_attr(windows, path = "windows/mod.rs")]
 mod native;
 mod thread_sanitizer;
+mod turn;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
@@ -17,6 +18,7 @@ pub use model::*;
 #[cfg(not(loom))]
 pub use native::*;
 pub(crate) use thread_sanitizer::ThreadSanitizer;
+pub(crate) use turn::Turn;
 
 #[cfg(windows)]
 impl crate::addr::StackBounds {

@@ -4,9 +4,9 @@ mod checkers;
 mod context;
 #[allow(dead_code)]
 mod host;
-mod interrupt;
 mod process;
 mod stack;
+mod suspend;
 mod thread;
 
 pub(crate) use checkers::*;
@@ -16,9 +16,6 @@ pub(crate) use context::SignalStack;
 #[expect(unused_imports)]
 pub(crate) use host::{EXITS_UNDER_A_LOCK, at_thread_exit};
 pub use host::{keeping_errno, sleep, undisturbed, using_thread_locals};
-pub use interrupt::stack_room;
-pub(crate) use interrupt::{CpuTimer, Handler, INTERRUPT_SIGNAL, SAMPLE_SIGNAL, SIGNALS};
-pub(crate) use interrupt::{Target, can_handle, install_handler, is_blocking, unblock};
 pub(crate) use process::InChild;
 pub use process::forks;
 pub use process::settle_in;
@@ -26,6 +23,9 @@ pub use process::settle_in;
 pub(crate) use stack::{
     PROBE_STEP, grown_stack, is_readable, running_stack, thread_stack, try_read,
 };
+pub use suspend::stack_room;
+pub(crate) use suspend::{CpuTimer, Handler, INTERRUPT_SIGNAL, SAMPLE_SIGNAL, SIGNALS};
+pub(crate) use suspend::{Target, can_handle, install_handler, is_blocking, unblock};
 pub(crate) use thread::THREADS_EXIT_UNDER_A_LOCK;
 pub use thread::have_other_threads_been_killed;
 pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id, thread_name};

@@ -20,10 +20,10 @@ static WAITING: AtomicU32 = AtomicU32::new(0);
 const COURTESY: Duration = Duration::from_micros(200);
 
 #[derive(Debug)]
-pub(super) struct Turn(PhantomData<std::sync::MutexGuard<'static, ()>>);
+pub(crate) struct Turn(PhantomData<std::sync::MutexGuard<'static, ()>>);
 
 impl Turn {
-    pub(super) fn take(deadline: Instant) -> Option<Self> {
+    pub(crate) fn take(deadline: Instant) -> Option<Self> {
         let me = thread_id().cast_unsigned();
         if HOLDER.load(Relaxed) != me {
             if WAITING.fetch_add(1, Relaxed) > 0 {
@@ -44,7 +44,7 @@ impl Turn {
     }
 
     /// In a forked child, whose one thread holds none.
-    pub(super) fn reset() {
+    pub(crate) fn reset() {
         for word in [&HOLDER, &DEPTH, &WAITING] {
             word.store(0, Relaxed);
         }
