@@ -4,7 +4,8 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crate::sync::plain::{Condvar, Mutex, wait_for};
+use crate::sync::plain::{Condvar, Mutex, MutexGuard, wait_for};
+use crate::sys;
 
 use super::registration::Mailbox;
 use super::{Error, Interrupt, Registration, Signal, check_period};
@@ -17,6 +18,7 @@ use super::{Error, Interrupt, Registration, Signal, check_period};
 pub struct Interrupter {
     shared: Arc<Ticker>,
     thread: Option<JoinHandle<()>>,
+    forks: u32,
 }
 
 #[derive(Debug)]
@@ -39,6 +41,7 @@ impl Interrupter {
     /// Starts the thread that sends `signal`. It sleeps while nobody is registered.
     pub fn start(signal: Signal, period: Duration) -> Result<Interrupter, Error> {
         check_period(period)?;
+        signal.0.install()?;
         let state = Mutex::new(State {
             period,
             began: Instant::now(),
@@ -47,17 +50,21 @@ impl Interrupter {
         });
         let shared = Arc::new(Ticker { state, changed: Condvar::new() });
         let for_thread = shared.clone();
-        let thread = thread::Builder::new()
-            .name("interrupter".into())
-            .spawn(move || for_thread.run(signal))
+        let builder = thread::Builder::new().name("interrupter".into());
+        let thread = sys::undisturbed(|| builder.spawn(move || for_thread.run(signal)))
             .map_err(|cause| Error::Os { call: "pthread_create", cause })?;
-        Ok(Interrupter { shared, thread: Some(thread) })
+        Ok(Interrupter { shared, thread: Some(thread), forks: sys::forks() })
+    }
+
+    /// In a forked child the lock may be held by a thread that did not come along.
+    fn state(&self) -> Result<MutexGuard<'_, State>, Error> {
+        (self.forks == sys::forks()).then(|| self.shared.state.lock()).ok_or(Error::Forked)
     }
 
     /// Changes the period. The one under way starts again with the new length.
     pub fn set_period(&self, period: Duration) -> Result<(), Error> {
         check_period(period)?;
-        let mut state = self.shared.state.lock();
+        let mut state = self.state()?;
         (state.period, state.began) = (period, Instant::now());
         self.shared.changed.notify_all();
         Ok(())
@@ -73,7 +80,7 @@ impl Interrupter {
         callback: impl FnMut(&Interrupt<'_>) + 'static,
     ) -> Result<Registration, Error> {
         Registration::new(Box::new(callback), |mailbox| {
-            let State { targets, began, .. } = &mut *self.shared.state.lock();
+            let State { targets, began, .. } = &mut *self.state()?;
             if targets.is_empty() {
                 *began = Instant::now();
                 self.shared.changed.notify_all();
@@ -97,15 +104,7 @@ impl Ticker {
             let left = period.saturating_sub(state.began.elapsed());
             state = wait_for(&self.changed, state, left);
             if state.began.elapsed() >= state.period {
-                state.targets.retain(|target| {
-                    let Some(mailbox) = target.upgrade() else { return false };
-                    if mailbox.post(1) {
-                        // This fails if the thread has just exited or the kernel's queue is full.
-                        // The period stays due, and the next round tries again.
-                        let _ = mailbox.thread.serve(signal);
-                    }
-                    true
-                });
+                state.targets.retain(|it| it.upgrade().map(|it| it.interrupt(signal)).is_some());
                 state.began = Instant::now();
             }
         }
@@ -114,10 +113,11 @@ impl Ticker {
 
 impl Drop for Interrupter {
     fn drop(&mut self) {
-        self.shared.state.lock().stopping = true;
-        self.shared.changed.notify_all();
-        if let Some(thread) = self.thread.take() {
-            thread.join().expect("the interrupter runs no code that can panic");
+        let thread = self.thread.take().expect("only this takes it");
+        if self.state().map(|mut state| state.stopping = true).is_err() {
+            return std::mem::forget(thread);
         }
+        self.shared.changed.notify_all();
+        sys::undisturbed(|| thread.join()).expect("the interrupter runs no code that can panic");
     }
 }

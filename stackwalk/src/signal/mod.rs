@@ -8,7 +8,7 @@
 //!
 //! All three are one mechanism. A sender marks work as due on a thread and then signals it; the
 //! handler does whatever is due. So a signal that merges with another loses nothing, and one that
-//! comes late finds nothing to do. Nothing happens until [`Signal::install`] is called.
+//! comes late finds nothing to do. No handler is installed until one is asked for, or needed.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -36,8 +36,8 @@
 //! Windows has no signals. There the sender suspends the thread and runs the callback for it, under the same contract,
 //! so a callback also uses nothing that belongs to its own thread. A [`Sampler`] gives an error.
 
-mod handler;
 mod interrupter;
+mod number;
 mod registration;
 mod sampler;
 mod suspend;
@@ -46,9 +46,9 @@ use crate::sys;
 use std::io;
 use std::time::Duration;
 
-pub use crate::sys::{Context, stack_room};
-pub use handler::{Counters, Signal};
+pub use crate::sys::{Context, Counters, stack_room};
 pub use interrupter::Interrupter;
+pub use number::Signal;
 pub(crate) use registration::set_carrier;
 pub use registration::{Disabled, Interrupt, Registration};
 pub use sampler::Sampler;
@@ -74,9 +74,12 @@ pub enum Error {
     /// The period would leave a thread no time to run between two signals.
     #[error("the period must be at least {MIN_PERIOD:?}")]
     PeriodTooShort,
-    /// The thread has exited, or is running its last destructors.
+    /// The thread has exited. Or it is the caller, and has come to its last destructors, where it can register no callback.
     #[error("the thread has exited")]
     Exited,
+    /// The interrupter was started before a fork, and its thread did not come along.
+    #[error("this interrupter belongs to the parent process: start another")]
+    Forked,
     /// The thread did not stop by the deadline. It may have the signal blocked.
     #[error("the thread did not answer the signal in time")]
     Unanswered,

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-use super::{Context, Error, Thread};
-use crate::sys::Turn;
-use crate::sys::{CpuTimer, InChild, ThreadKey, settle_in};
+use super::{Context, Error, Signal, Thread};
+use crate::sync::{CARRIER, Cell};
+use crate::sys::{self, CpuTimer, InChild, ThreadKey, Tick};
 
 /// What a callback is told.
 #[derive(Clone, Copy, Debug)]
@@ -36,17 +36,25 @@ type Callback = Box<dyn FnMut(&Interrupt<'_>)>;
 pub(super) struct ListenerId(pub(super) u32);
 
 /// The part of a listener that senders see. Its counts publish no other data.
-#[derive(Debug)]
 pub(super) struct Mailbox {
     pub(super) id: ListenerId,
-    pub(super) thread: Thread,
+    thread: Thread,
+    listeners: Arc<Listeners>,
     due: AtomicU64,
     disabled: AtomicUsize,
 }
 
 impl Mailbox {
+    /// Has the callback run for one more period, unless it is disabled. The caller is another thread.
+    pub(super) fn interrupt(&self, signal: Signal) {
+        if self.post(1) {
+            // This fails if the kernel's queue is full. The period stays due, and the next round tries again.
+            let _ = signal.0.interrupt(&self.thread.0, |it| _ = self.listeners.serve(None, it));
+        }
+    }
+
     /// Makes the callback due at the thread's next signal, unless it is disabled.
-    pub(super) fn post(&self, periods: u64) -> bool {
+    fn post(&self, periods: u64) -> bool {
         let enabled = self.disabled.load(Relaxed) == 0;
         if enabled {
             self.due.fetch_add(periods, Relaxed);
@@ -68,19 +76,23 @@ struct Listener {
 
 #[derive(Default)]
 struct Local {
-    thread: Option<Thread>,
     listeners: Vec<Listener>,
     last_id: u32,
 }
 
 /// All that a thread's handler uses, from when the thread first needs it until it exits.
 #[derive(Default)]
-pub(super) struct Listeners {
+struct Listeners {
     in_use: AtomicBool,
     local: UnsafeCell<Local>,
     /// The address of the thread's carrier record, or zero.
     carrier: AtomicUsize,
 }
+
+// SAFETY: `in_use` guards `local`, which another thread uses only while their own is suspended.
+unsafe impl Sync for Listeners {}
+// SAFETY: their thread empties `local` before it lets go of them.
+unsafe impl Send for Listeners {}
 
 /// Ends the thread's registrations when it exits, whether or not they were dropped.
 struct AtExit;
@@ -111,23 +123,20 @@ impl Listeners {
 
     /// Does all that is due on their thread, which is the caller or is frozen, after crediting some periods to the
     /// listener that has `fired`. Gives whether there was anything to do.
-    pub(super) fn serve(&self, fired: Option<(ListenerId, u64)>, context: Context<'_>) -> bool {
+    fn serve(&self, fired: Option<Tick>, context: Context<'_>) -> bool {
         // Pairs with the Release in `set_carrier`.
         let carrier = self.carrier.load(Acquire);
         let served = self.try_with(|local| {
-            let Some(thread) = &local.thread else { return false };
             let mut served = false;
             for Listener { mailbox, callback, .. } in &mut local.listeners {
-                if let Some((_, periods)) = fired.filter(|&(id, _)| id == mailbox.id) {
-                    mailbox.post(periods);
-                }
-                let periods = mailbox.take();
+                fired.filter(|it| it.token == mailbox.id.0).map(|it| mailbox.post(it.periods));
+                let (thread_id, periods) = (mailbox.thread.id(), mailbox.take());
                 if periods > 0 {
-                    callback(&Interrupt { thread_id: thread.id(), context, periods, carrier });
+                    callback(&Interrupt { thread_id, context, periods, carrier });
                     served = true;
                 }
             }
-            served | thread.freeze_if_asked(context)
+            served
         });
         served == Some(true)
     }
@@ -151,53 +160,37 @@ fn with_local<R>(f: impl FnOnce(&mut Local) -> R) -> Option<R> {
 
 impl Drop for AtExit {
     fn drop(&mut self) {
-        let (listeners, Some(local)) = (KEY.get(), with_local(mem::take)) else { return };
-        local.thread.inspect(Thread::note_exit);
+        let (listeners, Some(_local)) = (KEY.get(), with_local(mem::take)) else { return };
         if KEY.set(std::ptr::null()).is_ok() {
-            // SAFETY: `current_thread` boxed them. No handler can find them now, and no suspender will look.
-            drop(unsafe { Box::from_raw(listeners.cast::<Listeners>().cast_mut()) });
+            // SAFETY: `own_listeners` gave the key this count, and no handler can find them now.
+            drop(unsafe { Arc::from_raw(listeners.cast::<Listeners>()) });
         }
     }
 }
 
 #[inline(never)]
-pub(super) fn current_thread() -> Result<Thread, Error> {
-    expect_forks();
+fn own_listeners() -> Result<Arc<Listeners>, Error> {
+    /// The thread has none of its timers. The child's own will reuse their numbers.
+    extern "C" fn forget_timers() {
+        let forget = |it: &mut Listener| _ = mem::ManuallyDrop::new(it._timer.take());
+        Listeners::of_caller().map(|it| it.try_with(|it| it.listeners.iter_mut().for_each(forget)));
+    }
+    static FORGET_TIMERS: InChild = InChild::new(forget_timers);
+
     AT_EXIT.try_with(|_| ()).map_err(|_| Error::Exited)?;
-    if let Some(thread) = with_local(|local| local.thread.clone()).flatten() {
-        return Ok(thread);
-    }
     if KEY.get().is_null() {
-        let listeners = Box::into_raw(Box::<Listeners>::default());
-        // SAFETY: if it could not be set, nobody else has it.
-        KEY.set(listeners.cast()).inspect_err(|_| drop(unsafe { Box::from_raw(listeners) }))?;
+        FORGET_TIMERS.register();
+        sys::serve_interrupts_with(|fired, context| {
+            Listeners::of_caller().is_some_and(|it| it.serve(fired, context))
+        });
+        let carrier = CARRIER.with(Cell::get).expose_provenance().into();
+        let listeners = Arc::new(Listeners { carrier, ..Listeners::default() });
+        KEY.set(Arc::as_ptr(&listeners).cast())?;
+        mem::forget(listeners);
     }
-    let thread = Thread::describe_caller(KEY.get().cast())?;
-    with_local(|local| local.thread = Some(thread.clone()));
-    Ok(thread)
-}
-
-pub(super) fn expect_forks() {
-    /// The thread has a new id, and none of its timers. The child's own will reuse their numbers.
-    extern "C" fn start_afresh() {
-        Turn::reset();
-        let renew = |local: &mut Local| {
-            local.thread.iter().for_each(Thread::renew);
-            local
-                .listeners
-                .iter_mut()
-                .for_each(|listener| _ = mem::ManuallyDrop::new(listener._timer.take()));
-        };
-        Listeners::of_caller().map(|it| it.try_with(renew));
-    }
-    static START_AFRESH: InChild = InChild::new(start_afresh);
-    settle_in();
-    START_AFRESH.register();
-}
-
-/// As [`Listeners::serve`], in this thread's handler.
-pub(super) fn serve(fired: (ListenerId, u64), context: Context<'_>) -> bool {
-    Listeners::of_caller().is_some_and(|it| it.serve(Some(fired), context))
+    // SAFETY: the key has one count.
+    let of_key = mem::ManuallyDrop::new(unsafe { Arc::from_raw(KEY.get().cast::<Listeners>()) });
+    Ok(Arc::clone(&of_key))
 }
 
 /// A callback's place on its thread. Dropping it unregisters the callback; so does the thread's
@@ -224,14 +217,16 @@ impl Registration {
         callback: Callback,
         connect: impl FnOnce(&Arc<Mailbox>) -> Result<Option<CpuTimer>, Error>,
     ) -> Result<Registration, Error> {
-        let thread = current_thread()?;
+        let (thread, listeners) = (Thread::current()?, sys::undisturbed(own_listeners)?);
         let id = with_local(|local| {
             local.last_id = local.last_id.checked_add(1).unwrap_or(1);
             ListenerId(local.last_id)
         });
         let id = id.ok_or(Error::Exited)?;
-        let mailbox = Arc::new(Mailbox { id, thread, due: 0.into(), disabled: 0.into() });
-        let listener = Listener { _timer: connect(&mailbox)?, mailbox, callback };
+        let mailbox =
+            Arc::new(Mailbox { id, thread, listeners, due: 0.into(), disabled: 0.into() });
+        let listener =
+            Listener { _timer: sys::keeping_errno(|| connect(&mailbox))?, mailbox, callback };
         with_local(|local| local.listeners.push(listener));
         Ok(Registration { id, on_this_thread: PhantomData })
     }

@@ -31,7 +31,7 @@ impl Sampler {
         callback: impl FnMut(&Interrupt<'_>) + 'static,
     ) -> Result<Registration, Error> {
         Registration::new(Box::new(callback), |mailbox| {
-            Ok(Some(CpuTimer::start(self.signal.number(), mailbox.id.0, self.period)?))
+            Ok(Some(CpuTimer::start(self.signal.0, mailbox.id.0, self.period)?))
         })
     }
 }

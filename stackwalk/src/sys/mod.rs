@@ -42,3 +42,30 @@ pub(crate) struct Refused {
     pub(crate) call: &'static str,
     pub(crate) cause: std::io::Error,
 }
+
+/// A thread that a [`Suspension`] has stopped.
+#[derive(Clone, Copy)]
+pub(crate) struct Stopped<'a> {
+    pub(crate) context: Context<'a>,
+    pub(crate) since: std::time::Instant,
+}
+
+/// What a [`CpuTimer`] says as it fires.
+#[derive(Clone, Copy)]
+pub(crate) struct Tick {
+    pub(crate) token: u32,
+    /// How many periods it stands for.
+    pub(crate) periods: u64,
+}
+
+/// How many signals of one number the process has handled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Ours, and they ran a callback or suspended their thread.
+    pub own: u64,
+    /// Not ours, so they went to the handler that was there before.
+    pub foreign: u64,
+    /// Ours, but with nothing to do: the callback was gone, disabled, running or being replaced.
+    pub dropped: u64,
+}

@@ -44,7 +44,8 @@ impl Turn {
     }
 
     /// In a forked child, whose one thread holds none.
-    pub(crate) fn reset() {
+    #[cfg(unix)]
+    pub(super) fn reset() {
         for word in [&HOLDER, &DEPTH, &WAITING] {
             word.store(0, Relaxed);
         }

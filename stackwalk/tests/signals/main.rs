@@ -14,6 +14,8 @@ mod foreign;
 mod frames;
 mod interrupter;
 #[cfg(unix)]
+mod lives;
+#[cfg(unix)]
 mod sampler;
 mod stress;
 mod suspension;

@@ -88,7 +88,7 @@ fn registering_during_exit_leaks_no_timer() {
         let exiting = thread::spawn(move || {
             LAST.set(Some(Last(sender)));
             if ours_has_run {
-                Thread::current().unwrap();
+                drop(counting(shared_signal(), MILLISECOND).unwrap());
             }
         });
         exiting.join().unwrap();

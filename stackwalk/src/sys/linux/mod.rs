@@ -10,6 +10,7 @@ mod process;
 mod procfs;
 mod signal;
 mod stack;
+mod suspend;
 mod thread;
 
 pub use context::Context;
@@ -25,13 +26,13 @@ pub use process::forks;
 pub use process::settle_in;
 pub(crate) use procfs::thread_name;
 pub use signal::stack_room;
-pub(crate) use signal::{CpuTimer, Handler, INTERRUPT_SIGNAL, SAMPLE_SIGNAL, SIGNALS};
-pub(crate) use signal::{Target, can_handle, install_handler, is_blocking, unblock};
+pub(crate) use signal::{CpuTimer, Signal, is_blocking, serve_interrupts_with};
 #[allow(unused_imports)]
 pub(crate) use stack::{PROBE_STEP, grown_stack, is_readable, thread_stack, try_read};
+pub(crate) use suspend::Suspension;
 pub(crate) use thread::THREADS_EXIT_UNDER_A_LOCK;
 pub use thread::have_other_threads_been_killed;
-pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id};
+pub(crate) use thread::{ThreadHandle, ThreadKey, futex_wait, futex_wake, thread_id};
 
 use super::Refused;
 use std::io;

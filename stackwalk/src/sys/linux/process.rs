@@ -1,10 +1,17 @@
 //! The process: its forks, and the library that we may have been loaded in.
 
 use std::mem;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
 
 /// Relaxed: it changes only in a child, while that has one thread.
 static FORKS: AtomicU32 = AtomicU32::new(0);
+/// Relaxed, for the same reason.
+static FORKING_THREAD: AtomicUsize = AtomicUsize::new(0);
+
+/// The `pthread_t` of the thread that this process began with, if it was forked.
+pub(super) fn forking_thread() -> usize {
+    FORKING_THREAD.load(Relaxed)
+}
 
 /// Changes in a forked child. It is right from the first call of `settle_in`.
 #[inline]
@@ -16,10 +23,12 @@ pub fn forks() -> u32 {
 pub fn settle_in() {
     extern "C" fn count() {
         FORKS.fetch_add(1, Relaxed);
+        FORKING_THREAD.store(super::thread::pthread_self(), Relaxed);
+        super::suspend::forget_requests();
     }
     static COUNT: InChild = InChild::new(count);
     if COUNT.register() {
-        stay_loaded();
+        super::undisturbed(stay_loaded);
     }
 }
 

@@ -32,6 +32,21 @@ impl File {
             unsafe { libc::syscall(libc::SYS_read, self.0, buffer.as_mut_ptr(), buffer.len()) };
         check("reading a file in /proc", len).map(|()| &buffer[..len as usize])
     }
+
+    /// Gives `visit` the beginning of each line, which is enough to hold any field that we read.
+    pub(super) fn for_each_line(&self, mut visit: impl FnMut(&str)) -> Result<(), Refused> {
+        let (mut buffer, mut line, mut len) = ([0; 2048], [0; 128], 0);
+        while let bytes @ [_, ..] = self.read(&mut buffer)? {
+            for part in bytes.split_inclusive(|&byte| byte == b'\n') {
+                len += (&mut line[len..]).write(part).unwrap_or(0);
+                if part.ends_with(b"\n") {
+                    let line = &line[..std::mem::take(&mut len)];
+                    visit(line.utf8_chunks().next().map_or("", |it| it.valid().trim_ascii_end()));
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Drop for File {
@@ -46,4 +61,25 @@ pub(crate) fn thread_name(id: i32) -> String {
     let mut buffer = [0; 64];
     let name = File::of_thread(id, "comm").and_then(|file| file.read(&mut buffer));
     name.map_or("unnamed".into(), |name| String::from_utf8_lossy(name.trim_ascii_end()).into())
+}
+
+/// Some of a thread's `status`.
+#[derive(Default)]
+pub(super) struct Status {
+    /// The letter that `ps` shows.
+    pub(super) state: char,
+    /// A bit for each signal that it blocks.
+    pub(super) blocked: u64,
+}
+
+impl Status {
+    pub(super) fn of(id: i32) -> Result<Self, Refused> {
+        let mut status = Self::default();
+        File::of_thread(id, "status")?.for_each_line(|line| match line.split_once(":\t") {
+            Some(("State", value)) => status.state = value.chars().next().unwrap_or_default(),
+            Some(("SigBlk", value)) => status.blocked = u64::from_str_radix(value, 16).unwrap_or(0),
+            _ => {}
+        })?;
+        Ok(status)
+    }
 }

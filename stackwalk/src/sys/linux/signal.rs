@@ -1,59 +1,136 @@
 //! Signals: the process-wide handler, which tells ours from foreign ones, and what sends them.
 
-use super::{Context, Refused, check, timespec};
+use super::{Context, Refused, ThreadHandle, check, keeping_errno, procfs, suspend, timespec};
 use crate::addr::StackAddr;
+use crate::sys::{Counters, Tick};
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
-use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::Acquire, Ordering::Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use std::time::Duration;
 use std::{mem, ptr};
-
-pub(crate) const INTERRUPT_SIGNAL: i32 = libc::SIGURG;
-pub(crate) const SAMPLE_SIGNAL: i32 = libc::SIGPROF;
-/// One more than the highest number.
-pub(crate) const SIGNALS: usize = 65;
 
 /// Signals that report a fault of the running instruction. Blocking one makes it fatal.
 const FAULTS: [c_int; 6] =
     [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS];
 
-/// Each is set once, and never freed.
-static PREVIOUS: [AtomicPtr<libc::sigaction>; SIGNALS] =
-    [const { AtomicPtr::new(ptr::null_mut()) }; _];
-
-fn previous_action(number: i32) -> Option<&'static libc::sigaction> {
-    // SAFETY: it is null, or leaked. Pairs with the Release in `install_handler`.
-    unsafe { PREVIOUS[number as usize].load(Acquire).as_ref() }
+/// What the process has for one signal number.
+struct Handling {
+    /// It is set once, and never freed.
+    previous: AtomicPtr<libc::sigaction>,
+    is_installed: AtomicBool,
+    /// The fields of its [`Counters`]. They order nothing.
+    counts: [AtomicU64; 3],
 }
 
-/// What the handler calls. Both keep rule 11.
-pub(crate) trait Handler {
-    /// A signal of ours. One from a [`CpuTimer`] has its token, and the periods that it stands for.
-    fn own(number: i32, token: u32, periods: u64, context: Context<'_>);
+// SAFETY: all zeros is valid for atomics.
+static HANDLING: [Handling; 65] = unsafe { mem::zeroed() };
 
-    /// Any other, before it goes to the previous handler.
-    fn foreign(number: i32);
+/// Runs the callbacks that are due on the calling thread, and says whether there were any. It keeps rule 11.
+type Serve = fn(Option<Tick>, Context<'_>) -> bool;
+
+/// Null, or a `Serve`. Relaxed: it is code.
+static SERVE: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
+
+/// Has the handler call `serve`, which is the same in every call.
+pub(crate) fn serve_interrupts_with(serve: Serve) {
+    SERVE.store(serve as *mut (), Relaxed);
 }
 
-pub(crate) fn can_handle(number: i32) -> bool {
-    (1..=libc::SIGRTMAX().min(SIGNALS as c_int - 1)).contains(&number)
-        && ![libc::SIGKILL, libc::SIGSTOP].contains(&number)
-        && !FAULTS.contains(&number)
-}
+/// A number that can be handled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Signal(c_int);
 
-/// No other thread is installing one.
-pub(crate) fn install_handler<H: Handler>(number: i32) -> Result<(), Refused> {
-    // SAFETY: all zeros is a valid `sigaction`.
-    let [mut previous, mut ours]: [libc::sigaction; 2] = unsafe { mem::zeroed() };
-    // SAFETY: this only reads the disposition, into a valid place.
-    check("sigaction", unsafe { libc::sigaction(number, ptr::null(), &mut previous) })?;
-    // Stored first, since a foreign signal may arrive as soon as the handler is ours.
-    if previous_action(number).is_none() {
-        // Pairs with the Acquire in `previous_action`.
-        PREVIOUS[number as usize].store(Box::leak(Box::new(previous)), Release);
+impl Signal {
+    pub(crate) const FOR_INTERRUPTS: Self = Self(libc::SIGURG);
+    pub(crate) const FOR_SAMPLING: Self = Self(libc::SIGPROF);
+
+    pub(crate) fn numbered(number: i32) -> Option<Self> {
+        let can_handle = (1..=libc::SIGRTMAX().min(HANDLING.len() as c_int - 1)).contains(&number)
+            && ![libc::SIGKILL, libc::SIGSTOP].contains(&number)
+            && !FAULTS.contains(&number);
+        can_handle.then_some(Self(number))
     }
 
-    ours.sa_sigaction = handle::<H> as *const () as usize;
+    pub(crate) fn number(self) -> i32 {
+        self.0
+    }
+
+    fn handling(self) -> &'static Handling {
+        &HANDLING[self.0 as usize]
+    }
+
+    fn previous_action(self) -> Option<&'static libc::sigaction> {
+        // SAFETY: it is null, or leaked. Pairs with the AcqRel in `install_handler`.
+        unsafe { self.handling().previous.load(Acquire).as_ref() }
+    }
+
+    pub(crate) fn counters(self) -> Counters {
+        let [own, foreign, dropped] = self.handling().counts.each_ref().map(|it| it.load(Relaxed));
+        Counters { own, foreign, dropped }
+    }
+
+    /// Once it has succeeded it does nothing. Threads that race both install it: a fork could leave a lock held.
+    pub(crate) fn install(self) -> Result<(), Refused> {
+        // The two pair: the handler is there before a signal is sent.
+        if !self.handling().is_installed.load(Acquire) {
+            super::undisturbed(|| install_handler(self))?;
+            self.handling().is_installed.store(true, Release);
+        }
+        Ok(())
+    }
+
+    /// On the calling thread, and so on those that it starts.
+    pub(crate) fn unblock(self) {
+        // SAFETY: the set is initialised before it is used, and the number is valid.
+        unsafe {
+            let mut set = mem::zeroed();
+            libc::sigemptyset(&mut set);
+            libc::sigaddset(&mut set, self.0);
+            libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, ptr::null_mut());
+        }
+    }
+
+    /// Has another thread run its callbacks, soon. A system with no signals suspends it, and calls `_serve_for_it`.
+    pub(crate) fn interrupt(
+        self,
+        thread: &ThreadHandle,
+        _serve_for_it: impl FnOnce(Context<'_>),
+    ) -> Result<(), Refused> {
+        self.send(thread.id()).map(drop)
+    }
+
+    /// Says whether there is such a thread.
+    pub(super) fn send(self, thread: i32) -> Result<bool, Refused> {
+        // SAFETY: all zeros is a valid `Info`.
+        let blank = unsafe { mem::zeroed() };
+        let info = Info { number: self.0, code: libc::SI_QUEUE, value: cookie(0), ..blank };
+        // SAFETY: `info` has the size and layout of a `siginfo_t`.
+        let status = unsafe {
+            libc::syscall(libc::SYS_rt_tgsigqueueinfo, libc::getpid(), thread, self.0, &info)
+        };
+        match check("rt_tgsigqueueinfo", status) {
+            Err(refused) if refused.cause.raw_os_error() == Some(libc::ESRCH) => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+}
+
+fn install_handler(signal: Signal) -> Result<(), Refused> {
+    super::settle_in();
+    // SAFETY: all zeros is a valid `sigaction`.
+    let [mut present, mut ours]: [libc::sigaction; 2] = unsafe { mem::zeroed() };
+    // SAFETY: this only reads the disposition, into a valid place.
+    check("sigaction", unsafe { libc::sigaction(signal.0, ptr::null(), &mut present) })?;
+    // Stored first, since a foreign signal may arrive as soon as the handler is ours. So the first is never ours.
+    if signal.previous_action().is_none() {
+        let (previous, present) = (&signal.handling().previous, Box::leak(Box::new(present)));
+        // Pairs with the Acquire in `previous_action`.
+        let _lost = previous.compare_exchange(ptr::null_mut(), present, AcqRel, Acquire);
+    }
+    let previous = signal.previous_action().expect("it has just been stored");
+
+    ours.sa_sigaction = handle as *const () as usize;
     ours.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
     // A handler that asked for the alternate stack still gets it when we call it: Go's must not
     // run on a goroutine's. Our own work leaves that stack unless it is large: see `with_room`.
@@ -69,76 +146,12 @@ pub(crate) fn install_handler<H: Handler>(number: i32) -> Result<(), Refused> {
         }
     }
     // SAFETY: `handle` has the signature that `SA_SIGINFO` asks for and is async-signal-safe.
-    check("sigaction", unsafe { libc::sigaction(number, &ours, ptr::null_mut()) })
+    check("sigaction", unsafe { libc::sigaction(signal.0, &ours, ptr::null_mut()) })
 }
 
-/// On the calling thread, and so on those that it starts.
-pub(crate) fn unblock(number: i32) {
-    // SAFETY: the set is initialised before it is used, and the number is valid.
-    unsafe {
-        let mut set = mem::zeroed();
-        libc::sigemptyset(&mut set);
-        libc::sigaddset(&mut set, number);
-        libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, ptr::null_mut());
-    }
-}
-
-/// Whether thread `tid` is known to have the signal blocked.
-pub(crate) fn is_blocking(tid: i32, number: i32) -> bool {
-    let status =
-        std::fs::read_to_string(format!("/proc/self/task/{tid}/status")).unwrap_or_default();
-    let mask = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigBlk:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask >> (number - 1) & 1 == 1)
-}
-
-/// What it takes to reach a thread, beside its id.
-#[derive(Debug)]
-pub(crate) struct Target;
-
-impl Target {
-    /// Whether a thread runs its own callbacks, in a handler.
-    pub(crate) const SERVES_ITSELF: bool = true;
-
-    pub(crate) fn of_caller() -> Result<Self, Refused> {
-        Ok(Self)
-    }
-
-    /// Makes the thread do whatever is due on it. A system with no signals stops it instead, and gives its registers.
-    ///
-    /// # Safety
-    /// It is another thread. Unless it serves itself, the caller alone may stop it, and has not.
-    pub(crate) unsafe fn interrupt(
-        &self,
-        number: i32,
-        tid: i32,
-    ) -> Result<Option<Context<'_>>, Refused> {
-        send_signal(number, tid).map(|()| None)
-    }
-
-    /// Lets a frozen thread go on. It has been waiting for `state` to change.
-    pub(crate) fn resume(&self, state: &AtomicU32) {
-        super::futex_wake(state);
-    }
-}
-
-fn send_signal(number: i32, tid: i32) -> Result<(), Refused> {
-    let info = Info {
-        number,
-        errno: 0,
-        code: libc::SI_QUEUE,
-        _padding: 0,
-        sender: 0,
-        overrun: 0,
-        value: cookie(0),
-        _rest: [0; 12],
-    };
-    // SAFETY: `info` has the size and layout of a `siginfo_t`.
-    let status = unsafe {
-        libc::syscall(libc::SYS_rt_tgsigqueueinfo, libc::getpid(), tid, number, &raw const info)
-    };
-    check("rt_tgsigqueueinfo", status)
+/// Whether the thread is known to have the signal blocked.
+pub(crate) fn is_blocking(thread: i32, number: i32) -> bool {
+    procfs::Status::of(thread).is_ok_and(|status| status.blocked >> (number - 1) & 1 == 1)
 }
 
 /// Signals the thread that made it, once per period of that thread's CPU time. The kernel would keep
@@ -146,12 +159,13 @@ fn send_signal(number: i32, tid: i32) -> Result<(), Refused> {
 pub(crate) struct CpuTimer(libc::timer_t);
 
 impl CpuTimer {
-    pub(crate) fn start(number: i32, token: u32, period: Duration) -> Result<Self, Refused> {
+    pub(crate) fn start(signal: Signal, token: u32, period: Duration) -> Result<Self, Refused> {
+        signal.install()?;
         // SAFETY: all zeros is a valid `sigevent`.
         let mut event: libc::sigevent = unsafe { mem::zeroed() };
         event.sigev_notify = libc::SIGEV_THREAD_ID;
         event.sigev_notify_thread_id = super::thread_id();
-        event.sigev_signo = number;
+        event.sigev_signo = signal.0;
         event.sigev_value.sival_ptr = ptr::without_provenance_mut(cookie(token));
         let mut id = ptr::null_mut();
         // SAFETY: both pointers are valid for the call.
@@ -247,46 +261,40 @@ const _: () = assert!(size_of::<Info>() == size_of::<libc::siginfo_t>());
 /// The value that our signals carry. Its high half comes from an address, so two copies of this
 /// library in one process tell their signals apart, and has the top bit set, which no pointer has.
 fn cookie(token: u32) -> usize {
-    1 << 63 | PREVIOUS.as_ptr().addr() << 32 | token as usize
+    1 << 63 | HANDLING.as_ptr().addr() << 32 | token as usize
 }
 
 impl Info {
-    /// If the signal is ours: its token, and how many periods it stands for.
-    fn decode(&self) -> Option<(u32, u64)> {
-        let token = self.value as u32;
-        let periods = match self.code {
-            libc::SI_TIMER => 1 + self.overrun.max(0) as u64,
-            libc::SI_QUEUE => 0,
-            _ => return None,
-        };
-        (self.value == cookie(token)).then_some((token, periods))
+    fn is_ours(&self) -> bool {
+        matches!(self.code, libc::SI_TIMER | libc::SI_QUEUE)
+            && self.value == cookie(self.value as u32)
+    }
+
+    fn tick(&self) -> Option<Tick> {
+        let periods = 1 + self.overrun.max(0) as u64;
+        (self.code == libc::SI_TIMER).then_some(Tick { token: self.value as u32, periods })
     }
 }
 
-extern "C" fn handle<H: Handler>(number: c_int, info: *mut libc::siginfo_t, frame: *mut c_void) {
-    // SAFETY: the address of this thread's `errno`, which is always valid.
-    let errno = unsafe { libc::__errno_location() };
-    // SAFETY: as above.
-    let saved_errno = unsafe { errno.read() };
-
+extern "C" fn handle(number: c_int, info: *mut libc::siginfo_t, frame: *mut c_void) {
+    let [own, foreign, dropped] = &Signal(number).handling().counts;
     // SAFETY: the kernel passes a whole `siginfo_t`; a handler that chains to us may pass null.
-    match unsafe { info.cast::<Info>().as_ref() }.and_then(Info::decode) {
-        Some((token, periods)) => {
-            // SAFETY: `frame` is this handler's third argument.
-            let (frame, context) = unsafe { (&*frame.cast(), Context::new(frame.cast())) };
-            with_room(frame, context, &mut || H::own(number, token, periods, context));
-        }
-        None => {
-            H::foreign(number);
-            if let Some(previous) = previous_action(number) {
-                // SAFETY: these are the arguments with which the kernel would have called it.
-                unsafe { chain(previous, number, info, frame) };
-            }
-        }
-    }
-
-    // SAFETY: as above.
-    unsafe { errno.write(saved_errno) };
+    let ours = unsafe { info.cast::<Info>().as_ref() }.filter(|it| it.is_ours());
+    let Some(ours) = ours else {
+        foreign.fetch_add(1, Relaxed);
+        // SAFETY: these are the arguments with which the kernel would have called it.
+        let pass_on = |previous| unsafe { chain(previous, number, info, frame) };
+        return keeping_errno(|| Signal(number).previous_action().map_or((), pass_on));
+    };
+    // SAFETY: `frame` is this handler's third argument.
+    let (frame, context) = unsafe { (&*frame.cast(), Context::new(frame.cast())) };
+    // SAFETY: it is null, or such a function.
+    let serve = unsafe { mem::transmute::<*mut (), Option<Serve>>(SERVE.load(Relaxed)) };
+    with_room(frame, context, &mut || {
+        let has_served = keeping_errno(|| serve.is_some_and(|serve| serve(ours.tick(), context)));
+        if has_served | suspend::freeze_if_asked(context) { own } else { dropped }
+            .fetch_add(1, Relaxed);
+    });
 }
 
 /// # Safety

@@ -1,6 +1,6 @@
 //! Threads: their ids and keys, and waits that a signal handler may use.
 
-use super::{Refused, timespec};
+use super::{Refused, forks, keeping_errno, procfs, timespec};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
@@ -16,6 +16,41 @@ pub(super) fn check_pthread(call: &'static str, status: libc::c_int) -> Result<(
 pub(crate) fn thread_id() -> i32 {
     // SAFETY: `gettid` takes no arguments and cannot fail.
     unsafe { libc::syscall(libc::SYS_gettid) as i32 }
+}
+
+/// What it takes to reach a thread. It may outlive the thread.
+#[derive(Debug)]
+pub(crate) struct ThreadHandle {
+    id: i32,
+    forks: u32,
+    /// Its `pthread_t`, which a fork does not change.
+    pthread: usize,
+}
+
+impl ThreadHandle {
+    pub(crate) fn of_caller() -> Result<Self, Refused> {
+        super::settle_in();
+        Ok(Self { id: thread_id(), forks: forks(), pthread: pthread_self() })
+    }
+
+    /// A forked child has only the thread that forked, under a new id. The others get one that no thread has.
+    pub(crate) fn id(&self) -> i32 {
+        match self.forks == forks() {
+            true => self.id,
+            false if self.pthread == super::process::forking_thread() => std::process::id() as i32,
+            false => i32::MAX,
+        }
+    }
+
+    /// The main thread is listed, and can be sent signals, until the process ends.
+    pub(crate) fn has_exited(&self) -> bool {
+        procfs::Status::of(self.id()).is_ok_and(|status| matches!(status.state, 'Z' | 'X'))
+    }
+}
+
+pub(super) fn pthread_self() -> usize {
+    // SAFETY: it has no preconditions, and only reads a register.
+    unsafe { libc::pthread_self() as usize }
 }
 
 /// A pointer for each thread, which its signal handler can read. A thread-local will not do: in a
@@ -67,13 +102,15 @@ pub(crate) fn futex_wait(word: &AtomicU32, value: u32, timeout: Option<Duration>
     let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
     let operation = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
     // SAFETY: the word and the timeout are valid for the whole call.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, timeout) };
+    keeping_errno(|| unsafe {
+        libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, timeout)
+    });
 }
 
-pub(crate) fn futex_wake(word: &AtomicU32) {
+pub(crate) fn futex_wake(word: *const AtomicU32) {
     let operation = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
-    // SAFETY: the word is valid for the whole call.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, i32::MAX) };
+    // SAFETY: the address is only a key.
+    unsafe { libc::syscall(libc::SYS_futex, word, operation, i32::MAX) };
 }
 
 /// Whether a thread's destructors run under a lock that other threads need in order to start or end.

@@ -24,8 +24,9 @@ pub(crate) use stack::{
     PROBE_STEP, grown_stack, is_readable, running_stack, thread_stack, try_read,
 };
 pub use suspend::stack_room;
-pub(crate) use suspend::{CpuTimer, Handler, INTERRUPT_SIGNAL, SAMPLE_SIGNAL, SIGNALS};
-pub(crate) use suspend::{Target, can_handle, install_handler, is_blocking, unblock};
+pub(crate) use suspend::{
+    CpuTimer, Signal, Suspension, ThreadHandle, is_blocking, serve_interrupts_with,
+};
 pub(crate) use thread::THREADS_EXIT_UNDER_A_LOCK;
 pub use thread::have_other_threads_been_killed;
 pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id, thread_name};
