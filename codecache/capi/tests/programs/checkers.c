@@ -57,7 +57,7 @@ NOINLINE static void keeping(void *work) {
     fill(locals + 100);
     OK(exuvia_entry_load(entry, &locals[150]));
     ((job *)work)->run(((job *)work)->data);
-    __asm__ volatile("" : : "r"(locals) : "memory");
+    fill(locals);
 }
 
 static void all_are_kept(void *unused) {

@@ -86,3 +86,13 @@ fn child_uses_the_tools_whatever_other_threads_held() {
 fn data_is_ordered_between_publishers_callers_and_collectors() {
     passes("tests/programs/ordering.c");
 }
+
+#[test]
+fn locals_are_found_on_every_kind_of_stack() {
+    passes("tests/programs/checkers.c");
+}
+
+#[test]
+fn signed_return_address_is_never_replaced() {
+    passes("tests/programs/signing.c");
+}
