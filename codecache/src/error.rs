@@ -50,6 +50,12 @@ pub enum Error {
     #[error("{0} needs a cache with `Walker::Precise`")]
     NotPrecise(&'static str),
 
+    /// The processor checks each return against a shadow stack, as with x86 CET or aarch64's guarded control stack.
+    #[error(
+        "a landing cannot be used while a hardware shadow stack is on: a diverted return would fault"
+    )]
+    ShadowStack,
+
     /// A body with a [landing](crate::Region::land_at) cannot be published, since no addresses are left for the pads
     /// that invalidating it would need.
     #[error(

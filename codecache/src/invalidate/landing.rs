@@ -1,6 +1,5 @@
 //! What a runtime says of a body's calls, and what a frame learns as it lands.
 
-use super::Invalidation;
 use crate::body::BodyId;
 use crate::code::{CodeCache, Region};
 use crate::error::Error;
@@ -67,13 +66,15 @@ impl Region {
     /// published, also declare it with [`calls`](Self::calls).
     ///
     /// # Errors
-    /// [`Error::NotPrecise`] without [`Walker::Precise`], or [`Error::Declaration`] for a site where there can be none.
+    /// [`Error::NotPrecise`] without [`Walker::Precise`], [`Error::ShadowStack`], or [`Error::Declaration`] for a site
+    /// where there can be none.
     pub fn land_at(&mut self, mut landing: Landing) -> Result<(), Error> {
         let store = &self.core.store;
         if store.config.walker != Walker::Precise {
             return Err(Error::NotPrecise("a landing"));
+        } else if stackwalk::internal::has_shadow_stack() {
+            return Err(Error::ShadowStack);
         }
-        store.features.get::<Invalidation>();
         let landable = landing.sorted_sites(self.len)?;
         if let Some(found) = store.index.lookup(landing.address) {
             self.calls(found.body)?;

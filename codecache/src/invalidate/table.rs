@@ -2,13 +2,14 @@
 
 use super::pads;
 use crate::body::BodyId;
+use crate::config::Config;
 use crate::error::Error;
 use crate::ledger::Dead;
 use crate::sites::Sites;
 use crate::space::{Allocator, Extent};
-use crate::store::{Feature, Locks, Store, Written};
-use stackwalk::Diversion;
+use crate::store::{Feature, Locks, Store, Written, code_at};
 use stackwalk::sync::Mutex;
+use stackwalk::{Diversion, Walker};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -66,8 +67,15 @@ impl Table {
 }
 
 impl Feature for Invalidation {
+    /// A body that has no landing may be called by one that has, and so matters too.
+    fn is_configured(&self, config: &Config) -> bool {
+        config.walker == Walker::Precise
+    }
+
     fn publishing(&self, store: &Store, bodies: &[Written<'_>]) -> Result<(), Error> {
         for written in bodies {
+            // SAFETY: it has been written, and nothing leads to it yet.
+            store.registry.note_code(unsafe { code_at(written.location) });
             // Pads have the sites of another body.
             let body = written.location.body;
             let Some(sites) = written.sites.filter(|it| it.body == body && !it.landable.is_empty())

@@ -235,7 +235,7 @@ impl Store {
 
 /// # Safety
 /// The body is not written or freed while the result lives.
-unsafe fn code_at<'a>(Location { start, len, .. }: Location) -> &'a [u8] {
+pub(crate) unsafe fn code_at<'a>(Location { start, len, .. }: Location) -> &'a [u8] {
     // SAFETY: executable memory is readable, and the caller keeps this part as it is.
     unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(start.0), len) }
 }

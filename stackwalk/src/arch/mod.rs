@@ -36,3 +36,14 @@ impl StackAddr {
         stack_pointer()
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    /// Only Linux on x86-64 says so, and the tests are built for a shadow stack nowhere else.
+    #[test]
+    fn shadow_stack_is_found_if_the_system_says_that_there_is_one() {
+        let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
+        let features = status.lines().find(|line| line.starts_with("x86_Thread_features:"));
+        assert_eq!(super::has_shadow_stack(), features.is_some_and(|line| line.contains("shstk")));
+    }
+}
