@@ -3,7 +3,7 @@
 //! Only one walk is open at a time. So whoever clears a stack's flag adds that stack to the *backlog* of
 //! every other user, and a user's walk visits its backlog along with the flagged stacks (rule 18).
 
-use super::share::{SLOTS_PER_SHARE, SlotSet};
+use super::segment::{SLOTS_PER_SHARE, SlotSet};
 use crate::sync::plain::Mutex;
 use std::collections::BTreeMap;
 

@@ -4,7 +4,8 @@ mod anchor;
 mod backlog;
 mod departure;
 mod handle;
-mod share;
+
+mod segment;
 mod signing;
 mod slot;
 mod table;
@@ -15,7 +16,7 @@ pub(crate) use backlog::Backlog;
 #[allow(unused_imports)]
 pub(crate) use departure::{Departure, RETURNING_FRAMES};
 pub use handle::Stack;
-pub(crate) use share::{SLOTS_PER_SHARE, SlotSet, Slots};
+pub(crate) use segment::{SLOTS_PER_SHARE, SlotSet, Slots};
 pub(crate) use slot::{Claim, Slot};
 pub(crate) use table::StackTable;
 pub(crate) use word::StackWord;

@@ -3,7 +3,7 @@
 //! A slot's bit mirrors the `DIRTY` flag of its word, and only the slot's owner changes either. So
 //! the set never outgrows the table (rule 9), and a walk that is abandoned has nothing to put back.
 
-use super::share::{SLOTS_PER_LEAF, SLOTS_PER_SHARE, SlotSet};
+use super::segment::{SLOTS_PER_LEAF, SLOTS_PER_SHARE, SlotSet};
 use super::slot::{Claim, ClaimGuard, Slot};
 use super::word::StackWord;
 use crate::error::{Error, corrupt};
