@@ -414,21 +414,6 @@ fn across_suspending<S: Switch>() {
     });
 }
 
-fn across_a_raw_notice<S: Switch>() {
-    in_each_register(|registry, carrier, trial| {
-        let mut fiber = Fiber::<S>::new(registry, move |this| {
-            let anchors = carrier.anchors();
-            // SAFETY: we run on that stack, and switch at once.
-            trial.holding(|| unsafe {
-                anchors.note_suspension();
-                S::leave(this);
-            })
-        });
-        fiber.run(carrier);
-        trial.is_found(registry, None)
-    });
-}
-
 /// The hook's frame, with whatever it has spilled, is gone by the time of the switch.
 fn across_a_hook<S: Switch>() {
     #[inline(never)]
@@ -500,11 +485,6 @@ macro_rules! with_each_switch {
             #[test]
             fn registers_are_found_across_suspending() {
                 across_suspending::<$switch>();
-            }
-
-            #[test]
-            fn registers_are_found_across_a_raw_notice() {
-                across_a_raw_notice::<$switch>();
             }
 
             #[test]

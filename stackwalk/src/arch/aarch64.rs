@@ -67,14 +67,6 @@ pub(crate) unsafe fn write_half(addr: usize, half: u32) {
     };
 }
 
-#[inline(always)]
-pub(crate) fn call_opaquely(function: extern "C" fn() -> *const ()) -> *const () {
-    let result;
-    // SAFETY: it is a C call of a safe function that cannot unwind.
-    unsafe { asm!("blr x0", inout("x0") function => result, clobber_abi("C")) };
-    result
-}
-
 /// Code built with pointer authentication signs its return address in the bits that addresses leave
 /// unused. Only the processor knows which those are.
 #[inline(always)]

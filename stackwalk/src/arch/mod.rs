@@ -29,6 +29,14 @@ pub(crate) fn with_registers_on_stack<R>(work: impl FnOnce(StackAddr) -> R) -> R
     result
 }
 
+/// Calls `function` where no optimisation can inline it, or merge the call with another.
+#[inline(always)]
+pub(crate) fn call_opaquely(mut function: extern "C" fn() -> *const ()) -> *const () {
+    // SAFETY: it does nothing.
+    unsafe { std::arch::asm!("/* {} */", inout(reg) function, options(nostack, preserves_flags)) };
+    function()
+}
+
 impl StackAddr {
     /// The caller's stack pointer.
     #[inline(always)]

@@ -18,13 +18,6 @@ pub(crate) fn stack_pointer() -> StackAddr {
 /// caller's frame, and gives the stack pointer.
 #[inline(always)]
 pub(crate) fn save_registers(to: &mut MaybeUninit<Registers>) -> StackAddr {
-    // SAFETY: it does nothing. These are the others that Windows has a callee save.
-    #[cfg(windows)]
-    unsafe {
-        asm!("", out("rdi") _, out("rsi") _, out("xmm6") _, out("xmm7") _, out("xmm8") _, out("xmm9") _,
-            out("xmm10") _, out("xmm11") _, out("xmm12") _, out("xmm13") _, out("xmm14") _, out("xmm15") _,
-            options(nomem, preserves_flags));
-    }
     let sp;
     // SAFETY: it fills `to`. Without `nostack`, nothing is kept in the red zone.
     unsafe {
@@ -34,6 +27,9 @@ pub(crate) fn save_registers(to: &mut MaybeUninit<Registers>) -> StackAddr {
             "mov rax, rsp",
             inout("rax") to.as_mut_ptr() => sp,
             out("r12") _, out("r13") _, out("r14") _, out("r15") _,
+            // Only Windows has a callee save these. Elsewhere they seldom hold anything here.
+            out("rdi") _, out("rsi") _, out("xmm6") _, out("xmm7") _, out("xmm8") _, out("xmm9") _,
+            out("xmm10") _, out("xmm11") _, out("xmm12") _, out("xmm13") _, out("xmm14") _, out("xmm15") _,
             options(preserves_flags),
         );
     }
@@ -74,19 +70,6 @@ pub(crate) unsafe fn write_half(addr: usize, half: u32) {
     unsafe {
         asm!("mov [{}], {:e}", in(reg) addr, in(reg) half, options(nostack, preserves_flags))
     };
-}
-
-/// Calls `function` where no optimisation can inline it, or merge the call with another.
-#[inline(always)]
-pub(crate) fn call_opaquely(function: extern "C" fn() -> *const ()) -> *const () {
-    if cfg!(windows) {
-        // The compiler then leaves the callee its shadow space.
-        return std::hint::black_box(function)();
-    }
-    let result;
-    // SAFETY: it is a C call of a safe function that cannot unwind.
-    unsafe { asm!("call rax", inout("rax") function => result, clobber_abi("C")) };
-    result
 }
 
 /// Return addresses carry no signature here.

@@ -195,16 +195,4 @@ impl Anchors {
         // As in `pop`.
         compiler_fence(SeqCst);
     }
-
-    /// [`Carrier::suspending`](crate::Carrier::suspending), for a switch that cannot be wrapped in a
-    /// closure. It notes where the live part ends, and keeps the registers beside the stack.
-    ///
-    /// # Safety
-    /// The caller runs on this stack and is not blocked. It switches away next, and the frames that
-    /// return before it does so take at most 1 KiB.
-    #[inline(always)]
-    pub unsafe fn note_suspension(self) {
-        // SAFETY: the caller runs on the stack, so the slot is ours.
-        arch::with_registers_on_stack(|sp| unsafe { self.slot().suspend_from_hook(sp) });
-    }
 }

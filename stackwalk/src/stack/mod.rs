@@ -16,7 +16,7 @@ pub(crate) use backlog::Backlog;
 #[allow(unused_imports)]
 pub(crate) use departure::{Departure, RETURNING_FRAMES};
 pub use handle::Stack;
-pub(crate) use segment::{SLOTS_PER_SHARE, SlotSet, Slots};
+pub(crate) use segment::{SLOTS_PER_SEGMENT, SlotSet, Slots};
 pub(crate) use slot::{Claim, Slot};
 pub(crate) use table::StackTable;
 pub(crate) use word::StackWord;

@@ -1,21 +1,21 @@
-//! Shares: the runs of slots into which a pass is divided among threads.
+//! Segments: the runs of slots into which a pass is divided among threads.
 
 use crate::sync::scaled;
 
 pub(super) const SLOTS_PER_LEAF: usize = scaled(64, 2);
 /// A cache line of the dirty bitmap, so that two walkers do not write to one.
-pub(super) const LEAVES_PER_SHARE: usize = scaled(8, 1);
-pub(crate) const SLOTS_PER_SHARE: usize = SLOTS_PER_LEAF * LEAVES_PER_SHARE;
+pub(super) const LEAVES_PER_SEGMENT: usize = scaled(8, 1);
+pub(crate) const SLOTS_PER_SEGMENT: usize = SLOTS_PER_LEAF * LEAVES_PER_SEGMENT;
 
-/// Some of the slots of one share.
+/// Some of the slots of one segment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct SlotSet(pub(super) [u64; LEAVES_PER_SHARE]);
+pub(crate) struct SlotSet(pub(super) [u64; LEAVES_PER_SEGMENT]);
 
 impl SlotSet {
-    /// Those of `share` that lie below `end`.
-    pub(crate) fn below(share: usize, end: usize) -> Self {
+    /// Those of `segment` that lie below `end`.
+    pub(crate) fn below(segment: usize, end: usize) -> Self {
         Self(std::array::from_fn(|leaf| {
-            let first = share * SLOTS_PER_SHARE + leaf * SLOTS_PER_LEAF;
+            let first = segment * SLOTS_PER_SEGMENT + leaf * SLOTS_PER_LEAF;
             let count = end.saturating_sub(first).min(SLOTS_PER_LEAF);
             u64::MAX.unbounded_shr(u64::BITS - count as u32)
         }))
@@ -27,7 +27,7 @@ impl SlotSet {
 
     #[inline]
     pub(crate) fn set(&mut self, slot: usize, is_in: bool) {
-        let (leaf, bit) = (slot % SLOTS_PER_SHARE / SLOTS_PER_LEAF, slot % SLOTS_PER_LEAF);
+        let (leaf, bit) = (slot % SLOTS_PER_SEGMENT / SLOTS_PER_LEAF, slot % SLOTS_PER_LEAF);
         self.0[leaf] = self.0[leaf] & !(1 << bit) | u64::from(is_in) << bit;
     }
 
@@ -43,9 +43,9 @@ impl SlotSet {
         Self(std::array::from_fn(|leaf| self.0[leaf] & other.0[leaf]))
     }
 
-    /// Its slots in order, given which share it is of.
-    pub(crate) fn slots(self, share: usize) -> Slots {
-        Slots { set: self, first: share * SLOTS_PER_SHARE, leaf: 0 }
+    /// Its slots in order, given which segment it is of.
+    pub(crate) fn slots(self, segment: usize) -> Slots {
+        Slots { set: self, first: segment * SLOTS_PER_SEGMENT, leaf: 0 }
     }
 }
 

@@ -3,7 +3,7 @@
 //! A slot's bit mirrors the `DIRTY` flag of its word, and only the slot's owner changes either. So
 //! the set never outgrows the table (rule 9), and a walk that is abandoned has nothing to put back.
 
-use super::segment::{SLOTS_PER_LEAF, SLOTS_PER_SHARE, SlotSet};
+use super::segment::{SLOTS_PER_LEAF, SLOTS_PER_SEGMENT, SlotSet};
 use super::slot::{Claim, ClaimGuard, Slot};
 use super::word::StackWord;
 use crate::error::{Error, corrupt};
@@ -137,7 +137,7 @@ impl StackTable {
     }
 
     /// Takes a stack that the caller has claimed out of the dirty set. Only the walker that has taken
-    /// its share calls this, so none that has yet to take it sees a root bit that is withdrawn for a moment.
+    /// its segment calls this, so none that has yet to take it sees a root bit that is withdrawn for a moment.
     pub(crate) fn mark_clean(&self, word: StackWord) -> StackWord {
         let index = word.id().slot();
         let others = !(1 << (index % SLOTS_PER_LEAF));
@@ -148,10 +148,10 @@ impl StackTable {
         word.cleaned()
     }
 
-    /// The dirty slots of a share that has some in use.
-    pub(crate) fn dirty_in(&self, share: usize) -> SlotSet {
+    /// The dirty slots of a segment that has some in use.
+    pub(crate) fn dirty_in(&self, segment: usize) -> SlotSet {
         // Relaxed: as in `next_dirty`.
-        let first = share * SLOTS_PER_SHARE;
+        let first = segment * SLOTS_PER_SEGMENT;
         SlotSet(std::array::from_fn(|leaf| {
             self.leaf(first + leaf * SLOTS_PER_LEAF).0.load(Relaxed)
         }))

@@ -21,7 +21,7 @@ pub enum Walker {
     /// Follows frame pointers from each [`Anchor`](crate::Anchor). JIT code must keep frame pointers, and each call
     /// out of it that may reach a safepoint must push an anchor.
     Precise,
-    /// As `Conservative`, but only beneath a stack's oldest [`Anchor::holder`](crate::Anchor::holder): a stack with none holds no
+    /// As `Conservative`, but only in frames younger than a stack's oldest [`Anchor::holder`](crate::Anchor::holder): a stack with none holds no
     /// code, whatever words are left on it. Every way into JIT code, an upcall too, must push one, as a code cache's
     /// `Entry::call` then does.
     Bracketed,

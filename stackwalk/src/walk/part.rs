@@ -3,11 +3,11 @@
 //! A stack that a part leaves to the barrier has been reported by then. So once every part has run to its end, every
 //! report that matters has been taken by one of them.
 
-use super::pass::{Opening, Pass, Tally};
+use super::pass::{Changes, Opening, Pass};
 use crate::id::StackId;
 use crate::plant;
 use crate::registry::{Report, StackInfo, StackState};
-use crate::stack::{Claim, SLOTS_PER_SHARE, Slots};
+use crate::stack::{Claim, SLOTS_PER_SEGMENT, Slots};
 use crate::sync::{Arc, scaled};
 use crate::unwind::Findings;
 use std::collections::VecDeque;
@@ -22,9 +22,9 @@ pub(crate) struct Part {
     pub(crate) pass: Arc<Pass>,
     prefetched: VecDeque<usize>,
     /// Absent once the pass has no more.
-    share: Option<Slots>,
+    segment: Option<Slots>,
     flagged: Option<usize>,
-    tally: Tally,
+    changes: Changes,
     reports: Option<std::vec::IntoIter<Report>>,
     /// On the stack that was last visited.
     pub(crate) found: Findings,
@@ -43,9 +43,9 @@ impl Part {
         Self {
             pass,
             prefetched: VecDeque::new(),
-            share: Some(Slots::default()),
+            segment: Some(Slots::default()),
             flagged: None,
-            tally: Tally::default(),
+            changes: Changes::default(),
             reports: None,
             found: Findings::default(),
         }
@@ -72,7 +72,7 @@ impl Part {
     pub(crate) fn want_again(&mut self, stack: &StackInfo, is_wanted: bool) {
         // Any other stays dirty (rule 3).
         if stack.state == StackState::Parked {
-            self.tally.wanted_again.set(stack.id.slot(), is_wanted);
+            self.changes.wanted_again.set(stack.id.slot(), is_wanted);
         }
     }
 
@@ -84,10 +84,10 @@ impl Part {
     fn next_slot(&mut self) -> Option<usize> {
         let Opening { registry, search, .. } = &*self.pass.opening;
         while self.prefetched.len() < LOOKAHEAD
-            && let Some(share) = &mut self.share
+            && let Some(segment) = &mut self.segment
         {
-            let Some(index) = share.next() else {
-                self.share = self.pass.take_share(&mut self.flagged);
+            let Some(index) = segment.next() else {
+                self.segment = self.pass.take_segment(&mut self.flagged);
                 continue;
             };
             let slot = registry.shared.stacks.slot(index);
@@ -108,12 +108,13 @@ impl Part {
         plant!(ReadDirtySetEarly => if !crate::planted::was_dirty(index) { return Visit::Nothing });
         let (Opening { registry, search, epoch }, cleans) =
             (&*self.pass.opening, self.pass.cleans());
-        let (stacks, share) = (&registry.shared.stacks, index / SLOTS_PER_SHARE);
-        if self.tally.share != share {
-            self.pass.settle(mem::replace(&mut self.tally, Tally { share, ..Tally::default() }));
+        let (stacks, segment) = (&registry.shared.stacks, index / SLOTS_PER_SEGMENT);
+        if self.changes.segment != segment {
+            self.pass
+                .settle(mem::replace(&mut self.changes, Changes { segment, ..Changes::default() }));
         }
         // If it is not walked below, it has the flag.
-        self.tally.visited.set(index, true);
+        self.changes.visited.set(index, true);
         let (slot, mut divertible) = (stacks.slot(index), false);
         let (id, walked) = match slot.claim(|| ()) {
             Claim::Mounted(id) => (id, false),
@@ -130,7 +131,7 @@ impl Part {
                 }
                 if cleans && (walked || empty) && claim.word.is_dirty() {
                     claim.mark_clean(stacks);
-                    self.tally.cleaned.set(index, true);
+                    self.changes.cleaned.set(index, true);
                 }
                 (claim.word.id(), walked)
             }
@@ -151,9 +152,9 @@ impl Part {
 
 impl Drop for Part {
     fn drop(&mut self) {
-        self.pass.settle(mem::take(&mut self.tally));
+        self.pass.settle(mem::take(&mut self.changes));
         self.pass
-            .give_back(self.prefetched.drain(..).chain(self.share.take().into_iter().flatten()));
+            .give_back(self.prefetched.drain(..).chain(self.segment.take().into_iter().flatten()));
         if let Some(reports) = self.reports.take().filter(|reports| reports.len() > 0) {
             let Opening { registry, epoch, .. } = &*self.pass.opening;
             registry.shared.carriers.deliver(*epoch, reports.collect());

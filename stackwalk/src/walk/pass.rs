@@ -3,7 +3,7 @@
 use crate::id::Epoch;
 use crate::plant;
 use crate::registry::Registry;
-use crate::stack::{Backlog, SLOTS_PER_SHARE, SlotSet, Slots};
+use crate::stack::{Backlog, SLOTS_PER_SEGMENT, SlotSet, Slots};
 use crate::sync::{Arc, plain};
 use crate::unwind::Search;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -39,15 +39,15 @@ pub(crate) struct Pass {
     scope: Scope,
     others: Vec<Arc<Backlog>>,
     end: usize,
-    next_share: AtomicUsize,
+    next_segment: AtomicUsize,
     /// Slots that a thread took, and did not get to.
     left_over: plain::Mutex<Vec<usize>>,
 }
 
-/// What a thread has done to the slots of one share, and has yet to tell the backlogs.
+/// What a thread has done to the slots of one segment, and has yet to tell the backlogs.
 #[derive(Default)]
-pub(super) struct Tally {
-    pub(super) share: usize,
+pub(super) struct Changes {
+    pub(super) segment: usize,
     pub(super) visited: SlotSet,
     pub(super) cleaned: SlotSet,
     pub(super) wanted_again: SlotSet,
@@ -61,7 +61,7 @@ impl Pass {
         let end = shared.stacks.len();
         let mut others = if scope.backlogs.is_empty() { Vec::new() } else { shared.backlogs.all() };
         others.retain(|other| !scope.backlogs.iter().any(|own| Arc::ptr_eq(own, other)));
-        Self { opening, scope, others, end, next_share: 0.into(), left_over: Default::default() }
+        Self { opening, scope, others, end, next_segment: 0.into(), left_over: Default::default() }
     }
 
     pub(super) fn cleans(&self) -> bool {
@@ -69,36 +69,36 @@ impl Pass {
     }
 
     /// The next slots that no thread has had. `flagged` is the caller's own, and spares it a search.
-    pub(super) fn take_share(&self, flagged: &mut Option<usize>) -> Option<Slots> {
-        let (stacks, shares) =
-            (&self.opening.registry.shared.stacks, self.end.div_ceil(SLOTS_PER_SHARE));
+    pub(super) fn take_segment(&self, flagged: &mut Option<usize>) -> Option<Slots> {
+        let (stacks, segments) =
+            (&self.opening.registry.shared.stacks, self.end.div_ceil(SLOTS_PER_SEGMENT));
         loop {
-            let from = self.next_share.load(Relaxed);
-            let (mut share, mut slots) = (from, SlotSet::below(from, self.end));
+            let from = self.next_segment.load(Relaxed);
+            let (mut segment, mut slots) = (from, SlotSet::below(from, self.end));
             if !self.scope.takes_all {
-                let search = || stacks.next_dirty(from * SLOTS_PER_SHARE, self.end);
-                let known = flagged.filter(|&share| share >= from);
-                share = *flagged.insert(
-                    known.unwrap_or_else(|| search().map_or(shares, |it| it / SLOTS_PER_SHARE)),
+                let search = || stacks.next_dirty(from * SLOTS_PER_SEGMENT, self.end);
+                let known = flagged.filter(|&segment| segment >= from);
+                segment = *flagged.insert(
+                    known.unwrap_or_else(|| search().map_or(segments, |it| it / SLOTS_PER_SEGMENT)),
                 );
                 slots = SlotSet::default();
                 for (next, unseen) in
                     self.scope.backlogs.iter().filter_map(|it| it.first_from(from))
                 {
-                    if next <= share {
-                        (share, slots) =
-                            (next, if next == share { slots.with(unseen) } else { unseen });
+                    if next <= segment {
+                        (segment, slots) =
+                            (next, if next == segment { slots.with(unseen) } else { unseen });
                     }
                 }
             }
-            if share >= shares {
+            if segment >= segments {
                 return None;
             }
-            if self.next_share.compare_exchange(from, share + 1, Relaxed, Relaxed).is_ok() {
-                if *flagged == Some(share) {
-                    slots = slots.with(stacks.dirty_in(share));
+            if self.next_segment.compare_exchange(from, segment + 1, Relaxed, Relaxed).is_ok() {
+                if *flagged == Some(segment) {
+                    slots = slots.with(stacks.dirty_in(segment));
                 }
-                return Some(slots.within(SlotSet::below(share, self.end)).slots(share));
+                return Some(slots.within(SlotSet::below(segment, self.end)).slots(segment));
             }
         }
     }
@@ -111,15 +111,15 @@ impl Pass {
         self.left_over.lock().extend(slots);
     }
 
-    pub(super) fn settle(&self, Tally { share, visited, cleaned, mut wanted_again }: Tally) {
+    pub(super) fn settle(&self, Changes { segment, visited, cleaned, mut wanted_again }: Changes) {
         if visited.is_empty() {
             return;
         }
         for backlog in &self.scope.backlogs {
-            backlog.change(share, visited, std::mem::take(&mut wanted_again));
+            backlog.change(segment, visited, std::mem::take(&mut wanted_again));
         }
         plant!(KeepDirtToOneself => return);
         // Rule 18.
-        self.others.iter().for_each(|backlog| backlog.change(share, SlotSet::default(), cleaned));
+        self.others.iter().for_each(|backlog| backlog.change(segment, SlotSet::default(), cleaned));
     }
 }

@@ -1,6 +1,6 @@
 //! Where a stack ends.
 //!
-//! A stack is one reservation, committed from the top as far as it has grown. Reading the guard pages beneath that
+//! A stack is one reservation, committed from the top as far as it has grown. Reading the guard pages below that
 //! from another thread would raise an exception, and stop the growth.
 
 use super::{Refused, ThreadKey};
