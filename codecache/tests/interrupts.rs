@@ -231,7 +231,7 @@ fn assert_unreachable(mut config: Config, prepare_carrier: fn()) {
     scene.while_waiting(prepare_carrier, || {
         let error = scene.cache.reclaim().unwrap_err();
         assert!(matches!(error, Error::Registry(stackwalk::Error::Unreachable { .. })), "{error}");
-        assert!(error.to_string().contains("carrier 0 (thread `looping`)"), "{error}");
+        assert!(error.to_string().contains("carrier 0 (thread `looping`, id "), "{error}");
         assert_eq!(scene.versions(), (1, 1));
     });
     assert_eq!(scene.cache.reclaim().unwrap().freed, 2);

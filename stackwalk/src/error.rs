@@ -24,14 +24,16 @@ pub enum Error {
     TooManyStacks,
 
     /// A carrier reached no safepoint by the walk's deadline. Nothing was visited.
-    #[error("{carrier} (thread `{thread}`) did not reach a safepoint within {deadline:?}{}",
+    #[error("{carrier} (thread `{thread}`, id {thread_id}) did not reach a safepoint within {deadline:?}{}",
         .blocked_signal.map_or(String::new(), |it| format!(", and has blocked signal {it}, which would interrupt it")))]
     #[non_exhaustive]
     Unreachable {
         /// The carrier.
         carrier: CarrierId,
-        /// The name of its thread.
+        /// The name that the system has for its thread.
         thread: String,
+        /// The system's id of that thread.
+        thread_id: i32,
         /// How long the walk waited.
         deadline: Duration,
         /// The signal of [`Interrupts`](crate::Interrupts), if its thread has that blocked.
@@ -70,8 +72,7 @@ pub enum Error {
         waited: Duration,
     },
 
-    /// A call from C was made in the wrong state.
-    #[doc(hidden)]
+    /// A call was made in the wrong state, and has changed nothing.
     #[error("{0}")]
     Misuse(&'static str),
 }

@@ -43,7 +43,7 @@ impl Frozen<'_> {
     pub unsafe fn take_over(mut self) {
         let own = self.registry.record_of_thread();
         self.carriers.keep_only(own);
-        self.registry.shared.carriers.courtesy.forget_sleepers();
+        self.registry.shared.carriers.make_way.forget_sleepers();
         // SAFETY: the chain is this thread's.
         let mut chain = Vec::from_iter(
             own.into_iter().flat_map(|it| unsafe { it.top().chain() }.map(std::ptr::from_ref)),

@@ -9,3 +9,5 @@ pub use crate::sys::{settle_in, using_thread_locals};
 pub mod tsan {
     pub use crate::tsan::*;
 }
+pub use crate::thread::{Misuse, Running, Scope, Spilled};
+pub use crate::thread::{try_after_switch, try_before_switch, try_detach_thread};

@@ -50,10 +50,19 @@ mod walk;
 pub use addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds};
 pub use error::Error;
 pub use id::{CarrierId, MAX_STACKS, StackId};
-pub use registry::{Pause, PauseKind, Registry, StackInfo, StackState};
+pub use registry::{POLL_MASK, Pause, PauseKind, Registry, StackInfo, StackState};
 pub use stack::{Anchor, Anchors, Stack};
-pub use thread::{Carrier, CarrierHandle, Mounted, Outgoing, POLL_MASK, blocking};
+pub use thread::{Carrier, CarrierHandle, Mounted, Outgoing, blocking};
 pub use unwind::{Frame, Walker};
 pub use walk::{DirtyStacks, Interrupts, Progress, Visitor, Walk, WalkOptions, World};
 #[doc(hidden)]
-pub use {fork::Frozen, thread::Diversion, thread::ffi};
+pub use {fork::Frozen, thread::Diversion};
+#[doc(hidden)]
+#[allow(missing_docs)]
+pub mod ffi {
+    pub use crate::thread::Misuse;
+    #[inline(always)]
+    pub fn check_running_in(registry: &crate::Registry) -> Result<(), Misuse> {
+        crate::thread::Running::in_registry(registry).map(drop)
+    }
+}

@@ -9,7 +9,7 @@
 // - It borrows its arguments until it returns. Strings are UTF-8. A list of no items may be null.
 // - A result that you do not want may be null, unless it is a new handle. That is null after a failure.
 // - A new handle is yours. Free it once, on any thread, while no other call is using it. Freeing null does nothing.
-// - No exception or longjmp leaves a callback.
+// - No exception or longjmp leaves a callback. The thread may exit or be cancelled only in that of exuvia_attach.
 //
 // A handle is a number, not an address: a null, stale or mistaken one gives EXUVIA_BAD_HANDLE.
 
@@ -359,8 +359,8 @@ exuvia_status exuvia_publish_batch(exuvia_cache *cache,
 #define EXUVIA_POLL_MASK 7
 
 // What exuvia_leave undoes. It is a local variable of the function that leaves it, needs no initialiser, and is not
-// copied or moved. Scopes and anchors nest, and a thread leaves them before it ends. Frames that return while it is open, such as a wrapper's or a
-// constructor's, take at most 1 KiB.
+// copied or moved. Scopes and anchors nest. Frames that return while it is open, such as a wrapper's or a
+// constructor's, take at most 1 KiB. A thread may exit, be cancelled or longjmp while it is open.
 typedef struct {
     uint64_t opaque[216];
 } exuvia_scope;
@@ -376,7 +376,8 @@ exuvia_status exuvia_enter(exuvia_cache *cache, exuvia_scope *scope);
 // then it runs no compiled code. On a thread that is not running in a cache, the pair does nothing.
 exuvia_status exuvia_block(exuvia_scope *scope);
 
-// Ends the innermost exuvia_enter or exuvia_block of this stack. Waking may wait for a stopped world.
+// Ends an exuvia_enter or exuvia_block of this stack, with any younger scopes and anchors that a longjmp or an exception
+// has left behind. Waking may wait for a stopped world.
 exuvia_status exuvia_leave(exuvia_scope *scope);
 
 // Calls `work(data)` with this thread attached. It works on any stack. A fiber that was never registered may switch

@@ -2,7 +2,7 @@
 
 use crate::status::exuvia_status::{self, *};
 use codecache::Error;
-use stackwalk::ffi::Misuse;
+use stackwalk::internal::Misuse;
 use stackwalk::internal::{tsan, undisturbed, using_thread_locals};
 use std::any::Any;
 use std::cell::Cell;
@@ -58,6 +58,14 @@ pub(crate) fn hot_guard(work: impl FnOnce() -> Result) -> exuvia_status {
         let _ours = tsan::InLibrary::running();
         status_of(work)
     })
+}
+
+/// For a function in whose callback the thread may exit or be cancelled, which unwinds in a way that must not be caught.
+/// It is never inlined, so that the exported function has nothing to clean up, and lets only that kind through.
+#[inline(never)]
+pub(crate) fn open_guard(work: impl FnOnce() -> Result) -> exuvia_status {
+    let _ours = tsan::InLibrary::running();
+    work().map_or_else(|Failed(status)| status, |()| EXUVIA_OK)
 }
 
 #[inline(always)]

@@ -109,7 +109,7 @@ fn unreachable_carrier_is_named_and_the_next_cycle_loses_nothing() {
             thread.spawn_scoped(scope, || cache.attach(deaf).is_ok()).unwrap();
             has_attached.recv().unwrap();
             let error = cache.reclaim().unwrap_err().to_string();
-            assert!(error.contains("carrier 1 (thread `deaf`)"), "{error}");
+            assert!(error.contains("carrier 1 (thread `deaf`, id "), "{error}");
             assert_eq!((cache.stats().freed, cache.stats().failed_cycles), (0, 1));
             drop(leave);
         });

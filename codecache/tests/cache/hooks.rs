@@ -169,14 +169,11 @@ fn fiber_that_parks_without_saying_where_is_refused() {
 }
 
 #[test]
-#[cfg_attr(not(target_arch = "x86_64"), ignore = "runs itself again, and CI emulates this target")]
-fn detaching_in_the_middle_of_a_switch_aborts() {
-    testkit::aborts("left in the middle of a switch", || {
-        let cache = cache();
-        cache.registry().attach_thread().unwrap();
-        before(cache.registry(), Outgoing::Parks);
-        cache.registry().detach_thread();
-    });
+fn detaching_in_the_middle_of_a_switch_is_refused() {
+    let cache = cache();
+    cache.registry().attach_thread().unwrap();
+    before(cache.registry(), Outgoing::Parks);
+    assert!(panic_message(|| _ = cache.registry().detach_thread()).contains("in a switch"));
 }
 
 #[test]

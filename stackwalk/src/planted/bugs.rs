@@ -1,6 +1,6 @@
 //! The bugs that can be planted. `docs/verification.md` says what catches each.
 
-use crate::registry::{CarrierRecord, REQUESTED};
+use crate::registry::CarrierRecord;
 use crate::stack::StackTable;
 use crate::sync::plain::Mutex;
 use std::sync::LazyLock;
@@ -85,6 +85,8 @@ bugs! {
     MakeWayForGood = "make-way-for-good",
     /// The stacks that a helper took, and gave back, are never walked.
     ForgetWhatHelpersLeave = "forget-what-helpers-leave",
+    /// A thread that ends while it is blocked gives up its stacks under a walker.
+    ExitWithoutWaking = "exit-without-waking",
     /// A forked child gives up the forking thread's stacks along with the other threads'.
     GiveUpOwnChain = "give-up-own-chain",
 }
@@ -121,7 +123,7 @@ pub(crate) fn linger(carrier: &CarrierRecord) {
     }
     for _ in 0..WALKS {
         let began = Instant::now();
-        while !carrier.load_word().any(REQUESTED) {
+        while !carrier.word.load().owes_answer() {
             if began.elapsed() > PATIENCE {
                 return GAVE_UP.store(true, Relaxed);
             }

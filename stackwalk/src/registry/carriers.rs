@@ -1,15 +1,14 @@
 //! The carriers of a registry, and the opening and closing of the one walk that may be under way.
 
-use super::make_way::Courtesy;
+use super::make_way::MakeWay;
 use super::record::CarrierRecord;
 use super::report::Report;
-use super::word::{
-    ALL_STACKS, BARRIER, BLOCKED, CARRIERS_OWN, CLAIMED, CarrierWord, MAKE_WAY, REQUESTED, STOP,
-};
+use super::stopwatch::Stopwatch;
+use super::word::{Announced, CarrierState, Demands};
+use crate::addr::StackBounds;
 use crate::error::Error;
-use crate::id::{CarrierId, Epoch};
+use crate::id::{CarrierId, Epoch, StackId};
 use crate::plant;
-use crate::sync::Ordering::{AcqRel, Relaxed, Release};
 use crate::sync::{Arc, Backoff, Condvar, Mutex, MutexGuard, plain, wait_for};
 use crate::unwind::Search;
 use std::time::{Duration, Instant};
@@ -22,7 +21,7 @@ pub(crate) struct CarrierList {
     inbox: Mutex<Option<Inbox>>,
     /// It guards no data, so loom does not see it.
     paused_since: plain::Mutex<Option<Instant>>,
-    pub(crate) courtesy: Courtesy,
+    pub(crate) make_way: MakeWay,
 }
 
 /// Works on the open walk on its owner's behalf, until it ends or until then, and says which.
@@ -34,13 +33,17 @@ type Opened = (Epoch, Vec<Arc<CarrierRecord>>);
 /// A short deadline is meant for carriers. It must not blame a walker that is only descheduled.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 
+/// How often a walk that waits for its turn looks at the open one. It watches that lie for two of these before it
+/// gives up, since the whole process may have been stopped.
+const GLANCE: Duration = Duration::from_millis(100);
+
 #[derive(Default)]
 struct Members {
     carriers: Vec<Arc<CarrierRecord>>,
     joined: u64,
     epoch: Epoch,
     /// What the open walk has told the carriers, or zero.
-    announcement: CarrierWord,
+    announcement: CarrierState,
     /// How many carriers wait for a stopped world to go on, or have yet to notice that it has.
     stopped: usize,
     finisher: Option<Finisher>,
@@ -79,7 +82,7 @@ impl CarrierList {
             closed: Condvar::new(),
             inbox: Mutex::new(None),
             paused_since: plain::Mutex::new(None),
-            courtesy: Courtesy::new(),
+            make_way: MakeWay::default(),
         }
     }
 
@@ -91,42 +94,30 @@ impl CarrierList {
         let mut members = self.members.lock();
         let record = make(CarrierId(members.joined));
         members.joined += 1;
-        // Pairs with the Acquire in `load_word`, for a walker that has yet to notice the answer which
-        // this record gave before it last left.
-        record.word.store(members.announcement.with(BLOCKED).0, Release);
+        record.word.join(members.announcement);
         members.carriers.push(record.clone());
         record
     }
 
-    /// Removes a blocked carrier.
+    /// Removes an idle carrier. That need not wait for a stopped world, which finds nothing on it.
     pub(crate) fn leave(&self, record: &Arc<CarrierRecord>) {
-        if !self.try_leave(record) {
-            self.when_released().carriers.retain(|other| !Arc::ptr_eq(other, record));
-        }
-    }
-
-    /// The same unless the world is stopped. Says whether it is off the list.
-    pub(crate) fn try_leave(&self, record: &Arc<CarrierRecord>) -> bool {
-        let mut members = self.members.lock();
-        if !members.announcement.any(STOP) {
-            members.carriers.retain(|other| !Arc::ptr_eq(other, record));
-        }
-        !members.carriers.iter().any(|other| Arc::ptr_eq(other, record))
+        let carriers = &mut self.members.lock().carriers;
+        // Threads tend to leave in the reverse order of joining.
+        carriers.iter().rposition(|it| Arc::ptr_eq(it, record)).map(|place| carriers.remove(place));
     }
 
     /// Waits until no walker holds any blocked carrier, and unblocks `record` before one can again.
     pub(crate) fn unblock_when_released(&self, record: &CarrierRecord) {
         let _members = self.when_released();
-        // Relaxed: `open` and `close` both hold the lock, which orders them against this.
-        record.word.fetch_and(!(BLOCKED | MAKE_WAY), Relaxed);
+        record.word.unblock();
     }
 
     fn when_released(&self) -> MutexGuard<'_, Members> {
         // A carrier is `CLAIMED` only while `open` has the lock, so taking it is that whole wait.
         let mut members = self.members.lock();
-        if members.announcement.any(STOP) {
+        if members.announcement.is_stopped() {
             members.stopped += 1;
-            while members.announcement.any(STOP) {
+            while members.announcement.is_stopped() {
                 members = wait_for(&self.closed, members, Duration::MAX);
             }
             members.stopped -= 1;
@@ -137,13 +128,19 @@ impl CarrierList {
         members
     }
 
-    pub(crate) fn all(&self) -> Vec<Arc<CarrierRecord>> {
-        self.members.lock().carriers.clone()
+    /// The stacks on the chains of the carriers that have stopped, and whether each can have frames. One that can
+    /// stays as it is until the world goes on.
+    pub(crate) fn stopped_stacks(&self) -> Vec<(StackId, bool)> {
+        let members = self.members.lock();
+        let stopped = members.carriers.iter().filter(|it| it.word.load().is_blocked());
+        // SAFETY: `STOP` keeps a blocked carrier blocked, and the lock keeps it from leaving.
+        let slots = stopped.flat_map(|it| unsafe { it.top().chain() });
+        slots.map(|it| (it.own_word().id(), it.bounds.get() != StackBounds::EMPTY)).collect()
     }
 
     /// Gives `None` if a walk is open.
     pub(crate) fn freeze(&self) -> Option<FrozenList<'_>> {
-        let members = Some(self.members.lock()).filter(|it| !it.announcement.any(BARRIER))?;
+        let members = Some(self.members.lock()).filter(|it| !it.announcement.is_walk_open())?;
         Some(FrozenList { members, _inbox: self.inbox.lock(), _paused: self.paused_since.lock() })
     }
 
@@ -153,7 +150,7 @@ impl CarrierList {
     }
 
     pub(crate) fn is_stopped(&self) -> bool {
-        self.members.lock().announcement.any(STOP)
+        self.members.lock().announcement.is_stopped()
     }
 
     pub(crate) fn add_dirty_set(&self) {
@@ -164,14 +161,15 @@ impl CarrierList {
     /// if it has said how, and is an error once it has lain for all of `patience`.
     fn await_turn(
         &self,
-        flags: u64,
+        stops: bool,
         patience: Duration,
         until: Option<Instant>,
     ) -> Result<Option<MutexGuard<'_, Members>>, Error> {
         let (mut members, mut backoff) = (self.members.lock(), Backoff::default());
+        let mut waited = None;
         // A sleeping carrier is slower to the lock than the thread that woke it, so stops that came
         // back to back would never let it run.
-        while members.announcement.any(BARRIER) || flags & STOP != 0 && members.stopped > 0 {
+        while members.announcement.is_walk_open() || stops && members.stopped > 0 {
             let left =
                 || until.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
             if let Some(finish) = members.finisher.clone() {
@@ -183,12 +181,14 @@ impl CarrierList {
                 }
                 drop(finish);
                 members = self.members.lock();
-            } else if self.paused_since.lock().is_some_and(|since| since.elapsed() >= patience) {
+            } else if self.paused_since.lock().is_some_and(|since| since.elapsed() >= patience)
+                && waited.get_or_insert_with(Stopwatch::start).read(GLANCE) >= GLANCE * 2
+            {
                 return Err(Error::WalkLeftOpen { waited: patience });
             } else if left().is_zero() {
                 return Ok(None);
             } else {
-                members = wait_for(&self.closed, members, patience.min(left()));
+                members = wait_for(&self.closed, members, GLANCE.min(left()));
             }
         }
         Ok(Some(members))
@@ -205,44 +205,35 @@ impl CarrierList {
     }
 
     /// Waits for any other walk to close, then announces a new one. Blocked carriers are walked at
-    /// once on their behalf. `MAKE_WAY` is announced only to a crowd.
+    /// once on their behalf. All are asked to make way only if they far outnumber the cores.
     pub(crate) fn open(
         &self,
         search: &Search,
-        flags: u64,
+        mut demands: Demands,
         deadline: Duration,
         until: Option<Instant>,
     ) -> Result<Option<Opened>, Error> {
-        let turn = self.await_turn(flags, deadline.max(LEAST_PATIENCE), until)?;
+        let turn = self.await_turn(demands.stop, deadline.max(LEAST_PATIENCE), until)?;
         let Some(mut members) = turn else { return Ok(None) };
         // A stack that is clean may be in this walk's backlog, which the mount barrier cannot see.
-        let mut flags = if members.dirty_sets > 1 { flags | ALL_STACKS } else { flags };
-        plant!(BarrierIgnoresBacklog => if members.dirty_sets > 1 { flags &= !ALL_STACKS });
-        if flags & MAKE_WAY != 0 && !self.courtesy.asks_crowd(&members.carriers) {
-            flags &= !MAKE_WAY;
-        }
+        demands.all_stacks |= members.dirty_sets > 1;
+        plant!(BarrierIgnoresBacklog => demands.all_stacks &= members.dirty_sets <= 1);
+        demands.make_way = demands.make_way && self.make_way.asks_all(&members.carriers);
         let epoch = Epoch(members.epoch.0 + 1);
-        let announcement = CarrierWord::announcing(epoch, flags);
+        let announcement = CarrierState::announcing(epoch, demands);
         (members.epoch, members.announcement) = (epoch, announcement);
         *self.inbox.lock() = Some(Inbox { epoch, search: search.clone(), reports: Vec::new() });
 
         let mut unanswered = Vec::new();
         let mut reports = Vec::new();
         for carrier in &members.carriers {
-            // Release, paired with the Acquire in `load_word`: a carrier that learns of this walk
-            // sees every retirement before it. Acquire, paired with the AcqRel in `answer`: we see
-            // the frames that a blocked one has published.
-            let (Ok(before) | Err(before)) = carrier.word.fetch_update(AcqRel, Relaxed, |word| {
-                let demand = if word & BLOCKED != 0 { CLAIMED } else { REQUESTED };
-                Some(announcement.with(word & CARRIERS_OWN | demand).0)
-            });
-            if CarrierWord(before).any(BLOCKED) {
-                // SAFETY: `CLAIMED` keeps it blocked, with its frames as it published them.
-                unsafe { carrier.report_chain(epoch, search, &mut reports) };
-                // Pairs with the Acquire in `unblock`: our reads end before it runs on.
-                carrier.word.fetch_and(!CLAIMED, Release);
-            } else {
-                unanswered.push(carrier.clone());
+            match carrier.word.announce(announcement) {
+                Announced::OwesAnswer => unanswered.push(carrier.clone()),
+                Announced::Claimed => {
+                    // SAFETY: the claim keeps it blocked, with its frames as it published them.
+                    unsafe { carrier.report_chain(epoch, search, &mut reports) };
+                    carrier.word.release_claim();
+                }
             }
         }
         self.deliver(epoch, reports);
@@ -252,11 +243,8 @@ impl CarrierList {
     /// Lets the carriers that the open walk has stopped go on, behind its barrier.
     pub(crate) fn resume(&self) {
         let mut members = self.members.lock();
-        members.announcement = members.announcement.without(STOP);
-        for carrier in &members.carriers {
-            // Pairs with the Acquire in `unblock`: what was written to its stacks is there when it runs on.
-            carrier.word.fetch_and(!STOP, Release);
-        }
+        members.announcement = members.announcement.resumed();
+        members.carriers.iter().for_each(|carrier| carrier.word.resume());
         drop(members);
         self.closed.notify_all();
     }
@@ -264,15 +252,11 @@ impl CarrierList {
     /// Ends the open walk, finished or not.
     pub(crate) fn close(&self) {
         let mut members = self.members.lock();
-        members.announcement = CarrierWord::default();
+        members.announcement = CarrierState::default();
         let _finisher = members.finisher.take();
         self.set_paused(false);
-        self.courtesy.note_closing();
-        for carrier in &members.carriers {
-            // Pairs with the Acquire in `load_word` and `unblock`: all our claims have ended before
-            // a carrier mounts without one.
-            carrier.word.fetch_and(CARRIERS_OWN, Release);
-        }
+        self.make_way.note_closing();
+        members.carriers.iter().for_each(|carrier| carrier.word.close());
         *self.inbox.lock() = None;
         drop(members);
         self.closed.notify_all();

@@ -6,11 +6,11 @@
 use super::pause::PauseKind;
 use super::record::{Activity, CarrierRecord};
 use super::report::{Report, StackInfo, StackState};
-use super::word::{BLOCKED, CLAIMED, CarrierWord, MAKE_WAY, REQUESTED, STOP, TIMED};
+use super::word::CarrierState;
 use crate::addr::StackAddr;
 use crate::id::Epoch;
 use crate::stack::Slot;
-use crate::sync::Ordering::{AcqRel, Acquire, Relaxed};
+use crate::sys::{SignalStack, keeping_errno};
 use crate::unwind::{Findings, Search};
 use crate::{arch, plant};
 use std::time::Instant;
@@ -27,14 +27,15 @@ impl CarrierRecord {
     #[cold]
     #[inline(never)]
     pub(crate) fn reach_safepoint(&self) {
-        if self.is_running_here() {
-            arch::with_registers_on_stack(|sp| {
+        arch::with_registers_on_stack(|sp| {
+            // An alternate stack may be a local of this one, with live frames on its far side.
+            if self.is_running_at(sp) && SignalStack::of_caller(sp).is_none() {
                 self.set_activity(Activity::Waiting);
                 self.top().leave_at(sp);
                 self.serve_walk();
                 self.set_activity(Activity::Running);
-            });
-        }
+            }
+        });
     }
 
     /// Answers the open walk and, if that walk stops the world, waits it out. The caller is this
@@ -47,15 +48,8 @@ impl CarrierRecord {
         }
     }
 
-    /// From here until it wakes, walkers read this thread's stacks above `sp`.
+    /// From here until it wakes, walkers read this thread's stacks, as the top was last left.
     #[inline(never)]
-    pub(crate) fn enter_blocked_region(&self, sp: StackAddr) {
-        self.set_activity(Activity::Waiting);
-        self.top().leave_at(sp);
-        self.answer(Then::Block);
-    }
-
-    /// The same, with the stack pointer that the top was last left with.
     pub(crate) fn block(&self) {
         self.set_activity(Activity::Waiting);
         self.answer(Then::Block);
@@ -64,30 +58,19 @@ impl CarrierRecord {
     #[inline(never)]
     pub(crate) fn wake(&self, activity: Activity) {
         self.unblock();
+        self.blocked_scope.set(StackAddr(0));
         self.set_activity(activity);
     }
 
     /// Pays any handshake that is owed. A stopped world turns `RunOn` into `Block`, as does making way.
     fn answer(&self, wish: Then) -> Then {
         loop {
-            let word = self.load_word();
-            let began = word.any(REQUESTED).then(Instant::now);
-            let carriers = &self.registry.shared.carriers;
-            if word.any(REQUESTED)
-                && let Some(search) = carriers.search(word.epoch())
-            {
-                let mut reports = Vec::new();
-                // SAFETY: the chain is this thread's own, and its stack pointer is published.
-                unsafe { self.report_chain(word.epoch(), &search, &mut reports) };
-                carriers.deliver(word.epoch(), reports);
-            }
-            let then = if word.any(STOP | MAKE_WAY) { Then::Block } else { wish };
-            let next = word.without(REQUESTED).with(if then == Then::Block { BLOCKED } else { 0 });
-            // One step, so that a walk waits for no blocked carrier, and an answer to an abandoned
-            // walk cannot pass for one to the next. Pairs with the Acquire in `load_word` and in
-            // `CarrierList::open`: the walker sees our reports, our dirty bits and our frames.
-            if self.word.compare_exchange(word.0, next.0, AcqRel, Relaxed).is_ok() {
-                if let Some(began) = began.filter(|_| !word.any(STOP)) {
+            let word = self.word.load();
+            let began =
+                word.owes_answer().then(|| keeping_errno(|| self.deliver_chain(word.epoch())));
+            let then = if word.is_stopped() || word.is_making_way() { Then::Block } else { wish };
+            if self.word.answer(word, then == Then::Block) {
+                if let Some(began) = began.filter(|_| !word.is_stopped()) {
                     self.report_pause(word, PauseKind::Handshake, began);
                 }
                 return then;
@@ -95,23 +78,31 @@ impl CarrierRecord {
         }
     }
 
+    /// Gives when it began.
+    fn deliver_chain(&self, epoch: Epoch) -> Instant {
+        let (began, carriers) = (Instant::now(), &self.registry.shared.carriers);
+        if let Some(search) = carriers.search(epoch) {
+            let mut reports = Vec::new();
+            // SAFETY: the chain is this thread's own, and its stack pointer is published.
+            unsafe { self.report_chain(epoch, &search, &mut reports) };
+            carriers.deliver(epoch, reports);
+        }
+        began
+    }
+
     fn unblock(&self) {
-        // Pairs with the Releases in `CarrierList::open` and `CarrierList::close`: the walker's reads of our
-        // stacks are over, and we see every retirement before its walk.
-        if let Err(word) = self.word.fetch_update(Acquire, Relaxed, |word| {
-            (word & (CLAIMED | STOP | MAKE_WAY) == 0).then_some(word & !BLOCKED)
-        }) {
-            self.unblock_later(CarrierWord(word));
+        if let Err(word) = self.word.try_unblock() {
+            self.unblock_later(word);
         }
     }
 
     #[cold]
-    fn unblock_later(&self, word: CarrierWord) {
+    fn unblock_later(&self, word: CarrierState) {
         let (carriers, began) = (&self.registry.shared.carriers, Instant::now());
-        let kind = if word.any(STOP) {
+        let kind = if word.is_stopped() {
             PauseKind::Stop
-        } else if word.any(MAKE_WAY) {
-            carriers.courtesy.make_way(self);
+        } else if word.is_making_way() {
+            carriers.make_way.sleep(self);
             plant!(MakeWayForGood => return);
             PauseKind::Courtesy
         } else {
@@ -122,9 +113,9 @@ impl CarrierRecord {
     }
 
     /// Reports a pause that ends now, if the walk that `word` announces is timed.
-    pub(crate) fn report_pause(&self, word: CarrierWord, kind: PauseKind, began: Instant) {
-        if word.any(TIMED) {
-            self.registry.report_pause(self.id, kind, began);
+    pub(crate) fn report_pause(&self, word: CarrierState, kind: PauseKind, began: Instant) {
+        if word.reports_pauses() {
+            keeping_errno(|| self.registry.report_pause(self.id, kind, began));
         }
     }
 
@@ -165,7 +156,7 @@ impl CarrierRecord {
         // SAFETY: the thread is ours or is held, as `unseen_stacks` requires.
         for (slot, mut stack) in unsafe { self.unseen_stacks(epoch) } {
             let mut found = Findings::default();
-            // SAFETY: the chain is ours, and each stack beneath the top published its pointer when
+            // SAFETY: the chain is ours, and each stack older than the top published its pointer when
             // it mounted the next.
             unsafe {
                 self.registry.shared.diversions.apply_to_mounted(slot);

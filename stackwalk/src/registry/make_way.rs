@@ -1,18 +1,19 @@
 //! Making way for a walk that somebody waits for.
 //!
 //! With more threads than cores, a carrier answers only once it gets a core, and would then keep that for a time
-//! slice while the others, and the walker, wait for theirs. So one that answers late sleeps until the walk ends. In a
-//! *crowd*, of over two running carriers to a core, they all do: the walker could not count on a core to ask them from.
+//! slice while the others, and the walker, wait for theirs. So one that answers late sleeps until the walk ends. With
+//! over two running carriers to a core they all do: the walker could not count on a core to ask them from.
 //!
 //! It sleeps, because a yield gives the core only to a thread that the kernel thinks is owed time. And it wakes by
 //! itself, because a thread that the walker woke would take the walker's core.
 
 use super::record::CarrierRecord;
-use super::word::{BLOCKED, MAKE_WAY, REQUESTED};
 use crate::sync::Ordering::Relaxed;
+use crate::sync::throttle::Throttle;
 use crate::sync::{Arc, IS_MODEL};
+use crate::sys::sleep;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// A carrier makes way for at most a short walk, and a turn on a core for each that was asked.
 const SHORT_WALK: Duration = Duration::from_micros(800);
@@ -20,102 +21,85 @@ const TURN: Duration = Duration::from_micros(100);
 /// How often meanwhile it looks whether the walk has ended.
 const LOOKS: u32 = 4;
 /// The walker has work to finish after its walk, such as a sweep.
-const AFTERMATH: Duration = Duration::from_micros(150);
+const SWEEP: Duration = Duration::from_micros(150);
 /// For this many times that limit afterwards no other walk may ask, so that cycles run back to back starve nobody.
-const RESPITE: u32 = 2;
+const REST: u32 = 2;
 
-/// Relaxed throughout, and hidden from loom: it only decides who sleeps, and for how long.
-pub(crate) struct Courtesy {
-    origin: Instant,
-    /// When a walk last asked, in nanoseconds from `origin`, and how many it asked.
+/// Relaxed throughout, and hidden from loom: it only decides who sleeps, and for how long. Times are the throttle's.
+#[derive(Default)]
+pub(crate) struct MakeWay {
+    throttle: Throttle,
+    /// When a walk last asked, and how many it asked.
     asked_at: AtomicU64,
     asked: AtomicUsize,
     /// Those who count as blocked, and will soon want a core.
-    making_way: AtomicUsize,
+    sleepers: AtomicUsize,
     /// When a walk last closed while there were any.
     closed_at: AtomicU64,
 }
 
-impl Courtesy {
-    pub(crate) fn new() -> Self {
-        Self {
-            origin: Instant::now(),
-            asked_at: 0.into(),
-            asked: 0.into(),
-            making_way: 0.into(),
-            closed_at: 0.into(),
-        }
-    }
-
+impl MakeWay {
     fn limit(&self) -> Duration {
         SHORT_WALK + TURN * self.asked.load(Relaxed) as u32
     }
 
-    fn deadline(&self) -> Duration {
-        Duration::from_nanos(self.asked_at.load(Relaxed)) + self.limit()
+    fn since(&self, moment: &AtomicU64) -> Duration {
+        Duration::from_nanos(self.throttle.now().saturating_sub(moment.load(Relaxed)))
     }
 
     /// Says whether the open walk may ask this many.
     fn may_ask(&self, count: usize) -> bool {
-        let now = self.origin.elapsed();
-        let may = IS_MODEL
-            || self.asked.load(Relaxed) == 0
-            || now >= self.deadline() + RESPITE * self.limit();
+        let may = IS_MODEL || self.throttle.is_open();
         if may {
             self.asked.store(count, Relaxed);
-            self.asked_at.store(now.as_nanos() as u64, Relaxed);
+            self.asked_at.store(self.throttle.now(), Relaxed);
+            self.throttle.close_for((1 + REST) * self.limit());
         }
         may
     }
 
     /// Says whether the walk that is opening asks all `carriers`.
-    pub(crate) fn asks_crowd(&self, carriers: &[Arc<CarrierRecord>]) -> bool {
+    pub(super) fn asks_all(&self, carriers: &[Arc<CarrierRecord>]) -> bool {
         if IS_MODEL || carriers.len() <= 2 {
             return false;
         }
-        let running = carriers.iter().filter(|it| !it.load_word().any(BLOCKED)).count();
-        let crowd = running + self.making_way.load(Relaxed);
-        crowd > 2 && crowd.div_ceil(2) > cores() && self.may_ask(crowd)
+        let running = carriers.iter().filter(|it| !it.word.load().is_blocked()).count();
+        let runnable = running + self.sleepers.load(Relaxed);
+        runnable > 2 && runnable.div_ceil(2) > cores() && self.may_ask(runnable)
     }
 
     /// Asks those of `late` that still owe the open walk an answer, and says whether they will make way.
     pub(crate) fn ask(&self, late: &[Arc<CarrierRecord>]) -> bool {
         let may_ask = self.may_ask(late.len());
-        for carrier in late.iter().filter(|_| may_ask) {
-            let ask = |word| (word & REQUESTED != 0).then_some(word | MAKE_WAY);
-            let _has_answered = carrier.word.fetch_update(Relaxed, Relaxed, ask);
-        }
+        late.iter().filter(|_| may_ask).for_each(|carrier| carrier.word.ask_to_make_way());
         may_ask
     }
 
     /// For a forked child, which has none of their threads.
     pub(crate) fn forget_sleepers(&self) {
-        self.making_way.store(0, Relaxed);
+        self.sleepers.store(0, Relaxed);
     }
 
-    pub(crate) fn note_closing(&self) {
-        if self.making_way.load(Relaxed) > 0 {
-            self.closed_at.store(self.origin.elapsed().as_nanos() as u64, Relaxed);
+    pub(super) fn note_closing(&self) {
+        if self.sleepers.load(Relaxed) > 0 {
+            self.closed_at.store(self.throttle.now(), Relaxed);
         }
     }
 
     /// The caller is the thread of `carrier`, and is blocked, so that later walks go on without it.
-    pub(crate) fn make_way(&self, carrier: &CarrierRecord) {
-        self.making_way.fetch_add(1, Relaxed);
+    pub(super) fn sleep(&self, carrier: &CarrierRecord) {
+        if IS_MODEL {
+            return;
+        }
+        self.sleepers.fetch_add(1, Relaxed);
         // It may sleep through to a later walk that asks too.
-        while !IS_MODEL
-            && carrier.load_word().any(MAKE_WAY)
-            && self.origin.elapsed() < self.deadline()
-        {
-            std::thread::sleep(self.limit() / LOOKS);
+        while carrier.word.load().is_making_way() && self.since(&self.asked_at) < self.limit() {
+            sleep(self.limit() / LOOKS);
         }
-        if !IS_MODEL
-            && self.origin.elapsed()
-                < Duration::from_nanos(self.closed_at.load(Relaxed)) + AFTERMATH
-        {
-            std::thread::sleep(AFTERMATH);
+        if self.since(&self.closed_at) < SWEEP {
+            sleep(SWEEP);
         }
-        self.making_way.fetch_sub(1, Relaxed);
+        self.sleepers.fetch_sub(1, Relaxed);
     }
 }
 
@@ -131,26 +115,32 @@ fn cores() -> usize {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
+    use crate::registry::{CarrierState, Demands};
     use crate::{CarrierId, Registry};
-    use std::thread;
 
-    /// So many that their limit, and the respite after it, outlast any test.
+    /// So many that their limit, and the rest after it, outlast any test.
     const MULTITUDE: usize = 100_000_000;
 
-    fn carriers(words: impl IntoIterator<Item = u64>) -> Vec<Arc<CarrierRecord>> {
-        let registry = Registry::new();
-        let carrier = |word| {
-            let record = CarrierRecord::new(CarrierId(0), &registry);
-            record.word.store(word, Relaxed);
-            record
-        };
-        words.into_iter().map(carrier).collect()
+    fn running() -> Arc<CarrierRecord> {
+        CarrierRecord::new(CarrierId(0), &Registry::new())
     }
 
-    fn after_asking(count: usize) -> Courtesy {
-        let courtesy = Courtesy::new();
-        assert!(courtesy.may_ask(count));
-        courtesy
+    fn late(make_way: bool) -> Arc<CarrierRecord> {
+        let (carrier, demands) = (running(), Demands { make_way, ..Demands::default() });
+        let _ = carrier.word.announce(CarrierState::announcing(Default::default(), demands));
+        carrier
+    }
+
+    fn blocked() -> Arc<CarrierRecord> {
+        let carrier = running();
+        carrier.word.join(CarrierState::default());
+        carrier
+    }
+
+    fn after_asking(count: usize) -> MakeWay {
+        let way = MakeWay::default();
+        assert!(way.may_ask(count));
+        way
     }
 
     #[test]
@@ -159,53 +149,48 @@ mod tests {
     }
 
     #[test]
-    #[cfg(unix)] // Elsewhere an `Instant` cannot precede the boot.
-    fn no_walk_asks_during_the_respite() {
-        let may_ask_after = |limits| {
-            let mut courtesy = after_asking(MULTITUDE);
-            courtesy.origin -= courtesy.limit().mul_f64(limits);
-            courtesy.may_ask(1)
-        };
-        assert!(!may_ask_after(2.5));
-        assert!(may_ask_after(3.01));
+    fn no_walk_asks_again_for_three_times_the_limit() {
+        let way = after_asking(12);
+        while !way.throttle.is_open() {}
+        assert!(way.since(&way.asked_at) >= 3 * way.limit());
+        assert!(way.may_ask(1));
     }
 
     #[test]
     fn only_those_who_owe_an_answer_are_asked() {
-        let (courtesy, late) = (Courtesy::new(), carriers([REQUESTED, 0]));
-        assert!(courtesy.ask(&late));
-        assert_eq!([late[0].load_word().0, late[1].load_word().0], [REQUESTED | MAKE_WAY, 0]);
+        let carriers = [late(false), running()];
+        assert!(MakeWay::default().ask(&carriers));
+        assert_eq!(carriers.map(|it| it.word.load().is_making_way()), [true, false]);
 
-        let late = carriers([REQUESTED]);
-        assert!(!after_asking(MULTITUDE).ask(&late));
-        assert_eq!(late[0].load_word().0, REQUESTED);
+        let carriers = [late(false)];
+        assert!(!after_asking(MULTITUDE).ask(&carriers));
+        assert!(!carriers[0].word.load().is_making_way());
     }
 
     #[test]
-    fn crowd_is_over_two_that_want_each_core() {
-        let is_crowd = |running, sleepers, blocked| {
-            let courtesy = Courtesy::new();
-            courtesy.making_way.store(sleepers, Relaxed);
-            courtesy.asks_crowd(&carriers([vec![0; running], vec![BLOCKED; blocked]].concat()))
+    fn all_are_asked_once_over_two_want_each_core() {
+        let asks_all = |runners, sleepers: usize, waiters| {
+            let way = MakeWay { sleepers: sleepers.into(), ..MakeWay::default() };
+            way.asks_all(&[vec![running(); runners], vec![blocked(); waiters]].concat())
         };
-        let full = 2 * usize::from(thread::available_parallelism().unwrap());
-        assert!(!is_crowd(full, 0, 5));
-        assert!(is_crowd(full + 1, 0, 0));
-        assert!(is_crowd(full, 1, 1));
+        let full = 2 * usize::from(std::thread::available_parallelism().unwrap());
+        assert!(!asks_all(full, 0, 5));
+        assert!(asks_all(full + 1, 0, 0));
+        assert!(asks_all(full, 1, 1));
     }
 
     #[test]
     fn carrier_runs_on_at_the_limit_though_the_walk_is_open() {
-        let courtesy = after_asking(12);
-        courtesy.make_way(&carriers([MAKE_WAY])[0]);
-        assert!(courtesy.origin.elapsed() >= courtesy.deadline());
-        assert_eq!(courtesy.making_way.load(Relaxed), 0);
+        let way = after_asking(12);
+        way.sleep(&late(true));
+        assert!(way.since(&way.asked_at) >= way.limit());
+        assert_eq!(way.sleepers.load(Relaxed), 0);
     }
 
     #[test]
     fn carrier_runs_on_before_the_limit_once_the_walk_has_closed() {
-        let courtesy = after_asking(MULTITUDE);
-        courtesy.make_way(&carriers([0])[0]);
-        assert!(courtesy.origin.elapsed() < courtesy.deadline());
+        let way = after_asking(MULTITUDE);
+        way.sleep(&running());
+        assert!(way.since(&way.asked_at) < way.limit());
     }
 }

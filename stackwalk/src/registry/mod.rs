@@ -8,15 +8,20 @@ mod offer;
 mod pause;
 mod record;
 mod report;
+mod stopwatch;
 mod word;
 
 pub(crate) use carriers::FrozenList;
-pub(crate) use current::{current_record, memberships, set_current_record, set_first_membership};
+pub(crate) use current::{
+    current_record, memberships, own_stack, set_current_record, set_first_membership,
+};
 pub use pause::{Pause, PauseKind};
-pub(crate) use record::{Activity, CarrierRecord, Scope};
+pub(crate) use record::{Activity, Attachment, CarrierRecord, Floor};
 pub(crate) use report::Report;
 pub use report::{StackInfo, StackState};
-pub(crate) use word::*;
+pub(crate) use stopwatch::Stopwatch;
+pub use word::POLL_MASK;
+pub(crate) use word::{CarrierState, Demands};
 
 use self::carriers::CarrierList;
 use self::current::expect_forks;
@@ -28,6 +33,7 @@ use crate::id::CarrierId;
 use crate::stack::{Backlog, Stack, StackTable};
 use crate::sync::Ordering::Relaxed;
 use crate::sync::{Arc, AtomicBool, ThreadSet, forks, plain};
+use crate::sys::undisturbed;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Weak;
@@ -192,12 +198,17 @@ impl Registry {
         self.shared.forks.load(Relaxed) != forks()
     }
 
+    /// Whether this thread keeps the world stopped, and so would wait for itself to run as a carrier.
+    pub(crate) fn is_stopped_by_caller(&self) -> bool {
+        self.refuses_walks() && self.shared.carriers.is_stopped()
+    }
+
     /// Reports a pause of `carrier` that ends now.
     pub(crate) fn report_pause(&self, carrier: CarrierId, kind: PauseKind, began: Instant) {
         let pause = Pause::since(began, carrier, kind);
         for observer in self.shared.pause_observers.all() {
             // Unwinding from here would leave a mount half done. The panic hook has spoken already.
-            let _ = catch_unwind(AssertUnwindSafe(|| observer(pause)));
+            let _ = undisturbed(|| catch_unwind(AssertUnwindSafe(|| observer(pause))));
         }
     }
 }
@@ -205,7 +216,7 @@ impl Registry {
 /// A wait for one's own stack is a pause, if the caller is a carrier.
 fn waited_for_claim(stacks: &StackTable, began: Instant) {
     if let Some(record) = current_record().filter(|record| record.is_of(stacks)) {
-        record.report_pause(record.load_word(), PauseKind::Claim, began);
+        record.report_pause(record.word.load(), PauseKind::Claim, began);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The registry's record of a carrier, and how a thread finds its own.
+//! The registry's record of a carrier.
 
 use super::Registry;
 use super::current::current_record;
@@ -8,9 +8,11 @@ use crate::arch;
 use crate::id::CarrierId;
 use crate::signal;
 use crate::stack::{Slot, Stack, StackTable};
-use crate::sync::Ordering::{Acquire, SeqCst};
-use crate::sync::{Arc, AtomicU64, Cell, thread};
+use crate::sync::Ordering::SeqCst;
+use crate::sync::{Arc, Cell, ThreadToken};
 use crate::sys;
+use std::any::Any;
+use std::cell::RefCell;
 use std::sync::Weak;
 use std::sync::atomic::compiler_fence;
 use std::{cell, ptr};
@@ -31,39 +33,59 @@ pub(crate) enum Activity {
 /// held, or suspended.
 #[repr(align(128))]
 pub(crate) struct CarrierRecord {
-    pub(crate) word: AtomicU64,
+    pub(crate) word: CarrierWord,
     /// The youngest stack of the mounted chain.
     top: Cell<*const Slot>,
     activity: Cell<Activity>,
     pub(crate) id: CarrierId,
-    pub(crate) thread_name: String,
     /// `None` if the thread attached among its last destructors, when it can take no signal.
     pub(crate) thread: Option<signal::Thread>,
     pub(crate) registry: Registry,
     /// That of `registry`, one load nearer.
     stacks: *const StackTable,
     this: Weak<Self>,
-    pub(crate) thread_id: thread::ThreadId,
+    pub(crate) token: ThreadToken,
     // Only its thread uses the rest, or a walker that has frozen it, so loom need not see them.
-    pub(crate) scope: cell::Cell<Scope>,
+    pub(crate) floor: cell::Cell<Floor>,
+    /// How many stacks are mounted.
+    pub(crate) depth: cell::Cell<usize>,
+    pub(crate) attachment: cell::Cell<Option<Attachment>>,
+    /// Where the scope lies that has blocked it, if that is one that a jump may skip. Otherwise zero.
+    pub(crate) blocked_scope: cell::Cell<StackAddr>,
+    /// The foreign fibers of the chain, oldest first.
+    pub(crate) fibers: RefCell<Vec<Stack>>,
+    /// What the embedder keeps until it is idle.
+    pub(crate) kept: RefCell<Vec<Arc<dyn Any>>>,
     pub(crate) own_stack: cell::Cell<Option<Stack>>,
     pub(crate) memberships: cell::Cell<usize>,
+    /// How many of those are of `attach_thread`.
+    pub(crate) lasting: cell::Cell<usize>,
     pub(crate) next_of_thread: cell::Cell<*const ()>,
 }
 
-/// What the innermost `attach` has made of the chain.
+/// The youngest stack of a chain that cannot be unmounted, since an `attach` was called on it.
 #[derive(Clone, Copy)]
-pub(crate) struct Scope {
-    /// The youngest stack that cannot be unmounted, since that `attach` was called on it.
-    pub(crate) floor: *const Slot,
-    /// Set if the floor is a foreign fiber.
+pub(crate) struct Floor {
+    pub(crate) slot: *const Slot,
+    /// Set if it is a foreign fiber.
     pub(crate) fiber: *const (),
 }
 
-impl Scope {
-    pub(crate) fn on(floor: *const Slot) -> Self {
-        Self { floor, fiber: ptr::null() }
+impl Floor {
+    pub(crate) fn on(slot: *const Slot) -> Self {
+        Self { slot, fiber: ptr::null() }
     }
+}
+
+/// The `attach` that has taken a carrier out of idleness, on its own stack.
+#[derive(Clone, Copy)]
+pub(crate) struct Attachment {
+    /// The thread's current record before it.
+    pub(crate) outer: *const CarrierRecord,
+    /// How many such the thread had before it, in other registries.
+    pub(crate) depth: usize,
+    /// Where its scope lies, or zero for a closure.
+    pub(crate) scope: StackAddr,
 }
 
 // SAFETY: the word hands the cells between the thread and a walker, as described above.
@@ -74,17 +96,22 @@ unsafe impl Send for CarrierRecord {}
 impl CarrierRecord {
     pub(crate) fn new(id: CarrierId, registry: &Registry) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
-            word: AtomicU64::new(0),
+            word: CarrierWord::default(),
             top: Cell::new(ptr::null()),
             activity: Cell::new(Activity::Waiting),
             id,
-            thread_name: std::thread::current().name().unwrap_or("unnamed").to_owned(),
             thread: signal::Thread::current().ok(),
             registry: registry.clone(),
             stacks: Arc::as_ptr(&registry.shared.stacks),
             this: this.clone(),
-            thread_id: thread::current().id(),
-            scope: Scope::on(ptr::null()).into(),
+            token: ThreadToken::current(),
+            floor: Floor::on(ptr::null()).into(),
+            depth: 0.into(),
+            attachment: None.into(),
+            blocked_scope: StackAddr(0).into(),
+            fibers: RefCell::default(),
+            kept: RefCell::default(),
+            lasting: 0.into(),
             own_stack: None.into(),
             memberships: 0.into(),
             next_of_thread: ptr::null::<()>().into(),
@@ -94,7 +121,7 @@ impl CarrierRecord {
     /// Gives a record that is joining its own stack.
     pub(crate) fn start_on(&self, own: Stack) {
         self.top.set(own.slot());
-        self.scope.set(Scope::on(own.slot()));
+        self.floor.set(Floor::on(own.slot()));
         self.own_stack.set(Some(own));
     }
 
@@ -111,13 +138,6 @@ impl CarrierRecord {
     #[inline]
     pub(crate) fn is_of(&self, stacks: &StackTable) -> bool {
         ptr::eq(self.stacks, stacks)
-    }
-
-    #[inline]
-    pub(crate) fn load_word(&self) -> CarrierWord {
-        // Pairs with the Releases in `CarrierList::open` and `CarrierList::close`; and, when a walker is the
-        // one loading, with the AcqRel in `answer`.
-        CarrierWord(self.word.load(Acquire))
     }
 
     #[inline]
@@ -146,24 +166,33 @@ impl CarrierRecord {
     }
 
     /// Whether the caller, which is this carrier's thread, is running on the top of its chain.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_running_here(&self) -> bool {
-        let sp = arch::stack_pointer();
+        self.is_running_at(arch::stack_pointer())
+    }
+
+    /// The same, for the caller's frame at `sp`. The bounds of the top grow only that far, so a stack pointer that
+    /// is to be published must be the one that was asked about.
+    #[inline]
+    pub(crate) fn is_running_at(&self, sp: StackAddr) -> bool {
         self.activity() == Activity::Running
             && (self.top().bounds.get().contains(sp) || self.grow_top(sp))
     }
 
     #[cold]
     fn grow_top(&self, sp: StackAddr) -> bool {
-        let bounds = self.top_bounds_towards(sp);
+        let bounds = sys::keeping_errno(|| self.top_bounds_towards(sp));
         self.top().bounds.set(bounds);
         bounds.contains(sp)
     }
 
-    /// Nobody has said where a foreign fiber ends. It is taken to go on as far as `sp`, if no guard or
-    /// gap lies between. The caller is this carrier's thread, or has frozen it.
+    /// The limit of a thread's own stack may have been raised. And nobody has said where a foreign fiber ends, so it
+    /// is taken to go on as far as `sp`, if no guard or gap lies between. The caller is this carrier's thread, or has frozen it.
     pub(crate) fn top_bounds_towards(&self, sp: StackAddr) -> StackBounds {
         let mut bounds = self.top().bounds.get();
+        if self.top().parent().is_null() {
+            return sys::grown_stack(bounds, sp).unwrap_or(bounds);
+        }
         while self.foreign_top().is_some()
             && sp < bounds.low
             && let next = StackAddr(bounds.low.0 - sys::PROBE_STEP)
@@ -176,17 +205,25 @@ impl CarrierRecord {
 
     #[inline]
     pub(crate) fn foreign_top(&self) -> Option<*const ()> {
-        Some(self.scope.get().fiber).filter(|fiber| !fiber.is_null() && self.is_on_floor())
+        Some(self.floor.get().fiber).filter(|fiber| !fiber.is_null() && self.is_on_floor())
     }
 
     #[inline]
     pub(crate) fn is_on_floor(&self) -> bool {
-        self.top.get() == self.scope.get().floor
+        self.top.get() == self.floor.get().slot
     }
 
     /// Whether no `attach` is under way on it, and nothing is mounted.
     pub(crate) fn is_idle(&self) -> bool {
         self.top().bounds.get() == StackBounds::EMPTY
+    }
+
+    /// Makes it so. Its own stack is the top.
+    pub(crate) fn clear_own_stack(&self) {
+        self.attachment.set(None);
+        self.floor.set(Floor::on(self.top()));
+        self.top().bounds.set(StackBounds::EMPTY);
+        self.top().forget_frames();
     }
 
     pub(crate) fn is_current(&self) -> bool {

@@ -1,57 +1,200 @@
-//! The state word of a carrier: what a walk wants of it, and who owns its stacks now.
+//! The state word of a carrier: what a walk wants of it, and who owns its stacks now. It changes only here.
 //!
 //! | bits | set by | cleared by | meaning |
 //! | --- | --- | --- | --- |
-//! | `REQUESTED` | the walker | whoever answers | a handshake is owed |
-//! | `STOP` | the walker | the walker | block at the next safepoint, and stay blocked |
-//! | `YIELD` | anyone | the carrier | the embedder wants a word at the next safepoint |
-//! | `BARRIER` | the walker | the walker | a walk is open: claim a stack before mounting it |
-//! | `BLOCKED` | the carrier | the carrier | its frames are published and will not change |
-//! | `CLAIMED` | the walker | the walker | the walker is reading them: stay blocked |
-//! | `MAKE_WAY` | the walker | either | somebody waits for this walk: sleep a little before running on |
-//! | `ALL_STACKS`, `TIMED`, epoch | the walker | the walker | which walk is open, and of what kind |
+//! | `REQUESTED` | `announce` | `answer`, `answer_for_suspended` | a handshake is owed |
+//! | `STOP` | `announce` | `resume` | block at the next safepoint, and stay blocked |
+//! | `YIELD` | `request_yield` | `take_yield_request` | the embedder wants a word at the next safepoint |
+//! | `BARRIER` | `announce` | `close` | a walk is open: claim a stack before mounting it |
+//! | `BLOCKED` | `join`, `answer` | `try_unblock`, `unblock` | its frames are published and will not change |
+//! | `CLAIMED` | `announce` | `release_claim` | the walker is reading them: stay blocked |
+//! | `MAKE_WAY` | `announce`, `ask_to_make_way` | `unblock` | somebody waits for this walk: sleep a little |
+//! | `ALL_STACKS`, `TIMED`, epoch | `announce` | `close` | which walk is open, and of what kind |
 //!
-//! Every change is a read-modify-write.
+//! `close` clears all but `YIELD` and `BLOCKED`.
 
 use crate::id::Epoch;
+use crate::sync::AtomicU64;
+use crate::sync::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-pub(crate) const REQUESTED: u64 = 1;
-pub(crate) const STOP: u64 = 1 << 1;
-pub(crate) const YIELD: u64 = 1 << 2;
-pub(crate) const BARRIER: u64 = 1 << 3;
-pub(crate) const BLOCKED: u64 = 1 << 4;
-pub(crate) const CLAIMED: u64 = 1 << 5;
-pub(crate) const ALL_STACKS: u64 = 1 << 6;
-pub(crate) const TIMED: u64 = 1 << 7;
-pub(crate) const MAKE_WAY: u64 = 1 << 8;
+const REQUESTED: u64 = 1;
+const STOP: u64 = 1 << 1;
+const YIELD: u64 = 1 << 2;
+const BARRIER: u64 = 1 << 3;
+const BLOCKED: u64 = 1 << 4;
+const CLAIMED: u64 = 1 << 5;
+const ALL_STACKS: u64 = 1 << 6;
+const TIMED: u64 = 1 << 7;
+const MAKE_WAY: u64 = 1 << 8;
 const EPOCH_SHIFT: u32 = 9;
 
 /// The bits that outlive a walk.
-pub(crate) const CARRIERS_OWN: u64 = YIELD | BLOCKED;
+const CARRIERS_OWN: u64 = YIELD | BLOCKED;
 
+/// JIT code should reach a safepoint when the byte at [`Carrier::poll_word`](crate::Carrier::poll_word) has any of
+/// these bits.
+pub const POLL_MASK: u8 = (REQUESTED | STOP | YIELD) as u8;
+
+/// What a walk asks of the carriers, beside an answer.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Demands {
+    pub(crate) stop: bool,
+    /// The mount barrier is to report clean stacks too.
+    pub(crate) all_stacks: bool,
+    pub(crate) report_pauses: bool,
+    pub(crate) make_way: bool,
+}
+
+/// The word at one moment. The default is that of a running carrier, with no walk open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct CarrierWord(pub(crate) u64);
+pub(crate) struct CarrierState(u64);
 
-impl CarrierWord {
+macro_rules! predicates {
+    ($($name:ident: $bits:expr;)*) => {$(
+        #[inline]
+        pub(crate) fn $name(self) -> bool {
+            self.0 & ($bits) != 0
+        }
+    )*};
+}
+
+impl CarrierState {
+    predicates! {
+        owes_answer: REQUESTED;
+        is_stopped: STOP;
+        wants_safepoint: REQUESTED | STOP;
+        is_walk_open: BARRIER;
+        is_blocked: BLOCKED;
+        wants_all_stacks: ALL_STACKS;
+        reports_pauses: TIMED;
+        is_making_way: MAKE_WAY;
+    }
+
     /// What every carrier's word says while walk `epoch` is open.
-    pub(crate) fn announcing(epoch: Epoch, flags: u64) -> Self {
-        Self(epoch.0 << EPOCH_SHIFT | BARRIER | flags)
+    pub(super) fn announcing(epoch: Epoch, demands: Demands) -> Self {
+        let Demands { stop, all_stacks, report_pauses, make_way } = demands;
+        let bits =
+            [(stop, STOP), (all_stacks, ALL_STACKS), (report_pauses, TIMED), (make_way, MAKE_WAY)];
+        Self(
+            epoch.0 << EPOCH_SHIFT
+                | BARRIER
+                | bits.map(|(on, bit)| u64::from(on) * bit).iter().sum::<u64>(),
+        )
     }
 
-    #[inline]
-    pub(crate) fn any(self, bits: u64) -> bool {
-        self.0 & bits != 0
-    }
-
-    pub(crate) fn with(self, bits: u64) -> Self {
-        Self(self.0 | bits)
-    }
-
-    pub(crate) fn without(self, bits: u64) -> Self {
-        Self(self.0 & !bits)
+    pub(super) fn resumed(self) -> Self {
+        Self(self.0 & !STOP)
     }
 
     pub(crate) fn epoch(self) -> Epoch {
         Epoch(self.0 >> EPOCH_SHIFT)
+    }
+}
+
+/// What announcing a walk has made of a carrier.
+#[must_use]
+pub(super) enum Announced {
+    /// It is blocked, and stays so until `release_claim`.
+    Claimed,
+    OwesAnswer,
+}
+
+#[derive(Default)]
+pub(crate) struct CarrierWord(AtomicU64);
+
+impl CarrierWord {
+    #[inline]
+    pub(crate) fn load(&self) -> CarrierState {
+        // Pairs with the Releases in `announce` and `close`; and, when a walker is the one loading, with the AcqRel
+        // in `answer`.
+        CarrierState(self.0.load(Acquire))
+    }
+
+    /// It has no frames yet, so it owes the open walk no handshake (rule 8).
+    pub(super) fn join(&self, announcement: CarrierState) {
+        // Pairs with the Acquire in `load`, for a walker that has yet to notice the answer which this record gave
+        // before it last left.
+        self.0.store(announcement.0 | BLOCKED, Release);
+    }
+
+    pub(super) fn announce(&self, announcement: CarrierState) -> Announced {
+        // Release, paired with the Acquire in `load`: a carrier that learns of this walk sees every retirement before
+        // it. Acquire, paired with the AcqRel in `answer`: we see the frames that a blocked one has published.
+        let (Ok(before) | Err(before)) = self.0.fetch_update(AcqRel, Relaxed, |word| {
+            let demand = if word & BLOCKED != 0 { CLAIMED } else { REQUESTED };
+            Some(announcement.0 | word & CARRIERS_OWN | demand)
+        });
+        if before & BLOCKED != 0 { Announced::Claimed } else { Announced::OwesAnswer }
+    }
+
+    pub(super) fn release_claim(&self) {
+        // Pairs with the Acquire in `try_unblock`: our reads end before it runs on.
+        self.0.fetch_and(!CLAIMED, Release);
+    }
+
+    /// Answers and perhaps blocks, unless the word has changed since it was `seen`. It is one step, so that a walk
+    /// waits for no blocked carrier, and an answer to an abandoned walk cannot pass for one to the next.
+    pub(super) fn answer(&self, seen: CarrierState, blocks: bool) -> bool {
+        let next = seen.0 & !REQUESTED | if blocks { BLOCKED } else { 0 };
+        // Pairs with the Acquire in `load` and in `announce`: the walker sees our reports, our dirty bits and our
+        // frames.
+        self.0.compare_exchange(seen.0, next, AcqRel, Relaxed).is_ok()
+    }
+
+    /// The walker answers for a carrier whose thread it has suspended.
+    pub(crate) fn answer_for_suspended(&self) {
+        // Relaxed: suspending has shown the walker the carrier's dirty bits, and resuming shows the carrier this and
+        // every retirement before the walk.
+        self.0.fetch_and(!REQUESTED, Relaxed);
+    }
+
+    /// Fails if a walk holds the carrier, or wants it to make way.
+    #[inline]
+    pub(super) fn try_unblock(&self) -> Result<(), CarrierState> {
+        let unblock = |word| (word & (CLAIMED | STOP | MAKE_WAY) == 0).then_some(word & !BLOCKED);
+        // Pairs with the Releases in `announce`, `release_claim`, `resume` and `close`: the walker's use of our stacks
+        // is over, and we see every retirement before its walk.
+        self.0.fetch_update(Acquire, Relaxed, unblock).map(drop).map_err(CarrierState)
+    }
+
+    /// The caller holds the list of carriers, and the world is not stopped.
+    pub(super) fn unblock(&self) {
+        // Relaxed: a walker holds that lock for each of its steps, which orders them against this.
+        self.0.fetch_and(!(BLOCKED | MAKE_WAY), Relaxed);
+    }
+
+    /// Does nothing to one that has answered.
+    pub(super) fn ask_to_make_way(&self) {
+        let ask = |word| (word & REQUESTED != 0).then_some(word | MAKE_WAY);
+        // Relaxed: it only decides who sleeps.
+        let _has_answered = self.0.fetch_update(Relaxed, Relaxed, ask);
+    }
+
+    pub(super) fn resume(&self) {
+        // Pairs with the Acquire in `try_unblock`: what was written to its stacks is there when it runs on.
+        self.0.fetch_and(!STOP, Release);
+    }
+
+    pub(super) fn close(&self) {
+        // Pairs with the Acquire in `load` and `try_unblock`: all the walker's claims have ended before a carrier
+        // mounts without one.
+        self.0.fetch_and(CARRIERS_OWN, Release);
+    }
+
+    pub(crate) fn request_yield(&self) {
+        // Relaxed: the request carries no data.
+        self.0.fetch_or(YIELD, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn take_yield_request(&self) -> bool {
+        // Relaxed: as above.
+        self.0.load(Relaxed) & YIELD != 0 && self.0.fetch_and(!YIELD, Relaxed) & YIELD != 0
+    }
+
+    /// For a planted bug.
+    #[cfg(feature = "planted-bugs")]
+    pub(crate) fn block_unawares(&self) {
+        self.0.fetch_or(BLOCKED, Release);
     }
 }

@@ -4,8 +4,8 @@ use super::scan::Scan;
 use crate::addr::CodeAddr;
 use crate::error::Error;
 use crate::plant;
-use crate::registry::{ALL_STACKS, Activity, Registry, STOP};
-use crate::thread::blocking;
+use crate::registry::{Activity, Demands, Registry};
+use crate::thread::blocking_undisturbed;
 use crate::unwind::{RootSearch, StackMaps, Walker};
 use crate::walk::{DirtyStacks, Interrupts, Scope, Visitor, Walk, WalkOptions};
 use std::fmt;
@@ -124,10 +124,10 @@ impl Collector {
         let scope = Scope { takes_all: options.all, backlogs };
         // The barrier cannot see a backlog (rule 18).
         #[allow(unused_mut)]
-        let mut flags = ALL_STACKS | if options.stop { STOP } else { 0 };
-        plant!(ScanWithoutStopping => flags &= !STOP);
-        blocking(|| {
-            let mut walk = Walk::open(registry, &frames, search, flags, scope, None)?
+        let mut demands = Demands { all_stacks: true, stop: options.stop, ..Demands::default() };
+        plant!(ScanWithoutStopping => demands.stop = false);
+        blocking_undisturbed(|| {
+            let mut walk = Walk::open(registry, &frames, search, demands, scope, None)?
                 .expect("it had no time limit");
             walk.handshake(None).map(|_finished| walk)
         })

@@ -2,9 +2,8 @@
 
 use crate::registry::{Registry, StackInfo};
 use crate::stack::Claim;
-use crate::sync::thread::ThreadId;
-use crate::sync::{Arc, Mutex, plain};
-use crate::thread::blocking;
+use crate::sync::{Arc, Mutex, ThreadToken, plain};
+use crate::thread::blocking_undisturbed;
 use crate::unwind::Root;
 use crate::walk::{Part, Pass, Visit, Visitor, Walk};
 use std::fmt;
@@ -35,7 +34,7 @@ pub struct Scan<'a> {
 
 struct Users {
     /// The thread that has stopped the carriers, for as long as they stay so.
-    stopper: Option<ThreadId>,
+    stopper: Option<ThreadToken>,
     visitors: usize,
 }
 
@@ -82,7 +81,7 @@ impl<'a> Scan<'a> {
         }
         self.change_users(|users| users.visitors += 1);
         let _visiting = Visiting(self);
-        blocking(|| self.registry().refusing_walks(|| self.visit_part(&mut visitor)));
+        blocking_undisturbed(|| self.registry().refusing_walks(|| self.visit_part(&mut visitor)));
     }
 
     fn visit_part(&self, visitor: &mut impl FnMut(&StackInfo, &[Root]) -> Revisit) {

@@ -31,14 +31,16 @@ pub(super) struct Saved {
     frames: Vec<usize>,
     /// A digest of the anchors, with `MAY_JUMP`.
     anchors: usize,
+    /// The same two, of each blocked region that is in an upcall.
+    set_aside: Vec<(Vec<usize>, usize)>,
 }
 
-/// How a blocked stack was left, kept while it runs an upcall.
-#[allow(dead_code)]
+/// How a blocked stack was left, kept while it runs an upcall. It owns nothing, since a jump may skip it.
+#[derive(Clone, Copy)]
 pub(crate) struct Departure {
     sp: usize,
-    frames: Vec<usize>,
-    anchors: usize,
+    /// How many older upcalls have a copy set aside.
+    upcalls: usize,
 }
 
 impl Slot {
@@ -81,7 +83,6 @@ impl Slot {
     ///
     /// # Safety
     /// As for `suspend_from_hook`.
-    #[allow(dead_code)]
     pub(crate) unsafe fn leave_returning(&self, sp: StackAddr) {
         // SAFETY: they are the caller's own frames.
         unsafe { self.leave_with_copy(sp, self.returning_frames(sp)) };
@@ -104,35 +105,54 @@ impl Slot {
 
     /// # Safety
     /// The caller owns the slot, and has woken on its stack.
-    #[allow(dead_code)]
     #[inline]
     pub(crate) unsafe fn take_departure(&self) -> Departure {
-        let mut left = Departure { sp: self.sp.get(), frames: Vec::new(), anchors: 0 };
+        // SAFETY: the caller owns it.
+        let left = Departure { sp: self.sp.get(), upcalls: unsafe { self.upcalls() } };
         if left.sp & WITH_FRAMES != 0 {
-            // SAFETY: the caller owns it.
+            // SAFETY: as above.
             let saved = unsafe { self.saved() };
-            (left.frames, left.anchors) = (mem::take(&mut saved.frames), saved.anchors);
+            saved.set_aside.push((mem::take(&mut saved.frames), saved.anchors));
         }
         left
+    }
+
+    /// How many departures with a copy have been taken, and not restored.
+    ///
+    /// # Safety
+    /// The caller owns the slot.
+    #[inline]
+    pub(crate) unsafe fn upcalls(&self) -> usize {
+        // SAFETY: the cells are the owner's.
+        unsafe { &*self.saved.get() }.as_ref().map_or(0, |it| it.set_aside.len())
+    }
+
+    /// Gives up all but that many, whose ends a jump has skipped.
+    ///
+    /// # Safety
+    /// The caller owns the slot.
+    #[inline]
+    pub(crate) unsafe fn keep_upcalls(&self, count: usize) {
+        // SAFETY: the cells are the owner's.
+        unsafe { &mut *self.saved.get() }.iter_mut().for_each(|it| it.set_aside.truncate(count));
     }
 
     /// Leaves the stack as it was left before.
     ///
     /// # Safety
     /// The caller owns the slot, and `left` was taken from it in a frame that is still there.
-    #[allow(dead_code)]
     #[inline]
     pub(crate) unsafe fn restore_departure(&self, left: Departure) {
         if left.sp & WITH_FRAMES != 0 {
             // SAFETY: the caller owns it.
             let saved = unsafe { self.saved() };
-            (saved.frames, saved.anchors) = (left.frames, left.anchors);
+            saved.set_aside.truncate(left.upcalls + 1);
+            (saved.frames, saved.anchors) = saved.set_aside.pop().unwrap_or_default();
         }
         self.sp.set(left.sp);
     }
 
     /// Adds that the stack, which has just been left, parks in a blocked region: its thread runs on, on that stack.
-    #[allow(dead_code)]
     #[inline]
     pub(crate) fn note_blocked(&self) {
         self.sp.set(self.sp.get() | BLOCKED);
@@ -242,7 +262,12 @@ impl Slot {
     unsafe fn saved(&self) -> &mut Saved {
         #[cold]
         fn new() -> Box<Saved> {
-            Box::new(Saved { registers: MaybeUninit::uninit(), frames: Vec::new(), anchors: 0 })
+            Box::new(Saved {
+                registers: MaybeUninit::uninit(),
+                frames: Vec::new(),
+                anchors: 0,
+                set_aside: Vec::new(),
+            })
         }
         // SAFETY: the cells are the owner's.
         unsafe { &mut *self.saved.get() }.get_or_insert_with(new)

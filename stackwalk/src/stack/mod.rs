@@ -13,7 +13,6 @@ mod word;
 
 pub use anchor::{Anchor, Anchors};
 pub(crate) use backlog::Backlog;
-#[allow(unused_imports)]
 pub(crate) use departure::{Departure, RETURNING_FRAMES};
 pub use handle::Stack;
 pub(crate) use segment::{SLOTS_PER_SEGMENT, SlotSet, Slots};

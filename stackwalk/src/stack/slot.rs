@@ -125,7 +125,6 @@ impl Slot {
     ///
     /// For a local that AddressSanitizer has moved, that is the place of its function's real frame.
     #[inline]
-    #[allow(dead_code)]
     pub(crate) fn place_of_local(&self, start: StackAddr, words: usize) -> Option<StackAddr> {
         let live = StackBounds { low: arch::stack_pointer(), ..self.bounds.get() };
         if live.holds(start, words) {

@@ -37,3 +37,24 @@ impl Backoff {
         self.tries = self.tries.saturating_add(1);
     }
 }
+
+/// Tells a thread from every other that there has been. Unlike the standard library's id, it allocates nothing, and
+/// can be had among a thread's last destructors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ThreadToken(u64);
+
+impl ThreadToken {
+    // Never inlined: a caller on a green stack may have been on another thread a moment ago.
+    #[inline(never)]
+    pub(crate) fn current() -> Self {
+        /// Relaxed: it guards no data.
+        static LAST: AtomicU64 = AtomicU64::new(0);
+        thread_local!(static OWN: Cell<u64> = const { Cell::new(0) });
+        crate::sys::using_thread_locals(|| {
+            if OWN.get() == 0 {
+                OWN.set(LAST.fetch_add(1, std::sync::atomic::Ordering::Relaxed) + 1);
+            }
+            Self(OWN.get())
+        })
+    }
+}

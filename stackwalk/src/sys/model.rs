@@ -14,3 +14,14 @@ thread_local! {
 pub(crate) fn thread_stack() -> Result<StackBounds, Refused> {
     Ok(if ON_FOREIGN_FIBERS.get() { StackBounds::EMPTY } else { StackBounds::ALL })
 }
+
+static EXIT_HOOK: std::sync::OnceLock<fn()> = std::sync::OnceLock::new();
+
+pub(crate) fn at_thread_exit(hook: fn()) {
+    EXIT_HOOK.get_or_init(|| hook);
+}
+
+/// Does for a model's thread what the system does as one ends.
+pub fn end_thread() {
+    EXIT_HOOK.get().inspect(|hook| hook());
+}

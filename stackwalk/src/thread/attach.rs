@@ -4,23 +4,21 @@
 //! | --- | --- |
 //! | running in this registry | does nothing |
 //! | blocked in it, on this stack | wakes it, and blocks it again afterwards: an *upcall* |
-//! | idle or no member, on its own stack | gives the carrier's own stack the part beneath the call |
-//! | otherwise not running in it | registers that part of the *foreign fiber* that it is on, and mounts it |
+//! | idle or no member, on its own stack | gives the carrier's own stack the part that is younger than the call |
+//! | otherwise not running in it | registers that part of the [foreign fiber](super::foreign) that it is on |
 //! | running in another registry | first blocks it there |
 
-use super::blocking::{blocking, in_younger_frame};
+use super::blocking::{BlockedAt, blocking, in_younger_frame};
 use super::carrier::Carrier;
+use super::foreign::ForeignFiber;
 use super::membership::Membership;
-use super::switch::Outgoing;
 use crate::addr::{StackAddr, StackBounds};
 use crate::error::{Error, corrupt};
-use crate::registry::Registry;
-use crate::registry::{Activity, CarrierRecord, Scope, current_record, set_current_record};
-use crate::registry::{BLOCKED, STOP};
-use crate::stack::Stack;
-use crate::sync::{Arc, IS_MODEL};
-use crate::{arch, plant, sys};
-use std::cell::{Cell, RefCell};
+use crate::registry::{Activity, Attachment, CarrierRecord, Floor, Registry};
+use crate::registry::{current_record, memberships, own_stack, set_current_record};
+use crate::stack::RETURNING_FRAMES;
+use crate::sync::IS_MODEL;
+use crate::{arch, plant};
 use std::ptr;
 
 impl Registry {
@@ -33,7 +31,7 @@ impl Registry {
     ///
     /// - Inside another `attach` to this registry, it only runs `work`.
     /// - Inside a [blocked region](blocking), as native code's callback is, the carrier runs again until
-    ///   `work` returns. The frames beneath stay live.
+    ///   `work` returns. The older frames stay live.
     /// - Inside an `attach` to another registry, the thread counts as blocked there meanwhile, and a
     ///   coroutine of that registry that it is on cannot suspend.
     /// - On a fiber that was never registered, it registers the part that `work` uses. That fiber may
@@ -62,81 +60,120 @@ impl Registry {
     }
 }
 
-/// How many bytes of frames may return while a stack is blocked: a kibibyte of a C caller's, and ours.
-pub(super) const RETURNING_FRAMES: usize = 1536;
-
 /// Which frames an `attach` is for.
 pub(super) enum Span<'a> {
-    /// Those beneath the call. A foreign fiber's state is put here.
+    /// Those that are younger than the call. A foreign fiber's state is put here.
     Closure(&'a mut Option<ForeignFiber>),
-    /// The caller's too. Nobody knows where that ends, so it takes in the whole stack.
-    Caller,
+    /// The caller's too, which has its scope there. Nobody knows where its frame ends, so it takes in the whole stack.
+    Caller(StackAddr),
 }
 
-/// What an `attach` must undo.
-#[expect(dead_code, reason = "the fields are there to be dropped")]
+/// What an `attach` must undo as it is dropped.
 pub(super) enum Entered {
-    Nested,
-    Upcall(Upcall),
-    OwnStack(Stay),
-    /// It is undone as it is dropped.
-    ForeignFiber,
+    /// It is nested, or its `ForeignFiber` undoes it.
+    Nothing,
+    /// A blocked carrier runs again on the same stack. That stack may move to another carrier meanwhile, unless
+    /// `outer` is set: it is then the floor.
+    Upcall { blocked: BlockedAt, outer: Option<*const CarrierRecord> },
+    /// The record has the rest, where a jump cannot lose it.
+    OwnStack(*const CarrierRecord),
 }
 
 impl Entered {
     #[inline(never)]
     pub(super) fn new(registry: &Registry, sp: StackAddr, span: Span<'_>) -> Result<Self, Error> {
-        let record = registry.record_of_thread();
-        if let Some(record) = record {
-            if record.is_current() && record.is_running_here() {
-                return Ok(Self::Nested);
+        if let Some(record) = registry.record_of_thread() {
+            if record.is_current() && record.runs_or_has_jumped_to(sp) {
+                // One that is opened again has been jumped out of.
+                let is_again = |it: Attachment| matches!(span, Span::Caller(at) if at == it.scope);
+                let is_again = record.attachment.get().is_some_and(is_again);
+                return Ok(if is_again { Self::OwnStack(record) } else { Self::Nothing });
             }
             record.check_can_wake()?;
             if record.top().bounds.get().contains(sp)
                 && sp.0 < record.top().sp().0 + RETURNING_FRAMES
             {
-                return Ok(Self::Upcall(Upcall::new(record)));
+                let outer = (!record.is_current()).then(|| record.make_current());
+                let blocked = BlockedAt::wake(record);
+                plant!(UpcallStaysBlocked => record.word.block_unawares());
+                return Ok(Self::Upcall { blocked, outer });
             }
         }
-        // No JIT frame can lie in the older part. A model's anchors lie anywhere.
-        let younger = |low| if IS_MODEL { StackBounds::ALL } else { StackBounds { low, high: sp } };
-        let (membership, own) = (Membership::of(registry, None)?, own_stack()?);
-        if membership.0.is_idle() && own.contains(sp) {
-            let bounds = if matches!(span, Span::Caller) { own } else { younger(own.low) };
-            return Ok(Self::OwnStack(Stay::on_own_stack(membership, bounds)));
+        let (membership, own) = (Membership::of(registry, None)?, own_stack(sp)?);
+        match span {
+            _ if membership.is_idle() && own.contains(sp) => {
+                Ok(Self::on_own_stack(membership, own, sp, &span))
+            }
+            Span::Closure(fiber) => {
+                ForeignFiber::enter(fiber, membership, sp).map(|()| Self::Nothing)
+            }
+            Span::Caller(_) => Err(Error::Misuse(
+                "this fiber has not been mounted, so only a callback can run attached on it",
+            )),
         }
-        let Span::Closure(fiber) = span else {
-            return Err(Error::Misuse(
-                "this fiber has not been mounted: use `exuvia_mount`, or `exuvia_attach` with its callback",
-            ));
+    }
+
+    fn on_own_stack(record: Membership, own: StackBounds, sp: StackAddr, span: &Span<'_>) -> Self {
+        let (bounds, scope) = match *span {
+            Span::Caller(scope) => (own, scope),
+            Span::Closure(_) => (younger_part(own.low, sp), StackAddr(0)),
         };
-        // SAFETY: the memory is that of our callers' callees, and `enter` drops the handle.
-        let stack =
-            unsafe { registry.register_stack(younger(StackAddr(sp.0 & !(sys::PROBE_STEP - 1)))) }?;
-        fiber
-            .insert(ForeignFiber { stack, stay: RefCell::new(None), parked_from: Cell::new(None) })
-            .mount(membership);
-        Ok(Self::ForeignFiber)
+        let (depth, outer) = (attachment_depth(), record.start_running());
+        record.attachment.set(Some(Attachment { outer, depth, scope }));
+        record.top().bounds.set(bounds);
+        record.top().forget_frames();
+        record.set_activity(Activity::Running);
+        Self::OwnStack(&raw const **std::mem::ManuallyDrop::new(record))
     }
 }
 
-#[inline(never)]
-fn own_stack() -> Result<StackBounds, Error> {
-    thread_local!(static KNOWN: Cell<Option<StackBounds>> = const { Cell::new(None) });
-    // A model's threads share this one.
-    let bounds = KNOWN.get().filter(|_| !IS_MODEL).map_or_else(sys::thread_stack, Ok)?;
-    KNOWN.set(Some(bounds));
-    Ok(bounds)
+impl Drop for Entered {
+    fn drop(&mut self) {
+        match self {
+            Self::Nothing => {}
+            Self::Upcall { blocked, outer } => {
+                let record = current_record().filter(|it| it.rejoin(usize::MAX).is_ok());
+                let Some(record) = record else {
+                    corrupt(format_args!("an upcall ended on a thread that was not running it"))
+                };
+                blocked.block_again(record);
+                outer.inspect(|&outer| set_current_record(outer));
+            }
+            &mut Self::OwnStack(record) => {
+                // Nothing of a record may be read from another thread.
+                let record = memberships().find(|&it| ptr::eq(it, record));
+                match record.and_then(|it| Some((it, it.attachment.get()?))) {
+                    Some((it, own)) if it.rejoin(own.depth + 1).is_ok() && it.is_on_floor() => {
+                        it.detach(own);
+                    }
+                    _ => corrupt(format_args!("{SWITCHED_AWAY}, or left a stack mounted")),
+                }
+            }
+        }
+    }
+}
+
+pub(super) const SWITCHED_AWAY: &str =
+    "a fiber switched away inside `attach`, but outside `blocking`";
+
+/// No JIT frame can lie in the older part. A model's anchors lie anywhere.
+pub(super) fn younger_part(low: StackAddr, sp: StackAddr) -> StackBounds {
+    if IS_MODEL { StackBounds::ALL } else { StackBounds { low, high: sp } }
+}
+
+/// To how many registries this thread has attached on its own stack.
+pub(super) fn attachment_depth() -> usize {
+    memberships().filter(|it| it.attachment.get().is_some()).count()
 }
 
 impl CarrierRecord {
     /// Whether this thread, which is not running on the top of this chain, may begin to.
     pub(super) fn check_can_wake(&self) -> Result<(), Error> {
-        let word = self.load_word();
+        let word = self.word.load();
         match self.activity() {
             Activity::Running => Err(Error::NotOnNativeStack),
-            _ if !word.any(BLOCKED) => Err(Error::AlreadyAttached),
-            _ if word.any(STOP) && self.registry.refuses_walks() => Err(Error::WorldStopped),
+            _ if !word.is_blocked() => Err(Error::AlreadyAttached),
+            _ if word.is_stopped() && self.registry.refuses_walks() => Err(Error::WorldStopped),
             _ => Ok(()),
         }
     }
@@ -147,152 +184,92 @@ impl CarrierRecord {
         set_current_record(self);
         outer
     }
-}
 
-/// A blocked carrier that runs again on the same stack. That stack may move to another carrier
-/// meanwhile, unless `outer` is set: it is then the floor.
-pub(super) struct Upcall {
-    blocked_at: StackAddr,
-    outer: Option<*const CarrierRecord>,
-}
-
-impl Upcall {
-    fn new(record: &CarrierRecord) -> Self {
-        let outer = (!record.is_current()).then(|| record.make_current());
-        record.wake(Activity::Running);
-        plant!(UpcallStaysBlocked => _ = record.word.fetch_or(BLOCKED, crate::sync::Ordering::Release));
-        Self { blocked_at: record.top().sp(), outer }
+    /// The same, and leaves it awake and mounting.
+    pub(super) fn start_running(&self) -> *const Self {
+        let outer = self.make_current();
+        self.wake(Activity::Mounting);
+        plant!(StayIdle => self.word.block_unawares());
+        outer
     }
-}
 
-impl Drop for Upcall {
-    fn drop(&mut self) {
-        match current_record().filter(|record| record.is_running_here()) {
-            Some(record) => record.enter_blocked_region(self.blocked_at),
-            None => corrupt(format_args!("an upcall ended on a thread that was not running it")),
+    /// Ends the `attach` that took it out of idleness. It is awake, with nothing mounted.
+    fn detach(&self, attachment: Attachment) {
+        self.set_activity(Activity::Unmounting);
+        self.clear_own_stack();
+        self.block();
+        set_current_record(attachment.outer);
+        // SAFETY: `on_own_stack` has forgotten one, and the attachment has gone.
+        drop(unsafe { Membership::forgotten(self) });
+    }
+
+    /// Whether its thread runs on the top of its chain, at `sp`. One that has jumped out of a blocked scope is woken.
+    #[inline]
+    pub(super) fn runs_or_has_jumped_to(&self, sp: StackAddr) -> bool {
+        self.is_running_at(sp) || self.wake_if_jumped_to(sp)
+    }
+
+    #[cold]
+    fn wake_if_jumped_to(&self, sp: StackAddr) -> bool {
+        let (scope, bounds) = (self.blocked_scope.get(), self.top().bounds.get());
+        bounds.contains(scope)
+            && scope < sp
+            && bounds.contains(sp)
+            && self.rejoin(usize::MAX).is_ok()
+    }
+
+    /// Has this thread run as this carrier again, at the end of a scope. A jump may have skipped the ends of younger
+    /// ones, and so left it blocked, or in other registries: it had attached to `depth` as the scope began.
+    #[inline]
+    pub(super) fn rejoin(&self, depth: usize) -> Result<(), Error> {
+        if !(self.is_current() && self.is_running_here()) {
+            self.wake_after_jump()?;
         }
-        self.outer.inspect(|&outer| set_current_record(outer));
+        // Only on a thread's own stack can a jump cross from one registry to another.
+        let is_later = |it: &'static Self| {
+            let attachment = it.attachment.get().filter(|it| it.depth >= depth)?;
+            (self.depth.get() + it.depth.get() == 0 && !ptr::eq(it, self))
+                .then_some((it, attachment))
+        };
+        while let Some((other, attachment)) = memberships().find_map(is_later) {
+            other.wake(Activity::Unmounting);
+            other.detach(Attachment { outer: self, ..attachment });
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn wake_after_jump(&self) -> Result<(), Error> {
+        let sp = arch::stack_pointer();
+        let is_here = |it: &Self| it.top_bounds_towards(sp).contains(sp);
+        let other = current_record().filter(|&it| !ptr::eq(it, self));
+        if !is_here(self) || other.is_some_and(|it| self.depth.get() + it.depth.get() > 0) {
+            return Err(Error::Misuse("the scope is of another stack, or a mount is still open"));
+        }
+        self.check_can_wake()?;
+        if let Some(running) = other.filter(|it| it.activity() == Activity::Running) {
+            running.top().leave_at(sp.min(running.top().bounds.get().high));
+            running.block();
+        }
+        set_current_record(self);
+        self.wake(Activity::Running);
+        Ok(())
     }
 }
 
 /// Keeps a registry's coroutine from suspending while another registry has frames on it.
-pub(super) struct RaisedFloor(Arc<CarrierRecord>, Scope);
+pub(super) struct RaisedFloor(*const CarrierRecord, Floor);
 
 impl RaisedFloor {
     pub(super) fn if_on_this_stack() -> Option<Self> {
         let record =
             current_record().filter(|it| it.top().bounds.get().contains(arch::stack_pointer()))?;
-        Some(Self(record.share(), record.scope.replace(Scope::on(record.top()))))
+        Some(Self(record, record.floor.replace(Floor::on(record.top()))))
     }
 }
 
 impl Drop for RaisedFloor {
     fn drop(&mut self) {
-        self.0.scope.set(self.1);
-    }
-}
-
-/// A stretch in which a thread runs on a stack that `attach` has put on its chain. Afterwards the carrier
-/// is blocked or idle, as it was.
-pub(super) struct Stay {
-    membership: Membership,
-    outer: *const CarrierRecord,
-    outer_scope: Scope,
-    /// What becomes of a foreign fiber's frames.
-    outgoing: Outgoing,
-}
-
-impl Stay {
-    /// Leaves the carrier awake, and mounting.
-    fn new(membership: Membership) -> Self {
-        let record = &membership.0;
-        let (outer, outer_scope) = (record.make_current(), record.scope.get());
-        record.wake(Activity::Mounting);
-        plant!(StayIdle => _ = record.word.fetch_or(BLOCKED, crate::sync::Ordering::Release));
-        Self { membership, outer, outer_scope, outgoing: Outgoing::Ends }
-    }
-
-    fn on_own_stack(membership: Membership, bounds: StackBounds) -> Self {
-        let stay = Self::new(membership);
-        let record = &stay.membership.0;
-        record.top().bounds.set(bounds);
-        record.top().forget_frames();
-        record.set_activity(Activity::Running);
-        stay
-    }
-}
-
-impl Drop for Stay {
-    fn drop(&mut self) {
-        let record = &self.membership.0;
-        // First, since nothing else of the record may be read from another thread.
-        if !record.is_current() || !record.is_running_here() {
-            corrupt(format_args!("a fiber switched away inside `attach`, but outside `blocking`"));
-        } else if !record.is_on_floor() {
-            corrupt(format_args!("{} left with a stack mounted", record.id));
-        }
-        record.set_activity(Activity::Unmounting);
-        if record.scope.replace(self.outer_scope).fiber.is_null() {
-            record.top().bounds.set(StackBounds::EMPTY);
-            record.top().forget_frames();
-        } else {
-            record.release_top(self.outgoing);
-        }
-        record.block();
-        set_current_record(self.outer);
-    }
-}
-
-/// The part of an unregistered fiber that lies beneath an `attach`. It is parked in each blocked region,
-/// so that the fiber is then tied to no thread.
-pub(super) struct ForeignFiber {
-    /// Dropped before the stack.
-    stay: RefCell<Option<Stay>>,
-    stack: Stack,
-    parked_from: Cell<Option<Arc<CarrierRecord>>>,
-}
-
-impl ForeignFiber {
-    fn mount(&self, membership: Membership) {
-        let stay = Stay::new(membership);
-        let (record, slot) = (&stay.membership.0, self.stack.slot());
-        record.take_on(record.top(), slot);
-        // SAFETY: it is mounted here. It was off the chain if it made a diversion while blocked.
-        unsafe { record.registry.shared.diversions.apply_to_mounted(slot) };
-        record.scope.set(Scope { fiber: ptr::from_ref(self).cast(), ..Scope::on(slot) });
-        record.set_activity(Activity::Running);
-        self.stay.replace(Some(stay));
-    }
-
-    /// The caller runs on this fiber, whose registers lie at or above `sp`.
-    #[cold]
-    pub(super) fn park(&self, sp: StackAddr) {
-        let mut stay = self.stay.take().expect("a fiber that runs is mounted");
-        self.stack.slot().leave_at(sp);
-        self.parked_from.set(Some(stay.membership.0.clone()));
-        stay.outgoing = Outgoing::Parks;
-        plant!(ForgetParkedFiber => stay.outgoing = Outgoing::Ends);
-    }
-
-    /// Its youngest anchor, if it is parked.
-    pub(super) fn anchor_if_it_can_wake(&self) -> Result<Option<StackAddr>, Error> {
-        let Some(earlier) = self.parked_from.take() else { return Ok(None) };
-        let registry = earlier.registry.clone();
-        self.parked_from.set(Some(earlier));
-        if registry.refuses_walks() && registry.shared.carriers.is_stopped() {
-            return Err(Error::WorldStopped);
-        }
-        Ok(Some(self.stack.slot().anchor()))
-    }
-
-    /// Mounts it on the calling thread. Nothing can be returned or unwound to: the caller may be JIT code.
-    #[cold]
-    pub(super) fn unpark(&self) {
-        let earlier = self.parked_from.take().expect("a fiber is unparked once");
-        let joined = Membership::of(&earlier.registry.clone(), Some(earlier));
-        match joined.and_then(|membership| membership.0.check_can_wake().map(|()| membership)) {
-            Ok(membership) => self.mount(membership),
-            Err(error) => corrupt(format_args!("a fiber cannot leave `blocking`: {error}")),
-        }
+        memberships().find(|&it| ptr::eq(it, self.0)).inspect(|it| it.floor.set(self.1));
     }
 }

@@ -1,11 +1,13 @@
 //! Blocked regions: stretches in which walks go on without a carrier.
 
-use super::attach::ForeignFiber;
+use super::foreign::ForeignFiber;
 use crate::addr::StackAddr;
 use crate::arch;
 use crate::error::corrupt;
 use crate::registry::{Activity, CarrierRecord, current_record};
+use crate::stack::Departure;
 use crate::sync::Ordering::Relaxed;
+use crate::sys::{keeping_errno, undisturbed};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 /// Calls `f` so that its locals lie below the caller's stack pointer.
@@ -19,17 +21,17 @@ pub(crate) fn in_younger_frame<R>(f: impl FnOnce() -> R) -> R {
 /// To run JIT code or mount a stack, `wait` must [attach](crate::Registry::attach) again; trying without
 /// panics. It cannot suspend a registered coroutine, but a fiber that was never registered may switch away
 /// inside it. Leaving may have to wait for a stopped world, so do not return a guard of a lock that a
-/// walk's visitor takes.
+/// walk's visitor takes. It keeps the `errno` that `wait` has left.
 // Never inlined, so that a conservative walk of this stack starts here (rule 13) and finds the
 // caller's registers in this frame.
 #[inline(never)]
 pub fn blocking<R>(wait: impl FnOnce() -> R) -> R {
     arch::with_registers_on_stack(|sp| {
-        let record = current_record().filter(|it| it.is_running_here());
+        let record = current_record().filter(|it| it.is_running_at(sp));
         // Relaxed: see `wake_before_unwinding`.
         let catches =
             record.is_some_and(|it| it.registry.shared.wakes_before_unwinding.load(Relaxed));
-        let blocked = record.map(|it| Blocked::new(it, sp));
+        let blocked = record.inspect(|it| it.top().leave_at(sp)).map(Blocked::new);
         if !catches {
             return in_younger_frame(wait);
         }
@@ -40,32 +42,46 @@ pub fn blocking<R>(wait: impl FnOnce() -> R) -> R {
     })
 }
 
+/// [`blocking`], for a call of ours that may wait.
+pub(crate) fn blocking_undisturbed<R>(wait: impl FnOnce() -> R) -> R {
+    blocking(|| undisturbed(wait))
+}
+
 pub(super) enum Blocked {
     At(StackAddr),
     Parked(*const ForeignFiber),
 }
 
 impl Blocked {
+    /// The caller runs as `record`, and has said where its top is left.
     #[inline]
-    pub(super) fn new(record: &CarrierRecord, sp: StackAddr) -> Self {
-        if let Some(fiber) = record.foreign_top().filter(|_| !record.registry.is_left_behind()) {
-            let fiber = fiber.cast::<ForeignFiber>();
-            // SAFETY: it lies in the frame of the `attach` that we are inside of.
-            unsafe { &*fiber }.park(sp);
-            return Self::Parked(fiber);
+    pub(super) fn new(record: &CarrierRecord) -> Self {
+        match ForeignFiber::on_top_of(record).filter(|_| !record.registry.is_left_behind()) {
+            Some(fiber) => {
+                fiber.park(record);
+                Self::Parked(fiber)
+            }
+            None => {
+                let sp = record.top().sp();
+                record.block();
+                Self::At(sp)
+            }
         }
-        record.enter_blocked_region(sp);
-        Self::At(sp)
     }
 }
 
 impl Drop for Blocked {
+    /// Nothing can be returned or unwound to: the caller may be JIT code.
     #[inline]
     fn drop(&mut self) {
         // Looked up afresh, since the stack may have moved to another carrier in an upcall.
         match (&*self, current_record()) {
-            // SAFETY: as in `new`.
-            (&Self::Parked(fiber), _) => unsafe { &*fiber }.unpark(),
+            (&Self::Parked(fiber), _) => {
+                // SAFETY: it lies in the frame of the `attach` that we are inside of.
+                if let Err(error) = unsafe { &*fiber }.unpark() {
+                    corrupt(format_args!("a fiber cannot leave `blocking`: {error}"));
+                }
+            }
             (&Self::At(sp), Some(record)) if record.top().sp() == sp => {
                 record.wake(Activity::Running)
             }
@@ -73,5 +89,27 @@ impl Drop for Blocked {
                 "a registered stack switched away inside `blocking`, or a fiber lies within another stack"
             )),
         }
+    }
+}
+
+/// How a carrier was blocked before an upcall.
+pub(super) struct BlockedAt {
+    departure: Departure,
+    scope: StackAddr,
+}
+
+impl BlockedAt {
+    pub(super) fn wake(record: &CarrierRecord) -> Self {
+        let scope = record.blocked_scope.get();
+        record.wake(Activity::Running);
+        // SAFETY: it has woken on that stack.
+        Self { departure: keeping_errno(|| unsafe { record.top().take_departure() }), scope }
+    }
+
+    pub(super) fn block_again(&self, record: &CarrierRecord) {
+        record.blocked_scope.set(self.scope);
+        // SAFETY: the caller runs on that stack, inside the blocked region.
+        unsafe { record.top().restore_departure(self.departure) };
+        record.block();
     }
 }

@@ -1,21 +1,16 @@
 //! What an attached thread can do as a carrier.
 
 use super::blocking::blocking;
-use super::mount::FLOOR_CANNOT_SUSPEND;
+use super::refuse;
+use super::running::Running;
 use crate::addr::StackBounds;
-use crate::arch;
 use crate::id::{CarrierId, StackId};
 use crate::registry::Registry;
 use crate::registry::{CarrierRecord, current_record};
-use crate::registry::{REQUESTED, STOP, YIELD};
 use crate::stack::Anchors;
 use crate::sync::Arc;
-use crate::sync::Ordering::Relaxed;
 use std::fmt;
 use std::marker::PhantomData;
-
-/// JIT code should reach a safepoint when the byte at [`Carrier::poll_word`] has any of these bits.
-pub const POLL_MASK: u8 = (REQUESTED | STOP | YIELD) as u8;
 
 /// Proof that this thread is attached to a [`Registry`].
 ///
@@ -48,13 +43,6 @@ impl Carrier {
         current_record().expect("this thread is no longer attached to a registry")
     }
 
-    #[inline]
-    fn running_record<'a>(self) -> &'a CarrierRecord {
-        let record = self.record();
-        assert!(record.is_running_here(), "this carrier is blocked, or on an unregistered stack");
-        record
-    }
-
     /// This carrier's number.
     pub fn id(self) -> CarrierId {
         self.record().id
@@ -64,14 +52,14 @@ impl Carrier {
     /// attached to it, is not blocked, and runs on one of its stacks.
     #[inline]
     pub fn is_running_in(self, registry: &Registry) -> bool {
-        current_record().is_some_and(|r| r.registry == *registry && r.is_running_here())
+        Running::in_registry(registry).is_ok()
     }
 
     /// Answers a walk, if one is waiting for this carrier. Otherwise it is one load.
     #[inline]
     pub fn safepoint(self) {
         let record = self.record();
-        if record.load_word().any(REQUESTED | STOP) {
+        if record.word.load().wants_safepoint() {
             record.reach_safepoint();
         }
     }
@@ -95,15 +83,7 @@ impl Carrier {
     /// attached to another registry on that stack.
     #[inline(always)]
     pub fn suspending<R>(self, switch: impl FnOnce() -> R) -> R {
-        arch::with_registers_on_stack(|sp| {
-            let record = self.running_record();
-            assert!(
-                !record.is_on_floor() || record.top().parent().is_null(),
-                "{FLOOR_CANNOT_SUSPEND}"
-            );
-            record.top().suspend_at(sp);
-            switch()
-        })
+        Running::suspending(false, switch).unwrap_or_else(refuse)
     }
 
     /// The stack that this carrier mounted last, or else its own.
@@ -118,7 +98,7 @@ impl Carrier {
     /// If the caller is blocked, or not on that stack.
     #[inline]
     pub fn stack_bounds(self) -> StackBounds {
-        self.running_record().top().bounds.get()
+        Running::here().unwrap_or_else(refuse).0.top().bounds.get()
     }
 
     /// The same, if that stack and every one beneath it but the carrier's own can suspend: they are
@@ -129,11 +109,7 @@ impl Carrier {
     #[inline]
     #[doc(hidden)]
     pub fn coroutine_bounds(self) -> Option<StackBounds> {
-        let record = self.running_record();
-        // SAFETY: the floor is on this thread's chain.
-        let is_free =
-            !record.is_on_floor() && unsafe { &*record.scope.get().floor }.parent().is_null();
-        is_free.then(|| record.top().bounds.get())
+        Running::here().unwrap_or_else(refuse).coroutine_bounds()
     }
 
     /// The anchors of that stack. Take them afresh in each `attach`: on a fiber that was never registered,
@@ -153,9 +129,7 @@ impl Carrier {
     /// Whether [`CarrierHandle::request_yield`] was called since this last returned true.
     #[inline]
     pub fn take_yield_request(self) -> bool {
-        let word = &self.record().word;
-        // Relaxed: the request carries no data.
-        word.load(Relaxed) & YIELD != 0 && word.fetch_and(!YIELD, Relaxed) & YIELD != 0
+        self.record().word.take_yield_request()
     }
 
     /// A handle for other threads.
@@ -177,8 +151,7 @@ impl CarrierHandle {
     /// Makes the carrier's polls fire until it calls [`Carrier::take_yield_request`]. A scheduler
     /// preempts with this.
     pub fn request_yield(&self) {
-        // Relaxed: the request carries no data.
-        self.0.word.fetch_or(YIELD, Relaxed);
+        self.0.word.request_yield();
     }
 }
 

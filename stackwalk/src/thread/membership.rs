@@ -2,37 +2,16 @@
 //!
 //! A member that is inside no `attach` is *idle*: it counts as blocked, and has no frames.
 
+use super::switch::{Misuse, Outgoing};
 use crate::addr::StackBounds;
 use crate::error::{Error, corrupt};
-use crate::registry::Registry;
-use crate::registry::{CarrierRecord, current_record, memberships, set_first_membership};
-use crate::sync::{Arc, thread, thread_local};
-use crate::sys;
-use std::cell::RefCell;
-use std::ptr;
-
-thread_local!(static KEPT: Kept = Kept::default());
-
-#[derive(Default)]
-struct Kept(RefCell<Vec<Membership>>);
-
-impl Drop for Kept {
-    /// `exit` runs this too, on whichever fiber calls it. That carrier stays as it is, and so does an idle one
-    /// that cannot wait to leave.
-    fn drop(&mut self) {
-        for membership in self.0.take() {
-            let (record, is_last) = (&membership.0, membership.0.memberships.get() == 1);
-            if record.is_current()
-                || sys::have_other_threads_been_killed()
-                || sys::THREADS_EXIT_UNDER_A_LOCK
-                    && is_last
-                    && !record.registry.shared.carriers.try_leave(record)
-            {
-                std::mem::forget(membership);
-            }
-        }
-    }
-}
+use crate::plant;
+use crate::registry::{Activity, CarrierRecord, Registry};
+use crate::registry::{memberships, set_current_record, set_first_membership};
+use crate::sync::{Arc, ThreadToken};
+use crate::sys::{at_thread_exit, undisturbed};
+use std::ops::Deref;
+use std::ptr::{self, NonNull};
 
 impl Registry {
     /// Keeps this thread a carrier until [`detach_thread`](Self::detach_thread), or until it exits: for
@@ -41,38 +20,39 @@ impl Registry {
     /// The thread is *idle* outside [`attach`](Self::attach), so no walk waits for it. But `attach` then
     /// takes no lock and does not allocate, the thread keeps its [`CarrierId`](crate::CarrierId), and a
     /// scheduler's hooks can [report its switches](Self::before_switch).
+    pub fn attach_thread(&self) -> Result<(), Error> {
+        let membership = Membership::of(self, None)?;
+        membership.lasting.update(|count| count + 1);
+        std::mem::forget(membership);
+        Ok(())
+    }
+
+    /// Undoes one [`attach_thread`](Self::attach_thread), and says whether there was one.
     ///
     /// # Panics
-    /// Among the last destructors of a thread that is exiting.
-    pub fn attach_thread(&self) -> Result<(), Error> {
-        Membership::of(self, None).map(keep)
-    }
-
-    /// Undoes one [`attach_thread`](Self::attach_thread), and says whether there was one. The last one
-    /// aborts in the middle of a reported switch, or on the fiber that it led to.
+    /// If it is the last one, in the middle of a reported switch or on the fiber that it led to.
     pub fn detach_thread(&self) -> bool {
-        take_kept(self).is_some()
+        try_detach_thread(self).unwrap_or_else(super::refuse)
     }
 }
 
-// None of these is inlined: a caller on a green stack may have been on another thread a moment ago.
-
-#[inline(never)]
-fn keep(membership: Membership) {
-    // Where every thread-local has a destructor, the first to be used goes last. `Kept::drop` reads this one.
-    let _ = current_record();
-    KEPT.with(|kept| kept.0.borrow_mut().push(membership));
+/// [`Registry::detach_thread`], with an error in place of the panic.
+pub fn try_detach_thread(registry: &Registry) -> Result<bool, Misuse> {
+    let Some(record) = registry.record_of_thread().filter(|it| it.lasting.get() > 0) else {
+        return Ok(false);
+    };
+    if record.memberships.get() == 1 && record.is_current() {
+        return Err("this thread is running, on a fiber or in a switch");
+    }
+    record.lasting.update(|count| count - 1);
+    // SAFETY: `attach_thread` has forgotten one.
+    drop(unsafe { Membership::forgotten(record) });
+    Ok(true)
 }
 
-#[inline(never)]
-fn take_kept(registry: &Registry) -> Option<Membership> {
-    let take =
-        |kept: &Kept| kept.0.borrow_mut().extract_if(.., |it| it.0.registry == *registry).next();
-    KEPT.try_with(take).ok()?
-}
-
-/// One reason for a thread to be a member. It stays on that thread.
-pub(super) struct Membership(pub(super) Arc<CarrierRecord>);
+/// One reason for a thread to be a member. It stays on that thread, whose list holds the record meanwhile. So one that
+/// is never dropped, in a frame that a jump or a cancellation has skipped, leaves nothing behind.
+pub(super) struct Membership(NonNull<CarrierRecord>);
 
 impl Membership {
     /// Joins, idle, unless the thread is a member. `earlier` is used again if it was this thread's,
@@ -82,19 +62,25 @@ impl Membership {
         earlier: Option<Arc<CarrierRecord>>,
     ) -> Result<Self, Error> {
         let record = match registry.record_of_thread() {
-            Some(record) => record.share(),
-            None => Self::join(registry, earlier)?,
+            Some(record) => record,
+            None => undisturbed(|| Self::join(registry, earlier))?,
         };
-        record.memberships.set(record.memberships.get() + 1);
-        Ok(Self(record))
+        record.memberships.update(|count| count + 1);
+        Ok(Self(record.into()))
+    }
+
+    /// # Safety
+    /// One of this thread's for `record` will never be dropped, and is taken up only this once.
+    pub(super) unsafe fn forgotten(record: &CarrierRecord) -> Self {
+        Self(record.into())
     }
 
     #[cold]
-    fn join(
+    fn join<'a>(
         registry: &Registry,
         earlier: Option<Arc<CarrierRecord>>,
-    ) -> Result<Arc<CarrierRecord>, Error> {
-        if registry.refuses_walks() && registry.shared.carriers.is_stopped() {
+    ) -> Result<&'a CarrierRecord, Error> {
+        if registry.is_stopped_by_caller() {
             return Err(Error::WorldStopped);
         }
         // SAFETY: the bounds are empty.
@@ -104,39 +90,99 @@ impl Membership {
         claim.word = claim.word.mounted();
         drop(claim);
 
-        let earlier = earlier.filter(|record| record.thread_id == thread::current().id());
-        let record = registry.shared.carriers.join(|id| {
+        let earlier = earlier.filter(|record| record.token == ThreadToken::current());
+        let record = Arc::into_raw(registry.shared.carriers.join(|id| {
             let record = earlier.unwrap_or_else(|| CarrierRecord::new(id, registry));
             record.start_on(own);
             record
-        });
-        record.next_of_thread.set(set_first_membership(Arc::as_ptr(&record).cast()));
+        }));
+        // SAFETY: the thread's list holds it until `leave`.
+        let record = unsafe { &*record };
+        record.next_of_thread.set(set_first_membership(ptr::from_ref(record).cast()));
+        at_thread_exit(leave_all);
         Ok(record)
+    }
+
+    /// The carrier has answered any walk as it became idle (rule 8).
+    #[cold]
+    fn leave(&self) {
+        if !self.is_idle() {
+            corrupt(format_args!("{} left with a stack mounted", self.id));
+        } else if self.is_current() {
+            corrupt(format_args!("{} left in the middle of a switch", self.id));
+        }
+        let (this, next) = (self.0.as_ptr().cast_const(), self.next_of_thread.get());
+        match memberships().find(|earlier| earlier.next_of_thread.get() == this.cast()) {
+            Some(earlier) => earlier.next_of_thread.set(next),
+            None => _ = set_first_membership(next),
+        }
+        if self.registry.is_left_behind() {
+            return;
+        }
+        // SAFETY: it is the reference that `join` gave the list.
+        let record = unsafe { Arc::from_raw(this) };
+        record.registry.shared.carriers.leave(&record);
+        let own = record.own_stack.take().expect("a member has a stack of its own");
+        own.slot().publish(own.slot().own_word().finished());
+    }
+}
+
+impl Deref for Membership {
+    type Target = CarrierRecord;
+
+    #[inline]
+    fn deref(&self) -> &CarrierRecord {
+        // SAFETY: the thread's list holds it.
+        unsafe { self.0.as_ref() }
     }
 }
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        let record = &self.0;
-        if record.memberships.replace(record.memberships.get() - 1) > 1 {
-            return;
+        // Dropped last, and without giving up the list's memory.
+        let _kept = (self.is_idle().then(|| self.kept.borrow_mut()))
+            .map(|mut kept| (kept.pop(), Vec::from_iter(kept.drain(..))));
+        if self.memberships.replace(self.memberships.get() - 1) == 1 {
+            undisturbed(|| self.leave());
         }
+    }
+}
+
+/// Runs as a thread ends, inside any number of scopes whose frames have gone.
+fn leave_all() {
+    let _ours = crate::tsan::InLibrary::running();
+    set_current_record(ptr::null());
+    // All first, since giving up one may wait, and the others' walks must not wait for that.
+    for record in memberships().filter(|it| !it.word.load().is_blocked()) {
+        record.give_up_frames();
+    }
+    while let Some(record) = memberships().next() {
         if !record.is_idle() {
-            corrupt(format_args!("{} left with a stack mounted", record.id));
-        } else if record.is_current() {
-            corrupt(format_args!("{} left in the middle of a switch", record.id));
+            // No walker reads the stacks of a thread that keeps the world stopped.
+            if record.check_can_wake().is_ok() && !record.registry.is_left_behind() {
+                plant!(ExitWithoutWaking => record.give_up_frames());
+                record.wake(Activity::Unmounting);
+            }
+            record.give_up_frames();
         }
-        let (this, next) = (Arc::as_ptr(record).cast(), record.next_of_thread.get());
-        match memberships().find(|earlier| earlier.next_of_thread.get() == this) {
-            Some(earlier) => earlier.next_of_thread.set(next),
-            None => _ = set_first_membership(next),
+        record.memberships.set(1);
+        // SAFETY: that one stands for all that there were.
+        drop(unsafe { Membership::forgotten(record) });
+    }
+}
+
+impl CarrierRecord {
+    /// Makes it idle. Its thread calls this, and no walker holds it.
+    fn give_up_frames(&self) {
+        self.set_activity(Activity::Unmounting);
+        while !self.top().parent().is_null() {
+            self.release_top(Outgoing::Ends);
         }
-        let own = record.own_stack.take().expect("a member has a stack of its own");
-        if record.registry.is_left_behind() {
-            return std::mem::forget(own);
+        self.clear_own_stack();
+        self.block();
+        let fibers = self.fibers.take();
+        if self.registry.is_left_behind() {
+            std::mem::forget(fibers);
         }
-        // It answered as it became idle (rule 8).
-        record.registry.shared.carriers.leave(record);
-        own.slot().publish(own.slot().own_word().finished());
     }
 }

@@ -4,13 +4,24 @@ mod attach;
 mod blocking;
 mod carrier;
 mod diversion;
-pub mod ffi;
+mod foreign;
 mod membership;
 mod mount;
+mod running;
+mod scope;
 mod switch;
 
 pub use blocking::blocking;
-pub use carrier::{Carrier, CarrierHandle, POLL_MASK};
+pub(crate) use blocking::blocking_undisturbed;
+pub use carrier::{Carrier, CarrierHandle};
 pub use diversion::Diversion;
+pub use membership::try_detach_thread;
 pub use mount::Mounted;
-pub use switch::Outgoing;
+pub use running::Running;
+pub use scope::{Scope, Spilled};
+pub use switch::{Misuse, Outgoing, try_after_switch, try_before_switch};
+
+#[cold]
+fn refuse<T>(misuse: Misuse) -> T {
+    panic!("{misuse}")
+}

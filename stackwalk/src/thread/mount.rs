@@ -5,16 +5,18 @@
 //! and claims too.
 
 use super::carrier::Carrier;
+use super::running::Running;
 use super::switch::Outgoing;
 use crate::addr::StackAddr;
 use crate::error::corrupt;
 use crate::plant;
 use crate::planted::step;
+use crate::registry::CarrierState;
 use crate::registry::PauseKind;
-use crate::registry::{ALL_STACKS, BARRIER, CarrierWord, REQUESTED, STOP};
 use crate::registry::{Activity, CarrierRecord};
 use crate::registry::{Report, StackInfo, StackState};
 use crate::stack::{Slot, Stack, StackWord};
+use crate::sys::keeping_errno;
 use crate::unwind::Findings;
 use std::fmt;
 use std::marker::PhantomData;
@@ -50,13 +52,16 @@ impl Carrier {
     /// Unless the caller is [running in](Self::is_running_in) the registry of `stack`.
     #[inline(always)]
     pub unsafe fn mount(self, stack: &mut Stack) -> Mounted<'_> {
-        let record = self.record();
-        assert!(
-            record.is_of(&stack.table) && record.is_running_here(),
-            "a stack is mounted only by a running carrier of its own registry"
-        );
-        // SAFETY: the contracts are the same, and that was just checked.
-        unsafe { Mounted::new(record, stack.slot()) }
+        // SAFETY: the contracts are the same.
+        Running::here().and_then(|it| unsafe { it.mount(stack) }).unwrap_or_else(super::refuse)
+    }
+}
+
+impl Stack {
+    /// Whether a carrier has it. That may have changed by now, unless the caller has sole use of the handle.
+    #[inline]
+    pub fn is_mounted(&self) -> bool {
+        self.slot().own_word().is_mounted()
     }
 }
 
@@ -77,12 +82,19 @@ impl<'a> Mounted<'a> {
         Mounted { record, _stack: PhantomData, _carrier: Carrier::assume_attached() }
     }
 
+    /// Whether the stack has come back through [`suspending`](Carrier::suspending), since this was last asked. If
+    /// not, nobody knows where its frames end, unless the switch says so.
+    #[inline]
+    pub fn has_suspended(&self) -> bool {
+        self.record.top().take_suspension()
+    }
+
     /// The stack has suspended itself: park it. It is a safepoint.
     #[inline(always)]
     pub fn unmount(self) {
         let record = ManuallyDrop::new(self).record;
         let slot = record.switched_back();
-        if record.load_word().any(REQUESTED | STOP) {
+        if record.word.load().wants_safepoint() {
             record.serve_walk_while_unmounting();
         }
         record.pop(slot, slot.own_word().parked());
@@ -120,9 +132,9 @@ impl CarrierRecord {
     /// where `parent`, its top, was left.
     #[inline(always)]
     pub(super) fn take_on(&self, parent: &Slot, slot: &Slot) {
-        let word = self.load_word();
+        let word = self.word.load();
         step!(MountDecided);
-        if word.any(BARRIER) {
+        if word.is_walk_open() {
             self.mount_during_walk(slot, word);
         } else {
             // The last walk's claims ended before `BARRIER` was cleared, and the next one makes
@@ -137,7 +149,7 @@ impl CarrierRecord {
     #[cold]
     #[inline(never)]
     fn soil(&self, slot: &Slot) -> StackWord {
-        self.divert_incoming(slot);
+        keeping_errno(|| self.divert_incoming(slot));
         self.stacks().mark_dirty(slot.own_word())
     }
 
@@ -155,7 +167,7 @@ impl CarrierRecord {
         plant!(EndOutgoingStack => return self.finish_top(slot));
         match outgoing {
             Outgoing::Parks => {
-                if self.load_word().any(REQUESTED | STOP) {
+                if self.word.load().wants_safepoint() {
                     self.serve_walk();
                 }
                 self.pop(slot, slot.own_word().parked());
@@ -176,6 +188,7 @@ impl CarrierRecord {
         step!(MountPublished);
         slot.set_parent(parent);
         self.set_top(slot);
+        self.depth.update(|depth| depth + 1);
         step!(MountLinked);
     }
 
@@ -203,6 +216,7 @@ impl CarrierRecord {
         compiler_fence(SeqCst);
         self.set_top(parent);
         compiler_fence(SeqCst);
+        self.depth.update(|depth| depth - 1);
         step!(UnmountUnlinked);
     }
 
@@ -216,32 +230,32 @@ impl CarrierRecord {
 
     #[cold]
     #[inline(never)]
-    fn mount_during_walk(&self, slot: &Slot, word: CarrierWord) {
+    fn mount_during_walk(&self, slot: &Slot, word: CarrierState) {
         let mut claim = self.stacks().claim_own(slot);
         step!(MountClaimed);
         // One that is dirty, and that this walk has seen, is as far along as any that is running.
         if !claim.word.is_dirty() || slot.seen() < word.epoch() {
-            self.divert_incoming(slot);
+            keeping_errno(|| self.divert_incoming(slot));
         }
         // If we have yet to answer, the handshake below reports this stack with the rest.
-        if !word.any(REQUESTED) {
-            self.mount_barrier(slot, claim.word, word);
+        if !word.owes_answer() {
+            keeping_errno(|| self.mount_barrier(slot, claim.word, word));
         }
         step!(MountBarrierPassed);
         claim.mark_dirty(self.stacks());
         claim.word = claim.word.mounted();
         drop(claim);
         self.push(self.top(), slot);
-        if word.any(REQUESTED | STOP) {
+        if word.wants_safepoint() {
             self.serve_walk();
         }
     }
 
     /// The walker passes over a mounted stack, so whoever mounts one that it still needs reports it.
     /// The caller's claim keeps the walker from passing until the report is delivered.
-    fn mount_barrier(&self, slot: &Slot, stack: StackWord, word: CarrierWord) {
+    fn mount_barrier(&self, slot: &Slot, stack: StackWord, word: CarrierState) {
         plant!(DropMountBarrier => return);
-        let in_scope = stack.has_frames() && (stack.is_dirty() || word.any(ALL_STACKS));
+        let in_scope = stack.has_frames() && (stack.is_dirty() || word.wants_all_stacks());
         if !(slot.first_sight(word.epoch()) && in_scope) {
             return;
         }
@@ -251,8 +265,7 @@ impl CarrierRecord {
         let mut found = Findings::default();
         // SAFETY: the caller has claimed this parked stack.
         let divertible = unsafe { search.examine(slot, &mut found) };
-        // SAFETY: the chain is this thread's own.
-        let depth = unsafe { self.top().chain() }.count();
+        let depth = self.depth.get() + 1;
         let stack = StackInfo::new(stack.id(), StackState::Mounting, Some(self.id), depth);
         let stack = StackInfo { divertible, ..stack };
         carriers.deliver(word.epoch(), vec![Report { stack, found }]);

@@ -10,10 +10,9 @@
 use crate::addr::{StackAddr, StackBounds};
 use crate::error::Error;
 use crate::id::Epoch;
-use crate::registry::{Activity, CarrierRecord, PauseKind, REQUESTED, Report, StackInfo};
+use crate::registry::{Activity, CarrierRecord, PauseKind, Report, StackInfo};
 use crate::signal::{Context, Signal};
 use crate::sync::Arc;
-use crate::sync::Ordering::Relaxed;
 use crate::unwind::{Search, StackCopy};
 use crate::{signal, sys};
 use std::ops::Range;
@@ -104,7 +103,7 @@ impl Capture {
         // SAFETY: the carrier's thread is suspended, with this context.
         let outcome = unsafe { self.copy(carrier, suspended.context(), epoch) };
         drop(suspended);
-        carrier.report_pause(carrier.load_word(), PauseKind::Interrupt, since);
+        carrier.report_pause(carrier.word.load(), PauseKind::Interrupt, since);
 
         match outcome {
             Outcome::Copied => carrier.registry.shared.carriers.deliver(epoch, self.scan(search)),
@@ -133,7 +132,7 @@ impl Capture {
     /// # Safety
     /// The carrier's thread is suspended, and `context` holds its registers.
     unsafe fn copy(&mut self, carrier: &CarrierRecord, context: Context, epoch: Epoch) -> Outcome {
-        if !carrier.load_word().any(REQUESTED) {
+        if !carrier.word.load().owes_answer() {
             return Outcome::Answered;
         }
         // Between a mount and its switch, and between the switch back and the unmount, the chain is
@@ -167,9 +166,7 @@ impl Capture {
         // SAFETY: as above.
         let unseen = unsafe { carrier.unseen_stacks(epoch) };
         self.unseen.extend(unseen.map(|(_, stack)| StackInfo { interrupted: true, ..stack }));
-        // Relaxed: suspending has shown us the carrier's dirty bits, and resuming shows it this and
-        // every retirement before the walk.
-        carrier.word.fetch_and(!REQUESTED, Relaxed);
+        carrier.word.answer_for_suspended();
         Outcome::Copied
     }
 

@@ -5,11 +5,11 @@ use super::stages::Walk;
 use super::visit::WalkOptions;
 use crate::error::Error;
 use crate::plant;
-use crate::registry::Registry;
+use crate::registry::{Demands, Registry};
 use crate::stack::Backlog;
 use crate::sync::Arc;
 use crate::sync::Ordering::Relaxed;
-use crate::thread::blocking;
+use crate::thread::blocking_undisturbed;
 use std::time::Instant;
 
 impl Registry {
@@ -60,7 +60,9 @@ impl DirtyStacks {
         let Self { registry, backlog } = self;
         plant!(ReadDirtySetEarly => crate::planted::read_dirty_set(&registry.shared.stacks));
         let scope = Scope { takes_all: false, backlogs: vec![backlog.clone()] };
-        let walk = blocking(|| Walk::open(registry, options, options.search(), 0, scope, until))?;
+        let walk = blocking_undisturbed(|| {
+            Walk::open(registry, options, options.search(), Demands::default(), scope, until)
+        })?;
         Ok(walk.inspect(|_| registry.shared.carriers.set_paused(true)))
     }
 }

@@ -7,7 +7,7 @@ use crate::error::Error;
 use crate::plant;
 use crate::registry::Registry;
 use crate::sync::scaled;
-use crate::thread::blocking;
+use crate::thread::blocking_undisturbed;
 use std::sync::Weak;
 
 /// How many of its breaks a thread works through before each call for help: about a millisecond, which is worth
@@ -33,7 +33,7 @@ impl Registry {
     pub fn help(&self, mut should_stop: impl FnMut() -> bool) -> bool {
         !self.is_left_behind()
             && !self.refuses_walks()
-            && blocking(|| self.shared.offer.take_up(&mut should_stop))
+            && blocking_undisturbed(|| self.shared.offer.take_up(&mut should_stop))
     }
 
     fn call_for_help(&self) {

@@ -15,11 +15,9 @@ use super::part::{Part, Visit};
 use super::pass::{Opening, Pass, Scope};
 use super::visit::{Visitor, WalkOptions};
 use crate::error::Error;
-use crate::registry::{
-    ALL_STACKS, CarrierRecord, MAKE_WAY, REQUESTED, Registry, STOP, StackInfo, TIMED,
-};
+use crate::registry::{CarrierRecord, Demands, Registry, StackInfo, Stopwatch};
 use crate::sync::{Arc, Backoff, scaled, thread};
-use crate::thread::blocking;
+use crate::thread::blocking_undisturbed;
 use crate::unwind::{Frame, Search};
 use crate::{signal, sys};
 use std::fmt;
@@ -32,10 +30,15 @@ const WORK_PER_BREAK: usize = scaled(128, 1);
 /// About the shortest nap that a kernel gives.
 const LONGEST_SPIN: Duration = Duration::from_micros(50);
 
+/// No step of the wait for the carriers takes longer, unless the walker itself is held up.
+const LONGEST_STEP: Duration = Duration::from_millis(20);
+/// How many slices must have found a carrier late, however far apart they were.
+const FEWEST_SLICES: u32 = 4;
+
 impl Registry {
     /// Visits every stack, exactly once, without stopping the world.
     ///
-    /// That is each carrier's own stack, also beneath a mounted continuation; every mounted, nested
+    /// That is each carrier's own stack, also while it has a continuation mounted; every mounted, nested
     /// and parked continuation; and those in the middle of a mount or an unmount. Each is seen as it
     /// was at some moment of the call. A stack that gains its first frame or loses its last during
     /// the call is visited at most once.
@@ -48,7 +51,9 @@ impl Registry {
         options: &WalkOptions,
         mut visitor: impl FnMut(&StackInfo, &[Frame]) -> ControlFlow<()>,
     ) -> Result<(), Error> {
-        blocking(|| Walk::of_all(self, options, 0)?.advance(None, &mut visitor).map(drop))
+        blocking_undisturbed(|| {
+            Walk::of_all(self, options, false)?.advance(None, &mut visitor).map(drop)
+        })
     }
 }
 
@@ -68,6 +73,8 @@ pub struct Walk {
     pub(crate) opening: Arc<Opening>,
     options: WalkOptions,
     opened: Instant,
+    /// How long it has been open, for a caller that takes it in slices.
+    age: Stopwatch,
     stage: Stage,
     capture: Capture,
 }
@@ -86,10 +93,10 @@ impl Walk {
     pub(super) fn of_all(
         registry: &Registry,
         options: &WalkOptions,
-        flags: u64,
+        stop: bool,
     ) -> Result<Self, Error> {
-        let walk =
-            Self::open(registry, options, options.search(), flags | ALL_STACKS, Scope::ALL, None)?;
+        let demands = Demands { all_stacks: true, stop, ..Demands::default() };
+        let walk = Self::open(registry, options, options.search(), demands, Scope::ALL, None)?;
         Ok(walk.expect("it had no time limit"))
     }
 
@@ -98,7 +105,7 @@ impl Walk {
         registry: &Registry,
         options: &WalkOptions,
         search: Search,
-        flags: u64,
+        mut demands: Demands,
         scope: Scope,
         until: Option<Instant>,
     ) -> Result<Option<Self>, Error> {
@@ -109,14 +116,14 @@ impl Walk {
         if options.deadline == WalkOptions::INHERITED_DEADLINE {
             options.deadline = registry.deadline();
         }
-        let timed = if options.report_pauses { TIMED } else { 0 };
-        let is_awaited = options.make_way_after.is_some() && flags & STOP == 0 && until.is_none();
-        let flags = flags | timed | if is_awaited { MAKE_WAY } else { 0 };
-        let opened = registry.shared.carriers.open(&search, flags, options.deadline, until)?;
+        demands.report_pauses = options.report_pauses;
+        demands.make_way = options.make_way_after.is_some() && !demands.stop && until.is_none();
+        let opened = registry.shared.carriers.open(&search, demands, options.deadline, until)?;
         Ok(opened.map(|(epoch, unanswered)| Self {
             opening: Arc::new(Opening { registry: registry.clone(), search, epoch }),
             options,
             opened: Instant::now(),
+            age: Stopwatch::start(),
             stage: Stage::Handshakes { unanswered, scope },
             capture: Default::default(),
         }))
@@ -159,7 +166,7 @@ impl Walk {
         }
         self.opening.registry.shared.carriers.set_paused(false);
         let turn = Turn(self);
-        blocking(|| work(turn.0))
+        blocking_undisturbed(|| work(turn.0))
     }
 
     /// The caller is blocked.
@@ -169,20 +176,24 @@ impl Walk {
         };
         let (opened, deadline) = (self.opened, self.options.deadline);
         // A caller that will wait gets the whole deadline, however long ago a slice opened the walk.
-        let waiting_since = if until.is_none() { Instant::now() } else { opened };
+        let mut own_wait = Stopwatch::start();
         let mut make_way_after = self.options.make_way_after.filter(|_| until.is_none());
         let (mut backoff, mut is_given_way) = (Backoff::default(), false);
         loop {
             // Read before the words, so that a walker that was itself held up blames nobody.
             let now = Instant::now();
-            unanswered.retain(|carrier| carrier.load_word().any(REQUESTED));
+            let waited = match until {
+                None => own_wait.read(LONGEST_STEP),
+                Some(_) => self.age.read(deadline / FEWEST_SLICES),
+            };
+            unanswered.retain(|carrier| carrier.word.load().owes_answer());
             if unanswered.is_empty() {
                 let pass = Pass::new(self.opening.clone(), std::mem::take(scope));
                 self.stage = Stage::Visits(Part::new(Arc::new(pass)));
                 return Ok(Progress::Finished);
             }
-            if make_way_after.take_if(|grace| now - waiting_since >= *grace).is_some() {
-                is_given_way = self.opening.registry.shared.carriers.courtesy.ask(unanswered);
+            if make_way_after.take_if(|grace| waited >= *grace).is_some() {
+                is_given_way = self.opening.registry.shared.carriers.make_way.ask(unanswered);
             }
             if let Some(interrupts) = self.options.interrupts
                 && now - opened >= interrupts.patience
@@ -198,13 +209,8 @@ impl Walk {
                     _ => continue,
                 }
             }
-            if now - waiting_since >= deadline {
-                let (carrier, thread) = (unanswered[0].id, unanswered[0].thread_name.clone());
-                let signal = self.options.interrupts.map(|it| it.signal.number());
-                let id = unanswered[0].thread.as_ref().map(signal::Thread::id);
-                let blocked_signal =
-                    signal.filter(|&it| id.is_some_and(|id| sys::is_blocking(id, it)));
-                return Err(Error::Unreachable { carrier, thread, deadline, blocked_signal });
+            if waited >= deadline {
+                return Err(unanswered[0].unreachable(&self.options));
             }
             if until.is_some_and(|until| now >= until) {
                 return Ok(Progress::Paused);
@@ -251,6 +257,20 @@ impl Walk {
         let Stage::Visits(part) = &mut self.stage else { unreachable!("the handshakes are over") };
         let registry = &self.opening.registry;
         registry.refusing_walks(|| work(part, registry))
+    }
+}
+
+impl CarrierRecord {
+    fn unreachable(&self, options: &WalkOptions) -> Error {
+        let thread_id = self.thread.as_ref().map_or(0, signal::Thread::id);
+        let signal = options.interrupts.map(|it| it.signal.number());
+        Error::Unreachable {
+            carrier: self.id,
+            thread: sys::thread_name(thread_id),
+            thread_id,
+            deadline: options.deadline,
+            blocked_signal: signal.filter(|&it| sys::is_blocking(thread_id, it)),
+        }
     }
 }
 

@@ -4,19 +4,19 @@ use super::stages::Walk;
 use super::visit::WalkOptions;
 use crate::error::Error;
 use crate::id::StackId;
-use crate::registry::{BLOCKED, Registry, STOP, StackInfo};
+use crate::registry::{Registry, StackInfo};
 use crate::stack::Claim;
-use crate::thread::blocking;
+use crate::thread::blocking_undisturbed;
 use crate::unwind::Frame;
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::ops::ControlFlow;
 
 /// Proof that the world is stopped.
 #[derive(Debug)]
 pub struct World {
     walk: Walk,
-    /// The stacks on the chains of the carriers that have stopped.
-    held: HashSet<StackId>,
+    /// The stacks on the chains of the carriers that have stopped, and whether each can have frames.
+    held: HashMap<StackId, bool>,
     frames: Vec<Frame>,
 }
 
@@ -31,16 +31,10 @@ impl Registry {
         options: &WalkOptions,
         inspect: impl FnOnce(&mut World) -> R,
     ) -> Result<R, Error> {
-        blocking(|| {
-            let mut walk = Walk::of_all(self, options, STOP)?;
+        blocking_undisturbed(|| {
+            let mut walk = Walk::of_all(self, options, true)?;
             let _finished = walk.handshake(None)?;
-            let mut held = HashSet::new();
-            for carrier in self.shared.carriers.all() {
-                if carrier.load_word().any(BLOCKED) {
-                    // SAFETY: `STOP` keeps a blocked carrier blocked, and attached.
-                    held.extend(unsafe { carrier.top().chain() }.map(|slot| slot.own_word().id()));
-                }
-            }
+            let held = HashMap::from_iter(self.shared.carriers.stopped_stacks());
             let mut world = World { walk, held, frames: Vec::new() };
             Ok(self.refusing_walks(|| inspect(&mut world)))
         })
@@ -72,8 +66,7 @@ impl World {
         let readable = match &claim {
             Claim::Won(claim) => claim.word.id() == id && claim.word.has_frames(),
             Claim::Mounted(current) if *current != id => false,
-            Claim::Mounted(_) if self.held.contains(&id) => true,
-            Claim::Mounted(_) => return None,
+            Claim::Mounted(_) => *self.held.get(&id)?,
         };
         if readable && matches!(claim, Claim::Won(_)) {
             // SAFETY: the stack is parked, and we hold its claim.

@@ -11,7 +11,7 @@ const LANDED_AS_ANOTHER: &str = "has landed as Some(body 1)";
 // Loom says where a cell was created only when it reports a data race on it.
 const FREE_RACES_WITH_A_RETURN: &str = "created: tests/loom/src/harness/code.rs";
 const WALK_RACES_WITH_THE_OWNER: &str = "created: stackwalk/src/stack/slot.rs";
-const WALK_RACES_WITH_THE_CARRIER: &str = "created: stackwalk/src/carrier/record.rs";
+const WALK_RACES_WITH_THE_CARRIER: &str = "created: stackwalk/src/registry/record.rs";
 const MOVE_RACES_WITH_THE_CARRIER: &str = "created: tests/loom/src/models/roots.rs";
 
 fn assert_caught(bug: Bug, model: &str, reason: &str) {
@@ -88,6 +88,8 @@ caught! {
         MakeWayForGood by cycles::late_carrier_makes_way, WALK_RACES_WITH_THE_CARRIER;
     forgetting_what_helpers_leave_is_caught:
         ForgetWhatHelpersLeave by cycles::helper_marks_beside_a_mount, THIRD_FREED_UNDER_A_FRAME;
+    exiting_without_waking_is_caught:
+        ExitWithoutWaking by hosts::thread_ends_inside_its_scopes, WALK_RACES_WITH_THE_CARRIER;
     giving_up_the_forking_chain_is_caught:
         GiveUpOwnChain by hosts::take_over_after_a_fork, FREED_UNDER_A_FRAME;
     scanning_without_stopping_is_caught:

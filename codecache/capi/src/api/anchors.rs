@@ -2,7 +2,8 @@
 
 use super::entries::exuvia_entry;
 use super::prelude::*;
-use stackwalk::{Anchor, Anchors, ReturnAddr, StackAddr, ffi};
+use stackwalk::internal::Running;
+use stackwalk::{Anchor, Anchors, ReturnAddr, StackAddr};
 use std::cell::Cell;
 
 /// A local variable that needs no initialiser, and is not copied or moved. Pop it before its function returns.
@@ -29,7 +30,7 @@ unsafe fn push(place: *mut exuvia_anchor, anchor: Anchor) -> Result {
     let pushed = place.cast::<Pushed>();
     // SAFETY: it has room for all three.
     unsafe {
-        let anchors = ffi::push_anchor(&raw mut (*pushed).anchor, anchor)?;
+        let anchors = Running::here()?.push(&raw mut (*pushed).anchor, anchor)?;
         (&raw mut (*pushed).anchors).write(anchors);
         (&raw mut (*pushed).seal).write(!pushed.addr());
     }
@@ -71,7 +72,7 @@ pub unsafe extern "C" fn exuvia_anchor_exit_through(
 ) -> exuvia_status {
     hot_guard(|| {
         required(!return_slot.is_null(), "the return slot")?;
-        ffi::check_local(return_slot, 1)?;
+        Running::here()?.check_local(return_slot, 1)?;
         let slot = StackAddr(return_slot.expose_provenance());
         // SAFETY: the header asks for such a place, and for the truth.
         unsafe { push(anchor, Anchor::exit_through(StackAddr(frame_pointer), slot)) }
@@ -103,7 +104,7 @@ pub unsafe extern "C" fn exuvia_anchor_roots(
     hot_guard(|| unsafe {
         let references = list(references.cast::<Cell<usize>>(), count, "the list of references")?;
         if count > 0 {
-            ffi::check_local(references.as_ptr().cast(), count)?;
+            Running::here()?.check_local(references.as_ptr(), count)?;
         }
         push(anchor, Anchor::roots(references))
     })
@@ -120,7 +121,7 @@ pub unsafe extern "C" fn exuvia_anchor_pop(anchor: *mut exuvia_anchor) -> exuvia
             if (&raw const (*pushed).seal).read_volatile() != !pushed.addr() {
                 return Err("the anchor is not pushed, or has been moved".into());
             }
-            ffi::pop_anchor((*pushed).anchors, &(*pushed).anchor)?;
+            Running::here()?.pop((*pushed).anchors, &(*pushed).anchor)?;
             (*pushed).seal = 0;
         }
         Ok(())

@@ -14,7 +14,8 @@ use std::time::Duration;
 
 /// A bounded store of machine code.
 pub struct exuvia_cache {
-    pub(super) cache: CodeCache,
+    /// Shared with the threads that are inside it.
+    pub(super) cache: Arc<CodeCache>,
     tools: Tools,
 }
 
@@ -216,7 +217,7 @@ pub unsafe extern "C" fn exuvia_cache_new(
         };
         let mut config = settings.translate()?;
         let tools = Tools::start(settings.gdb, directory, path, &mut config)?;
-        Ok(exuvia_cache { cache: CodeCache::new(config)?, tools })
+        Ok(exuvia_cache { cache: Arc::new(CodeCache::new(config)?), tools })
     };
     guard(|| cache.make(make))
 }

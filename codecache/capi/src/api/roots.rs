@@ -139,7 +139,7 @@ impl exuvia_collector {
         let mut options = ScanOptions::conservative();
         if given.precise {
             let caches =
-                [Ok(&self.cache)].into_iter().chain(others.iter().map(|it| Ok(&it.get()?.cache)));
+                [Ok(&self.cache)].into_iter().chain(others.iter().map(|it| Ok(&*it.get()?.cache)));
             let maps: Result<Vec<_>> =
                 caches.map(|it: Result<&CodeCache>| Ok(it?.stack_maps()?)).collect();
             options = ScanOptions::precise(maps?);
@@ -162,7 +162,7 @@ pub extern "C" fn exuvia_collector_new(
 ) -> exuvia_status {
     let make = |it: &exuvia_cache| exuvia_collector {
         collector: Collector::new(it.cache.registry()),
-        cache: it.cache.clone(),
+        cache: CodeCache::clone(&it.cache),
     };
     guard(|| collector.make(|| cache.get().map(make)))
 }

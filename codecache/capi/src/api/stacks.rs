@@ -5,7 +5,7 @@ use super::caches::exuvia_cache;
 use super::prelude::*;
 use super::threads::exuvia_work_fn;
 use codecache::CodeCache;
-use stackwalk::ffi::{self, Back};
+use stackwalk::internal::{Running, Spilled, try_after_switch, try_before_switch};
 use stackwalk::{Outgoing, Stack, StackAddr, StackBounds};
 use std::ptr;
 
@@ -39,7 +39,7 @@ pub unsafe extern "C" fn exuvia_stack_new(
         let high =
             high.ok_or_else(|| bad_argument(format_args!("a stack cannot have {size} bytes")))?;
         let bounds = StackBounds { low: StackAddr(low), high: StackAddr(high) };
-        let cache = cache.get()?.cache.clone();
+        let cache = CodeCache::clone(&cache.get()?.cache);
         // SAFETY: the header asks that it is freed before its memory.
         Ok(exuvia_stack(unsafe { cache.registry().register_stack(bounds) }?, cache))
     };
@@ -47,7 +47,7 @@ pub unsafe extern "C" fn exuvia_stack_new(
 }
 
 fn check_unmounted(stack: Handle<exuvia_stack>) -> Result {
-    if ffi::is_mounted(&stack.get()?.0) { Err("the stack is mounted".into()) } else { Ok(()) }
+    if stack.get()?.0.is_mounted() { Err("the stack is mounted".into()) } else { Ok(()) }
 }
 
 /// Gives up any frames that are parked on it, and unregisters it. Call it before freeing the memory.
@@ -88,13 +88,22 @@ pub unsafe extern "C" fn exuvia_mount(
 ) -> exuvia_status {
     hot_guard(|| {
         let (resume, mut sp) = (given(resume, "the function")?, ptr::null_mut());
-        let switch = || match in_host(|| resume(data, &mut sp)) {
-            true => Back::Ended,
-            false if sp.is_null() => Back::Suspended,
-            false => Back::SuspendedAt(StackAddr(sp.addr())),
-        };
         // SAFETY: the header asks the same.
-        Ok(unsafe { ffi::mount(&stack.get()?.0, switch) }?)
+        let mounted = unsafe { Running::here()?.mount(&stack.get()?.0) }?;
+        if in_host(|| resume(data, &mut sp)) {
+            mounted.finish();
+        } else if !sp.is_null() {
+            // SAFETY: the switch has said so.
+            unsafe { mounted.unmount_at(StackAddr(sp.addr())) };
+        } else if mounted.has_suspended() {
+            mounted.unmount();
+        } else {
+            eprintln!(
+                "exuvia: a fiber has parked outside `exuvia_suspend`, so nobody knows where its frames end"
+            );
+            std::process::abort();
+        }
+        Ok(())
     })
 }
 
@@ -104,7 +113,7 @@ pub unsafe extern "C" fn exuvia_mount(
 pub extern "C" fn exuvia_suspend(switch_away: exuvia_work_fn, data: *mut c_void) -> exuvia_status {
     hot_guard(|| {
         let switch_away = given(switch_away, "the function")?;
-        Ok(ffi::suspending(|| in_host(|| switch_away(data)))?)
+        Ok(Running::suspending(true, || in_host(|| switch_away(data)))?)
     })
 }
 
@@ -115,11 +124,11 @@ pub unsafe extern "C" fn exuvia_before_switch(
     cache: Handle<exuvia_cache>,
     ends: bool,
 ) -> exuvia_status {
-    ffi::spilling(|spilled| {
+    Spilled::during(|spilled| {
         let outgoing = if ends { Outgoing::Ends } else { Outgoing::Parks };
         hot_guard(|| {
             // SAFETY: the header asks the same.
-            Ok(unsafe { ffi::before_switch(cache.get()?.cache.registry(), spilled, outgoing) }?)
+            Ok(unsafe { try_before_switch(cache.get()?.cache.registry(), spilled, outgoing) }?)
         })
     })
 }
@@ -133,6 +142,6 @@ pub unsafe extern "C" fn exuvia_after_switch(
     hot_guard(|| {
         let incoming = if stack.is_null() { None } else { Some(&stack.get()?.0) };
         // SAFETY: the header asks the same.
-        Ok(unsafe { ffi::after_switch(cache.get()?.cache.registry(), incoming) }?)
+        Ok(unsafe { try_after_switch(cache.get()?.cache.registry(), incoming) }?)
     })
 }

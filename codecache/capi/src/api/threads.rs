@@ -3,44 +3,21 @@
 
 use super::caches::exuvia_cache;
 use super::prelude::*;
-use codecache::CodeCache;
+use crate::failure::open_guard;
 use stackwalk::Carrier;
-use stackwalk::ffi::{self, Misuse, Paired};
+use stackwalk::internal::{Misuse, Running, Scope, Spilled, try_detach_thread};
 
 /// What exuvia_leave undoes. It is a local variable of the function that leaves it, needs no initialiser, and is not
-/// copied or moved. Scopes and anchors nest, and a thread leaves them before it ends. Frames that return while it is open, such as a wrapper's or a
-/// constructor's, take at most 1 KiB.
+/// copied or moved. Scopes and anchors nest. Frames that return while it is open, such as a wrapper's or a
+/// constructor's, take at most 1 KiB. A thread may exit, be cancelled or longjmp while it is open.
 #[repr(C)]
 pub struct exuvia_scope {
     pub opaque: [u64; 216],
 }
 
-#[repr(C)]
-struct Scope {
-    paired: Paired,
-    /// Keeps the code mapped, should C free every handle meanwhile.
-    cache: Option<CodeCache>,
-}
-
 const _: () = assert!(
     size_of::<Scope>() <= size_of::<exuvia_scope>() && align_of::<Scope>() <= align_of::<u64>()
 );
-
-impl Scope {
-    /// # Safety
-    /// `scope` is null, or has room.
-    unsafe fn open(
-        scope: *mut exuvia_scope,
-        cache: Option<&CodeCache>,
-        open: impl FnOnce(*mut Paired) -> std::result::Result<(), stackwalk::Error>,
-    ) -> Result {
-        required(!scope.is_null(), "the scope")?;
-        open(scope.cast())?;
-        // SAFETY: it has room.
-        unsafe { (&raw mut (*scope.cast::<Self>()).cache).write(cache.cloned()) };
-        Ok(())
-    }
-}
 
 /// Work of yours.
 pub type exuvia_work_fn = Option<extern "C-unwind" fn(data: *mut c_void)>;
@@ -57,13 +34,14 @@ pub unsafe extern "C" fn exuvia_enter(
     cache: Handle<exuvia_cache>,
     scope: *mut exuvia_scope,
 ) -> exuvia_status {
-    ffi::spilling(|spilled| {
+    Spilled::during(|spilled| {
         hot_guard(|| {
             let cache = &cache.get()?.cache;
+            required(!scope.is_null(), "the scope")?;
             // SAFETY: the header asks the same of a scope, which has room.
-            unsafe {
-                Scope::open(scope, Some(cache), |it| Paired::enter(it, cache.registry(), spilled))
-            }
+            unsafe { Scope::enter(scope.cast(), cache.registry(), spilled) }?;
+            // The code stays mapped, should C free every handle meanwhile.
+            Ok(Running::here().map(|running| running.keep(cache))?)
         })
     })
 }
@@ -72,25 +50,23 @@ pub unsafe extern "C" fn exuvia_enter(
 /// then it runs no compiled code. On a thread that is not running in a cache, the pair does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn exuvia_block(scope: *mut exuvia_scope) -> exuvia_status {
-    ffi::spilling(|spilled| {
+    Spilled::during(|spilled| {
         hot_guard(|| {
+            required(!scope.is_null(), "the scope")?;
             // SAFETY: the header asks the same of a scope, which has room.
-            unsafe { Scope::open(scope, None, |it| Paired::block(it, spilled)) }
+            Ok(unsafe { Scope::block(scope.cast(), spilled) }?)
         })
     })
 }
 
-/// Ends the innermost exuvia_enter or exuvia_block of this stack. Waking may wait for a stopped world.
+/// Ends an exuvia_enter or exuvia_block of this stack, with any younger scopes and anchors that a longjmp or an exception
+/// has left behind. Waking may wait for a stopped world.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn exuvia_leave(scope: *mut exuvia_scope) -> exuvia_status {
     hot_guard(|| {
         required(!scope.is_null(), "the scope")?;
-        // SAFETY: a scope has room, and one that can be left has been opened.
-        unsafe {
-            Paired::leave(scope.cast())?;
-            (&raw mut (*scope.cast::<Scope>()).cache).drop_in_place();
-        }
-        Ok(())
+        // SAFETY: a scope has room.
+        Ok(unsafe { Scope::leave(scope.cast()) }?)
     })
 }
 
@@ -102,13 +78,13 @@ pub extern "C" fn exuvia_attach(
     work: exuvia_work_fn,
     data: *mut c_void,
 ) -> exuvia_status {
-    hot_guard(|| {
-        let work = given(work, "the function")?;
-        // A clone, since `work` may free the handle.
-        let cache = cache.get()?.cache.clone();
+    open_guard(|| {
+        let (work, cache) = (given(work, "the function")?, &cache.get()?.cache);
         Ok(cache.attach(|_| {
+            // `work` may free the handle.
+            Running::here().inspect(|running| running.keep(cache)).expect("it has attached");
             in_host(|| work(data));
-            if let Err(why) = ffi::check_running_in(cache.registry()) {
+            if let Err(why) = Running::here() {
                 eprintln!("exuvia: the callback of `exuvia_attach` has returned, but {why}");
                 std::process::abort();
             }
@@ -126,7 +102,10 @@ pub extern "C" fn exuvia_attach_thread(cache: Handle<exuvia_cache>) -> exuvia_st
 /// Undoes one exuvia_attach_thread.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_detach_thread(cache: Handle<exuvia_cache>) -> exuvia_status {
-    guard(|| Ok(ffi::detach_thread(cache.get()?.cache.registry())?))
+    guard(|| {
+        let was_attached = try_detach_thread(cache.get()?.cache.registry())?;
+        Ok(was_attached.then_some(()).ok_or("this thread has not been attached to stay")?)
+    })
 }
 
 fn carrier() -> std::result::Result<Carrier, Misuse> {

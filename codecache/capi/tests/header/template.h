@@ -9,7 +9,7 @@
 // - It borrows its arguments until it returns. Strings are UTF-8. A list of no items may be null.
 // - A result that you do not want may be null, unless it is a new handle. That is null after a failure.
 // - A new handle is yours. Free it once, on any thread, while no other call is using it. Freeing null does nothing.
-// - No exception or longjmp leaves a callback.
+// - No exception or longjmp leaves a callback. The thread may exit or be cancelled only in that of exuvia_attach.
 //
 // A handle is a number, not an address: a null, stale or mistaken one gives EXUVIA_BAD_HANDLE.
 

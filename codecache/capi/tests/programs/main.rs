@@ -96,3 +96,8 @@ fn locals_are_found_on_every_kind_of_stack() {
 fn signed_return_address_is_never_replaced() {
     passes("tests/programs/signing.c");
 }
+
+#[test]
+fn thread_may_end_or_jump_inside_any_scope() {
+    passes("tests/programs/thread_life.c");
+}

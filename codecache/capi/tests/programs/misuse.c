@@ -122,14 +122,13 @@ static void scopes(void) {
     REFUSED(exuvia_safepoint(), BAD_STATE, "not attached");
 
     OK(exuvia_enter(cache, &outer));
-    REFUSED(exuvia_enter(cache, &outer), BAD_STATE, "in use");
     REFUSED(exuvia_block(&not_local), BAD_STATE, "local variable");
     REFUSED(exuvia_anchor_hold(&anchor_not_local, 0), BAD_STATE, "local variable");
     REFUSED(exuvia_anchor_pop(&anchor_not_local), BAD_STATE, "not pushed");
     inner = outer;
     REFUSED(exuvia_leave(&inner), BAD_STATE, "moved");
     OK(exuvia_anchor_hold(&anchor, 0));
-    REFUSED(exuvia_leave(&outer), BAD_STATE, "still open");
+    REFUSED(exuvia_anchor_hold(&anchor, 0), BAD_STATE, "in use");
 
     exuvia_anchor older, younger;
     static uintptr_t word_not_local;
@@ -142,12 +141,9 @@ static void scopes(void) {
     REFUSED(exuvia_suspend(nothing, NULL), BAD_STATE, "own stack");
 
     OK(exuvia_block(&middle));
-    REFUSED(exuvia_block(&middle), BAD_STATE, "in use");
     REFUSED(exuvia_entry_load(entry, NULL), BAD_STATE, "blocked");
     REFUSED(exuvia_anchor_pop(&anchor), BAD_STATE, "blocked");
     OK(exuvia_enter(cache, &inner));
-    REFUSED(exuvia_leave(&middle), BAD_STATE, "still open");
-    REFUSED(exuvia_leave(&outer), BAD_STATE, "still open");
     OK(exuvia_leave(&inner));
     OK(exuvia_leave(&middle));
     OK(exuvia_anchor_pop(&anchor));
@@ -155,9 +151,8 @@ static void scopes(void) {
 
     OK(exuvia_enter(other, &inner));
     REFUSED(exuvia_entry_load(entry, NULL), BAD_STATE, "another cache");
-    REFUSED(exuvia_leave(&outer), BAD_STATE, "still open");
-    OK(exuvia_leave(&inner));
     OK(exuvia_leave(&outer));
+    REFUSED(exuvia_leave(&inner), BAD_STATE, "ended with an older one");
     REFUSED(exuvia_leave(&outer), BAD_STATE, "not open");
     OK(exuvia_entry_free(entry));
 }
@@ -192,7 +187,7 @@ static void stacks(void) {
     REFUSED(exuvia_before_switch(cache, false), BAD_STATE, "attached thread");
 
     OK(exuvia_enter(cache, resumers_scope = &scope));
-    REFUSED(exuvia_mount(foreign->stack, switch_to, foreign), BAD_STATE, "not running in");
+    REFUSED(exuvia_mount(foreign->stack, switch_to, foreign), BAD_STATE, "its own registry");
     REFUSED(exuvia_after_switch(cache, NULL), BAD_STATE, "must follow");
     REFUSED(exuvia_before_switch(cache, true), BAD_STATE, "cannot end");
     OK(exuvia_before_switch(cache, false));

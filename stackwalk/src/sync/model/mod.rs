@@ -17,7 +17,7 @@ thread_local! {
     pub(crate) static MEMBERSHIPS: Cell<*const ()> = Cell::new(std::ptr::null());
 }
 
-pub use crate::sys::ON_FOREIGN_FIBERS;
+pub use crate::sys::{ON_FOREIGN_FIBERS, end_thread};
 
 /// Loom's mutex, never poisoned.
 #[derive(Debug, Default)]
@@ -51,5 +51,14 @@ pub struct Backoff {}
 impl Backoff {
     pub fn snooze(&mut self) {
         loom::thread::yield_now();
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ThreadToken(thread::ThreadId);
+
+impl ThreadToken {
+    pub(crate) fn current() -> Self {
+        Self(thread::current().id())
     }
 }

@@ -56,9 +56,6 @@ pub fn sleep(time: Duration) {
     keeping_errno(|| while nap() != 0 && was_cut_short() {});
 }
 
-/// Whether a thread's destructors run under a lock that other threads need in order to start or end.
-pub(crate) const EXITS_UNDER_A_LOCK: bool = false;
-
 /// Has `hook`, which is the same in every call, run as this thread ends, however it does.
 ///
 /// It is the destructor of a key. So `exit` does not run it, and if another key's destructor asks for it again, it

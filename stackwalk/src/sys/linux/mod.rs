@@ -3,7 +3,6 @@
 mod arch;
 mod context;
 mod fake_stack;
-#[allow(dead_code)]
 mod host;
 mod memcheck;
 mod process;
@@ -14,11 +13,9 @@ mod suspend;
 mod thread;
 
 pub use context::Context;
-#[allow(unused_imports)]
 pub(crate) use context::SignalStack;
 pub(crate) use fake_stack::{fake_frame, has_fake_stacks};
-#[expect(unused_imports)]
-pub(crate) use host::{EXITS_UNDER_A_LOCK, at_thread_exit};
+pub(crate) use host::at_thread_exit;
 pub use host::{keeping_errno, sleep, undisturbed, using_thread_locals};
 pub(crate) use memcheck::{is_under_valgrind, mark_defined, unreported};
 pub(crate) use process::InChild;
@@ -30,7 +27,6 @@ pub(crate) use signal::{CpuTimer, Signal, is_blocking, serve_interrupts_with};
 #[allow(unused_imports)]
 pub(crate) use stack::{PROBE_STEP, grown_stack, is_readable, thread_stack, try_read};
 pub(crate) use suspend::Suspension;
-pub(crate) use thread::THREADS_EXIT_UNDER_A_LOCK;
 pub use thread::have_other_threads_been_killed;
 pub(crate) use thread::{ThreadHandle, ThreadKey, futex_wait, futex_wake, thread_id};
 

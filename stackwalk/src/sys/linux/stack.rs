@@ -29,7 +29,6 @@ pub(crate) fn thread_stack() -> Result<StackBounds, Refused> {
 
 /// `bounds` with a lower end that takes in `sp`, if they are of the main stack and its limit has been raised that far.
 /// It is async-signal-safe, and makes no system call unless `sp` is in the room that was left for that stack.
-#[allow(dead_code)]
 pub(crate) fn grown_stack(bounds: StackBounds, sp: StackAddr) -> Option<StackBounds> {
     let room = main_stack_room()?;
     if sp >= bounds.low || !room.contains(sp) || !room.contains(bounds.high) {

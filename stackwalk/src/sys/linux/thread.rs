@@ -113,9 +113,6 @@ pub(crate) fn futex_wake(word: *const AtomicU32) {
     unsafe { libc::syscall(libc::SYS_futex, word, operation, i32::MAX) };
 }
 
-/// Whether a thread's destructors run under a lock that other threads need in order to start or end.
-pub(crate) const THREADS_EXIT_UNDER_A_LOCK: bool = false;
-
 /// Whether the process is ending, and has ended its other threads wherever they were.
 pub fn have_other_threads_been_killed() -> bool {
     false

@@ -91,7 +91,6 @@ pub(crate) struct SignalStack {
 }
 
 impl SignalStack {
-    #[allow(dead_code)]
     pub(crate) fn of_caller(_sp: StackAddr) -> Option<Self> {
         None
     }

@@ -18,9 +18,6 @@ pub fn keeping_errno<R>(work: impl FnOnce() -> R) -> R {
     result
 }
 
-/// It is the loader's.
-pub(crate) const EXITS_UNDER_A_LOCK: bool = true;
-
 /// Where every thread-local has a destructor, the first to be used goes last. So use those that `hook` reads first.
 pub(crate) fn at_thread_exit(hook: fn()) {
     struct Hook(Cell<fn()>);

@@ -2,7 +2,6 @@
 
 mod checkers;
 mod context;
-#[allow(dead_code)]
 mod host;
 mod process;
 mod stack;
@@ -11,10 +10,8 @@ mod thread;
 
 pub(crate) use checkers::*;
 pub use context::Context;
-#[allow(unused_imports)]
 pub(crate) use context::SignalStack;
-#[expect(unused_imports)]
-pub(crate) use host::{EXITS_UNDER_A_LOCK, at_thread_exit};
+pub(crate) use host::at_thread_exit;
 pub use host::{keeping_errno, sleep, undisturbed, using_thread_locals};
 pub(crate) use process::InChild;
 pub use process::forks;
@@ -27,7 +24,6 @@ pub use suspend::stack_room;
 pub(crate) use suspend::{
     CpuTimer, Signal, Suspension, ThreadHandle, is_blocking, serve_interrupts_with,
 };
-pub(crate) use thread::THREADS_EXIT_UNDER_A_LOCK;
 pub use thread::have_other_threads_been_killed;
 pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id, thread_name};
 

@@ -81,7 +81,6 @@ pub(super) fn above_the_guard(sp: StackAddr) -> StackAddr {
 }
 
 /// A reservation never grows.
-#[allow(dead_code)]
 pub(crate) fn grown_stack(_bounds: StackBounds, _sp: StackAddr) -> Option<StackBounds> {
     None
 }

@@ -66,9 +66,6 @@ pub(crate) fn futex_wake(word: &AtomicU32) {
     unsafe { WakeByAddressAll(word.as_ptr().cast()) };
 }
 
-/// It is the loader's.
-pub(crate) const THREADS_EXIT_UNDER_A_LOCK: bool = true;
-
 /// Whether the process is ending, and has ended its other threads wherever they were.
 pub fn have_other_threads_been_killed() -> bool {
     #[link(name = "ntdll", kind = "raw-dylib")]

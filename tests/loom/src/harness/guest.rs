@@ -5,10 +5,12 @@
 use super::code::Code;
 use super::{Function, Model};
 use codecache::CodeAddr;
+use stackwalk::internal::{Scope, Spilled};
 use stackwalk::{
     Anchor, Carrier, Mounted, Outgoing, ReturnAddr, Stack, StackAddr, StackBounds, StackId,
 };
 use std::cell::Cell;
+use std::mem::MaybeUninit;
 use std::rc::Rc;
 
 /// A return address, and then a frame record whose caller is not JIT code, so that the walker goes on to the next
@@ -92,6 +94,20 @@ impl Model {
             guest.return_from_all();
         });
         attached.unwrap();
+    }
+
+    /// Ends this thread while it is blocked, with `task` mounted and two scopes open.
+    pub(crate) fn end_thread_on(&self, task: &mut Task) {
+        let mut scopes = [const { MaybeUninit::<Scope>::uninit() }; 2];
+        let [entered, blocked] = scopes.each_mut().map(MaybeUninit::as_mut_ptr);
+        // SAFETY: the scope stays in this frame.
+        Spilled::during(|at| unsafe { Scope::enter(entered, self.cache.registry(), at) }).unwrap();
+        let carrier = Carrier::current().expect("it has entered");
+        let mut guest = Guest { model: self, carrier, frames: &mut Vec::new() };
+        std::mem::forget(guest.run(task, |guest| guest.return_from_all()));
+        // SAFETY: as above.
+        Spilled::during(|at| unsafe { Scope::block(blocked, at) }).unwrap();
+        stackwalk::sync::end_thread();
     }
 }
 

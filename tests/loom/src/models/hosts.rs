@@ -168,6 +168,16 @@ fn walk_finishes_a_slice() {
     });
 }
 
+#[test]
+fn thread_ends_inside_its_scopes() {
+    check(|m| {
+        let f = m.function();
+        let mut task = m.task_in(&f);
+        f.retire();
+        m.race().thread(|| m.end_thread_on(&mut task)).thread(|| m.reclaim()).run();
+    });
+}
+
 /// Loom cannot lose a thread, so the cycle's goes on, as one that the child had started would.
 #[test]
 fn take_over_after_a_fork() {

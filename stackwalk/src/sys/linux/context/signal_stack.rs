@@ -23,7 +23,6 @@ pub(crate) struct SignalStack {
 
 impl SignalStack {
     /// The caller's, if `sp` is on it. It makes a system call.
-    #[allow(dead_code)]
     pub(crate) fn of_caller(sp: StackAddr) -> Option<Self> {
         // SAFETY: all zeros is a valid `stack_t`, and the call only fills it in.
         let stack = unsafe {
