@@ -170,9 +170,10 @@ static void child_uses_the_tools_whatever_other_threads_held(void) {
             _exit(0);
         }
         int status = -1;
-        char dump[40];
+        char *dump;
         EXPECT(waitpid(child, &status, 0) == child && status == 0);
-        EXPECT(snprintf(dump, sizeof dump, "jit-%d.dump", (int)child) > 0 && unlink(dump) == 0);
+        EXPECT(asprintf(&dump, "jit-%d.dump", (int)child) > 0 && unlink(dump) == 0);
+        free(dump);
     }
     is_over = true;
     EXPECT(!pthread_join(busy, NULL) && !pthread_join(flushing, NULL));

@@ -20,10 +20,11 @@ int main(void) {
     OK(exuvia_enter(cache, &attached));
     OK(exuvia_entry_load(entry, &address));
 
-    char path[40];
-    EXPECT(snprintf(path, sizeof path, "/tmp/perf-%d.map", (int)getpid()) > 0 && printf("%d\n", (int)getpid()) > 0);
+    char *path;
+    EXPECT(asprintf(&path, "/tmp/perf-%d.map", (int)getpid()) > 0 && printf("%d\n", (int)getpid()) > 0);
     FILE *map = fopen(path, "w");
     EXPECT(map && fprintf(map, "%zx %zx named_by_the_map\n", (size_t)address, SPAN(spin, spin_end)) > 0 && !fclose(map));
+    free(path);
     ((void (*)(uint64_t))address)(300000000);
     OK(exuvia_leave(&attached));
 }
