@@ -64,6 +64,7 @@ mod deferred_panic;
 mod eh_frame;
 mod error;
 mod eviction;
+mod extent;
 mod fork;
 mod invalidate;
 mod ledger;

@@ -7,9 +7,9 @@
 //! These atomics are std's even under loom. They live in mapped memory, and the protocol relies
 //! only on the entry's store to publish them.
 
-use super::allocator::GRANULE;
 use crate::body::{BodyId, BodySlot, CacheId, Location};
 use crate::error::Error;
+use crate::extent::GRANULE;
 use crate::sites::Sites;
 use crate::symbol::Symbol;
 use crate::sys::ZeroedWords;

@@ -1,7 +1,7 @@
 //! The parts of a cache's memory.
 
-use super::allocator::{Extent, GRANULE};
 use crate::config::Config;
+use crate::extent::{Extent, GRANULE};
 use crate::sys;
 use stackwalk::Walker;
 use stackwalk::sync::scaled;

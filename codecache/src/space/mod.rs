@@ -1,12 +1,11 @@
 //! Which bytes of the code memory are in use, and by which body.
 
-mod allocator;
 mod index;
 mod layout;
 mod occupancy;
 mod pages;
 
-pub(crate) use allocator::{Allocator, Extent, GRANULE};
+pub(crate) use crate::extent::{Allocator, Extent, GRANULE};
 pub(crate) use index::Index;
 pub(crate) use layout::Layout;
 pub(crate) use occupancy::{Occupancy, Space};

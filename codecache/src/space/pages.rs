@@ -1,6 +1,6 @@
 //! Which code pages are in use, and when the empty ones go back to the system.
 
-use super::allocator::Extent;
+use crate::extent::Extent;
 use std::ops::Range;
 
 /// Giving a page back and touching it again cost some twenty microseconds, so this much stays

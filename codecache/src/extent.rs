@@ -1,4 +1,4 @@
-//! Best-fit allocation of the cache's address range. It touches no code memory.
+//! Best-fit allocation of a range of offsets. It touches no memory there.
 
 use foldhash::fast::FixedState;
 use std::collections::{BTreeSet, HashMap};
