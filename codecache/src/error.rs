@@ -127,11 +127,4 @@ impl Error {
     pub(crate) fn os(call: &'static str) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Os { call, cause }
     }
-
-    /// Adds to the cause of a failed call.
-    #[cfg(not(windows))]
-    pub(crate) fn and(self, more: std::fmt::Arguments<'_>) -> Self {
-        let Self::Os { call, cause } = self else { return self };
-        Self::Os { call, cause: io::Error::new(cause.kind(), format!("{cause}; {more}")) }
-    }
 }

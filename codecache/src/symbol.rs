@@ -35,6 +35,9 @@ pub struct FunctionRow {
 }
 
 impl FunctionRow {
+    /// The fixed part of an `UNWIND_INFO`: version and flags, the prologue's length, the count of slots, the frame register.
+    pub(crate) const INFO_HEADER_LEN: usize = 4;
+
     /// The row for the function at `code`.
     pub fn new(code: std::ops::Range<u32>, unwind_info: u32) -> Self {
         Self { start: code.start, end: code.end, unwind_info }
@@ -62,10 +65,6 @@ impl Symbol {
     /// A symbol with only a name.
     pub fn new(name: impl Into<String>) -> Self {
         Self { name: name.into(), ..Self::default() }
-    }
-
-    pub(crate) fn has_unwind_info(&self) -> bool {
-        !self.eh_frame.is_empty() || !self.function_table.is_empty()
     }
 
     /// The source line of the code `offset` bytes into the body.

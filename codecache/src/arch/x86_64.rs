@@ -9,11 +9,10 @@ pub(crate) const TRAP: [u8; 4] = [0xcc; 4];
 ///
 /// # Safety
 /// `code` is mapped.
-#[cfg(not(windows))]
 pub(crate) unsafe fn flush_instruction_cache(_code: std::ops::Range<CodeAddr>) {}
 
 /// `fn() -> u8 { value }`: `mov al, value; ret`.
-#[cfg(not(windows))]
+#[allow(dead_code, reason = "only some systems probe for an emulator")]
 pub(crate) fn returning(value: u8) -> [u8; 3] {
     [0xb0, value, 0xc3]
 }

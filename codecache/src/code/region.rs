@@ -9,7 +9,7 @@ use crate::sites::Sites;
 use crate::space::{Extent, GRANULE};
 use crate::store::Written;
 use crate::symbol::Symbol;
-use crate::unwinder::resolve_eh_frame;
+use crate::unwinder::{has_unwind_info, resolve_eh_frame};
 use stackwalk::CodeAddr;
 use stackwalk::sync::forks;
 use std::collections::BTreeMap;
@@ -87,7 +87,7 @@ impl Region {
     /// Once the code has been written. Unless the cache is unwindable, what cannot be used is left as it is.
     pub(super) fn resolve_unwind_info(&mut self) -> Result<(), Error> {
         let (store, location) = (&self.core.store, self.location());
-        let Some(symbol) = self.symbol.as_mut().filter(|it| it.has_unwind_info()) else {
+        let Some(symbol) = self.symbol.as_mut().filter(|it| has_unwind_info(it)) else {
             return Ok(());
         };
         // SAFETY: nothing leads to the body yet, and `self` is borrowed.

@@ -15,6 +15,7 @@ use super::error;
 use crate::body::BodyId;
 use crate::code::{Entry, Region};
 use crate::symbol::Symbol;
+use crate::sys::UnwindTables;
 
 /// The namespaces in which `Module` puts ids.
 const FUNCTIONS: u32 = 0;
@@ -251,7 +252,10 @@ impl<'a> Linker<'a> {
         let (start, mut symbol) = (region.address().0, Symbol::new(format!("stub_to_{name}")));
         // An ordinary stub leaves the stack as the call made it, which takes no rule to describe. Windows
         // assumes as much of any code that it knows nothing of.
-        if cfg!(not(windows)) && isa.flags().unwind_info() && convention != CallConv::PreserveAll {
+        if UnwindTables::READ_EH_FRAME
+            && isa.flags().unwind_info()
+            && convention != CallConv::PreserveAll
+        {
             let frame =
                 FrameDescriptionEntry::new(Address::Constant(start as u64), code.len() as u32);
             symbol.eh_frame = definition::eh_frame(isa, frame)?;

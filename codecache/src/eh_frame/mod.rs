@@ -3,8 +3,6 @@
 //! A compiler may encode its addresses in many ways. [`Section`] reads them all, and publishing rewrites them as
 //! absolute words, which is the one form that [`descriptions`] and the tools read.
 
-#![cfg_attr(windows, allow(dead_code, unused_imports))]
-
 mod absolute;
 mod reader;
 
@@ -18,6 +16,7 @@ pub(crate) use reader::{ADVANCE_LOC4, REMEMBER_STATE, RESTORE_STATE, Reader, SET
 #[derive(Clone)]
 pub(crate) struct Description<'a> {
     /// Where it lies in its section.
+    #[allow(dead_code, reason = "only some systems' unwinders are given it")]
     pub(crate) offset: usize,
     pub(crate) code: Range<usize>,
     /// Its common entry, after the length.

@@ -48,7 +48,7 @@ pub(crate) fn hand_on_at_forks(core: &Arc<Core>) -> Result<(), Error> {
     blocking(|| {
         let mut list = CACHES.get().lock();
         if !IS_HOOKED.load(Relaxed) {
-            crate::unwinder::hold_across_forks()?;
+            sys::hold_across_forks()?;
             sys::around_fork(before, in_parent, in_child)?;
             IS_HOOKED.store(true, Relaxed);
         }

@@ -110,8 +110,7 @@ impl Table {
                 .extend(unsafe { site.write(target, memory) }?.into_iter().flatten());
         }
         if !self.unsynchronised.is_empty() {
-            self.unsynchronised.iter().for_each(|bytes| memory.flush(bytes.clone()));
-            memory.make_runnable(self.unsynchronised.iter().cloned())?;
+            memory.make_visible(self.unsynchronised.iter().cloned())?;
         }
         if !targets.is_empty() {
             let mut ledger = ledger.lock();

@@ -155,9 +155,8 @@ impl Store {
             unsafe {
                 self.memory.fill_with_traps(extent.offset + location.len..extent.range().end)
             }?;
-            self.memory.flush(extent.range());
         }
-        self.memory.make_runnable(bodies.iter().map(|it| it.extent.range()))?;
+        self.memory.make_visible(bodies.iter().map(|it| it.extent.range()))?;
         if self.config.unwindable {
             let mut described = bodies.iter().filter_map(|it| Some((it.location, it.symbol?)));
             (described.try_for_each(|(location, symbol)| self.unwinder.describe(location, symbol)))
@@ -225,7 +224,6 @@ impl Store {
             // Traps only make a later bug loud. If they cannot be written, reuse is still safe.
             // SAFETY: nothing reaches the body, and its extent is not yet free for others.
             let _ = unsafe { self.memory.fill_with_traps(extent.range()) };
-            self.memory.flush(extent.range());
         }
         // SAFETY: condemning has made their extents ours.
         unsafe { self.space.free(dead.iter().map(|it| it.extent), &self.memory) };

@@ -1,5 +1,8 @@
-//! Every call to the operating system. Another system is one more folder with the items of `linux`.
+//! Every call to the operating system. Another system is one more folder with the items of `linux`: code
+//! memory, whose steps `code_memory` lists; `UnwindTables`; and a few functions for forks, threads and tools.
 
+#[cfg_attr(loom, allow(dead_code))]
+mod code_memory;
 #[cfg(feature = "cranelift")]
 mod libcalls;
 #[cfg(loom)]
@@ -8,7 +11,6 @@ mod model;
 #[cfg_attr(not(windows), path = "linux/mod.rs")]
 #[cfg_attr(windows, path = "windows/mod.rs")]
 mod native;
-mod stores;
 mod worker;
 
 #[cfg(loom)]

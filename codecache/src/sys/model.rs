@@ -64,9 +64,11 @@ impl CodeMemory {
         Ok(())
     }
 
-    pub(crate) fn flush(&self, _bytes: Range<usize>) {}
+    pub(crate) fn executable_alias(&self, _address: usize) -> Option<usize> {
+        None
+    }
 
-    pub(crate) fn make_runnable(&self, _extents: impl Iterator) -> Result<(), Error> {
+    pub(crate) fn make_visible(&self, _extents: impl Iterator) -> Result<(), Error> {
         Ok(())
     }
 

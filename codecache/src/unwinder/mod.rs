@@ -1,28 +1,26 @@
 //! Tells the unwinder that panics and exceptions use how to pass through each body.
 
-#[cfg_attr(not(windows), path = "dwarf/mod.rs")]
-#[cfg_attr(windows, path = "function_tables.rs")]
-mod native;
+mod eh_frame_pads;
+mod function_table_pads;
 
 use crate::body::Location;
 use crate::eh_frame::{self, Section};
 use crate::error::Error;
-use crate::space::GRANULE;
-use crate::symbol::Symbol;
-use crate::sys::CodeMemory;
-use native::Tables;
+use crate::extent::GRANULE;
+use crate::symbol::{FunctionRow, Symbol};
+use crate::sys::{CodeMemory, UnwindTables};
+use eh_frame_pads::eh_frame_of_pads;
+use function_table_pads::function_table_of_pads;
 use stackwalk::CodeAddr;
 use stackwalk::sync::plain::Mutex;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-pub(crate) use native::{PadRules, hold_across_forks};
-
 /// What the system's unwinder knows of one cache. It is told nothing until a body has unwind information.
 pub(crate) struct Unwinder {
     code: Range<usize>,
-    tables: Mutex<Option<Tables>>,
+    tables: Mutex<Option<UnwindTables>>,
     /// Whether there are tables. Relaxed: publishing a body orders this before its free.
     is_in_use: AtomicBool,
 }
@@ -31,23 +29,25 @@ impl Unwinder {
     /// For a cache that has just mapped `code`. Drop it before that is unmapped.
     pub(crate) fn new(code: Range<CodeAddr>) -> Self {
         let code = code.start.0..code.end.0;
-        Tables::withdraw_stale(code.clone());
+        UnwindTables::withdraw_stale(code.clone());
         Self { code, tables: Mutex::new(None), is_in_use: AtomicBool::new(false) }
     }
 
     /// For a body that nothing runs yet. After an error, the caller [forgets](Self::forget) it.
     pub(crate) fn describe(&self, location: Location, symbol: &Arc<Symbol>) -> Result<(), Error> {
-        if !Tables::can_use(symbol) {
+        if !has_unwind_info(symbol) {
             return Ok(());
         }
         let mut tables = self.tables.lock();
         let tables = match &mut *tables {
             Some(tables) => tables,
-            none => none.insert(Tables::new(self.code.clone())?),
+            none => none.insert(UnwindTables::new(self.code.clone())?),
         };
         self.is_in_use.store(true, Relaxed);
         let body = location.body;
-        tables.describe(location, symbol).map_err(|reason| Error::Unwinding { body, reason })
+        tables
+            .describe(code_of(location), symbol)
+            .map_err(|reason| Error::Unwinding { body, reason })
     }
 
     /// Keeps other threads out, across a fork.
@@ -60,8 +60,16 @@ impl Unwinder {
         if self.is_in_use.load(Relaxed)
             && let Some(tables) = &mut *self.tables.lock()
         {
-            bodies.for_each(|location| tables.forget(location));
+            bodies.for_each(|location| tables.forget(code_of(location)));
         }
+    }
+}
+
+/// Whether it has the kind that this system's unwinder reads.
+pub(crate) fn has_unwind_info(symbol: &Symbol) -> bool {
+    match UnwindTables::READ_EH_FRAME {
+        true => !symbol.eh_frame.is_empty(),
+        false => !symbol.function_table.is_empty(),
     }
 }
 
@@ -82,15 +90,50 @@ pub(crate) unsafe fn resolve_eh_frame(
     let copies = (0..len).filter(|&at| entries.first() == code.get(at));
     let copies = copies.filter(|&at| code[at..].starts_with(entries)).map(|at| start.0 + at);
     let places = given.and_then(|it| memory.executable_alias(it)).into_iter().chain(copies);
+    let granules = start.0..(start.0 + len).next_multiple_of(GRANULE);
     let absolute = Section::read(&symbol.eh_frame)
-        .and_then(|section| section.absolute(&extent_of(location), places.chain(given)));
+        .and_then(|section| section.absolute(&granules, places.chain(given)));
     if let Some(section) = absolute.map_err(|reason| Error::Unwinding { body, reason })? {
         Arc::make_mut(symbol).eh_frame = section;
     }
     Ok(())
 }
 
-/// The granules that hold the body's code.
-fn extent_of(Location { start, len, .. }: Location) -> Range<usize> {
-    start.0..(start.0 + len).next_multiple_of(GRANULE)
+/// How to unwind through the pads of one body. They lead to no landing pad of its own, since those are code that must
+/// not run.
+pub(crate) struct PadRules<'a> {
+    eh_frame: &'a [u8],
+    body: Range<usize>,
+    calls: &'a [usize],
+    function_table: Vec<FunctionRow>,
+}
+
+impl<'a> PadRules<'a> {
+    /// `calls` has the last byte of each call, in order. Whatever must lie beside the pads is appended to their code.
+    ///
+    /// # Safety
+    /// `body` is published with `symbol`, and is not freed during the call.
+    pub(crate) unsafe fn new(
+        symbol: &'a Symbol,
+        body: Location,
+        calls: &'a [usize],
+        pads: &mut Vec<u8>,
+    ) -> Self {
+        let start = std::ptr::with_exposed_provenance::<u8>(body.start.0);
+        // SAFETY: it is within the body, and no part of an `UNWIND_INFO` is patched.
+        let byte = |at: usize| (at < body.len).then(|| unsafe { *start.add(at) });
+        let function_table =
+            function_table_of_pads(&symbol.function_table, byte, calls, start.addr(), pads);
+        Self { eh_frame: &symbol.eh_frame, body: code_of(body), calls, function_table }
+    }
+
+    /// Gives them to the symbol of pads that begin at `start`.
+    pub(crate) fn describe(self, start: usize, symbol: &mut Symbol) {
+        symbol.eh_frame = eh_frame_of_pads(self.eh_frame, self.body, self.calls, start);
+        symbol.function_table = self.function_table;
+    }
+}
+
+fn code_of(Location { start, len, .. }: Location) -> Range<usize> {
+    start.0..start.0 + len
 }

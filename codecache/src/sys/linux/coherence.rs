@@ -65,8 +65,7 @@ impl CodeMemory {
             let code = arch::returning(value);
             // SAFETY: nobody else knows this memory yet.
             unsafe { self.write(0, &code) }?;
-            self.flush(0..code.len());
-            self.make_runnable(std::iter::once(0..code.len()))?;
+            self.make_visible(std::iter::once(0..code.len()))?;
             // SAFETY: that function is there, or else the one before it.
             let function: extern "C" fn() -> u8 =
                 unsafe { std::mem::transmute(self.views.executable.at(0)) };
@@ -75,20 +74,15 @@ impl CodeMemory {
         Ok(is_right)
     }
 
-    /// The first half of making written code runnable.
-    pub(crate) fn flush(&self, bytes: Range<usize>) {
-        // SAFETY: every extent lies within the view.
-        unsafe {
-            arch::flush_instruction_cache(self.address(bytes.start)..self.address(bytes.end))
-        };
-    }
-
-    /// The second half: makes every core drop the instructions that it has fetched from `extents`.
-    pub(crate) fn make_runnable(
+    /// Makes every core drop the instructions that it has fetched from `extents`.
+    pub(crate) fn make_visible(
         &self,
         mut extents: impl Iterator<Item = Range<usize>> + Clone,
     ) -> Result<(), Error> {
-        extents.clone().for_each(|bytes| self.dump(bytes));
+        for bytes in extents.clone() {
+            self.flush(bytes.clone());
+            self.dump(bytes);
+        }
         let mut missing = None;
         if self.coherence() == Coherence::Membarrier {
             // A filter may have been installed since the last time.

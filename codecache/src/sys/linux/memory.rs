@@ -12,7 +12,6 @@ use super::views::{EXECUTABLE, View, Views};
 use crate::config::Config;
 use crate::error::Error;
 use crate::stats::{Backing, Coherence};
-use crate::sys::stores::{spliced, traps};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use stackwalk::CodeAddr;
 use stackwalk::sync::{forks, plain::Mutex};
@@ -22,7 +21,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 /// A core dump holds the code in parts of at least this size, and in no more parts than that. Each may be a
@@ -106,12 +105,8 @@ impl CodeMemory {
 
     #[inline]
     pub(crate) fn range(&self) -> Range<CodeAddr> {
-        self.address(0)..self.address(self.views.executable.len)
-    }
-
-    #[inline]
-    pub(crate) fn address(&self, offset: usize) -> CodeAddr {
-        CodeAddr(self.views.executable.start + offset)
+        let View { start, len } = self.views.executable;
+        CodeAddr(start)..CodeAddr(start + len)
     }
 
     /// Readies the pages of an extent that has just been reserved. Here the first touch does.
@@ -141,20 +136,18 @@ impl CodeMemory {
         Ok(())
     }
 
-    /// Replaces `bytes` in one store, so that a core which runs or reads them sees all the old or all the new.
-    /// Says whether they differed.
+    /// Lends `store` the word at `offset`, at an address where it can be written.
     ///
     /// # Safety
-    /// They lie within an aligned word of an extent that is not free, and no other call of this overlaps.
-    pub(crate) unsafe fn replace(&self, offset: usize, bytes: &[u8]) -> Result<bool, Error> {
-        self.ensure_not_forked()?;
-        let (start, view) =
-            (offset & !7, self.views.writable.as_ref().unwrap_or(&self.views.executable));
-        // SAFETY: the word is aligned, in the view, and written only here once its body may run.
-        let word = unsafe { AtomicU64::from_ptr(view.at(start).cast()) };
-        let Some(new) = spliced(word, offset - start, bytes) else { return Ok(false) };
+    /// It is an aligned word of an extent that is not free.
+    pub(in crate::sys) unsafe fn write_word(
+        &self,
+        offset: usize,
+        store: impl FnOnce(&AtomicU64),
+    ) -> Result<(), Error> {
+        let view = self.views.writable.as_ref().unwrap_or(&self.views.executable);
         // Private memory is made writable for a moment: the kernel may copy to it a byte at a time.
-        let protect = |protection| match (&self.views.writable, start & !(page_size() - 1)) {
+        let protect = |protection| match (&self.views.writable, offset & !(page_size() - 1)) {
             (Some(_), _) => Ok(()),
             // SAFETY: both protections let the page be read and run.
             (None, page) => unsafe { view.protect(page..page + page_size(), protection) },
@@ -162,20 +155,11 @@ impl CodeMemory {
         // `map_afresh` changes protections too, under this lock.
         let _alone = self.views.writable.is_none().then(|| self.file.lock());
         protect(EXECUTABLE | libc::PROT_WRITE)?;
-        // Its partner is the code's own load, which then sees what a new data word points at.
-        word.store(new, Release);
+        // SAFETY: the word is aligned, in the view, and written only here once its body may run.
+        store(unsafe { AtomicU64::from_ptr(view.at(offset).cast()) });
         // The store has been made, and the caller must hear of it.
         let _ = protect(EXECUTABLE);
-        Ok(true)
-    }
-
-    /// Fills `range` with traps, each on an instruction boundary.
-    ///
-    /// # Safety
-    /// As for `write`.
-    pub(crate) unsafe fn fill_with_traps(&self, range: Range<usize>) -> Result<(), Error> {
-        // SAFETY: each is part of `range`.
-        traps(range).try_for_each(|(offset, run)| unsafe { self.write(offset, run) })
+        Ok(())
     }
 
     /// Gives whole pages back to the system. They then read as zeros.

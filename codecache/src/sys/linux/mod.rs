@@ -13,7 +13,7 @@ use std::io;
 #[cfg(feature = "gdb")]
 pub(crate) use debugger::debugger_interface;
 pub(crate) use memory::{CodeMemory, Snapshot, ZeroedWords, page_size};
-pub(crate) use unwind::{__deregister_frame, __register_frame, find_frame};
+pub(crate) use unwind::{UnwindTables, hold_across_forks};
 
 #[cfg(feature = "cranelift")]
 pub(crate) fn dlsym(name: &str) -> Option<*const u8> {
@@ -55,6 +55,14 @@ pub(crate) fn around_fork(
         status => {
             Err(Error::Os { call: "pthread_atfork", cause: io::Error::from_raw_os_error(status) })
         }
+    }
+}
+
+impl Error {
+    /// Adds to the cause of a failed call.
+    fn and(self, more: std::fmt::Arguments<'_>) -> Self {
+        let Self::Os { call, cause } = self else { return self };
+        Self::Os { call, cause: io::Error::new(cause.kind(), format!("{cause}; {more}")) }
     }
 }
 

@@ -7,7 +7,6 @@ use super::{check, unsupported};
 use crate::config::Config;
 use crate::error::Error;
 use crate::stats::{Backing, Coherence};
-use crate::sys::stores::{spliced, traps};
 use memmap2::{MmapMut, MmapRaw};
 use stackwalk::CodeAddr;
 use std::ffi::c_void;
@@ -94,12 +93,7 @@ impl CodeMemory {
 
     #[inline]
     pub(crate) fn range(&self) -> Range<CodeAddr> {
-        self.address(0)..self.address(self.is_ready.len() * PAGE)
-    }
-
-    #[inline]
-    pub(crate) fn address(&self, offset: usize) -> CodeAddr {
-        CodeAddr(self.executable.0 + offset)
+        CodeAddr(self.executable.0)..CodeAddr(self.executable.0 + self.is_ready.len() * PAGE)
     }
 
     /// The caller has an extent on each of the pages, so none is being reset.
@@ -148,19 +142,15 @@ impl CodeMemory {
     }
 
     /// # Safety
-    /// They lie within an aligned word of an extent that is not free, and no other call of this overlaps.
-    pub(crate) unsafe fn replace(&self, offset: usize, bytes: &[u8]) -> Result<bool, Error> {
+    /// It is an aligned word of an extent that is not free.
+    pub(in crate::sys) unsafe fn write_word(
+        &self,
+        offset: usize,
+        store: impl FnOnce(&AtomicU64),
+    ) -> Result<(), Error> {
         // SAFETY: the word is aligned, committed, and written only here once its body may run.
-        let word = unsafe { AtomicU64::from_ptr(self.writable.at(offset & !7).cast()) };
-        // Its partner is the code's own load, which then sees what a new data word points at.
-        Ok(spliced(word, offset % 8, bytes).map(|new| word.store(new, Release)).is_some())
-    }
-
-    /// # Safety
-    /// As for `write`.
-    pub(crate) unsafe fn fill_with_traps(&self, range: Range<usize>) -> Result<(), Error> {
-        // SAFETY: each is part of `range`.
-        traps(range).try_for_each(|(offset, run)| unsafe { self.write(offset, run) })
+        store(unsafe { AtomicU64::from_ptr(self.writable.at(offset).cast()) });
+        Ok(())
     }
 
     /// # Safety
@@ -182,9 +172,7 @@ impl CodeMemory {
         Ok(())
     }
 
-    pub(crate) fn flush(&self, _bytes: Range<usize>) {}
-
-    pub(crate) fn make_runnable(
+    pub(crate) fn make_visible(
         &self,
         mut extents: impl Iterator<Item = Range<usize>>,
     ) -> Result<(), Error> {

@@ -7,7 +7,7 @@ use crate::error::Error;
 use std::io;
 
 pub(crate) use memory::{CodeMemory, Snapshot, ZeroedWords, page_size};
-pub(crate) use unwind::{FunctionTable, RuntimeFunction};
+pub(crate) use unwind::UnwindTables;
 
 /// Looks in the program and in the C runtimes: Windows has no search of all that is loaded.
 #[cfg(feature = "cranelift")]
@@ -51,6 +51,10 @@ pub(super) const CAN_JOIN: bool = false;
 
 pub(crate) fn mapping_limit() -> Option<usize> {
     None
+}
+
+pub(crate) fn hold_across_forks() -> Result<(), Error> {
+    Ok(())
 }
 
 pub(crate) fn around_fork(

@@ -1,41 +1,17 @@
-//! Unwind information for pads: that of the body, with each row moved to the pads of the calls that it covers.
+//! An `.eh_frame` for pads: that of the body, with each row moved to the pads of the calls that it covers.
 
 use crate::arch::PAD_LEN;
-use crate::body::Location;
 use crate::eh_frame::{self, ADVANCE_LOC4, Description, Reader, SET_LOC};
-use crate::symbol::Symbol;
+use std::ops::Range;
 
-/// How to unwind through the pads of one body. They lead to no landing pad of its own, since those are code that must
-/// not run.
-pub(crate) struct PadRules<'a> {
-    eh_frame: &'a [u8],
-    body: Location,
-    calls: &'a [usize],
-}
-
-impl<'a> PadRules<'a> {
-    /// `calls` has the last byte of each call, in order. Whatever must lie beside the pads is appended to their code.
-    ///
-    /// # Safety
-    /// `body` is published with `symbol`, and is not freed during the call.
-    pub(crate) unsafe fn new(
-        symbol: &'a Symbol,
-        body: Location,
-        calls: &'a [usize],
-        _pads: &mut Vec<u8>,
-    ) -> Self {
-        Self { eh_frame: &symbol.eh_frame, body, calls }
-    }
-
-    /// Gives them to the symbol of pads that begin at `start`.
-    pub(crate) fn describe(self, start: usize, symbol: &mut Symbol) {
-        symbol.eh_frame = eh_frame_of_pads(self.eh_frame, self.body, self.calls, start);
-    }
-}
-
-fn eh_frame_of_pads(eh_frame: &[u8], body: Location, calls: &[usize], pads: usize) -> Vec<u8> {
+pub(super) fn eh_frame_of_pads(
+    eh_frame: &[u8],
+    body: Range<usize>,
+    calls: &[usize],
+    pads: usize,
+) -> Vec<u8> {
     let mut section = Vec::new();
-    for description in eh_frame::descriptions(eh_frame, &super::extent_of(body)) {
+    for description in eh_frame::descriptions(eh_frame, &body) {
         let [first, end] = [description.code.start, description.code.end]
             .map(|at| calls.partition_point(|&call| call < at));
         if first < end

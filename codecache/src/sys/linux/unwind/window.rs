@@ -25,7 +25,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::registration::{self, BLANK_COMMON, Owner, Registration};
 use crate::eh_frame::{Description, REMEMBER_STATE, RESTORE_STATE, SET_LOC};
-use crate::space::{Allocator, Extent, GRANULE};
+use crate::extent::{Allocator, Extent, GRANULE};
 
 /// A frame description with absolute addresses, and `SPARE` bytes after them.
 #[repr(C)]

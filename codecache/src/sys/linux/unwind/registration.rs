@@ -14,7 +14,13 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use stackwalk::sync::plain::{Mutex, MutexGuard};
 
 use crate::error::Error;
-use crate::sys;
+use crate::sys::around_fork;
+
+unsafe extern "C" {
+    fn __register_frame(first: *const u8);
+    fn __deregister_frame(first: *const u8);
+    fn _Unwind_Find_FDE(pc: usize, bases: *mut [usize; 3]) -> *const u8;
+}
 
 /// A common entry that has no rules: length, id, version, no augmentation, alignments, return column.
 pub(super) const BLANK_COMMON: [u8; 16] = [12, 0, 0, 0, 0, 0, 0, 0, 1, 0, 1, 0x78, 16, 0, 0, 0];
@@ -57,7 +63,7 @@ pub(crate) fn hold_across_forks() -> Result<(), Error> {
     }
     // Pairs with the Release below: our own later hooks then come after it.
     if !IS_HOOKED.load(Acquire) {
-        sys::around_fork(hold, release, release)?;
+        around_fork(hold, release, release)?;
         IS_HOOKED.store(true, Release);
     }
     Ok(())
@@ -82,7 +88,7 @@ impl Registration {
         let mut map = REGISTERED.lock();
         map.remove(&code).into_iter().for_each(withdraw);
         // SAFETY: the section is valid, and the map keeps its owner until it is withdrawn.
-        unsafe { sys::__register_frame(first) };
+        unsafe { __register_frame(first) };
         map.insert(code, registered);
         Self { code, first: first.addr(), _owner: owner }
     }
@@ -128,11 +134,12 @@ pub(super) fn withdraw_all_in(code: Range<usize>) {
 pub(super) fn find(pc: usize) -> *const u8 {
     // libgcc holds its own lock meanwhile, which no fork may catch.
     let _map = REGISTERED.lock();
-    sys::find_frame(pc)
+    // SAFETY: `pc` is only compared, and `bases` has room for the three addresses that are written.
+    unsafe { _Unwind_Find_FDE(pc, &mut [0; 3]) }
 }
 
 fn withdraw(Registered { first, owner, .. }: Registered) {
     owner.withdrawing();
     // SAFETY: it was registered once, and has just left the map.
-    unsafe { sys::__deregister_frame(std::ptr::with_exposed_provenance(first)) };
+    unsafe { __deregister_frame(std::ptr::with_exposed_provenance(first)) };
 }

@@ -1,4 +1,4 @@
-//! Tells the unwinder that Rust's panics use of each body's `.eh_frame`.
+//! Tells the unwinder that panics and exceptions use of each body's `.eh_frame`.
 //!
 //! | unwinder | one registration is | and it keeps them in |
 //! | --- | --- | --- |
@@ -10,7 +10,6 @@
 //! never be replaced. It is therefore given a few [`Window`]s, which last as long as the cache and
 //! are filled in place. LLVM's cannot read those, and is given each description.
 
-mod pads;
 mod registration;
 mod window;
 
@@ -18,35 +17,33 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
-pub(crate) use self::pads::PadRules;
 use self::registration::Registration;
 pub(crate) use self::registration::hold_across_forks;
 use self::window::Window;
-use super::extent_of;
-use crate::body::{BodyId, Location};
 use crate::eh_frame::{self, Description};
 use crate::error::Error;
+use crate::extent::GRANULE;
 use crate::symbol::Symbol;
 
 /// What the unwinder has been told of one cache's code.
-pub(super) struct Tables(Kind);
+pub(crate) struct UnwindTables(Kind);
 
 enum Kind {
     Windows(Windows),
-    Descriptions(HashMap<BodyId, Vec<Registration>>),
+    /// By where each body starts.
+    Descriptions(HashMap<usize, Vec<Registration>>),
 }
 
-impl Tables {
-    pub(super) fn can_use(symbol: &Symbol) -> bool {
-        !symbol.eh_frame.is_empty()
-    }
+impl UnwindTables {
+    /// Whether they are made from a symbol's `.eh_frame`, and not from its function table.
+    pub(crate) const READ_EH_FRAME: bool = true;
 
     /// For addresses that have just been mapped.
-    pub(super) fn withdraw_stale(code: Range<usize>) {
+    pub(crate) fn withdraw_stale(code: Range<usize>) {
         registration::withdraw_all_in(code);
     }
 
-    pub(super) fn new(code: Range<usize>) -> Result<Self, Error> {
+    pub(crate) fn new(code: Range<usize>) -> Result<Self, Error> {
         hold_across_forks()?;
         Ok(Self(match reads_whole_sections(code.start) {
             true => Kind::Windows(Windows::new(code)),
@@ -54,33 +51,38 @@ impl Tables {
         }))
     }
 
-    pub(super) fn describe(
+    /// For a body that nothing runs yet. The error says why they cannot take it.
+    pub(crate) fn describe(
         &mut self,
-        location: Location,
+        body: Range<usize>,
         symbol: &Arc<Symbol>,
     ) -> Result<(), &'static str> {
-        let extent = extent_of(location);
-        let descriptions = eh_frame::descriptions(&symbol.eh_frame, &extent);
+        let descriptions = eh_frame::descriptions(&symbol.eh_frame, &body);
         match &mut self.0 {
-            Kind::Windows(windows) => windows.describe(extent, &descriptions)?,
+            Kind::Windows(windows) => windows.describe(granules(body), &descriptions)?,
             Kind::Descriptions(registered) => {
                 let register = |it: &Description<'_>| {
                     let first = &raw const symbol.eh_frame[it.offset];
                     // SAFETY: whoever published the body vouched for its symbol, which is the owner.
                     unsafe { Registration::new(it.code.clone(), first, symbol.clone()) }
                 };
-                registered.insert(location.body, descriptions.iter().map(register).collect());
+                registered.insert(body.start, descriptions.iter().map(register).collect());
             }
         }
         Ok(())
     }
 
-    pub(super) fn forget(&mut self, location: Location) {
+    /// For a body that nothing runs, described or not.
+    pub(crate) fn forget(&mut self, body: Range<usize>) {
         match &mut self.0 {
-            Kind::Windows(windows) => windows.forget(extent_of(location)),
-            Kind::Descriptions(all) => drop(all.remove(&location.body)),
+            Kind::Windows(windows) => windows.forget(granules(body)),
+            Kind::Descriptions(all) => drop(all.remove(&body.start)),
         }
     }
+}
+
+fn granules(body: Range<usize>) -> Range<usize> {
+    body.start..body.end.next_multiple_of(GRANULE)
 }
 
 /// Whether the unwinder reads on past the first description that it is given. Nothing is registered at `unused`.
