@@ -8,7 +8,7 @@ mod fairness;
 mod floats;
 mod homes;
 #[cfg(unix)]
-mod hosts;
+mod host_process;
 mod lifecycle;
 #[cfg(all(unix, target_arch = "x86_64"))]
 mod profilers;
