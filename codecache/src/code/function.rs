@@ -26,7 +26,7 @@ mod sealed {
 }
 
 macro_rules! function {
-    ($abi:literal; $($arg:ident)*) => {
+    ($abi:literal as $unwinding:literal; $($arg:ident)*) => {
         impl<R, $($arg),*> sealed::Sealed for extern $abi fn($($arg),*) -> R {}
 
         impl<R, $($arg),*> Function for extern $abi fn($($arg),*) -> R {
@@ -37,8 +37,10 @@ macro_rules! function {
             #[allow(non_snake_case)]
             unsafe fn call(code: CodeAddr, ($($arg,)*): Self::Args) -> R {
                 let code = std::ptr::with_exposed_provenance::<()>(code.0);
-                // SAFETY: publishing promised a function of this type there (contract 1).
-                (unsafe { std::mem::transmute::<*const (), Self>(code) })($($arg),*)
+                // SAFETY: publishing promised a function of this type there (contract 1). It is called
+                // as one that may unwind, or the compiler would leave out the caller's destructors.
+                let code: extern $unwinding fn($($arg),*) -> R = unsafe { std::mem::transmute(code) };
+                code($($arg),*)
             }
         }
     };
@@ -46,14 +48,14 @@ macro_rules! function {
 
 macro_rules! functions {
     ($($first:ident $($rest:ident)*)?) => {
-        function!("C"; $($first $($rest)*)?);
-        function!("C-unwind"; $($first $($rest)*)?);
+        function!("C" as "C-unwind"; $($first $($rest)*)?);
+        function!("C-unwind" as "C-unwind"; $($first $($rest)*)?);
         #[cfg(target_arch = "x86_64")]
         const _: () = {
-            function!("sysv64"; $($first $($rest)*)?);
-            function!("sysv64-unwind"; $($first $($rest)*)?);
-            function!("win64"; $($first $($rest)*)?);
-            function!("win64-unwind"; $($first $($rest)*)?);
+            function!("sysv64" as "sysv64-unwind"; $($first $($rest)*)?);
+            function!("sysv64-unwind" as "sysv64-unwind"; $($first $($rest)*)?);
+            function!("win64" as "win64-unwind"; $($first $($rest)*)?);
+            function!("win64-unwind" as "win64-unwind"; $($first $($rest)*)?);
         };
         $(functions!($($rest)*);)?
     };

@@ -85,7 +85,7 @@ fn unwinding_a_coroutine_parked_in_retired_code_runs_its_destructors() {
 }
 
 #[test]
-fn dropping_a_parked_continuation_unwinds_it_only_when_asked_to() {
+fn dropping_a_parked_continuation_unwinds_it_if_the_cache_is_unwindable() {
     extern "C-unwind" fn suspend(suspender: *const Suspender<(), i64>) -> i64 {
         // SAFETY: compiled code passes on the argument that the continuation gave it.
         unsafe { &*suspender }.suspend(0);
@@ -98,10 +98,9 @@ fn dropping_a_parked_continuation_unwinds_it_only_when_asked_to() {
         let mut module = CacheModule::new(builder);
         let outer = as_function(define_nested(&mut module, "suspend"));
 
-        let config = StackConfig::default();
-        let config = if unwind { config.unwind_on_drop() } else { config };
         // SAFETY: no continuation here borrows a thread-local.
-        let stacks = unsafe { StackPool::new(world.cache.registry(), config) }.unwrap();
+        let stacks =
+            unsafe { StackPool::new(world.cache.registry(), StackConfig::default()) }.unwrap();
         let local = Arc::new(());
         let moved = local.clone();
         let mut continuation = Continuation::new(&stacks, move |suspender, ()| {
