@@ -192,6 +192,22 @@ fn data_limit_shrinks_the_homes_and_is_named_when_stacks_run_out() {
     });
 }
 
+/// Runs `test` in a process of its own, whose main thread has exited.
+#[cfg(unix)]
+fn after_the_main_thread(test: fn()) {
+    in_own_process(|| {
+        testkit::fork::join(testkit::fork::fork(), || {
+            std::thread::spawn(move || {
+                let has_exited = || fs::read("/proc/self/maps").unwrap_or_default().is_empty();
+                eventually("the main thread exits", has_exited);
+                testkit::fork::join(None, test);
+            });
+            // SAFETY: it ends only this thread, and nothing borrows from its stack.
+            unsafe { libc::syscall(libc::SYS_exit, 0) };
+        });
+    });
+}
+
 /// Whether the kernel would put `address` in a core dump, of a mapping that it dumps at all.
 #[cfg(unix)]
 fn would_be_dumped(address: usize) -> bool {
@@ -199,7 +215,7 @@ fn would_be_dumped(address: usize) -> bool {
         let mut ends = line.split(['-', ' ']).map_while(|end| usize::from_str_radix(end, 16).ok());
         ends.next().zip(ends.next()).is_some_and(|(start, end)| (start..end).contains(&address))
     };
-    let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+    let maps = fs::read_to_string("/proc/thread-self/smaps").unwrap();
     let mut mapping = maps.lines().skip_while(|line| !holds(line));
     !mapping.find(|line| line.starts_with("VmFlags:")).unwrap().contains(" dd")
 }
@@ -211,7 +227,7 @@ fn would_be_dumped(address: usize) -> bool {
     ignore = "would search the terabytes that the sanitizer reserves"
 )]
 fn trimmed_core_dump_keeps_deep_frames_and_not_the_rest_of_their_stack() {
-    in_own_process(|| {
+    after_the_main_thread(|| {
         let registry = Registry::new();
         let pool = new_pool(&registry, stacks().size(64 << 20));
         let body = |suspender: &continuations::Suspender<_, _>, ()| {
