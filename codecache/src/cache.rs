@@ -84,7 +84,7 @@ impl CodeCache {
     /// Reserves `len` bytes, aligned to `align` and to at least 32.
     ///
     /// If there is no room it runs a cycle, then [evicts](crate::Entry::set_evictable) cold code if that makes the room,
-    /// runs the registry's [last resorts](Registry::run_last_resorts), and then fails with
+    /// and otherwise fails with
     /// [`Error::Full`]. Those cycles wait for every carrier, up to the [deadline](crate::Config::deadline).
     /// If one fails and there is no room, the error is the cycle's.
     ///

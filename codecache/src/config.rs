@@ -39,15 +39,16 @@ pub struct Config {
     pub reclaimer: Reclaimer,
     /// How frames are found on a stack.
     pub walker: Walker,
-    /// A cycle is due once this many bytes have been retired since the last began. A
-    /// [`Background`](crate::Background) thread runs it, or else the next
-    /// [`reserve`](crate::CodeCache::reserve), which does not wait for a slow carrier. 1 MiB by default. With `None`, only a full cache starts
-    /// a cycle unasked.
+    /// A cycle is due once this many bytes have been retired since the last began. If as many are left over from earlier
+    /// ones, it is also due once this many have been reserved. A [`Background`](crate::Background) thread runs it, or else
+    /// the next [`reserve`](crate::CodeCache::reserve), which does not wait for a slow carrier. 1 MiB by default. With
+    /// `None`, only a cache that is short of room starts a cycle unasked.
     pub threshold: Option<usize>,
     /// Lets a full cache [invalidate](crate::CodeCache::invalidate) the retired and evictable bodies that only
     /// parked frames hold, if those frames can [land](crate::Landing). Off by default.
     pub evict_parked: bool,
-    /// How long a carrier may take to answer before a cycle gives up and frees nothing.
+    /// How long a carrier may take to answer before a cycle gives up and frees nothing. It is also the
+    /// [deadline](Registry::deadline) of a registry that the cache makes, which other walks and scans inherit.
     pub deadline: Duration,
     /// While [`reclaim`](crate::CodeCache::reclaim) or a full cache waits for a cycle, a carrier that takes longer than
     /// this to answer [makes way](WalkOptions::make_way_after) for it. If over two are running for each core, all do so

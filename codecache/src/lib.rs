@@ -66,6 +66,7 @@ mod error;
 mod eviction;
 mod extent;
 mod fork;
+mod growth;
 mod invalidate;
 mod ledger;
 mod observer;

@@ -109,7 +109,6 @@ pub(crate) fn make_room(core: &Core, request: Request) -> Result<Extent, Error> 
             Some(parked) if parked.is_empty() => {}
             // Those that get no pads stay, as they would have.
             Some(parked) => _ = invalidate(core, &parked),
-            None if store.registry.run_last_resorts() => {}
             None => return Err(refuse(store, request.len)),
         }
         freed_before_evicting = freed;

@@ -3,6 +3,9 @@
 //! Bodies queue as *warm*. When the warm ones outgrow their share, the oldest are *cooled*: their
 //! entries lead to the fallback, though the code stays. A call revives a cold body and sends it to
 //! the back of the warm queue. So the front of the cold queue has gone longest without a call.
+//!
+//! A body that a search has found in use is *deferred*, so that the next need not begin with it. Each search first
+//! returns a few of those to their queues.
 
 use crate::body::BodySlot;
 use std::collections::BTreeMap;
@@ -15,21 +18,32 @@ pub(super) enum Warmth {
     Warm,
 }
 
+/// How many bodies that are in use a search may examine, on average, beyond those that it meets for the first time.
+const RECALLS_PER_SEARCH: isize = 4;
+
 /// Lower ranks are evicted first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
-    warmth: Warmth,
+    queue: Queue,
     turn: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Queue {
+    Of(Warmth),
+    Deferred,
 }
 
 #[derive(Default)]
 pub(super) struct Recency {
     queue: BTreeMap<Rank, BodySlot>,
     /// By slot.
-    ranks: Vec<Option<Rank>>,
+    ranks: Vec<Option<(Warmth, Rank)>>,
     turns: u64,
     /// By warmth.
     bytes: [usize; 3],
+    /// Each search adds to it, and each deferral takes one away.
+    credit: isize,
 }
 
 impl Recency {
@@ -39,21 +53,48 @@ impl Recency {
     }
 
     pub(super) fn warmth(&self, body: BodySlot) -> Option<Warmth> {
-        Some(self.ranks.get(body.0 as usize)?.as_ref()?.warmth)
+        Some(self.ranks.get(body.0 as usize)?.as_ref()?.0)
     }
 
     /// Moves a body to the back of a queue, or out of them all.
     pub(super) fn requeue(&mut self, body: BodySlot, size: usize, warmth: Option<Warmth>) {
         self.ranks.resize(self.ranks.len().max(body.0 as usize + 1), None);
-        self.turns += 1;
-        let rank = warmth.map(|warmth| Rank { warmth, turn: self.turns });
-        if let Some(old) = std::mem::replace(&mut self.ranks[body.0 as usize], rank) {
-            self.queue.remove(&old);
-            self.bytes[old.warmth as usize] -= size;
+        if let Some((old, rank)) = self.ranks[body.0 as usize].take() {
+            self.queue.remove(&rank);
+            self.bytes[old as usize] -= size;
         }
-        if let Some(rank) = rank {
-            self.queue.insert(rank, body);
-            self.bytes[rank.warmth as usize] += size;
+        if let Some(warmth) = warmth {
+            self.bytes[warmth as usize] += size;
+            self.push(body, warmth, Queue::Of(warmth));
+        }
+    }
+
+    fn push(&mut self, body: BodySlot, warmth: Warmth, queue: Queue) {
+        self.turns += 1;
+        let rank = Rank { queue, turn: self.turns };
+        self.ranks[body.0 as usize]
+            .replace((warmth, rank))
+            .inspect(|(_, old)| _ = self.queue.remove(old));
+        self.queue.insert(rank, body);
+    }
+
+    fn waiting_in(&self, queue: Queue) -> impl Iterator<Item = BodySlot> {
+        self.queue
+            .range(Rank { queue, turn: 0 }..Rank { queue, turn: u64::MAX })
+            .map(|(_, &body)| body)
+    }
+
+    pub(super) fn defer(&mut self, body: BodySlot) {
+        self.credit -= 1;
+        self.warmth(body).inspect(|&warmth| self.push(body, warmth, Queue::Deferred));
+    }
+
+    pub(super) fn recall_deferred(&mut self) {
+        self.credit = (self.credit + RECALLS_PER_SEARCH).min(RECALLS_PER_SEARCH);
+        for body in
+            Vec::from_iter(self.waiting_in(Queue::Deferred).take(self.credit.max(0) as usize))
+        {
+            self.warmth(body).inspect(|&warmth| self.push(body, warmth, Queue::Of(warmth)));
         }
     }
 
@@ -67,8 +108,8 @@ impl Recency {
         if self.bytes[Warmth::Warm as usize] <= (self.bytes() + free_bytes) / 2 {
             return None;
         }
-        let mut warm = self.queue.range(Rank { warmth: Warmth::Warm, turn: 0 }..);
-        warm.next().filter(|_| warm.next().is_some()).map(|(_, &body)| body)
+        let mut warm = self.waiting_in(Queue::Of(Warmth::Warm));
+        warm.next().filter(|_| warm.next().is_some())
     }
 }
 

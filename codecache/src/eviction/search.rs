@@ -19,15 +19,21 @@ pub(super) fn evict(store: &Store, request: Request) -> Option<Vec<BodyId>> {
     let allocator = &store.space.lock().allocator;
     let evict = |ledger: &mut Ledger| {
         let recency = &mut *store.features.get::<Eviction>().recency.lock();
-        let (chosen, stretches, stuck) = Default::default();
+        let (chosen, stretches, examined, stuck) = Default::default();
+        recency.recall_deferred();
         let evicts_parked = store.config.evict_parked;
-        let mut search =
-            Search { ledger, allocator, recency, evicts_parked, chosen, stretches, stuck };
+        let mut search = Search {
+            ledger,
+            allocator,
+            recency,
+            evicts_parked,
+            chosen,
+            stretches,
+            examined,
+            stuck,
+        };
         let victims = search.run(request);
-        // They are in use, so the next search need not begin with them.
-        for slot in search.stuck {
-            recency.requeue(slot, ledger.body(slot).extent.size, recency.warmth(slot));
-        }
+        search.stuck.into_iter().for_each(|slot| recency.defer(slot));
         let mut parked = Vec::new();
         for slot in victims? {
             let id = ledger.body(slot).id;
@@ -48,6 +54,8 @@ struct Search<'a> {
     chosen: BTreeMap<usize, BodySlot>,
     /// What those and the holes beside them add up to: the end of each stretch, by its start.
     stretches: BTreeMap<usize, usize>,
+    examined: BTreeSet<BodySlot>,
+    /// Those among them that must stay.
     stuck: BTreeSet<BodySlot>,
 }
 
@@ -80,14 +88,33 @@ impl Search<'_> {
         is_unlinked && !body.is_in_use(cycle) && (frames_can_go || !body.has_landable_frames(cycle))
     }
 
+    /// Whether it and all that lead to it could go. No body is examined twice.
+    fn can_go(&mut self, slot: BodySlot) -> bool {
+        let (ledger, mut pending, mut stuck) = (self.ledger, vec![slot], Vec::new());
+        while let Some(next) = pending.pop() {
+            if !self.examined.insert(next) {
+                continue;
+            } else if self.could_go(next)
+                && !ledger.callers(next).any(|it| self.stuck.contains(&it))
+            {
+                pending.extend(ledger.callers(next));
+            } else {
+                stuck.push(next);
+            }
+        }
+        while let Some(next) = stuck.pop() {
+            if self.stuck.insert(next) {
+                stuck.extend(ledger.callees(next).filter(|it| self.examined.contains(it)));
+            }
+        }
+        !self.stuck.contains(&slot)
+    }
+
     /// `slot` and all that lead to it, but for those chosen already. Nothing if one of them must stay.
     fn newly_free_to_go(&mut self, slot: BodySlot) -> BTreeSet<BodySlot> {
-        let (mut group, mut pending) = (BTreeSet::new(), vec![slot]);
+        let (mut group, mut pending) =
+            (BTreeSet::new(), Vec::from_iter(self.can_go(slot).then_some(slot)));
         while let Some(next) = pending.pop() {
-            if self.stuck.contains(&next) || !self.could_go(next) {
-                self.stuck.insert(slot);
-                return BTreeSet::new();
-            }
             if !self.chosen.contains_key(&self.ledger.body(next).extent.offset)
                 && group.insert(next)
             {

@@ -52,8 +52,7 @@ pub(crate) fn hand_on_at_forks(core: &Arc<Core>) -> Result<(), Error> {
             sys::around_fork(before, in_parent, in_child)?;
             IS_HOOKED.store(true, Relaxed);
         }
-        list.retain(|core| core.strong_count() > 0);
-        list.push(Arc::downgrade(core));
+        ledger::push_weak(&mut list, core);
         Ok(())
     })
 }

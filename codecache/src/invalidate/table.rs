@@ -86,6 +86,9 @@ impl Feature for Invalidation {
             let allocator =
                 table.allocator.get_or_insert_with(|| Allocator::new(store.space.layout.pads));
             let room = allocator.allocate(pads::size_for(sites, written.symbol), 1);
+            if room.is_none() || allocator.largest_hole() < store.space.layout.pads.size / 8 {
+                store.ledger.lock().counts.since_last_cycle.is_cycle_wanted = true;
+            }
             let room = room.ok_or(Error::NoRoomForPads(body))?;
             table.bodies.insert(body, (Landable { sites: sites.clone(), room }, Stage::Valid));
             // Under this lock none of its pages is going back to the system.

@@ -106,7 +106,10 @@ impl Ledger {
         if self.calls.by_callee.insert((callee.key(), site, caller)) {
             self.calls.by_caller.insert((caller, site, callee.key()), callee.clone());
             match callee {
-                Callee::Body(slot) => self.body_mut(*slot).calls += 1,
+                Callee::Body(slot) => {
+                    self.body_mut(*slot).calls += 1;
+                    self.sweep.save(*slot);
+                }
                 Callee::Entry(entry) => self.expect_machine_calls(entry),
             }
         }

@@ -11,6 +11,7 @@ impl Ledger {
     pub(crate) fn pin(&mut self, id: BodyId) -> Result<&BodyRecord, Error> {
         self.find_runnable(id)?;
         self.body_mut(id.slot).pins += 1;
+        self.sweep.save(id.slot);
         Ok(self.body(id.slot))
     }
 
@@ -54,6 +55,7 @@ impl Ledger {
     /// Keeps a body through the present cycle.
     pub(crate) fn mark_used(&mut self, slot: BodySlot) {
         self.body_mut(slot).used_in = self.cycle;
+        self.sweep.save(slot);
         self.suspect(slot);
     }
 }

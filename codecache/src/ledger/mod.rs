@@ -21,7 +21,7 @@ mod sweep;
 
 pub(crate) use calls::{Callee, Place};
 pub(crate) use cell::EntryState;
-pub(crate) use no_body::{address as no_body, watch};
+pub(crate) use no_body::{address as no_body, push_weak, watch};
 pub(crate) use record::{Attachment, BodyRecord, CycleNumber, Life, Use};
 pub(crate) use sweep::Dead;
 
@@ -32,6 +32,10 @@ use crate::stats::Stats;
 use stackwalk::CodeAddr;
 use std::num::NonZeroU64;
 use std::sync::Arc;
+
+// How many records this thread has looked at, by which tests measure work.
+#[cfg(test)]
+thread_local!(pub(crate) static LOOKS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
 
 pub(crate) struct Ledger {
     cache: CacheId,
@@ -58,8 +62,16 @@ pub(crate) struct Counts {
     pub(crate) freed: u64,
     /// Bytes of the bodies that wait to be freed, without pads.
     pub(crate) retired_bytes: usize,
-    /// Those retired since the last cycle began.
-    pub(crate) newly_retired: usize,
+    pub(crate) since_last_cycle: SinceLastCycle,
+}
+
+/// What has happened since the last cycle began.
+#[derive(Default)]
+pub(crate) struct SinceLastCycle {
+    pub(crate) retired_bytes: usize,
+    pub(crate) reserved_bytes: usize,
+    /// Whether something other than room for code has run short.
+    pub(crate) is_cycle_wanted: bool,
 }
 
 impl Counts {
@@ -86,6 +98,8 @@ impl Ledger {
     }
 
     pub(crate) fn body(&self, slot: BodySlot) -> &BodyRecord {
+        #[cfg(test)]
+        LOOKS.set(LOOKS.get() + 1);
         self.bodies[slot.0 as usize].as_ref().expect("a held body has not been freed")
     }
 
@@ -135,6 +149,7 @@ impl Ledger {
             BodySlot(self.bodies.len() as u32 - 1)
         });
         let id = BodyId { serial: self.next_serial, slot, cache: self.cache };
+        self.counts.since_last_cycle.reserved_bytes += extent.size;
         self.next_serial = self.next_serial.saturating_add(1);
         self.bodies[slot.0 as usize] = Some(BodyRecord::reserved(id, extent));
         id
@@ -191,7 +206,7 @@ impl Ledger {
 
     fn leave_to_cycles(&mut self, slot: BodySlot, life: Life) {
         let size = self.body(slot).extent.size;
-        self.counts.newly_retired += size;
+        self.counts.since_last_cycle.retired_bytes += size;
         self.counts.retired_bytes += size;
         self.make_candidate(slot, life);
     }
@@ -199,6 +214,7 @@ impl Ledger {
     /// For every cycle that begins later.
     fn make_candidate(&mut self, slot: BodySlot, life: Life) {
         self.body_mut(slot).retired_in = self.cycle;
+        self.sweep.save(slot);
         self.set_life(slot, life);
         self.suspect(slot);
     }

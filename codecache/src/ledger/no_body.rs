@@ -19,8 +19,16 @@ pub(crate) fn address() -> CodeAddr {
 /// Once in each process, so that a call which finds no body can name its entry.
 pub(crate) fn watch(ledger: &Arc<Mutex<Ledger>>) {
     let mut ledgers = LEDGERS.get().lock();
-    ledgers.retain(|ledger| ledger.strong_count() > 0);
-    ledgers.push(Arc::downgrade(ledger));
+    push_weak(&mut ledgers, ledger);
+}
+
+/// Drops the dead only as the list would grow, so that making many caches stays linear.
+pub(crate) fn push_weak<T>(list: &mut Vec<Weak<T>>, new: &Arc<T>) {
+    if list.len() == list.capacity() {
+        list.retain(|it| it.strong_count() > 0);
+        list.reserve(list.len());
+    }
+    list.push(Arc::downgrade(new));
 }
 
 /// It reads no argument and never returns, so it can stand for any function.

@@ -1,15 +1,19 @@
-//! The sweep's question: which suspects does nothing reach?
+//! The sweep's question: which suspects does nothing reach? It is answered in small steps, between which the ledger
+//! may change.
 //!
-//! Counts alone would keep a group of bodies that only call each other. So, from the suspects, we
-//! gather every body that has no root of its own, and subtract the calls made within that group.
-//! One with a caller left over is reached from outside, and saves all that it calls. The work is
-//! bounded by the group, not by the cache.
+//! A suspect that nothing calls is dead, and what it called is examined next. That alone would keep bodies that only
+//! call each other. So from the other suspects we gather a *group*, of every body that has no root of its own, and
+//! subtract the calls made within it. A member with a call left over is reached from outside, and saves all that it
+//! calls. The work is bounded by the group, not by the cache.
 
 use super::{Attachment, CycleNumber, Ledger, Life};
 use crate::body::{BodyId, BodySlot};
 use crate::space::Extent;
 use std::collections::BTreeMap;
 use std::mem;
+
+/// How many of a body's callers are asked for a root, which spares gathering all that it calls.
+const CALLERS_ASKED: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Sweep {
@@ -18,6 +22,26 @@ pub(super) struct Sweep {
     suspects: Vec<BodyId>,
     /// How many such lists sweeps have taken.
     lists_taken: u64,
+    /// The sweep keeps whatever has been current, held or marked since this cycle began.
+    horizon: CycleNumber,
+    /// For each member, the calls to it that are not known to come from the group.
+    group: BTreeMap<BodySlot, u32>,
+    /// What is left to do. Each list waits until those before it are empty.
+    unexamined: Vec<BodyId>,
+    called: Vec<BodyId>,
+    ungathered: Vec<BodySlot>,
+    uncounted: Vec<BodySlot>,
+    saved: Vec<BodySlot>,
+}
+
+impl Sweep {
+    /// The body has gained a holder or a caller, which a sweep that is under way has not counted.
+    #[inline]
+    pub(super) fn save(&mut self, slot: BodySlot) {
+        if self.group.contains_key(&slot) {
+            self.saved.push(slot);
+        }
+    }
 }
 
 /// A body that has been condemned.
@@ -47,52 +71,78 @@ impl Ledger {
         self.cycle
     }
 
-    pub(crate) fn take_suspects(&mut self) -> Vec<BodyId> {
-        self.sweep.lists_taken += 1;
-        mem::take(&mut self.sweep.suspects)
+    /// Takes the suspects. Every stack has been accounted for since the cycle `horizon` began.
+    pub(crate) fn begin_sweep(&mut self, horizon: CycleNumber) {
+        let Sweep { suspects, unexamined, lists_taken, .. } = &mut self.sweep;
+        *unexamined = mem::take(suspects);
+        *lists_taken += 1;
+        self.sweep.horizon = horizon;
     }
 
-    /// Condemns and gives the dead among `suspects` and the bodies that they call. Every stack has
-    /// been accounted for in the present cycle.
-    pub(crate) fn sweep(&mut self, suspects: &[BodyId]) -> Vec<Dead> {
-        let (mut dead, mut linked) = (Vec::new(), Vec::new());
-        for &id in suspects {
-            match self.find(id) {
-                None => {}
-                // Too young, or in use only for now: the next cycle looks again.
-                Some(body) if !body.is_unrooted(self.cycle) => self.suspect(id.slot),
-                Some(body) if body.calls == 0 && self.callees(id.slot).next().is_none() => {
-                    dead.push(id.slot)
-                }
-                Some(_) => linked.push(id.slot),
-            }
-        }
-        dead.extend(self.unreached(linked));
-        let dead = Vec::from_iter(dead.into_iter().map(|slot| self.condemn(slot)));
-        dead.iter().for_each(|it| self.cut_calls(it.id.slot, Self::suspect));
-        dead
+    /// Takes up to `steps` steps of the sweep. Gives the bodies that it has condemned, and whether it has ended.
+    pub(crate) fn sweep(&mut self, steps: usize) -> (Vec<Dead>, bool) {
+        let mut dead = Vec::with_capacity(self.sweep.unexamined.len().min(steps));
+        let has_ended = (0..steps).any(|_| !self.step(&mut dead));
+        (dead, has_ended)
     }
 
-    /// The bodies with no root, among `pending` and what they call, that no other body reaches.
-    fn unreached(&self, mut pending: Vec<BodySlot>) -> impl Iterator<Item = BodySlot> + use<> {
-        let mut outside_calls =
-            BTreeMap::from_iter(pending.iter().map(|&it| (it, self.body(it).calls)));
-        while let Some(caller) = pending.pop() {
-            for callee in self.callees(caller).filter(|&it| self.body(it).is_unrooted(self.cycle)) {
-                *outside_calls.entry(callee).or_insert_with(|| {
-                    pending.push(callee);
-                    self.body(callee).calls
-                }) -= 1;
+    /// Says whether there may be more to do.
+    fn step(&mut self, dead: &mut Vec<Dead>) -> bool {
+        if let Some(id) = self.sweep.unexamined.pop() {
+            self.examine(id, dead);
+        } else if let Some(id) = self.sweep.called.pop() {
+            self.find(id).is_some().then(|| self.join(id.slot));
+        } else if let Some(member) = self.sweep.ungathered.pop() {
+            for callee in Vec::from_iter(self.callees(member)) {
+                // A call that was added since the callee joined has saved it.
+                self.join(callee).into_iter().for_each(|calls| *calls = calls.saturating_sub(1));
             }
+            self.sweep.uncounted.push(member);
+        } else if let Some(member) = self.sweep.uncounted.pop() {
+            self.sweep.saved.extend((self.sweep.group[&member] > 0).then_some(member));
+        } else if let Some(saved) = self.sweep.saved.pop() {
+            if self.sweep.group.remove(&saved).is_some() {
+                let callees = Vec::from_iter(self.callees(saved));
+                self.sweep.saved.extend(callees);
+            }
+        } else {
+            // All at once, since a new call to one would bring back the rest.
+            let ring = Vec::from_iter(mem::take(&mut self.sweep.group).into_keys());
+            dead.extend(ring.iter().map(|&member| self.condemn(member)));
+            ring.into_iter().for_each(|member| self.cut_calls(member, Self::suspect));
+            self.sweep.unexamined = Vec::new();
+            return false;
         }
+        true
+    }
 
-        pending.extend(outside_calls.iter().filter(|&(_, &left)| left > 0).map(|(slot, _)| slot));
-        while let Some(saved) = pending.pop() {
-            if outside_calls.remove(&saved).is_some() {
-                pending.extend(self.callees(saved));
+    fn examine(&mut self, id: BodyId, dead: &mut Vec<Dead>) {
+        match self.find(id) {
+            None => {}
+            // Too young, or in use only for now: the next cycle looks again.
+            Some(body) if !body.is_unrooted(self.sweep.horizon) => self.suspect(id.slot),
+            Some(body) if body.calls > 0 => self.sweep.called.push(id),
+            Some(_) => {
+                dead.push(self.condemn(id.slot));
+                self.cut_calls(id.slot, |ledger, callee| {
+                    let callee = ledger.body(callee).id;
+                    ledger.sweep.unexamined.push(callee);
+                });
             }
         }
-        outside_calls.into_keys()
+    }
+
+    /// Gives the body's count in the group, unless it is plainly alive.
+    fn join(&mut self, slot: BodySlot) -> Option<&mut u32> {
+        if !self.sweep.group.contains_key(&slot) {
+            let is_unrooted = |slot| self.body(slot).is_unrooted(self.sweep.horizon);
+            if !is_unrooted(slot) || !self.callers(slot).take(CALLERS_ASKED).all(is_unrooted) {
+                return None;
+            }
+            self.sweep.group.insert(slot, self.body(slot).calls);
+            self.sweep.ungathered.push(slot);
+        }
+        self.sweep.group.get_mut(&slot)
     }
 
     pub(super) fn condemn(&mut self, slot: BodySlot) -> Dead {

@@ -151,14 +151,34 @@ impl Core {
     #[inline]
     pub(crate) fn retiring<R>(&self, change: impl FnOnce(&mut Ledger) -> R) -> R {
         let (result, is_due) = self.store.change(|ledger| (change(ledger), self.is_due(ledger)));
-        if is_due && !self.demand.request() {
-            self.may_be_due.store(true, Relaxed);
+        if is_due {
+            self.request_cycle();
         }
         result
     }
 
+    /// Of a background thread, or else of the next `reserve`.
+    pub(super) fn request_cycle(&self) {
+        if !self.demand.request() {
+            self.may_be_due.store(true, Relaxed);
+        }
+    }
+
+    fn is_over_threshold(&self, bytes: usize) -> bool {
+        self.store.config.threshold.is_some_and(|threshold| bytes >= threshold.max(1))
+    }
+
+    /// Whether enough code waits to be worth another try, though no more is retired: a cycle has failed or been given
+    /// up, or has found that code in use.
+    pub(super) fn has_leftovers(&self, ledger: &Ledger) -> bool {
+        self.is_over_threshold(ledger.counts.retired_bytes)
+    }
+
     fn is_due(&self, ledger: &Ledger) -> bool {
-        self.store.config.threshold.is_some_and(|bytes| ledger.counts.newly_retired >= bytes.max(1))
+        let since = &ledger.counts.since_last_cycle;
+        self.is_over_threshold(since.retired_bytes)
+            || self.is_over_threshold(since.reserved_bytes) && self.has_leftovers(ledger)
+            || since.is_cycle_wanted
     }
 
     /// Reserves a body, after whatever cycles that takes or that are due.
@@ -175,7 +195,13 @@ impl Core {
         let extent = at_once
             .flatten()
             .map_or_else(|| undisturbed(|| self.wait_for_room(request, make_room)), Ok)?;
-        Ok((store.add(&mut store.ledger.lock(), extent), extent))
+        let mut ledger = store.ledger.lock();
+        let (body, is_due) = (store.add(&mut ledger, extent), self.is_due(&ledger));
+        drop(ledger);
+        if is_due {
+            self.request_cycle();
+        }
+        Ok((body, extent))
     }
 
     #[cold]

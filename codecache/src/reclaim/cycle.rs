@@ -7,7 +7,6 @@
 
 use super::marker::{Marker, Marking};
 use super::summaries::Summaries;
-use crate::body::BodyId;
 use crate::config::Reclaimer;
 use crate::deferred_panic::DeferredPanic;
 use crate::error::Error;
@@ -19,8 +18,8 @@ use stackwalk::sync::{Mutex, scaled};
 use stackwalk::{DirtyStacks, Progress, Visitor, Walk, WalkOptions, blocking, plant};
 use std::time::{Duration, Instant};
 
-/// How many suspects a slice sweeps between two looks at the clock.
-const SUSPECTS_PER_STEP: usize = scaled(32, 1);
+/// How many steps of its sweep a slice takes between two looks at the clock.
+const SWEEP_STEPS: usize = scaled(32, 2);
 
 /// A stop cannot be left for later. So one that is only due gets this long, and then fails.
 const BRIEF_STOP: Duration = Duration::from_millis(20);
@@ -106,7 +105,7 @@ enum Stage {
     StoppingTheWorld,
     /// Every stack has been accounted for.
     Marked,
-    Sweeping(Vec<BodyId>),
+    Sweeping,
     Done,
 }
 
@@ -232,7 +231,7 @@ impl<'a> Run<'a> {
     }
 
     fn begin_to_free(&self) -> Result<OpenCycle, Error> {
-        self.store.ledger.lock().counts.newly_retired = 0;
+        self.store.ledger.lock().counts.since_last_cycle = Default::default();
         self.begin()
     }
 
@@ -312,16 +311,15 @@ impl<'a> Run<'a> {
                 (PhaseKind::Mark, Progress::Finished)
             }
             Stage::Marked => {
-                cycle.stage = Stage::Sweeping(store.ledger.lock().take_suspects());
+                store.ledger.lock().begin_sweep(cycle.number);
+                cycle.stage = Stage::Sweeping;
                 return Ok(Progress::Finished);
             }
-            Stage::Sweeping(suspects) => {
-                (PhaseKind::Sweep, self.sweep(suspects, working, &mut cycle.tally))
-            }
+            Stage::Sweeping => (PhaseKind::Sweep, self.sweep(working, &mut cycle.tally)),
             Stage::Done => return Ok(Progress::Finished),
         };
         if progress == Progress::Finished {
-            plant!(TakeCandidatesLate => if kind == PhaseKind::Handshake { store.ledger.lock().begin_cycle(); });
+            plant!(TakeCandidatesLate => if kind == PhaseKind::Handshake { cycle.number = store.ledger.lock().begin_cycle(); });
             match std::mem::replace(&mut cycle.stage, Stage::Done) {
                 Stage::Handshaking(walk) => cycle.stage = Stage::Marking(walk),
                 marked @ (Stage::Marking(_) | Stage::StoppingTheWorld) => {
@@ -359,24 +357,19 @@ impl<'a> Run<'a> {
         *began = end;
     }
 
-    fn sweep(
-        &mut self,
-        suspects: &mut Vec<BodyId>,
-        until: Option<Instant>,
-        tally: &mut Cycle,
-    ) -> Progress {
-        while !suspects.is_empty() {
-            let rest = until.map_or(0, |_| suspects.len().saturating_sub(SUSPECTS_PER_STEP));
-            let dead = self.store.change(|ledger| ledger.sweep(&suspects[rest..]));
-            suspects.truncate(rest);
+    fn sweep(&mut self, until: Option<Instant>, tally: &mut Cycle) -> Progress {
+        loop {
+            let steps = until.map_or(usize::MAX, |_| SWEEP_STEPS);
+            let (dead, has_ended) = self.store.change(|ledger| ledger.sweep(steps));
             if !dead.is_empty() {
                 tally.freed += self.free(&dead);
             }
-            if rest > 0 && until.is_some_and(|until| Instant::now() >= until) {
+            if has_ended {
+                return Progress::Finished;
+            } else if until.is_some_and(|until| Instant::now() >= until) {
                 return Progress::Paused;
             }
         }
-        Progress::Finished
     }
 
     /// Gives how many of `dead`, just condemned, had been published.

@@ -5,7 +5,7 @@
 //! | scan the stacks | a [`Collector`] of the cache's [registry](crate::CodeCache::registry) |
 //! | make that precise | [`Region::stack_map`](crate::Region::stack_map) and [`CodeCache::stack_maps`](crate::CodeCache::stack_maps) |
 //! | free code in the same walk | [`CodeCache::reclaim_during`](crate::CodeCache::reclaim_during) |
-//! | trace the references in code | [`Region::heap_word`](crate::Region::heap_word) and [`CodeCache::heap_words`](crate::CodeCache::heap_words) |
+//! | trace the references in code | [`Region::heap_word`](crate::Region::heap_word) and [`CodeCache::heap_words`](crate::CodeCache::heap_words), or [`heap_words_in`](crate::CodeCache::heap_words_in) a nursery |
 //! | keep code that the heap refers to | [`Config::code_roots`](crate::Config::code_roots) and [`CodeCache::note_stored`](crate::CodeCache::note_stored) |
 //!
 //! `docs/roots.md` is the manual.
@@ -20,8 +20,9 @@ pub use stackwalk::roots::*;
 pub(crate) use stored::in_heap;
 
 use crate::config::Config;
-use crate::ledger::Dead;
-use crate::store::{Feature, Locks, Store};
+use crate::error::Error;
+use crate::ledger::{Dead, Place};
+use crate::store::{Feature, Locks, Store, Written};
 use stackwalk::plant;
 use stackwalk::sync::Mutex;
 
@@ -35,6 +36,20 @@ pub(crate) struct Roots {
 impl Feature for Roots {
     fn is_configured(&self, config: &Config) -> bool {
         config.code_roots.is_some()
+    }
+
+    fn publishing(&self, _: &Store, bodies: &[Written<'_>]) -> Result<(), Error> {
+        for Written { location, .. } in bodies.iter().filter(|body| body.is_patchable) {
+            self.words.lock().read(words::places_in(location.body.slot), || location.start);
+        }
+        Ok(())
+    }
+
+    fn patched(&self, store: &Store, places: &[Place]) {
+        let (mut words, ledger) = (self.words.lock(), store.ledger.lock());
+        for &place in places {
+            words.read(place..=place, || ledger.start(place.0));
+        }
     }
 
     fn marking_begins(&self, store: &Store) {

@@ -74,6 +74,8 @@ impl Pages {
             }
             offset += size;
         }
+        self.extents
+            .truncate(self.extents.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
         self.resident < before
     }
 }

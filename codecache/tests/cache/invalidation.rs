@@ -384,6 +384,47 @@ fn misuse_is_named_and_changes_nothing() {
     assert_eq!(unsafe { cache.landed(ReturnAddr(start.0 + RETURN)) }, None);
 }
 
+/// It has a site at each of its bytes, so its pads are sixteen times as long as it is.
+fn dense_region(cache: &CodeCache, len: usize) -> Region {
+    let (mut region, mut landing) = (host_region(cache, len).unwrap(), Landing::new(landing()));
+    (1..=len).for_each(|offset| _ = landing.site(offset, 7));
+    region.land_at(landing).map(|()| region).unwrap()
+}
+
+#[test]
+fn invalidation_needs_no_room_however_many_frames_have_yet_to_land() {
+    let cache = cache_with(|config| config.capacity = 4 << 10);
+    let round = |_| {
+        let entry = cache.entry();
+        publish_host(&cache, &entry, dense_region(&cache, (4 << 10) - 1));
+        let sleeper = Sleeper::new(&cache, &entry);
+        assert_eq!((entry.invalidate().unwrap(), entry.has_body()), (1, false));
+        sleeper
+    };
+    let all = |_| {
+        let sleepers = Vec::from_iter((0..20).map(round));
+        assert_eq!(cache.await_invalidations().unwrap(), []);
+        assert!(cache.stats().pad_bytes > 256 * cache.capacity());
+        sleepers.into_iter().for_each(|sleeper| assert_eq!(sleeper.finish(), [7]));
+    };
+    cache.attach(all).unwrap();
+    assert_eq!((freed(&cache), cache.stats().pad_bytes), (1, 0));
+}
+
+#[test]
+fn body_whose_pads_would_not_fit_is_not_published_until_others_have_gone() {
+    let cache = cache_with(|config| config.capacity = 8 << 20);
+    let (entry, len) = (cache.entry::<LandingHost>(), 2_200_000);
+    let first = publish_host(&cache, &entry, dense_region(&cache, len));
+    let second = dense_region(&cache, len);
+    entry.retire();
+    // SAFETY: it is never called.
+    let refused = unsafe { cache.publish(&entry, second) };
+    assert!(matches!(refused, Err(Error::NoRoomForPads(_))) && cache.pin(first).is_ok());
+    (0..2).for_each(|_| drop(region(&cache)));
+    publish_host(&cache, &entry, dense_region(&cache, len));
+}
+
 #[test]
 fn running_threads_land_exactly_under_constant_invalidation() {
     for reclaimer in RECLAIMERS {

@@ -34,6 +34,24 @@ fn heap_words_are_listed_from_publishing_until_their_body_is_freed() {
     }
 }
 
+#[test]
+fn heap_words_in_a_nursery_follow_each_patch_and_free() {
+    let (cache, nursery) = (cache(), [100..200, 150..160, 0..0]);
+    let (entry, mut region) = (cache.entry(), host_region(&cache, 64).unwrap());
+    let words = [(40, 99_u64), (48, 155), (56, 200)].map(|(offset, value)| {
+        let word = region.heap_word(offset).unwrap();
+        region.write(offset, &value.to_ne_bytes()).map(|()| word).unwrap()
+    });
+    assert_eq!(cache.heap_words_in(&nursery).unwrap(), []);
+    publish(&cache, &entry, region);
+    assert_eq!(cache.heap_words_in(&nursery).unwrap(), [(words[1], 155)]);
+    // SAFETY: the code never loads them.
+    unsafe { cache.patches().set(words[1], 300).set(words[2], 100).apply() }.unwrap();
+    assert_eq!(cache.heap_words_in(&nursery).unwrap(), [(words[2], 100)]);
+    drop(entry);
+    assert_eq!((freed(&cache), cache.heap_words_in(&nursery).unwrap()), (1, vec![]));
+}
+
 type Heap = Arc<Mutex<Vec<CodeAddr>>>;
 
 fn with_heap(adjust: impl FnOnce(&mut Config)) -> (CodeCache, Heap) {
@@ -106,4 +124,27 @@ fn hook_that_panics_frees_nothing_and_one_cannot_start_a_cycle() {
     drop(defined(&cache));
     assert_eq!(panic_message(|| _ = cache.reclaim()), "the heap is broken");
     assert_eq!((cache.stats().freed, freed(&cache)), (0, 1));
+}
+
+#[test]
+fn scans_inherit_the_deadline_of_the_cache() {
+    use codecache::roots::{Collector, ScanOptions};
+    let deadline = Duration::from_millis(20);
+    let cache = cache_with(|config| (config.deadline, config.interrupts) = (deadline, None));
+    let sharing = cache_with(|config| {
+        (config.deadline, config.interrupts) = (2 * deadline, None);
+        config.registry = Some(cache.registry().clone());
+    });
+    let (collector, mut options) = (Collector::new(cache.registry()), ScanOptions::conservative());
+    options.interrupts = None;
+    let waited = |error: Error| match error {
+        Error::Registry(codecache::stackwalk::Error::Unreachable { deadline, .. }) => deadline,
+        other => panic!("{other}"),
+    };
+    let scans = || {
+        let [own, shared] = [&cache, &sharing]
+            .map(|it| it.reclaim_during(&collector, &options, |_| ()).unwrap_err());
+        [collector.scan(&options).unwrap_err().into(), own, shared].map(waited)
+    };
+    assert_eq!(cache.attach(|_| elsewhere(scans)).unwrap(), [deadline, deadline, 2 * deadline]);
 }

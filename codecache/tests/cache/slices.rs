@@ -141,3 +141,31 @@ fn reclaim_has_its_whole_deadline_after_a_cycle_was_left_waiting() {
         cache.reclaim().unwrap();
     });
 }
+
+/// Whichever slice it comes after, a new way into a ring either fails or keeps the whole ring.
+#[test]
+fn pin_or_call_that_arrives_during_a_sweep_keeps_all_that_it_reaches() {
+    const LEN: usize = 100;
+    for is_a_pin in [true, false] {
+        let kept = (0..).map_while(|slices| {
+            let cache = cache();
+            let mut regions = Vec::from_iter((0..LEN).map(|_| region(&cache)));
+            let ring = Vec::from_iter(regions.iter().map(|region| region.body()));
+            (0..LEN).for_each(|n| _ = regions[n].calls(ring[(n + 1) % LEN]).unwrap());
+            regions.into_iter().for_each(|region| _ = publish(&cache, &cache.entry(), region));
+            let has_ended = (0..slices).any(|_| slice(&cache).is_some());
+            let mut caller = region(&cache);
+            let way_in = match is_a_pin {
+                true => cache.pin(ring[LEN / 2]).map(Some),
+                false => caller.calls(ring[LEN / 2]).map(|_| None),
+            };
+            cache.reclaim().unwrap();
+            assert_eq!(
+                (way_in.is_err(), cache.stats().freed),
+                (has_ended, if has_ended { LEN as u64 } else { 0 })
+            );
+            way_in.ok().map(drop)
+        });
+        assert!(kept.count() > 10);
+    }
+}

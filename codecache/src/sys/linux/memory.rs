@@ -14,6 +14,7 @@ use crate::error::Error;
 use crate::stats::{Backing, Coherence};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use stackwalk::CodeAddr;
+use stackwalk::internal::undisturbed;
 use stackwalk::sync::{forks, plain::Mutex};
 use std::fs::{File, OpenOptions};
 use std::mem::ManuallyDrop;
@@ -126,10 +127,12 @@ impl CodeMemory {
         self.ensure_not_forked()?;
         let Some(writable) = self.writable(offset) else {
             // Opened each time: a child that inherited the descriptor could write to its parent.
-            let memory = OpenOptions::new().write(true).open("/proc/thread-self/mem");
-            let memory = memory.map_err(Error::os("open of /proc/thread-self/mem"))?;
-            let written = memory.write_all_at(bytes, self.address(offset).0 as u64);
-            return written.map_err(Error::os("pwrite to /proc/thread-self/mem"));
+            return undisturbed(|| {
+                let memory = OpenOptions::new().write(true).open("/proc/thread-self/mem");
+                let memory = memory.map_err(Error::os("open of /proc/thread-self/mem"))?;
+                let written = memory.write_all_at(bytes, self.address(offset).0 as u64);
+                written.map_err(Error::os("pwrite to /proc/thread-self/mem"))
+            });
         };
         // SAFETY: the caller owns the target, which is within the view, so `bytes` cannot overlap it.
         unsafe { writable.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
