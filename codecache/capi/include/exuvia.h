@@ -715,6 +715,13 @@ exuvia_status exuvia_region_heap_word(exuvia_region *region, size_t offset, exuv
 // Calls `visit` for each such word of a body that has not been freed. It may call exuvia_patch, during a scan too.
 exuvia_status exuvia_heap_words(exuvia_cache *cache, exuvia_heap_word_fn visit, void *data);
 
+// The same, for the words whose values lie in one of the ranges, such as a nursery's. It takes no time for the others.
+exuvia_status exuvia_heap_words_in(exuvia_cache *cache,
+                                   const exuvia_range *heap,
+                                   size_t heap_count,
+                                   exuvia_heap_word_fn visit,
+                                   void *data);
+
 // Says that `address` has just been stored where `code_roots` will find it. Call it before the next safepoint.
 exuvia_status exuvia_note_stored(exuvia_cache *cache, uintptr_t address);
 

@@ -342,6 +342,26 @@ pub extern "C" fn exuvia_heap_words(
     })
 }
 
+/// The same, for the words whose values lie in one of the ranges, such as a nursery's. It takes no time for the others.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_heap_words_in(
+    cache: Handle<exuvia_cache>,
+    heap: *const exuvia_range,
+    heap_count: size_t,
+    visit: exuvia_heap_word_fn,
+    data: *mut c_void,
+) -> exuvia_status {
+    guard(|| {
+        // SAFETY: the header asks for that many.
+        let heap = unsafe { list(heap, heap_count, "the list of ranges") }?;
+        let heap = Vec::from_iter(heap.iter().map(|range| range.start..range.end));
+        let (visit, words) =
+            (given(visit, "the function")?, cache.get()?.cache.heap_words_in(&heap)?);
+        words.into_iter().for_each(|(word, value)| in_host(|| visit(data, word.into(), value)));
+        Ok(())
+    })
+}
+
 /// Says that `address` has just been stored where `code_roots` will find it. Call it before the next safepoint.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_note_stored(cache: Handle<exuvia_cache>, address: usize) -> exuvia_status {

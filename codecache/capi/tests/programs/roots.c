@@ -137,6 +137,12 @@ static void code_and_heap_refer_to_each_other(void) {
         OK(exuvia_heap_words(cache, move_word, &seen));
         EXPECT(seen == OBJECT(3) + moves * MOVE);
     }
+    const exuvia_range nursery = {OBJECT(3) + 2 * MOVE, OBJECT(3) + 2 * MOVE + 1};
+    for (int is_promoted = 0; is_promoted < 2; is_promoted++) {
+        seen = 0;
+        OK(exuvia_heap_words_in(cache, &nursery, 1, move_word, &seen));
+        EXPECT(seen == (is_promoted ? 0 : nursery.start));
+    }
     closure = 0;
     EXPECT(freed(cache) == 1);
 }
