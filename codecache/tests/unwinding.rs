@@ -324,30 +324,76 @@ fn panic_passes_through_an_evacuated_frame_but_not_its_landing_pads() {
     assert_eq!(ASKED.get().1, 0);
 }
 
-/// The walk makes such a fiber clean, and so leaves it with addresses of freed code until it wakes.
-#[test]
-fn panic_in_a_blocked_region_of_a_foreign_fiber_passes_through_its_evacuated_frame() {
+/// The return addresses that a backtrace finds, as a panic hook's would.
+#[expect(improper_ctypes, reason = "the list is only passed on")]
+fn backtrace() -> Vec<usize> {
+    unsafe extern "C" {
+        fn _Unwind_Backtrace(
+            note: extern "C" fn(*mut (), &mut Vec<usize>) -> i32,
+            to: &mut Vec<usize>,
+        );
+        fn _Unwind_GetIP(context: *mut ()) -> usize;
+    }
+    extern "C" fn note(context: *mut (), found: &mut Vec<usize>) -> i32 {
+        // SAFETY: the unwinder gave us the context.
+        found.push(unsafe { _Unwind_GetIP(context) });
+        0
+    }
+    let mut found = Vec::new();
+    // SAFETY: the callback takes this argument.
+    unsafe { _Unwind_Backtrace(note, &mut found) };
+    found
+}
+
+/// Blocks in a body, which another thread invalidates and tries to free. Says whether the frame then lands.
+fn lands_after_blocking(then: fn()) -> thread::Result<bool> {
     let (cache, entry) = with_landing();
-    let mut fiber = corosensei::Coroutine::<(), (), _>::new(move |_, ()| {
-        let work = || {
-            codecache::stackwalk::blocking(|| {
-                let evacuate =
-                    || (cache.reclaim().and(entry.invalidate()), cache.reclaim().unwrap().freed).1;
-                assert_eq!(thread::scope(|scope| scope.spawn(evacuate).join().unwrap()), 1);
-                throw();
-            })
-        };
-        // SAFETY: the body is a `LandingHost`.
-        let call = |carrier| unsafe {
-            with_arguments(work, |_| unreachable!(), |it| entry.call(carrier, it))
-        };
-        cache
-            .attach(|carrier| panic::catch_unwind(AssertUnwindSafe(|| call(carrier))))
-            .unwrap()
-            .unwrap_err()
-            .is::<()>()
+    let invalidate = || {
+        // This makes a foreign fiber clean.
+        cache.reclaim().unwrap();
+        assert_eq!(entry.invalidate().unwrap(), 1);
+        (cache.await_invalidations().unwrap(), cache.reclaim().unwrap().freed)
+    };
+    let wait = || {
+        let mut outcome = None;
+        let [before, after] = [false, true].map(|is_second| {
+            if is_second {
+                outcome = Some(thread::scope(|scope| scope.spawn(invalidate).join().unwrap()));
+            }
+            let found = backtrace().into_iter();
+            Vec::from_iter(found.skip_while(|&pc| cache.lookup(codecache::CodeAddr(pc)).is_none()))
+        });
+        assert_eq!((outcome, &after), (Some((vec![], 0)), &before));
+        assert!(after.len() > 2, "the backtrace has ended at the body: {after:x?}");
+        then();
+    };
+    let mut has_landed = false;
+    let work = || codecache::stackwalk::blocking(wait);
+    // SAFETY: the body is a `LandingHost`.
+    let mut call = |carrier| unsafe {
+        with_arguments(work, |_| has_landed = true, |it| entry.call(carrier, it))
+    };
+    let outcome =
+        cache.attach(|carrier| panic::catch_unwind(AssertUnwindSafe(|| call(carrier)))).unwrap();
+    assert_eq!(cache.reclaim().unwrap().freed, 1);
+    outcome.map(|_| has_landed)
+}
+
+fn on_the_thread_and_on_a_foreign_fiber(test: fn()) {
+    test();
+    corosensei::Coroutine::<(), (), _>::new(move |_, ()| test()).resume(());
+}
+
+#[test]
+fn blocked_thread_can_take_backtraces_of_an_invalidated_frame_and_lands_as_it_wakes() {
+    on_the_thread_and_on_a_foreign_fiber(|| assert!(lands_after_blocking(|| ()).unwrap()));
+}
+
+#[test]
+fn panic_in_a_blocked_region_passes_through_its_invalidated_frame() {
+    on_the_thread_and_on_a_foreign_fiber(|| {
+        assert!(lands_after_blocking(|| throw()).unwrap_err().is::<()>())
     });
-    assert_eq!(fiber.resume(()).as_return(), Some(true));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What Exuvia's other crates build on. It is no part of the public API, and changes freely.
 
 pub use crate::arch::has_shadow_stack;
+pub use crate::divert::{Diversion, divert_own_stacks, expect_unwinders, note_code};
 pub use crate::sync::throttle::Throttle;
 pub use crate::sys::{have_other_threads_been_killed, keeping_errno, sleep, undisturbed};
 pub use crate::sys::{settle_in, using_thread_locals};

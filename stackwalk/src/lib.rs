@@ -49,14 +49,14 @@ mod walk;
 
 pub use addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds};
 pub use error::Error;
+#[doc(hidden)]
+pub use fork::Frozen;
 pub use id::{CarrierId, MAX_STACKS, StackId};
 pub use registry::{POLL_MASK, Pause, PauseKind, Registry, StackInfo, StackState};
 pub use stack::{Anchor, Anchors, Stack};
 pub use thread::{Carrier, CarrierHandle, Mounted, Outgoing, blocking};
 pub use unwind::{Frame, Walker};
 pub use walk::{DirtyStacks, Interrupts, Progress, Visitor, Walk, WalkOptions, World};
-#[doc(hidden)]
-pub use {fork::Frozen, thread::Diversion};
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod ffi {

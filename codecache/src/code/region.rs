@@ -92,12 +92,7 @@ impl Region {
         };
         // SAFETY: nothing leads to the body yet, and `self` is borrowed.
         let resolved = unsafe { resolve_eh_frame(symbol, location, &store.memory) };
-        if !store.config.unwindable {
-            return Ok(());
-        } else if self.sites.as_ref().is_some_and(|it| !it.landable.is_empty()) {
-            store.registry.wake_before_unwinding();
-        }
-        resolved
+        if store.config.unwindable { resolved } else { Ok(()) }
     }
 
     /// The name that the body will have.

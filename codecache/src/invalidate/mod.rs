@@ -1,6 +1,6 @@
 //! Invalidation: sending a body's frames to its landing, so that its code can go (rule 20).
 //!
-//! Each declared call gets a *pad*, and its return address is [diverted](stackwalk::Registry::divert) there. A pad
+//! Each declared call gets a *pad*, and its return address is diverted there. A pad
 //! only calls the landing. The pads of a body are a body themselves, with its tag, lines and unwind rules, so
 //! walks, backtraces, profiles and panics need know nothing of them. Their addresses are set aside as the body is
 //! published, so that invalidating it needs no room.
@@ -81,8 +81,8 @@ pub(crate) fn invalidate(core: &Core, bodies: &[BodyId]) -> Result<usize, Error>
     core.retiring(|ledger| bodies.iter().for_each(|&body| _ = ledger.retire(body)));
     let outcomes = core
         .with_no_sweep(|panic| Vec::from_iter(bodies.iter().map(|&it| divert(store, it, panic))))?;
-    // Another thread may have been first, and has diverted only its own.
-    store.registry.divert_own_stacks();
+    // Even if another thread was first, which has diverted only its own.
+    stackwalk::internal::divert_own_stacks(&store.registry);
     outcomes.into_iter().map(|it| it.map(usize::from)).sum()
 }
 

@@ -10,7 +10,8 @@ use crate::space::GRANULE;
 use crate::store::{Store, Written};
 use crate::symbol::{LineRow, Symbol};
 use crate::unwinder::PadRules;
-use stackwalk::{Diversion, ReturnAddr};
+use stackwalk::ReturnAddr;
+use stackwalk::internal::Diversion;
 use std::sync::Arc;
 
 /// The most that [`PadRules`] appends for one row of a function table: a header, and 256 slots of two bytes.
@@ -72,7 +73,7 @@ pub(super) fn make(
     // SAFETY: publishing promised the precise walker its due, and a landing that can stand for each of these
     // returns. An earlier body here was sealed before it was freed, and no body ever lies among the pads.
     Ok((body, unsafe {
-        store.registry.divert(store.memory.range(), returns.zip(entries).collect())
+        Diversion::new(&store.registry, store.memory.range(), returns.zip(entries).collect())
     }))
 }
 

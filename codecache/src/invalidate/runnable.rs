@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 /// them can never run again, and is never looked at again.
 pub(super) fn still_runnable(ledger: &Ledger, may_run: &BTreeSet<BodyId>) -> BTreeSet<BodyId> {
     let is_reached = |id: &BodyId| {
-        !ledger.body(id.slot).is_unrooted(ledger.cycle())
+        ledger.body(id.slot).may_run_again(ledger.cycle())
             || ledger.callers(id.slot).any(|caller| ledger.body(caller).life != Life::Invalidated)
     };
     let (mut runnable, mut pending) =

@@ -8,8 +8,10 @@ use crate::ledger::Dead;
 use crate::sites::Sites;
 use crate::space::{Allocator, Extent};
 use crate::store::{Feature, Locks, Store, Written, code_at};
+use crate::unwinder::has_unwind_info;
+use stackwalk::Walker;
+use stackwalk::internal::{Diversion, expect_unwinders, note_code};
 use stackwalk::sync::Mutex;
-use stackwalk::{Diversion, Walker};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -26,6 +28,9 @@ pub(super) struct Table {
     pads: BTreeMap<BodyId, (Extent, Diversion)>,
     /// The invalidated bodies that have not been freed, nor been found unable to run.
     pub(super) may_run: BTreeSet<BodyId>,
+    /// Whether any body ever has.
+    has_landings: bool,
+    has_unwind_info: bool,
 }
 
 #[derive(Clone)]
@@ -45,6 +50,14 @@ enum Stage {
 pub(super) struct AlreadyBegun;
 
 impl Table {
+    /// An unwinder that has read the address of a freed body may find the rules of any other there.
+    fn note(&mut self, store: &Store, fact: impl FnOnce(&mut Self)) {
+        fact(self);
+        if self.has_landings && self.has_unwind_info {
+            expect_unwinders(&store.registry);
+        }
+    }
+
     /// Gives what the pads are made from, if the body needs any.
     pub(super) fn begin(&mut self, body: BodyId) -> Result<Option<Landable>, AlreadyBegun> {
         let Some((landable, stage)) = self.bodies.get_mut(&body) else { return Ok(None) };
@@ -75,7 +88,10 @@ impl Feature for Invalidation {
     fn publishing(&self, store: &Store, bodies: &[Written<'_>]) -> Result<(), Error> {
         for written in bodies {
             // SAFETY: it has been written, and nothing leads to it yet.
-            store.registry.note_code(unsafe { code_at(written.location) });
+            note_code(&store.registry, unsafe { code_at(written.location) });
+            if store.config.unwindable && written.symbol.is_some_and(|it| has_unwind_info(it)) {
+                self.0.lock().note(store, |table| table.has_unwind_info = true);
+            }
             // Pads have the sites of another body.
             let body = written.location.body;
             let Some(sites) = written.sites.filter(|it| it.body == body && !it.landable.is_empty())
@@ -83,6 +99,7 @@ impl Feature for Invalidation {
                 continue;
             };
             let mut table = self.0.lock();
+            table.note(store, |table| table.has_landings = true);
             let allocator =
                 table.allocator.get_or_insert_with(|| Allocator::new(store.space.layout.pads));
             let room = allocator.allocate(pads::size_for(sites, written.symbol), 1);
@@ -99,7 +116,7 @@ impl Feature for Invalidation {
     }
 
     fn freeing(&self, store: &Store, dead: &[Dead]) {
-        let Table { allocator, bodies, pads, may_run } = &mut *self.0.lock();
+        let Table { allocator, bodies, pads, may_run, .. } = &mut *self.0.lock();
         for Dead { id, .. } in dead {
             may_run.remove(id);
             let room = match bodies.remove(id) {

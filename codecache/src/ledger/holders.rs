@@ -3,7 +3,7 @@
 //! Each holder makes a suspect as it lets go. One whose address a carrier may have taken meanwhile, as from a pin,
 //! also marks the body used in this cycle (rule 5).
 
-use super::{BodyRecord, Ledger, Life, Use};
+use super::{BodyRecord, Ledger, Life, Use, UseKind};
 use crate::body::{BodyId, BodySlot};
 use crate::error::Error;
 
@@ -23,22 +23,22 @@ impl Ledger {
     }
 
     pub(crate) fn add_summary(&mut self, uses: &[Use]) {
-        for &Use { body, can_land } in uses {
+        for &Use { body, kind } in uses {
             let body = self.body_mut(body);
-            *if can_land { &mut body.landable_summaries } else { &mut body.summaries } += 1;
+            *body.summaries_mut(kind) += 1;
             // Such a stack has yet to be diverted, and will then be in the pads.
-            if let Some(pads) = body.pads.filter(|_| can_land) {
+            if let Some(pads) = body.pads.filter(|_| kind == UseKind::Lands) {
                 self.body_mut(pads).summaries += 1;
             }
         }
     }
 
     pub(crate) fn drop_summary(&mut self, uses: &[Use]) {
-        for &Use { body: slot, can_land } in uses {
+        for &Use { body: slot, kind } in uses {
             let body = self.body_mut(slot);
-            *if can_land { &mut body.landable_summaries } else { &mut body.summaries } -= 1;
+            *body.summaries_mut(kind) -= 1;
             let is_forgotten = body.life == Life::Evacuated && body.landable_summaries == 0;
-            if let Some(pads) = body.pads.filter(|_| can_land) {
+            if let Some(pads) = body.pads.filter(|_| kind == UseKind::Lands) {
                 self.body_mut(pads).summaries -= 1;
                 self.suspect(pads);
             }
@@ -46,7 +46,7 @@ impl Ledger {
         }
     }
 
-    /// As `mark_used`, for a parked frame that could land.
+    /// As `mark_used`, for a frame that could land.
     pub(crate) fn mark_parked(&mut self, slot: BodySlot) {
         self.body_mut(slot).parked_in = self.cycle;
         self.suspect(slot);

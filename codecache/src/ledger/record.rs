@@ -53,8 +53,16 @@ impl Life {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Use {
     pub(crate) body: BodySlot,
-    /// Whether it is a frame that could go on at the body's landing.
-    pub(crate) can_land: bool,
+    pub(crate) kind: UseKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum UseKind {
+    Runs,
+    /// A parked frame that could go on at the body's landing.
+    Lands,
+    /// The same, but its thread is blocked and may be taking a backtrace, for which the body must stay.
+    LandsOnWaking,
 }
 
 /// What few bodies have lies in other tables, so that this stays small.
@@ -70,6 +78,8 @@ pub(crate) struct BodyRecord {
     /// How many distinct summaries need its code, and how many have frames that could land.
     pub(super) summaries: u32,
     pub(super) landable_summaries: u32,
+    /// How many have frames that land only as their thread wakes.
+    pub(super) blocked_summaries: u32,
     pub(crate) pins: usize,
     /// How many direct calls lead to it.
     pub(super) calls: u32,
@@ -77,7 +87,7 @@ pub(crate) struct BodyRecord {
     pub(super) retired_in: CycleNumber,
     /// The last cycle that found it on a running stack, or during which a holder let go of it.
     pub(super) used_in: CycleNumber,
-    /// The last cycle that stopped the world and found it in a parked frame that could land.
+    /// The last cycle that found it in a frame that could land, and made no summary of that.
     pub(super) parked_in: CycleNumber,
     /// The number of the last list of suspects that it was put on.
     pub(super) listed_on: u64,
@@ -97,6 +107,7 @@ impl BodyRecord {
             newer: None,
             summaries: 0,
             landable_summaries: 0,
+            blocked_summaries: 0,
             pins: 0,
             calls: 0,
             retired_in: CycleNumber::default(),
@@ -116,7 +127,23 @@ impl BodyRecord {
     /// Whether something holds it that will say when it lets go.
     pub(super) fn is_held(&self) -> bool {
         let frames_stay = self.life != Life::Invalidated;
-        self.summaries > 0 || self.pins > 0 || self.landable_summaries > 0 && frames_stay
+        self.summaries > 0
+            || self.blocked_summaries > 0
+            || self.pins > 0
+            || self.landable_summaries > 0 && frames_stay
+    }
+
+    pub(super) fn summaries_mut(&mut self, kind: UseKind) -> &mut u32 {
+        match kind {
+            UseKind::Runs => &mut self.summaries,
+            UseKind::Lands => &mut self.landable_summaries,
+            UseKind::LandsOnWaking => &mut self.blocked_summaries,
+        }
+    }
+
+    /// Of an invalidated body that `cycle` has marked: whether anything but a direct call may lead into it.
+    pub(crate) fn may_run_again(&self, cycle: CycleNumber) -> bool {
+        !self.is_candidate(cycle) || self.summaries > 0 || self.pins > 0 || self.used_in >= cycle
     }
 
     /// Whether it was retired before `cycle` began.
@@ -136,6 +163,6 @@ impl BodyRecord {
 
     /// Whether `cycle` has found any other use of it.
     pub(crate) fn is_in_use(&self, cycle: CycleNumber) -> bool {
-        self.summaries > 0 || self.pins > 0 || self.used_in == cycle
+        self.summaries > 0 || self.blocked_summaries > 0 || self.pins > 0 || self.used_in == cycle
     }
 }

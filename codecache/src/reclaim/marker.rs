@@ -2,7 +2,7 @@
 
 use super::summaries::{Changes, Summaries};
 use crate::body::Location;
-use crate::ledger::Use;
+use crate::ledger::{Use, UseKind};
 use crate::store::Store;
 use stackwalk::sync::Mutex;
 use stackwalk::{Frame, ReturnAddr, StackId, StackInfo, StackState, Visitor};
@@ -25,7 +25,8 @@ pub(crate) struct Marker<'a> {
     /// Those of the last stack, which had these frames. Its neighbours tend to be alike.
     bodies: Vec<Use>,
     frames: Vec<Frame>,
-    may_land: bool,
+    /// What a frame of that stack counted as, if it was at a declared site.
+    at_a_site: UseKind,
     last_marked: Vec<Use>,
     changes: Changes,
     stacks_walked: usize,
@@ -42,7 +43,7 @@ impl<'a> Marking<'a> {
             marking: self,
             bodies,
             frames,
-            may_land: false,
+            at_a_site: UseKind::Runs,
             last_marked,
             changes,
             stacks_walked: 0,
@@ -59,25 +60,30 @@ impl Marker<'_> {
     /// frames are all older than the walk, so a body that is published meanwhile is none of theirs.
     fn find_bodies(&mut self, stack: &StackInfo, frames: &[Frame]) {
         let index = &self.marking.store.index;
-        let may_land = stack.divertible && stack.state == StackState::Parked;
-        if self.may_land == may_land && self.frames == frames {
+        let at_a_site = match stack.state {
+            _ if !stack.divertible => UseKind::Runs,
+            _ if stack.diverts_itself => UseKind::LandsOnWaking,
+            StackState::Parked => UseKind::Lands,
+            _ => UseKind::Runs,
+        };
+        if self.at_a_site == at_a_site && self.frames == frames {
             return;
         }
-        self.may_land = may_land;
+        self.at_a_site = at_a_site;
         frames.clone_into(&mut self.frames);
         self.bodies.clear();
         for &frame in frames {
             let found = match (frame.code().and_then(|pc| index.lookup(pc)), frame) {
-                (Some(Location { body, start, .. }), Frame::Return(addr)) if may_land => {
+                (Some(Location { body, start, .. }), Frame::Return(addr))
+                    if at_a_site != UseKind::Runs =>
+                {
                     // SAFETY: only this cycle could free the body.
                     let sites =
                         unsafe { index.sites(body.slot) }.filter(|sites| sites.body == body);
-                    Use {
-                        body: body.slot,
-                        can_land: sites.is_some_and(|it| it.can_land(addr.0 - start.0)),
-                    }
+                    let can_land = sites.is_some_and(|it| it.can_land(addr.0 - start.0));
+                    Use { body: body.slot, kind: if can_land { at_a_site } else { UseKind::Runs } }
                 }
-                (Some(found), _) => Use { body: found.body.slot, can_land: false },
+                (Some(found), _) => Use { body: found.body.slot, kind: UseKind::Runs },
                 (None, Frame::Return(addr)) => invalid_return_address(addr, stack),
                 (None, _) => continue,
             };
@@ -92,8 +98,12 @@ impl Marker<'_> {
     fn mark_for_this_cycle(&mut self) {
         if !self.bodies.is_empty() && self.bodies != self.last_marked {
             let mut ledger = self.marking.store.ledger.lock();
-            for &Use { body, can_land } in &self.bodies {
-                if can_land { ledger.mark_parked(body) } else { ledger.mark_used(body) }
+            for &Use { body, kind } in &self.bodies {
+                if kind == UseKind::Runs {
+                    ledger.mark_used(body)
+                } else {
+                    ledger.mark_parked(body)
+                }
             }
             self.last_marked.clone_from(&self.bodies);
         }

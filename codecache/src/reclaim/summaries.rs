@@ -214,6 +214,7 @@ impl Summaries {
 mod tests {
     use super::*;
     use crate::body::CacheId;
+    use crate::ledger::UseKind;
     use crate::space::{Extent, GRANULE};
     use stackwalk::CodeAddr;
     use std::collections::{BTreeMap, BTreeSet};
@@ -222,7 +223,8 @@ mod tests {
     fn summaries_agree_with_a_plain_map_and_keep_no_unused_page_or_set() {
         let ledger = Mutex::new(Ledger::new(CacheId::fresh(), CodeAddr(0)));
         let reserve = || ledger.lock().add(Extent { offset: 0, size: GRANULE }).slot;
-        let bodies = [false, true, false].map(|can_land| Use { body: reserve(), can_land });
+        let bodies = [UseKind::Runs, UseKind::Lands, UseKind::Runs]
+            .map(|kind| Use { body: reserve(), kind });
         let (mut summaries, mut model) = (Summaries::default(), BTreeMap::new());
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..500 {

@@ -67,6 +67,10 @@ bugs! {
     BarrierIgnoresBacklog = "barrier-ignores-backlog",
     /// A clean stack is mounted with the return addresses that it had.
     MountWithoutDiverting = "mount-without-diverting",
+    /// A blocked thread's frames are diverted, and their code freed, while it may be unwinding them.
+    DivertUnderAnUnwinder = "divert-under-an-unwinder",
+    /// A thread that a walk has left to divert itself does not.
+    WakeWithoutDiverting = "wake-without-diverting",
     /// A stack takes the diversion of a body that lay at its address before.
     DivertByAnOldSeal = "divert-by-an-old-seal",
     /// A body that is invalidated during a cycle is a candidate in that cycle.

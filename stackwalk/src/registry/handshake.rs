@@ -94,6 +94,23 @@ impl CarrierRecord {
         if let Err(word) = self.word.try_unblock() {
             self.unblock_later(word);
         }
+        if self.owes_edit.replace(false) {
+            plant!(WakeWithoutDiverting => return);
+            // SAFETY: this is its thread.
+            unsafe { self.edit_chain() };
+        }
+    }
+
+    /// # Safety
+    /// The caller is this carrier's thread, and is not changing the chain. A walker that has it too makes the same stores.
+    #[cold]
+    pub(crate) unsafe fn edit_chain(&self) {
+        if let Some(editor) = self.registry.editor() {
+            // SAFETY: the chain is this thread's.
+            keeping_errno(|| unsafe {
+                self.top().chain().for_each(|slot| editor.edit_mounted(slot))
+            });
+        }
     }
 
     #[cold]
@@ -153,14 +170,22 @@ impl CarrierRecord {
     /// # Safety
     /// As for `unseen_stacks`, and the top stack's pointer is published.
     pub(crate) unsafe fn report_chain(&self, epoch: Epoch, search: &Search, out: &mut Vec<Report>) {
+        let is_own = || self.registry.record_of_thread().is_some_and(|it| std::ptr::eq(it, self));
+        let editor = self.registry.editor();
+        let defers = editor.is_some_and(|it| it.defers() && !is_own());
+        if defers {
+            self.owes_edit.set(true);
+        }
         // SAFETY: the thread is ours or is held, as `unseen_stacks` requires.
         for (slot, mut stack) in unsafe { self.unseen_stacks(epoch) } {
             let mut found = Findings::default();
+            stack.diverts_itself = defers;
             // SAFETY: the chain is ours, and each stack older than the top published its pointer when
             // it mounted the next.
             unsafe {
-                self.registry.shared.diversions.apply_to_mounted(slot);
-                stack.divertible = search.examine(slot, &mut found);
+                editor.filter(|_| !defers).inspect(|it| it.edit_mounted(slot));
+                stack.divertible =
+                    search.examine(slot, &mut found) && !editor.is_some_and(|it| it.is_signed());
             }
             plant!(MissMountInProgress => found.frames.retain(|_| self.activity() != Activity::Mounting));
             plant!(SkipCarrierBeneath => if stack.depth == 0 && !std::ptr::eq(slot, self.top()) { continue });

@@ -2,6 +2,7 @@
 
 mod carriers;
 mod current;
+mod editor;
 mod handshake;
 mod make_way;
 mod offer;
@@ -15,6 +16,7 @@ pub(crate) use carriers::FrozenList;
 pub(crate) use current::{
     current_record, memberships, own_stack, set_current_record, set_first_membership,
 };
+pub(crate) use editor::{FrameEditor, Frozen};
 pub use pause::{Pause, PauseKind};
 pub(crate) use record::{Activity, Attachment, CarrierRecord, Floor};
 pub(crate) use report::Report;
@@ -27,7 +29,6 @@ use self::carriers::CarrierList;
 use self::current::expect_forks;
 use self::offer::Offer;
 use crate::addr::StackBounds;
-use crate::divert::Diversions;
 use crate::error::Error;
 use crate::id::CarrierId;
 use crate::stack::{Backlog, Stack, StackTable};
@@ -53,8 +54,8 @@ pub struct Registry {
 pub(crate) struct Shared {
     pub(crate) stacks: Arc<StackTable>,
     pub(crate) carriers: CarrierList,
-    pub(crate) diversions: Diversions,
-    pub(crate) wakes_before_unwinding: std::sync::atomic::AtomicBool,
+    /// Whoever must find it has made it, or has learnt of a walk that was announced afterwards.
+    pub(crate) editor: std::sync::OnceLock<Box<dyn FrameEditor>>,
     /// Whether `take_dirty_stacks` has been called.
     pub(crate) dirty_stacks_taken: AtomicBool,
     pub(crate) refusing: ThreadSet,
@@ -74,7 +75,7 @@ pub(crate) struct Shared {
 impl Shared {
     pub(crate) fn freeze_lists(&self) -> impl Sized {
         (
-            self.diversions.freeze(),
+            self.editor.get().map(|it| it.freeze()),
             self.refusing.freeze(),
             self.backlogs.0.lock(),
             self.pause_observers.0.lock(),
@@ -125,8 +126,7 @@ impl Registry {
             shared: Arc::new(Shared {
                 stacks: Arc::new(StackTable::new(waited_for_claim)),
                 carriers: CarrierList::new(),
-                diversions: Diversions::default(),
-                wakes_before_unwinding: false.into(),
+                editor: Default::default(),
                 dirty_stacks_taken: AtomicBool::new(false),
                 refusing: ThreadSet::default(),
                 backlogs: WeakList::of(None),
@@ -191,6 +191,11 @@ impl Registry {
     #[doc(hidden)]
     pub fn refuses_walks(&self) -> bool {
         self.shared.refusing.has_caller()
+    }
+
+    #[inline]
+    pub(crate) fn editor(&self) -> Option<&dyn FrameEditor> {
+        self.shared.editor.get().map(|it| &**it)
     }
 
     /// Whether it was made in another process, and not taken over.

@@ -37,6 +37,8 @@ pub(crate) struct CarrierRecord {
     /// The youngest stack of the mounted chain.
     top: Cell<*const Slot>,
     activity: Cell<Activity>,
+    /// Whether a walk has [left it](super::FrameEditor::defers) to edit its chain as it wakes.
+    pub(super) owes_edit: Cell<bool>,
     pub(crate) id: CarrierId,
     /// `None` if the thread attached among its last destructors, when it can take no signal.
     pub(crate) thread: Option<signal::Thread>,
@@ -99,6 +101,7 @@ impl CarrierRecord {
             word: CarrierWord::default(),
             top: Cell::new(ptr::null()),
             activity: Cell::new(Activity::Waiting),
+            owes_edit: Cell::new(false),
             id,
             thread: signal::Thread::current().ok(),
             registry: registry.clone(),

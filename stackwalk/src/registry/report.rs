@@ -37,6 +37,8 @@ pub struct StackInfo {
     /// Whether it was walked precisely, and every [`Frame::Return`](crate::Frame::Return) on it could be
     /// diverted.
     pub divertible: bool,
+    /// Whether its thread is blocked and may be unwinding it, so that its frames are diverted only as it wakes.
+    pub diverts_itself: bool,
 }
 
 impl StackInfo {
@@ -46,7 +48,15 @@ impl StackInfo {
         carrier: Option<CarrierId>,
         depth: usize,
     ) -> Self {
-        Self { id, state, carrier, depth, interrupted: false, divertible: false }
+        Self {
+            id,
+            state,
+            carrier,
+            depth,
+            interrupted: false,
+            divertible: false,
+            diverts_itself: false,
+        }
     }
 }
 

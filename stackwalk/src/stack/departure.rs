@@ -158,7 +158,6 @@ impl Slot {
         self.sp.set(self.sp.get() | BLOCKED);
     }
 
-    #[allow(dead_code)]
     #[inline]
     pub(crate) fn is_blocked(&self) -> bool {
         self.sp.get() & BLOCKED != 0

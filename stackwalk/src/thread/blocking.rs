@@ -6,9 +6,7 @@ use crate::arch;
 use crate::error::corrupt;
 use crate::registry::{Activity, CarrierRecord, current_record};
 use crate::stack::Departure;
-use crate::sync::Ordering::Relaxed;
 use crate::sys::{keeping_errno, undisturbed};
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 /// Calls `f` so that its locals lie below the caller's stack pointer.
 #[inline(never)]
@@ -28,17 +26,8 @@ pub(crate) fn in_younger_frame<R>(f: impl FnOnce() -> R) -> R {
 pub fn blocking<R>(wait: impl FnOnce() -> R) -> R {
     arch::with_registers_on_stack(|sp| {
         let record = current_record().filter(|it| it.is_running_at(sp));
-        // Relaxed: see `wake_before_unwinding`.
-        let catches =
-            record.is_some_and(|it| it.registry.shared.wakes_before_unwinding.load(Relaxed));
-        let blocked = record.inspect(|it| it.top().leave_at(sp)).map(Blocked::new);
-        if !catches {
-            return in_younger_frame(wait);
-        }
-        let outcome =
-            in_younger_frame(|| catch_unwind(AssertUnwindSafe(|| in_younger_frame(wait))));
-        drop(blocked);
-        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+        let _blocked = record.inspect(|it| it.top().leave_at(sp)).map(Blocked::new);
+        in_younger_frame(wait)
     })
 }
 

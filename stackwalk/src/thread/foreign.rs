@@ -21,6 +21,8 @@ use std::ptr;
 pub(super) struct ForeignFiber {
     /// Absent only while it changes.
     state: Cell<Option<State>>,
+    /// The version of the registry's editor when it was last mounted.
+    edited_at: Cell<u64>,
     pub(super) kept: RefCell<Vec<Arc<dyn Any>>>,
 }
 
@@ -59,8 +61,13 @@ impl ForeignFiber {
     fn mount(&self, record: Membership, stack: Stack) {
         let (outer, slot) = (record.start_running(), stack.slot());
         record.take_on(record.top(), slot);
-        // SAFETY: it is mounted here. It was off the chain if it made a diversion while blocked.
-        unsafe { record.registry.shared.diversions.apply_to_mounted(slot) };
+        // It was off the chain if it made a diversion while blocked, or if a walk has left one to it.
+        if let Some(editor) = record.registry.editor()
+            && self.edited_at.replace(editor.version()) != self.edited_at.get()
+        {
+            // SAFETY: it is mounted here.
+            sys::keeping_errno(|| unsafe { editor.edit_mounted(slot) });
+        }
         let outer_floor = record.floor.replace(Floor { slot, fiber: ptr::from_ref(self).cast() });
         sys::keeping_errno(|| record.fibers.borrow_mut().push(stack));
         record.set_activity(Activity::Running);

@@ -3,7 +3,6 @@
 mod attach;
 mod blocking;
 mod carrier;
-mod diversion;
 mod foreign;
 mod membership;
 mod mount;
@@ -14,7 +13,6 @@ mod switch;
 pub use blocking::blocking;
 pub(crate) use blocking::blocking_undisturbed;
 pub use carrier::{Carrier, CarrierHandle};
-pub use diversion::Diversion;
 pub use membership::try_detach_thread;
 pub use mount::Mounted;
 pub use running::Running;

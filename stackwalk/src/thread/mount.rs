@@ -157,7 +157,7 @@ impl CarrierRecord {
     fn divert_incoming(&self, slot: &Slot) {
         plant!(MountWithoutDiverting => return);
         // SAFETY: it is ours, and has no anchors unless it is parked.
-        unsafe { self.registry.shared.diversions.apply_to_parked(slot) };
+        self.registry.editor().inspect(|it| unsafe { it.edit_incoming(slot) });
     }
 
     /// Takes the top off the chain. The carrier is `Unmounting`, and has said where a top that parks was

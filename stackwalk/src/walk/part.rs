@@ -115,7 +115,7 @@ impl Part {
         }
         // If it is not walked below, it has the flag.
         self.changes.visited.set(index, true);
-        let (slot, mut divertible) = (stacks.slot(index), false);
+        let (slot, mut divertible, mut diverts_itself) = (stacks.slot(index), false, false);
         let (id, walked) = match slot.claim(|| ()) {
             Claim::Mounted(id) => (id, false),
             Claim::Won(mut claim) => {
@@ -124,7 +124,7 @@ impl Part {
                 if walked {
                     // SAFETY: the stack is parked, and we hold its claim.
                     unsafe {
-                        registry.shared.diversions.apply_to_parked(slot);
+                        diverts_itself = registry.editor().is_some_and(|it| it.edit_parked(slot));
                         divertible = search.examine(slot, &mut self.found);
                     }
                     slot.first_sight(*epoch);
@@ -140,6 +140,7 @@ impl Part {
             plant!(ClearDirtyOutsideClaim => stacks.mark_clean(slot.own_word()));
             Visit::Stack(StackInfo {
                 divertible,
+                diverts_itself,
                 ..StackInfo::new(id, StackState::Parked, None, 0)
             })
         } else if cleans {

@@ -70,7 +70,7 @@ impl World {
         };
         if readable && matches!(claim, Claim::Won(_)) {
             // SAFETY: the stack is parked, and we hold its claim.
-            unsafe { self.walk.opening.registry.shared.diversions.apply_to_parked(slot) };
+            self.walk.opening.registry.editor().map(|it| unsafe { it.edit_parked(slot) });
         }
         if readable {
             // SAFETY: the stack is claimed, or on a carrier that stays blocked while `self` lives.

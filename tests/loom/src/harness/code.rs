@@ -11,7 +11,7 @@ const BODY_LEN: usize = 16;
 /// The truth about one body.
 pub(super) struct Code {
     id: BodyId,
-    start: CodeAddr,
+    pub(super) start: CodeAddr,
     frames: Cell<usize>,
     /// Loom's cell, so that a free which nothing orders after a use is caught as a race.
     freed: loom::cell::Cell<bool>,

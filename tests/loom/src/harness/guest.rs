@@ -125,6 +125,25 @@ impl Guest<'_> {
         self.carrier.blocking(|| ());
     }
 
+    /// Blocks, reads its youngest return address, and looks that up some time later, as an unwinder does.
+    pub(crate) fn block_for_a_backtrace(&self) {
+        let Frame { words, code, .. } = self.frames.last().expect("it has a frame");
+        stackwalk::blocking(|| {
+            let address = words.return_addr().call_site();
+            // Only so that another thread can run here.
+            let _ = self.model.cache.stats();
+            let is_in_the_body = address == code.start;
+            assert!(!(is_in_the_body && code.is_freed()), "code was freed under an unwinder");
+        });
+    }
+
+    /// Returns through its one frame, and says whether that has landed.
+    pub(crate) fn lands(&mut self) -> bool {
+        let code = self.frames[0].code.clone();
+        self.return_from_all();
+        code.has_landed()
+    }
+
     /// Blocks, and runs `script` as a callback of native code would.
     pub(crate) fn upcall(&mut self, script: impl FnOnce(&mut Guest<'_>)) {
         stackwalk::blocking(|| self.model.attach(script));

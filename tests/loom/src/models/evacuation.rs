@@ -1,6 +1,7 @@
 //! Invalidation against mounts and cycles.
 
 use crate::harness::check;
+use std::cell::Cell;
 use std::time::Duration;
 
 /// No walk looks at the stack. Whenever it is mounted, it lands or the body is still there.
@@ -81,6 +82,31 @@ fn invalidation_between_slices() {
                 let _ = m.cache.advance(Duration::ZERO).unwrap();
                 m.invalidate(&f);
                 let _ = m.cache.advance(Duration::MAX).unwrap();
+            })
+            .run();
+    });
+}
+
+/// The walker leaves a blocked thread's frames alone. Their body stays, and they land all the same.
+#[test]
+fn backtrace_of_a_blocked_thread() {
+    check(|m| {
+        stackwalk::internal::expect_unwinders(m.cache.registry());
+        let (f, cannot_run) = (m.function_with_landing(), Cell::new(false));
+        m.race()
+            .busy_carrier(|c| {
+                if f.cell().load() == codecache::CodeAddr(0) {
+                    return;
+                }
+                c.enter(f.address());
+                c.block_for_a_backtrace();
+                let must_land = cannot_run.get();
+                assert!(c.lands() || !must_land, "an invalidated frame went on");
+            })
+            .thread(|| {
+                m.invalidate(&f);
+                cannot_run.set(m.cache.await_invalidations().unwrap().is_empty());
+                m.reclaim();
             })
             .run();
     });

@@ -1,43 +1,34 @@
-//! Diversions: return addresses that are replaced wherever they lie on a stack (rule 20).
-//!
-//! Whoever walks a stack first makes the replacements on it. A clean stack is not walked, so it has
-//! them made when it is next mounted. By then the old address may be that of other code, and be diverted
-//! again. So each diversion has a *seal*, the last walk to have opened before its addresses could be reused,
-//! and a clean stack takes the first one that was sealed after the walk that last saw it.
-//!
-//! ```text
-//!   walk         3       4       5       6       7
-//!   an address   |-- body A -----|-- body B -----|-- body C --
-//!   diverted              A, sealed at 5   B, sealed at 7
-//!   a stack      last seen at 3 or 4: A's; at 5 or 6: B's; at 7, or dirty: only one that is open
-//! ```
+//! The diversions of one registry, and making them on a stack.
 
 use crate::addr::{CodeAddr, ReturnAddr};
 use crate::id::Epoch;
+use crate::registry::{FrameEditor, Frozen};
 use crate::stack::Slot;
 use crate::sync::Ordering::Relaxed;
 use crate::sync::{AtomicU64, RwLock};
 use crate::unwind::{Cursor, Found, StackView};
 use crate::{arch, plant};
 use std::collections::BTreeMap;
-use std::ops::{DerefMut, Range};
+use std::ops::{DerefMut, Range, RangeInclusive};
 use std::sync::PoisonError;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{self, AtomicBool};
 
 /// The seal of a diversion that has none yet.
-pub(crate) const OPEN: Epoch = Epoch(u64::MAX);
+pub(super) const OPEN: Epoch = Epoch(u64::MAX);
 /// When a stack that may have run counts as last seen.
 const NOW: Epoch = Epoch(u64::MAX - 1);
 
-/// All those of one registry.
 #[derive(Default)]
-pub(crate) struct Diversions {
+pub(super) struct Diversions {
     /// The latest seal, or zero. It is written under the lock. Relaxed: whoever must see a diversion has
     /// made it, or has learnt of a walk that was announced after it.
     latest: AtomicU64,
     table: RwLock<Table>,
-    /// Whether any JIT code signs its return address. Relaxed: publishing that code orders it.
-    pub(crate) is_signed: AtomicBool,
+    /// Relaxed, as `latest` is; and a claim orders what a walk adds for a parked stack.
+    version: atomic::AtomicU64,
+    /// Relaxed, both: publishing the code that they are about orders them.
+    pub(super) is_signed: AtomicBool,
+    pub(super) has_unwinders: AtomicBool,
 }
 
 #[derive(Default)]
@@ -50,14 +41,14 @@ struct Table {
 }
 
 /// One set of replacements.
-pub(crate) struct Returns {
-    pub(crate) code: Range<CodeAddr>,
-    pub(crate) pairs: Vec<(ReturnAddr, ReturnAddr)>,
+pub(super) struct Returns {
+    pub(super) code: Range<CodeAddr>,
+    pub(super) pairs: Vec<(ReturnAddr, ReturnAddr)>,
 }
 
 impl Diversions {
     /// Takes `returns` from under one seal and puts it under another. `None` is outside the table.
-    pub(crate) fn change(&self, returns: &Returns, from: Option<Epoch>, to: Option<Epoch>) {
+    pub(super) fn change(&self, returns: &Returns, from: Option<Epoch>, to: Option<Epoch>) {
         let (mut table, range) = (self.freeze_table(), (returns.code.start, returns.code.end));
         if let Some(seal) = from {
             returns.pairs.iter().for_each(|&(old, _)| _ = table.returns.remove(&(old, seal)));
@@ -69,6 +60,7 @@ impl Diversions {
             *table.seals.entry(seal).or_default() += 1;
             *table.ranges.entry(range).or_default() += 1;
         }
+        self.version.fetch_add(u64::from(to == Some(OPEN)), Relaxed);
         self.latest.store(table.seals.last_key_value().map_or(0, |(seal, _)| seal.0), Relaxed);
     }
 
@@ -76,59 +68,36 @@ impl Diversions {
         self.table.write().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Keeps other threads from changing or applying any.
-    pub(crate) fn freeze(&self) -> impl Sized {
-        self.freeze_table()
-    }
-
-    /// Brings up to date a stack that is on a carrier.
+    /// Makes those that a parked stack has missed, up to the seal `last`.
     ///
     /// # Safety
-    /// The caller owns `slot`, whose anchors describe the stack as it is.
+    /// The caller owns `slot`.
     #[inline]
-    pub(crate) unsafe fn apply_to_mounted(&self, slot: &Slot) {
-        if self.latest.load(Relaxed) > NOW.0 {
-            // SAFETY: the slot is ours.
-            unsafe { self.rewrite(slot, NOW, self.is_signed.load(Relaxed)) };
-        }
-    }
-
-    /// Brings up to date a parked stack. It comes before the stack is stamped as seen, or made dirty.
-    ///
-    /// # Safety
-    /// As for `apply_to_mounted`.
-    #[inline]
-    pub(crate) unsafe fn apply_to_parked(&self, slot: &Slot) {
+    unsafe fn catch_up(&self, slot: &Slot, last: Epoch) {
+        let is_dirty = slot.own_word().is_dirty();
         // A clean stack keeps the verdict of the walk that last saw it, on which its code may have been freed.
-        if arch::signing::is_possible()
-            && slot.own_word().is_dirty()
-            && self.is_signed.load(Relaxed)
-        {
+        if arch::signing::is_possible() && is_dirty && self.is_signed() {
             slot.note_signing();
         }
-        let latest = Epoch(self.latest.load(Relaxed));
-        if latest == Epoch::default() {
-            return;
-        }
         #[allow(unused_mut)]
-        let mut seen = if slot.own_word().is_dirty() { NOW } else { slot.seen() };
+        let mut seen = if is_dirty { NOW } else { slot.seen() };
         plant!(DivertByAnOldSeal => seen = Epoch::default());
-        if latest > seen {
+        if Epoch(self.latest.load(Relaxed)).min(last) > seen {
             // SAFETY: the slot is ours.
-            unsafe { self.rewrite(slot, seen, slot.may_sign()) };
+            unsafe { self.rewrite(slot, Epoch(seen.0 + 1)..=last, slot.may_sign()) };
         }
     }
 
     /// # Safety
-    /// As for `apply_to_mounted`.
+    /// The caller owns `slot`.
     #[inline(never)]
-    unsafe fn rewrite(&self, slot: &Slot, seen: Epoch, may_sign: bool) {
+    unsafe fn rewrite(&self, slot: &Slot, seals: RangeInclusive<Epoch>, may_sign: bool) {
         let table = self.table.read().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the slot is ours.
         let mut stack = unsafe { StackView::of(slot) };
         stack.may_sign = may_sign;
         let replacement = |old| {
-            table.returns.range((old, Epoch(seen.0 + 1))..=(old, OPEN)).next().map(|it| *it.1)
+            table.returns.range((old, *seals.start())..=(old, *seals.end())).next().map(|it| *it.1)
         };
         // Recursion repeats one address.
         let mut last = (ReturnAddr(0), None);
@@ -140,11 +109,57 @@ impl Diversions {
                     last = (frame.pc, replacement(frame.pc));
                 }
                 if let (Some(place), Some(new)) = (frame.return_slot(), last.1) {
-                    // SAFETY: the cursor has read it there, and `Registry::divert` has been promised the rest.
+                    // SAFETY: the cursor has read it there, and `Diversion::new` has been promised the rest.
                     unsafe { stack.write(place, new.0) };
                 }
             }
         }
+    }
+
+    fn is_any_open(&self) -> bool {
+        self.latest.load(Relaxed) == OPEN.0
+    }
+}
+
+impl FrameEditor for Diversions {
+    unsafe fn edit_mounted(&self, slot: &Slot) {
+        if self.is_any_open() {
+            // SAFETY: the slot is ours.
+            unsafe { self.rewrite(slot, OPEN..=OPEN, self.is_signed()) };
+        }
+    }
+
+    unsafe fn edit_incoming(&self, slot: &Slot) {
+        // SAFETY: the slot is ours.
+        unsafe { self.catch_up(slot, OPEN) };
+    }
+
+    unsafe fn edit_parked(&self, slot: &Slot) -> bool {
+        let defers = slot.is_blocked() && self.defers();
+        if defers && self.is_any_open() {
+            self.version.fetch_add(1, Relaxed);
+        }
+        // A sealed one cannot wait: once the stack is stamped, nothing would say that it is owed.
+        // SAFETY: the slot is ours.
+        unsafe { self.catch_up(slot, if defers { NOW } else { OPEN }) };
+        defers
+    }
+
+    fn defers(&self) -> bool {
+        plant!(DivertUnderAnUnwinder => return false);
+        self.has_unwinders.load(Relaxed)
+    }
+
+    fn is_signed(&self) -> bool {
+        self.is_signed.load(Relaxed)
+    }
+
+    fn version(&self) -> u64 {
+        self.version.load(Relaxed)
+    }
+
+    fn freeze(&self) -> Box<dyn Frozen + '_> {
+        Box::new(self.freeze_table())
     }
 }
 
