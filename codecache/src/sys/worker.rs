@@ -1,6 +1,6 @@
 //! A thread of ours, which its owner can stop from anywhere: also in a DLL's destructor, or in a forked child.
 
-use super::{CAN_JOIN, thread_id};
+use super::{CAN_JOIN, spawning, thread_id};
 use stackwalk::internal::{have_other_threads_been_killed, settle_in, tsan};
 use stackwalk::sync::{forks, plain::Mutex};
 use std::sync::Arc;
@@ -53,11 +53,12 @@ impl<R: Send + 'static> Worker<R> {
         let stage = Mutex::new(Stage::Unstarted(Box::new(work)));
         let shared = Arc::new(Shared { stage, runner: AtomicU32::new(0) });
         let theirs = shared.clone();
-        let handle = Builder::new().name(name.into()).spawn(move || {
+        let run = move || {
             let _ours = tsan::InLibrary::managing();
             theirs.run(|_| ());
             drop(theirs);
-        })?;
+        };
+        let handle = spawning(|| Builder::new().name(name.into()).spawn(run))?;
         let thread = handle.thread().clone();
         Ok(Self { shared, thread, handle: Mutex::new(Some(handle)), forks: forks() })
     }

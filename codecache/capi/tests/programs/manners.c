@@ -113,7 +113,6 @@ static void use_everything(void *data) {
     EXPECT(exuvia_last_error() && ERROR_NOW == THE_HOSTS_ERROR);
 }
 
-#ifndef _WIN32
 static void *on_a_thread(void *(*work)(void *), void *data) {
     pthread_t thread;
     void *result = NULL;
@@ -121,6 +120,35 @@ static void *on_a_thread(void *(*work)(void *), void *data) {
     return result;
 }
 
+static pthread_key_t key;
+
+static void *use_everything_while_ending(void *is_used_before) {
+    if (is_used_before) use_everything(NULL);
+    pthread_setspecific(key, &key);
+    return NULL;
+}
+
+static void end_threads(int count) {
+    for (int i = 0; i < count; i++) on_a_thread(use_everything_while_ending, i % 2 ? &key : NULL);
+}
+
+static void calls_work_in_a_keys_destructor_and_leave_nothing(void) {
+    enum { THREADS = 6, BATCHES = 20 };
+    EXPECT(pthread_key_create(&key, use_everything) == 0);
+    end_threads(THREADS);
+#ifndef _WIN32
+    // The allocator's own caches grow now and then, but a leak would add to every batch.
+    bool has_grown = true;
+    for (int batch = 0; batch < BATCHES && has_grown; batch++) {
+        const size_t before = mallinfo2().uordblks;
+        end_threads(THREADS);
+        has_grown = mallinfo2().uordblks > before;
+    }
+    EXPECT(!has_grown);
+#endif
+}
+
+#ifndef _WIN32
 static void *use_everything_once_cancelled(void *has_finished) {
     pthread_cancel(pthread_self());
     use_everything(NULL);
@@ -186,6 +214,7 @@ int main(int count, char **arguments) {
     (void)count, (void)arguments;
     shared = cache_of(with_observers());
     use_everything(NULL);
+    calls_work_in_a_keys_destructor_and_leave_nothing();
 #ifndef _WIN32
     no_call_is_a_cancellation_point();
     if (count > 1) child_uses_the_tools_whatever_other_threads_held();

@@ -8,7 +8,8 @@ mod unwind;
 mod views;
 
 use crate::error::Error;
-use std::io;
+use std::mem::MaybeUninit;
+use std::{io, ptr};
 
 #[cfg(feature = "gdb")]
 pub(crate) use debugger::debugger_interface;
@@ -42,6 +43,27 @@ pub(crate) fn thread_id() -> u32 {
 
 /// Whether a thread can always wait for another to end.
 pub(super) const CAN_JOIN: bool = true;
+
+/// Runs `spawn` on a brief thread of its own. Spawning gives the caller a thread-local with a destructor, whose record glibc
+/// would leak if the caller were in a key's destructor.
+pub(super) fn spawning<R: Send>(spawn: impl FnOnce() -> io::Result<R> + Send) -> io::Result<R> {
+    extern "C" fn run(work: *mut libc::c_void) -> *mut libc::c_void {
+        let _ours = stackwalk::internal::tsan::InLibrary::managing();
+        // SAFETY: it is `work` below, whose thread waits for this one.
+        unsafe { (*work.cast::<&mut (dyn FnMut() + Send)>())() };
+        work
+    }
+    let (mut spawn, mut result, mut thread) = (Some(spawn), None, MaybeUninit::uninit());
+    let mut work: &mut (dyn FnMut() + Send) = &mut || result = spawn.take().map(|spawn| spawn());
+    // SAFETY: `work` outlives the thread, which is joined at once.
+    let status = unsafe {
+        match libc::pthread_create(thread.as_mut_ptr(), ptr::null(), run, (&raw mut work).cast()) {
+            0 => libc::pthread_join(thread.assume_init(), ptr::null_mut()),
+            status => status,
+        }
+    };
+    result.unwrap_or_else(|| Err(io::Error::from_raw_os_error(status)))
+}
 
 /// Has `fork` call these, on the forking thread.
 pub(crate) fn around_fork(

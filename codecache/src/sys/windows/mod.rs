@@ -53,6 +53,10 @@ pub(crate) fn mapping_limit() -> Option<usize> {
     None
 }
 
+pub(super) fn spawning<R>(spawn: impl FnOnce() -> R) -> R {
+    spawn()
+}
+
 pub(crate) fn hold_across_forks() -> Result<(), Error> {
     Ok(())
 }
