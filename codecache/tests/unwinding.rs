@@ -536,8 +536,16 @@ fn section_with_any_byte_changed_is_refused_or_taken_without_a_panic() {
     let (cache, mut random, mut refused) = (cache(1 << 20), fastrand::Rng::with_seed(3), 0);
     for round in 0..2000 {
         let outcome = try_define_linked(&cache, &cache.entry(), |start, symbol, bytes| {
-            symbol.eh_frame = linked_section([0x00, 0x19, 0x1b][round % 3], start, start + SECTION);
-            let at = random.usize(..symbol.eh_frame.len());
+            // A personality's address is left alone: no check can tell a wrong one, and LLVM's unwinder follows it.
+            let spared = if round % 2 == 0 {
+                Shape { frame: FRAME, ..Shape::SMALL }.describe(start, &mut symbol.eh_frame);
+                0
+            } else {
+                symbol.eh_frame =
+                    linked_section([0x00, 0x19, 0x1b][round % 3], start, start + SECTION);
+                4 + usize::from(symbol.eh_frame[0])
+            };
+            let at = random.usize(spared..symbol.eh_frame.len());
             symbol.eh_frame[at] = random.u8(..);
             bytes.extend(&symbol.eh_frame);
         });

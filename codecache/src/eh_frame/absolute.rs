@@ -149,7 +149,7 @@ impl<'a> Common<'a> {
         Ok(Self { head, letters, personality, encodings, instructions: entry })
     }
 
-    /// An indirect address stays so: the word that it leads to may be filled in later.
+    /// An indirect address stays so, and only the unwinder follows it.
     fn augmentation(&self, place: usize) -> Vec<u8> {
         let mut data = Vec::new();
         for letter in self.letters.unwrap_or_default() {
