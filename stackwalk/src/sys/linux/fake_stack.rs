@@ -35,9 +35,10 @@ pub(crate) fn has_fake_stacks() -> bool {
 
 /// The live fake frame that `addr` points into, if there is one. `addr` may be any number.
 pub(crate) fn fake_frame(addr: usize) -> Option<FakeFrame> {
-    if !has_fake_stacks() || !(LARGEST_FRAME..main_stack_top()?.0).contains(&addr) {
+    if !has_fake_stacks() {
         return None;
     }
+    let top = main_stack_top().filter(|top| (LARGEST_FRAME..top.0).contains(&addr))?.0;
     let shadow = Shadow::new();
     let redzone = shadow.next_stack_redzone(addr)?;
 
@@ -51,8 +52,9 @@ pub(crate) fn fake_frame(addr: usize) -> Option<FakeFrame> {
     if start > addr || !try_read(start, &mut header) || header[0] != LIVE_FRAME {
         return None;
     }
-    let last = (0..blocks)
-        .map(|block| first + block * SMALLEST_FRAME)
+    // A real frame looks the same, and a `longjmp` may have cleared the rest of its shadow.
+    let last = (first..top.min(start + LARGEST_FRAME))
+        .step_by(SMALLEST_FRAME)
         .find(|&at| shadow.of_block(at).contains(&RIGHT_REDZONE))?;
     let locals = StackAddr(start + HEADER_WORDS * WORD)..StackAddr(last + SMALLEST_FRAME);
     Some(FakeFrame { locals, real: StackAddr(header[HEADER_WORDS - 1]) })
