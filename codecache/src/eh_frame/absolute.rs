@@ -1,7 +1,7 @@
 //! Checks a section as a compiler wrote it, and rewrites its addresses as absolute words.
 
 use super::reader::{Address, CUT_SHORT, FORMAT, INDIRECT, Reader, Result};
-use super::{LENGTH, REMEMBER_STATE, RESTORE_STATE, SET_LOC};
+use super::{ADVANCE_LOC4, LENGTH, REMEMBER_STATE, RESTORE_STATE, SET_LOC};
 use std::ops::Range;
 
 /// The encoding of an absolute word, and that of no address at all.
@@ -16,6 +16,8 @@ struct Common<'a> {
     head: &'a [u8],
     /// Those of the augmentation string that follow its `z`, if it has one.
     letters: Option<&'a [u8]>,
+    /// The bytes of code that an instruction advances by.
+    unit: usize,
     personality: Address,
     encodings: Encodings,
     instructions: Reader<'a>,
@@ -60,7 +62,7 @@ impl<'a> Section<'a> {
         Ok(Self(functions))
     }
 
-    /// Gives what it says of `code` with absolute addresses, or `None` if it has no others. It was linked to lie at the
+    /// Gives what it says of `code` with absolute addresses, or `None` if it will do as it is. It was linked to lie at the
     /// first of `places` from which it describes that code.
     pub(crate) fn absolute(
         mut self,
@@ -70,7 +72,7 @@ impl<'a> Section<'a> {
         if self.0.is_empty() {
             return Ok(None);
         }
-        let is_absolute = self.0.iter().all(|it| it.common.encodings.are_absolute_words());
+        let mut is_unchanged = self.0.iter().all(|it| it.common.encodings.are_absolute_words());
         let is_ours = |it: &Function<'_>, place| code.contains(&it.start.resolve(place));
         let fits = |&place: &usize| self.0.iter().any(|it| is_ours(it, place));
         let place = match self.0.iter().any(|it| it.common.encodings.are_relative()) {
@@ -89,10 +91,10 @@ impl<'a> Section<'a> {
                 return Err("the functions of its .eh_frame overlap, or run past its end");
             }
             end = start + function.len;
-            function.write(place, start..end, &mut section)?;
+            is_unchanged &= !function.write(place, start..end, &mut section)?;
         }
         section.extend([0; LENGTH]);
-        Ok((!is_absolute).then_some(section))
+        Ok((!is_unchanged).then_some(section))
     }
 }
 
@@ -115,7 +117,7 @@ impl<'a> Common<'a> {
         const UNKNOWN: &str = "its .eh_frame has an unknown augmentation";
         let mut entry = start;
         let (_id, version, string) = (entry.take(4)?, entry.byte()?, entry.string()?);
-        let _factors = (entry.leb128()?, entry.leb128()?);
+        let (unit, _data_unit) = (entry.leb128()?, entry.leb128()?);
         let _return_column = match version {
             1 => entry.unsigned(1)?,
             3 => entry.leb128()?,
@@ -146,7 +148,7 @@ impl<'a> Common<'a> {
         if encodings.code & INDIRECT != 0 {
             return Err("its .eh_frame gives the addresses of functions indirectly");
         }
-        Ok(Self { head, letters, personality, encodings, instructions: entry })
+        Ok(Self { head, letters, unit, personality, encodings, instructions: entry })
     }
 
     /// An indirect address stays so, and only the unwinder follows it.
@@ -187,11 +189,12 @@ impl<'a> Function<'a> {
         Ok(Self { common, start, len, landing_pads, instructions: entry })
     }
 
-    fn write(&self, place: usize, code: Range<usize>, section: &mut Vec<u8>) -> Result<()> {
+    /// Says whether it has replaced a `SET_LOC`, whose address LLVM's unwinder takes for an offset.
+    fn write(&self, place: usize, code: Range<usize>, section: &mut Vec<u8>) -> Result<bool> {
         let Self { common, .. } = self;
         let (mut common_entry, mut instructions) =
             ([common.head, &common.augmentation(place)].concat(), Vec::new());
-        let mut remembered = 0_usize;
+        let (mut remembered, mut here, mut has_set_loc) = (0_usize, code.start, false);
         for (mut from, to) in
             [(common.instructions, &mut common_entry), (self.instructions, &mut instructions)]
         {
@@ -199,7 +202,16 @@ impl<'a> Function<'a> {
                 match opcode {
                     SET_LOC => {
                         let address = from.address(common.encodings.code)?.resolve(place);
-                        to.extend([SET_LOC].into_iter().chain(address.to_ne_bytes()));
+                        let units =
+                            address.checked_sub(here).and_then(|it| it.checked_div(common.unit));
+                        let units = units.and_then(|it| u32::try_from(it).ok());
+                        to.push(ADVANCE_LOC4);
+                        to.extend(
+                            units
+                                .ok_or("the rows of its .eh_frame are out of order")?
+                                .to_ne_bytes(),
+                        );
+                        (here, has_set_loc) = (address, true);
                         continue;
                     }
                     REMEMBER_STATE => remembered += 1,
@@ -207,7 +219,10 @@ impl<'a> Function<'a> {
                         return Err("its .eh_frame restores a state that it has not remembered");
                     }
                     RESTORE_STATE => remembered -= 1,
-                    _ => from.skip_operands(opcode)?,
+                    _ => {
+                        let units = from.operands(opcode)?.unwrap_or(0);
+                        here = here.saturating_add(units.saturating_mul(common.unit));
+                    }
                 }
                 to.extend(start.up_to(from));
             }
@@ -217,6 +232,6 @@ impl<'a> Function<'a> {
             _ => common.with_length(&self.landing_pads.resolve(place).to_ne_bytes()),
         };
         super::push_description(section, &common_entry, code, [&augmentation, &instructions]);
-        Ok(())
+        Ok(has_set_loc)
     }
 }

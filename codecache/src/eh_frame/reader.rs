@@ -54,7 +54,7 @@ impl<'a> Reader<'a> {
         Ok(self.take(1)?.rest[0])
     }
 
-    pub(crate) fn unsigned(&mut self, len: usize) -> Result<usize> {
+    pub(super) fn unsigned(&mut self, len: usize) -> Result<usize> {
         Ok(self.take(len)?.rest.iter().rev().fold(0, |value, &byte| value << 8 | usize::from(byte)))
     }
 
@@ -103,11 +103,13 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// For any instruction but `SET_LOC`, by the table of DWARF 5, section 7.24, with GNU's and Arm's additions.
-    pub(crate) fn skip_operands(&mut self, opcode: u8) -> Result<()> {
+    /// Reads the operands of any instruction but `SET_LOC`, and gives how many units of code it moves on by. The table is
+    /// that of DWARF 5, section 7.24, with GNU's and Arm's additions.
+    pub(crate) fn operands(&mut self, opcode: u8) -> Result<Option<usize>> {
         let (numbers, ends_in_a_block) = match opcode {
-            0x02..=ADVANCE_LOC4 => return self.take(1 << (opcode - 2)).map(drop),
-            0x00 | REMEMBER_STATE | RESTORE_STATE | 0x2d | 0x40..0x80 | 0xc0.. => (0, false),
+            0x02..=ADVANCE_LOC4 => return self.unsigned(1 << (opcode - 2)).map(Some),
+            0x40..0x80 => return Ok(Some(usize::from(opcode & 0x3f))),
+            0x00 | REMEMBER_STATE | RESTORE_STATE | 0x2d | 0xc0.. => (0, false),
             0x06..=0x08 | 0x0d | 0x0e | 0x13 | 0x2e | 0x80..0xc0 => (1, false),
             0x05 | 0x09 | 0x0c | 0x11 | 0x12 | 0x14 | 0x15 | 0x2f => (2, false),
             0x0f => (0, true),
@@ -115,6 +117,6 @@ impl<'a> Reader<'a> {
             _ => return Err("its .eh_frame has an unknown instruction"),
         };
         (0..numbers).try_for_each(|_| self.leb128().map(drop))?;
-        if ends_in_a_block { self.block().map(drop) } else { Ok(()) }
+        if ends_in_a_block { self.block().map(|_| None) } else { Ok(None) }
     }
 }

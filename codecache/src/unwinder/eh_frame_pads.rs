@@ -1,7 +1,7 @@
 //! An `.eh_frame` for pads: that of the body, with each row moved to the pads of the calls that it covers.
 
 use crate::arch::PAD_LEN;
-use crate::eh_frame::{self, ADVANCE_LOC4, Description, Reader, SET_LOC};
+use crate::eh_frame::{self, ADVANCE_LOC4, Description, Reader};
 use std::ops::Range;
 
 pub(super) fn eh_frame_of_pads(
@@ -38,21 +38,17 @@ fn moved(description: &Description<'_>, calls: &[usize]) -> Result<Vec<u8>, &'st
     let (mut from, mut moved) = (Reader { rest: &description.instructions, offset: 0 }, Vec::new());
     let (mut address, mut pad) = (description.code.start, 0);
     while let (start, Ok(opcode)) = (from, from.byte()) {
-        match opcode {
-            SET_LOC => address = from.unsigned(size_of::<usize>())?,
-            0x02..=ADVANCE_LOC4 => address += from.unsigned(1 << (opcode - 2))? * unit,
-            0x40..0x80 => address += usize::from(opcode & 0x3f) * unit,
-            _ => {
-                from.skip_operands(opcode)?;
-                let next = calls.partition_point(|&call| call < address);
-                if next > pad {
-                    let units = ((next - pad) * PAD_LEN).checked_div(unit).ok_or("no unit")?;
-                    moved.extend([ADVANCE_LOC4].into_iter().chain((units as u32).to_ne_bytes()));
-                    pad = next;
-                }
-                moved.extend(start.up_to(from));
-            }
+        if let Some(units) = from.operands(opcode)? {
+            address = address.saturating_add(units.saturating_mul(unit));
+            continue;
         }
+        let next = calls.partition_point(|&call| call < address);
+        if next > pad {
+            let units = ((next - pad) * PAD_LEN).checked_div(unit).ok_or("no unit")?;
+            moved.extend([ADVANCE_LOC4].into_iter().chain((units as u32).to_ne_bytes()));
+            pad = next;
+        }
+        moved.extend(start.up_to(from));
     }
     Ok(moved)
 }
