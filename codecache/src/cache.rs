@@ -8,7 +8,7 @@ use crate::reclaim::{Background, Core, Cycle, Slice};
 use crate::stats::Stats;
 use crate::store::{Feature, Store};
 use crate::symbol::Symbol;
-use crate::{eviction, fork, invalidate, patch, roots};
+use crate::{allocator, eviction, fork, invalidate, patch, roots};
 use stackwalk::internal::undisturbed;
 use stackwalk::{Carrier, CodeAddr, Registry, WalkOptions};
 use std::ops::Range;
@@ -23,6 +23,7 @@ impl CodeCache {
             Box::<roots::Roots>::default(),
             Box::<invalidate::Invalidation>::default(),
             Box::<eviction::Eviction>::default(),
+            Box::<allocator::Allocator>::default(),
         ];
         undisturbed(|| {
             let core = Arc::new(Core::new(Store::new(config, features)?));

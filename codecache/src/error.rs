@@ -89,6 +89,17 @@ pub enum Error {
     #[error("{0} has been freed")]
     Freed(BodyId),
 
+    /// [`free`](crate::CodeCache::free) was given an address that [`finish`](crate::Region::finish) did not give, or
+    /// was given it twice.
+    #[error(
+        "cannot free {address}: it has been freed already, or is no function that this cache has finished"
+    )]
+    #[non_exhaustive]
+    NotAllocated {
+        /// The address.
+        address: stackwalk::CodeAddr,
+    },
+
     /// The body is still being written.
     #[error("{0} has not been published")]
     Unpublished(BodyId),

@@ -53,6 +53,7 @@
 //!
 //! The numbered rules that comments cite are those of `docs/architecture.md`.
 
+mod allocator;
 mod arch;
 mod body;
 mod cache;

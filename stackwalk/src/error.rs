@@ -1,5 +1,6 @@
 //! What can go wrong.
 
+use crate::addr::StackAddr;
 use crate::id::{CarrierId, MAX_STACKS};
 use crate::sys;
 use std::fmt;
@@ -38,6 +39,54 @@ pub enum Error {
         deadline: Duration,
         /// The signal of [`Interrupts`](crate::Interrupts), if its thread has that blocked.
         blocked_signal: Option<i32>,
+    },
+
+    /// A thread that never attached could not be read by the walk's deadline. Nothing was visited.
+    #[error("thread `{thread}` (id {thread_id}) could not be examined within {deadline:?}: {why}")]
+    #[non_exhaustive]
+    ThreadNotExamined {
+        /// The name that the system has for it.
+        thread: String,
+        /// The system's id of it.
+        thread_id: i32,
+        /// How long the walk tried.
+        deadline: Duration,
+        /// What stood in the way.
+        why: &'static str,
+    },
+
+    /// A thread was seen running the code on a fiber whose stack had not been added. Others may be parked where no
+    /// walk can find them, so every later walk fails in the same way.
+    #[error(
+        "nothing can be freed any more: thread `{thread}` (id {thread_id}) ran compiled code at stack address {sp}, \
+         on a fiber whose stack was never added"
+    )]
+    #[non_exhaustive]
+    UnknownStack {
+        /// The name that the system had for the thread.
+        thread: String,
+        /// The system's id of it.
+        thread_id: i32,
+        /// Its stack pointer.
+        sp: StackAddr,
+    },
+
+    /// A fiber's stack was added twice, or shares memory with another.
+    #[error("the fiber stack at {stack} overlaps the one that was added at {other}")]
+    #[non_exhaustive]
+    StackOverlaps {
+        /// Its lowest address.
+        stack: StackAddr,
+        /// That of the other.
+        other: StackAddr,
+    },
+
+    /// A fiber's stack was removed twice, or by another address than it was added with.
+    #[error("no fiber stack has been added at {stack}")]
+    #[non_exhaustive]
+    StackNotAdded {
+        /// The address that was given.
+        stack: StackAddr,
     },
 
     /// The caller is inside a walk, a stop of the world or a cycle, and would wait for itself.

@@ -12,3 +12,4 @@ pub mod tsan {
 }
 pub use crate::thread::{Misuse, Running, Scope, Spilled};
 pub use crate::thread::{try_after_switch, try_before_switch, try_detach_thread};
+pub use crate::unattached::Unattached;

@@ -44,6 +44,7 @@ pub mod sync;
 mod sys;
 mod thread;
 mod tsan;
+mod unattached;
 mod unwind;
 mod walk;
 
@@ -52,7 +53,7 @@ pub use error::Error;
 #[doc(hidden)]
 pub use fork::Frozen;
 pub use id::{CarrierId, MAX_STACKS, StackId};
-pub use registry::{POLL_MASK, Pause, PauseKind, Registry, StackInfo, StackState};
+pub use registry::{POLL_MASK, Pause, PauseKind, Registry, StackInfo, StackState, UnattachedStack};
 pub use stack::{Anchor, Anchors, Stack};
 pub use thread::{Carrier, CarrierHandle, Mounted, Outgoing, blocking};
 pub use unwind::{Frame, Walker};

@@ -28,6 +28,10 @@ impl<'a> Batch<'a> {
         Self { core, bodies: SmallVec::new() }
     }
 
+    pub(crate) fn of_one_without_entry(core: &'a Arc<Core>, region: Region) -> Self {
+        Self { core, bodies: SmallVec::from_buf([(None, region)]) }
+    }
+
     /// Adds `region` as the next body of `entry`.
     ///
     /// # Safety

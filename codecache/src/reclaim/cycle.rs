@@ -13,6 +13,7 @@ use crate::error::Error;
 use crate::ledger::{Attachment, CycleNumber, Dead};
 use crate::observer::{Phase, PhaseKind};
 use crate::store::Store;
+use stackwalk::internal::Unattached;
 use stackwalk::internal::undisturbed;
 use stackwalk::sync::{Mutex, scaled};
 use stackwalk::{DirtyStacks, Progress, Visitor, Walk, WalkOptions, blocking, plant};
@@ -124,6 +125,14 @@ impl<'a> Run<'a> {
     /// holds the address of a candidate (rule 13).
     #[inline]
     pub(super) fn with<T>(
+        store: &'a Store,
+        work: impl FnOnce(&mut Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        Unattached::leaving_out(|| Self::while_blocked(store, work))
+    }
+
+    #[inline]
+    fn while_blocked<T>(
         store: &'a Store,
         work: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {

@@ -38,6 +38,9 @@ pub(crate) trait Feature: Any + Send + Sync {
     /// These data words may have changed.
     fn patched(&self, store: &Store, words: &[Place]) {}
 
+    /// Adds to what a walk for this cache does.
+    fn adjust_walk(&self, options: &mut stackwalk::WalkOptions) {}
+
     /// A cycle has taken its candidates, and is about to walk.
     fn marking_begins(&self, store: &Store) {}
 

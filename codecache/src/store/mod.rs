@@ -108,6 +108,7 @@ impl Store {
     pub(crate) fn walk_options(&self) -> WalkOptions {
         let mut options = WalkOptions::new(self.memory.range(), self.config.walker);
         (options.deadline, options.interrupts) = (self.config.deadline, self.config.interrupts);
+        self.features.used().for_each(|feature| feature.adjust_walk(&mut options));
         options
     }
 

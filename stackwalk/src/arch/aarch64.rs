@@ -111,3 +111,10 @@ pub fn has_shadow_stack() -> bool {
     unsafe { asm!("hint #40", inout("x16") features, options(nomem, nostack, preserves_flags)) };
     features == 0
 }
+
+/// Whether these bytes may end with a call, so that the address after them may be a return address.
+pub(crate) fn ends_with_call(&[.., a, b, c, d]: &[u8; 8]) -> bool {
+    // `BL`; or `BLR`, with or without authentication.
+    let instruction = u32::from_le_bytes([a, b, c, d]);
+    instruction >> 26 == 0b10_0101 || instruction & 0xfeff_f000 == 0xd63f_0000
+}

@@ -136,3 +136,13 @@ pub(crate) mod signing {
         true
     }
 }
+
+/// Whether these bytes may end with a call, so that the address after them may be a return address.
+pub(crate) fn ends_with_call(code: &[u8; 8]) -> bool {
+    const DIRECT: u8 = 0xe8;
+    /// Its opcode, which the next byte extends.
+    const INDIRECT: u8 = 0xff;
+    const TRAP: u8 = 0xcc;
+    let is_indirect = |len: usize| code[8 - len] == INDIRECT && code[9 - len] >> 3 & 7 == 2;
+    code[7] != TRAP && (code[3] == DIRECT || [2, 3, 4, 6, 7].into_iter().any(is_indirect))
+}

@@ -93,6 +93,16 @@ bugs! {
     ExitWithoutWaking = "exit-without-waking",
     /// A forked child gives up the forking thread's stacks along with the other threads'.
     GiveUpOwnChain = "give-up-own-chain",
+    /// The threads that start while the unattached ones are read are not looked for.
+    SkipNewThreads = "skip-new-threads",
+    /// A thread that was read asleep in one cycle is taken to hold the same in the next, though it has run.
+    TrustSleeperThatRan = "trust-sleeper-that-ran",
+    /// A sleeping thread counts as read, though it woke meanwhile.
+    ReadSleeperThatWakes = "read-sleeper-that-wakes",
+    /// The fibers that have been added are never read.
+    SkipAddedFibers = "skip-added-fibers",
+    /// Fibers count as read, though a sleeping thread woke meanwhile.
+    ReadFibersUnderWakingThreads = "read-fibers-under-waking-threads",
 }
 
 impl Bug {

@@ -144,6 +144,12 @@ impl CarrierList {
         Some(FrozenList { members, _inbox: self.inbox.lock(), _paused: self.paused_since.lock() })
     }
 
+    /// The carriers, and how many have ever joined.
+    pub(crate) fn snapshot(&self) -> (Vec<Arc<CarrierRecord>>, u64) {
+        let members = self.members.lock();
+        (members.carriers.clone(), members.joined)
+    }
+
     /// The last walk to have opened.
     pub(crate) fn epoch(&self) -> Epoch {
         self.members.lock().epoch

@@ -20,7 +20,7 @@ pub(crate) use editor::{FrameEditor, Frozen};
 pub use pause::{Pause, PauseKind};
 pub(crate) use record::{Activity, Attachment, CarrierRecord, Floor};
 pub(crate) use report::Report;
-pub use report::{StackInfo, StackState};
+pub use report::{StackInfo, StackState, UnattachedStack};
 pub(crate) use stopwatch::Stopwatch;
 pub use word::POLL_MASK;
 pub(crate) use word::{CarrierState, Demands};

@@ -1,5 +1,6 @@
 //! What a walk is told of each stack.
 
+use crate::addr::StackAddr;
 use crate::id::{CarrierId, StackId};
 use crate::unwind::Findings;
 
@@ -17,6 +18,18 @@ pub enum StackState {
     Unmounting,
     /// No carrier had it.
     Parked,
+    /// It is a thread's or a fiber's that tells the registry nothing. [`StackInfo::unattached`] says whose.
+    Unattached,
+}
+
+/// A stack that a walk has found for itself. All of these are reported under one [`StackId`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum UnattachedStack {
+    /// The stack and the registers of the thread with this system id.
+    Thread(i32),
+    /// The fiber's stack that was added at this address.
+    Fiber(StackAddr),
 }
 
 /// Which stack a visitor is looking at.
@@ -27,6 +40,8 @@ pub struct StackInfo {
     pub id: StackId,
     /// What it was doing.
     pub state: StackState,
+    /// Whose it is, if it was [unattached](StackState::Unattached).
+    pub unattached: Option<UnattachedStack>,
     /// The carrier that had it, unless it was parked.
     pub carrier: Option<CarrierId>,
     /// How many stacks lay beneath it on that carrier.
@@ -51,6 +66,7 @@ impl StackInfo {
         Self {
             id,
             state,
+            unattached: None,
             carrier,
             depth,
             interrupted: false,

@@ -69,3 +69,28 @@ pub struct Counters {
     /// Ours, but with nothing to do: the callback was gone, disabled, running or being replaced.
     pub dropped: u64,
 }
+
+/// What a thread is doing, as far as that can be told without disturbing it.
+#[cfg_attr(any(windows, loom), allow(dead_code))]
+pub(crate) enum ThreadState {
+    /// It has ended, or never runs the program's code.
+    Frameless,
+    Live {
+        /// Whether it cannot be suspended now.
+        is_masked: bool,
+        /// Set if it sleeps in a system call, with every return address on its stack.
+        sleeper: Option<Sleeper>,
+    },
+    /// It may have just exited.
+    Unknown,
+}
+
+/// The registers that the system shows of a sleeping thread. The callee-saved ones are not among them.
+#[derive(Clone, Copy)]
+pub(crate) struct Sleeper {
+    pub(crate) sp: crate::addr::StackAddr,
+    pub(crate) pc: crate::addr::CodeAddr,
+    pub(crate) arguments: [usize; 6],
+    /// If so, suspending it cuts nothing short.
+    pub(crate) awaits_mutex: bool,
+}

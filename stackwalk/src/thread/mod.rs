@@ -12,6 +12,7 @@ mod switch;
 
 pub use blocking::blocking;
 pub(crate) use blocking::blocking_undisturbed;
+pub(crate) use blocking::in_younger_frame;
 pub use carrier::{Carrier, CarrierHandle};
 pub use membership::try_detach_thread;
 pub use mount::Mounted;

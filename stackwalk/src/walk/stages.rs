@@ -2,7 +2,7 @@
 //!
 //! A walk has three stages, and can pause anywhere in them:
 //!
-//! 1. Every carrier answers a handshake with the frames of its chain.
+//! 1. Every carrier answers a handshake with the frames of its chain. Any unattached stacks are read next.
 //! 2. Only then, one pass over the slots claims and walks the parked stacks. A mounted one has been
 //!    reported already, by a handshake or by the mount barrier.
 //! 3. The carriers' reports go to the visitor.
@@ -18,6 +18,7 @@ use crate::error::Error;
 use crate::registry::{CarrierRecord, Demands, Registry, StackInfo, Stopwatch};
 use crate::sync::{Arc, Backoff, scaled, thread};
 use crate::thread::blocking_undisturbed;
+use crate::unattached::Survey;
 use crate::unwind::{Frame, Search};
 use crate::{signal, sys};
 use std::fmt;
@@ -77,6 +78,7 @@ pub struct Walk {
     age: Stopwatch,
     stage: Stage,
     capture: Capture,
+    survey: Option<Box<Survey>>,
 }
 
 #[expect(
@@ -119,7 +121,11 @@ impl Walk {
         demands.report_pauses = options.report_pauses;
         demands.make_way = options.make_way_after.is_some() && !demands.stop && until.is_none();
         let opened = registry.shared.carriers.open(&search, demands, options.deadline, until)?;
+        let signal = options.interrupts.map_or(signal::Signal::deferred(), |it| it.signal);
+        let survey = |of| Box::new(Survey::new(of, options.code.clone(), signal, options.deadline));
+        let survey = options.unattached.clone().map(survey);
         Ok(opened.map(|(epoch, unanswered)| Self {
+            survey,
             opening: Arc::new(Opening { registry: registry.clone(), search, epoch }),
             options,
             opened: Instant::now(),
@@ -188,6 +194,12 @@ impl Walk {
             };
             unanswered.retain(|carrier| carrier.word.load().owes_answer());
             if unanswered.is_empty() {
+                if let Some(survey) = &mut self.survey {
+                    let Some(reports) = survey.advance(&self.opening.registry, until)? else {
+                        return Ok(Progress::Paused);
+                    };
+                    self.opening.registry.shared.carriers.deliver(self.opening.epoch, reports);
+                }
                 let pass = Pass::new(self.opening.clone(), std::mem::take(scope));
                 self.stage = Stage::Visits(Part::new(Arc::new(pass)));
                 return Ok(Progress::Finished);

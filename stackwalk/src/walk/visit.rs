@@ -4,6 +4,8 @@ use super::capture::Interrupts;
 use crate::addr::CodeAddr;
 use crate::id::StackId;
 use crate::registry::StackInfo;
+use crate::sync::Arc;
+use crate::unattached::Unattached;
 use crate::unwind::{Frame, Search, Walker};
 use std::ops::{ControlFlow, Range};
 use std::time::Duration;
@@ -28,6 +30,14 @@ pub struct WalkOptions {
     /// running carriers to a core, they all do. They go on once the walk has ended, or after about 1 ms and 0.1 ms for
     /// each of them, and are not asked again for twice that time. With `None`, the default, none does.
     pub make_way_after: Option<Duration>,
+    pub(super) unattached: Option<Arc<Unattached>>,
+}
+
+impl Unattached {
+    /// Has walks with these options visit the unattached stacks too.
+    pub fn include_in(self: &Arc<Self>, options: &mut WalkOptions) {
+        options.unattached = Some(self.clone());
+    }
 }
 
 impl WalkOptions {
@@ -45,6 +55,7 @@ impl WalkOptions {
             interrupts: None,
             report_pauses: false,
             make_way_after: None,
+            unattached: None,
         }
     }
 

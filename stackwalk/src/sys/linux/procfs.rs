@@ -4,7 +4,7 @@
 //! through a thread's own directory, since most of `/proc/self` dies with the main thread.
 
 use super::{Refused, check};
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::fmt;
 use std::io::Write;
 
@@ -31,6 +31,42 @@ impl File {
         let len =
             unsafe { libc::syscall(libc::SYS_read, self.0, buffer.as_mut_ptr(), buffer.len()) };
         check("reading a file in /proc", len).map(|()| &buffer[..len as usize])
+    }
+
+    /// Says whether the file had enough at `offset`.
+    pub(super) fn fill_from(&self, offset: usize, buffer: &mut [u8]) -> bool {
+        // SAFETY: the buffer has that length.
+        let len = unsafe {
+            libc::syscall(libc::SYS_pread64, self.0, buffer.as_mut_ptr(), buffer.len(), offset)
+        };
+        len as usize == buffer.len()
+    }
+
+    /// Gives `visit` the name of each entry of a directory.
+    pub(super) fn for_each_name(
+        &self,
+        mut visit: impl FnMut(&str) -> Result<(), Refused>,
+    ) -> Result<(), Refused> {
+        // Where a `linux_dirent64` has them.
+        const LENGTH: usize = 16;
+        const NAME: usize = 19;
+        let mut buffer = [0_u8; 2048];
+        loop {
+            // SAFETY: the buffer has that length.
+            let len = unsafe {
+                libc::syscall(libc::SYS_getdents64, self.0, buffer.as_mut_ptr(), buffer.len())
+            };
+            let mut entries =
+                check("listing a directory of /proc", len).map(|()| &buffer[..len as usize])?;
+            if entries.is_empty() {
+                return Ok(());
+            }
+            while let Some(&[low, high]) = entries.get(LENGTH..LENGTH + 2) {
+                let name = CStr::from_bytes_until_nul(&entries[NAME..]).unwrap_or_default();
+                visit(name.to_str().unwrap_or_default())?;
+                entries = &entries[u16::from_ne_bytes([low, high]).into()..];
+            }
+        }
     }
 
     /// Gives `visit` the beginning of each line, which is enough to hold any field that we read.
@@ -69,17 +105,38 @@ pub(super) struct Status {
     /// The letter that `ps` shows.
     pub(super) state: char,
     /// A bit for each signal that it blocks.
-    pub(super) blocked: u64,
+    blocked: u64,
+    pub(super) id: i32,
+    /// How many the process has.
+    pub(super) threads: usize,
 }
 
 impl Status {
     pub(super) fn of(id: i32) -> Result<Self, Refused> {
+        Self::read(&File::of_thread(id, "status")?)
+    }
+
+    pub(super) fn of_caller() -> Result<Self, Refused> {
+        Self::read(&File::open(format_args!("/proc/thread-self/status"))?)
+    }
+
+    fn read(file: &File) -> Result<Self, Refused> {
         let mut status = Self::default();
-        File::of_thread(id, "status")?.for_each_line(|line| match line.split_once(":\t") {
+        file.for_each_line(|line| match line.split_once(":\t") {
             Some(("State", value)) => status.state = value.chars().next().unwrap_or_default(),
             Some(("SigBlk", value)) => status.blocked = u64::from_str_radix(value, 16).unwrap_or(0),
+            Some(("Pid", value)) => status.id = value.parse().unwrap_or(0),
+            Some(("Threads", value)) => status.threads = value.parse().unwrap_or(0),
             _ => {}
         })?;
         Ok(status)
+    }
+
+    pub(super) fn blocks(&self, signal: i32) -> bool {
+        self.blocked >> (signal - 1) & 1 == 1
+    }
+
+    pub(super) fn has_exited(&self) -> bool {
+        matches!(self.state, 'Z' | 'X')
     }
 }

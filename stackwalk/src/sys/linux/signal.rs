@@ -151,7 +151,7 @@ fn install_handler(signal: Signal) -> Result<(), Refused> {
 
 /// Whether the thread is known to have the signal blocked.
 pub(crate) fn is_blocking(thread: i32, number: i32) -> bool {
-    procfs::Status::of(thread).is_ok_and(|status| status.blocked >> (number - 1) & 1 == 1)
+    procfs::Status::of(thread).is_ok_and(|status| status.blocks(number))
 }
 
 /// Signals the thread that made it, once per period of that thread's CPU time. The kernel would keep

@@ -15,7 +15,7 @@ pub(crate) const PROBE_STEP: usize = 4096;
 /// The calling thread's own stack, as far as it may grow now. It makes system calls.
 pub(crate) fn thread_stack() -> Result<StackBounds, Refused> {
     if thread_id().cast_unsigned() != std::process::id() {
-        return pthread_stack();
+        return pthread_stack(super::thread::pthread_self());
     }
     let sp = arch::stack_pointer();
     let main = main_stack(sp)?;
@@ -24,7 +24,7 @@ pub(crate) fn thread_stack() -> Result<StackBounds, Refused> {
     }
     // The caller is on a fiber, or is a thread that has forked: that one has the process's id in the child.
     let is_apart = |own: &StackBounds| own.high <= main.low || own.low >= main.high;
-    Ok(pthread_stack().ok().filter(is_apart).unwrap_or(main))
+    Ok(pthread_stack(super::thread::pthread_self()).ok().filter(is_apart).unwrap_or(main))
 }
 
 /// `bounds` with a lower end that takes in `sp`, if they are of the main stack and its limit has been raised that far.
@@ -38,11 +38,12 @@ pub(crate) fn grown_stack(bounds: StackBounds, sp: StackAddr) -> Option<StackBou
     main.contains(sp).then_some(StackBounds { low: main.low, ..bounds })
 }
 
-fn pthread_stack() -> Result<StackBounds, Refused> {
+/// `thread` is the `pthread_t` of one that does not exit meanwhile.
+pub(super) fn pthread_stack(thread: usize) -> Result<StackBounds, Refused> {
     let (mut attributes, mut low, mut size) = (mem::MaybeUninit::uninit(), ptr::null_mut(), 0);
     // SAFETY: the first call initialises `attributes`, which is not used after it is destroyed.
     unsafe {
-        let status = libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr());
+        let status = libc::pthread_getattr_np(thread as libc::pthread_t, attributes.as_mut_ptr());
         check_pthread("pthread_getattr_np", status)?;
         libc::pthread_attr_getstack(attributes.as_ptr(), &mut low, &mut size);
         libc::pthread_attr_destroy(attributes.as_mut_ptr());
@@ -51,7 +52,7 @@ fn pthread_stack() -> Result<StackBounds, Refused> {
 }
 
 /// For this one glibc would read `/proc/self/maps`, and musl gives only what is mapped so far.
-fn main_stack(sp: StackAddr) -> Result<StackBounds, Refused> {
+pub(super) fn main_stack(sp: StackAddr) -> Result<StackBounds, Refused> {
     /// What a stack with no limit is taken to have, until it has used half of that.
     const UNLIMITED: usize = 1 << 30;
 

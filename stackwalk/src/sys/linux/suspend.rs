@@ -12,7 +12,8 @@
 //! ```
 
 use super::{Context, Refused, Signal, ThreadHandle, futex_wait, futex_wake, thread_id};
-use crate::sys::{Stopped, Turn};
+use crate::addr::StackAddr;
+use crate::sys::{Stopped, ThreadSanitizer, Turn};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize};
 use std::time::Instant;
@@ -49,6 +50,7 @@ fn requests() -> &'static [Request] {
 /// It lies in the frame of the handler, which returns only once `may_go` is set.
 struct Frozen<'a> {
     stopped: Stopped<'a>,
+    control_block: usize,
     may_go: AtomicU32,
 }
 
@@ -82,9 +84,25 @@ impl Suspension {
     }
 
     pub(crate) fn stopped(&self) -> Option<Stopped<'_>> {
+        self.frozen().map(|frozen| frozen.stopped)
+    }
+
+    /// Its `pthread_t`, if it has stopped.
+    pub(super) fn control_block(&self) -> Option<usize> {
+        self.frozen().map(|frozen| frozen.control_block)
+    }
+
+    /// The thread has stopped. ThreadSanitizer runs a handler later than its signal came, with the registers of then.
+    pub(crate) fn sp(&self) -> StackAddr {
+        let frozen = self.frozen().expect("it has stopped");
+        let handlers = StackAddr(ptr::from_ref(frozen).addr());
+        if ThreadSanitizer::get().is_some() { handlers } else { frozen.stopped.context.sp() }
+    }
+
+    fn frozen(&self) -> Option<&Frozen<'_>> {
         // Pairs with the Release in `freeze_if_asked`: we see all that the thread wrote before.
         // SAFETY: the thread stays in its handler for as long as `self` lives.
-        unsafe { frozen_at(self.0.state.load(Acquire)).as_ref() }.map(|frozen| frozen.stopped)
+        unsafe { frozen_at(self.0.state.load(Acquire)).as_ref() }
     }
 
     /// Sleeps until `is_enough` or the deadline. It is asked again whenever a thread has stopped.
@@ -109,7 +127,7 @@ impl Drop for Suspension {
             return;
         }
         self.0.thread.store(0, Relaxed);
-        // Acquire, as in `stopped`.
+        // Acquire, as in `frozen`.
         let frozen = frozen_at(self.0.state.swap(FREE, Acquire));
         if !frozen.is_null() {
             // SAFETY: it lives until the store. Waking uses only the address.
@@ -130,9 +148,13 @@ pub(super) fn freeze_if_asked(context: Context<'_>) -> bool {
     let Some(request) = requests().iter().find(|it| it.state.load(Relaxed) == asked) else {
         return false;
     };
-    let frozen = Frozen { stopped: Stopped { context, since: Instant::now() }, may_go: 0.into() };
+    let frozen = Frozen {
+        stopped: Stopped { context, since: Instant::now() },
+        control_block: super::thread::pthread_self(),
+        may_go: 0.into(),
+    };
     let address = ptr::from_ref(&frozen).expose_provenance();
-    // Pairs with the Acquire in `stopped`: publishes the registers and the thread's stacks.
+    // Pairs with the Acquire in `frozen`: publishes the registers and the thread's stacks.
     if request.state.compare_exchange(asked, address, Release, Relaxed).is_err() {
         return false;
     }

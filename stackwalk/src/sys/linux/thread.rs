@@ -33,6 +33,10 @@ impl ThreadHandle {
         Ok(Self { id: thread_id(), forks: forks(), pthread: pthread_self() })
     }
 
+    pub(super) fn with_id(id: i32) -> Self {
+        Self { id, forks: forks(), pthread: 0 }
+    }
+
     /// A forked child has only the thread that forked, under a new id. The others get one that no thread has.
     pub(crate) fn id(&self) -> i32 {
         match self.forks == forks() {
@@ -44,7 +48,7 @@ impl ThreadHandle {
 
     /// The main thread is listed, and can be sent signals, until the process ends.
     pub(crate) fn has_exited(&self) -> bool {
-        procfs::Status::of(self.id()).is_ok_and(|status| matches!(status.state, 'Z' | 'X'))
+        procfs::Status::of(self.id()).is_ok_and(|status| status.has_exited())
     }
 }
 

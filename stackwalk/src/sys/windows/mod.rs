@@ -3,6 +3,7 @@
 mod checkers;
 mod context;
 mod host;
+mod inspect;
 mod process;
 mod stack;
 mod suspend;
@@ -13,6 +14,7 @@ pub use context::Context;
 pub(crate) use context::SignalStack;
 pub(crate) use host::at_thread_exit;
 pub use host::{keeping_errno, sleep, undisturbed, using_thread_locals};
+pub(crate) use inspect::{OwnStack, Process};
 pub(crate) use process::InChild;
 pub use process::forks;
 pub use process::settle_in;

@@ -45,15 +45,34 @@ pub(crate) fn thread_stack() -> Result<StackBounds, Refused> {
     std::hint::black_box(&ON_THREAD_EVENT);
     Ok(match FIRST_STACK.get().addr() {
         0 => running_stack(),
-        high => StackBounds {
-            low: StackAddr(query(high - 1).AllocationBase.addr()),
-            high: StackAddr(high),
-        },
+        high => stack_up_to(high),
     })
 }
 
+fn stack_up_to(high: usize) -> StackBounds {
+    StackBounds { low: StackAddr(query(high - 1).AllocationBase.addr()), high: StackAddr(high) }
+}
+
+/// That of another thread, unless it is older than this library.
+///
+/// # Safety
+/// `block` is the information block of a thread that is suspended.
+pub(super) unsafe fn first_stack_of(block: usize) -> Option<StackBounds> {
+    // SAFETY: the contracts are the same.
+    Some(unsafe { FIRST_STACK.get_of(block) }).filter(|&high| high != 0).map(stack_up_to)
+}
+
+/// # Safety
+/// `block` is the information block of a thread that cannot exit meanwhile.
+pub(super) unsafe fn running_stack_of(block: usize) -> StackBounds {
+    /// Where `NT_TIB` has `StackBase`.
+    const STACK_BASE: usize = 8;
+    // SAFETY: it lies in the block.
+    stack_up_to(unsafe { crate::arch::read_word(block + STACK_BASE) })
+}
+
 /// All zeros if the address is not the process's. It takes no lock that a frozen thread can hold.
-fn query(address: usize) -> MEMORY_BASIC_INFORMATION {
+pub(super) fn query(address: usize) -> MEMORY_BASIC_INFORMATION {
     // SAFETY: all zeros is valid for it, and the call only fills it in.
     unsafe {
         let mut pages = mem::zeroed();

@@ -13,8 +13,8 @@ use windows_sys::Win32::System::Threading::{
 
 #[derive(Debug)]
 pub(crate) struct ThreadHandle {
-    id: i32,
-    handle: OwnedHandle,
+    pub(super) id: i32,
+    pub(super) handle: OwnedHandle,
 }
 
 impl ThreadHandle {
@@ -70,6 +70,11 @@ impl Suspension {
 
     pub(crate) fn stopped(&self) -> Option<Stopped<'_>> {
         self.stopped
+    }
+
+    /// The thread has stopped.
+    pub(crate) fn sp(&self) -> crate::addr::StackAddr {
+        self.stopped.expect("it has stopped").context.sp()
     }
 
     /// Each thread has stopped by the time that it has been asked.

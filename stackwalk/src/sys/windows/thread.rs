@@ -50,6 +50,25 @@ impl ThreadKey {
         // SAFETY: an index that has won is never freed.
         self.index().map_or(ptr::null(), |index| unsafe { TlsGetValue(index) }.cast())
     }
+
+    /// Another thread's value.
+    ///
+    /// # Safety
+    /// `block` is the information block of a thread that is suspended.
+    pub(super) unsafe fn get_of(&self, block: usize) -> usize {
+        // Where `winternl.h` has `TlsSlots` and `TlsExpansionSlots`.
+        const SLOTS: usize = 0x1480;
+        const FURTHER_SLOTS: usize = 0x1780;
+        // SAFETY: each address is in the block, or in the table that it points to.
+        let read = |addr| unsafe { crate::arch::read_word(addr) };
+        match self.index().map(|index| index as usize) {
+            Some(index @ ..64) => read(block + SLOTS + 8 * index),
+            Some(index) if read(block + FURTHER_SLOTS) != 0 => {
+                read(read(block + FURTHER_SLOTS) + 8 * (index - 64))
+            }
+            _ => 0,
+        }
+    }
 }
 
 /// Neither this nor `futex_wake` may be called while a thread is frozen: it may hold their table's lock.

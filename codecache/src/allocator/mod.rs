@@ -1,0 +1,114 @@
+//! The cache as an allocator of functions: no entry, and no cooperation from the threads and fibers that call them.
+//!
+//! Such a body is current until it is freed by its address, and is then retired like any other. From the first one on,
+//! each walk of the cache also reads the [unattached](Unattached) stacks.
+
+use crate::code::{CodeCache, Region};
+use crate::error::Error;
+use crate::store::{Feature, Locks};
+use stackwalk::internal::{Unattached, keeping_errno};
+use stackwalk::{CodeAddr, StackAddr, StackBounds, WalkOptions};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+#[derive(Default)]
+pub(crate) struct Allocator {
+    unattached: Arc<Unattached>,
+    /// Relaxed: the ledger's lock orders it before any cycle that has such a body among its candidates.
+    has_functions: AtomicBool,
+}
+
+impl Feature for Allocator {
+    fn adjust_walk(&self, options: &mut WalkOptions) {
+        if self.has_functions.load(Relaxed) {
+            self.unattached.include_in(options);
+        }
+    }
+
+    fn freeze(&self) -> Box<dyn Locks + '_> {
+        Box::new(self.unattached.freeze())
+    }
+}
+
+impl CodeCache {
+    /// Room for a function of `len` bytes. Write it, and then [finish](Region::finish) it.
+    ///
+    /// This is also where freed functions are reclaimed, as memory is needed. It is [`reserve`](Self::reserve), with
+    /// the usual alignment.
+    ///
+    /// # Errors
+    /// If there is no room even then. The error says what stands in the way.
+    pub fn allocate(&self, len: usize) -> Result<Region, Error> {
+        self.reserve(len, 16)
+    }
+
+    /// Frees the function that [`finish`](Region::finish) gave at `address`. Any thread may call this, also from
+    /// within that function. Its memory is reused once no thread or fiber is in it, or can return to it.
+    ///
+    /// # Errors
+    /// [`Error::NotAllocated`], if it has been freed already or is no such function.
+    pub fn free(&self, address: *const u8) -> Result<(), Error> {
+        let (store, address) = (&self.core.store, CodeAddr(address.addr()));
+        store.memory.ensure_not_forked()?;
+        let body = self.lookup(address).filter(|it| it.start == address).map(|it| it.body);
+        let is_freed = body.is_some_and(|body| {
+            self.core.retiring(|ledger| {
+                ledger.find(body).is_some_and(|it| it.entry.is_none()) && ledger.retire(body)
+            })
+        });
+        is_freed.then_some(()).ok_or(Error::NotAllocated { address })
+    }
+
+    /// Says that the `len` bytes at `memory` are the stack of a fiber that may run [finished](Region::finish)
+    /// functions. It may then switch and move between threads as it likes.
+    ///
+    /// # Safety
+    /// The memory is private to this process, as that of `malloc` is, and stays mapped until it is
+    /// [removed](Self::remove_fiber_stack). It may include guard pages.
+    ///
+    /// # Errors
+    /// If it is empty, or overlaps a stack that has been added.
+    pub unsafe fn add_fiber_stack(&self, memory: *const u8, len: usize) -> Result<(), Error> {
+        self.core.store.memory.ensure_not_forked()?;
+        let low = memory.expose_provenance();
+        let bounds = StackBounds { low: StackAddr(low), high: StackAddr(low.saturating_add(len)) };
+        // SAFETY: the contracts are the same.
+        Ok(keeping_errno(|| unsafe { self.unattached().add_fiber(bounds) })?)
+    }
+
+    /// Says that the fiber on the stack that was [added](Self::add_fiber_stack) at `memory` will never run again.
+    /// The memory may then be released.
+    ///
+    /// # Errors
+    /// If no stack is there.
+    pub fn remove_fiber_stack(&self, memory: *const u8) -> Result<(), Error> {
+        // A child that has not inherited the cache reads no stack, and may not be able to take its lock.
+        if self.core.store.memory.ensure_not_forked().is_err() {
+            return Ok(());
+        }
+        Ok(keeping_errno(|| self.unattached().remove_fiber(StackAddr(memory.addr())))?)
+    }
+
+    fn unattached(&self) -> &Unattached {
+        &self.core.store.features.get::<Allocator>().unattached
+    }
+}
+
+impl Region {
+    /// Makes the code callable from any thread, and gives its address as an `F`: a function pointer, or else a raw
+    /// pointer or a `usize`. It stays until it is [freed](CodeCache::free).
+    ///
+    /// From the first call on, the cache's cycles find the process's threads for themselves.
+    ///
+    /// # Safety
+    /// The code is sound to call as an `F`, and you keep [the three duties](crate#your-duties). In a cache with the
+    /// precise walker, it also does what that asks.
+    pub unsafe fn finish<F: Copy>(self) -> Result<F, Error> {
+        const { assert!(size_of::<F>() == size_of::<usize>(), "`F` must be a pointer") };
+        let (core, address) = (self.core.clone(), self.address());
+        core.store.features.get::<Allocator>().has_functions.store(true, Relaxed);
+        crate::code::Batch::of_one_without_entry(&core, self).publish()?;
+        // SAFETY: it has the size of an address, and the caller vouches for the rest.
+        Ok(unsafe { std::mem::transmute_copy(&std::ptr::with_exposed_provenance::<u8>(address.0)) })
+    }
+}

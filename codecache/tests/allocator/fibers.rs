@@ -1,0 +1,133 @@
+//! Fibers whose switches nobody reports.
+
+use crate::support::*;
+
+fn parked_in(cache: &CodeCache, function: &Function) -> Fiber {
+    let function = function.clone();
+    let mut fiber = Fiber::new(Some(cache), move |park| function.inside(park));
+    assert!(!elsewhere(|| fiber.resume()));
+    fiber
+}
+
+#[test]
+fn each_parked_fiber_keeps_its_function_until_it_is_removed() {
+    in_own_process(|| {
+        let cache = cache();
+        let functions = Vec::from_iter((0..1100).map(|_| Function::calling_back(&cache)));
+        let mut fibers = Vec::from_iter(functions.iter().map(|it| parked_in(&cache, it)));
+        functions.iter().for_each(|it| it.free(&cache));
+        assert_eq!(on_clean_stack(|| cache.reclaim()).unwrap().freed, 0);
+        elsewhere(|| fibers.truncate(100));
+        assert_eq!(on_clean_stack(|| cache.reclaim()).unwrap().freed, 1000);
+        assert!(!functions[..100].iter().any(Function::is_reclaimed));
+    });
+}
+
+#[test]
+fn thread_on_a_fiber_keeps_what_its_own_stack_will_return_to() {
+    in_own_process(|| {
+        let cache = cache();
+        let [outer, idle] = [(); 2].map(|()| Function::calling_back(&cache));
+        let (shared, called) = (cache.clone(), outer.clone());
+        let _waiter = Waiter::new(move |wait| {
+            // SAFETY: the fiber ends within this call.
+            let wait = unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(wait) };
+            called.inside(|| assert!(Fiber::new(Some(&shared), |_| wait()).resume()));
+        });
+        [&outer, &idle].iter().for_each(|it| it.free(&cache));
+        assert_eq!((outer.survives(&cache), idle.is_reclaimed()), (true, true));
+    });
+}
+
+#[test]
+fn running_fiber_keeps_the_function_that_it_is_in() {
+    in_own_process(|| {
+        let (cache, flag) = (cache(), Arc::new(AtomicU8::new(0)));
+        let (function, shared) = (Function::spinning(&cache), flag.clone());
+        let called = function.clone();
+        let mut fiber = Fiber::new(Some(&cache), move |_| called.spin(&shared));
+        let runner = thread::spawn(move || fiber.resume());
+        wait_until(|| flag.load(SeqCst) == 1);
+        function.free(&cache);
+        assert!(function.survives(&cache));
+        flag.store(2, SeqCst);
+        assert!(runner.join().unwrap());
+        assert!(!function.survives(&cache));
+    });
+}
+
+#[test]
+fn fiber_may_run_the_cycle() {
+    in_own_process(|| {
+        let cache = cache();
+        let [outer, inner, idle] = [(); 3].map(|()| Function::calling_back(&cache));
+        let (shared, all) = (cache.clone(), [outer.clone(), inner.clone(), idle.clone()]);
+        let mut fiber = Fiber::new(Some(&cache), move |_| {
+            all[1].inside(|| {
+                all.iter().for_each(|it| it.free(&shared));
+                shared.reclaim().unwrap();
+            })
+        });
+        outer.inside(|| assert!(fiber.resume()));
+        assert_eq!([outer, inner, idle].map(|it| it.is_reclaimed()), [false, false, true]);
+    });
+}
+
+/// A thread that waits on a fiber which was never added, inside `function` if there is one.
+fn on_unknown_fiber(function: Option<Function>) -> Waiter {
+    Waiter::new(move |wait| {
+        // SAFETY: the fiber ends within this call.
+        let wait = unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(wait) };
+        assert!(
+            Fiber::new(None, move |_| function.map_or_else(wait, |it| it.inside(wait))).resume()
+        );
+    })
+}
+
+#[test]
+fn code_on_an_unknown_stack_stops_all_freeing_and_says_why() {
+    in_own_process(|| {
+        let cache = cache();
+        let [called, idle] = [(); 2].map(|()| Function::calling_back(&cache));
+        let waiter = on_unknown_fiber(Some(called));
+        idle.free(&cache);
+        let message = cache.reclaim().unwrap_err().to_string();
+        assert!(
+            message.contains("thread `waiter`") && message.contains("never added"),
+            "{message}"
+        );
+        drop(waiter);
+        assert!(matches!(
+            cache.reclaim(),
+            Err(Error::Registry(stackwalk::Error::UnknownStack { .. }))
+        ));
+        assert!(!idle.is_reclaimed());
+    });
+}
+
+#[test]
+fn unknown_stack_without_our_code_stops_nothing() {
+    in_own_process(|| {
+        let (cache, _waiter) = (cache(), on_unknown_fiber(None));
+        let function = Function::calling_back(&cache);
+        function.free(&cache);
+        assert!(!function.survives(&cache));
+    });
+}
+
+#[test]
+fn empty_overlapping_and_unknown_stacks_are_refused() {
+    let (cache, memory) = (cache(), [0_u8; 300]);
+    let add = |start: usize, len| {
+        // SAFETY: no cycle runs.
+        unsafe { cache.add_fiber_stack(memory.as_ptr().add(start), len) }.is_ok()
+    };
+    assert!(add(100, 100));
+    assert_eq!(
+        [(100, 100), (99, 2), (199, 2), (0, 300), (0, 0)].map(|(at, len)| add(at, len)),
+        [false; 5]
+    );
+    assert!(add(0, 100) && add(200, 100));
+    let remove = |start: usize| cache.remove_fiber_stack(&raw const memory[start]).is_ok();
+    assert_eq!([101, 100, 100].map(remove), [false, true, false]);
+}

@@ -1,0 +1,274 @@
+//! The words of one thread or fiber that point into the code.
+//!
+//! | the thread's stack pointer is on | what is read, beside its registers |
+//! | --- | --- |
+//! | its own stack | that, from the stack pointer on |
+//! | an added fiber, or a stack that it has mounted | all of its own stack, since nobody knows where that was left |
+//! | its alternate signal stack | the handler's frames, and all of its own stack |
+//! | anything else | all of its own stack, and what may be the frames at the stack pointer |
+
+use super::Fibers;
+use crate::addr::{CodeAddr, StackAddr, StackBounds, WORD};
+use crate::arch;
+use crate::registry::{Activity, CarrierRecord, UnattachedStack};
+use crate::sync::Arc;
+use crate::sys::{self, Context, OwnStack, Process, Refused, Sleeper, Suspension, ThreadHandle};
+use std::ops::Range;
+
+/// What a round has found. Only `reserve` allocates.
+#[derive(Default)]
+pub(super) struct Sightings {
+    words: Vec<(UnattachedStack, CodeAddr)>,
+    has_overflowed: bool,
+    /// A thread that was running the code on an unknown stack, and its stack pointer.
+    pub(super) trespass: Option<(i32, StackAddr)>,
+}
+
+impl Sightings {
+    /// Empties it. If it was not whole, it makes more room.
+    pub(super) fn reserve(&mut self) {
+        let wanted = self.words.capacity() * if self.has_overflowed { 4 } else { 1 };
+        self.words.clear();
+        self.words.reserve(wanted.max(1024));
+        self.has_overflowed = false;
+    }
+
+    pub(super) fn is_whole(&self) -> bool {
+        !self.has_overflowed
+    }
+
+    pub(super) fn all(&self) -> &[(UnattachedStack, CodeAddr)] {
+        &self.words
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.words.len()
+    }
+
+    pub(super) fn truncate(&mut self, len: usize) {
+        self.words.truncate(len);
+    }
+
+    fn push(&mut self, stack: UnattachedStack, word: CodeAddr) {
+        if self.words.len() < self.words.capacity() {
+            self.words.push((stack, word));
+        } else {
+            self.has_overflowed = true;
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub(super) enum Reading {
+    Whole,
+    Partial,
+}
+
+/// The stack that a thread is running on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    Own,
+    /// One that is read as a fiber or by the carriers' protocol, or that has been read already.
+    Known,
+    Unknown,
+}
+
+pub(super) struct Reader<'a> {
+    pub(super) process: &'a Process,
+    pub(super) code: &'a Range<CodeAddr>,
+    pub(super) fibers: &'a Fibers,
+    pub(super) carriers: &'a [Arc<CarrierRecord>],
+    pub(super) sightings: &'a mut Sightings,
+}
+
+impl Reader<'_> {
+    /// Reads the calling thread, whose frames end at `sp` and hold its registers. Gives its id. No thread is suspended.
+    pub(super) fn read_caller(&mut self, sp: StackAddr) -> Result<i32, Refused> {
+        let (id, own) = self.process.caller()?;
+        let handler = sys::SignalStack::of_caller(sp).map(|it| it.frames);
+        let is_known = self.read_handler(id, handler) || self.fibers.contain(sp);
+        // SAFETY: the thread is this one.
+        let place = self.place(own, sp, is_known, || unsafe { self.has_mounted(id, sp) });
+        self.read_stacks(id, own, place, sp, None);
+        Ok(id)
+    }
+
+    pub(super) fn read_suspended(
+        &mut self,
+        thread: &ThreadHandle,
+        known: &mut OwnStack,
+        suspension: &Suspension,
+    ) -> Reading {
+        let context = suspension.stopped().expect("it has stopped").context;
+        let (id, sp) = (thread.id(), suspension.sp());
+        let handler = context.signal_stack().map(|it| it.frames);
+        let is_known = self.read_handler(id, handler) || self.fibers.contain(sp);
+        let own =
+            self.process.own_stack(thread, Some(suspension), known, (!is_known).then_some(sp));
+        let Some(own) = own else { return Reading::Partial };
+        for word in context.registers() {
+            let mut word = [word];
+            sys::mark_defined(&mut word);
+            self.note(UnattachedStack::Thread(id), &word);
+        }
+        // SAFETY: the thread is suspended.
+        let place = self.place(own, sp, is_known, || unsafe { self.has_mounted(id, sp) });
+        self.read_stacks(id, own, place, sp, Some(context.pc()));
+        self.completeness()
+    }
+
+    /// The thread may wake meanwhile, and even exit. What was read then means nothing.
+    pub(super) fn read_sleeper(
+        &mut self,
+        thread: &ThreadHandle,
+        known: &mut OwnStack,
+        &Sleeper { sp, pc, ref arguments, .. }: &Sleeper,
+        is_masked: bool,
+    ) -> Reading {
+        let (id, is_known) = (thread.id(), self.fibers.contain(sp));
+        let own = self.process.own_stack(thread, None, known, (!is_known).then_some(sp));
+        let Some(own) = own else { return Reading::Partial };
+        let place = self.place(own, sp, is_known, || self.carrier(id).is_some());
+        // It may be an alternate stack, which only a signal shows.
+        if place == Place::Unknown && !is_masked {
+            return Reading::Partial;
+        }
+        self.note(UnattachedStack::Thread(id), arguments);
+        self.note(UnattachedStack::Thread(id), &[pc.0]);
+        self.read_stacks(id, own, place, sp, Some(pc));
+        self.completeness()
+    }
+
+    /// No thread runs.
+    pub(super) fn read_fiber(&mut self, memory: StackBounds) {
+        self.read_all(UnattachedStack::Fiber(memory.low), memory);
+    }
+
+    fn completeness(&self) -> Reading {
+        if self.sightings.is_whole() { Reading::Whole } else { Reading::Partial }
+    }
+
+    /// An alternate stack or a fiber may lie within the thread's own stack, so those come first.
+    fn place(
+        &self,
+        own: StackBounds,
+        sp: StackAddr,
+        is_known: bool,
+        is_mounted: impl FnOnce() -> bool,
+    ) -> Place {
+        if !is_known && own.contains(sp) {
+            Place::Own
+        } else if is_known || is_mounted() {
+            Place::Known
+        } else {
+            Place::Unknown
+        }
+    }
+
+    fn carrier(&self, id: i32) -> Option<&CarrierRecord> {
+        let is_it = |it: &&Arc<CarrierRecord>| it.thread.as_ref().is_some_and(|it| it.id() == id);
+        self.carriers.iter().find(is_it).map(|it| &**it)
+    }
+
+    /// Whether the thread is a carrier, and `sp` is on a stack that it reports or is switching to.
+    ///
+    /// # Safety
+    /// The thread is the caller, or is suspended.
+    unsafe fn has_mounted(&self, id: i32, sp: StackAddr) -> bool {
+        self.carrier(id).is_some_and(|carrier| {
+            matches!(carrier.activity(), Activity::Mounting | Activity::Unmounting)
+                || carrier.foreign_top().is_some()
+                // SAFETY: the chain is whole outside a mount, and its thread does not change it meanwhile.
+                || unsafe { carrier.top().chain() }.any(|slot| slot.bounds.get().contains(sp))
+        })
+    }
+
+    /// Says whether there is one.
+    fn read_handler(&mut self, id: i32, frames: Option<Range<StackAddr>>) -> bool {
+        let frames = frames.map(|it| StackBounds { low: it.start, high: it.end });
+        frames.map(|it| self.read_live(UnattachedStack::Thread(id), it)).is_some()
+    }
+
+    /// The caller has no `pc`, and no red zone.
+    fn read_stacks(
+        &mut self,
+        id: i32,
+        own: StackBounds,
+        place: Place,
+        sp: StackAddr,
+        pc: Option<CodeAddr>,
+    ) {
+        let stack = UnattachedStack::Thread(id);
+        if place == Place::Own {
+            let lowest = StackAddr(sp.0 - pc.map_or(0, |_| Context::RED_ZONE));
+            // The red zone by itself, since that may reach into the guard.
+            self.read_live(stack, StackBounds { low: lowest, high: sp });
+            return self.read_live(stack, StackBounds { low: sp, ..own });
+        }
+        self.read_all(stack, own);
+        if place == Place::Unknown {
+            let (end, before) = (self.process.end_of_unknown_stack(id, sp), self.sightings.len());
+            let high = self.fibers.from(sp).next().map_or(end, |next| next.low.min(end));
+            self.read_live(stack, StackBounds { low: sp, high });
+            // That may have run on into the heap, where a function's address is no sign of a frame.
+            let words = &self.sightings.all()[before..];
+            if pc.is_some_and(|pc| self.code.contains(&pc))
+                || words.iter().any(|it| self.follows_a_call(it.1))
+            {
+                self.sightings.trespass = Some((id, sp));
+            }
+        }
+    }
+
+    fn follows_a_call(&self, addr: CodeAddr) -> bool {
+        let start = (addr.0 - WORD) & !(WORD - 1);
+        let (mut bytes, mut len) = ([0; 2 * WORD], 0);
+        let around =
+            StackBounds { low: StackAddr(start), high: StackAddr(addr.0.next_multiple_of(WORD)) };
+        self.process.read(around, |words| {
+            for word in words {
+                bytes[len..][..WORD].copy_from_slice(&word.to_ne_bytes());
+                len += WORD;
+            }
+        });
+        bytes[..addr.0 - start].last_chunk().is_some_and(arch::ends_with_call)
+    }
+
+    /// Reads frames from the youngest on, as far as the memory goes.
+    fn read_live(&mut self, stack: UnattachedStack, frames: StackBounds) {
+        let process = self.process;
+        process.read(frames, |words| self.note_with_locals(stack, words, frames));
+    }
+
+    fn read_all(&mut self, stack: UnattachedStack, memory: StackBounds) {
+        let process = self.process;
+        process.read_used_pages(memory, |words| self.note_with_locals(stack, words, memory));
+    }
+
+    /// AddressSanitizer may have moved some locals off the stack.
+    fn note_with_locals(&mut self, stack: UnattachedStack, words: &[usize], frames: StackBounds) {
+        self.note(stack, words);
+        if sys::has_fake_stacks() {
+            let process = self.process;
+            for fake in
+                words.iter().filter_map(|&it| sys::fake_frame(it)).filter(|it| it.is_of(frames))
+            {
+                let locals = StackBounds { low: fake.locals.start, high: fake.locals.end };
+                process.read(locals, |words| self.note(stack, words));
+            }
+        }
+    }
+
+    fn note(&mut self, stack: UnattachedStack, words: &[usize]) {
+        let (start, len) = (self.code.start.0, self.code.end.0.saturating_sub(self.code.start.0));
+        // A deep recursion has the same few return addresses again and again.
+        let mut last = None;
+        for &word in words {
+            let word = arch::strip_signature(word);
+            if word.wrapping_sub(start) < len && last.replace(word) != Some(word) {
+                self.sightings.push(stack, CodeAddr(word));
+            }
+        }
+    }
+}

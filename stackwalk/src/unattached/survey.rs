@@ -1,0 +1,195 @@
+//! One walk's work on the unattached stacks.
+//!
+//! First each thread is read by itself, and goes on at once. If there are fibers, further rounds then read them a batch
+//! at a time, while no thread runs.
+
+use super::reading::{Reader, Sightings};
+use super::round::{Outcome, Plan, Round, Thread};
+use super::{CALLERS_END, Unattached};
+use crate::addr::{CodeAddr, StackAddr, StackBounds};
+use crate::error::Error;
+use crate::id::StackId;
+use crate::registry::{Registry, Report, StackInfo, StackState, UnattachedStack};
+use crate::signal::Signal;
+use crate::stack::Stack;
+use crate::sync::{Arc, Backoff, IS_MODEL};
+use crate::sys::{self, Process};
+use crate::unwind::{Findings, Frame};
+use crate::{arch, plant};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+/// How long a round waits for threads to stop: about a time slice. It doubles whenever that was too little.
+const FIRST_PATIENCE: Duration = Duration::from_millis(10);
+const MOST_PATIENCE: Duration = Duration::from_millis(320);
+/// How many rounds must have found a thread late. One alone may have spanned a stop of the whole process.
+const FEWEST_ROUNDS: u32 = 4;
+
+/// What one walk leaves for the next.
+#[derive(Default)]
+pub(super) struct Memory {
+    /// In the order of their ids.
+    threads: Vec<Thread>,
+    sightings: Sightings,
+    /// It never has frames. Every unattached stack is reported under its id.
+    name: Option<Stack>,
+    /// What the threads were read for.
+    code: Option<Range<CodeAddr>>,
+    /// The first thread that was seen running that code on a stack which nobody has added, and where.
+    trespasser: Option<(String, i32, StackAddr)>,
+}
+
+pub(crate) struct Survey {
+    of: Arc<Unattached>,
+    code: Range<CodeAddr>,
+    signal: Signal,
+    deadline: Duration,
+    has_begun: bool,
+    plan: Plan,
+    /// Since when no round has got any further, and how many there have been.
+    stalled: Option<(Instant, u32)>,
+    found: BTreeMap<UnattachedStack, BTreeSet<CodeAddr>>,
+}
+
+impl Survey {
+    pub(crate) fn new(
+        of: Arc<Unattached>,
+        code: Range<CodeAddr>,
+        signal: Signal,
+        deadline: Duration,
+    ) -> Self {
+        let plan = Plan { next_fiber: None, patience: FIRST_PATIENCE, wakings: 0, listings: 0 };
+        let found = BTreeMap::new();
+        Self { of, code, signal, deadline, has_begun: false, plan, stalled: None, found }
+    }
+
+    /// Runs at least one round. Gives `None` if more are needed at `until`.
+    pub(crate) fn advance(
+        &mut self,
+        registry: &Registry,
+        until: Option<Instant>,
+    ) -> Result<Option<Vec<Report>>, Error> {
+        arch::with_registers_on_stack(|here| {
+            let (of, sp) = (self.of.clone(), CALLERS_END.get().unwrap_or(here));
+            let (mut memory, mut backoff) = (of.memory.lock(), Backoff::default());
+            let process = Process::open()?;
+            if !std::mem::replace(&mut self.has_begun, true) {
+                if memory.code.replace(self.code.clone()) != Some(self.code.clone()) {
+                    memory.threads.clear();
+                }
+                memory.threads.iter_mut().for_each(Thread::read_again);
+            }
+            loop {
+                let (began, has_held_threads) = (Instant::now(), self.plan.next_fiber.is_some());
+                if self.round(registry, &process, &mut memory, sp)? {
+                    return Ok(Some(self.reports(memory.name(registry)?)));
+                } else if until.is_some_and(|until| Instant::now() >= until) {
+                    return Ok(None);
+                } else if has_held_threads && !IS_MODEL {
+                    // The program gets half of the time.
+                    sys::sleep(began.elapsed().min(MOST_PATIENCE));
+                } else if self.stalled.is_some() {
+                    backoff.snooze();
+                }
+            }
+        })
+    }
+
+    /// Says whether it was the last.
+    fn round(
+        &mut self,
+        registry: &Registry,
+        process: &Process,
+        memory: &mut Memory,
+        sp: StackAddr,
+    ) -> Result<bool, Error> {
+        memory.check_trespass()?;
+        let Memory { threads, sightings, .. } = memory;
+        let (carriers, joined) = registry.shared.carriers.snapshot();
+        let fibers = self.of.fibers.lock();
+        sightings.reserve();
+        let reader =
+            Reader { process, code: &self.code, fibers: &fibers, carriers: &carriers, sightings };
+        let outcome = Round::run(reader, threads, &mut self.plan, self.signal, sp);
+        let first_fiber = fibers.from(StackAddr(0)).next();
+        drop(fibers);
+
+        // A thread that has attached since the snapshot may have been on a stack that it has mounted.
+        let is_certain = || registry.shared.carriers.snapshot().1 == joined;
+        if let Some((id, sp)) = sightings.trespass.take().filter(|_| is_certain()) {
+            memory.trespasser = Some((sys::thread_name(id), id, sp));
+        }
+        self.collect(memory);
+        memory.check_trespass()?;
+        match outcome? {
+            Outcome::Complete { next_fiber } => {
+                plant!(SkipAddedFibers => return Ok(true));
+                let is_first = self.plan.next_fiber.is_none();
+                self.plan.next_fiber =
+                    if is_first { first_fiber.map(|it| it.low) } else { next_fiber };
+                self.stalled = None;
+                return Ok(self.plan.next_fiber.is_none());
+            }
+            Outcome::NeedsRoom => {}
+            // Once the threads that start others are held, the list stands still.
+            Outcome::Unsettled => self.plan.next_fiber = Some(StackAddr(0)),
+            Outcome::Late { thread, why } => self.note_late(thread, why)?,
+        }
+        Ok(false)
+    }
+
+    /// Takes over what a round has seen, now that every thread runs again.
+    fn collect(&mut self, Memory { threads, sightings, .. }: &mut Memory) {
+        for &(stack, word) in sightings.all() {
+            self.found.entry(stack).or_default().insert(word);
+        }
+        threads.retain(|thread| !thread.has_gone());
+        for thread in threads {
+            let stack = UnattachedStack::Thread(thread.id);
+            for &word in thread.words_in_its_sleep(sightings) {
+                self.found.entry(stack).or_default().insert(word);
+            }
+        }
+    }
+
+    fn note_late(&mut self, thread_id: i32, why: &'static str) -> Result<(), Error> {
+        self.plan.patience = MOST_PATIENCE.min(2 * self.plan.patience);
+        let (since, rounds) = self.stalled.get_or_insert((Instant::now(), 0));
+        *rounds += 1;
+        if !IS_MODEL && *rounds >= FEWEST_ROUNDS && since.elapsed() >= self.deadline {
+            let (thread, deadline) = (sys::thread_name(thread_id), self.deadline);
+            return Err(Error::ThreadNotExamined { thread, thread_id, deadline, why });
+        }
+        Ok(())
+    }
+
+    fn reports(&mut self, id: StackId) -> Vec<Report> {
+        let report = |(stack, words): (_, BTreeSet<_>)| Report {
+            stack: StackInfo {
+                unattached: Some(stack),
+                ..StackInfo::new(id, StackState::Unattached, None, 0)
+            },
+            found: Findings {
+                frames: words.into_iter().map(Frame::Word).collect(),
+                ..Findings::default()
+            },
+        };
+        std::mem::take(&mut self.found).into_iter().map(report).collect()
+    }
+}
+
+impl Memory {
+    fn name(&mut self, registry: &Registry) -> Result<StackId, Error> {
+        // SAFETY: the bounds are empty.
+        let register = || unsafe { registry.register_stack(StackBounds::EMPTY) };
+        let name = self.name.take().map_or_else(register, Ok)?;
+        Ok(self.name.insert(name).id())
+    }
+
+    /// Where there is one such stack there may be others, which are parked and so cannot be seen.
+    fn check_trespass(&self) -> Result<(), Error> {
+        let error = |(thread, thread_id, sp)| Err(Error::UnknownStack { thread, thread_id, sp });
+        self.trespasser.clone().map_or(Ok(()), error)
+    }
+}
