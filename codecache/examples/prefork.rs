@@ -25,9 +25,7 @@ fn define(cache: &CodeCache, function: &Function, value: u32) -> Result<(), Erro
 
 #[cfg(unix)]
 fn main() -> Result<(), Error> {
-    let mut config = Config::default();
-    config.inheritable = true;
-    let cache = CodeCache::new(config)?;
+    let cache = CodeCache::new(Config::default())?;
     let function: Function = cache.entry();
     let call = || cache.attach(|carrier| function.call(carrier, ()));
     define(&cache, &function, WARMED)?;

@@ -25,10 +25,8 @@ impl CodeCache {
             Box::<eviction::Eviction>::default(),
             Box::<allocator::Allocator>::default(),
         ];
-        undisturbed(|| {
-            let core = Arc::new(Core::new(Store::new(config, features)?));
-            fork::hand_on_at_forks(&core).map(|()| Self { core })
-        })
+        let make = || Store::new(config, features).map(Core::new);
+        undisturbed(|| fork::hand_on_at_forks(make)).map(|core| Self { core })
     }
 
     /// The threads and stacks that may run this cache's code. Register coroutine stacks with it.

@@ -72,11 +72,9 @@ pub struct Config {
     /// switch, once for them all. Their cycles take turns, and their observers hear of each other's
     /// pauses. With `None`, the default, the cache makes its own.
     pub registry: Option<Registry>,
-    /// Lets a forked child go on with this cache: it keeps the code, the forking thread's stacks and the
-    /// parked ones, and from then on neither process can change the other's. Each `fork` waits for a cycle
-    /// that is running, and copies the resident code. If the child could not take it over, as
-    /// after a fork from an observer, `reserve` there gives [`Error::NotInherited`](crate::Error::NotInherited).
-    /// Off by default, and on Windows an error.
+    /// Whether a forked child gets the code, and goes on with this cache. On by default. From the fork on, neither
+    /// process can change the other's code. A process that forks keeps a second copy of it, which each `fork` brings up
+    /// to date. With `false` there is no such copy, and the child has none of the code.
     pub inheritable: bool,
     /// For a runtime that keeps code addresses in its heap, and [says](crate::CodeCache::note_stored) when it stores
     /// one. Each body that the hook reports stays through that cycle.
@@ -111,7 +109,7 @@ impl Default for Config {
             unwindable: true,
             observers: Vec::new(),
             registry: None,
-            inheritable: false,
+            inheritable: true,
             code_roots: None,
         }
     }

@@ -104,12 +104,12 @@ pub enum Error {
     #[error("{0} has not been published")]
     Unpublished(BodyId),
 
-    /// The cache belongs to this process's parent. A forked child has none of its code, unless it is
-    /// [inheritable](Config::inheritable). Even then it cannot publish a region that the parent reserved.
+    /// The region was reserved by this process's parent. Or the cache is the parent's: it is not
+    /// [inheritable](Config::inheritable), or this process was not made by the C library's `fork`.
     #[error("this code cache or region was made before a fork, and belongs to the parent process")]
     Forked,
 
-    /// The cache is [inheritable](Config::inheritable), but the fork that made this process could not hand it on.
+    /// The fork that made this process could not hand the cache on, so this process can neither publish nor free.
     #[error("this process could not inherit the code cache from its parent: {reason}")]
     #[non_exhaustive]
     NotInherited {

@@ -1,40 +1,202 @@
-//! A registry in a forked child (rule 19).
+//! Handing every registry on to a forked child (rule 19).
 //!
-//! By default the child leaves it alone, since a thread that did not come along may hold its locks. Only the
-//! forking thread's own blocking, waking and leaving go on working, so that it can use new registries.
+//! A fork waits until no walk is open, and holds each registry's locks until there are two processes. It does not wait
+//! for ever, since it may be what a walk waits for. That registry is then *left behind*: in the child only the forking
+//! thread's own blocking, waking and leaving go on working there.
 
 use crate::plant;
-use crate::registry::FrozenList;
-use crate::registry::Registry;
+use crate::registry::{FrozenList, Registry, Shared, expect_forks};
 use crate::sync::Ordering::Relaxed;
-use crate::sync::forks;
-use std::fmt;
+use crate::sync::{IS_MODEL, PerProcess, forks, plain};
+use crate::sys::{self, sleep, undisturbed};
+use crate::thread::blocking;
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+/// How long a fork first waits while it holds locks, before it lets go in case an observer needs one of them. That
+/// doubles up to the last, so the whole wait is about twice as long as that.
+const FIRST_PATIENCE: Duration = Duration::from_millis(10);
+const LAST_PATIENCE: Duration = Duration::from_millis(1280);
+const NAP: Duration = Duration::from_micros(50);
+
+/// Guards, which are only kept and dropped.
+pub trait Locks {}
+impl<T> Locks for T {}
+
+/// What a layer above the registries holds during a fork. Dropping it lets that layer go on.
+pub trait Part {
+    /// Takes the locks that come before a registry's, and are never held for long. Says whether to wait no longer.
+    fn freeze(&mut self) -> bool;
+
+    /// Lets go of those.
+    fn thaw(&mut self);
+
+    /// The registries have been taken over already.
+    ///
+    /// # Safety
+    /// The process has forked since this was frozen, and the caller is the child's only thread.
+    unsafe fn take_over(&mut self);
+}
+
+/// Stops a layer's long work, waiting until the time given at most. The caller counts as blocked.
+type Pause = fn(Instant) -> Box<dyn Part>;
+
+#[derive(Default)]
+struct Heirs {
+    registries: Vec<Weak<Shared>>,
+    pause: Option<Pause>,
+}
+
+static HEIRS: PerProcess<plain::Mutex<Heirs>> = PerProcess::new();
+
+// It has no destructor, since `atexit` functions fork too.
+thread_local!(static FORKING: Cell<Option<ManuallyDrop<Box<Forking>>>> = const { Cell::new(None) });
+
+fn with_heirs(change: impl FnOnce(&mut Heirs)) {
+    static HOOKS: sys::InChild = sys::InChild::around(before, in_parent, in_child);
+    // A child runs the hooks in this order.
+    expect_forks();
+    let heirs = HEIRS.get();
+    HOOKS.register();
+    // A fork may hold them while it waits for a walk, which waits for us (rule 7).
+    match heirs.try_lock() {
+        Some(mut heirs) => change(&mut heirs),
+        None => blocking(|| change(&mut heirs.lock())),
+    }
+}
+
+impl Registry {
+    /// An empty registry. It starts no thread and installs no signal handler. A forked child goes on with it, and keeps
+    /// the forking thread's stacks and the parked ones.
+    pub fn new() -> Self {
+        let registry = Self::with(None);
+        if !IS_MODEL {
+            with_heirs(|heirs| push_weak(&mut heirs.registries, &registry.shared));
+        }
+        registry
+    }
+}
+
+/// Has each fork begin with `pause`. There is room for one such layer.
+pub fn set_part(pause: Pause) {
+    with_heirs(|heirs| heirs.pause = Some(pause));
+}
+
+/// Drops the dead only as the list would grow, so that making many stays linear.
+pub fn push_weak<T>(list: &mut Vec<Weak<T>>, new: &Arc<T>) {
+    if list.len() == list.capacity() {
+        list.retain(|it| it.strong_count() > 0);
+        list.reserve(list.len());
+    }
+    list.push(Arc::downgrade(new));
+}
+
+/// Naps between attempts, and gives up at `until`.
+pub fn try_until<T>(until: Instant, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    loop {
+        match attempt() {
+            None if Instant::now() < until => sleep(NAP),
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Whether the registry was made in another process, and has not been taken over.
+pub fn is_left_behind(registry: &Registry) -> bool {
+    registry.is_left_behind()
+}
+
+/// A fork from a walk's visitor would wait for itself.
+pub fn is_worth_waiting_for(registry: &Registry) -> bool {
+    !registry.is_left_behind() && !registry.shared.refusing.has_caller()
+}
+
+/// What the forking thread holds. The fields are dropped in order, so `all` outlives what borrows from it.
+struct Forking {
+    frozen: Vec<Frozen<'static>>,
+    heirs: plain::MutexGuard<'static, Heirs>,
+    part: Option<Box<dyn Part>>,
+    all: Vec<Registry>,
+}
+
+extern "C" fn before() {
+    // Two threads may both have added the hooks.
+    let forking = FORKING.take().unwrap_or_else(|| {
+        let mut patiences = std::iter::successors(Some(FIRST_PATIENCE), |&it| Some(2 * it));
+        let forking = undisturbed(|| patiences.find_map(freeze));
+        ManuallyDrop::new(Box::new(forking.expect("the last attempt succeeds")))
+    });
+    FORKING.set(Some(forking));
+}
+
+/// Gives `None`, having let go of everything, if it is worth trying again.
+fn freeze(patience: Duration) -> Option<Forking> {
+    // The waits that may be long come first, while we count as blocked.
+    let (mut forking, until) = blocking(|| {
+        if patience > FIRST_PATIENCE {
+            sleep(FIRST_PATIENCE);
+        }
+        let (heirs, until) = (HEIRS.get().lock(), Instant::now() + patience);
+        let all =
+            heirs.registries.iter().filter_map(Weak::upgrade).map(|shared| Registry { shared });
+        let (all, part) =
+            (all.filter(is_worth_waiting_for).collect(), heirs.pause.map(|pause| pause(until)));
+        (Forking { frozen: Vec::new(), heirs, part, all }, until)
+    });
+    loop {
+        let Forking { frozen, part, all, .. } = &mut forking;
+        let is_part_ready = part.as_mut().is_none_or(|part| part.freeze());
+        // SAFETY: each lives as long as `all`, which is dropped last.
+        frozen.extend(all.iter().filter_map(|it| Frozen::new(unsafe { &*std::ptr::from_ref(it) })));
+        let (is_ready, is_late) =
+            (is_part_ready && frozen.len() == all.len(), Instant::now() >= until);
+        if is_ready || is_late {
+            return (is_ready || patience >= LAST_PATIENCE).then_some(forking);
+        }
+        frozen.clear();
+        part.iter_mut().for_each(|part| part.thaw());
+        // A walk may be waiting for us.
+        blocking(|| sleep(NAP));
+    }
+}
+
+extern "C" fn in_parent() {
+    undisturbed(|| drop(FORKING.take().map(ManuallyDrop::into_inner)));
+}
+
+extern "C" fn in_child() {
+    let Some(mut forking) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
+    undisturbed(|| {
+        // SAFETY: each was frozen before the fork, and this is the child's only thread.
+        unsafe {
+            forking.frozen.drain(..).for_each(|registry| registry.take_over());
+            forking.part.iter_mut().for_each(|part| part.take_over());
+        }
+        *HEIRS.get().lock() = std::mem::take(&mut forking.heirs);
+        drop(forking);
+    });
+}
 
 /// A registry between two changes, with no walk open. Drop it in the parent.
 #[must_use = "dropping it lets the registry go on"]
 pub struct Frozen<'a> {
     registry: &'a Registry,
     carriers: FrozenList<'a>,
-    _other_locks: Box<dyn Held + 'a>,
+    _other_locks: Box<dyn Locks + 'a>,
 }
 
-trait Held {}
-impl<T> Held for T {}
-
-impl Registry {
-    /// Holds the registry still for a `fork` whose child is to go on with it. Gives `None` if a walk is open.
-    ///
-    /// Until the result is dropped, the caller must not block, attach, walk or register a stack.
-    #[doc(hidden)]
-    pub fn freeze(&self) -> Option<Frozen<'_>> {
-        let shared = &*self.shared;
+impl<'a> Frozen<'a> {
+    /// Gives `None` if a walk is open. Until the result is dropped, the caller must not block, attach, walk or register a
+    /// stack.
+    pub fn new(registry: &'a Registry) -> Option<Self> {
+        let shared = &*registry.shared;
         let carriers = shared.carriers.freeze()?;
         let other_locks = Box::new((shared.stacks.freeze(), shared.freeze_lists()));
-        Some(Frozen { registry: self, carriers, _other_locks: other_locks })
+        Some(Self { registry, carriers, _other_locks: other_locks })
     }
-}
 
-impl Frozen<'_> {
     /// Makes the registry the child's. It keeps the caller's stacks and the parked ones. Other threads'
     /// carriers have gone, and the stacks that they had mounted have no frames.
     ///
@@ -63,11 +225,5 @@ impl Frozen<'_> {
             }
         }
         self.registry.shared.forks.store(forks(), Relaxed);
-    }
-}
-
-impl fmt::Debug for Frozen<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Frozen").finish_non_exhaustive()
     }
 }

@@ -6,6 +6,11 @@ pub use crate::sync::throttle::Throttle;
 pub use crate::sys::{have_other_threads_been_killed, keeping_errno, sleep, undisturbed};
 pub use crate::sys::{settle_in, using_thread_locals};
 
+/// The steps of a `fork`.
+pub mod fork {
+    pub use crate::fork::*;
+}
+
 /// What ThreadSanitizer is told in a C program.
 pub mod tsan {
     pub use crate::tsan::*;

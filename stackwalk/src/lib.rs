@@ -51,7 +51,6 @@ mod walk;
 pub use addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds};
 pub use error::Error;
 #[doc(hidden)]
-pub use fork::Frozen;
 pub use id::{CarrierId, MAX_STACKS, StackId};
 pub use registry::{POLL_MASK, Pause, PauseKind, Registry, StackInfo, StackState, UnattachedStack};
 pub use stack::{Anchor, Anchors, Stack};

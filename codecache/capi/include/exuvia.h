@@ -204,9 +204,9 @@ typedef struct {
     bool evict_parked;
     // Lets exceptions and backtraces pass through each body whose symbol has an .eh_frame, or functions. On by default.
     bool unwindable;
-    // Lets a forked child go on with the cache. Linux only, as are the next three.
+    // Whether a forked child gets the code, and goes on with the cache. On by default.
     bool inheritable;
-    // Lets a debugger set breakpoints in the code. Installing is slower.
+    // Lets a debugger set breakpoints in the code. Installing is slower. Linux only, as are the next two.
     bool debuggable;
     // Shows each body that has a symbol to gdb and lldb.
     bool gdb;

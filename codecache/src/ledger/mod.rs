@@ -21,7 +21,7 @@ mod sweep;
 
 pub(crate) use calls::{Callee, Place};
 pub(crate) use cell::EntryState;
-pub(crate) use no_body::{address as no_body, push_weak, watch};
+pub(crate) use no_body::{address as no_body, watch};
 pub(crate) use record::{Attachment, BodyRecord, CycleNumber, Life, Use, UseKind};
 pub(crate) use sweep::Dead;
 

@@ -2,6 +2,7 @@
 
 use super::Ledger;
 use stackwalk::CodeAddr;
+use stackwalk::internal::fork::push_weak;
 use stackwalk::sync::{Mutex, PerProcess, plain};
 use std::io::Write;
 use std::sync::{Arc, Weak};
@@ -20,15 +21,6 @@ pub(crate) fn address() -> CodeAddr {
 pub(crate) fn watch(ledger: &Arc<Mutex<Ledger>>) {
     let mut ledgers = LEDGERS.get().lock();
     push_weak(&mut ledgers, ledger);
-}
-
-/// Drops the dead only as the list would grow, so that making many caches stays linear.
-pub(crate) fn push_weak<T>(list: &mut Vec<Weak<T>>, new: &Arc<T>) {
-    if list.len() == list.capacity() {
-        list.retain(|it| it.strong_count() > 0);
-        list.reserve(list.len());
-    }
-    list.push(Arc::downgrade(new));
 }
 
 /// It reads no argument and never returns, so it can stand for any function.

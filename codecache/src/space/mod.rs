@@ -8,4 +8,4 @@ mod pages;
 pub(crate) use crate::extent::{Allocator, Extent, GRANULE};
 pub(crate) use index::Index;
 pub(crate) use layout::Layout;
-pub(crate) use occupancy::{Occupancy, Space};
+pub(crate) use occupancy::Space;

@@ -6,12 +6,9 @@ use super::{Store, Written};
 use crate::config::Config;
 use crate::error::Error;
 use crate::ledger::{Dead, Ledger, Place};
+use stackwalk::internal::fork::Locks;
 use std::any::{Any, TypeId};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-/// Guards, which are only kept and dropped.
-pub(crate) trait Locks {}
-impl<T> Locks for T {}
 
 /// The part of a cache that belongs to one feature. Its methods are called with no lock of the store held, unless they
 /// say otherwise.

@@ -2,7 +2,8 @@
 
 mod feature;
 
-pub(crate) use feature::{Feature, Locks};
+pub(crate) use feature::Feature;
+pub(crate) use stackwalk::internal::fork::Locks;
 
 use crate::body::{BodyId, BodySlot, CacheId, Location};
 use crate::config::{Config, Reclaimer};

@@ -82,15 +82,11 @@ impl CodeMemory {
 
     pub(crate) fn dump_only(&self, _resident: impl Iterator) {}
 
-    pub(crate) fn snapshot(&self, _resident: impl Iterator) -> Result<Snapshot, Error> {
+    pub(crate) fn snapshot(&self, _resident: Vec<Range<usize>>) -> Result<Snapshot<'_>, Error> {
         Err(Error::Forked)
     }
 
-    pub(crate) unsafe fn take_over(&self, _snapshot: Snapshot) -> Result<(), Error> {
-        Err(Error::Forked)
+    pub(crate) unsafe fn take_over(&self, _: Result<Snapshot<'_>, Error>, _: Option<&str>) -> bool {
+        false
     }
-
-    pub(crate) fn refuse_writes(&self, _reason: &'static str) {}
-
-    pub(crate) fn shut_out(&self, _reason: &'static str) {}
 }

@@ -1,9 +1,10 @@
 //! What a forked child can do. Each test has a process of its own, since a fork copies the others' locks.
 
 use crate::support::*;
-use codecache::stackwalk::Interrupts;
 use codecache::stackwalk::signal::Signal;
+use codecache::stackwalk::{CodeAddr, Interrupts, WalkOptions};
 use codecache::{Body, CodeCache, Config, Error, Observer};
+use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
@@ -71,8 +72,7 @@ fn heir_keeps_the_code_and_its_stacks_and_frees_on_its_own() {
     in_own_process(|| {
         for (reclaimer, debuggable) in RECLAIMERS.into_iter().zip([false, true]) {
             let cache = cache_with(|config| {
-                (config.inheritable, config.reclaimer, config.debuggable) =
-                    (true, reclaimer, debuggable);
+                (config.reclaimer, config.debuggable) = (reclaimer, debuggable);
             });
             let (running, parked) = (defined(&cache), defined(&cache));
             let work = |_| {
@@ -102,7 +102,7 @@ fn neither_process_changes_the_code_of_the_other() {
     in_own_process(|| {
         for walker in testkit::WALKERS {
             let cache = cache_with(|config| {
-                (config.inheritable, config.walker) = (true, walker);
+                config.walker = walker;
                 interrupting(config);
             });
             let (ours, theirs) = (cache.entry(), cache.entry());
@@ -130,8 +130,8 @@ fn neither_process_changes_the_code_of_the_other() {
     });
 }
 
-fn inheritable(observer: Option<Arc<dyn Observer>>) -> CodeCache {
-    cache_with(|config| (config.inheritable, config.observers) = (true, Vec::from_iter(observer)))
+fn observed(observer: impl Observer + 'static) -> CodeCache {
+    cache_with(|config| config.observers = vec![Arc::new(observer)])
 }
 
 /// Calls a function with whether it has heard of a free, and not of an install.
@@ -150,7 +150,7 @@ impl<F: Fn(bool) + Send + Sync> Observer for Hearing<F> {
 #[test]
 fn heir_cannot_publish_a_region_of_its_parent() {
     in_own_process(|| {
-        let cache = inheritable(None);
+        let cache = cache();
         let (entry, inherited) = (cache.entry(), region(&cache));
         join(fork(), || {
             // SAFETY: the region holds a `Host`.
@@ -174,7 +174,7 @@ fn assert_not_inherited(cache: &CodeCache, cause: &str) {
 )]
 fn child_learns_which_call_kept_the_code_from_it() {
     in_own_process(|| {
-        let cache = inheritable(None);
+        let cache = cache();
         let entry = cache.entry();
         define_constant(&cache, &entry, 7);
         testkit::seccomp::denying(&[libc::SYS_mremap], || {
@@ -192,12 +192,12 @@ fn child_of_an_observer_leaves_the_parents_code_alone() {
             let (forked, (from_parent, to_child)) =
                 (Arc::new(Mutex::new(None)), std::io::pipe().unwrap());
             let result = forked.clone();
-            let cache = inheritable(Some(Arc::new(Hearing(move |is_a_free| {
+            let cache = observed(Hearing(move |is_a_free| {
                 let mut forked = forked.lock().unwrap();
                 if is_a_free == in_a_free && forked.is_none() && forked.insert(fork()).is_none() {
                     std::io::Read::read_exact(&mut &from_parent, &mut [0]).unwrap();
                 }
-            }))));
+            }));
             let (large, entry) = (cache.entry(), cache.entry());
             let leave_if_child = || {
                 if *result.lock().unwrap() == Some(None) {
@@ -227,12 +227,145 @@ fn fork_waits_for_an_observer_that_reclaims() {
             thread::sleep(Duration::from_millis(100));
             CACHE.get().unwrap().reclaim().unwrap();
         });
-        let cache = CACHE.get_or_init(|| inheritable(Some(Arc::new(observer))));
+        let cache = CACHE.get_or_init(|| observed(observer));
         let _entry = thread::scope(|scope| {
             let publisher = scope.spawn(|| defined(cache));
             is_told.recv().unwrap();
             join(fork(), || drop(cache.reserve(8, 16).unwrap()));
             publisher.join().unwrap()
+        });
+    });
+}
+
+#[test]
+fn each_child_has_the_code_as_it_was_at_its_own_fork() {
+    in_own_process(|| {
+        let cache = cache();
+        let (caller, callees) = (cache.entry::<Constant>(), [(); 6].map(|()| cache.entry()));
+        let (region, site) = forwarding(&cache, define_constant(&cache, &callees[0], 0));
+        // SAFETY: it calls a `Constant`.
+        unsafe { cache.publish(&caller, region) }.unwrap();
+        let mut fillers = Vec::new();
+        for (value, callee) in (0..).zip(&callees) {
+            // Each callee lies further on, so the copy has to grow.
+            fillers.push(cache.reserve(300 << 10, 16).unwrap());
+            define_constant(&cache, callee, value);
+            let point = |callee: &codecache::Entry<Constant>| {
+                // SAFETY: it is a `Constant`.
+                unsafe { cache.patches().point(site, callee).apply() }.unwrap();
+            };
+            let check = |value: u16| assert_eq!(constant(&cache, &caller), Some(value.into()));
+            point(callee);
+            join(fork(), || {
+                join(fork(), || check(value));
+                check(value);
+                point(&callees[0]);
+                join(fork(), || check(0));
+            });
+            check(value);
+        }
+    });
+}
+
+fn page_faults() -> libc::c_long {
+    // SAFETY: all zeros is a `rusage`, which the call only fills in.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        assert_eq!(libc::getrusage(libc::RUSAGE_THREAD, &mut usage), 0);
+        usage.ru_minflt
+    }
+}
+
+#[test]
+fn code_that_has_not_changed_is_copied_by_neither_process() {
+    in_own_process(|| {
+        let (cache, pages) = (cache(), 4000);
+        let (entry, mut region) =
+            (cache.entry(), host_region(&cache, pages * testkit::page_size()).unwrap());
+        region.bytes_mut().unwrap()[64..].fill(1);
+        publish(&cache, &entry, region);
+        join(fork(), || ());
+        let (_changed, before) = (defined(&cache), page_faults());
+        join(fork(), || {
+            cache.attach(|_| inside(&entry, || ())).unwrap();
+            assert!(page_faults() < pages as libc::c_long / 4);
+        });
+        assert!(page_faults() - before < pages as libc::c_long / 4);
+    });
+}
+
+#[test]
+fn child_has_the_code_where_private_memory_cannot_be_made_executable() {
+    in_own_process(|| {
+        let cache = cache();
+        let entry = cache.entry();
+        define_constant(&cache, &entry, 7);
+        testkit::seccomp::denying(&[libc::SYS_mprotect], || {
+            join(fork(), || {
+                assert_eq!(constant(&cache, &entry), Some(7));
+                assert_reused_addresses_run_new_code(&cache);
+            });
+        });
+    });
+}
+
+#[test]
+fn fork_that_an_observer_waits_for_gives_up_and_its_child_still_runs_the_code() {
+    in_own_process(|| {
+        let ((told, is_told), lock) = (std::sync::mpsc::channel(), Arc::new(Mutex::new(())));
+        let shared = lock.clone();
+        let observer = Hearing(move |is_a_free: bool| {
+            is_a_free.then(|| drop((told.send(()), shared.lock())));
+        });
+        let cache = observed(observer);
+        let entry = cache.entry();
+        (6..8).for_each(|value| _ = define_constant(&cache, &entry, value));
+        thread::scope(|scope| {
+            let _held = lock.lock();
+            scope.spawn(|| assert_eq!(freed(&cache), 1));
+            is_told.recv().unwrap();
+            join(fork(), || {
+                assert_eq!(constant(&cache, &entry), Some(7));
+                assert_not_inherited(&cache, "did not end");
+                assert!(entry.retire().is_some() && cache.stats().installed == 2);
+            });
+        });
+    });
+}
+
+#[test]
+fn fork_ends_a_walk_that_slices_have_left_open() {
+    in_own_process(|| {
+        let cache = cache();
+        let (held, dead) = (defined(&cache), defined(&cache));
+        let _greens = cache.attach(|_| Vec::from_iter((0..500).map(|_| parked_in(&cache, &held))));
+        [held, dead].into_iter().for_each(drop);
+        assert_eq!(cache.advance(Duration::ZERO).unwrap(), codecache::Slice::Unfinished);
+        join(fork(), || assert_eq!(freed(&cache), 1));
+        assert_eq!(freed(&cache), 1);
+    });
+}
+
+#[test]
+fn child_can_use_a_registry_that_has_no_cache_whatever_other_threads_were_doing() {
+    in_own_process(|| {
+        let (registry, done) = (codecache::stackwalk::Registry::new(), AtomicBool::new(false));
+        let use_it = || {
+            let options = WalkOptions::new(CodeAddr(0)..CodeAddr(0), codecache::Walker::Precise);
+            registry.attach(|_| assert!(Green::new(&registry, |_| ()).resume())).unwrap();
+            registry.walk_all_stack_frames(&options, |_, _| ControlFlow::Continue(())).unwrap();
+        };
+        let started = std::sync::Barrier::new(2);
+        thread::scope(|scope| {
+            let _done = OnDrop(|| done.store(true, SeqCst));
+            scope.spawn(|| {
+                started.wait();
+                while !done.load(SeqCst) {
+                    use_it();
+                }
+            });
+            started.wait();
+            (0..50).for_each(|_| join(fork(), use_it));
         });
     });
 }

@@ -94,19 +94,27 @@ fn empty_pages_go_back_to_the_system() {
     not(target_arch = "x86_64"),
     ignore = "needs a real kernel, and CI emulates this target"
 )]
-fn forked_child_cannot_change_the_parents_code() {
+fn child_that_does_not_inherit_has_no_way_to_the_parents_code() {
+    testkit::in_own_process(child_has_no_way_to_the_code);
+}
+
+#[cfg(unix)]
+fn child_has_no_way_to_the_code() {
     for debuggable in [false, true] {
-        let cache = cache_with(|config| config.debuggable = debuggable);
+        let cache =
+            cache_with(|config| (config.debuggable, config.inheritable) = (debuggable, false));
         let (entry, mut unpublished) = (defined(&cache), region(&cache));
-        let start = cache.code_range().start;
+        let (start, answer) = (cache.code_range().start, cache.entry());
+        define_constant(&cache, &answer, 1);
         let before = read(start, 256);
 
-        // SAFETY: the child takes no lock, and leaves by `_exit`.
+        // SAFETY: the child leaves by `_exit`.
         let child = unsafe { libc::fork() };
         if child == 0 {
             let refused = matches!(unpublished.write(0, &code::TRAP), Err(Error::Forked))
                 && matches!(cache.reserve(8, 16), Err(Error::Forked))
-                && matches!(cache.reclaim(), Err(Error::Forked));
+                && matches!(cache.reclaim(), Err(Error::Forked))
+                && constant(&cache, &answer).is_none();
             // SAFETY: at worst it makes the cache's own view writable.
             let unmapped = unsafe { libc::mprotect(start.0 as *mut _, 1, libc::PROT_WRITE) } != 0;
             drop((entry, unpublished));

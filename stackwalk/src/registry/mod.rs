@@ -26,7 +26,7 @@ pub use word::POLL_MASK;
 pub(crate) use word::{CarrierState, Demands};
 
 use self::carriers::CarrierList;
-use self::current::expect_forks;
+pub(crate) use self::current::expect_forks;
 use self::offer::Offer;
 use crate::addr::StackBounds;
 use crate::error::Error;
@@ -106,11 +106,6 @@ impl<T: ?Sized> WeakList<T> {
 }
 
 impl Registry {
-    /// An empty registry. It starts no thread and installs no signal handler.
-    pub fn new() -> Self {
-        Self::with(None)
-    }
-
     /// An empty registry that reports the pauses of walks that
     /// [ask for it](crate::WalkOptions::report_pauses).
     ///
@@ -120,7 +115,7 @@ impl Registry {
         Self::with(Some(Arc::new(observer)))
     }
 
-    fn with(pause_observer: Option<Arc<PauseObserver>>) -> Self {
+    pub(crate) fn with(pause_observer: Option<Arc<PauseObserver>>) -> Self {
         expect_forks();
         Self {
             shared: Arc::new(Shared {

@@ -13,8 +13,7 @@ use super::{SWITCHES, WALKERS, config};
 fn child_keeps_the_code_of_exactly_the_parked_stacks() {
     testkit::in_own_process(|| {
         for (walker, switch) in WALKERS.into_iter().flat_map(|it| SWITCHES.map(|to| (it, to))) {
-            let mut config = config(Reclaimer::Concurrent, walker);
-            config.inheritable = true;
+            let config = config(Reclaimer::Concurrent, walker);
             let cache = CodeCache::new(config).unwrap();
             let functions = std::array::from_fn(|_| compile(&cache));
             thread::scope(|scope| {

@@ -69,9 +69,9 @@ pub struct exuvia_config {
     pub evict_parked: bool,
     /// Lets exceptions and backtraces pass through each body whose symbol has an .eh_frame, or functions. On by default.
     pub unwindable: bool,
-    /// Lets a forked child go on with the cache. Linux only, as are the next three.
+    /// Whether a forked child gets the code, and goes on with the cache. On by default.
     pub inheritable: bool,
-    /// Lets a debugger set breakpoints in the code. Installing is slower.
+    /// Lets a debugger set breakpoints in the code. Installing is slower. Linux only, as are the next two.
     pub debuggable: bool,
     /// Shows each body that has a symbol to gdb and lldb.
     pub gdb: bool,
@@ -110,7 +110,7 @@ impl Default for exuvia_config {
             interrupts: false,
             evict_parked: false,
             unwindable: config.unwindable,
-            inheritable: false,
+            inheritable: config.inheritable,
             debuggable: false,
             gdb: false,
             jitdump_directory: ptr::null(),

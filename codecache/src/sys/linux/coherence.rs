@@ -79,7 +79,9 @@ impl CodeMemory {
         &self,
         mut extents: impl Iterator<Item = Range<usize>> + Clone,
     ) -> Result<(), Error> {
+        self.ensure_writable()?;
         for bytes in extents.clone() {
+            self.note_change(bytes.clone());
             self.flush(bytes.clone());
             self.dump(bytes);
         }

@@ -4,10 +4,10 @@
 //! plant breakpoints in a shared mapping, there is instead one private view, written as they write it, through
 //! `/proc/thread-self/mem`. No page ever stops being executable, so code keeps running while its neighbours are written.
 //!
-//! A forked child inherits neither view unless it is to take them over. No descriptor stays open, except under
-//! an emulator.
+//! No descriptor stays open, except under an emulator.
 
 use super::explained;
+use super::fork::Inheritance;
 use super::views::{EXECUTABLE, View, Views};
 use crate::config::Config;
 use crate::error::Error;
@@ -15,17 +15,16 @@ use crate::stats::{Backing, Coherence};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use stackwalk::CodeAddr;
 use stackwalk::internal::undisturbed;
-use stackwalk::sync::{forks, plain::Mutex};
+use stackwalk::sync::plain::Mutex;
 use std::fs::{File, OpenOptions};
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-/// A core dump holds the code in parts of at least this size, and in no more parts than that. Each may be a
+/// A core dump holds the code, and a fork copies it, in parts of at least this size, and in no more parts than that. Each may be a
 /// mapping of its own.
 const SMALLEST_PART: usize = 256 << 10;
 const MOST_PARTS: usize = 1024;
@@ -33,24 +32,16 @@ const MOST_PARTS: usize = 1024;
 pub(crate) struct CodeMemory {
     pub(super) views: ManuallyDrop<Views>,
     /// Relaxed: it changes only in a child, while that has one thread.
-    is_memfd: AtomicBool,
-    inheritable: bool,
-    /// One more than `forks()` in the process that may use this. Where the kernel can, it also wipes the word
-    /// in a child, which covers one that was made without `fork`.
-    owner: ZeroedWords,
-    /// Set only in a child, while that has one thread.
-    why_shut_out: OnceLock<&'static str>,
+    pub(super) is_memfd: AtomicBool,
+    pub(super) inheritance: Inheritance,
     /// Whether a core dump holds each part. Relaxed: only a dump depends on it.
     dumped: Box<[AtomicBool]>,
-    part_size: usize,
+    pub(super) part_size: usize,
     /// Whether a tool translates the code, and the memfd if that is so.
     pub(super) is_translated: bool,
     pub(super) file: Mutex<Option<File>>,
     pub(super) lacks_membarrier: AtomicBool,
 }
-
-/// A copy of the code, for a child to take over. Private memory needs none.
-pub(crate) struct Snapshot(Option<(Views, Option<File>)>);
 
 impl CodeMemory {
     pub(crate) fn new(len: usize, config: &Config) -> Result<Self, Error> {
@@ -71,18 +62,11 @@ impl CodeMemory {
 
     fn of((views, file): (Views, Option<File>), config: &Config) -> Result<Self, Error> {
         let len = views.executable.len;
-        let owner = ZeroedWords::new(1)?;
-        owner.get()[0].store(forks() + 1, Relaxed);
-        // SAFETY: the range is our own mapping, and the advice changes nothing in this process.
-        unsafe { libc::madvise(owner.0.as_mut_ptr().cast(), 1, libc::MADV_WIPEONFORK) };
-
         let part_size = SMALLEST_PART.max(len.div_ceil(MOST_PARTS).next_power_of_two());
         let mut memory = Self {
             is_memfd: AtomicBool::new(file.is_some()),
             views: ManuallyDrop::new(views),
-            inheritable: config.inheritable,
-            owner,
-            why_shut_out: OnceLock::new(),
+            inheritance: Inheritance::new(config.inheritable, len.div_ceil(part_size))?,
             dumped: (0..len.div_ceil(part_size)).map(|_| AtomicBool::new(false)).collect(),
             part_size,
             is_translated: false,
@@ -113,7 +97,7 @@ impl CodeMemory {
     /// Readies the pages of an extent that has just been reserved. Here the first touch does.
     #[inline]
     pub(crate) fn commit(&self, _bytes: Range<usize>) -> Result<(), Error> {
-        self.ensure_not_forked()
+        self.ensure_writable()
     }
 
     /// Where the byte at `offset` can be written, if there is such a view.
@@ -124,7 +108,7 @@ impl CodeMemory {
     /// # Safety
     /// The bytes at `offset` lie in an extent that the caller owns, and nobody runs or reads.
     pub(crate) unsafe fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        self.ensure_not_forked()?;
+        self.ensure_writable()?;
         let Some(writable) = self.writable(offset) else {
             // Opened each time: a child that inherited the descriptor could write to its parent.
             return undisturbed(|| {
@@ -148,6 +132,7 @@ impl CodeMemory {
         offset: usize,
         store: impl FnOnce(&AtomicU64),
     ) -> Result<(), Error> {
+        self.ensure_writable()?;
         let view = self.views.writable.as_ref().unwrap_or(&self.views.executable);
         // Private memory is made writable for a moment: the kernel may copy to it a byte at a time.
         let protect = |protection| match (&self.views.writable, offset & !(page_size() - 1)) {
@@ -170,12 +155,13 @@ impl CodeMemory {
     /// # Safety
     /// No body lies on them.
     pub(crate) unsafe fn release(&self, pages: Range<usize>) -> Result<(), Error> {
-        self.ensure_not_forked()?;
+        self.ensure_writable()?;
         let (view, advice) = match &self.views.writable {
             // `MADV_DONTNEED` would only unmap shared pages, and free nothing.
             Some(writable) => (writable, libc::MADV_REMOVE),
             None => (&self.views.executable, libc::MADV_DONTNEED),
         };
+        self.note_release(pages.clone());
         // SAFETY: no body lies on these pages, so nothing refers to them.
         unsafe { view.advise(pages, advice) }
     }
@@ -183,7 +169,7 @@ impl CodeMemory {
 
 /// Core dumps. A failure only makes one larger or smaller.
 impl CodeMemory {
-    fn dump_nothing(&self) {
+    pub(super) fn dump_nothing(&self) {
         for view in self.views.both() {
             // SAFETY: the advice changes no byte.
             let _ = unsafe { view.advise(0..view.len, libc::MADV_DONTDUMP) };
@@ -202,7 +188,7 @@ impl CodeMemory {
         wanted.into_iter().enumerate().for_each(|(part, wanted)| self.set_dumped(part, wanted));
     }
 
-    fn parts(&self, bytes: Range<usize>) -> Range<usize> {
+    pub(super) fn parts(&self, bytes: Range<usize>) -> Range<usize> {
         bytes.start / self.part_size..bytes.end.div_ceil(self.part_size)
     }
 
@@ -214,74 +200,6 @@ impl CodeMemory {
             let _ = unsafe { view.advise(start..view.len.min(start + self.part_size), advice) };
             self.dumped[part].store(wanted, Relaxed);
         }
-    }
-}
-
-/// Forks.
-impl CodeMemory {
-    #[inline]
-    pub(crate) fn ensure_not_forked(&self) -> Result<(), Error> {
-        // SAFETY: the page is mapped, in a child too. Volatile, since it is the kernel that wipes it.
-        let owner = unsafe { self.owner.0.as_ptr().cast::<u32>().read_volatile() };
-        if owner == forks() + 1 { Ok(()) } else { Err(self.refusal()) }
-    }
-
-    #[cold]
-    fn refusal(&self) -> Error {
-        self.why_shut_out.get().map_or(Error::Forked, |&reason| Error::NotInherited { reason })
-    }
-
-    /// A child that is to take over keeps the addresses, so that nothing else is mapped there first.
-    pub(super) fn keep_from_children(&self, view: &View, pages: Range<usize>) -> Result<(), Error> {
-        // SAFETY: the advice changes nothing in this process.
-        if self.inheritable { Ok(()) } else { unsafe { view.advise(pages, libc::MADV_DONTFORK) } }
-    }
-
-    pub(crate) fn snapshot(
-        &self,
-        resident: impl Iterator<Item = Range<usize>>,
-    ) -> Result<Snapshot, Error> {
-        let Some(from) = &self.views.writable else { return Ok(Snapshot(None)) };
-        let alike = if self.is_memfd.load(Relaxed) { Views::of_memfd } else { Views::dual };
-        let (views, file) = alike(from.len)?;
-        let to = views.writable.as_ref().expect("there are two views");
-        for pages in resident {
-            // SAFETY: the pages lie in both. Another thread may be writing a region, which the child cannot publish.
-            unsafe { libc::memcpy(to.at(pages.start), from.at(pages.start), pages.len()) };
-        }
-        Ok(Snapshot(Some((views, file))))
-    }
-
-    /// # Safety
-    /// The caller is a forked child's only thread, and `snapshot` was made of this memory just before the fork.
-    pub(crate) unsafe fn take_over(&self, Snapshot(copy): Snapshot) -> Result<(), Error> {
-        if let Some((Views { executable, writable }, file)) = copy {
-            for (view, copy) in self.views.both().zip(writable.into_iter().chain([executable])) {
-                // SAFETY: each copy has the bytes of its original.
-                unsafe { view.replace_with(copy) }?;
-            }
-            self.is_memfd.store(file.is_some(), Relaxed);
-            if self.is_translated {
-                *self.file.try_lock().ok_or(Error::Forked)? = file;
-            }
-        }
-        self.dump_nothing();
-        self.owner.get()[0].store(forks() + 1, Relaxed);
-        Ok(())
-    }
-
-    /// In a child that may run the code, but not change it.
-    pub(crate) fn refuse_writes(&self, reason: &'static str) {
-        self.why_shut_out.get_or_init(|| reason);
-        self.owner.get()[0].store(0, Relaxed);
-    }
-
-    /// In a child that has not taken over: leaves it no way to the parent's code.
-    pub(crate) fn shut_out(&self, reason: &'static str) {
-        self.refuse_writes(reason);
-        // SAFETY: the child may not use the code, and every way to write it has been refused.
-        self.views.both().for_each(|view| _ = unsafe { view.blank() });
-        drop(self.file.try_lock().map(|mut file| file.take()));
     }
 }
 

@@ -3,6 +3,7 @@
 mod coherence;
 #[cfg(feature = "gdb")]
 mod debugger;
+mod fork;
 mod memory;
 mod unwind;
 mod views;
@@ -13,8 +14,9 @@ use std::{io, ptr};
 
 #[cfg(feature = "gdb")]
 pub(crate) use debugger::debugger_interface;
-pub(crate) use memory::{CodeMemory, Snapshot, ZeroedWords, page_size};
-pub(crate) use unwind::{UnwindTables, hold_across_forks};
+pub(crate) use fork::Snapshot;
+pub(crate) use memory::{CodeMemory, ZeroedWords, page_size};
+pub(crate) use unwind::{UnwindTables, freeze_unwinder};
 
 #[cfg(feature = "cranelift")]
 pub(crate) fn dlsym(name: &str) -> Option<*const u8> {
@@ -63,21 +65,6 @@ pub(super) fn spawning<R: Send>(spawn: impl FnOnce() -> io::Result<R> + Send) ->
         }
     };
     result.unwrap_or_else(|| Err(io::Error::from_raw_os_error(status)))
-}
-
-/// Has `fork` call these, on the forking thread.
-pub(crate) fn around_fork(
-    before: extern "C" fn(),
-    in_parent: extern "C" fn(),
-    in_child: extern "C" fn(),
-) -> Result<(), Error> {
-    // SAFETY: all three are safe to call, and a library that has made a registry stays loaded.
-    match unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) } {
-        0 => Ok(()),
-        status => {
-            Err(Error::Os { call: "pthread_atfork", cause: io::Error::from_raw_os_error(status) })
-        }
-    }
 }
 
 impl Error {

@@ -34,6 +34,14 @@ impl View {
         )
     }
 
+    /// Private memory that no core dump holds.
+    pub(super) fn scratch(len: usize) -> Result<Self, Error> {
+        let view = Self::map(len, WRITABLE, libc::MAP_PRIVATE | ANONYMOUS, None)?;
+        // SAFETY: the advice changes no byte.
+        let _ = unsafe { view.advise(0..len, libc::MADV_DONTDUMP) };
+        Ok(view)
+    }
+
     fn new(call: &'static str, start: *mut c_void, len: usize) -> Result<Self, Error> {
         check(call, start.addr().cast_signed() as _)
             .map(|()| Self { start: start.expose_provenance(), len })
@@ -87,21 +95,31 @@ impl View {
     /// Keeps the addresses, and nothing behind them.
     ///
     /// # Safety
-    /// Nothing uses the view.
-    pub(super) unsafe fn blank(&self) -> Result<(), Error> {
+    /// Nothing uses the pages.
+    pub(super) unsafe fn blank(&self, pages: Range<usize>) -> Result<(), Error> {
         let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | ANONYMOUS;
-        // SAFETY: the mapping is ours, and unused.
-        let start = unsafe { libc::mmap(self.at(0), self.len, libc::PROT_NONE, flags, -1, 0) };
+        // SAFETY: the pages are ours, and unused.
+        let start =
+            unsafe { libc::mmap(self.at(pages.start), pages.len(), libc::PROT_NONE, flags, -1, 0) };
         check("mmap", start.addr().cast_signed() as _)
     }
 
     /// # Safety
-    /// `other` is as long, and has the same bytes wherever they are in use.
-    pub(super) unsafe fn replace_with(&self, other: Self) -> Result<(), Error> {
+    /// The pages lie in both, and nobody else uses ours.
+    pub(super) unsafe fn copy_from(&self, other: &Self, pages: Range<usize>) {
+        // SAFETY: the mappings are distinct. Bytes that another thread is writing are only copied, never used.
+        unsafe { libc::memcpy(self.at(pages.start), other.at(pages.start), pages.len()) };
+    }
+
+    /// Moves `other` over the start of this mapping. If that succeeds, the caller forgets `other`.
+    ///
+    /// # Safety
+    /// `other` is no longer, and has the same bytes wherever they are in use.
+    pub(super) unsafe fn replace_with(&self, other: &Self) -> Result<(), Error> {
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
         // SAFETY: both mappings are ours, and nothing that is in use changes.
-        let start = unsafe { libc::mremap(other.at(0), other.len, self.len, flags, self.at(0)) };
-        check("mremap", start.addr().cast_signed() as _).map(|()| std::mem::forget(other))
+        let start = unsafe { libc::mremap(other.at(0), other.len, other.len, flags, self.at(0)) };
+        check("mremap", start.addr().cast_signed() as _)
     }
 }
 

@@ -55,7 +55,7 @@ pub(crate) struct CodeMemory {
     is_ready: Box<[AtomicBool]>,
 }
 
-pub(crate) enum Snapshot {}
+pub(crate) type Snapshot<'a> = &'a std::convert::Infallible;
 
 impl CodeMemory {
     pub(crate) fn new(len: usize, config: &Config) -> Result<Self, Error> {
@@ -203,19 +203,15 @@ impl CodeMemory {
         Ok(())
     }
 
-    pub(crate) fn snapshot(&self, _resident: impl Iterator) -> Result<Snapshot, Error> {
+    pub(crate) fn snapshot(&self, _resident: Vec<Range<usize>>) -> Result<Snapshot<'_>, Error> {
         Err(Error::Forked)
     }
 
     /// # Safety
-    /// It cannot be called.
-    pub(crate) unsafe fn take_over(&self, snapshot: Snapshot) -> Result<(), Error> {
-        match snapshot {}
+    /// It is never called.
+    pub(crate) unsafe fn take_over(&self, _: Result<Snapshot<'_>, Error>, _: Option<&str>) -> bool {
+        false
     }
-
-    pub(crate) fn refuse_writes(&self, _reason: &'static str) {}
-
-    pub(crate) fn shut_out(&self, _reason: &'static str) {}
 }
 
 /// It is committed whole, since a lookup may read any of it. It takes memory only where it is touched.

@@ -57,17 +57,7 @@ pub(super) fn spawning<R>(spawn: impl FnOnce() -> R) -> R {
     spawn()
 }
 
-pub(crate) fn hold_across_forks() -> Result<(), Error> {
-    Ok(())
-}
-
-pub(crate) fn around_fork(
-    _: extern "C" fn(),
-    _: extern "C" fn(),
-    _: extern "C" fn(),
-) -> Result<(), Error> {
-    Ok(())
-}
+pub(crate) fn freeze_unwinder() -> impl Sized {}
 
 fn unsupported(call: &'static str, why: &'static str) -> Error {
     Error::Os { call, cause: io::Error::new(io::ErrorKind::Unsupported, why) }

@@ -33,11 +33,20 @@ pub fn settle_in() {
 }
 
 /// A function that a forked child runs before `fork` returns.
-pub(crate) struct InChild(extern "C" fn(), AtomicBool);
+pub(crate) struct InChild([Option<unsafe extern "C" fn()>; 3], AtomicBool);
 
 impl InChild {
     pub(crate) const fn new(hook: extern "C" fn()) -> Self {
-        Self(hook, AtomicBool::new(false))
+        Self([None, None, Some(hook)], AtomicBool::new(false))
+    }
+
+    /// With two that the forking thread runs in the parent, before the fork and after it.
+    pub(crate) const fn around(
+        before: extern "C" fn(),
+        after: extern "C" fn(),
+        hook: extern "C" fn(),
+    ) -> Self {
+        Self([Some(before), Some(after), Some(hook)], AtomicBool::new(false))
     }
 
     /// Says whether it had not been. Threads that race both register it, since one that waited for the
@@ -45,8 +54,8 @@ impl InChild {
     pub(crate) fn register(&self) -> bool {
         // Relaxed: the C library's own lock orders the registration before any fork.
         let is_new = !self.1.load(Relaxed);
-        // SAFETY: the hook is safe to call, and stays mapped.
-        if is_new && unsafe { libc::pthread_atfork(None, None, Some(self.0)) } == 0 {
+        // SAFETY: the hooks are safe to call, and stay mapped.
+        if is_new && unsafe { libc::pthread_atfork(self.0[0], self.0[1], self.0[2]) } == 0 {
             self.1.store(true, Relaxed);
         }
         is_new

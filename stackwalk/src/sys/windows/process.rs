@@ -28,5 +28,9 @@ impl InChild {
         Self
     }
 
+    pub(crate) const fn around(_: extern "C" fn(), _: extern "C" fn(), _: extern "C" fn()) -> Self {
+        Self
+    }
+
     pub(crate) fn register(&self) {}
 }

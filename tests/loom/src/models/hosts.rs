@@ -187,7 +187,7 @@ fn take_over_after_a_fork() {
         g.retire();
         let fork = |c: &mut Guest<'_>| {
             c.call(&f);
-            if let Some(frozen) = m.cache.registry().freeze() {
+            if let Some(frozen) = stackwalk::internal::fork::Frozen::new(m.cache.registry()) {
                 // SAFETY: no other thread is a carrier, or holds anything of a frozen registry.
                 unsafe { frozen.take_over() };
             }

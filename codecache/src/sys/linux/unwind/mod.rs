@@ -18,7 +18,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use self::registration::Registration;
-pub(crate) use self::registration::hold_across_forks;
+pub(crate) use self::registration::freeze_unwinder;
 use self::window::Window;
 use crate::eh_frame::{self, Description};
 use crate::error::Error;
@@ -44,7 +44,6 @@ impl UnwindTables {
     }
 
     pub(crate) fn new(code: Range<usize>) -> Result<Self, Error> {
-        hold_across_forks()?;
         Ok(Self(match reads_whole_sections(code.start) {
             true => Kind::Windows(Windows::new(code)),
             false => Kind::Descriptions(HashMap::new()),

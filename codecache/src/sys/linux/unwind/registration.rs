@@ -1,20 +1,13 @@
 //! What this process has registered with the unwinder.
 //!
-//! A forked child inherits the registrations of a cache without its memory, and may map a new cache
+//! A forked child may inherit the registrations of a cache without its memory, and may map a new cache
 //! at the same addresses. So they are listed here, for that cache to withdraw.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
-use stackwalk::sync::plain::{Mutex, MutexGuard};
-
-use crate::error::Error;
-use crate::sys::around_fork;
+use stackwalk::sync::plain::Mutex;
 
 unsafe extern "C" {
     fn __register_frame(first: *const u8);
@@ -46,27 +39,9 @@ type Map = BTreeMap<usize, Registered>;
 /// By the first address of code that each covers.
 static REGISTERED: Mutex<Map> = Mutex::new(BTreeMap::new());
 
-static IS_HOOKED: AtomicBool = AtomicBool::new(false);
-
-/// Has each `fork` hold the map, so that the child finds it whole, and none of our calls inside the unwinder.
-///
-/// A fork runs the later hooks first. So this comes before any hook that waits for a thread which may register.
-pub(crate) fn hold_across_forks() -> Result<(), Error> {
-    // It has no destructor, since `atexit` functions fork too.
-    thread_local!(static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Map>>>> = const { Cell::new(None) });
-    extern "C" fn hold() {
-        // Two threads may both have added the hook.
-        HELD.set(HELD.take().or_else(|| Some(ManuallyDrop::new(REGISTERED.lock()))));
-    }
-    extern "C" fn release() {
-        drop(HELD.take().map(ManuallyDrop::into_inner));
-    }
-    // Pairs with the Release below: our own later hooks then come after it.
-    if !IS_HOOKED.load(Acquire) {
-        around_fork(hold, release, release)?;
-        IS_HOOKED.store(true, Release);
-    }
-    Ok(())
+/// Holds the map across a `fork`, so that the child finds it whole, and none of our calls inside the unwinder.
+pub(crate) fn freeze_unwinder() -> impl Sized {
+    REGISTERED.lock()
 }
 
 /// Known to the unwinder until it is dropped.
@@ -119,10 +94,6 @@ impl Drop for Registration {
 
 /// For addresses that have just been mapped, so that whatever was registered for them is stale.
 pub(super) fn withdraw_all_in(code: Range<usize>) {
-    // Until then nothing has been registered, and a fork could leave the map locked.
-    if !IS_HOOKED.load(Acquire) {
-        return;
-    }
     let mut map = REGISTERED.lock();
     // One that starts lower may reach in.
     let below = map.range(..code.start).next_back().filter(|(_, it)| it.code_end > code.start);
