@@ -38,6 +38,7 @@ impl Sweep {
     /// The body has gained a holder or a caller, which a sweep that is under way has not counted.
     #[inline]
     pub(super) fn save(&mut self, slot: BodySlot) {
+        stackwalk::plant!(OverlookLateHolder => return);
         if self.group.contains_key(&slot) {
             self.saved.push(slot);
         }

@@ -51,6 +51,8 @@ bugs! {
     TakeCandidatesLate = "take-candidates-late",
     /// A pin that is released during a cycle does not count for that cycle.
     ForgetReleasedPin = "forget-released-pin",
+    /// A pin or a call that is added between the slices of a sweep does not save the group that it leads into.
+    OverlookLateHolder = "overlook-late-holder",
     /// A stack's state word is stored with `Relaxed` in place of `Release`.
     WeakenStateWord = "weaken-state-word",
     /// An upcall runs JIT code while its carrier still counts as blocked.

@@ -58,6 +58,8 @@ caught! {
         TakeCandidatesLate by cycles::concurrent_retirement, FREED_UNDER_A_FRAME;
     forgetting_a_released_pin_is_caught:
         ForgetReleasedPin by holders::pin_against_condemn, FREED_UNDER_A_FRAME;
+    overlooking_a_holder_during_the_sweep_is_caught:
+        OverlookLateHolder by holders::pin_between_the_slices_of_a_sweep, FREED_UNDER_A_FRAME;
     weakening_the_state_word_is_caught:
         WeakenStateWord by mounts::first_mount, WALK_RACES_WITH_THE_OWNER;
     running_an_upcall_while_blocked_is_caught:

@@ -1,7 +1,8 @@
 //! Ways into a body other than its entry: pins, direct calls, orphaned cells and revival.
 
 use crate::harness::check;
-use codecache::Error;
+use codecache::{Error, Slice};
+use std::time::Duration;
 
 /// The pin is gone again by the time of the sweep, and the frame that it let in was not yet there
 /// when the carrier answered.
@@ -17,6 +18,31 @@ fn pin_against_condemn() {
                 }
             })
             .thread(|| m.reclaim())
+            .run();
+    });
+}
+
+/// The sweep has found no root in the ring by the time that the pin is taken, and has yet to condemn it.
+#[test]
+fn pin_between_the_slices_of_a_sweep() {
+    check(|m| {
+        let (mut first, mut second) = (m.reserve(), m.reserve());
+        first.calls(second.body()).and(second.calls(first.body())).unwrap();
+        let (f, g) = (m.publish(first), m.publish(second));
+        for (caller, callee) in [(&f, &g), (&g, &f)] {
+            caller.reaches(callee);
+            caller.retire();
+        }
+        // These mark, and gather the ring.
+        (0..3)
+            .for_each(|_| assert_eq!(m.cache.advance(Duration::ZERO).unwrap(), Slice::Unfinished));
+        m.race()
+            .carrier(|c| {
+                if let Ok(_pin) = m.cache.pin(f.id()) {
+                    c.enter(g.address());
+                }
+            })
+            .thread(|| _ = m.cache.advance(Duration::MAX).unwrap())
             .run();
     });
 }
