@@ -15,6 +15,7 @@ pub mod fork {
 pub mod tsan {
     pub use crate::tsan::*;
 }
+pub use crate::thread::{Erasable, Traces};
 pub use crate::thread::{Misuse, Running, Scope, Spilled};
 pub use crate::thread::{try_after_switch, try_before_switch, try_detach_thread};
 pub use crate::unattached::Unattached;

@@ -6,6 +6,7 @@ use crate::body::BodyId;
 use crate::ledger::{EntryState, Ledger};
 use crate::reclaim::Core;
 use crate::store::Store;
+use stackwalk::internal::Running;
 use stackwalk::sync::MutexGuard;
 use stackwalk::{Carrier, CodeAddr, Walker};
 use std::fmt;
@@ -50,7 +51,7 @@ impl<F: Function> Entry<F> {
         }
         // SAFETY: whoever published the body or set the fallback vouched for its type. This carrier
         // reaches no safepoint before the call, so no cycle can free it in between (rule 2).
-        self.target(carrier).map(|target| unsafe { F::call(target, args) })
+        self.calling(carrier, || self.load().map(|target| unsafe { F::call(target, args) }))
     }
 }
 
@@ -85,29 +86,30 @@ impl<F> Entry<F> {
         self.store().ledger.lock()
     }
 
-    /// Whether this process has the code.
+    /// Runs `call`, which loads an address and calls it, unless this process has none of the code. It then erases the
+    /// addresses that the call has left on the stack, so that an idle task keeps no body by them.
     ///
     /// # Panics
-    /// Unless the caller may run it.
+    /// Unless the caller may run the code.
     #[inline(always)]
-    pub(super) fn check_caller(&self, carrier: Carrier) -> Option<()> {
-        assert!(
-            carrier.is_running_in(&self.store().registry),
-            "JIT code can be called only by an unblocked carrier of its cache, on a registered stack: `attach` first, and again inside `blocking` or an `attach` to another cache"
-        );
-        self.store().has_code.load(Relaxed).then_some(())
+    pub(super) fn calling<R>(
+        &self,
+        _carrier: Carrier,
+        call: impl FnOnce() -> Option<R>,
+    ) -> Option<R> {
+        let store = self.store();
+        let Ok(running) = Running::in_registry(&store.registry) else {
+            panic!(
+                "JIT code can be called only by an unblocked carrier of its cache, on a registered stack: `attach` first, and again inside `blocking` or an `attach` to another cache"
+            )
+        };
+        store.has_code.load(Relaxed).then_some(())?;
+        self.state().traces.erased_after(running, &store.erasable, call)
     }
 
     /// Whether `pin` is of a body that was published here.
     pub(super) fn is_entry_of(&self, pin: &Pin) -> bool {
         pin.entry == self.state().key()
-    }
-
-    /// Where a call goes.
-    #[inline(always)]
-    pub(super) fn target(&self, carrier: Carrier) -> Option<CodeAddr> {
-        self.check_caller(carrier)?;
-        self.load()
     }
 
     /// For the C API: the same, with an error in place of the panic.
@@ -118,8 +120,9 @@ impl<F> Entry<F> {
         Ok(self.store().has_code.load(Relaxed).then(|| self.load()).flatten())
     }
 
+    /// Where a call goes.
     #[inline(always)]
-    fn load(&self) -> Option<CodeAddr> {
+    pub(super) fn load(&self) -> Option<CodeAddr> {
         let target = self.owner.state.target();
         // Zero is the fallback of a moment ago, if the first is being set just now.
         if target.0 == 0 || target == self.owner.state.fallback() {

@@ -49,7 +49,7 @@ impl<F> Entry<F> {
     #[inline]
     #[must_use = "`None` means that there was nothing to call"]
     pub fn hold<R>(&self, carrier: Carrier, work: impl FnOnce(&Held<'_, F>) -> R) -> Option<R> {
-        self.hold_at(carrier, || self.target(carrier), work)
+        self.calling(carrier, || self.hold_at(carrier, || self.load(), work))
     }
 
     /// As [`hold`](Self::hold), with the body of `pin` in place of the current one. Gives `None` only in a
@@ -66,10 +66,10 @@ impl<F> Entry<F> {
         work: impl FnOnce(&Held<'_, F>) -> R,
     ) -> Option<R> {
         assert!(self.is_entry_of(pin), "the pin is of another entry");
-        self.hold_at(carrier, || self.check_caller(carrier).map(|()| pin.address()), work)
+        self.calling(carrier, || self.hold_at(carrier, || Some(pin.address()), work))
     }
 
-    /// `load` checks the caller. It comes last, so that nothing is done between it and the push.
+    /// The caller is running in this cache. `load` comes last, so that nothing is done between it and the push.
     #[inline(always)]
     fn hold_at<R>(
         &self,
@@ -88,7 +88,7 @@ impl<F> Entry<F> {
         let (anchors, stack) = (carrier.anchors(), carrier.stack_id());
         let address = load()?;
         let anchor = Anchor::holder(address);
-        // SAFETY: `load` has checked that we run on that stack, and `Pushed` borrows the anchor.
+        // SAFETY: we run on that stack, and `Pushed` borrows the anchor.
         unsafe { anchors.push(&anchor) };
         let _pushed = Pushed(anchors, &anchor);
         Some(work(&Held { entry: self, address, carrier, stack, anchor: &anchor }))

@@ -19,6 +19,7 @@ pub(crate) struct EntryState {
     /// Likewise for the last body to be published that has been neither invalidated nor freed.
     newest: AtomicU32,
     versions: AtomicUsize,
+    pub(crate) traces: stackwalk::internal::Traces,
     pub(super) evictable: AtomicBool,
     /// Whether it has been given a fallback, if only zero.
     pub(super) has_fallback: AtomicBool,
@@ -94,6 +95,7 @@ impl EntryState {
 
     pub(super) fn lead_to(&self, body: BodySlot, start: CodeAddr) {
         self.current.store(body.0 + 1, Relaxed);
+        self.traces.forget();
         // Pairs with the Acquire in `word`: whoever calls the body sees it in the index.
         self.word.store(start.0, Release);
     }

@@ -18,6 +18,8 @@ use crate::symbol::Symbol;
 use crate::sys::CodeMemory;
 use crate::unwinder::Unwinder;
 use feature::Features;
+use stackwalk::Walker;
+use stackwalk::internal::Erasable;
 use stackwalk::internal::undisturbed;
 use stackwalk::sync::{Mutex, ThreadSet, plain};
 use stackwalk::{Registry, WalkOptions};
@@ -44,6 +46,8 @@ pub(crate) struct Store {
     pub(crate) registry: Registry,
     /// False in a forked child that has none of the code. Relaxed: it changes only while that has one thread.
     pub(crate) has_code: AtomicBool,
+    /// What a call erases from the stack as it returns, if the walker would otherwise find it.
+    pub(crate) erasable: Option<Erasable>,
     pub(crate) features: Features,
     pub(crate) space: Space,
     pub(crate) ledger: Arc<Mutex<Ledger>>,
@@ -83,6 +87,8 @@ impl Store {
         Ok(Self {
             registry,
             has_code: true.into(),
+            erasable: Erasable::new(memory.range())
+                .filter(|_| config.walker == Walker::Conservative),
             features: Features::new(features, &config),
             space: Space::new(layout),
             ledger,

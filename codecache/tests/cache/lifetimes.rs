@@ -31,45 +31,6 @@ fn conservative_walk_keeps_a_parked_frame_and_lets_go_with_its_stack() {
     }
 }
 
-/// How many of a thousand versions go, when each was called once by a task that has since parked with a
-/// buffer that it has yet to fill.
-fn freed_under_idle_tasks(walker: Walker) -> usize {
-    #[inline(never)]
-    fn await_input(park: &dyn Fn()) {
-        let mut buffer = std::mem::MaybeUninit::<[u8; 4096]>::uninit();
-        std::hint::black_box(&mut buffer);
-        park();
-        std::hint::black_box(&buffer);
-    }
-    #[inline(never)]
-    fn handle_request(entry: &codecache::Entry<Host>) {
-        // So that the call's frames lie well inside that buffer.
-        let depth = std::hint::black_box([0_u8; 512]);
-        inside(entry, || ());
-        std::hint::black_box(&depth);
-    }
-    let cache = cache_with(|config| config.walker = walker);
-    let entry = cache.entry();
-    let task = |_| {
-        define(&cache, &entry);
-        let entry = entry.clone();
-        let mut green = Green::new(cache.registry(), move |park| {
-            handle_request(&entry);
-            await_input(park);
-        });
-        assert!(!cache.attach(|_| green.resume()).unwrap());
-        green
-    };
-    let _idle = Vec::from_iter((0..1000).map(task));
-    entry.retire();
-    freed(&cache)
-}
-
-#[test]
-fn bracketed_walk_takes_no_stale_word_of_an_idle_task_for_a_frame() {
-    assert_eq!([Walker::Conservative, Walker::Bracketed].map(freed_under_idle_tasks), [0, 1000]);
-}
-
 #[test]
 fn summary_taken_while_a_body_was_current_keeps_it_once_retired() {
     let cache = cache();

@@ -19,6 +19,7 @@ mod foreign_fibers;
 // CI emulates the other, where a test cannot run itself again.
 mod fork;
 mod hooks;
+mod idle_tasks;
 mod invalidation;
 mod lifetimes;
 mod memory;

@@ -67,6 +67,22 @@ pub(crate) unsafe fn write_half(addr: usize, half: u32) {
     };
 }
 
+/// # Safety
+/// As for `write_word`.
+#[inline(always)]
+pub(crate) unsafe fn zero_if_within(addr: usize, bias: usize, len: usize) -> bool {
+    let biased: usize;
+    // SAFETY: the word can be read, and is the caller's to change. `hint #7` strips its signature.
+    unsafe {
+        asm!("ldr lr, [{}]", "hint #7", "add lr, lr, {}", in(reg) addr, in(reg) bias, out("lr") biased,
+            options(readonly, nostack, preserves_flags));
+        if biased < len {
+            write_word(addr, 0);
+        }
+    }
+    biased < len
+}
+
 /// Code built with pointer authentication signs its return address in the bits that addresses leave
 /// unused. Only the processor knows which those are.
 #[inline(always)]

@@ -72,6 +72,23 @@ pub(crate) unsafe fn write_half(addr: usize, half: u32) {
     };
 }
 
+/// Zeroes the word at `addr` if it is less than `len` once `bias` is added to it, and says whether it has. No register
+/// or variable is left with that word.
+///
+/// # Safety
+/// As for `write_word`.
+#[inline(always)]
+pub(crate) unsafe fn zero_if_within(addr: usize, mut bias: usize, len: usize) -> bool {
+    // SAFETY: the word can be read, and is the caller's to change.
+    unsafe {
+        asm!("add {}, [{}]", inout(reg) bias, in(reg) addr, options(readonly, nostack));
+        if bias < len {
+            write_word(addr, 0);
+        }
+    }
+    bias < len
+}
+
 /// Return addresses carry no signature here.
 #[inline(always)]
 pub(crate) fn strip_signature(word: usize) -> usize {

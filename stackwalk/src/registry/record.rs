@@ -49,6 +49,8 @@ pub(crate) struct CarrierRecord {
     pub(crate) token: ThreadToken,
     // Only its thread uses the rest, or a walker that has frozen it, so loom need not see them.
     pub(crate) floor: cell::Cell<Floor>,
+    /// Counts down the calls whose traces are erased.
+    pub(crate) calls_until_a_search: cell::Cell<u16>,
     /// How many stacks are mounted.
     pub(crate) depth: cell::Cell<usize>,
     pub(crate) attachment: cell::Cell<Option<Attachment>>,
@@ -109,6 +111,7 @@ impl CarrierRecord {
             this: this.clone(),
             token: ThreadToken::current(),
             floor: Floor::on(ptr::null()).into(),
+            calls_until_a_search: 0.into(),
             depth: 0.into(),
             attachment: None.into(),
             blocked_scope: StackAddr(0).into(),

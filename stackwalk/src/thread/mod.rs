@@ -9,6 +9,7 @@ mod mount;
 mod running;
 mod scope;
 mod switch;
+mod traces;
 
 pub use blocking::blocking;
 pub(crate) use blocking::blocking_undisturbed;
@@ -24,3 +25,4 @@ pub use switch::{Misuse, Outgoing, try_after_switch, try_before_switch};
 fn refuse<T>(misuse: Misuse) -> T {
     panic!("{misuse}")
 }
+pub use traces::{Erasable, Traces};

@@ -7,7 +7,6 @@ use std::process::Command;
 
 const FREED_UNDER_A_FRAME: &str = "live code was freed: body 1 has a frame";
 const THIRD_FREED_UNDER_A_FRAME: &str = "live code was freed: body 3 has a frame";
-const FREED_UNDER_AN_UNWINDER: &str = "code was freed under an unwinder";
 const DID_NOT_LAND: &str = "an invalidated frame went on";
 const LANDED_AS_ANOTHER: &str = "has landed as Some(body 1)";
 // Loom says where a cell was created only when it reports a data race on it.
@@ -77,7 +76,7 @@ caught! {
     mounting_without_diverting_is_caught:
         MountWithoutDiverting by evacuation::mount_of_a_summarised_stack, FREE_RACES_WITH_A_RETURN;
     diverting_under_an_unwinder_is_caught:
-        DivertUnderAnUnwinder by evacuation::backtrace_of_a_blocked_thread, FREED_UNDER_AN_UNWINDER;
+        DivertUnderAnUnwinder by evacuation::backtrace_of_a_blocked_thread, FREE_RACES_WITH_A_RETURN;
     waking_without_diverting_is_caught:
         WakeWithoutDiverting by evacuation::backtrace_of_a_blocked_thread, DID_NOT_LAND;
     diverting_by_an_old_seal_is_caught:
