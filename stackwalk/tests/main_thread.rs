@@ -77,9 +77,38 @@ fn thread_outlives_the_main_one() {
     });
 }
 
+/// The limit is raised after the thread's bounds are known, and inside an `attach`.
+#[cfg(unix)]
+fn stack_may_grow_past_the_limit_that_it_had() {
+    fn set_limit(bytes: libc::rlim_t) {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: `limit` is valid for both calls.
+        unsafe {
+            assert_eq!(libc::getrlimit(libc::RLIMIT_STACK, &mut limit), 0);
+            assert_eq!(
+                libc::setrlimit(libc::RLIMIT_STACK, &libc::rlimit { rlim_cur: bytes, ..limit }),
+                0
+            );
+        }
+    }
+    testkit::fork::join(testkit::fork::fork(), || {
+        let registry = Registry::new();
+        set_limit(512 << 10);
+        let go_deeper = |carrier: Carrier| {
+            set_limit(4 << 20);
+            after_a_mebibyte(|| assert!(carrier.is_running_in(&registry)));
+        };
+        registry.attach(go_deeper).unwrap();
+        after_a_mebibyte(|| {
+            after_a_mebibyte(|| assert_eq!(state_of_own_stack(), [StackState::Native]))
+        });
+    });
+}
+
 fn main() {
     #[cfg(unix)]
     {
+        stack_may_grow_past_the_limit_that_it_had();
         thread_that_forks_keeps_its_own_stack();
         thread_outlives_the_main_one();
     }

@@ -50,6 +50,12 @@ impl Slot {
         self.sp.set(sp.0);
     }
 
+    /// Notes that it has no live part. Its bounds may end anywhere, so their bits must not pass for flags.
+    #[inline]
+    pub(crate) fn leave_empty(&self) {
+        self.sp.set(self.bounds.get().high.0 & !FLAGS);
+    }
+
     /// As `leave_at`, just before a switch away.
     #[inline(always)]
     pub(crate) fn suspend_at(&self, sp: StackAddr) {

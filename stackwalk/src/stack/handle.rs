@@ -61,7 +61,7 @@ impl Stack {
         let slot = self.slot();
         debug_assert!(!slot.own_word().has_frames(), "{} still has frames", self.id());
         slot.bounds.set(bounds);
-        slot.leave_at(bounds.high);
+        slot.leave_empty();
     }
 
     /// Moves a parked stack's live bytes while no walker reads them. `copy` gives the distance from

@@ -112,7 +112,7 @@ impl Slot {
     #[inline]
     pub(crate) fn forget_frames(&self) {
         self.youngest_anchor.set(ptr::null());
-        self.leave_at(self.bounds.get().high);
+        self.leave_empty();
     }
 
     /// The address of its youngest anchor, or zero.
