@@ -67,7 +67,10 @@ impl Ledger {
     }
 
     /// Makes candidates of the bodies retired so far.
-    pub(crate) fn begin_cycle(&mut self) -> CycleNumber {
+    pub(crate) fn begin_cycle(&mut self, will_sweep: bool) -> CycleNumber {
+        if will_sweep {
+            self.counts.since_last_cycle = Default::default();
+        }
         self.cycle.0 += 1;
         self.cycle
     }

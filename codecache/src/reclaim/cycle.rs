@@ -163,7 +163,7 @@ impl<'a> Run<'a> {
             return Ok(Slice::Finished(Cycle::default()));
         }
         let mut began = Instant::now();
-        let mut cycle = state.open.take().map_or_else(|| self.begin_to_free(), Ok)?;
+        let mut cycle = state.open.take().map_or_else(|| self.begin(true), Ok)?;
         loop {
             let progress = self.step(&mut cycle, state, limits, &mut began)?;
             if matches!(cycle.stage, Stage::Done) {
@@ -206,7 +206,7 @@ impl<'a> Run<'a> {
 
     /// Marks as a new cycle does, but waits for each carrier to reach a safepoint, and leaves the sweep to the next.
     pub(crate) fn mark_precisely(&mut self, state: &mut CycleState) -> Result<(), Error> {
-        let (mut cycle, mut began) = (self.begin()?, Instant::now());
+        let (mut cycle, mut began) = (self.begin(false)?, Instant::now());
         self.may_interrupt = false;
         while !matches!(cycle.stage, Stage::Marked) {
             let _finished = self.step(&mut cycle, state, Limits::NONE, &mut began)?;
@@ -221,7 +221,7 @@ impl<'a> Run<'a> {
         state: &mut CycleState,
         walk: impl FnOnce(&mut DirtyStacks, WalkOptions, &mut Marker<'_>) -> Result<(R, Instant), Error>,
     ) -> Result<(R, Cycle), Error> {
-        let (store, mut began, mut cycle) = (self.store, Instant::now(), self.begin_to_free()?);
+        let (store, mut began, mut cycle) = (self.store, Instant::now(), self.begin(true)?);
         let is_concurrent = store.config.reclaimer == Reclaimer::Concurrent;
         let marking = Marking::new(store, is_concurrent.then_some(&state.summaries));
         let walked = walk(&mut state.dirty_stacks, self.walk_options(), &mut marking.marker());
@@ -239,14 +239,9 @@ impl<'a> Run<'a> {
         self.store.called_back.with_caller(|| work(&mut self.panic))
     }
 
-    fn begin_to_free(&self) -> Result<OpenCycle, Error> {
-        self.store.ledger.lock().counts.since_last_cycle = Default::default();
-        self.begin()
-    }
-
-    fn begin(&self) -> Result<OpenCycle, Error> {
+    fn begin(&self, will_sweep: bool) -> Result<OpenCycle, Error> {
         // The lock orders every retirement that makes a candidate before the announcement.
-        let (store, number) = (self.store, self.store.ledger.lock().begin_cycle());
+        let (store, number) = (self.store, self.store.ledger.lock().begin_cycle(will_sweep));
         store.relink().inspect_err(|_| count_failure(store))?;
         store.features.used().for_each(|feature| feature.marking_begins(store));
         let stage = match store.config.reclaimer {
@@ -328,7 +323,7 @@ impl<'a> Run<'a> {
             Stage::Done => return Ok(Progress::Finished),
         };
         if progress == Progress::Finished {
-            plant!(TakeCandidatesLate => if kind == PhaseKind::Handshake { cycle.number = store.ledger.lock().begin_cycle(); });
+            plant!(TakeCandidatesLate => if kind == PhaseKind::Handshake { cycle.number = store.ledger.lock().begin_cycle(true); });
             match std::mem::replace(&mut cycle.stage, Stage::Done) {
                 Stage::Handshaking(walk) => cycle.stage = Stage::Marking(walk),
                 marked @ (Stage::Marking(_) | Stage::StoppingTheWorld) => {

@@ -172,3 +172,28 @@ fn call_from_rust_revives_a_cold_body_instead_of_running_its_fallback() {
     cache.attach(|_| inside(&entries[0], || ())).unwrap();
     assert_eq!(cache.lookup(entries[0].cell().load()).map(|it| it.body), entries[0].body());
 }
+
+#[test]
+fn cold_entry_that_is_dropped_leads_to_its_body_again() {
+    let cache = small_cache();
+    let (spare, mut entries) = (add(&cache, 2, false), add(&cache, 32, true));
+    let (oldest, mut caller) = (entries.remove(0), region(&cache));
+    // SAFETY: it is a `Host` that stays current.
+    unsafe { oldest.set_fallback(spare[0].cell().load()) };
+    caller.calls_through(&oldest);
+    let (cell, body) = (oldest.cell(), oldest.body());
+    assert_eq!(cell.load(), spare[0].cell().load());
+    drop(oldest);
+    assert_eq!(cache.lookup(cell.load()).map(|it| it.body), body);
+}
+
+#[test]
+fn body_that_a_search_found_in_use_is_evicted_once_it_is_not() {
+    let cache = small_cache();
+    let entries = add(&cache, 64, true);
+    let pin = entries[0].pin();
+    let _first = add(&cache, 1, true);
+    drop(pin);
+    let _more = add(&cache, 40, true);
+    assert!(!entries[0].has_body() && entries[63].has_body());
+}

@@ -18,10 +18,13 @@ mod foreign_fibers;
 #[cfg(all(unix, target_arch = "x86_64"))]
 // CI emulates the other, where a test cannot run itself again.
 mod fork;
+mod graphs;
 mod hooks;
 mod idle_tasks;
 mod invalidation;
 mod lifetimes;
+#[cfg(unix)]
+mod manners;
 mod memory;
 mod patching;
 mod references;

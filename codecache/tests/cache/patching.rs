@@ -262,3 +262,24 @@ fn code_that_an_observer_borrows_does_not_change_when_its_site_is_relinked() {
     define_constant(&cache, &callee, 2);
     assert_eq!(constant(&cache, &caller), Some(2));
 }
+
+#[test]
+fn site_that_is_published_with_its_entrys_body_follows_later_bodies_and_fallbacks() {
+    let cache = cache();
+    let [caller, callee, spare] = [(); 3].map(|()| cache.entry::<Constant>());
+    let mut batch = cache.batch();
+    // SAFETY: both are `Constant`s.
+    unsafe {
+        batch.add(&caller, forwarding(&cache, &callee).0);
+        batch.add(&callee, constant_region(&cache, 1));
+    }
+    batch.publish().unwrap();
+    assert_eq!(constant(&cache, &caller), Some(1));
+    define_constant(&cache, &callee, 2);
+    assert_eq!((freed(&cache), constant(&cache, &caller)), (1, Some(2)));
+    callee.retire();
+    define_constant(&cache, &spare, 3);
+    // SAFETY: it is a `Constant` that stays current.
+    unsafe { callee.set_fallback(spare.cell().load()) };
+    assert_eq!(constant(&cache, &caller), Some(3));
+}
