@@ -1,4 +1,5 @@
 // Exuvia: a JIT code cache that frees single functions while threads and fibers are parked inside them.
+// Begin with exuvia_allocator.h, which is all that most programs need, and which this file includes.
 // docs/c.md is the manual. This file is made from codecache/capi/src by that package's tests.
 //
 // Unless a function says otherwise:
@@ -20,6 +21,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "exuvia_allocator.h"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -28,33 +31,6 @@ extern "C" {
 
 // That of this header, as major * 1000000 + minor * 1000 + patch.
 #define EXUVIA_VERSION 1000
-
-// A later version may add more.
-typedef enum {
-    EXUVIA_OK = 0,
-    // A handle is null, has been freed, or is of another kind.
-    EXUVIA_BAD_HANDLE = 1,
-    // Another argument is null, out of range or of another cache.
-    EXUVIA_BAD_ARGUMENT = 2,
-    // The call cannot be made now, or by this thread.
-    EXUVIA_BAD_STATE = 3,
-    // There is no room for the code, its pads, a stack or a handle.
-    EXUVIA_FULL = 4,
-    // The body has been freed or invalidated.
-    EXUVIA_FREED = 5,
-    // A thread reached no safepoint by the deadline, or left a scan open. Nothing was freed.
-    EXUVIA_TIMED_OUT = 6,
-    // The cache or region belongs to this process's parent.
-    EXUVIA_FORKED = 7,
-    // A system call failed, or the unwinder cannot take an .eh_frame.
-    EXUVIA_SYSTEM = 8,
-    // A bug in Exuvia. The cache should not be used again.
-    EXUVIA_INTERNAL = 9,
-} exuvia_status;
-
-// Why this thread's last failed call failed. It is never null, and is good until the next failure on this thread:
-// a fiber reads it before it switches.
-const char *exuvia_last_error(void);
 
 // That of the library. It serves any program whose EXUVIA_VERSION is no higher.
 uint32_t exuvia_version(void);
@@ -171,9 +147,6 @@ typedef void (*exuvia_pause_fn)(void *data, uint64_t thread, exuvia_pause pause,
 // Only frames do. Compiled code keeps frame pointers, and each call out that may reach a safepoint pushes an anchor.
 #define EXUVIA_WALKER_PRECISE 2
 
-// A bounded store of machine code.
-typedef struct exuvia_cache exuvia_cache;
-
 // Keeps the body at `address` through this cycle.
 typedef void (*exuvia_keep_fn)(void *keeper, uintptr_t address);
 
@@ -181,7 +154,7 @@ typedef void (*exuvia_keep_fn)(void *keeper, uintptr_t address);
 typedef void (*exuvia_code_roots_fn)(void *data, exuvia_keep_fn keep, void *keeper);
 
 // Begin with exuvia_config_init. A later version may add fields at the end.
-typedef struct {
+struct exuvia_config {
     // Set by exuvia_config_init.
     size_t size;
     // The most bytes of code at once, from 1 KiB to 1 GiB. 64 MiB by default.
@@ -228,17 +201,10 @@ typedef struct {
     // While a caller waits for a cycle, a thread that takes longer than this to answer then sleeps briefly, to leave its
     // core to the others; in a crowd, all do. 20 microseconds by default, and UINT64_MAX for never.
     uint64_t make_way_after_ns;
-} exuvia_config;
+};
 
 // Fills `config` with the defaults. `size` is its sizeof.
 exuvia_status exuvia_config_init(exuvia_config *config, size_t size);
-
-// Makes a cache. `config` may be null for the defaults, and is not kept.
-exuvia_status exuvia_cache_new(const exuvia_config *config, exuvia_cache **cache);
-
-// Frees the handle. The code is unmapped once every other handle that was made from it has been freed too, and every
-// thread has left it.
-exuvia_status exuvia_cache_free(exuvia_cache *cache);
 
 // Shows a debugger the bodies that are waiting for their batch, and fails if the jitdump file has lost any.
 exuvia_status exuvia_tools_flush(exuvia_cache *cache);
@@ -301,18 +267,12 @@ exuvia_status exuvia_pin_free(exuvia_pin *pin);
 
 // ==== Regions: reserve one, write it, and publish it. A region is used by one thread at a time.
 
-// Room for one body, at its final address.
-typedef struct exuvia_region exuvia_region;
-
 // Releases your data, on any thread, outside every lock of the cache.
 typedef void (*exuvia_drop_fn)(void *data);
 
 // Reserves `length` bytes, aligned to `alignment`: a power of two up to 4096. It is a safepoint. If there is no room
 // it runs cycles and evicts, and then gives EXUVIA_FULL.
 exuvia_status exuvia_reserve(exuvia_cache *cache, size_t length, size_t alignment, exuvia_region **region);
-
-// Gives back the room of a region that will not be published.
-exuvia_status exuvia_region_free(exuvia_region *region);
 
 // Gives the name that the body will have, and the address at which it will run.
 exuvia_status exuvia_region_body(exuvia_region *region, exuvia_body *body, uintptr_t *address);
@@ -753,6 +713,10 @@ typedef enum {
     EXUVIA_HELD_BY_CALLER = 3,
     // `code_roots` reports it.
     EXUVIA_HELD_BY_HEAP = 4,
+    // A thread that never attached. `stack_id` is the system's id of it.
+    EXUVIA_HELD_BY_THREAD = 5,
+    // A stack from exuvia_add_fiber_stack. `stack_id` is its lowest address.
+    EXUVIA_HELD_BY_FIBER = 6,
 } exuvia_holder_kind;
 
 // The counters. A later version may add fields at the end.

@@ -101,6 +101,11 @@ struct ScanOptions : exuvia_scan_options {
 struct Cache : Owner<exuvia_cache, exuvia_cache_free> {
     explicit Cache(const exuvia_config &config = Config()) : Owner(exuvia_cache_new, &config) {}
 
+    // Frees what Region::finish gave, once no thread or fiber is in it.
+    template <class Pointer> void free(Pointer function) const {
+        check(exuvia_free(*this, reinterpret_cast<uintptr_t>(function)));
+    }
+
     exuvia_cycle reclaim() const {
         exuvia_cycle cycle;
         check(exuvia_reclaim(*this, &cycle));
@@ -134,6 +139,13 @@ struct Region : Owner<exuvia_region, exuvia_region_free> {
 
     void write(size_t offset, const void *bytes, size_t length) {
         check(exuvia_region_write(*this, offset, bytes, length));
+    }
+
+    // Gives the code as a function pointer, with the duties of exuvia_allocator.h. The region is then empty.
+    template <class Pointer> Pointer finish() {
+        uintptr_t function = 0;
+        check(exuvia_finish(release(), &function));
+        return reinterpret_cast<Pointer>(function);
     }
 
     // By this you promise to keep the contract in docs/embedding.md. The region is then empty.

@@ -1,4 +1,4 @@
-// A JitRuntime for AsmJit whose `release` frees a function only once no stack will return into it.
+// A JitRuntime for AsmJit whose `release` frees a function only once no thread or fiber is in it, or can return to it.
 // docs/c.md is the manual.
 
 #ifndef EXUVIA_ASMJIT_HPP
@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <mutex>
 #include <new>
-#include <unordered_map>
+#include <unordered_set>
 
 #include "exuvia.hpp"
 
@@ -20,16 +20,17 @@ public:
     // It throws Error if the cache cannot be made.
     explicit JitRuntime(const exuvia_config &config = Config()) : cache_(config) {}
 
-    // For attaching threads, registering stacks and running cycles.
+    // For adding fibers' stacks, and running cycles.
     const Cache &cache() const noexcept { return cache_; }
 
     // Releases every function. That of the base class is not virtual, and must not be called.
     void reset(asmjit::ResetPolicy = asmjit::ResetPolicy::kSoft) noexcept {
         const std::lock_guard lock(mutex_);
+        for (const uintptr_t function : functions_) exuvia_free(cache_, function);
         functions_.clear();
     }
 
-    // It is a safepoint. After an error of the cache's, exuvia_last_error says more.
+    // It may first free functions that have been released. After an error of the cache's, exuvia_last_error says more.
     asmjit::Error _add(void **function, asmjit::CodeHolder *code) noexcept override {
         *function = nullptr;
         try {
@@ -42,15 +43,15 @@ public:
         }
     }
 
-    // Retires the function. Replace every copy of its address first, but for those in frames and in direct calls.
+    // Replace every copy of its address first, but for those in frames and in direct calls.
     asmjit::Error _release(void *function) noexcept override {
+        const auto address = reinterpret_cast<uintptr_t>(function);
         const std::lock_guard lock(mutex_);
-        return functions_.erase(function) == 1 ? asmjit::kErrorOk : asmjit::kErrorInvalidArgument;
+        if (functions_.erase(address) == 0) return asmjit::kErrorInvalidArgument;
+        return exuvia_free(cache_, address) == EXUVIA_OK ? asmjit::kErrorOk : asmjit::kErrorInvalidState;
     }
 
 private:
-    using Function = Entry<void()>;
-
     asmjit::Error install(void **function, asmjit::CodeHolder &code) {
         if (const asmjit::Error error = code.flatten()) return error;
         if (const asmjit::Error error = code.resolveUnresolvedLinks()) return error;
@@ -69,12 +70,15 @@ private:
         if (const asmjit::Error error = code.copyFlattenedData(region.bytes(), length, flags)) return error;
         check(exuvia_region_truncate(region, length));
 
-        Function entry(cache_);
-        void *const address = reinterpret_cast<void *>(region.address());
-        region.publish(cache_, entry);
-        const std::lock_guard lock(mutex_);
-        functions_.emplace(address, std::move(entry));
-        *function = address;
+        const auto address = region.finish<uintptr_t>();
+        try {
+            const std::lock_guard lock(mutex_);
+            functions_.insert(address);
+        } catch (const std::bad_alloc &) {
+            exuvia_free(cache_, address);
+            throw;
+        }
+        *function = reinterpret_cast<void *>(address);
         return asmjit::kErrorOk;
     }
 
@@ -96,9 +100,9 @@ private:
 
     Cache cache_;
     const exuvia_range code_ = cache_.stats().code;
-    // Never held across a safepoint.
+    // Never held while a cycle is run.
     std::mutex mutex_;
-    std::unordered_map<void *, Function> functions_;
+    std::unordered_set<uintptr_t> functions_;
 };
 
 } // namespace exuvia

@@ -95,7 +95,10 @@ impl From<stackwalk::Error> for Failed {
         use stackwalk::Error::*;
         match error {
             TooManyStacks => fail(EXUVIA_FULL, error),
-            Unreachable { .. } | WalkLeftOpen { .. } => fail(EXUVIA_TIMED_OUT, error),
+            StackOverlaps { .. } | StackNotAdded { .. } => bad_argument(error),
+            Unreachable { .. } | ThreadNotExamined { .. } | WalkLeftOpen { .. } => {
+                fail(EXUVIA_TIMED_OUT, error)
+            }
             Os { .. } => fail(EXUVIA_SYSTEM, error),
             _ => fail(EXUVIA_BAD_STATE, error),
         }

@@ -18,7 +18,7 @@ pub enum exuvia_status {
     EXUVIA_FULL = 4,
     /// The body has been freed or invalidated.
     EXUVIA_FREED = 5,
-    /// A thread reached no safepoint by the deadline, or left a scan open. Nothing was freed.
+    /// A thread could not be examined by the deadline, or left a scan open. Nothing was freed.
     EXUVIA_TIMED_OUT = 6,
     /// The cache or region belongs to this process's parent.
     EXUVIA_FORKED = 7,

@@ -137,3 +137,21 @@ impl<'a> PadRules<'a> {
 fn code_of(Location { start, len, .. }: Location) -> Range<usize> {
     start.0..start.0 + len
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use crate::{CodeCache, Config, Symbol};
+
+    #[test]
+    fn cache_whose_bodies_have_no_unwind_information_makes_no_tables() {
+        let cache = CodeCache::new(Config::default()).unwrap();
+        let (entry, mut region) = (cache.entry::<unsafe fn()>(), cache.reserve(4, 4).unwrap());
+        region.describe(Symbol::new("only a name"));
+        // SAFETY: it is never called.
+        unsafe { cache.publish(&entry, region) }.unwrap();
+        entry.retire();
+        assert_eq!(cache.reclaim().unwrap().freed, 1);
+        let store = &cache.core.store;
+        assert!(store.unwinder.tables.lock().is_none() && store.config.observers.is_empty());
+    }
+}

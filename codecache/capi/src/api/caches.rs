@@ -223,7 +223,7 @@ pub unsafe extern "C" fn exuvia_cache_new(
 }
 
 /// Frees the handle. The code is unmapped once every other handle that was made from it has been freed too, and every
-/// thread has left it.
+/// attached thread has left it.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_cache_free(cache: Handle<exuvia_cache>) -> exuvia_status {
     guard(|| cache.free())

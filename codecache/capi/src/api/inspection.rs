@@ -3,6 +3,7 @@
 use super::caches::exuvia_cache;
 use super::prelude::*;
 use codecache::{Backing, Coherence, Holder, Stats};
+use stackwalk::UnattachedStack;
 
 /// What the code lies in.
 #[repr(C)]
@@ -64,6 +65,10 @@ pub enum exuvia_holder_kind {
     EXUVIA_HELD_BY_CALLER = 3,
     /// `code_roots` reports it.
     EXUVIA_HELD_BY_HEAP = 4,
+    /// A thread that never attached. `stack_id` is the system's id of it.
+    EXUVIA_HELD_BY_THREAD = 5,
+    /// A stack from exuvia_add_fiber_stack. `stack_id` is its lowest address.
+    EXUVIA_HELD_BY_FIBER = 6,
 }
 
 /// The fields of other kinds are zero.
@@ -103,8 +108,12 @@ impl From<&Holder> for exuvia_holder {
         let none = Self::default();
         match *holder {
             Holder::Stack { stack, frame, .. } => {
-                let (stack_id, address) = (stack.id.to_bits(), frame.code().map_or(0, |it| it.0));
-                Self { kind: EXUVIA_HELD_BY_STACK, stack_id, address, ..none }
+                let (kind, stack_id) = match stack.unattached {
+                    Some(UnattachedStack::Thread(id)) => (EXUVIA_HELD_BY_THREAD, id as u64),
+                    Some(UnattachedStack::Fiber(low)) => (EXUVIA_HELD_BY_FIBER, low.0 as u64),
+                    _ => (EXUVIA_HELD_BY_STACK, stack.id.to_bits()),
+                };
+                Self { kind, stack_id, address: frame.code().map_or(0, |it| it.0), ..none }
             }
             Holder::Pins(pins) => Self { kind: EXUVIA_HELD_BY_PINS, pins, ..none },
             Holder::Caller(body) => {

@@ -1,5 +1,6 @@
 //! The sections of the header. `tests/header.rs` has their order.
 
+mod allocator;
 mod anchors;
 mod bodies;
 mod caches;

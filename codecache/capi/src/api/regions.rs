@@ -3,7 +3,7 @@
 use super::caches::{Owner, exuvia_cache};
 use super::entries::exuvia_entry;
 use super::prelude::*;
-use codecache::Region;
+use codecache::{CodeCache, Region};
 
 /// Room for one body, at its final address.
 pub struct exuvia_region {
@@ -12,6 +12,12 @@ pub struct exuvia_region {
     length: usize,
     /// Set while a batch is being checked.
     is_listed: bool,
+}
+
+impl exuvia_region {
+    pub(super) fn new(region: Region, cache: &CodeCache, length: usize) -> Self {
+        Self { region, owner: Owner::of(cache), length, is_listed: false }
+    }
 }
 
 impl Object for exuvia_region {
@@ -40,13 +46,12 @@ pub extern "C" fn exuvia_reserve(
 ) -> exuvia_status {
     let make = || {
         let cache = &cache.get()?.cache;
-        let region = cache.reserve(length, alignment)?;
-        Ok(exuvia_region { region, owner: Owner::of(cache), length, is_listed: false })
+        Ok(exuvia_region::new(cache.reserve(length, alignment)?, cache, length))
     };
     guard(|| region.make(make))
 }
 
-/// Gives back the room of a region that will not be published.
+/// Gives back the room of a region that will not be finished or published.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_region_free(region: Handle<exuvia_region>) -> exuvia_status {
     guard(|| region.free())

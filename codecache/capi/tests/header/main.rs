@@ -1,17 +1,18 @@
-//! The header says what the source does. With `EXUVIA_WRITE_HEADER=1`, this makes it so.
+//! The headers say what the source does. With `EXUVIA_WRITE_HEADER=1`, this makes it so.
 
 use cbindgen::{Builder, Config, DocumentationStyle, Language, Style};
 use std::path::Path;
 use std::{env, fs};
 
 /// Each names only its own types and those of the ones before.
-const SECTIONS: [&str; 14] = [
+const SECTIONS: &[&str] = &[
     "status",
     "api/bodies",
     "api/observers",
     "api/caches",
     "api/entries",
     "api/regions",
+    "api/allocator",
     "api/threads",
     "api/anchors",
     "api/stacks",
@@ -20,6 +21,22 @@ const SECTIONS: [&str; 14] = [
     "api/invalidation",
     "api/roots",
     "api/inspection",
+];
+
+/// The declarations that go in the short header instead, in its order.
+const SHORT: [&str; 12] = [
+    "} exuvia_status;",
+    "exuvia_last_error(",
+    "struct exuvia_cache ",
+    "exuvia_cache_new(",
+    "exuvia_cache_free(",
+    "struct exuvia_region ",
+    "exuvia_allocate(",
+    "exuvia_finish(",
+    "exuvia_region_free(",
+    "exuvia_free(",
+    "exuvia_add_fiber_stack(",
+    "exuvia_remove_fiber_stack(",
 ];
 
 fn package() -> &'static Path {
@@ -44,22 +61,40 @@ fn declarations(source: &str) -> String {
     String::from_utf8(text).unwrap()
 }
 
-fn section(name: &str) -> String {
+/// Its title, and then each declaration with its comment.
+fn section(name: &str) -> Vec<String> {
     let source = fs::read_to_string(package().join(format!("src/{name}.rs"))).unwrap();
     let title = Vec::from_iter(source.lines().map_while(|line| line.strip_prefix("//! ")));
-    format!("// ==== {}\n\n{}\n\n", title.join("\n// "), declarations(&source).trim())
+    let text = format!("// ==== {}\n\n{}", title.join("\n// "), declarations(&source).trim());
+    // The short header has named this struct already.
+    let declare = |item: &str| match item.strip_suffix("} exuvia_config;") {
+        Some(start) => start.replace("typedef struct {", "struct exuvia_config {") + "};\n\n",
+        None => format!("{item}\n\n"),
+    };
+    text.split("\n\n").map(declare).collect()
 }
 
-#[test]
-fn header_is_what_the_source_gives() {
-    let template = include_str!("template.h").replace("\r\n", "\n");
-    let made = template.replace("@SECTIONS@\n", &SECTIONS.map(section).concat());
-    let path = package().join("include/exuvia.h");
+fn assert_is_current(name: &str, template: &str, declarations: &str) {
+    let made = template.replace("\r\n", "\n").replace("@DECLARATIONS@\n", declarations);
+    let path = package().join("include").join(name);
     if env::var_os("EXUVIA_WRITE_HEADER").is_some() {
         fs::write(&path, &made).unwrap();
     }
     let is_current = fs::read_to_string(path).unwrap().lines().eq(made.lines());
-    assert!(is_current, "exuvia.h is out of date: run this test with EXUVIA_WRITE_HEADER=1");
+    assert!(is_current, "{name} is out of date: run this test with EXUVIA_WRITE_HEADER=1");
+}
+
+#[test]
+fn headers_are_what_the_source_gives() {
+    let mut sections = Vec::from_iter(SECTIONS.iter().map(|name| section(name)));
+    let short = SHORT.map(|part| {
+        let mut found =
+            sections.iter_mut().flat_map(|it| it.extract_if(.., |item| item.contains(part)));
+        found.next().unwrap_or_else(|| panic!("no declaration has `{part}`"))
+    });
+    sections.retain(|items| items.len() > 1);
+    assert_is_current("exuvia_allocator.h", include_str!("allocator.h"), &short.concat());
+    assert_is_current("exuvia.h", include_str!("template.h"), &sections.concat().concat());
 }
 
 #[test]
@@ -69,5 +104,5 @@ fn header_has_every_section_and_the_version_of_the_package() {
     assert_eq!(SECTIONS.len(), files);
     let parts = env!("CARGO_PKG_VERSION").split('.').map(|part| part.parse::<u32>().unwrap());
     let version = parts.fold(0, |version, part| version * 1000 + part);
-    assert!(section("status").contains(&format!("#define EXUVIA_VERSION {version}\n")));
+    assert!(section("status").concat().contains(&format!("#define EXUVIA_VERSION {version}\n")));
 }

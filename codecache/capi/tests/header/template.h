@@ -1,4 +1,5 @@
 // Exuvia: a JIT code cache that frees single functions while threads and fibers are parked inside them.
+// Begin with exuvia_allocator.h, which is all that most programs need, and which this file includes.
 // docs/c.md is the manual. This file is made from codecache/capi/src by that package's tests.
 //
 // Unless a function says otherwise:
@@ -20,11 +21,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "exuvia_allocator.h"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-@SECTIONS@
+@DECLARATIONS@
 // ==== With no call into the library.
 
 // Reads a cell as machine code does. Call what it gives as you would the result of exuvia_entry_load, which also checks

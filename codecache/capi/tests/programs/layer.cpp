@@ -2,10 +2,8 @@
 
 #include "support.h"
 
-#include <asmjit/x86.h>
-
 #include <boost/context/fiber.hpp>
-#include <exuvia_asmjit.hpp>
+#include <exuvia.hpp>
 #include <vector>
 
 namespace {
@@ -115,30 +113,10 @@ void destroying_a_boost_fiber_unwinds_it() {
     EXPECT(drops == 1);
 }
 
-void asmjit_function_keeps_those_that_it_calls() {
-    exuvia::JitRuntime runtime;
-    const auto add = [&](auto emit) {
-        asmjit::CodeHolder code;
-        code.init(runtime.environment());
-        asmjit::x86::Assembler assembler(&code);
-        emit(assembler);
-        int (*function)();
-        EXPECT(runtime.add(&function, &code) == asmjit::kErrorOk);
-        return function;
-    };
-    const auto callee = add([](auto &a) { a.mov(asmjit::x86::eax, 42), a.ret(); });
-    const auto caller = add([&](auto &a) { a.jmp(asmjit::imm(callee)); });
-    EXPECT(runtime.release(callee) == asmjit::kErrorOk && runtime.release(callee) == asmjit::kErrorInvalidArgument);
-    EXPECT(runtime.cache().reclaim().freed == 0 && caller() == 42);
-    runtime.reset();
-    EXPECT(runtime.cache().reclaim().freed == 2);
-}
-
 } // namespace
 
 int main() {
     exception_crosses_a_body_a_hold_and_scopes();
     error_has_the_status_and_a_refused_region_stays();
     destroying_a_boost_fiber_unwinds_it();
-    asmjit_function_keeps_those_that_it_calls();
 }

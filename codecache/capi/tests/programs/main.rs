@@ -101,3 +101,17 @@ fn signed_return_address_is_never_replaced() {
 fn thread_may_end_or_jump_inside_any_scope() {
     passes("tests/programs/thread_life.c");
 }
+
+#[test]
+fn hello_gets_its_answer() {
+    passes("examples/hello.c");
+}
+
+#[test]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    ignore = "CI emulates this target, and qemu's own thread cannot be examined"
+)]
+fn freed_function_outlives_the_threads_and_fibers_inside_it() {
+    passes("tests/programs/allocator.c");
+}

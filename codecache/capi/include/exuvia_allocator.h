@@ -1,0 +1,101 @@
+// Exuvia's allocator: executable memory in which a function can be freed at any time, even while it is running.
+// exuvia.h includes this file, and has the rest of the API. docs/c.md is the manual.
+//
+//     exuvia_cache_new(NULL, &cache);
+//     exuvia_allocate(cache, length, &region, &bytes, NULL);
+//     memcpy(bytes, code, length);
+//     exuvia_finish(region, &function);
+//     int answer = ((int (*)(void))function)();
+//     exuvia_free(cache, function);
+//
+// You have three duties. Free a function only once no thread can newly read its address, and have a thread that has read it
+// make the call before it next sleeps or switches fibers. Add each fiber's stack before the code runs on it. Keep the cache
+// until the last call has returned.
+//
+// Any thread may call these functions. Each gives EXUVIA_OK, or a status that exuvia_last_error explains, and a result that
+// you do not want may be null. This file is made from codecache/capi/src by that package's tests.
+
+#ifndef EXUVIA_ALLOCATOR_H
+#define EXUVIA_ALLOCATOR_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// Settings, which exuvia.h defines.
+typedef struct exuvia_config exuvia_config;
+
+// A later version may add more.
+typedef enum {
+    EXUVIA_OK = 0,
+    // A handle is null, has been freed, or is of another kind.
+    EXUVIA_BAD_HANDLE = 1,
+    // Another argument is null, out of range or of another cache.
+    EXUVIA_BAD_ARGUMENT = 2,
+    // The call cannot be made now, or by this thread.
+    EXUVIA_BAD_STATE = 3,
+    // There is no room for the code, its pads, a stack or a handle.
+    EXUVIA_FULL = 4,
+    // The body has been freed or invalidated.
+    EXUVIA_FREED = 5,
+    // A thread could not be examined by the deadline, or left a scan open. Nothing was freed.
+    EXUVIA_TIMED_OUT = 6,
+    // The cache or region belongs to this process's parent.
+    EXUVIA_FORKED = 7,
+    // A system call failed, or the unwinder cannot take an .eh_frame.
+    EXUVIA_SYSTEM = 8,
+    // A bug in Exuvia. The cache should not be used again.
+    EXUVIA_INTERNAL = 9,
+} exuvia_status;
+
+// Why this thread's last failed call failed. It is never null, and is good until the next failure on this thread:
+// a fiber reads it before it switches.
+const char *exuvia_last_error(void);
+
+// A bounded store of machine code.
+typedef struct exuvia_cache exuvia_cache;
+
+// Makes a cache. `config` may be null for the defaults, and is not kept.
+exuvia_status exuvia_cache_new(const exuvia_config *config, exuvia_cache **cache);
+
+// Frees the handle. The code is unmapped once every other handle that was made from it has been freed too, and every
+// attached thread has left it.
+exuvia_status exuvia_cache_free(exuvia_cache *cache);
+
+// Room for one body, at its final address.
+typedef struct exuvia_region exuvia_region;
+
+// Makes room for `length` bytes of code. Write them at `bytes`, assembled to run at `address`. This may first free
+// functions that nothing uses any more, and gives EXUVIA_FULL if there is still no room.
+exuvia_status exuvia_allocate(exuvia_cache *cache,
+                              size_t length,
+                              exuvia_region **region,
+                              uint8_t **bytes,
+                              uintptr_t *address);
+
+// Makes the code callable, on every thread, and gives the address to cast to a function pointer. It frees the region's
+// handle, even if it fails.
+exuvia_status exuvia_finish(exuvia_region *region, uintptr_t *function);
+
+// Gives back the room of a region that will not be finished or published.
+exuvia_status exuvia_region_free(exuvia_region *region);
+
+// Frees the function that exuvia_finish gave, or does nothing with zero. Calls that are under way go on: the memory is
+// reused only once no thread or fiber is in it, or can return to it.
+exuvia_status exuvia_free(exuvia_cache *cache, uintptr_t function);
+
+// Says that the `size` bytes at `memory`, its lowest address, are a fiber's stack. They may include guard pages. The
+// fiber's switches need no call.
+exuvia_status exuvia_add_fiber_stack(exuvia_cache *cache, const void *memory, size_t size);
+
+// Undoes exuvia_add_fiber_stack. Call it once the fiber will not run again, and before freeing the memory.
+exuvia_status exuvia_remove_fiber_stack(exuvia_cache *cache, const void *memory);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

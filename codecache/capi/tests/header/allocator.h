@@ -1,0 +1,36 @@
+// Exuvia's allocator: executable memory in which a function can be freed at any time, even while it is running.
+// exuvia.h includes this file, and has the rest of the API. docs/c.md is the manual.
+//
+//     exuvia_cache_new(NULL, &cache);
+//     exuvia_allocate(cache, length, &region, &bytes, NULL);
+//     memcpy(bytes, code, length);
+//     exuvia_finish(region, &function);
+//     int answer = ((int (*)(void))function)();
+//     exuvia_free(cache, function);
+//
+// You have three duties. Free a function only once no thread can newly read its address, and have a thread that has read it
+// make the call before it next sleeps or switches fibers. Add each fiber's stack before the code runs on it. Keep the cache
+// until the last call has returned.
+//
+// Any thread may call these functions. Each gives EXUVIA_OK, or a status that exuvia_last_error explains, and a result that
+// you do not want may be null. This file is made from codecache/capi/src by that package's tests.
+
+#ifndef EXUVIA_ALLOCATOR_H
+#define EXUVIA_ALLOCATOR_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// Settings, which exuvia.h defines.
+typedef struct exuvia_config exuvia_config;
+
+@DECLARATIONS@
+#ifdef __cplusplus
+}
+#endif
+
+#endif
