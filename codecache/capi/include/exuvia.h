@@ -141,7 +141,7 @@ typedef void (*exuvia_pause_fn)(void *data, uint64_t thread, exuvia_pause pause,
 // Any live stack word or register that points into a body keeps it. The default.
 #define EXUVIA_WALKER_CONSERVATIVE 0
 
-// Only such a word beneath an exuvia_hold does. Compiled code runs nowhere else.
+// Only such a word in a frame that is younger than an exuvia_hold does. Compiled code runs nowhere else.
 #define EXUVIA_WALKER_BRACKETED 1
 
 // Only frames do. Compiled code keeps frame pointers, and each call out that may reach a safepoint pushes an anchor.

@@ -183,7 +183,7 @@ template <class Result, class... Arguments>
 struct Entry<Result(Arguments...)> : Owner<exuvia_entry, exuvia_entry_free> {
     explicit Entry(exuvia_cache *cache) : Owner(exuvia_entry_new, cache) {}
 
-    // Calls the current body or the fallback. With EXUVIA_WALKER_BRACKETED, do so beneath a Held.
+    // Calls the current body or the fallback. With EXUVIA_WALKER_BRACKETED, do so while a Held lives.
     Result operator()(Arguments... arguments) const {
         uintptr_t address;
         check(exuvia_entry_load(*this, &address));

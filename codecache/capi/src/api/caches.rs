@@ -32,7 +32,7 @@ pub const EXUVIA_RECLAIM_OFF: u32 = 2;
 
 /// Any live stack word or register that points into a body keeps it. The default.
 pub const EXUVIA_WALKER_CONSERVATIVE: u32 = 0;
-/// Only such a word beneath an exuvia_hold does. Compiled code runs nowhere else.
+/// Only such a word in a frame that is younger than an exuvia_hold does. Compiled code runs nowhere else.
 pub const EXUVIA_WALKER_BRACKETED: u32 = 1;
 /// Only frames do. Compiled code keeps frame pointers, and each call out that may reach a safepoint pushes an anchor.
 pub const EXUVIA_WALKER_PRECISE: u32 = 2;

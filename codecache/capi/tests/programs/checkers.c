@@ -155,7 +155,7 @@ int main(void) {
     exuvia_scope scope;
     set_up(EXUVIA_WALKER_PRECISE);
     OK(exuvia_enter(cache, &scope));
-    beneath(entry, behind_anchors, NULL, 0);
+    call_through(entry, behind_anchors, NULL, 0);
     EXPECT(scanned(true) == 0 && freed(cache) == 1);
     OK(exuvia_leave(&scope));
     tear_down();

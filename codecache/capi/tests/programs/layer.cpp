@@ -23,7 +23,7 @@ template <class Thrown, class Work> bool throws(Work work) {
 std::vector<uint8_t> eh_frame_of_host(uint64_t start) {
     std::vector<uint8_t> section = {
         20, 0, 0, 0, 0, 0, 0, 0, 1, 0, 1, 0x78, 16, // the common entry: version, no augmentation, factors, rip
-        0x0c, 6, 16, 0x90, 1, 0x86, 2, 0, 0, 0, 0,  // the frame is at rbp + 16, with rip and rbp beneath
+        0x0c, 6, 16, 0x90, 1, 0x86, 2, 0, 0, 0, 0,  // the frame is at rbp + 16, with rip and rbp below it
         20, 0, 0, 0, 28, 0, 0, 0};
     for (const uint64_t word : {start, uint64_t{SPAN(host, host_end)}}) {
         for (int shift = 0; shift < 64; shift += 8) section.push_back(static_cast<uint8_t>(word >> shift));

@@ -23,7 +23,7 @@ static int retained(void) {
     return bodies;
 }
 
-static void park_in_the_body(void *self) { EXPECT(beneath(entry, park, self, 7) == 7); }
+static void park_in_the_body(void *self) { EXPECT(call_through(entry, park, self, 7) == 7); }
 
 static void parked_frame_keeps_its_body_and_its_data(void) {
     int drops = 0;
@@ -85,13 +85,13 @@ static void replace_and_reclaim(void *unused) {
     define_host(cache, entry);
     OK(exuvia_reclaim(cache, NULL));
     OK(exuvia_entry_body(entry, NULL, &versions));
-    EXPECT(versions >= 3); // that one, our caller, and the one beneath the sort
+    EXPECT(versions >= 3); // that one, our caller, and the one that called the sort
 }
 
 static int compare_in_an_upcall(const void *left, const void *right) {
     exuvia_scope scope;
     OK(exuvia_enter(cache, &scope));
-    const uintptr_t is_greater = beneath(entry, replace_and_reclaim, NULL, *(const int *)left > *(const int *)right);
+    const uintptr_t is_greater = call_through(entry, replace_and_reclaim, NULL, *(const int *)left > *(const int *)right);
     OK(exuvia_leave(&scope));
     return is_greater ? 1 : -1;
 }
@@ -104,18 +104,18 @@ static void sort_while_blocked(void *numbers) {
     OK(exuvia_leave(&scope));
 }
 
-static void frames_beneath_an_upcall_stay(void) {
+static void frames_older_than_an_upcall_stay(void) {
     int numbers[] = {2, 1};
     exuvia_scope scope;
     define_host(cache, entry);
     OK(exuvia_enter(cache, &scope));
-    EXPECT(beneath(entry, sort_while_blocked, numbers, 7) == 7 && numbers[0] == 1);
+    EXPECT(call_through(entry, sort_while_blocked, numbers, 7) == 7 && numbers[0] == 1);
     OK(exuvia_leave(&scope));
     OK(exuvia_entry_retire(entry, NULL));
     EXPECT(freed(cache) >= 3 && stats_of(cache).used_bytes == 0);
 }
 
-// In one struct, so that the anchor lies beneath the scope whatever the compiler does.
+// In one struct, so that the anchor lies below the scope whatever the compiler does.
 static void hold_keeps_its_body_across_a_block(void) {
     struct {
         exuvia_anchor hold;
@@ -144,7 +144,7 @@ static void code_outlives_the_handles_of_a_thread_that_runs_it(void) {
     cache = cache_of(defaults(EXUVIA_WALKER_CONSERVATIVE)), entry = entry_of(cache);
     define_host(cache, entry);
     OK(exuvia_enter(cache, &scope));
-    EXPECT(beneath(entry, free_every_handle, NULL, 7) == 7);
+    EXPECT(call_through(entry, free_every_handle, NULL, 7) == 7);
     OK(exuvia_leave(&scope));
 }
 
@@ -176,7 +176,7 @@ static void longjmp_crosses_frames_and_anchors(void) {
     define_host(cache, entry);
     OK(exuvia_enter(cache, &scope));
     OK(exuvia_anchor_hold(&mark, 0));
-    if (!setjmp(escape)) EXPECT(beneath(entry, jump_out, NULL, 0) && false);
+    if (!setjmp(escape)) EXPECT(call_through(entry, jump_out, NULL, 0) && false);
     OK(exuvia_anchor_pop(&mark));
     EXPECT(freed(cache) == 0);
     OK(exuvia_leave(&scope));
@@ -222,7 +222,7 @@ static void spin(void *unused) {
     while (__atomic_load_n(&stage, __ATOMIC_SEQ_CST) == 1) sched_yield();
 }
 
-static void spin_in_the_body(void *unused) { beneath(entry, spin, unused, 0); }
+static void spin_in_the_body(void *unused) { call_through(entry, spin, unused, 0); }
 
 static void *spin_attached(void *unused) {
     OK(exuvia_attach(cache, spin_in_the_body, NULL));
@@ -340,7 +340,7 @@ int main(void) {
             cache = cache_of(config), entry = entry_of(cache);
             parked_frame_keeps_its_body_and_its_data();
             pin_and_callers_keep_a_body();
-            frames_beneath_an_upcall_stay();
+            frames_older_than_an_upcall_stay();
             hold_keeps_its_body_across_a_block();
 #ifndef _WIN32
             longjmp_crosses_frames_and_anchors();

@@ -50,7 +50,7 @@ static void hold_two_objects(void *self) {
     exuvia_anchor anchor;
     uintptr_t references[] = {OBJECT(1)};
     OK(exuvia_anchor_roots(&anchor, references, 1));
-    EXPECT(beneath(entry, park, self, OBJECT(2)) == OBJECT(2) + MOVE && references[0] == OBJECT(1) + MOVE);
+    EXPECT(call_through(entry, park, self, OBJECT(2)) == OBJECT(2) + MOVE && references[0] == OBJECT(1) + MOVE);
     OK(exuvia_anchor_pop(&anchor));
 }
 

@@ -80,7 +80,7 @@ typedef struct {
     void *data;
 } job;
 
-// Runs a job beneath an anchor.
+// Runs a job with an anchor pushed.
 __attribute__((used)) void exited(void *data, uintptr_t frame_pointer, uintptr_t *return_slot) {
     exuvia_anchor anchor;
     OK(exuvia_anchor_exit_through(&anchor, frame_pointer, return_slot));
@@ -128,8 +128,8 @@ NOINLINE static exuvia_body define_host(exuvia_cache *cache, exuvia_entry *entry
     return publish(cache, entry, region_with(cache, host, host_end));
 }
 
-// Runs `run(data)` beneath a frame of the entry's body, in a way that suits every walker.
-NOINLINE static uintptr_t beneath(exuvia_entry *entry, void (*run)(void *), void *data, uintptr_t local) {
+// Runs `run(data)` inside a call of the entry's body, in a way that suits every walker.
+NOINLINE static uintptr_t call_through(exuvia_entry *entry, void (*run)(void *), void *data, uintptr_t local) {
     job work = {run, data};
     exuvia_anchor hold;
     uintptr_t address;

@@ -24,7 +24,7 @@ static pthread_t start(void *(*run)(void *), void *data) {
 
 static void join(pthread_t thread) { EXPECT(pthread_join(thread, NULL) == 0); }
 
-static void in_a_body(void *work) { beneath(entry, ((job *)work)->run, ((job *)work)->data, 0); }
+static void in_a_body(void *work) { call_through(entry, ((job *)work)->run, ((job *)work)->data, 0); }
 
 // ==== Ending.
 
@@ -142,7 +142,7 @@ static void jump_from_an_upcall(void *unused) {
     exuvia_scope blocked, upcall;
     OK(exuvia_block(&blocked));
     OK(exuvia_enter(cache, &upcall));
-    beneath(entry, jump, unused, 0);
+    call_through(entry, jump, unused, 0);
 }
 
 static void jump_from_another_cache(void *unused) {
@@ -176,7 +176,7 @@ static void leaving_a_scope_ends_those_that_a_jump_skipped(void (*raise_error)(v
     job work = {raise_error, NULL};
     define_host(cache, entry);
     OK(exuvia_enter(cache, &scope));
-    beneath(entry, catch_a_jump, &work, 0);
+    call_through(entry, catch_a_jump, &work, 0);
     OK(exuvia_leave(&scope));
     EXPECT(freed(cache) == 1 && stacks_of(cache) == 0);
 }

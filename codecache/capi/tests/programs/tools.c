@@ -78,7 +78,7 @@ int main(void) {
     exuvia_scope scope;
     int calls = 0;
     OK(exuvia_enter(cache, &scope));
-    EXPECT(beneath(entry, in_the_body, &calls, 7) == 7 && calls == 1);
+    EXPECT(call_through(entry, in_the_body, &calls, 7) == 7 && calls == 1);
     OK(exuvia_entry_free(entry));
     OK(exuvia_reserve(cache, 1, 1, &region)); // runs the cycle that is due
     OK(exuvia_region_free(region));

@@ -29,9 +29,9 @@ use crate::symbol::Symbol;
 pub(crate) struct UnwindTables(Kind);
 
 enum Kind {
-    Windows(Windows),
+    Libgcc(WindowSet),
     /// By where each body starts.
-    Descriptions(HashMap<usize, Vec<Registration>>),
+    Llvm(HashMap<usize, Vec<Registration>>),
 }
 
 impl UnwindTables {
@@ -45,8 +45,8 @@ impl UnwindTables {
 
     pub(crate) fn new(code: Range<usize>) -> Result<Self, Error> {
         Ok(Self(match reads_whole_sections(code.start) {
-            true => Kind::Windows(Windows::new(code)),
-            false => Kind::Descriptions(HashMap::new()),
+            true => Kind::Libgcc(WindowSet::new(code)),
+            false => Kind::Llvm(HashMap::new()),
         }))
     }
 
@@ -58,8 +58,8 @@ impl UnwindTables {
     ) -> Result<(), &'static str> {
         let descriptions = eh_frame::descriptions(&symbol.eh_frame, &body);
         match &mut self.0 {
-            Kind::Windows(windows) => windows.describe(granules(body), &descriptions)?,
-            Kind::Descriptions(registered) => {
+            Kind::Libgcc(windows) => windows.describe(granules(body), &descriptions)?,
+            Kind::Llvm(registered) => {
                 let register = |it: &Description<'_>| {
                     let first = &raw const symbol.eh_frame[it.offset];
                     // SAFETY: whoever published the body vouched for its symbol, which is the owner.
@@ -74,8 +74,8 @@ impl UnwindTables {
     /// For a body that nothing runs, described or not.
     pub(crate) fn forget(&mut self, body: Range<usize>) {
         match &mut self.0 {
-            Kind::Windows(windows) => windows.forget(granules(body)),
-            Kind::Descriptions(all) => drop(all.remove(&body.start)),
+            Kind::Libgcc(windows) => windows.forget(granules(body)),
+            Kind::Llvm(all) => drop(all.remove(&body.start)),
         }
     }
 }
@@ -92,7 +92,7 @@ fn reads_whole_sections(unused: usize) -> bool {
 }
 
 /// The windows of one cache, by their first address. Each is made when a body first needs it.
-struct Windows {
+struct WindowSet {
     code: Range<usize>,
     windows: BTreeMap<usize, Window>,
     /// libgcc 12 looks for any higher address in the highest registration. This empty one keeps such
@@ -100,7 +100,7 @@ struct Windows {
     _fence: Registration,
 }
 
-impl Windows {
+impl WindowSet {
     fn new(code: Range<usize>) -> Self {
         let last = code.end - 1;
         let fence = Registration::without_rules(last..last, std::slice::from_ref(&(last..last)));
