@@ -59,7 +59,18 @@ pub(super) fn spawning<R: Send>(spawn: impl FnOnce() -> io::Result<R> + Send) ->
     let mut work: &mut (dyn FnMut() + Send) = &mut || result = spawn.take().map(|spawn| spawn());
     // SAFETY: `work` outlives the thread, which is joined at once.
     let status = unsafe {
-        match libc::pthread_create(thread.as_mut_ptr(), ptr::null(), run, (&raw mut work).cast()) {
+        // glibc keeps the stack for a later thread, so it is as large as Rust's are, and not as `ulimit -s`.
+        let mut attributes = MaybeUninit::uninit();
+        libc::pthread_attr_init(attributes.as_mut_ptr());
+        libc::pthread_attr_setstacksize(attributes.as_mut_ptr(), 2 << 20);
+        let status = libc::pthread_create(
+            thread.as_mut_ptr(),
+            attributes.as_ptr(),
+            run,
+            (&raw mut work).cast(),
+        );
+        libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        match status {
             0 => libc::pthread_join(thread.assume_init(), ptr::null_mut()),
             status => status,
         }
