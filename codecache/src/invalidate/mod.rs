@@ -77,10 +77,14 @@ pub(crate) fn invalidate(core: &Core, bodies: &[BodyId]) -> Result<usize, Error>
     if store.config.walker != Walker::Precise {
         return Err(Error::NotPrecise("invalidation"));
     }
-    // First, so that no new call reaches them, whatever else fails.
-    core.retiring(|ledger| bodies.iter().for_each(|&body| _ = ledger.retire(body)));
-    let outcomes = core
-        .with_no_sweep(|panic| Vec::from_iter(bodies.iter().map(|&it| divert(store, it, panic))))?;
+    let retire = || core.retiring(|ledger| bodies.iter().for_each(|&body| _ = ledger.retire(body)));
+    let outcomes = core.with_no_sweep(|panic| {
+        // Not sooner, or a cycle could free them before they were counted.
+        retire();
+        Vec::from_iter(bodies.iter().map(|&it| divert(store, it, panic)))
+    });
+    // No new call reaches them, whatever else has failed.
+    let outcomes = outcomes.inspect_err(|_| retire())?;
     // Even if another thread was first, which has diverted only its own.
     stackwalk::internal::divert_own_stacks(&store.registry);
     outcomes.into_iter().map(|it| it.map(usize::from)).sum()

@@ -140,3 +140,12 @@ fn awaiting_invalidations_does_not_put_off_a_cycle() {
         assert!(entry.versions() < 20);
     }
 }
+
+#[test]
+fn body_is_counted_as_invalidated_though_retiring_it_makes_a_cycle_due() {
+    let cache = cache_with(|config| config.threshold = Some(1));
+    let (_background, entry) = (cache.reclaim_in_background().unwrap(), cache.entry());
+    for _ in 0..500 {
+        assert!(cache.invalidate(define(&cache, &entry)).unwrap());
+    }
+}
