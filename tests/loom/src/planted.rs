@@ -7,6 +7,8 @@ use std::process::Command;
 
 const FREED_UNDER_A_FRAME: &str = "live code was freed: body 1 has a frame";
 const THIRD_FREED_UNDER_A_FRAME: &str = "live code was freed: body 3 has a frame";
+const FREED_UNDER_AN_UNWINDER: &str = "code was freed under an unwinder";
+const MISSED_AN_UNATTACHED_FRAME: &str = "a walk missed a frame of an unattached stack";
 const DID_NOT_LAND: &str = "an invalidated frame went on";
 const LANDED_AS_ANOTHER: &str = "has landed as Some(body 1)";
 // Loom says where a cell was created only when it reports a data race on it.
@@ -99,6 +101,16 @@ caught! {
         ExitWithoutWaking by hosts::thread_ends_inside_its_scopes, WALK_RACES_WITH_THE_CARRIER;
     giving_up_the_forking_chain_is_caught:
         GiveUpOwnChain by hosts::take_over_after_a_fork, FREED_UNDER_A_FRAME;
+    reading_a_sleeper_that_wakes_is_caught:
+        ReadSleeperThatWakes by unattached::sleeper_returns_into_the_code_and_calls_out_again, MISSED_AN_UNATTACHED_FRAME;
+    trusting_a_sleeper_that_ran_is_caught:
+        TrustSleeperThatRan by unattached::sleeper_enters_the_code_between_two_walks, MISSED_AN_UNATTACHED_FRAME;
+    skipping_new_threads_is_caught:
+        SkipNewThreads by unattached::address_is_handed_to_a_new_thread, MISSED_AN_UNATTACHED_FRAME;
+    skipping_added_fibers_is_caught:
+        SkipAddedFibers by unattached::sleeper_wakes_to_run_a_fiber, MISSED_AN_UNATTACHED_FRAME;
+    reading_fibers_under_waking_threads_is_caught:
+        ReadFibersUnderWakingThreads by unattached::sleeper_wakes_to_run_a_fiber, MISSED_AN_UNATTACHED_FRAME;
     scanning_without_stopping_is_caught:
         ScanWithoutStopping by roots::moving_scan_against_a_carrier, MOVE_RACES_WITH_THE_CARRIER;
 }

@@ -18,6 +18,7 @@ thread_local! {
 }
 
 pub use crate::sys::{ON_FOREIGN_FIBERS, end_thread};
+pub use crate::sys::{PlayedProcess, PlayedThread};
 
 /// Loom's mutex, never poisoned.
 #[derive(Debug, Default)]

@@ -33,7 +33,7 @@ impl ThreadHandle {
         Ok(Self { id: thread_id(), forks: forks(), pthread: pthread_self() })
     }
 
-    pub(super) fn with_id(id: i32) -> Self {
+    pub(crate) fn with_id(id: i32) -> Self {
         Self { id, forks: forks(), pthread: 0 }
     }
 

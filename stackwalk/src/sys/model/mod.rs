@@ -1,6 +1,10 @@
 //! The system as a loom model sees it. Signals stay real, and never reach a model's threads.
 
+mod process;
+
 pub use super::native::*;
+pub(crate) use process::Process;
+pub use process::{PlayedProcess, PlayedThread};
 
 use super::Refused;
 use crate::addr::StackBounds;

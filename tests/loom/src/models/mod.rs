@@ -9,3 +9,4 @@ mod hosts;
 mod mounts;
 mod patches;
 mod roots;
+mod unattached;
