@@ -1,57 +1,44 @@
-//! A JIT code cache that frees single functions while threads and coroutines are parked inside them.
-//!
-//! Write machine code into a [`Region`] and publish it under an [`Entry`]. Publishing another body
-//! there *retires* the first, and a cycle frees it once no stack will return into it.
+//! An allocator for JIT code that frees a function safely while threads and fibers are still inside it.
 //!
 //! ```
 //! use codecache::{CodeCache, Config};
 //!
 //! # #[cfg(target_arch = "x86_64")]
-//! # fn returning(n: u8) -> [u8; 6] { [0xb8, n, 0, 0, 0, 0xc3] }
+//! # let code = [0xb8, 42, 0, 0, 0, 0xc3];
 //! # #[cfg(target_arch = "aarch64")]
-//! # fn returning(n: u8) -> [u8; 8] { (0xd65f03c0_52800000 | (n as u64) << 5).to_le_bytes() }
+//! # let code = 0xd65f03c0_52800540_u64.to_le_bytes();
 //! let cache = CodeCache::new(Config::default())?;
-//! let answer = cache.entry::<extern "C" fn() -> u32>();
+//! let mut memory = cache.allocate(code.len())?;
+//! memory.write(0, &code)?;
+//! // SAFETY: the code is a complete function of this type.
+//! let answer: extern "C" fn() -> u32 = unsafe { memory.finish() }?;
 //!
-//! for version in [41, 42] {
-//!     let code = returning(version); // your compiler
-//!     let mut region = cache.reserve(code.len(), 16)?;
-//!     region.write(0, &code)?;
-//!     // SAFETY: the code is a complete function of the entry's type.
-//!     unsafe { cache.publish(&answer, region) }?;
-//! }
-//!
-//! assert_eq!(cache.attach(|carrier| answer.call(carrier, ()))?, Some(42));
-//! assert_eq!(cache.reclaim()?.freed, 1);
+//! assert_eq!(answer(), 42);
+//! cache.free(answer as *const u8)?;
 //! # Ok::<(), codecache::Error>(())
 //! ```
 //!
-//! Threads that run the code [attach](CodeCache::attach) to the cache, and coroutines register their
-//! stacks with its [`registry`](CodeCache::registry). The cost of a cycle follows the stacks that
-//! ran since the last one, not the stacks that exist. The cache starts no thread and installs no
-//! signal handler unless asked to.
+//! The memory is reused once no thread or fiber is in the function, or can return to it. The cache finds the threads
+//! for itself, so a call costs nothing extra.
 //!
-//! # The contract
+//! | to | call |
+//! | --- | --- |
+//! | make a cache | [`CodeCache::new`] |
+//! | make a function | [`CodeCache::allocate`], then [`Region::write`] or [`Region::bytes_mut`], then [`Region::finish`] |
+//! | free one, from any thread | [`CodeCache::free`] |
+//! | run functions on a fiber | [`CodeCache::add_fiber_stack`], [`CodeCache::remove_fiber_stack`] |
 //!
-//! [Publishing](CodeCache::publish) is the one `unsafe` step. By it you promise:
+//! # Your duties
 //!
-//! 1. The region holds code that is sound to call as the entry's type: with any arguments, unless that
-//!    is an `unsafe fn`. Any
-//!    [unwind information](Symbol::eh_frame) describes it truly.
-//! 2. It runs only on carriers of this cache that are not blocked, on their own or registered stacks.
-//! 3. A call into it keeps its return address undisguised, on its stack or in a callee-saved
-//!    register. Any other copy of its address is under a [`Pin`] or a [hold](Entry::hold), among the
-//!    [`Config::code_roots`], or in a body that has declared it with [`Region::calls`]. One loaded from an [`EntryCell`] is called
-//!    before the next safepoint, block or switch. With [`Config::interrupts`] any instruction can be
-//!    a safepoint, so until the call it must also stay undisguised in a register or on the stack.
-//! 4. Whatever else it refers to outlives it: see [`Region::calls_through`] and [`Region::attach`].
-//!    So does the cache, for as long as the code may run. A region that it calls is published
-//!    before it runs.
-//! 5. With [`Walker::Precise`], it keeps frame pointers, and each call out of the cache that may
-//!    reach a safepoint pushes an [anchor](stackwalk::Anchor). With [`Walker::Bracketed`], it runs
-//!    only inside [`Entry::call`], [`call!`] or a hold, on the same stack.
+//! 1. Free a function only when nothing leads to it any more, and let a thread that has already read its address call it
+//!    before that thread next sleeps, waits for input or an event, or switches fibers.
+//! 2. If functions run on fibers, add each fiber's stack to the cache before it runs one.
+//! 3. Keep the cache for as long as any of its functions may run.
 //!
-//! The numbered rules that comments cite are those of `docs/architecture.md`.
+//! That is all that most programs need, and `docs/allocator.md` is its manual. The rest of this crate is for a runtime
+//! that cooperates, to make freeing faster and more exact: begin at [`CodeCache`].
+
+// The numbered rules that comments cite are those of `docs/architecture.md`.
 
 mod allocator;
 mod arch;

@@ -35,7 +35,7 @@ use crate::code::Entry;
 /// 2. If any function can be redefined or freed during a call, the call runs on a carrier of the
 ///    cache, and on a stack that the cache's registry knows.
 /// 3. The cache outlives the call. With [`Walker::Precise`](crate::Walker::Precise), the code also
-///    keeps the last rule of [the cache's contract](crate#the-contract).
+///    keeps the last rule of [the cache's contract](crate::CodeCache#the-contract).
 pub struct CacheModule {
     settings: CacheBuilder,
     declarations: Declarations,
@@ -140,7 +140,7 @@ impl CacheModule {
     ///
     /// # Safety
     ///
-    /// Every body defined for `id` keeps [the cache's contract](crate#the-contract) for `entry`.
+    /// Every body defined for `id` keeps [the cache's contract](crate::CodeCache#the-contract) for `entry`.
     ///
     /// # Panics
     ///
