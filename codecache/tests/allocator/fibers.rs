@@ -131,3 +131,17 @@ fn empty_overlapping_and_unknown_stacks_are_refused() {
     let remove = |start: usize| cache.remove_fiber_stack(&raw const memory[start]).is_ok();
     assert_eq!([101, 100, 100].map(remove), [false, true, false]);
 }
+
+#[test]
+fn cycle_may_be_taken_in_slices_by_several_threads() {
+    in_own_process(|| {
+        let cache = cache();
+        let [kept, idle] = [(); 2].map(|()| Function::calling_back(&cache));
+        let _fiber = parked_in(&cache, &kept);
+        [&kept, &idle].iter().for_each(|it| it.free(&cache));
+        let slice = || on_clean_stack(|| cache.advance(Duration::ZERO)).unwrap();
+        assert_eq!(slice(), codecache::Slice::Unfinished);
+        while slice() == codecache::Slice::Unfinished {}
+        assert_eq!((kept.is_reclaimed(), idle.is_reclaimed()), (false, true));
+    });
+}

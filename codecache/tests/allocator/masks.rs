@@ -127,6 +127,49 @@ mod asleep {
     }
 
     #[test]
+    fn fibers_are_read_beside_timer_threads_that_block_signals_or_not() {
+        in_own_process(|| {
+            let (cache, is_over) = (cache(), Arc::new(AtomicU8::new(0)));
+            let _fibers = Vec::from_iter((0..500).map(|_| Fiber::new(Some(&cache), |_| ())));
+            for how in [libc::SIG_BLOCK, libc::SIG_UNBLOCK].repeat(3) {
+                let is_over = is_over.clone();
+                thread::spawn(move || {
+                    mask_all_signals(how);
+                    while is_over.load(SeqCst) == 0 {
+                        thread::sleep(Duration::from_millis(1));
+                    }
+                });
+            }
+            let function = Function::calling_back(&cache);
+            function.free(&cache);
+            assert!(!function.survives(&cache));
+            is_over.store(1, SeqCst);
+        });
+    }
+
+    #[test]
+    fn sleeper_that_has_not_run_is_not_read_again() {
+        /// How many reads this thread has made, of `/proc` among them.
+        fn reads() -> usize {
+            let counts = std::fs::read_to_string("/proc/thread-self/io").unwrap();
+            counts.lines().find_map(|it| it.strip_prefix("syscr: ")?.parse().ok()).unwrap()
+        }
+        const SLEEPERS: usize = 300;
+        in_own_process(|| {
+            let cache = cache();
+            let function = Function::calling_back(&cache);
+            let _sleepers = Vec::from_iter((0..SLEEPERS).map(|_| Waiter::inside(&function)));
+            let reads_of_a_cycle = |_| {
+                let before = reads();
+                cache.reclaim().unwrap();
+                reads() - before
+            };
+            let reads = Vec::from_iter((0..10).map(reads_of_a_cycle));
+            assert!(reads[0] > SLEEPERS && reads.iter().any(|&it| it < SLEEPERS / 10), "{reads:?}");
+        });
+    }
+
+    #[test]
     fn thread_that_waits_for_signals_gets_none_of_ours() {
         in_own_process(|| {
             let cache = cache();

@@ -18,7 +18,7 @@ use super::thread::pthread_self;
 use super::{PROBE_STEP, Process, Refused, Suspension, ThreadHandle, forks, thread_id, try_read};
 use crate::addr::{StackAddr, StackBounds, WORD};
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 /// More than glibc's control block takes, and musl's with what follows it.
 const CONTROL_BLOCK: usize = 2560;
@@ -45,8 +45,13 @@ pub(super) struct Layout {
 impl Layout {
     pub(super) fn find() -> Self {
         let (block, id) = (pthread_self(), thread_id());
+        // Relaxed: every thread works out the same.
+        static ID_OFFSET: AtomicUsize = AtomicUsize::new(0);
+        let id_offset =
+            (ID_OFFSET.load(Relaxed)..1024).step_by(4).find(|it| read_id(block + it) == Some(id));
+        ID_OFFSET.store(id_offset.unwrap_or(0), Relaxed);
         let mut layout = Self {
-            id_offset: (0..1024).step_by(4).find(|offset| read_id(block + offset) == Some(id)),
+            id_offset,
             robust_offset: robust_head(id).and_then(|head| head.checked_sub(block)),
             leader_is_main: true,
         };
