@@ -98,28 +98,6 @@ pub(crate) fn prefetch(addr: usize) {
     unsafe { asm!("prfm pldl1keep, [{}]", in(reg) addr, options(nomem, nostack, preserves_flags)) };
 }
 
-/// # Safety
-/// The memory below `sp` is unused stack, with room for the call. `sp` is aligned to 16 bytes.
-#[unsafe(naked)]
-pub(crate) unsafe extern "C" fn call_on_stack(
-    sp: StackAddr,
-    function: unsafe extern "C" fn(*mut ()),
-    argument: *mut (),
-) {
-    std::arch::naked_asm!(
-        ".cfi_startproc",
-        "stp x29, x30, [sp, -16]!\n .cfi_def_cfa_offset 16\n .cfi_offset x29, -16\n .cfi_offset x30, -8",
-        "mov x29, sp\n .cfi_def_cfa_register x29",
-        "mov sp, x0",
-        "mov x0, x2",
-        "blr x1",
-        "mov sp, x29\n .cfi_def_cfa_register sp",
-        "ldp x29, x30, [sp], 16\n .cfi_def_cfa_offset 0\n .cfi_restore x29\n .cfi_restore x30",
-        "ret",
-        ".cfi_endproc",
-    )
-}
-
 /// Whether this thread has a guarded control stack.
 pub fn has_shadow_stack() -> bool {
     let mut features = 1_usize;

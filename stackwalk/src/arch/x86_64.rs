@@ -102,30 +102,6 @@ pub(crate) fn prefetch(addr: usize) {
     unsafe { asm!("prefetcht0 [{}]", in(reg) addr, options(nomem, nostack, preserves_flags)) };
 }
 
-/// Calls `function(argument)` with `sp` as its stack pointer. An unwinder can pass at every instruction.
-///
-/// # Safety
-/// The memory below `sp` is unused stack, with room for the call. `sp` is aligned to 16 bytes.
-#[cfg(not(windows))]
-#[unsafe(naked)]
-pub(crate) unsafe extern "C" fn call_on_stack(
-    sp: StackAddr,
-    function: unsafe extern "C" fn(*mut ()),
-    argument: *mut (),
-) {
-    std::arch::naked_asm!(
-        ".cfi_startproc",
-        "push rbp\n .cfi_def_cfa_offset 16\n .cfi_offset rbp, -16",
-        "mov rbp, rsp\n .cfi_def_cfa_register rbp",
-        "mov rsp, rdi",
-        "mov rdi, rdx",
-        "call rsi",
-        "leave\n .cfi_def_cfa rsp, 8\n .cfi_restore rbp",
-        "ret",
-        ".cfi_endproc",
-    )
-}
-
 /// Whether the processor checks this thread's returns against a second stack. A return to a changed address then faults.
 pub fn has_shadow_stack() -> bool {
     let mut pointer = 0_usize;

@@ -275,13 +275,13 @@ impl Walk {
 impl CarrierRecord {
     fn unreachable(&self, options: &WalkOptions) -> Error {
         let thread_id = self.thread.as_ref().map_or(0, signal::Thread::id);
-        let signal = options.interrupts.map(|it| it.signal.number());
+        let signal = options.interrupts.map(|it| it.signal.0);
         Error::Unreachable {
             carrier: self.id,
             thread: sys::thread_name(thread_id),
             thread_id,
             deadline: options.deadline,
-            blocked_signal: signal.filter(|&it| sys::is_blocking(thread_id, it)),
+            blocked_signal: signal.filter(|it| it.is_blocked_by(thread_id)).map(|it| it.number()),
         }
     }
 }

@@ -27,7 +27,7 @@ pub use process::forks;
 pub use process::settle_in;
 pub(crate) use procfs::thread_name;
 pub use signal::stack_room;
-pub(crate) use signal::{CpuTimer, Signal, is_blocking, serve_interrupts_with};
+pub(crate) use signal::{CpuTimer, Signal, serve_interrupts_with};
 #[allow(unused_imports)]
 pub(crate) use stack::{PROBE_STEP, grown_stack, is_readable, thread_stack, try_read};
 pub(crate) use suspend::Suspension;

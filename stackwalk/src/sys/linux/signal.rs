@@ -91,6 +91,11 @@ impl Signal {
         }
     }
 
+    /// Whether the thread is known to have it blocked.
+    pub(crate) fn is_blocked_by(self, thread: i32) -> bool {
+        procfs::Status::of(thread).is_ok_and(|status| status.blocks(self.0))
+    }
+
     /// Has another thread run its callbacks, soon. A system with no signals suspends it, and calls `_serve_for_it`.
     pub(crate) fn interrupt(
         self,
@@ -147,11 +152,6 @@ fn install_handler(signal: Signal) -> Result<(), Refused> {
     }
     // SAFETY: `handle` has the signature that `SA_SIGINFO` asks for and is async-signal-safe.
     check("sigaction", unsafe { libc::sigaction(signal.0, &ours, ptr::null_mut()) })
-}
-
-/// Whether the thread is known to have the signal blocked.
-pub(crate) fn is_blocking(thread: i32, number: i32) -> bool {
-    procfs::Status::of(thread).is_ok_and(|status| status.blocks(number))
 }
 
 /// Signals the thread that made it, once per period of that thread's CPU time. The kernel would keep
@@ -239,7 +239,7 @@ fn with_room(frame: &libc::ucontext_t, context: Context<'_>, mut work: &mut dyn 
     }
     let unused = StackAddr((context.sp().0 - Context::RED_ZONE) & !15);
     // SAFETY: nothing lives beneath the red zone, and `stack_room` asks for room there.
-    unsafe { crate::arch::call_on_stack(unused, call, (&raw mut work).cast()) };
+    unsafe { super::context::call_on_stack(unused, call, (&raw mut work).cast()) };
 }
 
 /// The kernel's `siginfo_t`, as laid out for timers and queued signals.

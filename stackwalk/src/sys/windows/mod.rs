@@ -23,9 +23,7 @@ pub(crate) use stack::{
     PROBE_STEP, grown_stack, is_readable, running_stack, thread_stack, try_read,
 };
 pub use suspend::stack_room;
-pub(crate) use suspend::{
-    CpuTimer, Signal, Suspension, ThreadHandle, is_blocking, serve_interrupts_with,
-};
+pub(crate) use suspend::{CpuTimer, Signal, Suspension, ThreadHandle, serve_interrupts_with};
 pub use thread::have_other_threads_been_killed;
 pub(crate) use thread::{ThreadKey, futex_wait, futex_wake, thread_id, thread_name};
 

@@ -120,6 +120,10 @@ impl Signal {
 
     pub(crate) fn unblock(self) {}
 
+    pub(crate) fn is_blocked_by(self, _thread: i32) -> bool {
+        false
+    }
+
     pub(crate) fn interrupt(
         self,
         thread: &ThreadHandle,
@@ -136,10 +140,6 @@ impl Signal {
 }
 
 pub(crate) fn serve_interrupts_with(_serve: fn(Option<Tick>, Context<'_>) -> bool) {}
-
-pub(crate) fn is_blocking(_thread: i32, _number: i32) -> bool {
-    false
-}
 
 /// The bytes that a stack must have free for our handler to run on it: none, since Windows runs none there.
 pub fn stack_room() -> usize {

@@ -71,3 +71,25 @@ pub(super) unsafe fn register_areas(machine: &mcontext_t) -> impl Iterator<Item 
     std::iter::once(start + offset_of!(mcontext_t, regs)..start + offset_of!(mcontext_t, pstate))
         .chain(records)
 }
+
+/// # Safety
+/// The memory below `sp` is unused stack, with room for the call. `sp` is aligned to 16 bytes.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn call_on_stack(
+    sp: super::StackAddr,
+    function: unsafe extern "C" fn(*mut ()),
+    argument: *mut (),
+) {
+    std::arch::naked_asm!(
+        ".cfi_startproc",
+        "stp x29, x30, [sp, -16]!\n .cfi_def_cfa_offset 16\n .cfi_offset x29, -16\n .cfi_offset x30, -8",
+        "mov x29, sp\n .cfi_def_cfa_register x29",
+        "mov sp, x0",
+        "mov x0, x2",
+        "blr x1",
+        "mov sp, x29\n .cfi_def_cfa_register sp",
+        "ldp x29, x30, [sp], 16\n .cfi_def_cfa_offset 0\n .cfi_restore x29\n .cfi_restore x30",
+        "ret",
+        ".cfi_endproc",
+    )
+}

@@ -5,6 +5,7 @@
 mod arch;
 mod signal_stack;
 
+pub(super) use arch::call_on_stack;
 pub(crate) use signal_stack::SignalStack;
 
 use super::is_under_valgrind;

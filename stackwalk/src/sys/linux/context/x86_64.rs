@@ -78,3 +78,26 @@ fn component(index: u32) -> Range<usize> {
         ((known.load(Relaxed) >> 32) as usize, known.load(Relaxed) as u32 as usize);
     offset..offset + size
 }
+
+/// Calls `function(argument)` with `sp` as its stack pointer. An unwinder can pass at every instruction.
+///
+/// # Safety
+/// The memory below `sp` is unused stack, with room for the call. `sp` is aligned to 16 bytes.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn call_on_stack(
+    sp: super::StackAddr,
+    function: unsafe extern "C" fn(*mut ()),
+    argument: *mut (),
+) {
+    std::arch::naked_asm!(
+        ".cfi_startproc",
+        "push rbp\n .cfi_def_cfa_offset 16\n .cfi_offset rbp, -16",
+        "mov rbp, rsp\n .cfi_def_cfa_register rbp",
+        "mov rsp, rdi",
+        "mov rdi, rdx",
+        "call rsi",
+        "leave\n .cfi_def_cfa rsp, 8\n .cfi_restore rbp",
+        "ret",
+        ".cfi_endproc",
+    )
+}
