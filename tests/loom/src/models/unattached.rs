@@ -7,6 +7,7 @@ use stackwalk::internal::Unattached;
 use stackwalk::sync::{PlayedProcess, PlayedThread};
 use stackwalk::{CodeAddr, Registry, StackAddr, StackBounds, WalkOptions, Walker};
 use std::cell::Cell;
+use std::io::Write;
 use std::ops::ControlFlow;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -84,7 +85,11 @@ fn check(prepare: fn(&Scene), program: fn()) {
         });
         let (is_found, was_gone) = (scene.finds_it(), has_returned.get());
         host.join().unwrap();
-        assert!(is_found || was_gone, "a walk missed a frame of an unattached stack");
+        if !is_found && !was_gone {
+            // Past the test harness, which would keep a panic's message from the parent of a planted bug.
+            let _ = writeln!(std::io::stderr(), "a walk missed a frame of an unattached stack");
+            std::process::exit(101);
+        }
         let mut outcomes = OUTCOMES.get();
         outcomes[usize::from(is_found)] += 1;
         OUTCOMES.set(outcomes);
