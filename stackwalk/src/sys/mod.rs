@@ -81,7 +81,7 @@ pub(crate) enum ThreadState {
         /// Set if it sleeps in a system call, with every return address on its stack.
         sleeper: Option<Sleeper>,
     },
-    /// It may have just exited.
+    /// It may be starting, or have just exited.
     Unknown,
 }
 

@@ -7,7 +7,6 @@ use std::process::Command;
 
 const FREED_UNDER_A_FRAME: &str = "live code was freed: body 1 has a frame";
 const THIRD_FREED_UNDER_A_FRAME: &str = "live code was freed: body 3 has a frame";
-const FREED_UNDER_AN_UNWINDER: &str = "code was freed under an unwinder";
 const MISSED_AN_UNATTACHED_FRAME: &str = "a walk missed a frame of an unattached stack";
 const DID_NOT_LAND: &str = "an invalidated frame went on";
 const LANDED_AS_ANOTHER: &str = "has landed as Some(body 1)";

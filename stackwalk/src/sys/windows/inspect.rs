@@ -116,8 +116,10 @@ impl Process {
         (!thread.has_exited()).then_some(0)
     }
 
-    pub(crate) fn state_of(&self, _thread: &ThreadHandle, _signal: Signal) -> ThreadState {
-        ThreadState::Live { is_masked: false, sleeper: None }
+    pub(crate) fn state_of(&self, thread: &ThreadHandle, _signal: Signal) -> ThreadState {
+        // Wine lists a thread before it can run. Its registers would never come while its creator is suspended.
+        let live = |_| ThreadState::Live { is_masked: false, sleeper: None };
+        information_block(thread).map_or(ThreadState::Unknown, live)
     }
 
     pub(crate) fn own_stack(
