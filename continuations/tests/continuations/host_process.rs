@@ -107,8 +107,7 @@ fn child_can_use_a_pool_whatever_other_threads_were_doing_with_it() {
         let mut inherited = [(); 2].map(|()| new());
         inherited.iter_mut().for_each(|it| _ = it.resume(carrier, ()));
         let mut inherited = Some(inherited);
-        let churn = || drop(Vec::from_iter((0..100).map(|_| new())));
-        churn();
+        let churn = || drop(Vec::from_iter((0..600).map(|_| new())));
         beside(churn, || {
             for _ in 0..40 {
                 fork::join(fork::fork(), || {

@@ -110,6 +110,7 @@ fn continuations_can_be_unwound_through_as_they_start_nest_suspend_and_end() {
 }
 
 #[test]
+#[cfg_attr(feature = "sanitizer", ignore = "would step through the sanitizer for minutes")]
 fn tasks_can_be_unwound_through_as_they_start_yield_are_copied_and_end() {
     in_own_process(|| {
         for config in [dedicated(1), compact(1, 2)] {

@@ -10,12 +10,12 @@ use stackwalk::{Carrier, Registry};
 
 use crate::support::{Drops, descend, new_pool, with_pool};
 
-/// A continuation that is suspended with a token on its stack, and the address of a word there.
+/// A continuation that is suspended with a token on its stack, and the base of that stack.
 fn parked(pool: &StackPool, carrier: Carrier, drops: &Drops) -> (Continuation<(), usize>, usize) {
     let token = drops.token();
     let mut continuation = Continuation::new(pool, move |suspender, ()| {
-        let (_token, word) = (token, 0x5eed_usize);
-        suspender.suspend((&raw const word).expose_provenance());
+        let _token = token;
+        suspender.suspend(suspender.bounds().high.0);
         0
     })
     .unwrap();
@@ -136,7 +136,7 @@ fn dropping_an_unstarted_continuation_drops_its_body() {
 
 #[test]
 fn discarding_reuses_the_stack_without_destructors() {
-    // SAFETY: the address that leaves the stack is not used.
+    // SAFETY: nothing points into the stack.
     with_pool(
         unsafe { StackConfig::default().max_stacks(1).discard_on_drop() },
         |pool, carrier| {
