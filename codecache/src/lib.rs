@@ -71,6 +71,8 @@ mod sys;
 pub mod tools;
 mod unwinder;
 
+#[cfg(feature = "corosensei")]
+pub use allocator::fiber_stack::FiberStack;
 pub use body::{BodyId, Location};
 pub use code::{Batch, CodeCache, Entry, EntryCell, Function, Held, Pin, Region, Untyped};
 pub use config::{Config, Reclaimer};

@@ -3,6 +3,9 @@
 //! Such a body is current until it is freed by its address, and is then retired like any other. From the first one on,
 //! each walk of the cache also reads the [unattached](Unattached) stacks.
 
+#[cfg(feature = "corosensei")]
+pub(crate) mod fiber_stack;
+
 use crate::code::{CodeCache, Region};
 use crate::error::Error;
 use crate::store::{Feature, Locks};

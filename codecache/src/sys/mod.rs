@@ -28,3 +28,21 @@ pub(crate) fn map_executable(file: &std::fs::File, len: usize) -> std::io::Resul
 
 #[cfg(feature = "jitdump")]
 pub(crate) type Mapping = memmap2::MmapRaw;
+
+/// The methods of corosensei's `Stack` that only some systems have, passed on to a field.
+#[cfg(feature = "corosensei")]
+macro_rules! forward_system_stack_methods {
+    ($field:ident) => {
+        #[cfg(windows)]
+        fn teb_fields(&self) -> corosensei::stack::StackTebFields {
+            self.$field.teb_fields()
+        }
+
+        #[cfg(windows)]
+        fn update_teb_fields(&mut self, limit: usize, guarantee: usize) {
+            self.$field.update_teb_fields(limit, guarantee);
+        }
+    };
+}
+#[cfg(feature = "corosensei")]
+pub(crate) use forward_system_stack_methods;

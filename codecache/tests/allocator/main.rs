@@ -10,6 +10,7 @@ mod fibers;
 mod masks;
 #[cfg(unix)]
 mod processes;
+mod stacks;
 mod stress;
 mod support;
 mod threads;

@@ -1,8 +1,8 @@
 //! Functions whose addresses the test's own stack never holds, since that would keep them.
 
 pub(crate) use codecache::{CodeCache, Config, Error, stackwalk};
+use corosensei::Coroutine;
 use corosensei::stack::{DefaultStack, Stack};
-use corosensei::{Coroutine, CoroutineResult};
 use std::hint::black_box;
 use std::sync::atomic::AtomicBool;
 pub(crate) use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::SeqCst};
@@ -176,10 +176,7 @@ impl Drop for Waiter {
 }
 
 /// A corosensei coroutine, of whose switches the cache hears nothing.
-pub(crate) struct Fiber {
-    coroutine: Coroutine<(), (), ()>,
-    added: Option<(CodeCache, usize)>,
-}
+pub(crate) struct Fiber(Box<dyn FnMut() -> bool>);
 
 // SAFETY: the tests keep nothing of a thread's on one across a switch.
 unsafe impl Send for Fiber {}
@@ -187,26 +184,27 @@ unsafe impl Send for Fiber {}
 impl Fiber {
     /// With no cache, its stack is not added.
     pub(crate) fn new(cache: Option<&CodeCache>, work: impl FnOnce(&dyn Fn()) + 'static) -> Self {
-        let stack = DefaultStack::new(128 << 10).unwrap();
-        let (low, high) = (stack.limit().get(), stack.base().get());
-        // SAFETY: it is removed before the coroutine is dropped.
-        cache.inspect(|it| unsafe { it.add_fiber_stack(low as *const u8, high - low) }.unwrap());
-        let coroutine = Coroutine::with_stack(stack, |yielder, ()| work(&|| yielder.suspend(())));
-        Self { coroutine, added: cache.map(|it| (it.clone(), low)) }
+        const SIZE: usize = 128 << 10;
+        match cache {
+            Some(cache) => Self::on(codecache::FiberStack::new(cache, SIZE).unwrap(), work),
+            None => Self::on(DefaultStack::new(SIZE).unwrap(), work),
+        }
+    }
+
+    fn on(stack: impl Stack + 'static, work: impl FnOnce(&dyn Fn()) + 'static) -> Self {
+        let mut fiber = Coroutine::with_stack(stack, |yielder, ()| work(&|| yielder.suspend(())));
+        Self(Box::new(move || fiber.done() || fiber.resume(()).as_return().is_some()))
     }
 
     /// Says whether it has ended.
     pub(crate) fn resume(&mut self) -> bool {
-        self.coroutine.resume(()) == CoroutineResult::Return(())
+        self.0()
     }
 }
 
 impl Drop for Fiber {
     fn drop(&mut self) {
-        while !self.coroutine.done() && !self.resume() {}
-        self.added
-            .iter()
-            .for_each(|(cache, low)| cache.remove_fiber_stack(*low as *const u8).unwrap());
+        while !self.resume() {}
     }
 }
 
