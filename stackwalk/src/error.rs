@@ -113,7 +113,7 @@ pub enum Error {
     )]
     NotBlocked,
 
-    /// A [`Walk`](crate::Walk) was neither finished nor dropped, and nobody went on with it.
+    /// A [scan](crate::roots::Scan) was neither finished nor dropped, and nobody went on with it.
     #[error("another walk was left unfinished for {waited:?}: finish it or drop it")]
     #[non_exhaustive]
     WalkLeftOpen {

@@ -71,7 +71,7 @@ impl Registry {
     /// An empty registry. It starts no thread and installs no signal handler. A forked child goes on with it, and keeps
     /// the forking thread's stacks and the parked ones.
     pub fn new() -> Self {
-        let registry = Self::with(None);
+        let registry = Self::unlisted();
         if !IS_MODEL {
             with_heirs(|heirs| push_weak(&mut heirs.registries, &registry.shared));
         }

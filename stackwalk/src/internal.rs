@@ -1,10 +1,26 @@
 //! What Exuvia's other crates build on. It is no part of the public API, and changes freely.
 
-pub use crate::arch::has_shadow_stack;
+// A walk of the stacks that have run, taken in slices.
+pub use crate::registry::{refuses_walks, refusing_walks};
+pub use crate::roots::collector::scan_with;
+pub use crate::walk::{DirtyStacks, Progress, Visitor, Walk};
+
+// Sending return addresses elsewhere, and erasing those that a call has left.
 pub use crate::divert::{Diversion, divert_own_stacks, expect_unwinders, note_code};
+pub use crate::thread::{Erasable, Traces};
+
+// Threads and fibers that never attach.
+pub use crate::unattached::Unattached;
+
+// A thread's steps, for callers that have neither closures nor panics.
+pub use crate::thread::{Misuse, Running, Scope, Spilled};
+pub use crate::thread::{try_after_switch, try_before_switch, try_detach_thread};
+
+// Living in the host's process.
+pub use crate::arch::has_shadow_stack;
 pub use crate::sync::throttle::Throttle;
-pub use crate::sys::{have_other_threads_been_killed, keeping_errno, sleep, undisturbed};
-pub use crate::sys::{settle_in, using_thread_locals};
+pub use crate::sys::{have_other_threads_been_killed, settle_in};
+pub use crate::sys::{keeping_errno, sleep, undisturbed, using_thread_locals};
 
 /// The steps of a `fork`.
 pub mod fork {
@@ -15,7 +31,3 @@ pub mod fork {
 pub mod tsan {
     pub use crate::tsan::*;
 }
-pub use crate::thread::{Erasable, Traces};
-pub use crate::thread::{Misuse, Running, Scope, Spilled};
-pub use crate::thread::{try_after_switch, try_before_switch, try_detach_thread};
-pub use crate::unattached::Unattached;

@@ -56,13 +56,4 @@ pub use registry::{POLL_MASK, Pause, PauseKind, Registry, StackInfo, StackState,
 pub use stack::{Anchor, Anchors, Stack};
 pub use thread::{Carrier, CarrierHandle, Mounted, Outgoing, blocking};
 pub use unwind::{Frame, Walker};
-pub use walk::{DirtyStacks, Interrupts, Progress, Visitor, Walk, WalkOptions, World};
-#[doc(hidden)]
-#[allow(missing_docs)]
-pub mod ffi {
-    pub use crate::thread::Misuse;
-    #[inline(always)]
-    pub fn check_running_in(registry: &crate::Registry) -> Result<(), Misuse> {
-        crate::thread::Running::in_registry(registry).map(drop)
-    }
-}
+pub use walk::{Interrupts, WalkOptions, World};

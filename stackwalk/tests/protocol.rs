@@ -2,11 +2,11 @@
 //! while another thread does the walker's part.
 
 use stackwalk::StackState::{Mounted, Mounting, Native, Parked, Unmounting};
+use stackwalk::internal::{DirtyStacks, Progress, Running, Visitor, Walk};
 use stackwalk::signal::Signal;
 use stackwalk::{
     Anchor, Carrier, CarrierId, CodeAddr, Error, Frame, Interrupts, Outgoing, POLL_MASK, PauseKind,
-    Progress, Registry, Stack, StackAddr, StackBounds, StackId, StackInfo, StackState, Visitor,
-    Walk, WalkOptions, Walker,
+    Registry, Stack, StackAddr, StackBounds, StackId, StackInfo, StackState, WalkOptions, Walker,
 };
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -73,7 +73,7 @@ fn poll_fires() -> bool {
 /// A registry, and a function that takes the pauses which it has reported.
 fn observed() -> (Registry, impl Fn() -> Vec<PauseKind>) {
     let (sender, pauses) = mpsc::channel();
-    let registry = Registry::with_pause_observer(move |pause| _ = sender.send(pause.kind));
+    let registry = testkit::observed(move |pause| _ = sender.send(pause.kind));
     (registry, move || pauses.try_iter().collect())
 }
 
@@ -192,7 +192,8 @@ fn running_carrier_answers_at_every_kind_of_safepoint() {
     at_each_safepoint(PauseKind::Handshake, |registry, walker| {
         assert!(!poll_fires());
         let walk = elsewhere(|| {
-            let mut walk = registry.track_dirty_stacks().begin_walk(&options(walker)).unwrap();
+            let mut walk =
+                DirtyStacks::new(&registry).begin(&options(walker), None).unwrap().unwrap();
             let early = walk.walk_all_stack_frames(Some(Instant::now()), &mut Seen::default());
             assert_eq!(early.unwrap(), Progress::Paused);
             walk
@@ -252,8 +253,8 @@ fn mount_barrier_reports_a_dirty_stack_once_and_leaves_it_dirty() {
     for (walker, report_pauses) in WALKERS.into_iter().flat_map(|w| [(w, true), (w, false)]) {
         let ((registry, pauses), mut options) = (observed(), options(walker));
         options.report_pauses = report_pauses;
-        let mut tracker = registry.track_dirty_stacks();
-        let mut begin = || tracker.begin_walk(&options).unwrap();
+        let mut tracker = DirtyStacks::new(&registry);
+        let mut begin = || tracker.begin(&options, None).unwrap().unwrap();
         let run = |_| {
             let mut clean = parked(&registry, 1, || ());
             assert_eq!(Seen::by(begin()).visits(clean.id(), 1), [(Parked, 0)]);
@@ -280,7 +281,7 @@ fn mount_barrier_reports_a_clean_stack_to_a_walk_of_all() {
         let registry = Registry::new();
         let mut greens = registry.attach(|_| [1, 2].map(|n| parked(&registry, n, || ()))).unwrap();
         for _ in 0..trackers {
-            Seen::by(registry.track_dirty_stacks().begin_walk(&options(walker)).unwrap());
+            Seen::by(DirtyStacks::new(&registry).begin(&options(walker), None).unwrap().unwrap());
         }
         let mut seen = Seen::default();
         let visitor = |stack: &StackInfo, frames: &[Frame]| {
@@ -297,11 +298,11 @@ fn mount_barrier_reports_a_clean_stack_to_a_walk_of_all() {
 fn mount_barrier_reports_a_stack_that_only_another_tracker_has_seen() {
     for walker in WALKERS {
         let registry = Registry::new();
-        let mut trackers = [(); 2].map(|()| registry.track_dirty_stacks());
+        let mut trackers = [(); 2].map(|()| DirtyStacks::new(&registry));
         let run = |_| {
             let mut green = parked(&registry, 1, || ());
-            Seen::by(trackers[0].begin_walk(&options(walker)).unwrap());
-            let walk = trackers[1].begin_walk(&options(walker)).unwrap();
+            Seen::by(trackers[0].begin(&options(walker), None).unwrap().unwrap());
+            let walk = trackers[1].begin(&options(walker), None).unwrap().unwrap();
             green.resume();
             assert_eq!(Seen::by(walk).visits(green.id(), 1), [(Mounting, 1)]);
         };
@@ -313,8 +314,8 @@ fn mount_barrier_reports_a_stack_that_only_another_tracker_has_seen() {
 fn coroutine_that_ends_is_superseded_and_visited_no_more() {
     for walker in WALKERS {
         let registry = Registry::new();
-        let mut tracker = registry.track_dirty_stacks();
-        let mut walk = || Seen::by(tracker.begin_walk(&options(walker)).unwrap());
+        let mut tracker = DirtyStacks::new(&registry);
+        let mut walk = || Seen::by(tracker.begin(&options(walker), None).unwrap().unwrap());
         let run = |_| {
             let mut green = Green::new(&registry, |park| holding(1, park));
             let id = green.id();
@@ -364,10 +365,12 @@ fn conservative_walk_finds_exactly_the_live_words_that_point_into_the_code() {
 fn each_tracker_visits_exactly_the_stacks_that_have_run_and_hears_of_those_that_ended() {
     let (registry, mut random) = (Registry::new(), fastrand::Rng::with_seed(1));
     let mut stacks = Vec::from_iter((0..150).map(|_| Pretend::new(&registry, &[0, CODE])));
-    let mut trackers = [(); 2].map(|()| (registry.track_dirty_stacks(), BTreeSet::new()));
+    let mut trackers = [(); 2].map(|()| (DirtyStacks::new(&registry), BTreeSet::new()));
     let mut has_frames = vec![false; stacks.len()];
     for (tracker, _) in &mut trackers {
-        assert!(Seen::by(tracker.begin_walk(&options(WALKERS[0])).unwrap()).stacks.is_empty());
+        assert!(
+            Seen::by(tracker.begin(&options(WALKERS[0]), None).unwrap().unwrap()).stacks.is_empty()
+        );
     }
     registry.attach_thread().unwrap();
     for walker in WALKERS.repeat(20) {
@@ -385,7 +388,7 @@ fn each_tracker_visits_exactly_the_stacks_that_have_run_and_hears_of_those_that_
         // A walk of all stacks cleans none.
         Seen::of_all(&registry, walker);
         let (tracker, changed) = &mut trackers[random.usize(..2)];
-        let seen = Seen::by(tracker.begin_walk(&options(walker)).unwrap());
+        let seen = Seen::by(tracker.begin(&options(walker), None).unwrap().unwrap());
         let ids = |live| {
             let indices = changed.iter().filter(|&&index| has_frames[index] == live);
             Vec::from_iter(indices.map(|&index| stacks[index].stack.id()))
@@ -403,8 +406,8 @@ fn walk_that_is_out_of_time_pauses_sooner_the_more_frames_it_reads() {
         let (registry, words) = (Registry::new(), vec![CODE; 1 + frames]);
         let mut stacks = Vec::from_iter((0..300).map(|_| Pretend::new(&registry, &words)));
         registry.attach(|_| stacks.iter_mut().for_each(Pretend::run)).unwrap();
-        let mut tracker = registry.track_dirty_stacks();
-        let mut walk = tracker.begin_walk(&options(Walker::Conservative)).unwrap();
+        let mut tracker = DirtyStacks::new(&registry);
+        let mut walk = tracker.begin(&options(Walker::Conservative), None).unwrap().unwrap();
         let (mut seen, now) = (Seen::default(), Some(Instant::now()));
         let slice = || walk.walk_all_stack_frames(now, &mut seen).unwrap();
         let slices = std::iter::repeat_with(slice).take_while(|&it| it == Progress::Paused).count();
@@ -428,9 +431,9 @@ fn carrier_that_never_answers_is_named_and_owes_the_failed_walk_nothing() {
 #[test]
 fn walk_that_cannot_wait_gives_way_or_has_the_open_one_finished() {
     let (registry, options) = (Registry::new(), options(Walker::default()));
-    let mut tracker = registry.track_dirty_stacks();
-    let open = Arc::new(Mutex::new(tracker.begin_walk(&options).ok()));
-    let mut can_begin = |until| tracker.begin_walk_by(&options, until).unwrap().is_some();
+    let mut tracker = DirtyStacks::new(&registry);
+    let open = Arc::new(Mutex::new(tracker.begin(&options, None).unwrap()));
+    let mut can_begin = |until| tracker.begin(&options, until).unwrap().is_some();
     assert!(!can_begin(Some(Instant::now())));
     let (walk, refused) = (open.clone(), AtomicBool::new(false));
     open.lock().unwrap().as_mut().unwrap().when_awaited(move |until| {
@@ -444,7 +447,7 @@ fn walk_that_cannot_wait_gives_way_or_has_the_open_one_finished() {
 fn walk_that_is_left_after_a_slice_gives_the_next_an_error() {
     let (registry, mut options) = (Registry::new(), options(Walker::default()));
     options.deadline = Duration::ZERO;
-    let mut walk = registry.track_dirty_stacks().begin_walk(&options).unwrap();
+    let mut walk = DirtyStacks::new(&registry).begin(&options, None).unwrap().unwrap();
     assert_eq!(walk.await_handshakes(None).unwrap(), Progress::Finished);
     assert!(matches!(registry.stop_the_world(&options, |_| ()), Err(Error::WalkLeftOpen { .. })));
 }
@@ -480,8 +483,10 @@ fn carrier_runs_only_in_its_own_registry_and_not_while_blocked() {
     let run = |carrier: Carrier| {
         assert!(carrier.is_running_in(&registry) && !carrier.is_running_in(&other));
         assert!(!stackwalk::blocking(|| carrier.is_running_in(&registry)));
-        assert_eq!(carrier.coroutine_bounds(), None);
-        let step = move || assert_eq!(carrier.coroutine_bounds(), Some(carrier.stack_bounds()));
+        assert_eq!(Running::here().unwrap().coroutine_bounds(), None);
+        let step = move || {
+            assert_eq!(Running::here().unwrap().coroutine_bounds(), Some(carrier.stack_bounds()))
+        };
         parked(&registry, 0, step).resume();
         let mut foreign = Pretend::new(&other, &[0]);
         assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| foreign.run())).is_err());

@@ -1,8 +1,9 @@
 //! `walk_all_stack_frames` on real coroutines: each stack once, in the state it was in.
 
+use stackwalk::internal::{DirtyStacks, Progress};
 use stackwalk::{
-    Anchor, Carrier, CodeAddr, Error, Frame, Progress, Registry, Stack, StackAddr, StackBounds,
-    StackId, StackState, WalkOptions, Walker,
+    Anchor, Carrier, CodeAddr, Error, Frame, Registry, Stack, StackAddr, StackBounds, StackId,
+    StackState, WalkOptions, Walker,
 };
 use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};
@@ -186,7 +187,7 @@ fn copied_stack_is_read_where_it_lies_and_the_next_coroutine_at_home() {
 fn walk_that_is_left_open_gives_the_next_an_error_and_can_still_be_finished() {
     let registry = Registry::new();
     let _green = registry.attach(|_| parked(&registry, 0)).unwrap();
-    let mut walk = registry.take_dirty_stacks().unwrap().begin_walk(&options()).unwrap();
+    let mut walk = DirtyStacks::new(&registry).begin(&options(), None).unwrap().unwrap();
     let mut impatient = options();
     impatient.deadline = Duration::ZERO;
     let error = registry.stop_the_world(&impatient, |_| ()).unwrap_err();
@@ -204,22 +205,6 @@ fn walk_that_is_left_open_gives_the_next_an_error_and_can_still_be_finished() {
         drop(walk);
         next.unwrap().join().unwrap().unwrap();
     });
-}
-
-#[test]
-fn last_resorts_all_run_for_as_long_as_they_are_held() {
-    let registry = Registry::new();
-    let calls = Arc::new(AtomicUsize::new(0));
-    let resorts = [true, false].map(|gives_up| {
-        let calls = calls.clone();
-        let resort = Arc::new(move || (calls.fetch_add(1, SeqCst), gives_up).1);
-        registry.add_last_resort(Arc::downgrade(&resort) as _);
-        resort
-    });
-    assert_eq!((registry.run_last_resorts(), calls.load(SeqCst)), (true, 2));
-    let [gives_up, _does_not] = resorts;
-    drop(gives_up);
-    assert_eq!((registry.run_last_resorts(), calls.load(SeqCst)), (false, 3));
 }
 
 #[test]
@@ -270,12 +255,6 @@ fn a_hundred_walks_of_twenty_thousand_stacks_leak_nothing() {
         assert_eq!(HEAP.held(), before);
     };
     registry.attach(run).unwrap();
-}
-
-#[test]
-fn dirty_stacks_are_taken_once() {
-    let registry = Registry::new();
-    assert!(registry.take_dirty_stacks().is_some() && registry.take_dirty_stacks().is_none());
 }
 
 #[test]

@@ -7,6 +7,7 @@ use crate::ledger::{EntryState, Ledger};
 use crate::reclaim::Core;
 use crate::store::Store;
 use stackwalk::internal::Running;
+use stackwalk::internal::{Misuse, Running};
 use stackwalk::sync::MutexGuard;
 use stackwalk::{Carrier, CodeAddr, Walker};
 use std::fmt;
@@ -115,8 +116,8 @@ impl<F> Entry<F> {
     /// For the C API: the same, with an error in place of the panic.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn checked_target(&self) -> Result<Option<CodeAddr>, stackwalk::ffi::Misuse> {
-        stackwalk::ffi::check_running_in(&self.store().registry)?;
+    pub fn checked_target(&self) -> Result<Option<CodeAddr>, Misuse> {
+        Running::in_registry(&self.store().registry)?;
         Ok(self.store().has_code.load(Relaxed).then(|| self.load()).flatten())
     }
 

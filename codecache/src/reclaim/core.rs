@@ -8,6 +8,7 @@ use crate::error::Error;
 use crate::ledger::Ledger;
 use crate::space::Extent;
 use crate::store::Store;
+use stackwalk::internal::DirtyStacks;
 use stackwalk::internal::undisturbed;
 use stackwalk::sync::{Mutex, MutexGuard};
 use stackwalk::{Carrier, Pause, PauseKind};
@@ -46,7 +47,7 @@ pub(crate) struct Core {
 impl Core {
     pub(crate) fn new(store: Store) -> Self {
         Self {
-            cycles: Mutex::new(CycleState::new(store.registry.track_dirty_stacks())),
+            cycles: Mutex::new(CycleState::new(DirtyStacks::new(&store.registry))),
             next_in_line: Mutex::new(()),
             demand: Demand::default(),
             may_be_due: AtomicBool::new(false),

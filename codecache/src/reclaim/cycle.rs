@@ -15,8 +15,9 @@ use crate::observer::{Phase, PhaseKind};
 use crate::store::Store;
 use stackwalk::internal::Unattached;
 use stackwalk::internal::undisturbed;
+use stackwalk::internal::{DirtyStacks, Progress, Visitor, Walk, refuses_walks, refusing_walks};
 use stackwalk::sync::{Mutex, scaled};
-use stackwalk::{DirtyStacks, Progress, Visitor, Walk, WalkOptions, blocking, plant};
+use stackwalk::{WalkOptions, blocking, plant};
 use std::time::{Duration, Instant};
 
 /// How many steps of its sweep a slice takes between two looks at the clock.
@@ -137,7 +138,7 @@ impl<'a> Run<'a> {
         work: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
         store.memory.ensure_not_forked()?;
-        if store.registry.refuses_walks() {
+        if refuses_walks(&store.registry) {
             return Err(stackwalk::Error::NestedWalk.into());
         }
         undisturbed(|| {
@@ -277,9 +278,7 @@ impl<'a> Run<'a> {
         let failed = |_: &_| count_failure(store);
         let (kind, progress) = match &mut cycle.stage {
             Stage::AwaitingItsTurn => {
-                let walk = dirty_stacks
-                    .begin_walk_by(&self.walk_options(), waiting)
-                    .inspect_err(failed)?;
+                let walk = dirty_stacks.begin(&self.walk_options(), waiting).inspect_err(failed)?;
                 let Some(walk) = walk else { return Ok(Progress::Paused) };
                 cycle.stage = Stage::Handshaking(walk);
                 return Ok(Progress::Finished);
@@ -356,7 +355,7 @@ impl<'a> Run<'a> {
                 Phase { cycle: cycle.0, kind, began: *began, duration: end - *began, stats };
             // The cycle's walk may still be open.
             let tell = || self.panic.tell(observers, |observer| observer.phase(&phase));
-            self.store.registry.refusing_walks(tell);
+            refusing_walks(&self.store.registry, tell);
         }
         *began = end;
     }

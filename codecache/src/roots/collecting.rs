@@ -5,6 +5,7 @@ use crate::config::Reclaimer;
 use crate::error::Error;
 use crate::reclaim::Cycle;
 use stackwalk::WalkOptions;
+use stackwalk::internal::{refusing_walks, scan_with};
 use stackwalk::roots::{Collector, Revisit, Scan, ScanOptions};
 use std::time::Instant;
 
@@ -34,12 +35,12 @@ impl CodeCache {
         self.core.with_no_cycle_open(|run, state| {
             if store.config.reclaimer == Reclaimer::Off {
                 let scan = collector.scan(&options)?;
-                return Ok((store.registry.refusing_walks(|| collect(&scan)), Cycle::default()));
+                return Ok((refusing_walks(&store.registry, || collect(&scan)), Cycle::default()));
             }
             run.reclaim_by(state, |dirty_stacks, frames, marker| {
-                let scan = collector.scan_with(&options, (dirty_stacks, frames), marker)?;
+                let scan = scan_with(collector, &options, (dirty_stacks, frames), marker)?;
                 let answered = Instant::now();
-                let result = store.registry.refusing_walks(|| collect(&scan));
+                let result = refusing_walks(&store.registry, || collect(&scan));
                 // The cycle needs whatever the collector has left.
                 scan.visit(|_, _| Revisit::NextTime);
                 Ok((result, answered))

@@ -1,6 +1,7 @@
 //! Attaching inside another attach, in an upcall, to another cache, and for a thread's whole life.
 
 use crate::support::*;
+use codecache::stackwalk::internal::{DirtyStacks, Running};
 use codecache::stackwalk::{self, Registry, blocking};
 use codecache::{Carrier, CodeCache, Entry, Error};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -126,12 +127,12 @@ fn coroutine_cannot_suspend_beneath_another_caches_frames_but_can_afterwards() {
     let of_ours = ours.clone();
     let mut green = Green::new(ours.registry(), move |park| {
         let try_to_park = |carrier: Carrier| {
-            assert_eq!(carrier.coroutine_bounds(), None);
+            assert_eq!(Running::here().unwrap().coroutine_bounds(), None);
             panic_message(park)
         };
         let refusal = theirs.attach(|_| of_ours.attach(try_to_park).unwrap()).unwrap();
         assert!(refusal.contains("cannot suspend from inside an `attach` to another"), "{refusal}");
-        assert_eq!(carrier().coroutine_bounds(), Some(carrier().stack_bounds()));
+        assert_eq!(Running::here().unwrap().coroutine_bounds(), Some(carrier().stack_bounds()));
         park();
     });
     assert_eq!(ours.attach(|_| [green.resume(), green.resume()]).unwrap(), [false, true]);
@@ -208,7 +209,7 @@ fn pause_observer_is_refused() {
     static REFUSED: AtomicBool = AtomicBool::new(false);
     let (sender, registries) = mpsc::channel::<Registry>();
     let registries = std::sync::Mutex::new(registries);
-    let registry = Registry::with_pause_observer(move |_| {
+    let registry = testkit::observed(move |_| {
         let outcome = registries.lock().unwrap().try_recv().unwrap().attach(|_| ());
         REFUSED.store(matches!(outcome, Err(stackwalk::Error::AlreadyAttached)), SeqCst);
     });
@@ -217,8 +218,9 @@ fn pause_observer_is_refused() {
     let mut options = cache.walk_options();
     options.report_pauses = true;
     let answer = |carrier: Carrier| {
-        let _open =
-            elsewhere(|| cache.registry().track_dirty_stacks().begin_walk(&options).unwrap());
+        let _open = elsewhere(|| {
+            DirtyStacks::new(cache.registry()).begin(&options, None).unwrap().unwrap()
+        });
         carrier.safepoint();
     };
     cache.attach(answer).unwrap();

@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use codecache::{CodeCache, Config, Entry, Error, Reclaimer};
+use stackwalk::internal::DirtyStacks;
 
 const BODY: usize = 1000;
 
@@ -116,7 +117,8 @@ fn cycle_that_is_only_due_waits_for_no_carrier_and_ends_once_that_one_has_answer
 fn cycle_that_is_only_due_waits_for_no_other_walk() {
     let cache = cache_with(|config| config.threshold = Some(1));
     let entry = defined(&cache);
-    let walk = cache.registry().track_dirty_stacks().begin_walk(&cache.walk_options()).unwrap();
+    let walk =
+        DirtyStacks::new(cache.registry()).begin(&cache.walk_options(), None).unwrap().unwrap();
     (0..3).for_each(|_| _ = define(&cache, &entry));
     drop(walk);
     (0..2).for_each(|_| drop(region(&cache)));

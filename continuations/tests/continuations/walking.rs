@@ -1,5 +1,6 @@
 //! Walks find the frames of tasks and continuations, wherever their bytes are.
 
+use stackwalk::internal::DirtyStacks;
 use std::collections::HashMap;
 use std::hint::black_box;
 use std::ops::ControlFlow;
@@ -159,7 +160,7 @@ fn idle_carriers_help_a_long_walk() {
             ControlFlow::Continue(())
         };
         let options = WalkOptions::new(CodeAddr(1)..CodeAddr(2), Walker::Precise);
-        let mut walk = runtime.registry.track_dirty_stacks().begin_walk(&options).unwrap();
+        let mut walk = DirtyStacks::new(&runtime.registry).begin(&options, None).unwrap().unwrap();
         walk.finish_with_helpers(|| visit).unwrap();
         assert_eq!(seen.load(SeqCst), TASKS);
         assert!(by_carriers.load(SeqCst) > 0);

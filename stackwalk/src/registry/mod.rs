@@ -5,10 +5,10 @@ mod current;
 mod editor;
 mod handshake;
 mod make_way;
-mod offer;
 mod pause;
 mod record;
 mod report;
+mod shared_work;
 mod stopwatch;
 mod word;
 
@@ -27,13 +27,13 @@ pub(crate) use word::{CarrierState, Demands};
 
 use self::carriers::CarrierList;
 pub(crate) use self::current::expect_forks;
-use self::offer::Offer;
+use self::shared_work::SharedWork;
 use crate::addr::StackBounds;
 use crate::error::Error;
 use crate::id::CarrierId;
 use crate::stack::{Backlog, Stack, StackTable};
 use crate::sync::Ordering::Relaxed;
-use crate::sync::{Arc, AtomicBool, ThreadSet, forks, plain};
+use crate::sync::{Arc, ThreadSet, forks, plain};
 use crate::sys::undisturbed;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -43,7 +43,6 @@ use std::time::{Duration, Instant};
 pub(crate) const DEFAULT_DEADLINE: Duration = Duration::from_secs(5);
 
 type PauseObserver = dyn Fn(Pause) + Send + Sync;
-type LastResort = dyn Fn() -> bool + Send + Sync;
 
 /// The carriers and stacks of one runtime. Clones share them.
 #[derive(Clone)]
@@ -56,15 +55,11 @@ pub(crate) struct Shared {
     pub(crate) carriers: CarrierList,
     /// Whoever must find it has made it, or has learnt of a walk that was announced afterwards.
     pub(crate) editor: std::sync::OnceLock<Box<dyn FrameEditor>>,
-    /// Whether `take_dirty_stacks` has been called.
-    pub(crate) dirty_stacks_taken: AtomicBool,
     pub(crate) refusing: ThreadSet,
     /// One for each `DirtyStacks`.
     pub(crate) backlogs: WeakList<Backlog>,
     pause_observers: WeakList<PauseObserver>,
-    _own_pause_observer: Option<Arc<PauseObserver>>,
-    last_resorts: WeakList<LastResort>,
-    pub(crate) offer: Offer,
+    pub(crate) shared_work: SharedWork,
     /// In nanoseconds. Relaxed: it guards no data.
     deadline: std::sync::atomic::AtomicU64,
     pub(crate) helpers: WeakList<dyn Fn() + Send + Sync>,
@@ -79,8 +74,7 @@ impl Shared {
             self.refusing.freeze(),
             self.backlogs.0.lock(),
             self.pause_observers.0.lock(),
-            self.last_resorts.0.lock(),
-            self.offer.freeze(),
+            self.shared_work.freeze(),
             self.helpers.0.lock(),
         )
     }
@@ -90,8 +84,8 @@ impl Shared {
 pub(crate) struct WeakList<T: ?Sized>(plain::Mutex<Vec<Weak<T>>>);
 
 impl<T: ?Sized> WeakList<T> {
-    fn of(first: Option<&Arc<T>>) -> Self {
-        Self(plain::Mutex::new(Vec::from_iter(first.map(Arc::downgrade))))
+    fn new() -> Self {
+        Self(plain::Mutex::default())
     }
 
     pub(crate) fn push(&self, item: Weak<T>) {
@@ -106,31 +100,19 @@ impl<T: ?Sized> WeakList<T> {
 }
 
 impl Registry {
-    /// An empty registry that reports the pauses of walks that
-    /// [ask for it](crate::WalkOptions::report_pauses).
-    ///
-    /// `observer` usually runs on the paused carrier, in the middle of a mount or a safepoint. It
-    /// should be brief, and must not wait for a walk. A panic in it is ignored.
-    pub fn with_pause_observer(observer: impl Fn(Pause) + Send + Sync + 'static) -> Self {
-        Self::with(Some(Arc::new(observer)))
-    }
-
-    pub(crate) fn with(pause_observer: Option<Arc<PauseObserver>>) -> Self {
+    pub(crate) fn unlisted() -> Self {
         expect_forks();
         Self {
             shared: Arc::new(Shared {
                 stacks: Arc::new(StackTable::new(waited_for_claim)),
                 carriers: CarrierList::new(),
                 editor: Default::default(),
-                dirty_stacks_taken: AtomicBool::new(false),
                 refusing: ThreadSet::default(),
-                backlogs: WeakList::of(None),
-                pause_observers: WeakList::of(pause_observer.as_ref()),
-                _own_pause_observer: pause_observer,
-                last_resorts: WeakList::of(None),
-                offer: Offer::new(),
+                backlogs: WeakList::new(),
+                pause_observers: WeakList::new(),
+                shared_work: SharedWork::new(),
                 deadline: (DEFAULT_DEADLINE.as_nanos() as u64).into(),
-                helpers: WeakList::of(None),
+                helpers: WeakList::new(),
                 forks: forks().into(),
             }),
         }
@@ -157,40 +139,13 @@ impl Registry {
         unsafe { Stack::new(&self.shared.stacks, bounds) }
     }
 
-    /// Adds an [observer of pauses](Self::with_pause_observer), for as long as it has a strong reference.
-    #[doc(hidden)]
+    /// Has `observer` hear of the pauses of walks that [ask for it](crate::WalkOptions::report_pauses), for as long as
+    /// it has a strong reference.
+    ///
+    /// It usually runs on the paused carrier, in the middle of a mount or a safepoint. It should be brief, and must not
+    /// wait for a walk. A panic in it is ignored.
     pub fn add_pause_observer(&self, observer: Weak<dyn Fn(Pause) + Send + Sync>) {
         self.shared.pause_observers.push(observer);
-    }
-
-    /// Adds a way to give up frames that are probably dead, which says whether it gave up any. It
-    /// stays for as long as it has a strong reference.
-    pub fn add_last_resort(&self, give_up: Weak<dyn Fn() -> bool + Send + Sync>) {
-        self.shared.last_resorts.push(give_up);
-    }
-
-    /// Runs each [last resort](Self::add_last_resort), and says whether any gave up frames. A code
-    /// cache calls this before it reports that it is full.
-    pub fn run_last_resorts(&self) -> bool {
-        self.shared.last_resorts.all().iter().filter(|give_up| give_up()).count() > 0
-    }
-
-    /// Runs `work`, during which a walk that this thread starts gives [`Error::NestedWalk`]. It is for
-    /// calling others' code while holding a [`Walk`](crate::Walk), which they would wait for.
-    #[doc(hidden)]
-    pub fn refusing_walks<R>(&self, work: impl FnOnce() -> R) -> R {
-        self.shared.refusing.with_caller(work)
-    }
-
-    /// Whether this thread is in a walk's visitor, or otherwise [refusing](Self::refusing_walks).
-    #[doc(hidden)]
-    pub fn refuses_walks(&self) -> bool {
-        self.shared.refusing.has_caller()
-    }
-
-    #[inline]
-    pub(crate) fn editor(&self) -> Option<&dyn FrameEditor> {
-        self.shared.editor.get().map(|it| &**it)
     }
 
     /// Whether it was made in another process, and not taken over.
@@ -200,7 +155,7 @@ impl Registry {
 
     /// Whether this thread keeps the world stopped, and so would wait for itself to run as a carrier.
     pub(crate) fn is_stopped_by_caller(&self) -> bool {
-        self.refuses_walks() && self.shared.carriers.is_stopped()
+        refuses_walks(self) && self.shared.carriers.is_stopped()
     }
 
     /// Reports a pause of `carrier` that ends now.
@@ -211,6 +166,17 @@ impl Registry {
             let _ = undisturbed(|| catch_unwind(AssertUnwindSafe(|| observer(pause))));
         }
     }
+}
+
+/// Runs `work`, during which a walk that this thread starts gives [`Error::NestedWalk`]. It is for calling others'
+/// code while holding a walk, which they would wait for.
+pub fn refusing_walks<R>(registry: &Registry, work: impl FnOnce() -> R) -> R {
+    registry.shared.refusing.with_caller(work)
+}
+
+/// Whether this thread is in a walk's visitor, or otherwise [refusing](refusing_walks).
+pub fn refuses_walks(registry: &Registry) -> bool {
+    registry.shared.refusing.has_caller()
 }
 
 /// A wait for one's own stack is a pause, if the caller is a carrier.

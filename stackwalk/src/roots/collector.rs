@@ -71,7 +71,7 @@ pub struct Collector(Arc<DirtyStacks>);
 impl Collector {
     /// One that has seen no stack of `registry` yet.
     pub fn new(registry: &Registry) -> Self {
-        Self(Arc::new(registry.track_dirty_stacks()))
+        Self(Arc::new(DirtyStacks::new(registry)))
     }
 
     /// Opens a scan, after waiting for any other walk, and returns once every carrier has answered it or stopped.
@@ -86,19 +86,6 @@ impl Collector {
     pub fn scan(&self, options: &ScanOptions) -> Result<Scan<'static>, Error> {
         let no_code = WalkOptions::new(CodeAddr(0)..CodeAddr(0), Walker::Precise);
         self.open(options, no_code, None).map(|walk| Scan::new(&walk, options.stop, None))
-    }
-
-    /// As `scan`, in a walk that also serves `dirty`, and shows its frames to `visitor`.
-    #[doc(hidden)]
-    pub fn scan_with<'a>(
-        &self,
-        options: &ScanOptions,
-        (dirty, frames): (&mut DirtyStacks, WalkOptions),
-        visitor: &'a mut (dyn Visitor + Send),
-    ) -> Result<Scan<'a>, Error> {
-        assert!(dirty.registry == self.0.registry, "the collector is of another registry");
-        self.open(options, frames, Some(dirty))
-            .map(|walk| Scan::new(&walk, options.stop, Some(visitor)))
     }
 
     fn open(
@@ -132,4 +119,17 @@ impl Collector {
             walk.handshake(None).map(|_finished| walk)
         })
     }
+}
+
+/// As [`Collector::scan`], in a walk that also serves `dirty`, and shows its frames to `visitor`.
+pub fn scan_with<'a>(
+    collector: &Collector,
+    options: &ScanOptions,
+    (dirty, frames): (&mut DirtyStacks, WalkOptions),
+    visitor: &'a mut (dyn Visitor + Send),
+) -> Result<Scan<'a>, Error> {
+    assert!(dirty.registry == collector.0.registry, "the collector is of another registry");
+    collector
+        .open(options, frames, Some(dirty))
+        .map(|walk| Scan::new(&walk, options.stop, Some(visitor)))
 }

@@ -35,7 +35,7 @@
 //! # Ok::<(), stackwalk::Error>(())
 //! ```
 
-mod collector;
+pub(crate) mod collector;
 mod scan;
 
 pub use crate::unwind::{MapSlot, Root, StackMaps};

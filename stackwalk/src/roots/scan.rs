@@ -1,5 +1,6 @@
 //! An open scan.
 
+use crate::registry::refusing_walks;
 use crate::registry::{Registry, StackInfo};
 use crate::stack::Claim;
 use crate::sync::{Arc, Mutex, ThreadToken, plain};
@@ -81,7 +82,7 @@ impl<'a> Scan<'a> {
         }
         self.change_users(|users| users.visitors += 1);
         let _visiting = Visiting(self);
-        blocking_undisturbed(|| self.registry().refusing_walks(|| self.visit_part(&mut visitor)));
+        blocking_undisturbed(|| refusing_walks(self.registry(), || self.visit_part(&mut visitor)));
     }
 
     fn visit_part(&self, visitor: &mut impl FnMut(&StackInfo, &[Root]) -> Revisit) {

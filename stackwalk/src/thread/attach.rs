@@ -14,6 +14,7 @@ use super::foreign::ForeignFiber;
 use super::membership::Membership;
 use crate::addr::{StackAddr, StackBounds};
 use crate::error::{Error, corrupt};
+use crate::registry::refuses_walks;
 use crate::registry::{Activity, Attachment, CarrierRecord, Floor, Registry};
 use crate::registry::{current_record, memberships, own_stack, set_current_record};
 use crate::stack::RETURNING_FRAMES;
@@ -173,7 +174,7 @@ impl CarrierRecord {
         match self.activity() {
             Activity::Running => Err(Error::NotOnNativeStack),
             _ if !word.is_blocked() => Err(Error::AlreadyAttached),
-            _ if word.is_stopped() && self.registry.refuses_walks() => Err(Error::WorldStopped),
+            _ if word.is_stopped() && refuses_walks(&self.registry) => Err(Error::WorldStopped),
             _ => Ok(()),
         }
     }

@@ -101,17 +101,6 @@ impl Carrier {
         Running::here().unwrap_or_else(refuse).0.top().bounds.get()
     }
 
-    /// The same, if that stack and every one beneath it but the carrier's own can suspend: they are
-    /// mounted coroutines, and none is inside an `attach` to another registry.
-    ///
-    /// # Panics
-    /// If the caller is blocked, or not on that stack.
-    #[inline]
-    #[doc(hidden)]
-    pub fn coroutine_bounds(self) -> Option<StackBounds> {
-        Running::here().unwrap_or_else(refuse).coroutine_bounds()
-    }
-
     /// The anchors of that stack. Take them afresh in each `attach`: on a fiber that was never registered,
     /// those of an outer one are not walked for it.
     #[inline]

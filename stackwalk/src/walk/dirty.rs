@@ -8,29 +8,8 @@ use crate::plant;
 use crate::registry::{Demands, Registry};
 use crate::stack::Backlog;
 use crate::sync::Arc;
-use crate::sync::Ordering::Relaxed;
 use crate::thread::blocking_undisturbed;
 use std::time::Instant;
-
-impl Registry {
-    /// A new record of which stacks have run, in which none has been seen yet. Each user has its own: a
-    /// stack that one has cleaned is still dirty for the others. A mount costs the same however many
-    /// there are.
-    pub fn track_dirty_stacks(&self) -> DirtyStacks {
-        self.shared.carriers.add_dirty_set();
-        // Listed first: a walk that does not know of it has cleaned only slots that exist by now.
-        let backlog = Arc::new(Backlog::default());
-        self.shared.backlogs.push(Arc::downgrade(&backlog));
-        backlog.insert_first(self.shared.stacks.len());
-        DirtyStacks { registry: self.clone(), backlog }
-    }
-
-    /// [`track_dirty_stacks`](Self::track_dirty_stacks) the first time, and afterwards `None`.
-    pub fn take_dirty_stacks(&self) -> Option<DirtyStacks> {
-        // Relaxed: the flag guards no data.
-        (!self.shared.dirty_stacks_taken.swap(true, Relaxed)).then(|| self.track_dirty_stacks())
-    }
-}
 
 /// The right to walk only the stacks that have run since this last walked them while parked.
 #[derive(Debug)]
@@ -40,19 +19,28 @@ pub struct DirtyStacks {
 }
 
 impl DirtyStacks {
+    /// A new record of which stacks have run, in which none has been seen yet. Each user has its own: a
+    /// stack that one has cleaned is still dirty for the others. A mount costs the same however many
+    /// there are.
+    pub fn new(registry: &Registry) -> Self {
+        let shared = &registry.shared;
+        shared.carriers.add_dirty_set();
+        // Listed first: a walk that does not know of it has cleaned only slots that exist by now.
+        let backlog = Arc::new(Backlog::default());
+        shared.backlogs.push(Arc::downgrade(&backlog));
+        backlog.insert_first(shared.stacks.len());
+        Self { registry: registry.clone(), backlog }
+    }
+
     /// Opens a walk of the stacks on carriers and the dirty parked ones, after waiting for any other
     /// walk.
     ///
     /// A stack visited as [`Parked`](crate::StackState::Parked) becomes clean: its frames stay as the visitor saw
     /// them, or gain only code entered since a later walk began, until it is visited again or
-    /// [superseded](crate::Visitor::superseded). One visited in any other state stays dirty (rule 3).
-    pub fn begin_walk(&mut self, options: &WalkOptions) -> Result<Walk, Error> {
-        self.begin_walk_by(options, None).map(|walk| walk.expect("it had no time limit"))
-    }
-
-    /// The same, but gives `None` if another walk is still open at `until`.
-    #[doc(hidden)]
-    pub fn begin_walk_by(
+    /// [superseded](super::Visitor::superseded). One visited in any other state stays dirty (rule 3).
+    ///
+    /// It gives `None` if another walk is still open at `until`.
+    pub fn begin(
         &mut self,
         options: &WalkOptions,
         until: Option<Instant>,

@@ -6,13 +6,14 @@ use super::visit::Visitor;
 use crate::error::Error;
 use crate::plant;
 use crate::registry::Registry;
+use crate::registry::{refuses_walks, refusing_walks};
 use crate::sync::scaled;
 use crate::thread::blocking_undisturbed;
 use std::sync::Weak;
 
 /// How many of its breaks a thread works through before each call for help: about a millisecond, which is worth
 /// waking a thread for, and waiting for it at the end.
-const STINT: usize = scaled(512, 1);
+const BREAKS_PER_CALL: usize = scaled(512, 1);
 
 impl Registry {
     /// Has long walks, such as a code cache's first cycle after many stacks have run, call `wake` for a thread to
@@ -32,8 +33,8 @@ impl Registry {
     /// ends only when its helpers have left.
     pub fn help(&self, mut should_stop: impl FnMut() -> bool) -> bool {
         !self.is_left_behind()
-            && !self.refuses_walks()
-            && blocking_undisturbed(|| self.shared.offer.take_up(&mut should_stop))
+            && !refuses_walks(self)
+            && blocking_undisturbed(|| self.shared.shared_work.join(&mut should_stop))
     }
 
     fn call_for_help(&self) {
@@ -44,7 +45,6 @@ impl Registry {
 impl Walk {
     /// Finishes this walk with any [helpers](Registry::add_helper), each of which gets a `visitor` of its own. All of
     /// those have been dropped when it returns. One that gives `Break` is not obeyed.
-    #[doc(hidden)]
     pub fn finish_with_helpers<V: Visitor>(
         &mut self,
         visitor: impl Fn() -> V + Sync,
@@ -64,16 +64,18 @@ impl Part {
         visitor: impl Fn() -> V + Sync,
     ) {
         let (mut own, mut breaks) = (visitor(), 1..);
-        if self.visit(&mut own, || breaks.next() >= Some(STINT)) == Progress::Finished {
+        if self.visit(&mut own, || breaks.next() >= Some(BREAKS_PER_CALL)) == Progress::Finished {
             return;
         }
         if !registry.shared.helpers.all().is_empty() {
             let pass = self.pass.clone();
             let help = |should_stop: &mut dyn FnMut() -> bool| {
                 let (mut part, mut visitor) = (Part::new(pass.clone()), visitor());
-                registry.refusing_walks(|| part.visit_calling(registry, &mut visitor, should_stop));
+                refusing_walks(registry, || {
+                    part.visit_calling(registry, &mut visitor, should_stop)
+                });
             };
-            registry.shared.offer.during(&help, || {
+            registry.shared.shared_work.during(&help, || {
                 registry.call_for_help();
                 self.visit_calling(registry, &mut own, &mut || false);
             });
@@ -84,7 +86,7 @@ impl Part {
         while self.visit(&mut own, || false) == Progress::Paused {}
     }
 
-    /// Visits, and calls for help after each stint.
+    /// Visits, and calls for help now and then.
     fn visit_calling(
         &mut self,
         registry: &Registry,
@@ -94,7 +96,7 @@ impl Part {
         let mut breaks = 0_usize;
         let _progress = self.visit(visitor, || {
             breaks += 1;
-            if breaks.is_multiple_of(STINT) {
+            if breaks.is_multiple_of(BREAKS_PER_CALL) {
                 registry.call_for_help();
             }
             should_stop()

@@ -16,6 +16,7 @@ use super::pass::{Opening, Pass, Scope};
 use super::visit::{Visitor, WalkOptions};
 use crate::error::Error;
 use crate::registry::{CarrierRecord, Demands, Registry, StackInfo, Stopwatch};
+use crate::registry::{refuses_walks, refusing_walks};
 use crate::sync::{Arc, Backoff, scaled, thread};
 use crate::thread::blocking_undisturbed;
 use crate::unattached::Survey;
@@ -111,7 +112,7 @@ impl Walk {
         scope: Scope,
         until: Option<Instant>,
     ) -> Result<Option<Self>, Error> {
-        if registry.refuses_walks() {
+        if refuses_walks(registry) {
             return Err(Error::NestedWalk);
         }
         let mut options = options.clone();
@@ -153,7 +154,6 @@ impl Walk {
     /// Lets a walk that would wait for this one call `finish` instead, on its own thread and counted as
     /// blocked. `finish` should go on with this walk, until the time that it is given if any, and drop it
     /// once it ends. It gives false if it has not, to be called again shortly.
-    #[doc(hidden)]
     pub fn when_awaited(
         &mut self,
         finish: impl Fn(Option<Instant>) -> bool + Send + Sync + 'static,
@@ -268,7 +268,7 @@ impl Walk {
     pub(super) fn with_part<R>(&mut self, work: impl FnOnce(&mut Part, &Registry) -> R) -> R {
         let Stage::Visits(part) = &mut self.stage else { unreachable!("the handshakes are over") };
         let registry = &self.opening.registry;
-        registry.refusing_walks(|| work(part, registry))
+        refusing_walks(registry, || work(part, registry))
     }
 }
 

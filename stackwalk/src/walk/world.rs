@@ -4,6 +4,7 @@ use super::stages::Walk;
 use super::visit::WalkOptions;
 use crate::error::Error;
 use crate::id::StackId;
+use crate::registry::refusing_walks;
 use crate::registry::{Registry, StackInfo};
 use crate::stack::Claim;
 use crate::thread::blocking_undisturbed;
@@ -36,7 +37,7 @@ impl Registry {
             let _finished = walk.handshake(None)?;
             let held = HashMap::from_iter(self.shared.carriers.stopped_stacks());
             let mut world = World { walk, held, frames: Vec::new() };
-            Ok(self.refusing_walks(|| inspect(&mut world)))
+            Ok(refusing_walks(self, || inspect(&mut world)))
         })
     }
 }

@@ -239,7 +239,7 @@ fn carrier_asleep_in_a_system_call_is_reached_and_sleeps_on() {
 #[test]
 fn interrupt_is_reported_as_a_pause_of_its_carrier() {
     let (sender, pauses) = mpsc::channel();
-    let registry = Registry::with_pause_observer(move |pause| sender.send(pause).unwrap());
+    let registry = testkit::observed(move |pause| sender.send(pause).unwrap());
     let mut options = interrupting(shared_signal());
     options.report_pauses = true;
     let check = || walk(&registry, &options, false).unwrap();

@@ -54,7 +54,7 @@ impl Runtime {
     fn new() -> Arc<Runtime> {
         let period = SLOWDOWN * Duration::from_micros(200);
         Arc::new(Runtime {
-            registry: Registry::with_pause_observer(|pause| {
+            registry: testkit::observed(|pause| {
                 SUSPENDED.fetch_add((pause.kind == PauseKind::Interrupt).into(), SeqCst);
             }),
             interrupter: Interrupter::start(shared_signal(), period).unwrap(),

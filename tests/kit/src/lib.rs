@@ -45,3 +45,13 @@ pub fn page_size() -> usize {
     // SAFETY: it only reads a constant of the process.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
+
+/// A registry whose pauses go to `observer`, which is never dropped.
+pub fn observed(
+    observer: impl Fn(stackwalk::Pause) + Send + Sync + 'static,
+) -> stackwalk::Registry {
+    let (registry, observer) = (stackwalk::Registry::new(), std::sync::Arc::new(observer));
+    registry.add_pause_observer(std::sync::Arc::downgrade(&observer) as _);
+    std::mem::forget(observer);
+    registry
+}

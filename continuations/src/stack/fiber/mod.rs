@@ -25,6 +25,7 @@ use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 
+use stackwalk::internal::Running;
 use stackwalk::{Carrier, Registry, Stack, StackAddr, StackBounds, StackId};
 
 use self::dry_run::{Forecast, forecast};
@@ -104,8 +105,9 @@ impl ControlBlock {
     /// # Safety
     /// The caller runs on a fiber, and uses the result only there.
     #[inline]
-    pub(crate) unsafe fn innermost<'a>(carrier: Carrier) -> &'a Self {
-        let bounds = carrier
+    pub(crate) unsafe fn innermost<'a>(_carrier: Carrier) -> &'a Self {
+        let bounds = Running::here()
+            .unwrap_or_else(|misuse| panic!("{misuse}"))
             .coroutine_bounds()
             .expect("a task cannot leave its stack inside an `attach` to another registry");
         // SAFETY: the stack that the carrier mounted last is that fiber's.

@@ -8,9 +8,9 @@ type Work<'a> = dyn Fn(&mut dyn FnMut() -> bool) + Sync + 'a;
 
 /// Helpers hold the lock for as long as they work. So they see all that the walker saw when it made the offer, and
 /// once it has withdrawn that, it sees all that they did.
-pub(crate) struct Offer(RwLock<Option<&'static Work<'static>>>);
+pub(crate) struct SharedWork(RwLock<Option<&'static Work<'static>>>);
 
-impl Offer {
+impl SharedWork {
     pub(crate) fn new() -> Self {
         Self(RwLock::new(None))
     }
@@ -26,7 +26,7 @@ impl Offer {
 
     /// Offers `work` while `own` runs, and then waits for those who have taken it up. The caller has the open walk.
     pub(crate) fn during<R>(&self, work: &Work<'_>, own: impl FnOnce() -> R) -> R {
-        struct Made<'a>(&'a Offer);
+        struct Made<'a>(&'a SharedWork);
         impl Drop for Made<'_> {
             fn drop(&mut self) {
                 self.0.set(None);
@@ -40,7 +40,7 @@ impl Offer {
     }
 
     /// Says whether there was any. It does not wait for an offer that is being made or withdrawn.
-    pub(crate) fn take_up(&self, should_stop: &mut dyn FnMut() -> bool) -> bool {
+    pub(crate) fn join(&self, should_stop: &mut dyn FnMut() -> bool) -> bool {
         self.0.try_read().is_ok_and(|offered| offered.map(|work| work(should_stop)).is_some())
     }
 }
