@@ -1,8 +1,9 @@
 //! How a cache is set up.
 
 use crate::observer::Observer;
+use stackwalk::signal::Signal;
 use stackwalk::sync::IS_MODEL;
-use stackwalk::{CodeAddr, Registry, WalkOptions, Walker};
+use stackwalk::{CodeAddr, Interrupts, Registry, WalkOptions, Walker};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -54,8 +55,9 @@ pub struct Config {
     /// this to answer [makes way](WalkOptions::make_way_after) for it. If over two are running for each core, all do so
     /// at once. 20 µs by default. With `None` none does, and such a cycle may wait a time slice for each.
     pub make_way_after: Option<Duration>,
-    /// Lets a cycle reach, by signal, a carrier that comes to no safepoint. Off by default.
-    pub interrupts: Option<stackwalk::Interrupts>,
+    /// Lets a cycle reach, by signal, a carrier that comes to no safepoint. It is on by default, and the handler is
+    /// installed when a thread first has to be interrupted. With `None` such a carrier fails the cycle at the deadline.
+    pub interrupts: Option<Interrupts>,
     /// Keeps code in private memory, written through `/proc/thread-self/mem`, so that a debugger can set
     /// breakpoints in it. Installing is slower, and needs `membarrier`. On Windows it is an error.
     pub debuggable: bool,
@@ -104,7 +106,7 @@ impl Default for Config {
             deadline: WalkOptions::DEFAULT_DEADLINE,
             // The clock must decide nothing in a model.
             make_way_after: (!IS_MODEL).then_some(Duration::from_micros(20)),
-            interrupts: None,
+            interrupts: (!IS_MODEL).then(|| Interrupts::new(Signal::deferred())),
             debuggable: false,
             unwindable: true,
             observers: Vec::new(),

@@ -48,6 +48,13 @@ pub enum Holder {
     Caller(BodyId),
     /// An address that [`Config::code_roots`](crate::Config::code_roots) reports.
     Heap,
+    /// A [call that asks nothing](crate::Entry::invoke), whose frames could not be read. It has been open for so long
+    /// that it may have reached this body through a cell, a pin or the heap. The oldest such call is named.
+    #[non_exhaustive]
+    Call {
+        /// What walks report it as.
+        stack: StackInfo,
+    },
 }
 
 impl CodeCache {
@@ -66,7 +73,10 @@ fn find_retained(store: &Store) -> Result<Vec<Retained>, Error> {
     for body in in_heap(store) {
         retained.entry(body).and_modify(|body| body.holders.push(Holder::Heap));
     }
+    let mut oldest_call: Option<(u64, StackInfo)> = None;
     store.registry.walk_all_stack_frames(&store.walk_options(), |&stack, frames| {
+        let call = stack.unseen_since.map(|date| (date, stack));
+        oldest_call = oldest_call.into_iter().chain(call).min_by_key(|&(date, _)| date);
         seen.clear();
         seen.extend(frames.iter().enumerate().filter_map(|(younger, frame)| {
             Some((store.index.lookup(frame.code()?)?.body, younger))
@@ -82,6 +92,12 @@ fn find_retained(store: &Store) -> Result<Vec<Retained>, Error> {
         }
         ControlFlow::Continue(())
     })?;
+    if let Some((date, stack)) = oldest_call {
+        let ledger = store.ledger.lock();
+        let is_kept = |id| ledger.find(id).is_some_and(|body| ledger.may_have_entered(date, body));
+        let kept = retained.iter_mut().filter(|(id, _)| is_kept(**id));
+        kept.for_each(|(_, body)| body.holders.push(Holder::Call { stack }));
+    }
     Ok(retained.into_values().collect())
 }
 

@@ -241,7 +241,7 @@ fn assert_unreachable(mut config: Config, prepare_carrier: fn()) {
 fn with_interrupts_off_the_cycle_frees_nothing_and_names_the_carrier() {
     for reclaimer in RECLAIMERS {
         let mut config = Config::default();
-        config.reclaimer = reclaimer;
+        (config.reclaimer, config.interrupts) = (reclaimer, None);
         assert_unreachable(config, || ());
     }
 }

@@ -193,7 +193,8 @@ impl<'a> Frozen<'a> {
     pub fn new(registry: &'a Registry) -> Option<Self> {
         let shared = &*registry.shared;
         let carriers = shared.carriers.freeze()?;
-        let other_locks = Box::new((shared.stacks.freeze(), shared.freeze_lists()));
+        let other_locks =
+            Box::new((shared.calls.freeze(), shared.stacks.freeze(), shared.freeze_lists()));
         Some(Self { registry, carriers, _other_locks: other_locks })
     }
 
@@ -224,6 +225,9 @@ impl<'a> Frozen<'a> {
                 slot.publish(stacks.mark_dirty(word).finished());
             }
         }
-        self.registry.shared.forks.store(forks(), Relaxed);
+        let shared = &self.registry.shared;
+        shared.forks.store(forks(), Relaxed);
+        drop(self);
+        shared.calls.lose_other_threads();
     }
 }

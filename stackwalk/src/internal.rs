@@ -12,6 +12,11 @@ pub use crate::thread::{Erasable, Traces};
 // Threads and fibers that never attach.
 pub use crate::unattached::Unattached;
 
+// Calls with no carrier, and addresses that are loaded with one.
+pub use crate::call::Call;
+pub use crate::thread::{begin_call, note_loaded};
+pub use crate::walk::examine_calls;
+
 // A thread's steps, for callers that have neither closures nor panics.
 pub use crate::thread::{Misuse, Running, Scope, Spilled};
 pub use crate::thread::{try_after_switch, try_before_switch, try_detach_thread};

@@ -27,6 +27,7 @@
 
 mod addr;
 mod arch;
+mod call;
 mod divert;
 mod error;
 mod fork;

@@ -37,8 +37,8 @@ pub fn detect() {
 
 /// Orders what the host has stored so far before each later atomic load of `word`.
 #[inline]
-pub fn publish_through(word: *const usize) {
-    ThreadSanitizer::get().inspect(|runtime| (runtime.release)(word.addr()));
+pub fn publish_through(word: impl FnOnce() -> *const usize) {
+    ThreadSanitizer::get().inspect(|runtime| (runtime.release)(word().addr()));
 }
 
 /// While it lives, the thread runs our code and not the host's.

@@ -193,7 +193,7 @@ fn running_carrier_answers_at_every_kind_of_safepoint() {
         assert!(!poll_fires());
         let walk = elsewhere(|| {
             let mut walk =
-                DirtyStacks::new(&registry).begin(&options(walker), None).unwrap().unwrap();
+                DirtyStacks::new(registry).begin(&options(walker), None).unwrap().unwrap();
             let early = walk.walk_all_stack_frames(Some(Instant::now()), &mut Seen::default());
             assert_eq!(early.unwrap(), Progress::Paused);
             walk

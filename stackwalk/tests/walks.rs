@@ -7,8 +7,8 @@ use stackwalk::{
 };
 use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 use testkit::{CountingAllocator, Green, WALKERS, anchored, marked};
 

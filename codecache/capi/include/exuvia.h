@@ -10,7 +10,8 @@
 // - It borrows its arguments until it returns. Strings are UTF-8. A list of no items may be null.
 // - A result that you do not want may be null, unless it is a new handle. That is null after a failure.
 // - A new handle is yours. Free it once, on any thread, while no other call is using it. Freeing null does nothing.
-// - No exception or longjmp leaves a callback. The thread may exit or be cancelled only in that of exuvia_attach.
+// - No exception or longjmp leaves a callback. The thread may exit or be cancelled only in those of exuvia_attach,
+//   exuvia_blocking and exuvia_holding.
 //
 // A handle is a number, not an address: a null, stale or mistaken one gives EXUVIA_BAD_HANDLE.
 
@@ -233,6 +234,10 @@ exuvia_status exuvia_entry_load(exuvia_entry *entry, uintptr_t *address);
 // Gives the word that machine code and exuvia_cell_load read. It is there while the entry lives.
 exuvia_status exuvia_entry_cell(exuvia_entry *entry, const uintptr_t **cell);
 
+// Reads a cell as machine code does. Call what it gives as you would the result of exuvia_entry_load, which also checks
+// the thread and revives a cold body.
+uintptr_t exuvia_cell_load(const uintptr_t *cell);
+
 // Gives the current body, if any, and how many of the entry's bodies have not been freed.
 exuvia_status exuvia_entry_body(exuvia_entry *entry, exuvia_body *body, size_t *versions);
 
@@ -312,6 +317,23 @@ exuvia_status exuvia_publish_batch(exuvia_cache *cache,
                                    exuvia_region *const *regions,
                                    size_t count);
 
+// ==== Calls that ask nothing. Any thread or fiber may call an entry between exuvia_call_begin and exuvia_call_end, with no
+// scope or safepoint. Inside, it may spin, wait, park its fiber and go on on another thread.
+
+// An open call. It may be copied, and is ended once, on any thread, before the cache has gone.
+typedef struct {
+    // What to call: the current body, or the fallback. If it is zero there is nothing to call, or the call has failed.
+    uintptr_t address;
+    uintptr_t *opaque;
+} exuvia_call;
+
+// What exuvia_call_begin does. The frames of the call are younger than `frame`, which may be null if you cannot tell.
+// After a failure the address is zero, and exuvia_last_error says why.
+exuvia_call exuvia_call_begin_at(exuvia_entry *entry, void *frame);
+
+// What exuvia_call_end does, for a language that cannot use an inline function.
+void exuvia_call_finish(exuvia_call call);
+
 // ==== Threads. A thread runs compiled code only while it is attached to the cache and not blocked, and must then reach a
 // safepoint now and then.
 
@@ -344,6 +366,9 @@ exuvia_status exuvia_leave(exuvia_scope *scope);
 // away, and go on on any thread, inside exuvia_block and nowhere else.
 exuvia_status exuvia_attach(exuvia_cache *cache, exuvia_work_fn work, void *data);
 
+// Calls `work(data)` between exuvia_block and exuvia_leave, for a language that cannot put a scope on its stack.
+exuvia_status exuvia_blocking(exuvia_work_fn work, void *data);
+
 // Keeps this thread known to the cache until exuvia_detach_thread or its exit, for a pool's start hook. No cycle
 // waits for it outside exuvia_enter, which then takes no lock. It may report switches.
 exuvia_status exuvia_attach_thread(exuvia_cache *cache);
@@ -366,9 +391,18 @@ typedef struct {
     uint64_t opaque[5];
 } exuvia_anchor;
 
+// Work of yours, with the address that is held for it.
+typedef void (*exuvia_held_fn)(void *data, uintptr_t address);
+
 // As exuvia_entry_load, but until the anchor is popped the address may be kept anywhere, across safepoints, and called
 // on this stack. The anchor is pushed even if the address is zero.
 exuvia_status exuvia_hold(exuvia_entry *entry, exuvia_anchor *anchor, uintptr_t *address);
+
+// Calls `work(data, address)` between exuvia_hold and exuvia_anchor_pop, for a language that cannot put an anchor on its
+// stack.
+exuvia_status exuvia_holding(exuvia_entry *entry,
+                             exuvia_held_fn work,
+                             void *data);
 
 // Holds an address that is good now, such as one from a pin or from your heap.
 exuvia_status exuvia_anchor_hold(exuvia_anchor *anchor, uintptr_t address);
@@ -586,7 +620,7 @@ typedef struct exuvia_collector exuvia_collector;
 // An open walk. Cycles wait until it is freed, so no thread that it waits for may reserve, invalidate or reclaim.
 typedef struct exuvia_scan exuvia_scan;
 
-// Begin with exuvia_scan_options_init. The deadline and interrupts are the cache's.
+// Begin with exuvia_scan_options_init. The deadline is the cache's, and so for a conservative scan are the interrupts.
 typedef struct {
     // Set by exuvia_scan_options_init.
     size_t size;
@@ -717,6 +751,8 @@ typedef enum {
     EXUVIA_HELD_BY_THREAD = 5,
     // A stack from exuvia_add_fiber_stack. `stack_id` is its lowest address.
     EXUVIA_HELD_BY_FIBER = 6,
+    // A call that asks nothing, whose frames could not be read, and which may have reached the body.
+    EXUVIA_HELD_BY_CALL = 7,
 } exuvia_holder_kind;
 
 // The counters. A later version may add fields at the end.
@@ -786,15 +822,29 @@ exuvia_status exuvia_find_symbol(exuvia_cache *cache, exuvia_body body, exuvia_s
 // Walks all stacks afresh, and then calls `visit` for each retired body that has not been freed, oldest first.
 exuvia_status exuvia_retained(exuvia_cache *cache, exuvia_retained_fn visit, void *data);
 
-// ==== With no call into the library.
+// ==== The two halves of a call that asks nothing.
 
-// Reads a cell as machine code does. Call what it gives as you would the result of exuvia_entry_load, which also checks
-// the thread and revives a cold body.
-static inline uintptr_t exuvia_cell_load(const uintptr_t *cell) {
+#if defined(__has_feature)
+#if __has_feature(thread_sanitizer)
+#define EXUVIA_UNDER_TSAN
+#endif
+#endif
+
+// Opens a call of the entry's current body. Call its address from this function, unless that is zero, and then end it.
 #ifdef __GNUC__
-    return __atomic_load_n(cell, __ATOMIC_ACQUIRE);
+__attribute__((always_inline)) static inline exuvia_call exuvia_call_begin(exuvia_entry *entry) {
+    return exuvia_call_begin_at(entry, __builtin_frame_address(0));
+}
 #else
-    return *(const volatile uintptr_t *)cell;
+static inline exuvia_call exuvia_call_begin(exuvia_entry *entry) { return exuvia_call_begin_at(entry, NULL); }
+#endif
+
+// Ends the call, on any thread. One that is never ended, as after a longjmp, keeps its code until its thread exits.
+static inline void exuvia_call_end(exuvia_call call) {
+#if defined(__GNUC__) && !defined(__SANITIZE_THREAD__) && !defined(EXUVIA_UNDER_TSAN)
+    if (call.opaque) __atomic_store_n(call.opaque, 0, __ATOMIC_RELEASE);
+#else
+    exuvia_call_finish(call);
 #endif
 }
 

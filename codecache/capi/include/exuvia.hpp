@@ -190,6 +190,16 @@ struct Entry<Result(Arguments...)> : Owner<exuvia_entry, exuvia_entry_free> {
         if (address == 0) throw std::logic_error("the entry has neither a body nor a fallback");
         return reinterpret_cast<Result (*)(Arguments...)>(address)(std::forward<Arguments>(arguments)...);
     }
+
+    // The same from any thread or fiber, attached or not. The call may wait, park its fiber, migrate or throw.
+    Result invoke(Arguments... arguments) const {
+        const struct Open {
+            exuvia_call call;
+            ~Open() { exuvia_call_end(call); }
+        } open{exuvia_call_begin(*this)};
+        if (open.call.address == 0) throw std::logic_error("the entry has neither a body nor a fallback");
+        return reinterpret_cast<Result (*)(Arguments...)>(open.call.address)(std::forward<Arguments>(arguments)...);
+    }
 };
 
 struct Pin : Owner<exuvia_pin, exuvia_pin_free> {

@@ -6,8 +6,7 @@ use crate::body::BodyId;
 use crate::ledger::{EntryState, Ledger};
 use crate::reclaim::Core;
 use crate::store::Store;
-use stackwalk::internal::Running;
-use stackwalk::internal::{Misuse, Running};
+use stackwalk::internal::{Misuse, Running, note_loaded};
 use stackwalk::sync::MutexGuard;
 use stackwalk::{Carrier, CodeAddr, Walker};
 use std::fmt;
@@ -127,7 +126,7 @@ impl<F> Entry<F> {
         let target = self.owner.state.target();
         // Zero is the fallback of a moment ago, if the first is being set just now.
         if target.0 == 0 || target == self.owner.state.fallback() {
-            return self.revive().or((target.0 != 0).then_some(target));
+            return self.revive_if_cold().or((target.0 != 0).then_some(target));
         }
         Some(target)
     }
@@ -137,8 +136,16 @@ impl<F> Entry<F> {
         self.store().change(|ledger| ledger.expect_machine_calls(&self.owner.state));
     }
 
+    /// Comes before its bodies can be reached without a call of ours, which says which one it enters (rule 27).
+    pub(crate) fn expose(&self) {
+        if !self.state().is_exposed() {
+            self.ledger().expose_cell(self.state());
+        }
+    }
+
     /// The word that machine code loads and calls.
     pub fn cell(&self) -> EntryCell {
+        self.expose();
         EntryCell(self.owner.state.clone())
     }
 
@@ -197,6 +204,12 @@ impl<F> Entry<F> {
     /// loaded from the cell, it is subject to item 3 of [the contract](crate::CodeCache#the-contract).
     #[inline]
     pub fn revive(&self) -> Option<CodeAddr> {
+        self.expose();
+        self.revive_if_cold().map(note_loaded)
+    }
+
+    #[inline]
+    fn revive_if_cold(&self) -> Option<CodeAddr> {
         self.has_body().then(|| self.revive_current()).flatten()
     }
 
@@ -249,7 +262,7 @@ impl EntryCell {
     /// longer. Afterwards the word may lead to code that has been freed.
     #[inline]
     pub fn load(&self) -> CodeAddr {
-        self.0.target()
+        note_loaded(self.0.target())
     }
 }
 

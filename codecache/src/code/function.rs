@@ -62,3 +62,12 @@ macro_rules! functions {
 }
 
 functions!(A B C D E F G H);
+
+/// # Safety
+/// `F` is a function pointer type, and such a function lies at `code`.
+#[inline(always)]
+pub(super) unsafe fn pointer_to<F: Copy>(code: CodeAddr) -> F {
+    const { assert!(size_of::<F>() == size_of::<usize>(), "the entry's type is no function pointer") };
+    // SAFETY: the caller vouches for it.
+    unsafe { std::mem::transmute_copy(&std::ptr::with_exposed_provenance::<()>(code.0)) }
+}

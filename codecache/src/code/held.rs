@@ -166,12 +166,8 @@ impl<F> Held<'_, F> {
     where
         F: Copy,
     {
-        const {
-            assert!(size_of::<F>() == size_of::<usize>(), "the entry's type is no function pointer")
-        };
-        let code = std::ptr::with_exposed_provenance::<()>(self.address.0);
         // SAFETY: publishing promised a function of this type there (contract 1).
-        unsafe { std::mem::transmute_copy(&code) }
+        unsafe { super::function::pointer_to(self.address) }
     }
 }
 

@@ -4,6 +4,7 @@ mod cache;
 mod entry;
 mod function;
 mod held;
+mod invoke;
 mod pin;
 mod publish;
 mod region;

@@ -129,7 +129,7 @@ impl Ledger {
         self.cut(made_by(caller, Some(offset)..=Some(offset)), kept, |ledger, old| {
             stackwalk::plant!(ForgetOldTarget => return ledger.suspect(old));
             // A carrier that this cycle has walked already may be on its way through the old call (rule 5).
-            ledger.mark_used(old);
+            ledger.mark_exposed(old);
         });
     }
 

@@ -23,6 +23,8 @@ pub(crate) struct EntryState {
     pub(super) evictable: AtomicBool,
     /// Whether it has been given a fallback, if only zero.
     pub(super) has_fallback: AtomicBool,
+    /// Whether code may read the cell without a call of ours.
+    pub(super) is_exposed: AtomicBool,
     /// Whether only dropping the entry retires its body, since its address has been given out.
     pub(super) permanent: bool,
     /// That of the last body to have a symbol. It is locked only under the ledger's lock.
@@ -73,6 +75,12 @@ impl EntryState {
 
     pub(super) fn set_newest(&self, slot: Option<BodySlot>) {
         self.newest.store(slot.map_or(0, |slot| slot.0 + 1), Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn is_exposed(&self) -> bool {
+        // Pairs with the Release in `Ledger::expose_cell`.
+        self.is_exposed.load(Acquire)
     }
 
     pub(crate) fn versions(&self) -> usize {

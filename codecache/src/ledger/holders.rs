@@ -19,7 +19,7 @@ impl Ledger {
         self.body_mut(slot).pins -= 1;
         stackwalk::plant!(ForgetReleasedPin => return self.suspect(slot));
         // A stack that this cycle has walked already may have entered the body under the pin.
-        self.mark_used(slot);
+        self.mark_exposed(slot);
     }
 
     pub(crate) fn add_summary(&mut self, uses: &[Use]) {

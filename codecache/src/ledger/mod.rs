@@ -18,6 +18,7 @@ mod holders;
 mod no_body;
 mod record;
 mod sweep;
+mod unseen;
 
 pub(crate) use calls::{Callee, Place};
 pub(crate) use cell::EntryState;
@@ -46,6 +47,7 @@ pub(crate) struct Ledger {
     next_serial: NonZeroU64,
     calls: calls::Calls,
     sweep: sweep::Sweep,
+    unseen: unseen::Unseen,
     /// The last cycle to have begun.
     cycle: CycleNumber,
     /// The bodies whose life or entry has changed since the features were last told.
@@ -86,7 +88,19 @@ impl Ledger {
     pub(crate) fn new(cache: CacheId, base: CodeAddr) -> Self {
         let (bodies, vacant, calls, sweep, cycle, changed, counts) = Default::default();
         let next_serial = NonZeroU64::MIN;
-        Self { cache, base, bodies, vacant, next_serial, calls, sweep, cycle, changed, counts }
+        Self {
+            cache,
+            base,
+            bodies,
+            vacant,
+            next_serial,
+            calls,
+            sweep,
+            unseen: Default::default(),
+            cycle,
+            changed,
+            counts,
+        }
     }
 
     pub(crate) fn cycle(&self) -> CycleNumber {

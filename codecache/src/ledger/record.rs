@@ -87,6 +87,8 @@ pub(crate) struct BodyRecord {
     pub(super) retired_in: CycleNumber,
     /// The last cycle that found it on a running stack, or during which a holder let go of it.
     pub(super) used_in: CycleNumber,
+    /// The last cycle during which a pin, a site or the heap was known to have its address.
+    pub(super) exposed_in: Option<CycleNumber>,
     /// The last cycle that found it in a frame that could land, and made no summary of that.
     pub(super) parked_in: CycleNumber,
     /// The number of the last list of suspects that it was put on.
@@ -112,6 +114,7 @@ impl BodyRecord {
             calls: 0,
             retired_in: CycleNumber::default(),
             used_in: CycleNumber::default(),
+            exposed_in: None,
             parked_in: CycleNumber::default(),
             listed_on: 0,
             pads: None,

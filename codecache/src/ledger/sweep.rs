@@ -22,8 +22,6 @@ pub(super) struct Sweep {
     suspects: Vec<BodyId>,
     /// How many such lists sweeps have taken.
     lists_taken: u64,
-    /// The sweep keeps whatever has been current, held or marked since this cycle began.
-    horizon: CycleNumber,
     /// For each member, the calls to it that are not known to come from the group.
     group: BTreeMap<BodySlot, u32>,
     /// What is left to do. Each list waits until those before it are empty.
@@ -66,21 +64,25 @@ impl Ledger {
         }
     }
 
+    pub(super) fn suspects(&self) -> impl Iterator<Item = BodyId> {
+        self.sweep.suspects.iter().copied()
+    }
+
     /// Makes candidates of the bodies retired so far.
     pub(crate) fn begin_cycle(&mut self, will_sweep: bool) -> CycleNumber {
         if will_sweep {
             self.counts.since_last_cycle = Default::default();
         }
+        self.unseen.begin_cycle();
         self.cycle.0 += 1;
         self.cycle
     }
 
-    /// Takes the suspects. Every stack has been accounted for since the cycle `horizon` began.
-    pub(crate) fn begin_sweep(&mut self, horizon: CycleNumber) {
+    /// Takes the suspects. Every stack has been accounted for in the present cycle.
+    pub(crate) fn begin_sweep(&mut self) {
         let Sweep { suspects, unexamined, lists_taken, .. } = &mut self.sweep;
         *unexamined = mem::take(suspects);
         *lists_taken += 1;
-        self.sweep.horizon = horizon;
     }
 
     /// Takes up to `steps` steps of the sweep. Gives the bodies that it has condemned, and whether it has ended.
@@ -124,7 +126,7 @@ impl Ledger {
         match self.find(id) {
             None => {}
             // Too young, or in use only for now: the next cycle looks again.
-            Some(body) if !body.is_unrooted(self.sweep.horizon) => self.suspect(id.slot),
+            Some(body) if !body.is_unrooted(self.cycle) => self.suspect(id.slot),
             Some(body) if body.calls > 0 => self.sweep.called.push(id),
             Some(_) => {
                 dead.push(self.condemn(id.slot));
@@ -139,7 +141,7 @@ impl Ledger {
     /// Gives the body's count in the group, unless it is plainly alive.
     fn join(&mut self, slot: BodySlot) -> Option<&mut u32> {
         if !self.sweep.group.contains_key(&slot) {
-            let is_unrooted = |slot| self.body(slot).is_unrooted(self.sweep.horizon);
+            let is_unrooted = |slot| self.body(slot).is_unrooted(self.cycle);
             if !is_unrooted(slot) || !self.callers(slot).take(CALLERS_ASKED).all(is_unrooted) {
                 return None;
             }

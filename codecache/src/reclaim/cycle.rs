@@ -254,6 +254,7 @@ impl<'a> Run<'a> {
 
     fn end_marking(&self, cycle: &mut OpenCycle) {
         self.store.features.used().for_each(|feature| feature.marking_ends(self.store));
+        self.store.ledger.lock().keep_for_unseen_calls();
         cycle.stage = Stage::Marked;
     }
 
@@ -314,7 +315,7 @@ impl<'a> Run<'a> {
                 (PhaseKind::Mark, Progress::Finished)
             }
             Stage::Marked => {
-                store.ledger.lock().begin_sweep(cycle.number);
+                store.ledger.lock().begin_sweep();
                 cycle.stage = Stage::Sweeping;
                 return Ok(Progress::Finished);
             }

@@ -120,6 +120,7 @@ impl Marker<'_> {
 impl Visitor for Marker<'_> {
     fn stack(&mut self, stack: &StackInfo, frames: &[Frame]) -> ControlFlow<()> {
         self.stacks_walked += 1;
+        stack.unseen_since.inspect(|&date| self.marking.store.ledger.lock().note_unseen_call(date));
         self.find_bodies(stack, frames);
         match self.marking.summaries {
             Some(_) if stack.state == StackState::Parked => {

@@ -63,7 +63,7 @@ fn mark(store: &Store, address: CodeAddr) {
 
 fn mark_stored(ledger: &mut Ledger, body: BodyId) {
     if ledger.find(body).is_some() {
-        ledger.mark_used(body.slot);
+        ledger.mark_exposed(body.slot);
     }
 }
 

@@ -115,6 +115,9 @@ impl Store {
     pub(crate) fn walk_options(&self) -> WalkOptions {
         let mut options = WalkOptions::new(self.memory.range(), self.config.walker);
         (options.deadline, options.interrupts) = (self.config.deadline, self.config.interrupts);
+        if self.ledger.lock().is_any_exposed() {
+            stackwalk::internal::examine_calls(&mut options);
+        }
         self.features.used().for_each(|feature| feature.adjust_walk(&mut options));
         options
     }

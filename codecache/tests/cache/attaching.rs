@@ -126,7 +126,7 @@ fn coroutine_cannot_suspend_beneath_another_caches_frames_but_can_afterwards() {
     let (ours, theirs) = (cache(), cache());
     let of_ours = ours.clone();
     let mut green = Green::new(ours.registry(), move |park| {
-        let try_to_park = |carrier: Carrier| {
+        let try_to_park = |_: Carrier| {
             assert_eq!(Running::here().unwrap().coroutine_bounds(), None);
             panic_message(park)
         };

@@ -93,7 +93,9 @@ fn retired_bytes_past_the_threshold_start_a_cycle() {
 #[test]
 fn cycle_that_is_only_due_waits_for_no_carrier_and_ends_once_that_one_has_answered() {
     for reclaimer in RECLAIMERS {
-        let cache = cache_with(|c| (c.reclaimer, c.threshold) = (reclaimer, Some(10 * BODY)));
+        let cache = cache_with(|c| {
+            (c.reclaimer, c.threshold, c.interrupts) = (reclaimer, Some(10 * BODY), None)
+        });
         let entry = cache.entry();
         let redefine = |times| {
             (0..times).for_each(|_| _ = publish(&cache, &entry, host_region(&cache, BODY).unwrap()))

@@ -95,8 +95,9 @@ fn cycle_waits_neither_for_a_blocked_carrier_nor_for_one_that_has_exited() {
 fn unreachable_carrier_is_named_and_the_next_cycle_loses_nothing() {
     for (reclaimer, walker) in RECLAIMERS.into_iter().flat_map(|it| WALKERS.map(|w| (it, w))) {
         let deadline = Duration::from_millis(5);
-        let cache =
-            cache_with(|c| (c.reclaimer, c.walker, c.deadline) = (reclaimer, walker, deadline));
+        let cache = cache_with(|c| {
+            (c.reclaimer, c.walker, c.deadline, c.interrupts) = (reclaimer, walker, deadline, None)
+        });
         let (held, dead) = (defined(&cache), defined(&cache));
         let _green = cache.attach(|_| parked_in(&cache, &held)).unwrap();
         held.retire();

@@ -44,8 +44,9 @@ fn truncated_region_gives_back_its_tail_full_of_traps() {
 fn cycle_that_was_asked_for_gives_a_carrier_the_whole_deadline() {
     const DEADLINE: Duration = Duration::from_millis(25);
     for reclaimer in RECLAIMERS {
-        let cache =
-            cache_with(|config| (config.reclaimer, config.deadline) = (reclaimer, DEADLINE));
+        let cache = cache_with(|config| {
+            (config.reclaimer, config.deadline, config.interrupts) = (reclaimer, DEADLINE, None)
+        });
         let outcome = cache.attach(|_| thread::scope(|it| it.spawn(|| cache.reclaim()).join()));
         let error = outcome.unwrap().unwrap().unwrap_err();
         assert!(matches!(

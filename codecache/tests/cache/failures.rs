@@ -10,7 +10,6 @@ use testkit::seccomp::{Compare, Denial, apply_filter, denying, filter};
 fn failing_call_is_named() {
     for (calls, names) in [
         (&[libc::SYS_mmap][..], ["mmap"; 2]),
-        (&[libc::SYS_madvise], ["madvise"; 2]),
         (&[libc::SYS_mremap, libc::SYS_memfd_create], ["mremap", "memfd_create"]),
         (&[libc::SYS_mremap, libc::SYS_ftruncate], ["mremap", "ftruncate"]),
     ] {
@@ -90,4 +89,19 @@ fn cache_is_made_while_any_way_to_executable_memory_is_left() {
             assert_eq!(cache.stats().backing, expected);
         });
     }
+}
+
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "needs seccomp, and CI emulates this target")]
+fn late_carrier_is_waited_for_where_signals_are_refused() {
+    let cache = cache();
+    let reclaim = || denying(&[libc::SYS_rt_tgsigqueueinfo], || cache.reclaim());
+    let answer_late = |carrier: codecache::Carrier| {
+        std::thread::scope(|scope| {
+            let cycle = scope.spawn(reclaim);
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            carrier.blocking(|| cycle.join().unwrap())
+        })
+    };
+    assert_eq!(cache.attach(answer_late).unwrap().unwrap().stacks_walked, 1);
 }

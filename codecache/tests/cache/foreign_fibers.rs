@@ -42,15 +42,6 @@ impl Fiber {
     }
 }
 
-/// Runs `work` many pages beneath the caller.
-#[inline(never)]
-fn deep(work: impl FnOnce()) {
-    let mut frame = [0_u8; 100 << 10];
-    std::hint::black_box(&mut frame);
-    work();
-    std::hint::black_box(&frame);
-}
-
 #[test]
 fn fiber_that_switches_away_while_blocked_keeps_its_frames_and_may_change_threads() {
     for cache in each_cache() {

@@ -7,6 +7,7 @@ mod background;
 mod bounded;
 mod busy_hosts;
 mod callbacks;
+mod calls;
 mod carriers;
 mod cells;
 mod direct_calls;

@@ -122,7 +122,7 @@ fn background_thread_runs_the_cycles_that_are_due() {
 #[test]
 fn reclaim_has_its_whole_deadline_after_a_cycle_was_left_waiting() {
     let deadline = Duration::from_secs(3);
-    let cache = cache_with(|config| config.deadline = deadline);
+    let cache = cache_with(|config| (config.deadline, config.interrupts) = (deadline, None));
     let (attached, is_attached) = std::sync::mpsc::channel();
     let (answer, may_answer) = std::sync::mpsc::channel();
     std::thread::scope(|scope| {

@@ -163,3 +163,12 @@ pub(crate) fn assert_reused_addresses_run_new_code(cache: &CodeCache) {
     }
     assert!(cache.stats().used_bytes <= peak);
 }
+
+/// Runs `work` many pages beneath the caller.
+#[inline(never)]
+pub(crate) fn deep(work: impl FnOnce()) {
+    let mut frame = [0_u8; 100 << 10];
+    std::hint::black_box(&mut frame);
+    work();
+    std::hint::black_box(&frame);
+}

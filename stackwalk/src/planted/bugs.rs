@@ -93,6 +93,10 @@ bugs! {
     ForgetWhatHelpersLeave = "forget-what-helpers-leave",
     /// A thread that ends while it is blocked gives up its stacks under a walker.
     ExitWithoutWaking = "exit-without-waking",
+    /// A call enters the address that it loaded before walks could see its record.
+    CallWithoutAFence = "call-without-a-fence",
+    /// A call whose frames could not be read keeps only the body that it entered.
+    ForgetUnseenCall = "forget-unseen-call",
     /// A forked child gives up the forking thread's stacks along with the other threads'.
     GiveUpOwnChain = "give-up-own-chain",
     /// The threads that start while the unattached ones are read are not looked for.

@@ -64,6 +64,7 @@ impl CarrierRecord {
 
     /// Pays any handshake that is owed. A stopped world turns `RunOn` into `Block`, as does making way.
     fn answer(&self, wish: Then) -> Then {
+        self.forget_loaded();
         loop {
             let word = self.word.load();
             let began =

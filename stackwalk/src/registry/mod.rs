@@ -4,6 +4,7 @@ mod carriers;
 mod current;
 mod editor;
 mod handshake;
+mod loaded;
 mod make_way;
 mod pause;
 mod record;
@@ -29,6 +30,7 @@ use self::carriers::CarrierList;
 pub(crate) use self::current::expect_forks;
 use self::shared_work::SharedWork;
 use crate::addr::StackBounds;
+use crate::call::CallTable;
 use crate::error::Error;
 use crate::id::CarrierId;
 use crate::stack::{Backlog, Stack, StackTable};
@@ -53,6 +55,7 @@ pub struct Registry {
 pub(crate) struct Shared {
     pub(crate) stacks: Arc<StackTable>,
     pub(crate) carriers: CarrierList,
+    pub(crate) calls: CallTable,
     /// Whoever must find it has made it, or has learnt of a walk that was announced afterwards.
     pub(crate) editor: std::sync::OnceLock<Box<dyn FrameEditor>>,
     pub(crate) refusing: ThreadSet,
@@ -102,9 +105,11 @@ impl<T: ?Sized> WeakList<T> {
 impl Registry {
     pub(crate) fn unlisted() -> Self {
         expect_forks();
+        let stacks = Arc::new(StackTable::new(waited_for_claim));
         Self {
             shared: Arc::new(Shared {
-                stacks: Arc::new(StackTable::new(waited_for_claim)),
+                calls: CallTable::new(&stacks),
+                stacks,
                 carriers: CarrierList::new(),
                 editor: Default::default(),
                 refusing: ThreadSet::default(),
@@ -146,6 +151,11 @@ impl Registry {
     /// wait for a walk. A panic in it is ignored.
     pub fn add_pause_observer(&self, observer: Weak<dyn Fn(Pause) + Send + Sync>) {
         self.shared.pause_observers.push(observer);
+    }
+
+    #[inline]
+    pub(crate) fn editor(&self) -> Option<&dyn FrameEditor> {
+        self.shared.editor.get().map(|it| &**it)
     }
 
     /// Whether it was made in another process, and not taken over.

@@ -2,6 +2,7 @@
 
 use super::Registry;
 use super::current::current_record;
+use super::loaded::Loaded;
 use super::word::CarrierWord;
 use crate::addr::{StackAddr, StackBounds};
 use crate::arch;
@@ -49,6 +50,7 @@ pub(crate) struct CarrierRecord {
     pub(crate) token: ThreadToken,
     // Only its thread uses the rest, or a walker that has frozen it, so loom need not see them.
     pub(crate) floor: cell::Cell<Floor>,
+    pub(super) loaded: Loaded,
     /// Counts down the calls whose traces are erased.
     pub(crate) calls_until_a_search: cell::Cell<u16>,
     /// How many stacks are mounted.
@@ -113,6 +115,7 @@ impl CarrierRecord {
             floor: Floor::on(ptr::null()).into(),
             calls_until_a_search: 0.into(),
             depth: 0.into(),
+            loaded: Loaded::default(),
             attachment: None.into(),
             blocked_scope: StackAddr(0).into(),
             fibers: RefCell::default(),

@@ -18,6 +18,8 @@ pub enum StackState {
     Unmounting,
     /// No carrier had it.
     Parked,
+    /// It stands for a call that asks nothing of its thread, as a code cache's `Entry::invoke` makes.
+    Calling,
     /// It is a thread's or a fiber's that tells the registry nothing. [`StackInfo::unattached`] says whose.
     Unattached,
 }
@@ -49,6 +51,9 @@ pub struct StackInfo {
     /// Whether a signal caught that carrier away from any safepoint, so that the frames were found
     /// conservatively.
     pub interrupted: bool,
+    /// For a [call](StackState::Calling) whose frames could not be read, so that only the address which it entered is
+    /// known: the number of the first walk that it has been hidden from. Later walks have higher numbers.
+    pub unseen_since: Option<u64>,
     /// Whether it was walked precisely, and every [`Frame::Return`](crate::Frame::Return) on it could be
     /// diverted.
     pub divertible: bool,
@@ -70,6 +75,7 @@ impl StackInfo {
             carrier,
             depth,
             interrupted: false,
+            unseen_since: None,
             divertible: false,
             diverts_itself: false,
         }

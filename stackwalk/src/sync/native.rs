@@ -13,6 +13,8 @@ pub const IS_MODEL: bool = false;
 thread_local! {
     pub(crate) static CARRIER: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
     pub(crate) static MEMBERSHIPS: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
+    pub(crate) static CALLS: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
+    pub(crate) static LAST_CALL: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
 }
 
 /// Waits for another thread to finish a short step, at no cost to that thread.

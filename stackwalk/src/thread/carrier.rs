@@ -3,7 +3,7 @@
 use super::blocking::blocking;
 use super::refuse;
 use super::running::Running;
-use crate::addr::StackBounds;
+use crate::addr::{CodeAddr, StackBounds};
 use crate::id::{CarrierId, StackId};
 use crate::registry::Registry;
 use crate::registry::{CarrierRecord, current_record};
@@ -125,6 +125,13 @@ impl Carrier {
     pub fn handle(self) -> CarrierHandle {
         CarrierHandle(self.record().share())
     }
+}
+
+/// Keeps `code`, which host code has just loaded, good until this thread's next safepoint, even if it is interrupted.
+#[inline]
+pub fn note_loaded(code: CodeAddr) -> CodeAddr {
+    current_record().inspect(|record| record.note_loaded(code));
+    code
 }
 
 /// Another thread's view of a carrier. It is harmless once that carrier has left.

@@ -9,7 +9,7 @@ use crate::plant;
 use crate::registry::{Activity, CarrierRecord, Registry};
 use crate::registry::{memberships, set_current_record, set_first_membership};
 use crate::sync::{Arc, ThreadToken};
-use crate::sys::{at_thread_exit, undisturbed};
+use crate::sys::{ExitHook, undisturbed};
 use std::ops::Deref;
 use std::ptr::{self, NonNull};
 
@@ -99,7 +99,8 @@ impl Membership {
         // SAFETY: the thread's list holds it until `leave`.
         let record = unsafe { &*record };
         record.next_of_thread.set(set_first_membership(ptr::from_ref(record).cast()));
-        at_thread_exit(leave_all);
+        static AT_EXIT: ExitHook = ExitHook::new(leave_all);
+        AT_EXIT.arm();
         Ok(record)
     }
 

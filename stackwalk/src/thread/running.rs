@@ -1,5 +1,6 @@
 //! The steps of a running carrier. Each refuses a wrong state, where [`Carrier`]'s panics.
 
+use super::carrier::Carrier;
 use super::foreign::ForeignFiber;
 use super::mount::{FLOOR_CANNOT_SUSPEND, Mounted};
 use super::switch::Misuse;
@@ -20,7 +21,7 @@ impl<'a> Running<'a> {
         Self::at(arch::stack_pointer())
     }
 
-    /// As [`Carrier::is_running_in`](crate::Carrier::is_running_in).
+    /// As [`Carrier::is_running_in`].
     #[inline(always)]
     pub fn in_registry(registry: &Registry) -> Result<Self, Misuse> {
         let running = Self::here()?;
@@ -35,8 +36,14 @@ impl<'a> Running<'a> {
         }
     }
 
+    /// The same proof, in its public form.
+    #[inline(always)]
+    pub fn carrier(self) -> Carrier {
+        Carrier::assume_attached()
+    }
+
     /// # Safety
-    /// As for [`Carrier::mount`](crate::Carrier::mount). No other thread is mounting `stack`.
+    /// As for [`Carrier::mount`]. No other thread is mounting `stack`.
     #[inline(always)]
     pub unsafe fn mount(self, stack: &'a Stack) -> Result<Mounted<'a>, Misuse> {
         if !self.0.is_of(&stack.table) {
@@ -48,7 +55,7 @@ impl<'a> Running<'a> {
         Ok(unsafe { Mounted::new(self.0, stack.slot()) })
     }
 
-    /// As [`Carrier::suspending`](crate::Carrier::suspending). With `is_coroutine`, a thread's own stack is refused.
+    /// As [`Carrier::suspending`]. With `is_coroutine`, a thread's own stack is refused.
     #[inline(always)]
     pub fn suspending<R>(is_coroutine: bool, switch: impl FnOnce() -> R) -> Result<R, Misuse> {
         arch::with_registers_on_stack(|sp| {

@@ -110,7 +110,7 @@ impl Capture {
             Outcome::Answered => {}
             Outcome::Declined => {
                 // Asked again at once, it would stop at the same instruction.
-                std::thread::sleep(Self::TIME_TO_MOVE_ON);
+                sys::sleep(Self::TIME_TO_MOVE_ON);
                 return Ok(false);
             }
             // With room to spare, since its stacks may grow before it stops again.
@@ -150,9 +150,9 @@ impl Capture {
         }
         // SAFETY: each is the live part of a stack that the suspended thread has.
         let words = |part: StackBounds| unsafe { sys::words_in(part.low.0..part.high.0) };
-        self.parts.push(
-            self.copy.append(context.registers().chain(live.into_iter().flat_map(words)), &live),
-        );
+        // SAFETY: it is suspended, and was running.
+        let held = context.registers().chain(unsafe { carrier.loaded() }.iter().copied());
+        self.parts.push(self.copy.append(held.chain(live.into_iter().flat_map(words)), &live));
         for slot in chain.skip(1) {
             // SAFETY: the chain is ours while its thread is suspended.
             let (registers, live) =

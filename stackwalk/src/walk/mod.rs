@@ -1,6 +1,7 @@
 //! The walker's side: every stack, exactly once.
 
 mod backtrace;
+mod calls;
 mod capture;
 mod dirty;
 mod helpers;
@@ -10,6 +11,7 @@ mod stages;
 mod visit;
 mod world;
 
+pub use calls::examine_calls;
 pub use capture::Interrupts;
 pub use dirty::DirtyStacks;
 pub(crate) use part::{Part, Visit};

@@ -14,6 +14,7 @@ use super::capture::Capture;
 use super::part::{Part, Visit};
 use super::pass::{Opening, Pass, Scope};
 use super::visit::{Visitor, WalkOptions};
+use crate::call::Watch;
 use crate::error::Error;
 use crate::registry::{CarrierRecord, Demands, Registry, StackInfo, Stopwatch};
 use crate::registry::{refuses_walks, refusing_walks};
@@ -79,6 +80,10 @@ pub struct Walk {
     age: Stopwatch,
     stage: Stage,
     capture: Capture,
+    /// Why the system lets nobody be interrupted. The carriers may still answer by themselves.
+    refusal: Option<Error>,
+    /// Absent until the handshake has begun.
+    calls: Option<Watch>,
     survey: Option<Box<Survey>>,
 }
 
@@ -133,6 +138,8 @@ impl Walk {
             age: Stopwatch::start(),
             stage: Stage::Handshakes { unanswered, scope },
             capture: Default::default(),
+            calls: None,
+            refusal: None,
         }))
     }
 
@@ -180,6 +187,11 @@ impl Walk {
         let Stage::Handshakes { unanswered, scope } = &mut self.stage else {
             return Ok(Progress::Finished);
         };
+        // A call has no roots, and holds only code.
+        if self.calls.is_none() && !self.options.code.is_empty() {
+            self.calls =
+                Some(Watch::begin(&self.opening.registry.shared.calls, self.opening.epoch)?);
+        }
         let (opened, deadline) = (self.opened, self.options.deadline);
         // A caller that will wait gets the whole deadline, however long ago a slice opened the walk.
         let mut own_wait = Stopwatch::start();
@@ -194,6 +206,12 @@ impl Walk {
             };
             unanswered.retain(|carrier| carrier.word.load().owes_answer());
             if unanswered.is_empty() {
+                if let Some(calls) = &mut self.calls
+                    && self.opening.report_calls(calls, &self.options, opened, until)
+                        == Progress::Paused
+                {
+                    return Ok(Progress::Paused);
+                }
                 if let Some(survey) = &mut self.survey {
                     let Some(reports) = survey.advance(&self.opening.registry, until)? else {
                         return Ok(Progress::Paused);
@@ -209,12 +227,15 @@ impl Walk {
             }
             if let Some(interrupts) = self.options.interrupts
                 && now - opened >= interrupts.patience
-                && self.capture.interrupt_one(
-                    unanswered,
-                    interrupts.signal,
-                    self.opening.epoch,
-                    &self.opening.search,
-                )?
+                && self.refusal.is_none()
+                && (self.capture)
+                    .interrupt_one(
+                        unanswered,
+                        interrupts.signal,
+                        self.opening.epoch,
+                        &self.opening.search,
+                    )
+                    .unwrap_or_else(|error| self.refusal.replace(error).is_some())
             {
                 match until {
                     Some(until) if now >= until => return Ok(Progress::Paused),
@@ -222,7 +243,10 @@ impl Walk {
                 }
             }
             if waited >= deadline {
-                return Err(unanswered[0].unreachable(&self.options));
+                return Err(self
+                    .refusal
+                    .take()
+                    .unwrap_or_else(|| unanswered[0].unreachable(&self.options)));
             }
             if until.is_some_and(|until| now >= until) {
                 return Ok(Progress::Paused);

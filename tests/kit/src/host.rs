@@ -113,3 +113,13 @@ pub unsafe fn with_arguments<F: FnOnce(), R>(
     let mut work = Some(work);
     call(((&raw mut work).cast(), callback::<F>))
 }
+
+/// Gives `call` the arguments with which a [`Host`] runs `work`, with no anchor and so with no need of a carrier.
+pub fn bare<F: FnOnce(), R>(work: F, call: impl FnOnce((*mut (), Callback)) -> R) -> R {
+    extern "C" fn callback<F: FnOnce()>(work: *mut (), _: StackAddr, _: ReturnAddr) {
+        // SAFETY: it is the first argument below.
+        unsafe { &mut *work.cast::<Option<F>>() }.take().unwrap()();
+    }
+    let mut work = Some(work);
+    call(((&raw mut work).cast(), callback::<F>))
+}

@@ -98,6 +98,10 @@ caught! {
         ForgetWhatHelpersLeave by cycles::helper_marks_beside_a_mount, THIRD_FREED_UNDER_A_FRAME;
     exiting_without_waking_is_caught:
         ExitWithoutWaking by hosts::thread_ends_inside_its_scopes, WALK_RACES_WITH_THE_CARRIER;
+    calling_without_a_fence_is_caught:
+        CallWithoutAFence by calls::call_against_a_retirement, FREED_UNDER_A_FRAME;
+    forgetting_an_unseen_call_is_caught:
+        ForgetUnseenCall by calls::call_goes_on_through_a_cell, FREED_UNDER_A_FRAME;
     giving_up_the_forking_chain_is_caught:
         GiveUpOwnChain by hosts::take_over_after_a_fork, FREED_UNDER_A_FRAME;
     reading_a_sleeper_that_wakes_is_caught:

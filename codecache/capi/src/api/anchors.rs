@@ -2,9 +2,11 @@
 
 use super::entries::exuvia_entry;
 use super::prelude::*;
+use crate::failure::open_guard;
 use stackwalk::internal::Running;
 use stackwalk::{Anchor, Anchors, ReturnAddr, StackAddr};
 use std::cell::Cell;
+use std::mem::MaybeUninit;
 
 /// A local variable that needs no initialiser, and is not copied or moved. Pop it before its function returns.
 #[repr(C)]
@@ -49,6 +51,29 @@ pub unsafe extern "C" fn exuvia_hold(
         let target = entry.get()?.entry.checked_target()?.unwrap_or(CodeAddr(0));
         // SAFETY: the header asks for such a place.
         unsafe { push(anchor, Anchor::holder(target)) }.map(|()| address.set(target.0))
+    })
+}
+
+/// Work of yours, with the address that is held for it.
+pub type exuvia_held_fn = Option<extern "C-unwind" fn(data: *mut c_void, address: usize)>;
+
+/// Calls `work(data, address)` between exuvia_hold and exuvia_anchor_pop, for a language that cannot put an anchor on its
+/// stack.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_holding(
+    entry: Handle<exuvia_entry>,
+    work: exuvia_held_fn,
+    data: *mut c_void,
+) -> exuvia_status {
+    open_guard(|| {
+        let (work, mut anchor) = (given(work, "the function")?, MaybeUninit::<Anchor>::uninit());
+        let target = entry.get()?.entry.checked_target()?.unwrap_or(CodeAddr(0));
+        // SAFETY: the anchor stays in this frame.
+        let anchors =
+            unsafe { Running::here()?.push(anchor.as_mut_ptr(), Anchor::holder(target)) }?;
+        in_host(|| work(data, target.0));
+        // SAFETY: it was pushed above.
+        Ok(unsafe { Running::here()?.pop(anchors, anchor.assume_init_ref()) }?)
     })
 }
 

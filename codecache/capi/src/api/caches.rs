@@ -107,7 +107,7 @@ impl Default for exuvia_config {
             walker: EXUVIA_WALKER_CONSERVATIVE,
             patience_ns: Interrupts::DEFAULT_PATIENCE.as_nanos() as u64,
             signal: 0,
-            interrupts: false,
+            interrupts: true,
             evict_parked: false,
             unwindable: config.unwindable,
             inheritable: config.inheritable,
@@ -175,7 +175,7 @@ impl exuvia_config {
 
     fn install_handler(&self) -> Result<Interrupts> {
         let signal =
-            if self.signal == 0 { Signal::for_interrupts() } else { Signal::install(self.signal) };
+            if self.signal == 0 { Ok(Signal::deferred()) } else { Signal::install(self.signal) };
         let mut interrupts = Interrupts::new(signal.map_err(|error| match error {
             signal::Error::Os { .. } => fail(EXUVIA_SYSTEM, error),
             _ => bad_argument(error),

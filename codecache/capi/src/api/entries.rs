@@ -3,6 +3,8 @@
 use super::caches::{Owner, exuvia_cache};
 use super::prelude::*;
 use codecache::{Entry, Pin};
+use stackwalk::internal::note_loaded;
+use std::sync::atomic::{AtomicUsize, Ordering::Acquire};
 
 /// The cell that callers load to reach a function.
 pub struct exuvia_entry {
@@ -46,7 +48,7 @@ pub extern "C" fn exuvia_entry_load(
     address: Out<usize>,
 ) -> exuvia_status {
     hot_guard(|| {
-        address.set(entry.get()?.entry.checked_target()?.map_or(0, |it| it.0));
+        address.set(entry.get()?.entry.checked_target()?.map_or(0, |it| note_loaded(it).0));
         Ok(())
     })
 }
@@ -58,6 +60,15 @@ pub extern "C" fn exuvia_entry_cell(
     cell: Out<*const usize>,
 ) -> exuvia_status {
     hot_guard(|| entry.get().map(|it| cell.set(it.entry.cell().address())))
+}
+
+/// Reads a cell as machine code does. Call what it gives as you would the result of exuvia_entry_load, which also checks
+/// the thread and revives a cold body.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_cell_load(cell: *const usize) -> usize {
+    let _ours = tsan::InLibrary::running();
+    // SAFETY: the header asks for the cell of an entry that lives. Pairs with the Releases of publishing.
+    note_loaded(CodeAddr(unsafe { AtomicUsize::from_ptr(cell.cast_mut()) }.load(Acquire))).0
 }
 
 /// Gives the current body, if any, and how many of the entry's bodies have not been freed.
@@ -106,7 +117,7 @@ pub unsafe extern "C" fn exuvia_entry_set_fallback(
 ) -> exuvia_status {
     guard(|| {
         let entry = &entry.get()?.entry;
-        tsan::publish_through(entry.cell().address());
+        tsan::publish_through(|| entry.cell().address());
         // SAFETY: the header asks the same.
         unsafe { entry.set_fallback(CodeAddr(fallback)) };
         Ok(())

@@ -69,6 +69,8 @@ pub enum exuvia_holder_kind {
     EXUVIA_HELD_BY_THREAD = 5,
     /// A stack from exuvia_add_fiber_stack. `stack_id` is its lowest address.
     EXUVIA_HELD_BY_FIBER = 6,
+    /// A call that asks nothing, whose frames could not be read, and which may have reached the body.
+    EXUVIA_HELD_BY_CALL = 7,
 }
 
 /// The fields of other kinds are zero.
@@ -118,6 +120,9 @@ impl From<&Holder> for exuvia_holder {
             Holder::Pins(pins) => Self { kind: EXUVIA_HELD_BY_PINS, pins, ..none },
             Holder::Caller(body) => {
                 Self { kind: EXUVIA_HELD_BY_CALLER, caller: exuvia_body::of(body), ..none }
+            }
+            Holder::Call { stack, .. } => {
+                Self { kind: EXUVIA_HELD_BY_CALL, stack_id: stack.id.to_bits(), ..none }
             }
             Holder::Heap => Self { kind: EXUVIA_HELD_BY_HEAP, ..none },
             _ => none,

@@ -4,6 +4,7 @@ mod allocator;
 mod anchors;
 mod bodies;
 mod caches;
+mod calls;
 mod cycles;
 mod entries;
 mod inspection;

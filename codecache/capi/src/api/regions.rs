@@ -215,7 +215,7 @@ pub unsafe extern "C" fn exuvia_publish_batch(
         let mut batch = cache.batch();
         for (entry, region) in entries.iter().zip(regions) {
             let entry = &entry.get()?.entry;
-            tsan::publish_through(entry.cell().address());
+            tsan::publish_through(|| entry.cell().address());
             // SAFETY: the header asks for the same contract.
             unsafe { batch.add(entry, region.take()?.region) };
         }

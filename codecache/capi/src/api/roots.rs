@@ -47,7 +47,7 @@ impl exuvia_scan {
     }
 }
 
-/// Begin with exuvia_scan_options_init. The deadline and interrupts are the cache's.
+/// Begin with exuvia_scan_options_init. The deadline is the cache's, and so for a conservative scan are the interrupts.
 #[repr(C)]
 pub struct exuvia_scan_options {
     /// Set by exuvia_scan_options_init.
@@ -148,7 +148,8 @@ impl exuvia_collector {
             options.heap = heap.iter().map(|range| range.start..range.end).collect();
         }
         let cycles = self.cache.walk_options();
-        (options.deadline, options.interrupts) = (cycles.deadline, cycles.interrupts);
+        (options.deadline, options.interrupts) =
+            (cycles.deadline, cycles.interrupts.filter(|_| !given.precise));
         (options.all, options.stop) = (given.all, given.stop);
         Ok(options)
     }

@@ -6,6 +6,7 @@ use super::prelude::*;
 use crate::failure::open_guard;
 use stackwalk::Carrier;
 use stackwalk::internal::{Misuse, Running, Scope, Spilled, try_detach_thread};
+use std::mem::MaybeUninit;
 
 /// What exuvia_leave undoes. It is a local variable of the function that leaves it, needs no initialiser, and is not
 /// copied or moved. Scopes and anchors nest. Frames that return while it is open, such as a wrapper's or a
@@ -89,6 +90,19 @@ pub extern "C" fn exuvia_attach(
                 std::process::abort();
             }
         })?)
+    })
+}
+
+/// Calls `work(data)` between exuvia_block and exuvia_leave, for a language that cannot put a scope on its stack.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_blocking(work: exuvia_work_fn, data: *mut c_void) -> exuvia_status {
+    open_guard(|| {
+        let (work, mut scope) = (given(work, "the function")?, MaybeUninit::<Scope>::uninit());
+        // SAFETY: the scope stays in this frame.
+        Spilled::during(|spilled| unsafe { Scope::block(scope.as_mut_ptr(), spilled) })?;
+        in_host(|| work(data));
+        // SAFETY: as above.
+        Ok(unsafe { Scope::leave(scope.as_mut_ptr()) }?)
     })
 }
 

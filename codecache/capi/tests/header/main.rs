@@ -13,6 +13,7 @@ const SECTIONS: &[&str] = &[
     "api/entries",
     "api/regions",
     "api/allocator",
+    "api/calls",
     "api/threads",
     "api/anchors",
     "api/stacks",

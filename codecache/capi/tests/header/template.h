@@ -10,7 +10,8 @@
 // - It borrows its arguments until it returns. Strings are UTF-8. A list of no items may be null.
 // - A result that you do not want may be null, unless it is a new handle. That is null after a failure.
 // - A new handle is yours. Free it once, on any thread, while no other call is using it. Freeing null does nothing.
-// - No exception or longjmp leaves a callback. The thread may exit or be cancelled only in that of exuvia_attach.
+// - No exception or longjmp leaves a callback. The thread may exit or be cancelled only in those of exuvia_attach,
+//   exuvia_blocking and exuvia_holding.
 //
 // A handle is a number, not an address: a null, stale or mistaken one gives EXUVIA_BAD_HANDLE.
 
@@ -28,15 +29,29 @@ extern "C" {
 #endif
 
 @DECLARATIONS@
-// ==== With no call into the library.
+// ==== The two halves of a call that asks nothing.
 
-// Reads a cell as machine code does. Call what it gives as you would the result of exuvia_entry_load, which also checks
-// the thread and revives a cold body.
-static inline uintptr_t exuvia_cell_load(const uintptr_t *cell) {
+#if defined(__has_feature)
+#if __has_feature(thread_sanitizer)
+#define EXUVIA_UNDER_TSAN
+#endif
+#endif
+
+// Opens a call of the entry's current body. Call its address from this function, unless that is zero, and then end it.
 #ifdef __GNUC__
-    return __atomic_load_n(cell, __ATOMIC_ACQUIRE);
+__attribute__((always_inline)) static inline exuvia_call exuvia_call_begin(exuvia_entry *entry) {
+    return exuvia_call_begin_at(entry, __builtin_frame_address(0));
+}
 #else
-    return *(const volatile uintptr_t *)cell;
+static inline exuvia_call exuvia_call_begin(exuvia_entry *entry) { return exuvia_call_begin_at(entry, NULL); }
+#endif
+
+// Ends the call, on any thread. One that is never ended, as after a longjmp, keeps its code until its thread exits.
+static inline void exuvia_call_end(exuvia_call call) {
+#if defined(__GNUC__) && !defined(__SANITIZE_THREAD__) && !defined(EXUVIA_UNDER_TSAN)
+    if (call.opaque) __atomic_store_n(call.opaque, 0, __ATOMIC_RELEASE);
+#else
+    exuvia_call_finish(call);
 #endif
 }
 

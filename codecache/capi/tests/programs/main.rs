@@ -115,3 +115,8 @@ fn hello_gets_its_answer() {
 fn freed_function_outlives_the_threads_and_fibers_inside_it() {
     passes("tests/programs/allocator.c");
 }
+
+#[test]
+fn call_asks_nothing_of_its_thread_or_fiber() {
+    passes("tests/programs/calls.c");
+}

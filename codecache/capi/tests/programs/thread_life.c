@@ -85,7 +85,8 @@ static void cache_goes_with_the_last_thread_that_ended_in_it(void) {
     exuvia_cache *const lasting = cache;
     exuvia_entry *const lasting_entry = entry;
     job work = {wait_blocked, NULL};
-    int drops = is_inside = 0;
+    int drops = 0;
+    is_inside = 0;
     cache = cache_of(defaults(EXUVIA_WALKER_CONSERVATIVE));
     exuvia_region *region = region_with(cache, host, host_end);
     OK(exuvia_region_attach(region, count, &drops));

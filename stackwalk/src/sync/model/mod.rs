@@ -15,6 +15,8 @@ pub const IS_MODEL: bool = true;
 thread_local! {
     pub(crate) static CARRIER: Cell<*const ()> = Cell::new(std::ptr::null());
     pub(crate) static MEMBERSHIPS: Cell<*const ()> = Cell::new(std::ptr::null());
+    pub(crate) static CALLS: Cell<*const ()> = Cell::new(std::ptr::null());
+    pub(crate) static LAST_CALL: Cell<*const ()> = Cell::new(std::ptr::null());
 }
 
 pub use crate::sys::{ON_FOREIGN_FIBERS, end_thread};

@@ -56,25 +56,38 @@ pub fn sleep(time: Duration) {
     keeping_errno(|| while nap() != 0 && was_cut_short() {});
 }
 
-/// Has `hook`, which is the same in every call, run as this thread ends, however it does.
+/// A function that a thread runs as it ends, however it does.
 ///
-/// It is the destructor of a key. So `exit` does not run it, and if another key's destructor asks for it again, it
-/// runs again.
-pub(crate) fn at_thread_exit(hook: fn()) {
-    static KEY: AtomicU64 = AtomicU64::new(u64::MAX);
-    unsafe extern "C" fn run(hook: *mut c_void) {
-        // SAFETY: it is the value below.
-        unsafe { std::mem::transmute::<*mut c_void, fn()>(hook)() }
+/// It is the destructor of a key. So `exit` does not run it, and if another key's destructor arms it again, it runs
+/// again.
+pub(crate) struct ExitHook {
+    hook: fn(),
+    key: AtomicU64,
+}
+
+impl ExitHook {
+    pub(crate) const fn new(hook: fn()) -> Self {
+        Self { hook, key: AtomicU64::new(u64::MAX) }
     }
-    // Pairs with the Release below.
-    let key = KEY.load(Acquire).try_into().ok().or_else(|| {
-        let mut key = 0;
-        // SAFETY: `key` is valid for the call, and this library stays loaded.
-        (unsafe { libc::pthread_key_create(&mut key, Some(run)) } == 0).then_some(())?;
-        // Threads that race each make one, and all of those work.
-        let _lost = KEY.compare_exchange(u64::MAX, key.into(), Release, Relaxed);
-        Some(key)
-    });
-    // SAFETY: no key is ever deleted.
-    key.inspect(|&key| _ = unsafe { libc::pthread_setspecific(key, hook as *const c_void) });
+
+    /// For the calling thread.
+    pub(crate) fn arm(&self) {
+        unsafe extern "C" fn run(hook: *mut c_void) {
+            // SAFETY: it is the value below.
+            unsafe { std::mem::transmute::<*mut c_void, fn()>(hook)() }
+        }
+        // Pairs with the Release below.
+        let key = self.key.load(Acquire).try_into().ok().or_else(|| {
+            let mut key = 0;
+            // SAFETY: `key` is valid for the call, and this library stays loaded.
+            (unsafe { libc::pthread_key_create(&mut key, Some(run)) } == 0).then_some(())?;
+            // Threads that race each make one, and all of those work.
+            let _lost = self.key.compare_exchange(u64::MAX, key.into(), Release, Relaxed);
+            Some(key)
+        });
+        if let Some(key) = key {
+            // SAFETY: no key is ever deleted.
+            unsafe { libc::pthread_setspecific(key, self.hook as *const c_void) };
+        }
+    }
 }

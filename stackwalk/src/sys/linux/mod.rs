@@ -3,6 +3,7 @@
 mod arch;
 mod context;
 mod fake_stack;
+mod fence;
 mod host;
 mod inspect;
 mod memcheck;
@@ -17,7 +18,8 @@ mod thread;
 pub use context::Context;
 pub(crate) use context::SignalStack;
 pub(crate) use fake_stack::{fake_frame, has_fake_stacks};
-pub(crate) use host::at_thread_exit;
+pub(crate) use fence::{can_fence_others, fence_others};
+pub(crate) use host::ExitHook;
 pub use host::{keeping_errno, sleep, undisturbed, using_thread_locals};
 pub(crate) use inspect::Process;
 pub(crate) use memcheck::{is_under_valgrind, mark_defined, unreported};

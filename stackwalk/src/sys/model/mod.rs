@@ -19,13 +19,33 @@ pub(crate) fn thread_stack() -> Result<StackBounds, Refused> {
     Ok(if ON_FOREIGN_FIBERS.get() { StackBounds::EMPTY } else { StackBounds::ALL })
 }
 
-static EXIT_HOOK: std::sync::OnceLock<fn()> = std::sync::OnceLock::new();
+static EXIT_HOOKS: std::sync::Mutex<Vec<&'static ExitHook>> = std::sync::Mutex::new(Vec::new());
 
-pub(crate) fn at_thread_exit(hook: fn()) {
-    EXIT_HOOK.get_or_init(|| hook);
+pub(crate) struct ExitHook(fn());
+
+impl ExitHook {
+    pub(crate) const fn new(hook: fn()) -> Self {
+        Self(hook)
+    }
+
+    pub(crate) fn arm(&'static self) {
+        let mut hooks = EXIT_HOOKS.lock().unwrap();
+        hooks.retain(|&it| !std::ptr::eq(it, self));
+        hooks.push(self);
+    }
+}
+
+pub(crate) fn can_fence_others() -> bool {
+    false
+}
+
+pub(crate) fn fence_others() -> Result<(), Refused> {
+    loom::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+    Ok(())
 }
 
 /// Does for a model's thread what the system does as one ends.
 pub fn end_thread() {
-    EXIT_HOOK.get().inspect(|hook| hook());
+    let hooks = EXIT_HOOKS.lock().unwrap().clone();
+    hooks.iter().for_each(|hook| hook.0());
 }

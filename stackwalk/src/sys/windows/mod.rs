@@ -2,6 +2,7 @@
 
 mod checkers;
 mod context;
+mod fence;
 mod host;
 mod inspect;
 mod process;
@@ -12,7 +13,8 @@ mod thread;
 pub(crate) use checkers::*;
 pub use context::Context;
 pub(crate) use context::SignalStack;
-pub(crate) use host::at_thread_exit;
+pub(crate) use fence::{can_fence_others, fence_others};
+pub(crate) use host::ExitHook;
 pub use host::{keeping_errno, sleep, undisturbed, using_thread_locals};
 pub(crate) use inspect::{OwnStack, Process};
 pub(crate) use process::InChild;

@@ -120,6 +120,13 @@ impl Function {
         self.code.id
     }
 
+    /// Runs `inside` in a call of its entry that asks nothing, unless that has no body.
+    pub(crate) fn invoke(&self, inside: impl FnOnce()) {
+        if let Some((_call, address)) = self.entry.begin_call(stackwalk::StackAddr(0)).unwrap() {
+            Model::current().run_body(address, inside);
+        }
+    }
+
     /// What a direct call would have been compiled with.
     pub(crate) fn address(&self) -> CodeAddr {
         self.code.start
@@ -253,6 +260,18 @@ impl Model {
                 true => assert!(!code.is_freed(), "live code was freed: {} is reachable", code.id),
                 false => assert!(code.is_freed(), "dead code was kept: {}", code.id),
             }
+        }
+    }
+}
+
+impl Model {
+    /// Runs `inside` in the body at `address`, if that is not zero, with a frame that no walker can find.
+    pub(crate) fn run_body(&self, address: CodeAddr, inside: impl FnOnce()) {
+        if address != CodeAddr(0) {
+            let code = self.code_at(address);
+            code.enter();
+            inside();
+            code.leave(&self.cache, ReturnAddr(address.0 + 1));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The models. In each, `f` is the function whose body the race must both keep and free.
 
+mod calls;
 mod carriers;
 mod compact;
 mod cycles;

@@ -1,0 +1,106 @@
+//! Calling an entry with no carrier in hand.
+
+use super::entry::Entry;
+use super::function::Function;
+use stackwalk::internal::{Call, Running, begin_call};
+use stackwalk::{Carrier, CodeAddr, StackAddr};
+use std::sync::atomic::Ordering::Relaxed;
+
+impl<F: Function> Entry<F> {
+    /// Calls the current body, or else the fallback, from any thread or fiber. Gives `None` if there is neither. If an
+    /// argument is a reference, use [`invoke!`](crate::invoke).
+    ///
+    /// Inside the call, code may spin, wait, park its fiber, go on on another thread or panic, and need tell nobody.
+    /// The body stays until the call ends. If code in this cache can also be reached through cells, pins or the heap,
+    /// and a cycle cannot read the call's frames, such code that is retired meanwhile stays for that long too.
+    ///
+    /// On a running carrier it is [`call`](Self::call), and the rules of that `attach` apply. Anywhere else the code has
+    /// no carrier, so a collector finds no roots in its frames, and they cannot be invalidated.
+    ///
+    /// ```
+    /// # let cache = codecache::CodeCache::new(Default::default())?;
+    /// let square = cache.entry::<extern "C" fn(i64) -> i64>();
+    /// assert_eq!(square.invoke((3,)), None); // It has no body yet.
+    /// # Ok::<(), codecache::Error>(())
+    /// ```
+    ///
+    /// # Panics
+    /// If the registry has no room to record another call.
+    #[inline]
+    #[must_use = "`None` means that nothing was called"]
+    pub fn invoke(&self, args: F::Args) -> Option<F::Output> {
+        if let Some(carrier) = self.running_carrier() {
+            return self.call(carrier, args);
+        }
+        let (_call, target) = self.begin_call(StackAddr::of_caller()).expect(NO_ROOM)?;
+        // SAFETY: whoever published the body or set the fallback vouched for its type, and the call keeps it.
+        Some(unsafe { F::call(target, args) })
+    }
+}
+
+const NO_ROOM: &str = "the call could not be recorded";
+
+impl<F> Entry<F> {
+    #[inline(always)]
+    fn running_carrier(&self) -> Option<Carrier> {
+        Running::in_registry(&self.store().registry).ok().map(Running::carrier)
+    }
+
+    /// Opens a call whose frames are younger than `sp`, unless there is nothing to call. The cache outlives it.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn begin_call(&self, sp: StackAddr) -> Result<Option<(Call, CodeAddr)>, stackwalk::Error> {
+        if !self.store().has_code.load(Relaxed) {
+            return Ok(None);
+        }
+        begin_call(&self.store().registry, sp, || self.load())
+    }
+
+    /// For `invoke!`.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn with_function<R>(&self, work: impl FnOnce(Pending<F>) -> R) -> Option<R> {
+        let run = |address| work(Pending(address, std::marker::PhantomData));
+        if let Some(carrier) = self.running_carrier() {
+            return self.hold(carrier, |held| run(held.address()));
+        }
+        let (_call, target) = self.begin_call(StackAddr::of_caller()).expect(NO_ROOM)?;
+        Some(run(target))
+    }
+}
+
+/// The function that `invoke!` is about to call.
+#[doc(hidden)]
+pub struct Pending<F>(CodeAddr, std::marker::PhantomData<F>);
+
+impl<F: Copy> Pending<F> {
+    /// # Safety
+    /// It is called only on this stack, and before the closure that was given it returns.
+    #[inline(always)]
+    pub unsafe fn function(self) -> F {
+        // SAFETY: publishing promised a function of this type there (contract 1).
+        unsafe { super::function::pointer_to(self.0) }
+    }
+}
+
+/// Calls an [`Entry`] of any function pointer type, from any thread or fiber: `invoke!(entry, arguments...)`.
+///
+/// It is to [`Entry::invoke`] what [`call!`](crate::call) is to [`Entry::call`].
+///
+/// ```
+/// # let cache = codecache::CodeCache::new(Default::default())?;
+/// let step = cache.entry::<extern "C" fn(&mut [u64; 4], u32) -> u32>();
+/// assert_eq!(codecache::invoke!(step, &mut [0; 4], 7), None); // It has no body yet.
+/// # Ok::<(), codecache::Error>(())
+/// ```
+#[macro_export]
+macro_rules! invoke {
+    ($entry:expr $(, $argument:expr)* $(,)?) => {
+        $crate::Entry::with_function(&$entry, |pending| {
+            // SAFETY: it is called once, here.
+            #[allow(unused_unsafe)]
+            let function = unsafe { pending.function() };
+            function($($argument),*)
+        })
+    };
+}

@@ -1,0 +1,175 @@
+//! The records of a registry's calls.
+
+use crate::addr::{CodeAddr, StackAddr, StackBounds};
+use crate::error::Error;
+use crate::id::StackId;
+use crate::signal::Thread;
+use crate::stack::{Stack, StackTable};
+use crate::sync::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::{Arc, AtomicUsize, Mutex, ThreadToken};
+use crate::sys;
+use std::sync::atomic::AtomicU64;
+
+const CLOSED: usize = 0;
+/// No address has this bit. A walk sets it, so that it can tell the call from the next that has the same address.
+const ASKED: usize = 1 << (usize::BITS - 1);
+
+/// One thread opens it, again and again. C's `exuvia_call_end` stores to the word itself.
+#[repr(C, align(64))]
+pub(super) struct CallRecord {
+    word: AtomicUsize,
+    /// The call's frames are younger than this. Relaxed: it is read only by its thread, or while that is suspended.
+    sp: std::sync::atomic::AtomicUsize,
+    /// The number of its table.
+    pub(super) table: u64,
+    /// Whether opening it takes a fence, since the system cannot have a walker make that for it.
+    pub(super) needs_fence: bool,
+    /// The first walk that has not examined the call. Relaxed: only the open walk uses it.
+    pub(super) unseen_since: AtomicU64,
+    pub(super) owner: Arc<Owner>,
+}
+
+/// The thread that opens some records.
+pub(super) struct Owner {
+    pub(super) token: ThreadToken,
+    pub(super) thread: Option<Thread>,
+    pub(super) stack: StackBounds,
+}
+
+/// What a walk has found in a record.
+pub(super) enum Asked {
+    Closed,
+    JustNow(CodeAddr),
+    Before(CodeAddr),
+}
+
+impl CallRecord {
+    #[inline]
+    pub(super) fn is_closed(&self) -> bool {
+        // Pairs with the Release in `close`: the last call, which may have ended on another thread, is over.
+        self.word.load(Acquire) == CLOSED
+    }
+
+    #[inline]
+    pub(super) fn open(&self, code: CodeAddr, sp: StackAddr) {
+        self.sp.store(sp.0, Relaxed);
+        // Pairs with the Acquires of a walker, which takes this for the end of the call before.
+        self.word.store(code.0, Release);
+    }
+
+    #[inline]
+    pub(super) fn close(&self) {
+        // Pairs with the Acquires of a walker: the call has left the code before that is freed.
+        self.word.store(CLOSED, Release);
+    }
+
+    pub(super) fn ask(&self) -> Asked {
+        // Both Acquires pair with the Releases in `open` and `close`.
+        match self.word.load(Acquire) {
+            CLOSED => Asked::Closed,
+            word if word & ASKED != 0 => Asked::Before(CodeAddr(word & !ASKED)),
+            // If it has changed, the call has ended, and any other began after the walk did.
+            word => (self.word.compare_exchange(word, word | ASKED, Acquire, Acquire))
+                .map_or(Asked::Closed, |word| Asked::JustNow(CodeAddr(word))),
+        }
+    }
+
+    /// Whether the call that was asked has yet to end.
+    pub(super) fn is_still_open(&self) -> bool {
+        // Pairs with the Releases in `open` and `close`.
+        self.word.load(Acquire) & ASKED != 0
+    }
+
+    /// The part of its thread's own stack that has the call's frames, unless the call was made on a fiber.
+    pub(super) fn own_frames(&self) -> Option<StackBounds> {
+        let high = StackAddr(self.sp.load(Relaxed));
+        self.owner.stack.contains(high).then_some(StackBounds { high, ..self.owner.stack })
+    }
+
+    /// Its thread has gone, and its own stack with it. A fiber may still go on elsewhere.
+    pub(super) fn lose_thread(&self) {
+        if self.own_frames().is_some() {
+            self.close();
+        }
+    }
+}
+
+/// Each record has a stack with no frames, under whose name walks report its calls.
+pub(crate) struct CallTable {
+    /// No other table of the process has had it.
+    pub(super) number: u64,
+    stacks: Arc<StackTable>,
+    records: Mutex<Vec<(Arc<CallRecord>, Stack)>>,
+}
+
+impl CallTable {
+    pub(crate) fn new(stacks: &Arc<StackTable>) -> Self {
+        /// Relaxed: it guards no data.
+        static TABLES: AtomicU64 = AtomicU64::new(0);
+        let (number, stacks) = (TABLES.fetch_add(1, Relaxed), stacks.clone());
+        Self { number, stacks, records: Mutex::default() }
+    }
+
+    pub(super) fn add(&self, owner: &Arc<Owner>) -> Result<Arc<CallRecord>, Error> {
+        // SAFETY: the bounds are empty.
+        let stack = unsafe { Stack::new(&self.stacks, StackBounds::EMPTY) }?;
+        let record = Arc::new(CallRecord {
+            word: AtomicUsize::new(CLOSED),
+            sp: 0.into(),
+            table: self.number,
+            needs_fence: !sys::can_fence_others(),
+            unseen_since: 0.into(),
+            owner: owner.clone(),
+        });
+        let mut records = self.records.lock();
+        if records.len() == records.capacity() {
+            forget_ended_threads(&mut records);
+            let len = records.len();
+            records.reserve(len);
+        }
+        records.push((record.clone(), stack));
+        Ok(record)
+    }
+
+    /// Asks each open call. Any that it passes over has ended, or sees every retirement before the walk.
+    pub(super) fn ask_all(
+        &self,
+        mut each: impl FnMut(&Arc<CallRecord>, StackId, Asked),
+    ) -> Result<(), Error> {
+        // A record that is added later is ordered after those retirements by the lock.
+        let mut records = self.records.lock();
+        forget_ended_threads(&mut records);
+        if records.iter().any(|(it, _)| it.owner.token != ThreadToken::current()) {
+            // Its partner is the fence in `Call::begin`: either we see the record open, or the call sees the retirement.
+            sys::fence_others()?;
+        }
+        records.iter().for_each(|(record, stack)| each(record, stack.id(), record.ask()));
+        Ok(())
+    }
+
+    /// Keeps other threads from adding a record, across a fork.
+    pub(crate) fn freeze(&self) -> impl Sized {
+        self.records.lock()
+    }
+
+    /// For a forked child.
+    pub(crate) fn lose_other_threads(&self) {
+        let (records, own) = (self.records.lock(), ThreadToken::current());
+        records.iter().filter(|(it, _)| it.owner.token != own).for_each(|(it, _)| it.lose_thread());
+    }
+}
+
+impl Drop for CallTable {
+    fn drop(&mut self) {
+        let records = std::mem::take(&mut *self.records.lock());
+        records
+            .into_iter()
+            .filter(|(it, _)| !it.is_closed())
+            .for_each(|(it, _)| std::mem::forget(it));
+    }
+}
+
+fn forget_ended_threads(records: &mut Vec<(Arc<CallRecord>, Stack)>) {
+    // `get_mut` orders what the thread did before it let go.
+    records.retain_mut(|(record, _)| !Arc::get_mut(record).is_some_and(|it| it.is_closed()));
+}
