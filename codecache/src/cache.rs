@@ -8,7 +8,7 @@ use crate::reclaim::{Background, Core, Cycle, Slice};
 use crate::stats::Stats;
 use crate::store::{Feature, Store};
 use crate::symbol::Symbol;
-use crate::{allocator, eviction, fork, invalidate, patch, roots};
+use crate::{allocator, data, eviction, foreign, fork, invalidate, patch, roots};
 use stackwalk::internal::undisturbed;
 use stackwalk::{Carrier, CodeAddr, Registry, WalkOptions};
 use std::ops::Range;
@@ -24,6 +24,8 @@ impl CodeCache {
             Box::<invalidate::Invalidation>::default(),
             Box::<eviction::Eviction>::default(),
             Box::<allocator::Allocator>::default(),
+            Box::<foreign::Foreign>::default(),
+            Box::<data::Data>::default(),
         ];
         let make = || Store::new(config, features).map(Core::new);
         undisturbed(|| fork::hand_on_at_forks(make)).map(|core| Self { core })

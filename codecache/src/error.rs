@@ -82,7 +82,7 @@ pub enum Error {
     Capacity(usize),
 
     /// The alignment asked for is not a power of two, or is larger than 4096.
-    #[error("cannot align code to {0} bytes: use a power of two up to 4096")]
+    #[error("cannot align code or data to {0} bytes: use a power of two up to 4096")]
     Alignment(usize),
 
     /// The body has been freed or invalidated, or is being freed.
@@ -98,6 +98,44 @@ pub enum Error {
     NotAllocated {
         /// The address.
         address: stackwalk::CodeAddr,
+    },
+
+    /// Memory that was [handed over](crate::CodeCache::free_later) overlaps some that the cache has already, as when it is
+    /// handed over twice.
+    #[error(
+        "the memory at {}..{} overlaps that at {}..{}, which this cache has already: was it freed twice?",
+        range.start, range.end, other.start, other.end
+    )]
+    #[non_exhaustive]
+    Overlap {
+        /// One of the two ranges.
+        range: std::ops::Range<stackwalk::CodeAddr>,
+        /// The other.
+        other: std::ops::Range<stackwalk::CodeAddr>,
+    },
+
+    /// These bytes cannot be [handed over](crate::CodeCache::free_later) or [rewritten](crate::CodeCache::rewrite).
+    #[error("cannot use {len} bytes at {address}: {reason}")]
+    #[non_exhaustive]
+    InvalidRange {
+        /// The first of them.
+        address: stackwalk::CodeAddr,
+        /// How many there are.
+        len: usize,
+        /// What is wrong with them.
+        reason: &'static str,
+    },
+
+    /// There is no room for a body's [data](crate::Region::data), even after reclaiming.
+    #[error(
+        "no room for {requested} bytes of data among the {capacity} that the code cache has within reach of its code"
+    )]
+    #[non_exhaustive]
+    NoRoomForData {
+        /// The length asked for.
+        requested: usize,
+        /// How much data the cache can hold.
+        capacity: usize,
     },
 
     /// The body is still being written.

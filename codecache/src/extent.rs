@@ -15,6 +15,15 @@ pub(crate) struct Extent {
 }
 
 impl Extent {
+    /// That of a body in foreign memory, which takes none of the cache's. Its offset wraps around to any address.
+    pub(crate) fn outside(offset: usize) -> Self {
+        Self { offset, size: 0 }
+    }
+
+    pub(crate) fn is_outside(self) -> bool {
+        self.size == 0
+    }
+
     pub(crate) fn range(self) -> Range<usize> {
         self.offset..self.offset + self.size
     }

@@ -27,6 +27,7 @@
 //! | make a function | [`CodeCache::allocate`], then [`Region::write`] or [`Region::bytes_mut`], then [`Region::finish`] |
 //! | free one, from any thread | [`CodeCache::free`] |
 //! | run functions on a fiber | [`CodeCache::add_fiber_stack`], [`CodeCache::remove_fiber_stack`] |
+//! | free memory of your own as safely | [`CodeCache::free_later`] |
 //!
 //! # Your duties
 //!
@@ -48,11 +49,13 @@ mod code;
 mod config;
 #[cfg(feature = "cranelift")]
 pub mod cranelift;
+mod data;
 mod deferred_panic;
 mod eh_frame;
 mod error;
 mod eviction;
 mod extent;
+mod foreign;
 mod fork;
 mod growth;
 mod invalidate;
@@ -61,6 +64,7 @@ mod observer;
 mod patch;
 mod reclaim;
 mod retained;
+mod rewrite;
 pub mod roots;
 mod sites;
 mod space;
@@ -83,6 +87,7 @@ pub use observer::{Body, Observer, Phase, PhaseKind};
 pub use patch::{CallSite, DataWord, Patches, Target};
 pub use reclaim::{Background, Cycle, Slice};
 pub use retained::{Holder, Retained};
+pub use rewrite::Rewrite;
 pub use stackwalk::{self, Carrier, CodeAddr, Walker};
 pub use stats::{Backing, Coherence, Stats};
 pub use symbol::{FunctionRow, LineRow, Symbol};

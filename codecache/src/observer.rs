@@ -46,7 +46,7 @@ pub struct Body<'a> {
     pub location: Location,
     /// What [`Region::describe`](crate::Region::describe) said of it.
     pub symbol: Option<Arc<Symbol>>,
-    /// Its machine code.
+    /// Its machine code. It is empty for [foreign memory](crate::CodeCache::adopt) that has no symbol.
     pub code: &'a [u8],
 }
 

@@ -78,8 +78,11 @@ fn find_retained(store: &Store) -> Result<Vec<Retained>, Error> {
         let call = stack.unseen_since.map(|date| (date, stack));
         oldest_call = oldest_call.into_iter().chain(call).min_by_key(|&(date, _)| date);
         seen.clear();
-        seen.extend(frames.iter().enumerate().filter_map(|(younger, frame)| {
-            Some((store.index.lookup(frame.code()?)?.body, younger))
+        seen.extend(frames.iter().enumerate().flat_map(|(younger, frame)| {
+            let touching = |pc| {
+                store.index.lookup_inside(pc).into_iter().chain(store.index.touching_outside(pc))
+            };
+            frame.code().into_iter().flat_map(touching).map(move |it| (it.body, younger))
         }));
         seen.sort_unstable();
         seen.dedup_by_key(|&mut (body, _)| body);

@@ -11,6 +11,7 @@ pub use crate::thread::{Erasable, Traces};
 
 // Threads and fibers that never attach.
 pub use crate::unattached::Unattached;
+pub use crate::unwind::Pointers;
 
 // Calls with no carrier, and addresses that are loaded with one.
 pub use crate::call::Call;

@@ -334,6 +334,52 @@ exuvia_call exuvia_call_begin_at(exuvia_entry *entry, void *frame);
 // What exuvia_call_end does, for a language that cannot use an inline function.
 void exuvia_call_finish(exuvia_call call);
 
+// ==== Memory: ranges of your own that are freed once nothing uses them, writes to finished code, and data beside it.
+
+// Some bytes of finished code, open for writing.
+typedef struct exuvia_rewrite exuvia_rewrite;
+
+// Calls `release(data)` once no thread or fiber is in the `length` bytes at `memory`, can return there, or has a pointer
+// into them or just past them in its registers or on its stack; but not if this call fails. Call it in place of freeing
+// the memory, once nothing in your heap leads there. It may first release memory that earlier calls handed over. Bytes
+// that the cache has already, as after a second call for them, give EXUVIA_BAD_ARGUMENT.
+exuvia_status exuvia_free_later(exuvia_cache *cache,
+                                const void *memory,
+                                size_t length,
+                                exuvia_drop_fn release,
+                                void *data);
+
+// The first half of exuvia_free_later, for memory that is still in use. The second is exuvia_free, with the start of
+// the first range. The ranges live and die together, and `body` is that of the first. With a `symbol`, which may be null,
+// the first is readable code that debuggers and profilers are told of.
+exuvia_status exuvia_adopt(exuvia_cache *cache,
+                           const exuvia_range *ranges,
+                           size_t count,
+                           const exuvia_symbol *symbol,
+                           exuvia_drop_fn release,
+                           void *data,
+                           exuvia_body *body);
+
+// Opens `length` bytes of a finished or published body for writing, at `bytes`. That is where they were first written,
+// and `address` is either that place or where they run. No thread may run them meanwhile, unless the change is one aligned
+// store of a kind that the processor allows in running code.
+exuvia_status exuvia_rewrite_begin(exuvia_cache *cache,
+                                   uintptr_t address,
+                                   size_t length,
+                                   exuvia_rewrite **rewrite,
+                                   uint8_t **bytes);
+
+// Once this has returned, every core runs the new bytes. It frees the handle, even if it fails.
+exuvia_status exuvia_rewrite_end(exuvia_rewrite *rewrite);
+
+// Gives `length` bytes of zeros that stay writable, within 2 GiB of all the cache's code. `alignment` is a power of two up
+// to 4096. They are freed with the body, after what is attached to it. If there is no room it runs a cycle, and then gives
+// EXUVIA_FULL.
+exuvia_status exuvia_region_data(exuvia_region *region,
+                                 size_t length,
+                                 size_t alignment,
+                                 void **data);
+
 // ==== Threads. A thread runs compiled code only while it is attached to the cache and not blocked, and must then reach a
 // safepoint now and then.
 

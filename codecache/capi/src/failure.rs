@@ -109,7 +109,9 @@ impl From<Error> for Failed {
     fn from(error: Error) -> Self {
         match error {
             Error::Registry(error) => error.into(),
-            Error::Full { .. } | Error::NoRoomForPads(_) => fail(EXUVIA_FULL, error),
+            Error::Full { .. } | Error::NoRoomForData { .. } | Error::NoRoomForPads(_) => {
+                fail(EXUVIA_FULL, error)
+            }
             Error::Freed(_) => fail(EXUVIA_FREED, error),
             Error::Forked | Error::NotInherited { .. } => fail(EXUVIA_FORKED, error),
             Error::Os { .. } | Error::Unwinding { .. } => fail(EXUVIA_SYSTEM, error),

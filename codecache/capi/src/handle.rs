@@ -34,6 +34,7 @@ pub(crate) enum Kind {
     Helper,
     Collector,
     Scan,
+    Rewrite,
 }
 
 /// What a handle can name. No two types have one kind.

@@ -8,7 +8,7 @@ pub(crate) mod fiber_stack;
 
 use crate::code::{CodeCache, Region};
 use crate::error::Error;
-use crate::store::{Feature, Locks};
+use crate::store::{Feature, Locks, Store};
 use stackwalk::internal::{Unattached, keeping_errno};
 use stackwalk::{CodeAddr, StackAddr, StackBounds, WalkOptions};
 use std::sync::Arc;
@@ -22,7 +22,7 @@ pub(crate) struct Allocator {
 }
 
 impl Feature for Allocator {
-    fn adjust_walk(&self, options: &mut WalkOptions) {
+    fn adjust_walk(&self, _: &Store, options: &mut WalkOptions) {
         if self.has_functions.load(Relaxed) {
             self.unattached.include_in(options);
         }
@@ -31,6 +31,11 @@ impl Feature for Allocator {
     fn freeze(&self) -> Box<dyn Locks + '_> {
         Box::new(self.unattached.freeze())
     }
+}
+
+/// Has every later cycle read the unattached stacks.
+pub(crate) fn find_threads(store: &Store) {
+    store.features.get::<Allocator>().has_functions.store(true, Relaxed);
 }
 
 impl CodeCache {
@@ -47,6 +52,8 @@ impl CodeCache {
 
     /// Frees the function that [`finish`](Region::finish) gave at `address`. Any thread may call this, also from
     /// within that function. Its memory is reused once no thread or fiber is in it, or can return to it.
+    ///
+    /// It also frees memory that was [adopted](Self::adopt) at `address`.
     ///
     /// # Errors
     /// [`Error::NotAllocated`], if it has been freed already or is no such function.
@@ -109,7 +116,7 @@ impl Region {
     pub unsafe fn finish<F: Copy>(self) -> Result<F, Error> {
         const { assert!(size_of::<F>() == size_of::<usize>(), "`F` must be a pointer") };
         let (core, address) = (self.core.clone(), self.address());
-        core.store.features.get::<Allocator>().has_functions.store(true, Relaxed);
+        find_threads(&core.store);
         crate::code::Batch::of_one_without_entry(&core, self).publish()?;
         // SAFETY: it has the size of an address, and the caller vouches for the rest.
         Ok(unsafe { std::mem::transmute_copy(&std::ptr::with_exposed_provenance::<u8>(address.0)) })

@@ -57,6 +57,7 @@ impl<'a> Batch<'a> {
                     .zip(region.symbol.as_ref())
                     .inspect(|(entry, symbol)| entry.set_name(&symbol.name));
                 region.attachments.extend(region.sites.take().map(|it| Box::new(it) as _));
+                region.attachments.append(&mut region.last_attachments);
                 ledger.install(region.body.slot, *entry, mem::take(&mut region.attachments));
             }
         });
@@ -71,9 +72,11 @@ impl<'a> Batch<'a> {
             if region.forks_before != forks() {
                 return Err(Error::Forked);
             }
-            if let Some(code) = &region.staged {
-                // SAFETY: it is as long as the region, to which nothing leads yet.
-                unsafe { store.memory.write(region.extent.offset, code) }?;
+            if region.is_staged {
+                // SAFETY: the bytes are the region's, to which nothing leads yet.
+                unsafe {
+                    store.memory.write(region.extent.offset, store.memory.staged(region.bytes()))
+                }?;
             }
             region.resolve_unwind_info()?;
         }

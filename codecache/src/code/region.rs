@@ -28,11 +28,13 @@ pub struct Region {
     pub(super) tag: u64,
     pub(super) symbol: Option<Arc<Symbol>>,
     pub(super) attachments: Vec<Attachment>,
+    /// Dropped after the others, which may use them.
+    pub(crate) last_attachments: Vec<Attachment>,
     pub(super) sites: Option<Arc<Sites>>,
     /// The end of each patchable site, veneer and word, by its start.
     pub(crate) declared: BTreeMap<usize, usize>,
-    /// In a cache with no writable view, what `bytes_mut` lends. It is copied in on publishing.
-    pub(super) staged: Option<Vec<u8>>,
+    /// Whether `bytes_mut` has lent a copy, which is written to the code on publishing.
+    pub(super) is_staged: bool,
     /// Set once the ledger has taken over.
     pub(super) published: bool,
     pub(super) forks_before: u32,
@@ -45,9 +47,7 @@ impl Region {
         align: usize,
         make_room: MakeRoom,
     ) -> Result<Self, Error> {
-        if !align.is_power_of_two() || align > MAX_ALIGN {
-            return Err(Error::Alignment(align));
-        }
+        Self::check_alignment(align)?;
         let size = size_for(len.min(core.store.config.capacity));
         let (body, extent) = core.find_room(Request { len, size, align }, make_room)?;
         let region = Self {
@@ -58,13 +58,23 @@ impl Region {
             tag: 0,
             symbol: None,
             attachments: Vec::new(),
+            last_attachments: Vec::new(),
             sites: None,
             declared: BTreeMap::new(),
-            staged: None,
+            is_staged: false,
             published: false,
             forks_before: forks(),
         };
         core.store.memory.commit(extent.range()).map(|()| region)
+    }
+
+    pub(crate) fn check_alignment(align: usize) -> Result<(), Error> {
+        (align.is_power_of_two() && align <= MAX_ALIGN).then_some(()).ok_or(Error::Alignment(align))
+    }
+
+    /// Its bytes, as offsets in the cache's memory.
+    pub(super) fn bytes(&self) -> std::ops::Range<usize> {
+        self.extent.offset..self.extent.offset + self.len
     }
 
     fn location(&self) -> Location {
@@ -116,8 +126,8 @@ impl Region {
             bytes.len(),
             self.len
         );
-        if let Some(staged) = &mut self.staged {
-            staged[offset..][..bytes.len()].copy_from_slice(bytes);
+        if self.is_staged {
+            self.bytes_mut()?[offset..][..bytes.len()].copy_from_slice(bytes);
             return Ok(());
         }
         // SAFETY: the bytes lie in our extent, to which nothing leads yet.
@@ -131,15 +141,14 @@ impl Region {
     pub fn bytes_mut(&mut self) -> Result<&mut [u8], Error> {
         let memory = &self.core.store.memory;
         memory.commit(self.extent.range())?;
-        if let Some(start) = memory.writable(self.extent.offset) {
-            // SAFETY: the bytes lie in our extent, to which nothing leads yet, and `self` is borrowed.
-            return Ok(unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.len) });
+        if !std::mem::replace(&mut self.is_staged, memory.is_staged()) {
+            // SAFETY: only we write these bytes.
+            unsafe { memory.stage(self.bytes()) };
         }
-        let written = std::ptr::with_exposed_provenance(self.address().0);
-        // SAFETY: executable memory is readable, and only we write these bytes.
-        Ok(self
-            .staged
-            .get_or_insert_with(|| unsafe { slice::from_raw_parts(written, self.len) }.to_vec()))
+        // SAFETY: the bytes lie in our extent, to which nothing leads yet, and `self` is borrowed.
+        Ok(unsafe {
+            slice::from_raw_parts_mut(memory.writable(self.extent.offset).as_ptr(), self.len)
+        })
     }
 
     /// Keeps only the first `len` bytes, and gives back the room of the rest: for code whose length is known
@@ -156,7 +165,6 @@ impl Region {
         );
         let (store, size) = (&self.core.store, size_for(len));
         self.len = len;
-        self.staged.iter_mut().for_each(|staged| staged.truncate(len));
         if size < self.extent.size {
             // As when a body is freed, reuse is safe even if the traps cannot be written.
             // SAFETY: the bytes lie in our extent, to which nothing leads yet.

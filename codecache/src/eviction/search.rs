@@ -121,7 +121,10 @@ impl Search<'_> {
                 pending.extend(self.ledger.callers(next));
             }
         }
-        group.retain(|&it| self.ledger.body(it).life != Life::Pads);
+        // Neither takes any of the room for code.
+        group.retain(|&it| {
+            self.ledger.body(it).life != Life::Pads && !self.ledger.body(it).extent.is_outside()
+        });
         group
     }
 

@@ -64,6 +64,8 @@ pub(crate) struct Counts {
     pub(crate) freed: u64,
     /// Bytes of the bodies that wait to be freed, without pads.
     pub(crate) retired_bytes: usize,
+    /// What the foreign bodies that wait to be freed count as, towards a cycle.
+    pub(crate) retired_outside_bytes: usize,
     pub(crate) since_last_cycle: SinceLastCycle,
 }
 

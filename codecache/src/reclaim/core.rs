@@ -172,7 +172,7 @@ impl Core {
     /// Whether enough code waits to be worth another try, though no more is retired: a cycle has failed or been given
     /// up, or has found that code in use.
     pub(super) fn has_leftovers(&self, ledger: &Ledger) -> bool {
-        self.is_over_threshold(ledger.counts.retired_bytes)
+        self.is_over_threshold(ledger.counts.retired_bytes + ledger.counts.retired_outside_bytes)
     }
 
     fn is_due(&self, ledger: &Ledger) -> bool {
@@ -212,9 +212,7 @@ impl Core {
         make_room: MakeRoom,
     ) -> Result<Extent, Error> {
         let (store, began) = (&self.store, Instant::now());
-        if self.may_be_due.swap(false, Relaxed) {
-            self.work_on_due_cycle(began);
-        }
+        self.work_if_due();
         let room = store
             .space
             .allocate(request.size, request.align)
@@ -226,6 +224,12 @@ impl Core {
             );
         }
         room
+    }
+
+    pub(crate) fn work_if_due(self: &Arc<Self>) {
+        if self.may_be_due.load(Relaxed) && self.may_be_due.swap(false, Relaxed) {
+            self.work_on_due_cycle(Instant::now());
+        }
     }
 
     /// Does all of it that needs no wait. An error has been counted, and its caller wants only room.

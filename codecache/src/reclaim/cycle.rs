@@ -224,8 +224,9 @@ impl<'a> Run<'a> {
     ) -> Result<(R, Cycle), Error> {
         let (store, mut began, mut cycle) = (self.store, Instant::now(), self.begin(true)?);
         let is_concurrent = store.config.reclaimer == Reclaimer::Concurrent;
+        let options = self.walk_options();
         let marking = Marking::new(store, is_concurrent.then_some(&state.summaries));
-        let walked = walk(&mut state.dirty_stacks, self.walk_options(), &mut marking.marker());
+        let walked = walk(&mut state.dirty_stacks, options, &mut marking.marker());
         let (result, answered) = walked.inspect_err(|_| count_failure(store))?;
         cycle.tally.stacks_walked = marking.stacks_walked();
         self.end_marking(&mut cycle);
@@ -299,7 +300,7 @@ impl<'a> Run<'a> {
                 (PhaseKind::Mark, progress)
             }
             Stage::StoppingTheWorld => {
-                let (marking, mut options) = (Marking::new(store, None), self.walk_options());
+                let (mut options, marking) = (self.walk_options(), Marking::new(store, None));
                 if waiting.is_some() && working.is_none() {
                     options.deadline = options.deadline.min(BRIEF_STOP);
                 }

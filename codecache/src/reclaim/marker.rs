@@ -3,10 +3,10 @@
 use super::summaries::{Changes, Summaries};
 use crate::body::Location;
 use crate::ledger::{Use, UseKind};
-use crate::store::Store;
+use crate::store::{PointerMarker, Store};
 use stackwalk::internal::Visitor;
 use stackwalk::sync::Mutex;
-use stackwalk::{Frame, ReturnAddr, StackId, StackInfo, StackState};
+use stackwalk::{CodeAddr, Frame, ReturnAddr, StackId, StackInfo, StackState};
 use std::io::Write;
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -16,6 +16,7 @@ pub(crate) struct Marking<'a> {
     store: &'a Store,
     /// Absent when the world is stopped: every stack then counts for this cycle alone.
     summaries: Option<&'a Mutex<Summaries>>,
+    pointers: Option<&'a dyn PointerMarker>,
     /// Relaxed: it is read once the markers have gone.
     stacks_walked: AtomicUsize,
 }
@@ -30,12 +31,15 @@ pub(crate) struct Marker<'a> {
     at_a_site: UseKind,
     last_marked: Vec<Use>,
     changes: Changes,
+    pointers: Vec<usize>,
     stacks_walked: usize,
 }
 
 impl<'a> Marking<'a> {
+    /// Made after the walk's options, so that it knows of every feature that they do.
     pub(crate) fn new(store: &'a Store, summaries: Option<&'a Mutex<Summaries>>) -> Self {
-        Self { store, summaries, stacks_walked: AtomicUsize::new(0) }
+        let pointers = store.features.used().find_map(|it| it.pointer_marker());
+        Self { store, summaries, pointers, stacks_walked: AtomicUsize::new(0) }
     }
 
     pub(crate) fn marker(&self) -> Marker<'_> {
@@ -47,6 +51,7 @@ impl<'a> Marking<'a> {
             at_a_site: UseKind::Runs,
             last_marked,
             changes,
+            pointers: Vec::new(),
             stacks_walked: 0,
         }
     }
@@ -74,7 +79,7 @@ impl Marker<'_> {
         frames.clone_into(&mut self.frames);
         self.bodies.clear();
         for &frame in frames {
-            let found = match (frame.code().and_then(|pc| index.lookup(pc)), frame) {
+            let found = match (frame.code().and_then(|pc| index.lookup_inside(pc)), frame) {
                 (Some(Location { body, start, .. }), Frame::Return(addr))
                     if at_a_site != UseKind::Runs =>
                 {
@@ -94,6 +99,24 @@ impl Marker<'_> {
         }
         self.bodies.sort_unstable();
         self.bodies.dedup();
+    }
+
+    #[inline(never)]
+    fn pass_on_pointers(&mut self, to: &dyn PointerMarker, stack: &StackInfo, frames: &[Frame]) {
+        let (store, own) = (self.marking.store, self.marking.store.memory.range());
+        // The first address of the cache's memory may be one past the end of another's.
+        let is_outside = |word: &CodeAddr| *word <= own.start || own.end <= *word;
+        self.pointers.clear();
+        self.pointers
+            .extend(frames.iter().filter_map(|it| it.code()).filter(is_outside).map(|it| it.0));
+        self.pointers.sort_unstable();
+        self.pointers.dedup();
+        match self.marking.summaries {
+            Some(_) if stack.state == StackState::Parked => {
+                to.summarise(store, stack.id, &self.pointers)
+            }
+            _ => to.mark(store, stack.id, &self.pointers),
+        }
     }
 
     fn mark_for_this_cycle(&mut self) {
@@ -122,6 +145,7 @@ impl Visitor for Marker<'_> {
         self.stacks_walked += 1;
         stack.unseen_since.inspect(|&date| self.marking.store.ledger.lock().note_unseen_call(date));
         self.find_bodies(stack, frames);
+        self.marking.pointers.inspect(|&to| self.pass_on_pointers(to, stack, frames));
         match self.marking.summaries {
             Some(_) if stack.state == StackState::Parked => {
                 self.changes.set(stack.id, &self.bodies)
@@ -141,6 +165,7 @@ impl Visitor for Marker<'_> {
 
     fn superseded(&mut self, current: StackId) {
         if self.marking.summaries.is_some() {
+            self.marking.pointers.inspect(|it| it.supersede(self.marking.store, current));
             self.changes.remove_superseded(current);
             if self.changes.is_full() {
                 self.apply_changes();

@@ -2,11 +2,14 @@
 //!
 //! Each granule of code names the slot of the last body that lay there, and each slot has a record
 //! that never moves. A reader checks the record's serial before and after, as with a sequence lock,
-//! and then that the address is in its range. So a free only has to clear the serial.
+//! and then that the address is in its range. So a free only has to clear the serial. An address outside the cache's
+//! memory gets its slot from a list instead.
 //!
 //! These atomics are std's even under loom. They live in mapped memory, and the protocol relies
 //! only on the entry's store to publish them.
 
+use super::growing::Growing;
+use super::outside::Outside;
 use crate::body::{BodyId, BodySlot, CacheId, Location};
 use crate::error::Error;
 use crate::extent::GRANULE;
@@ -20,7 +23,7 @@ use std::num::NonZeroU64;
 use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, OnceLock};
 
 const RECORDS_PER_CHUNK: usize = scaled(1024, 8);
@@ -29,8 +32,8 @@ const RECORDS_PER_CHUNK: usize = scaled(1024, 8);
 struct Record {
     /// Zero while the slot has no published body.
     serial: AtomicU64,
-    offset: AtomicU32,
-    len: AtomicU32,
+    offset: AtomicUsize,
+    len: AtomicUsize,
     tag: AtomicU64,
     symbol: Atomic<Arc<Symbol>>,
     /// The body's attachments own it. Relaxed: only whoever has a frame of the body, or runs the cycle, follows it.
@@ -49,7 +52,11 @@ pub(crate) struct Index {
     code: Range<CodeAddr>,
     /// One slot number for each granule.
     granules: ZeroedWords,
+    /// Shared with the walks that ask it about words.
+    pub(crate) outside: Arc<Outside>,
     records: Box<[OnceLock<Box<[Record]>>]>,
+    /// Foreign bodies take no granules, so there may be more slots than `records` has room for.
+    more_records: Growing<Record>,
     /// Keeps a symbol readable while its body is being freed. It is private so that other users of
     /// crossbeam cannot delay it.
     collector: Collector,
@@ -66,6 +73,8 @@ impl Index {
             records: (0..(2 * granules).div_ceil(RECORDS_PER_CHUNK))
                 .map(|_| OnceLock::new())
                 .collect(),
+            outside: Arc::default(),
+            more_records: Growing::default(),
             collector: Collector::new(),
         })
     }
@@ -73,14 +82,25 @@ impl Index {
     #[inline]
     fn record(&self, slot: BodySlot) -> Option<&Record> {
         let slot = slot.0 as usize;
-        self.records.get(slot / RECORDS_PER_CHUNK)?.get()?.get(slot % RECORDS_PER_CHUNK)
+        match self.records.get(slot / RECORDS_PER_CHUNK) {
+            Some(chunk) => chunk.get()?.get(slot % RECORDS_PER_CHUNK),
+            None => self.more_records.get(slot - self.records.len() * RECORDS_PER_CHUNK),
+        }
     }
 
     /// The caller holds the ledger's lock, so no fork finds this half done.
     #[inline]
     pub(crate) fn make_room_for(&self, slot: BodySlot) {
-        self.records[slot.0 as usize / RECORDS_PER_CHUNK]
-            .get_or_init(|| (0..RECORDS_PER_CHUNK).map(|_| Record::default()).collect());
+        let slot = slot.0 as usize;
+        match self.records.get(slot / RECORDS_PER_CHUNK) {
+            Some(chunk) => {
+                _ = chunk
+                    .get_or_init(|| (0..RECORDS_PER_CHUNK).map(|_| Record::default()).collect())
+            }
+            None => {
+                _ = self.more_records.get_or_make(slot - self.records.len() * RECORDS_PER_CHUNK)
+            }
+        }
     }
 
     /// The caller owns the body's slot and extent, and keeps `sites` until the body is removed.
@@ -92,11 +112,11 @@ impl Index {
     ) {
         let Location { body, start, len, tag } = location;
         let record = self.record(body.slot).expect("room was made for it");
-        let offset = start.0 - self.code.start.0;
+        let offset = start.0.wrapping_sub(self.code.start.0);
         // Pairs with the fence in `locate`: a reader that sees a new field sees the old serial gone.
         fence(Release);
-        record.offset.store(offset as u32, Relaxed);
-        record.len.store(len as u32, Relaxed);
+        record.offset.store(offset, Relaxed);
+        record.len.store(len, Relaxed);
         record.tag.store(tag, Relaxed);
         record
             .sites
@@ -107,6 +127,9 @@ impl Index {
         }
         // Pairs with the Acquire in `locate`, which then sees the fields above.
         record.serial.store(body.serial(), Release);
+        if !self.code.contains(&start) {
+            return;
+        }
         for granule in &self.granules.get()[offset / GRANULE..=(offset + len) / GRANULE] {
             // Relaxed: a granule is only a hint of which record to check.
             granule.store(body.slot.0, Relaxed);
@@ -135,6 +158,18 @@ impl Index {
     /// The body that `pc` lies in or just past.
     #[inline]
     pub(crate) fn lookup(&self, pc: CodeAddr) -> Option<Location> {
+        self.lookup_inside(pc).or_else(|| self.touching_outside(pc).next())
+    }
+
+    /// The foreign body that `pc` lies in, and then the one that it lies just past.
+    pub(crate) fn touching_outside(&self, pc: CodeAddr) -> impl Iterator<Item = Location> {
+        let found = self.outside.touching(pc.0).filter_map(|slot| self.locate(slot));
+        found.filter(move |it| pc.0.wrapping_sub(it.start.0) <= it.len)
+    }
+
+    /// As `lookup`, but only in the cache's own memory.
+    #[inline]
+    pub(crate) fn lookup_inside(&self, pc: CodeAddr) -> Option<Location> {
         let granule = self.granules.get().get(pc.0.wrapping_sub(self.code.start.0) / GRANULE)?;
         let location = self.locate(BodySlot(granule.load(Relaxed)))?;
         (pc.0.wrapping_sub(location.start.0) <= location.len).then_some(location)
@@ -148,8 +183,8 @@ impl Index {
         let serial = NonZeroU64::new(record.serial.load(Acquire))?;
         let location = Location {
             body: BodyId { serial, slot, cache: self.cache },
-            start: CodeAddr(self.code.start.0 + record.offset.load(Relaxed) as usize),
-            len: record.len.load(Relaxed) as usize,
+            start: CodeAddr(self.code.start.0.wrapping_add(record.offset.load(Relaxed))),
+            len: record.len.load(Relaxed),
             tag: record.tag.load(Relaxed),
         };
         // Pairs with the fence in `insert`.

@@ -6,6 +6,7 @@ use super::{Store, Written};
 use crate::config::Config;
 use crate::error::Error;
 use crate::ledger::{Dead, Ledger, Place};
+use stackwalk::StackId;
 use stackwalk::internal::fork::Locks;
 use std::any::{Any, TypeId};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -36,7 +37,12 @@ pub(crate) trait Feature: Any + Send + Sync {
     fn patched(&self, store: &Store, words: &[Place]) {}
 
     /// Adds to what a walk for this cache does.
-    fn adjust_walk(&self, options: &mut stackwalk::WalkOptions) {}
+    fn adjust_walk(&self, store: &Store, options: &mut stackwalk::WalkOptions) {}
+
+    /// If it has walks look for pointers: what marks by them.
+    fn pointer_marker(&self) -> Option<&dyn PointerMarker> {
+        None
+    }
 
     /// A cycle has taken its candidates, and is about to walk.
     fn marking_begins(&self, store: &Store) {}
@@ -49,6 +55,19 @@ pub(crate) trait Feature: Any + Send + Sync {
 
     /// Takes its locks, across a fork. They come before those of the store.
     fn freeze(&self) -> Box<dyn Locks + '_>;
+}
+
+/// Hears of each stack that a cycle walks, with the words on it that lead outside the cache's memory, sorted and distinct.
+/// Each call replaces what was known of that stack's slot.
+pub(crate) trait PointerMarker: Sync {
+    /// The stack is parked, and has these until it is walked again.
+    fn summarise(&self, store: &Store, stack: StackId, pointers: &[usize]);
+
+    /// They count for this cycle alone.
+    fn mark(&self, store: &Store, stack: StackId, pointers: &[usize]);
+
+    /// Every stack that had this slot before `current` has ended.
+    fn supersede(&self, store: &Store, current: StackId);
 }
 
 /// Each with whether it is in use. Relaxed: whoever makes work for a feature then takes the ledger's lock, as whoever

@@ -2,7 +2,7 @@
 
 mod feature;
 
-pub(crate) use feature::Feature;
+pub(crate) use feature::{Feature, PointerMarker};
 pub(crate) use stackwalk::internal::fork::Locks;
 
 use crate::body::{BodyId, BodySlot, CacheId, Location};
@@ -15,7 +15,7 @@ use crate::sites::Sites;
 use crate::space::{Extent, Index, Layout, Space};
 use crate::stats::Stats;
 use crate::symbol::Symbol;
-use crate::sys::CodeMemory;
+use crate::sys::{self, CodeMemory, Reservation};
 use crate::unwinder::Unwinder;
 use feature::Features;
 use stackwalk::Walker;
@@ -57,6 +57,8 @@ pub(crate) struct Store {
     /// Dropped before the memory.
     pub(crate) unwinder: Unwinder,
     pub(crate) memory: CodeMemory,
+    /// Addresses within reach of the code, if any could be had.
+    pub(crate) data: Option<Arc<Reservation>>,
     /// The threads that are telling the observers of an install. A fork waits for them.
     pub(crate) telling: ThreadSet,
     /// The thread that keeps cycles from running, while it is in the embedder's code. It cannot start one.
@@ -78,7 +80,7 @@ impl Store {
             own
         });
         let (id, layout) = (CacheId::fresh(), Layout::of(&config));
-        let memory = CodeMemory::new(layout.len(), &config)?;
+        let (memory, data) = sys::place(layout.len(), &config)?;
         let observers = config.observers.clone();
         let tell_pauses: Arc<PauseObserver> = Arc::new(move |pause| tell_pause(&observers, pause));
         registry.add_pause_observer(Arc::downgrade(&tell_pauses));
@@ -96,6 +98,7 @@ impl Store {
             index: Index::new(id, memory.range())?,
             unwinder: Unwinder::new(memory.range()),
             memory,
+            data: data.map(Arc::new),
             telling: ThreadSet::default(),
             called_back: ThreadSet::default(),
             _tell_pauses: tell_pauses,
@@ -118,7 +121,7 @@ impl Store {
         if self.ledger.lock().is_any_exposed() {
             stackwalk::internal::examine_calls(&mut options);
         }
-        self.features.used().for_each(|feature| feature.adjust_walk(&mut options));
+        self.features.used().for_each(|feature| feature.adjust_walk(self, &mut options));
         options
     }
 
@@ -185,6 +188,24 @@ impl Store {
         Ok(panic)
     }
 
+    /// Makes foreign bodies known to the index and the observers. Their owner has made them runnable.
+    pub(crate) fn make_known_outside(
+        &self,
+        bodies: impl Iterator<Item = (Location, Option<Arc<Symbol>>)>,
+    ) -> DeferredPanic {
+        let mut panic = DeferredPanic::default();
+        for (location, symbol) in bodies {
+            self.index.insert(location, symbol, None);
+            if !self.config.observers.is_empty() {
+                // SAFETY: it is not yet installed, so it cannot be retired, and its owner does not write it now.
+                let body = unsafe { self.observe(location) };
+                self.telling
+                    .with_caller(|| panic.tell(&self.config.observers, |it| it.installed(&body)));
+            }
+        }
+        panic
+    }
+
     fn tell_installed(
         &self,
         &Written { location, is_patchable, .. }: &Written<'_>,
@@ -207,12 +228,21 @@ impl Store {
     /// # Safety
     /// None of them is written or freed while the result lives.
     pub(crate) unsafe fn observed(&self, bodies: impl Iterator<Item = BodySlot>) -> Vec<Body<'_>> {
-        let observed = bodies.filter_map(|slot| self.index.locate(slot)).map(|location| {
-            // SAFETY: the caller keeps it as it is.
-            let code = unsafe { code_at(location) };
-            Body { location, symbol: self.index.symbol(location.body), code }
-        });
-        observed.collect()
+        // SAFETY: the caller keeps each as it is.
+        bodies
+            .filter_map(|slot| self.index.locate(slot))
+            .map(|it| unsafe { self.observe(it) })
+            .collect()
+    }
+
+    /// # Safety
+    /// As for `observed`.
+    unsafe fn observe(&self, location: Location) -> Body<'_> {
+        let symbol = self.index.symbol(location.body);
+        let is_readable = symbol.is_some() || self.memory.range().contains(&location.start);
+        // SAFETY: the caller keeps it as it is.
+        let code = if is_readable { unsafe { code_at(location) } } else { &[] };
+        Body { location, symbol, code }
     }
 
     /// Frees a reserved body, or leaves it to a cycle if another body still names it.
@@ -229,15 +259,16 @@ impl Store {
     /// The caller has just condemned `dead`.
     pub(crate) unsafe fn free(&self, dead: &[Dead], attachments: &mut Vec<Attachment>) -> usize {
         self.features.used().for_each(|feature| feature.freeing(self, dead));
-        self.unwinder.forget(dead.iter().filter_map(|it| self.index.locate(it.id.slot)));
+        let own = dead.iter().filter(|it| !it.extent.is_outside());
+        self.unwinder.forget(own.clone().filter_map(|it| self.index.locate(it.id.slot)));
         self.index.remove(dead.iter().map(|it| it.id.slot));
-        for Dead { extent, .. } in dead {
+        for Dead { extent, .. } in own.clone() {
             // Traps only make a later bug loud. If they cannot be written, reuse is still safe.
             // SAFETY: nothing reaches the body, and its extent is not yet free for others.
             let _ = unsafe { self.memory.fill_with_traps(extent.range()) };
         }
         // SAFETY: condemning has made their extents ours.
-        unsafe { self.space.free(dead.iter().map(|it| it.extent), &self.memory) };
+        unsafe { self.space.free(own.map(|it| it.extent), &self.memory) };
         self.ledger.lock().erase(dead, attachments)
     }
 }

@@ -1,5 +1,5 @@
 //! Every call to the operating system. Another system is one more folder with the items of `linux`: code
-//! memory, whose steps `code_memory` lists; `UnwindTables`; and a few functions for forks, threads and tools.
+//! memory, whose steps `code_memory` lists; `Reservation`; `UnwindTables`; and a few functions for forks, threads and tools.
 
 #[cfg_attr(loom, allow(dead_code))]
 mod code_memory;
@@ -11,12 +11,14 @@ mod model;
 #[cfg_attr(not(windows), path = "linux/mod.rs")]
 #[cfg_attr(windows, path = "windows/mod.rs")]
 mod native;
+mod placement;
 mod worker;
 
 #[cfg(loom)]
 pub(crate) use model::*;
 #[cfg(not(loom))]
 pub(crate) use native::*;
+pub(crate) use placement::place;
 pub(crate) use worker::Worker;
 
 /// The mapping lasts as long as the result, and cannot be read through it.

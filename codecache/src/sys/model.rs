@@ -19,7 +19,7 @@ impl CodeMemory {
     /// Not a canonical address, so no real pointer on a stack is taken for code.
     const BASE: usize = if cfg!(target_arch = "x86_64") { 0xc0de << 48 } else { 0xc0de << 32 };
 
-    pub(crate) fn new(len: usize, _config: &Config) -> Result<Self, Error> {
+    pub(crate) fn new(len: usize, _hint: usize, _config: &Config) -> Result<Self, Error> {
         // So that the caches of one model do not overlap.
         thread_local!(static MADE: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
         let base = Self::BASE + ((MADE.replace(MADE.get() + 1) % 256) << 31);
@@ -32,7 +32,7 @@ impl CodeMemory {
     }
 
     pub(crate) fn address(&self, offset: usize) -> CodeAddr {
-        CodeAddr(self.base + offset)
+        CodeAddr(self.base.wrapping_add(offset))
     }
 
     pub(crate) fn ensure_not_forked(&self) -> Result<(), Error> {
@@ -43,8 +43,18 @@ impl CodeMemory {
         Ok(())
     }
 
-    pub(crate) fn writable(&self, offset: usize) -> Option<std::ptr::NonNull<u8>> {
-        std::ptr::NonNull::new(self.bytes.as_ptr().cast::<u8>().cast_mut().wrapping_add(offset))
+    pub(crate) fn writable(&self, offset: usize) -> std::ptr::NonNull<u8> {
+        std::ptr::NonNull::from(&self.bytes[offset..]).cast()
+    }
+
+    pub(crate) fn is_staged(&self) -> bool {
+        false
+    }
+
+    pub(crate) unsafe fn stage(&self, _bytes: Range<usize>) {}
+
+    pub(crate) unsafe fn staged(&self, _bytes: Range<usize>) -> &[u8] {
+        &[]
     }
 
     pub(crate) unsafe fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {

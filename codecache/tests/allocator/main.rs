@@ -6,8 +6,10 @@
 
 mod basics;
 mod fibers;
+mod foreign;
 #[cfg(unix)]
 mod masks;
+mod other_jits;
 #[cfg(unix)]
 mod processes;
 mod stacks;

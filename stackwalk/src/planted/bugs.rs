@@ -107,6 +107,12 @@ bugs! {
     ReadSleeperThatWakes = "read-sleeper-that-wakes",
     /// The fibers that have been added are never read.
     SkipAddedFibers = "skip-added-fibers",
+    /// A range that is handed over does not look among the pointers of the parked stacks.
+    OverlookParkedPointers = "overlook-parked-pointers",
+    /// Stacks that were walked before the first foreign range are not walked again.
+    KeepSummariesWithoutPointers = "keep-summaries-without-pointers",
+    /// The barrier lets such a stack be mounted unseen, since it is clean.
+    BarrierTrustsOldSummaries = "barrier-trusts-old-summaries",
     /// Fibers count as read, though a sleeping thread woke meanwhile.
     ReadFibersUnderWakingThreads = "read-fibers-under-waking-threads",
 }

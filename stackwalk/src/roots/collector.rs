@@ -129,6 +129,7 @@ pub fn scan_with<'a>(
     visitor: &'a mut (dyn Visitor + Send),
 ) -> Result<Scan<'a>, Error> {
     assert!(dirty.registry == collector.0.registry, "the collector is of another registry");
+    dirty.prepare_for(&frames);
     collector
         .open(options, frames, Some(dirty))
         .map(|walk| Scan::new(&walk, options.stop, Some(visitor)))

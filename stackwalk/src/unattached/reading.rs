@@ -1,4 +1,4 @@
-//! The words of one thread or fiber that point into the code.
+//! The words of one thread or fiber that point into the code, or that may be [`Pointers`].
 //!
 //! | the thread's stack pointer is on | what is read, beside its registers |
 //! | --- | --- |
@@ -13,6 +13,7 @@ use crate::arch;
 use crate::registry::{Activity, CarrierRecord, UnattachedStack};
 use crate::sync::Arc;
 use crate::sys::{self, Context, OwnStack, Process, Refused, Sleeper, Suspension, ThreadHandle};
+use crate::unwind::Pointers;
 use std::ops::Range;
 
 /// What a round has found. Only `reserve` allocates.
@@ -77,6 +78,7 @@ enum Place {
 pub(super) struct Reader<'a> {
     pub(super) process: &'a Process,
     pub(super) code: &'a Range<CodeAddr>,
+    pub(super) pointers: Option<&'a Pointers>,
     pub(super) fibers: &'a Fibers,
     pub(super) carriers: &'a [Arc<CarrierRecord>],
     pub(super) sightings: &'a mut Sightings,
@@ -213,12 +215,16 @@ impl Reader<'_> {
             self.read_live(stack, StackBounds { low: sp, high });
             // That may have run on into the heap, where a function's address is no sign of a frame.
             let words = &self.sightings.all()[before..];
-            if pc.is_some_and(|pc| self.code.contains(&pc))
-                || words.iter().any(|it| self.follows_a_call(it.1))
+            if pc.is_some_and(|pc| self.is_wanted(pc))
+                || words.iter().any(|it| self.is_wanted(it.1) && self.follows_a_call(it.1))
             {
                 self.sightings.trespass = Some((id, sp));
             }
         }
+    }
+
+    fn is_wanted(&self, word: CodeAddr) -> bool {
+        self.code.contains(&word) || self.pointers.is_some_and(|it| (it.is_wanted)(word))
     }
 
     fn follows_a_call(&self, addr: CodeAddr) -> bool {
@@ -261,12 +267,18 @@ impl Reader<'_> {
     }
 
     fn note(&mut self, stack: UnattachedStack, words: &[usize]) {
-        let (start, len) = (self.code.start.0, self.code.end.0.saturating_sub(self.code.start.0));
+        let Range { start, end } = Pointers::widen(self.pointers, self.code);
+        let (start, len) = (start.0, end.0.saturating_sub(start.0));
+        // The words of a thread that sleeps serve later walks too, which may want others.
+        let keeps_all = matches!(stack, UnattachedStack::Thread(_));
         // A deep recursion has the same few return addresses again and again.
         let mut last = None;
         for &word in words {
             let word = arch::strip_signature(word);
-            if word.wrapping_sub(start) < len && last.replace(word) != Some(word) {
+            if word.wrapping_sub(start) < len
+                && last.replace(word) != Some(word)
+                && (keeps_all || self.is_wanted(CodeAddr(word)))
+            {
                 self.sightings.push(stack, CodeAddr(word));
             }
         }

@@ -277,8 +277,11 @@ impl<'a> Round<'a> {
             ThreadState::Live { is_masked, sleeper } => (is_masked, sleeper),
         };
         // One that waits for a mutex may have an address in a register that only a signal shows, and waits on.
-        let may_sleep_on =
-            |it: &Sleeper| is_masked || !it.awaits_mutex && self.plan.wakings < WAKINGS;
+        // So may any sleeper have a pointer to data.
+        let seeks_data = self.reader.pointers.is_some_and(|it| it.may_be_data);
+        let may_sleep_on = |it: &Sleeper| {
+            is_masked || !it.awaits_mutex && !seeks_data && self.plan.wakings < WAKINGS
+        };
         let mut why = MASKED;
         if let Some(sleeper) = sleeper.filter(may_sleep_on) {
             let (before, trespass) = (self.reader.sightings.len(), self.reader.sightings.trespass);

@@ -14,7 +14,7 @@ use crate::signal::Signal;
 use crate::stack::Stack;
 use crate::sync::{Arc, Backoff, IS_MODEL};
 use crate::sys::{self, Process};
-use crate::unwind::{Findings, Frame};
+use crate::unwind::{Findings, Frame, Pointers};
 use crate::{arch, plant};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -34,8 +34,8 @@ pub(super) struct Memory {
     sightings: Sightings,
     /// It never has frames. Every unattached stack is reported under its id.
     name: Option<Stack>,
-    /// What the threads were read for.
-    code: Option<Range<CodeAddr>>,
+    /// What the threads were read for: the code, and any pointers, with whether those may be to data.
+    sought: Option<(Range<CodeAddr>, Option<bool>)>,
     /// The first thread that was seen running that code on a stack which nobody has added, and where.
     trespasser: Option<(String, i32, StackAddr)>,
 }
@@ -43,6 +43,7 @@ pub(super) struct Memory {
 pub(crate) struct Survey {
     of: Arc<Unattached>,
     code: Range<CodeAddr>,
+    pointers: Option<Pointers>,
     signal: Signal,
     deadline: Duration,
     has_begun: bool,
@@ -56,12 +57,13 @@ impl Survey {
     pub(crate) fn new(
         of: Arc<Unattached>,
         code: Range<CodeAddr>,
+        pointers: Option<Pointers>,
         signal: Signal,
         deadline: Duration,
     ) -> Self {
         let plan = Plan { next_fiber: None, patience: FIRST_PATIENCE, wakings: 0, listings: 0 };
         let found = BTreeMap::new();
-        Self { of, code, signal, deadline, has_begun: false, plan, stalled: None, found }
+        Self { of, code, pointers, signal, deadline, has_begun: false, plan, stalled: None, found }
     }
 
     /// Runs at least one round. Gives `None` if more are needed at `until`.
@@ -75,7 +77,8 @@ impl Survey {
             let (mut memory, mut backoff) = (of.memory.lock(), Backoff::default());
             let process = Process::open()?;
             if !std::mem::replace(&mut self.has_begun, true) {
-                if memory.code.replace(self.code.clone()) != Some(self.code.clone()) {
+                let sought = (self.code.clone(), self.pointers.as_ref().map(|it| it.may_be_data));
+                if memory.sought.replace(sought.clone()) != Some(sought) {
                     memory.threads.clear();
                 }
                 memory.threads.iter_mut().for_each(Thread::read_again);
@@ -109,8 +112,14 @@ impl Survey {
         let (carriers, joined) = registry.shared.carriers.snapshot();
         let fibers = self.of.fibers.lock();
         sightings.reserve();
-        let reader =
-            Reader { process, code: &self.code, fibers: &fibers, carriers: &carriers, sightings };
+        let reader = Reader {
+            process,
+            code: &self.code,
+            pointers: self.pointers.as_ref(),
+            fibers: &fibers,
+            carriers: &carriers,
+            sightings,
+        };
         let outcome = Round::run(reader, threads, &mut self.plan, self.signal, sp);
         let first_fiber = fibers.from(StackAddr(0)).next();
         drop(fibers);

@@ -2,11 +2,13 @@
 
 mod copy;
 mod cursor;
+mod pointers;
 mod references;
 mod search;
 
 pub(crate) use copy::StackCopy;
 pub(crate) use cursor::{Cursor, Found, JitFrame, StackView};
+pub use pointers::Pointers;
 pub(crate) use references::RootSearch;
 pub use references::{MapSlot, Root, StackMaps};
 pub(crate) use search::{Findings, Search};

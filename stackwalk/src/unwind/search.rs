@@ -2,8 +2,9 @@
 
 use super::copy::StackCopy;
 use super::cursor::{BadLink, Cursor, Found, StackView, by_anchors};
+use super::pointers::Pointers;
 use super::references::{Root, RootSearch};
-use crate::addr::{CodeAddr, ReturnAddr, StackAddr};
+use crate::addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds};
 use crate::arch;
 use crate::id::StackId;
 use crate::stack::Slot;
@@ -36,7 +37,7 @@ pub enum Frame {
     /// The word of an [`Anchor::marker`](crate::Anchor::marker).
     Marker(u64),
     /// A stack word or register that points into the code range, found conservatively; or the
-    /// address in an [`Anchor::holder`](crate::Anchor::holder).
+    /// address in an [`Anchor::holder`](crate::Anchor::holder). For a code cache that has foreign memory, it may point anywhere.
     Word(CodeAddr),
 }
 
@@ -55,6 +56,9 @@ impl Frame {
 #[derive(Clone)]
 pub(crate) struct Search {
     code: Range<CodeAddr>,
+    /// That, or all memory if it looks for pointers.
+    wanted: Range<CodeAddr>,
+    finds_pointers: bool,
     walker: Walker,
     needs_copy: bool,
     pub(crate) roots: Option<Arc<RootSearch>>,
@@ -69,7 +73,16 @@ pub(crate) struct Findings {
 
 impl Search {
     pub(crate) fn new(code: Range<CodeAddr>, walker: Walker) -> Self {
-        Self { code, walker, needs_copy: StackCopy::is_always_needed(), roots: None }
+        let (wanted, needs_copy) = (code.clone(), StackCopy::is_always_needed());
+        Self { code, wanted, finds_pointers: false, walker, needs_copy, roots: None }
+    }
+
+    pub(crate) fn with(self, pointers: Option<&Pointers>) -> Self {
+        Self {
+            wanted: Pointers::widen(pointers, &self.code),
+            finds_pointers: pointers.is_some(),
+            ..self
+        }
     }
 
     /// As [`collect`](Self::collect), with any roots too.
@@ -102,7 +115,43 @@ impl Search {
     ///
     /// # Safety
     /// The caller owns `slot`, whose `sp` and anchors describe the stack as it is.
+    #[inline]
     pub(crate) unsafe fn collect(&self, slot: &Slot, frames: &mut Vec<Frame>) -> bool {
+        let first = frames.len();
+        // SAFETY: the slot is ours.
+        let divertible = unsafe { self.walk(slot, frames) };
+        // A model's stack is all of memory, and has only anchors.
+        if self.finds_pointers && slot.bounds.get() != StackBounds::ALL {
+            // SAFETY: the slot is ours.
+            unsafe { self.add_pointers(slot, frames, first) };
+        }
+        divertible
+    }
+
+    /// Completes what the walker has found, from `first` on, with the stack's pointers.
+    ///
+    /// # Safety
+    /// As for `collect`.
+    #[inline(never)]
+    unsafe fn add_pointers(&self, slot: &Slot, frames: &mut Vec<Frame>, mut first: usize) {
+        let (own, has_scanned) = (slot.bounds.get(), self.walker == Walker::Conservative);
+        if !has_scanned {
+            first = frames.len();
+            // SAFETY: the slot is ours.
+            unsafe { self.scan(slot, own.high, frames) }.unwrap_or_else(|link| link.abort(slot));
+        }
+        let is_noise = |word: CodeAddr| match self.code.contains(&word) {
+            true => !has_scanned,
+            false => own.low.0 < word.0 && word.0 < own.high.0,
+        };
+        frames.extract_if(first.., |frame| frame.code().is_some_and(is_noise)).for_each(drop);
+    }
+
+    /// What the walker itself finds.
+    ///
+    /// # Safety
+    /// As for `collect`.
+    unsafe fn walk(&self, slot: &Slot, frames: &mut Vec<Frame>) -> bool {
         // SAFETY: the slot is ours.
         let stack = unsafe { StackView::of(slot) };
         let mut end = slot.bounds.get().high;
@@ -202,6 +251,7 @@ impl Search {
         const LINE: usize = 64;
         const LINES: usize = 8;
         let reads_all = self.walker == Walker::Conservative
+            || self.finds_pointers
             || self.roots.as_ref().is_some_and(|it| it.maps.is_none());
         let first = if reads_all { slot.sp().0 } else { slot.anchor().0 };
         if first != 0 {
@@ -211,10 +261,10 @@ impl Search {
         }
     }
 
-    /// The frame that `word` stands for, if it points into the code range.
+    /// The frame that `word` stands for, if it is one of those wanted.
     #[inline]
     fn as_frame(&self, word: usize) -> Option<Frame> {
         let addr = CodeAddr(arch::strip_signature(word));
-        self.code.contains(&addr).then_some(Frame::Word(addr))
+        self.wanted.contains(&addr).then_some(Frame::Word(addr))
     }
 }

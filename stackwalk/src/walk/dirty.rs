@@ -16,6 +16,8 @@ use std::time::Instant;
 pub struct DirtyStacks {
     pub(crate) registry: Registry,
     pub(crate) backlog: Arc<Backlog>,
+    /// Whether its walks have looked for pointers. Once one has, all do.
+    finds_pointers: bool,
 }
 
 impl DirtyStacks {
@@ -29,7 +31,7 @@ impl DirtyStacks {
         let backlog = Arc::new(Backlog::default());
         shared.backlogs.push(Arc::downgrade(&backlog));
         backlog.insert_first(shared.stacks.len());
-        Self { registry: registry.clone(), backlog }
+        Self { registry: registry.clone(), backlog, finds_pointers: false }
     }
 
     /// Opens a walk of the stacks on carriers and the dirty parked ones, after waiting for any other
@@ -45,12 +47,26 @@ impl DirtyStacks {
         options: &WalkOptions,
         until: Option<Instant>,
     ) -> Result<Option<Walk>, Error> {
-        let Self { registry, backlog } = self;
+        self.prepare_for(options);
+        let Self { registry, backlog, .. } = self;
+        // The barrier cannot see a backlog (rule 18).
+        #[allow(unused_mut)]
+        let mut demands =
+            Demands { all_stacks: backlog.first_from(0).is_some(), ..Demands::default() };
+        plant!(BarrierTrustsOldSummaries => demands.all_stacks = false);
         plant!(ReadDirtySetEarly => crate::planted::read_dirty_set(&registry.shared.stacks));
         let scope = Scope { takes_all: false, backlogs: vec![backlog.clone()] };
         let walk = blocking_undisturbed(|| {
-            Walk::open(registry, options, options.search(), Demands::default(), scope, until)
+            Walk::open(registry, options, options.search(), demands, scope, until)
         })?;
         Ok(walk.inspect(|_| registry.shared.carriers.set_paused(true)))
+    }
+
+    /// If these are the first options to ask for pointers, no stack counts as seen any more (rule 28).
+    pub(crate) fn prepare_for(&mut self, options: &WalkOptions) {
+        plant!(KeepSummariesWithoutPointers => return);
+        if options.pointers.is_some() && !std::mem::replace(&mut self.finds_pointers, true) {
+            self.backlog.insert_first(self.registry.shared.stacks.len());
+        }
     }
 }

@@ -128,7 +128,15 @@ impl Walk {
         demands.make_way = options.make_way_after.is_some() && !demands.stop && until.is_none();
         let opened = registry.shared.carriers.open(&search, demands, options.deadline, until)?;
         let signal = options.interrupts.map_or(signal::Signal::deferred(), |it| it.signal);
-        let survey = |of| Box::new(Survey::new(of, options.code.clone(), signal, options.deadline));
+        let survey = |of| {
+            Box::new(Survey::new(
+                of,
+                options.code.clone(),
+                options.pointers.clone(),
+                signal,
+                options.deadline,
+            ))
+        };
         let survey = options.unattached.clone().map(survey);
         Ok(opened.map(|(epoch, unanswered)| Self {
             survey,

@@ -6,7 +6,7 @@ use crate::id::StackId;
 use crate::registry::StackInfo;
 use crate::sync::Arc;
 use crate::unattached::Unattached;
-use crate::unwind::{Frame, Search, Walker};
+use crate::unwind::{Frame, Pointers, Search, Walker};
 use std::ops::{ControlFlow, Range};
 use std::time::Duration;
 
@@ -31,6 +31,7 @@ pub struct WalkOptions {
     /// each of them, and are not asked again for twice that time. With `None`, the default, none does.
     pub make_way_after: Option<Duration>,
     pub(super) examines_calls: bool,
+    pub(crate) pointers: Option<Pointers>,
     pub(super) unattached: Option<Arc<Unattached>>,
 }
 
@@ -38,6 +39,13 @@ impl Unattached {
     /// Has walks with these options visit the unattached stacks too.
     pub fn include_in(self: &Arc<Self>, options: &mut WalkOptions) {
         options.unattached = Some(self.clone());
+    }
+}
+
+impl Pointers {
+    /// Has walks with these options report pointers too.
+    pub fn include_in(self, options: &mut WalkOptions) {
+        options.pointers = Some(self);
     }
 }
 
@@ -57,12 +65,13 @@ impl WalkOptions {
             report_pauses: false,
             make_way_after: None,
             examines_calls: false,
+            pointers: None,
             unattached: None,
         }
     }
 
     pub(crate) fn search(&self) -> Search {
-        Search::new(self.code.clone(), self.walker)
+        Search::new(self.code.clone(), self.walker).with(self.pointers.as_ref())
     }
 }
 

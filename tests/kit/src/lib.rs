@@ -18,7 +18,7 @@ use stackwalk::{Anchor, Carrier, Walker};
 pub use example::Example;
 pub use green::Green;
 pub use heap::CountingAllocator;
-pub use process::{aborts, in_own_process, in_own_process_with};
+pub use process::{aborts, faults, in_own_process, in_own_process_with};
 
 /// Both of them.
 pub const WALKERS: [Walker; 2] = [Walker::Conservative, Walker::Precise];

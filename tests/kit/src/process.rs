@@ -18,15 +18,7 @@ pub fn in_own_process_with(variables: &[(&str, &str)], test: impl FnOnce()) {
 
 /// As [`in_own_process`], for a `test` that must abort after saying `message`.
 pub fn aborts(message: &str, test: impl FnOnce()) {
-    let without_a_core = || {
-        // SAFETY: the limit is valid for the call.
-        #[cfg(unix)]
-        unsafe {
-            libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 })
-        };
-        test();
-    };
-    let Some(output) = alone(&[], without_a_core) else { return };
+    let Some(output) = alone(&[], || without_a_core(test)) else { return };
     let said = String::from_utf8_lossy(&output.stderr);
     #[cfg(unix)]
     let has_aborted =
@@ -35,6 +27,30 @@ pub fn aborts(message: &str, test: impl FnOnce()) {
     #[cfg(windows)]
     let has_aborted = output.status.code().is_some_and(|code| code < 0);
     assert!(has_aborted && said.contains(message), "{}: {said}", output.status);
+}
+
+/// As [`in_own_process_with`], for a `test` that must touch memory which has been unmapped.
+pub fn faults(variables: &[(&str, &str)], test: impl FnOnce()) {
+    // Or AddressSanitizer would report the fault, and exit.
+    let variables = [variables, &[("ASAN_OPTIONS", "handle_segv=0")]].concat();
+    let Some(output) = alone(&variables, || without_a_core(test)) else { return };
+    #[cfg(unix)]
+    let has_faulted =
+        std::os::unix::process::ExitStatusExt::signal(&output.status) == Some(libc::SIGSEGV);
+    // Wine may keep only the low byte of the exception's code.
+    #[cfg(windows)]
+    let has_faulted =
+        output.status.code().is_some_and(|code| [0xc000_0005, 5].contains(&(code as u32)));
+    assert!(has_faulted, "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
+}
+
+fn without_a_core(test: impl FnOnce()) {
+    // SAFETY: the limit is valid for the call.
+    #[cfg(unix)]
+    unsafe {
+        libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 })
+    };
+    test();
 }
 
 /// Gives what the child did, or `None` in the child.

@@ -114,6 +114,12 @@ caught! {
         SkipAddedFibers by unattached::sleeper_wakes_to_run_a_fiber, MISSED_AN_UNATTACHED_FRAME;
     reading_fibers_under_waking_threads_is_caught:
         ReadFibersUnderWakingThreads by unattached::sleeper_wakes_to_run_a_fiber, MISSED_AN_UNATTACHED_FRAME;
+    overlooking_parked_pointers_is_caught:
+        OverlookParkedPointers by foreign::later_range_against_a_mount, FREED_UNDER_A_FRAME;
+    keeping_summaries_without_pointers_is_caught:
+        KeepSummariesWithoutPointers by foreign::first_range_against_a_mount, FREED_UNDER_A_FRAME;
+    trusting_old_summaries_at_the_barrier_is_caught:
+        BarrierTrustsOldSummaries by foreign::first_range_against_a_mount, FREE_RACES_WITH_A_RETURN;
     scanning_without_stopping_is_caught:
         ScanWithoutStopping by roots::moving_scan_against_a_carrier, MOVE_RACES_WITH_THE_CARRIER;
 }

@@ -9,6 +9,7 @@ mod cycles;
 mod entries;
 mod inspection;
 mod invalidation;
+mod memory;
 mod observers;
 mod patching;
 mod regions;

@@ -14,6 +14,7 @@ const SECTIONS: &[&str] = &[
     "api/regions",
     "api/allocator",
     "api/calls",
+    "api/memory",
     "api/threads",
     "api/anchors",
     "api/stacks",

@@ -120,3 +120,12 @@ fn freed_function_outlives_the_threads_and_fibers_inside_it() {
 fn call_asks_nothing_of_its_thread_or_fiber() {
     passes("tests/programs/calls.c");
 }
+
+#[test]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    ignore = "CI emulates this target, and qemu's own thread cannot be examined"
+)]
+fn any_memory_is_handed_over_and_finished_code_is_rewritten() {
+    passes("tests/programs/memory.c");
+}

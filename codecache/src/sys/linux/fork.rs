@@ -255,7 +255,7 @@ impl CodeMemory {
     ) -> Result<(), Error> {
         if let Some(view) = &self.views.writable {
             let alike = if self.is_memfd.load(Relaxed) { Views::of_memfd } else { Views::dual };
-            let (Views { executable, writable }, file) = alike(view.len)?;
+            let (Views { executable, writable }, file) = alike(view.len, 0)?;
             let writable = writable.expect("there are two views");
             // SAFETY: nothing is written through it until the pages have been copied.
             unsafe {

@@ -31,6 +31,8 @@ const MOST_PARTS: usize = 1024;
 
 pub(crate) struct CodeMemory {
     pub(super) views: ManuallyDrop<Views>,
+    /// Stands in for the writable view, if there is none.
+    staging: Option<View>,
     /// Relaxed: it changes only in a child, while that has one thread.
     pub(super) is_memfd: AtomicBool,
     pub(super) inheritance: Inheritance,
@@ -44,18 +46,17 @@ pub(crate) struct CodeMemory {
 }
 
 impl CodeMemory {
-    pub(crate) fn new(len: usize, config: &Config) -> Result<Self, Error> {
+    pub(crate) fn new(len: usize, hint: usize, config: &Config) -> Result<Self, Error> {
         let len = len.next_multiple_of(page_size());
         if config.debuggable {
-            return Self::of((Views::private(len)?, None), config);
+            return Self::of((Views::private(len, hint)?, None), config);
         }
-        let memory = Self::of(Views::dual(len)?, config)?;
+        let memory = Self::of(Views::dual(len, hint)?, config)?;
         // Only a file's pages can be mapped anew without being writable for a moment.
-        if memory.is_translated
-            && !memory.is_memfd.load(Relaxed)
-            && let Ok(views) = Views::of_memfd(len)
+        if memory.is_translated && !memory.is_memfd.load(Relaxed) && Views::of_memfd(len, 0).is_ok()
         {
-            return Self::of(views, config);
+            drop(memory);
+            return Self::of(Views::of_memfd(len, hint)?, config);
         }
         Ok(memory)
     }
@@ -65,6 +66,7 @@ impl CodeMemory {
         let part_size = SMALLEST_PART.max(len.div_ceil(MOST_PARTS).next_power_of_two());
         let mut memory = Self {
             is_memfd: AtomicBool::new(file.is_some()),
+            staging: views.writable.is_none().then(|| View::scratch(len)).transpose()?,
             views: ManuallyDrop::new(views),
             inheritance: Inheritance::new(config.inheritable, len.div_ceil(part_size))?,
             dumped: (0..len.div_ceil(part_size)).map(|_| AtomicBool::new(false)).collect(),
@@ -100,16 +102,22 @@ impl CodeMemory {
         self.ensure_writable()
     }
 
-    /// Where the byte at `offset` can be written, if there is such a view.
-    pub(crate) fn writable(&self, offset: usize) -> Option<NonNull<u8>> {
-        NonNull::new(self.views.writable.as_ref()?.at(offset).cast())
+    /// Where the byte at `offset` is lent for writing.
+    pub(crate) fn writable(&self, offset: usize) -> NonNull<u8> {
+        let view = self.views.writable.as_ref().or(self.staging.as_ref());
+        view.and_then(|it| NonNull::new(it.at(offset).cast())).expect("it has one or the other")
+    }
+
+    /// Whether what is lent is only a copy, which has to be written to the code afterwards.
+    pub(crate) fn is_staged(&self) -> bool {
+        self.staging.is_some()
     }
 
     /// # Safety
     /// The bytes at `offset` lie in an extent that the caller owns, and nobody runs or reads.
     pub(crate) unsafe fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         self.ensure_writable()?;
-        let Some(writable) = self.writable(offset) else {
+        if self.is_staged() {
             // Opened each time: a child that inherited the descriptor could write to its parent.
             return undisturbed(|| {
                 let memory = OpenOptions::new().write(true).open("/proc/thread-self/mem");
@@ -117,9 +125,11 @@ impl CodeMemory {
                 let written = memory.write_all_at(bytes, self.address(offset).0 as u64);
                 written.map_err(Error::os("pwrite to /proc/thread-self/mem"))
             });
-        };
+        }
         // SAFETY: the caller owns the target, which is within the view, so `bytes` cannot overlap it.
-        unsafe { writable.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        unsafe {
+            self.writable(offset).as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        };
         Ok(())
     }
 
@@ -162,6 +172,10 @@ impl CodeMemory {
             None => (&self.views.executable, libc::MADV_DONTNEED),
         };
         self.note_release(pages.clone());
+        if let Some(staging) = &self.staging {
+            // SAFETY: no body lies on these pages, so none is being written.
+            let _ = unsafe { staging.advise(pages.clone(), libc::MADV_DONTNEED) };
+        }
         // SAFETY: no body lies on these pages, so nothing refers to them.
         unsafe { view.advise(pages, advice) }
     }

@@ -5,6 +5,7 @@ mod coherence;
 mod debugger;
 mod fork;
 mod memory;
+mod reservation;
 mod unwind;
 mod views;
 
@@ -16,6 +17,7 @@ use std::{io, ptr};
 pub(crate) use debugger::debugger_interface;
 pub(crate) use fork::Snapshot;
 pub(crate) use memory::{CodeMemory, ZeroedWords, page_size};
+pub(crate) use reservation::{Reservation, host_code};
 pub(crate) use unwind::{UnwindTables, freeze_unwinder};
 
 #[cfg(feature = "cranelift")]

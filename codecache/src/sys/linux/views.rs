@@ -8,7 +8,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd};
 
-const WRITABLE: c_int = libc::PROT_READ | libc::PROT_WRITE;
+pub(super) const WRITABLE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 pub(super) const EXECUTABLE: c_int = libc::PROT_READ | libc::PROT_EXEC;
 const ANONYMOUS: c_int = libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 
@@ -19,24 +19,32 @@ pub(super) struct View {
 }
 
 impl View {
+    /// At `hint` if that is vacant and not zero.
     fn map(
+        hint: usize,
         len: usize,
         protection: c_int,
         flags: c_int,
         file: Option<&File>,
     ) -> Result<Self, Error> {
         let fd = file.map_or(-1, File::as_raw_fd);
-        // SAFETY: the kernel chooses the address.
+        // SAFETY: the kernel chooses an address that is vacant.
         Self::new(
             "mmap",
-            unsafe { libc::mmap(std::ptr::null_mut(), len, protection, flags, fd, 0) },
+            unsafe {
+                libc::mmap(std::ptr::without_provenance_mut(hint), len, protection, flags, fd, 0)
+            },
             len,
         )
     }
 
+    pub(super) fn inaccessible(hint: usize, len: usize) -> Result<Self, Error> {
+        Self::map(hint, len, libc::PROT_NONE, libc::MAP_PRIVATE | ANONYMOUS, None)
+    }
+
     /// Private memory that no core dump holds.
     pub(super) fn scratch(len: usize) -> Result<Self, Error> {
-        let view = Self::map(len, WRITABLE, libc::MAP_PRIVATE | ANONYMOUS, None)?;
+        let view = Self::map(0, len, WRITABLE, libc::MAP_PRIVATE | ANONYMOUS, None)?;
         // SAFETY: the advice changes no byte.
         let _ = unsafe { view.advise(0..len, libc::MADV_DONTDUMP) };
         Ok(view)
@@ -135,42 +143,46 @@ pub(super) struct Views {
     pub(super) writable: Option<View>,
 }
 
+/// Each `hint` is for the executable view.
 impl Views {
     /// Gives the memfd too, if that is what they are of. Anonymous memory comes first, because perf reads a runtime's
     /// `perf-PID.map` for no other kind.
-    pub(super) fn dual(len: usize) -> Result<(Self, Option<File>), Error> {
+    pub(super) fn dual(len: usize, hint: usize) -> Result<(Self, Option<File>), Error> {
         // One policy forbids making memory executable later, and another mapping it so at first.
-        let anonymous = Self::of_shared_memory(len, [WRITABLE, EXECUTABLE]).or_else(|first| {
-            Self::of_shared_memory(len, [EXECUTABLE, WRITABLE]).map_err(|_| first)
-        });
+        let anonymous = Self::of_shared_memory(len, hint, WRITABLE)
+            .or_else(|first| Self::of_shared_memory(len, hint, EXECUTABLE).map_err(|_| first));
         anonymous.map(|views| (views, None)).or_else(|first| {
-            Self::of_memfd(len).map_err(|second| {
+            Self::of_memfd(len, hint).map_err(|second| {
                 first.and(format_args!("a memfd cannot take its place: {second}"))
             })
         })
     }
 
-    fn of_shared_memory(len: usize, protections: [c_int; 2]) -> Result<Self, Error> {
-        let first = View::map(len, protections[0], libc::MAP_SHARED | ANONYMOUS, None)?;
+    fn of_shared_memory(len: usize, hint: usize, at_first: c_int) -> Result<Self, Error> {
+        let executable = View::map(hint, len, at_first, libc::MAP_SHARED | ANONYMOUS, None)?;
         // SAFETY: with an old length of zero it makes a second mapping, and leaves the first.
-        let second = unsafe { libc::mremap(first.at(0), 0, len, libc::MREMAP_MAYMOVE) };
-        let second = View::new("mremap", second, len)?;
+        let second = unsafe { libc::mremap(executable.at(0), 0, len, libc::MREMAP_MAYMOVE) };
+        let writable = View::new("mremap", second, len)?;
+        let (view, protection) =
+            if at_first == WRITABLE { (&executable, EXECUTABLE) } else { (&writable, WRITABLE) };
         // SAFETY: nobody knows it yet.
-        unsafe { second.protect(0..len, protections[1]) }?;
-        let (executable, writable) =
-            if protections[0] == EXECUTABLE { (first, second) } else { (second, first) };
+        unsafe { view.protect(0..len, protection) }?;
         Ok(Self { executable, writable: Some(writable) })
     }
 
-    pub(super) fn of_memfd(len: usize) -> Result<(Self, Option<File>), Error> {
+    pub(super) fn of_memfd(len: usize, hint: usize) -> Result<(Self, Option<File>), Error> {
         let file = memfd(len)?;
-        let view = |protection| View::map(len, protection, libc::MAP_SHARED, Some(&file));
-        Ok((Self { writable: Some(view(WRITABLE)?), executable: view(EXECUTABLE)? }, Some(file)))
+        let view =
+            |hint, protection| View::map(hint, len, protection, libc::MAP_SHARED, Some(&file));
+        Ok((
+            Self { executable: view(hint, EXECUTABLE)?, writable: Some(view(0, WRITABLE)?) },
+            Some(file),
+        ))
     }
 
-    pub(super) fn private(len: usize) -> Result<Self, Error> {
+    pub(super) fn private(len: usize, hint: usize) -> Result<Self, Error> {
         Ok(Self {
-            executable: View::map(len, EXECUTABLE, libc::MAP_PRIVATE | ANONYMOUS, None)?,
+            executable: View::map(hint, len, EXECUTABLE, libc::MAP_PRIVATE | ANONYMOUS, None)?,
             writable: None,
         })
     }

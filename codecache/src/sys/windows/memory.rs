@@ -19,7 +19,7 @@ use windows_sys::Win32::Foundation::INVALID_HANDLE_VALUE;
 use windows_sys::Win32::System::Diagnostics::Debug::FlushInstructionCache;
 use windows_sys::Win32::System::Memory::{
     CreateFileMappingW, FILE_MAP, FILE_MAP_EXECUTE, FILE_MAP_READ, FILE_MAP_WRITE, MEM_COMMIT,
-    MEM_RESET, MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFile, PAGE_EXECUTE_READ,
+    MEM_RESET, MEMORY_MAPPED_VIEW_ADDRESS, MapViewOfFileEx, PAGE_EXECUTE_READ,
     PAGE_EXECUTE_READWRITE, PAGE_READWRITE, SEC_RESERVE, UnmapViewOfFile, VirtualAlloc,
     VirtualUnlock,
 };
@@ -30,10 +30,14 @@ const PAGE: usize = 4096;
 struct View(usize);
 
 impl View {
-    fn of(section: &OwnedHandle, access: FILE_MAP) -> Result<Self, Error> {
-        // SAFETY: the system chooses the address.
-        let start = unsafe { MapViewOfFile(section.as_raw_handle(), access, 0, 0, 0) }.Value;
-        check("MapViewOfFile", !start.is_null()).map(|()| Self(start.expose_provenance()))
+    fn of(section: &OwnedHandle, access: FILE_MAP, hint: usize) -> Result<Self, Error> {
+        // SAFETY: it fails if any of the addresses is in use, and for zero it chooses them.
+        let map = |at| unsafe {
+            MapViewOfFileEx(section.as_raw_handle(), access, 0, 0, 0, ptr::without_provenance(at))
+                .Value
+        };
+        let start = Some(map(hint)).filter(|it| !it.is_null()).unwrap_or_else(|| map(0));
+        check("MapViewOfFileEx", !start.is_null()).map(|()| Self(start.expose_provenance()))
     }
 
     fn at(&self, offset: usize) -> *mut c_void {
@@ -58,7 +62,7 @@ pub(crate) struct CodeMemory {
 pub(crate) type Snapshot<'a> = &'a std::convert::Infallible;
 
 impl CodeMemory {
-    pub(crate) fn new(len: usize, config: &Config) -> Result<Self, Error> {
+    pub(crate) fn new(len: usize, hint: usize, config: &Config) -> Result<Self, Error> {
         if config.debuggable {
             let why = "on Windows a breakpoint would make a private copy of its page, which later code would not reach";
             return Err(unsupported("making a debuggable cache", why));
@@ -81,8 +85,8 @@ impl CodeMemory {
             OwnedHandle::from_raw_handle(section)
         };
         Ok(Self {
-            executable: View::of(&section, FILE_MAP_READ | FILE_MAP_EXECUTE)?,
-            writable: View::of(&section, FILE_MAP_WRITE)?,
+            executable: View::of(&section, FILE_MAP_READ | FILE_MAP_EXECUTE, hint)?,
+            writable: View::of(&section, FILE_MAP_WRITE, 0)?,
             is_ready: (0..pages).map(|_| AtomicBool::new(false)).collect(),
         })
     }
@@ -123,8 +127,12 @@ impl CodeMemory {
         Ok(())
     }
 
-    pub(crate) fn writable(&self, offset: usize) -> Option<NonNull<u8>> {
-        NonNull::new(self.writable.at(offset).cast())
+    pub(crate) fn writable(&self, offset: usize) -> NonNull<u8> {
+        NonNull::new(self.writable.at(offset).cast()).expect("nothing is mapped at zero")
+    }
+
+    pub(crate) fn is_staged(&self) -> bool {
+        false
     }
 
     /// # Safety

@@ -1,12 +1,14 @@
 //! Windows. `linux` says what each item is for.
 
 mod memory;
+mod reservation;
 mod unwind;
 
 use crate::error::Error;
 use std::io;
 
 pub(crate) use memory::{CodeMemory, Snapshot, ZeroedWords, page_size};
+pub(crate) use reservation::{Reservation, host_code};
 pub(crate) use unwind::UnwindTables;
 
 /// Looks in the program and in the C runtimes: Windows has no search of all that is loaded.

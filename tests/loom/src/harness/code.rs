@@ -3,6 +3,7 @@
 use super::Model;
 use codecache::{BodyId, CallSite, CodeAddr, CodeCache, Entry, Error, Landing, Region, Target};
 use stackwalk::ReturnAddr;
+use stackwalk::sync::PlayedProcess;
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 
@@ -235,6 +236,29 @@ impl Model {
         // SAFETY: no machine code runs in a model.
         unsafe { self.cache.publish(&entry, region) }.unwrap();
         Function { entry, code }
+    }
+
+    /// The start of a range that the cache has not been told of.
+    pub(crate) fn foreign_memory(&self) -> CodeAddr {
+        // Cycles will look for threads, and find none.
+        PlayedProcess::default().install();
+        let start = CodeAddr(0x10_0000 + 2 * BODY_LEN * self.bodies.borrow().len());
+        self.bodies.borrow_mut().push(Rc::new(Code {
+            // Only a name for messages.
+            id: self.reserve().body(),
+            start,
+            frames: Cell::new(0),
+            freed: loom::cell::Cell::new(false),
+            function: Weak::new(),
+            callees: RefCell::default(),
+            landing: None,
+        }));
+        start
+    }
+
+    pub(crate) fn free_later(&self, memory: CodeAddr) {
+        let tombstone = Tombstone(self.code_at(memory));
+        self.cache.free_later(memory.0 as *const u8, BODY_LEN, move || drop(tombstone)).unwrap();
     }
 
     /// The last body to have begun at `address`.

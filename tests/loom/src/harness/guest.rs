@@ -175,7 +175,8 @@ impl Guest<'_> {
         self.enter(function.cell().load());
     }
 
-    /// Enters the body that begins at `address`, unless that is zero, and stays inside.
+    /// Enters the body that begins at `address`, unless that is zero, and stays inside. Of foreign memory it only holds
+    /// that address.
     pub(crate) fn enter(&mut self, address: CodeAddr) {
         if address == CodeAddr(0) {
             return;
@@ -183,7 +184,9 @@ impl Guest<'_> {
         let code = self.model.code_at(address);
         code.enter();
         let words = Box::new(Words::in_body(address));
-        let anchor = Box::new(words.anchor(&code));
+        let is_foreign = !self.model.cache.code_range().contains(&address);
+        let anchor =
+            Box::new(if is_foreign { Anchor::holder(address) } else { words.anchor(&code) });
         // SAFETY: this stack is mounted, and the box stays until it is popped or discarded.
         unsafe { self.carrier.anchors().push(&anchor) };
         self.frames.push(Frame { anchor, words, code });

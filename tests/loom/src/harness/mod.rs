@@ -15,7 +15,7 @@ mod guest;
 mod race;
 
 pub(crate) use code::Function;
-pub(crate) use guest::{Guest, with_frame};
+pub(crate) use guest::{Guest, Task, with_frame};
 
 use code::Code;
 use codecache::{CodeCache, Config, Walker};

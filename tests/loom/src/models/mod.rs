@@ -5,6 +5,7 @@ mod carriers;
 mod compact;
 mod cycles;
 mod evacuation;
+mod foreign;
 mod holders;
 mod hosts;
 mod mounts;
