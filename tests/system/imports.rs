@@ -1,4 +1,5 @@
-//! The top-level modules of each crate import one way, and only `sys` calls the operating system.
+//! The top-level modules of each crate import one way, as the map in `docs/architecture.md` says, and only `sys` knows
+//! the operating system.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs;
@@ -8,6 +9,8 @@ use proc_macro2::TokenTree::{Group, Ident, Punct};
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 const SYSTEM_CRATES: [&str; 3] = ["libc", "memmap2", "windows_sys"];
+const PLATFORM_CONDITIONS: [&str; 5] =
+    ["windows", "unix", "target_os", "target_env", "target_family"];
 /// Planted bugs reach into everything, and everything into them.
 const EXEMPT: &str = "planted";
 
@@ -25,6 +28,7 @@ struct Mention {
 #[derive(Default)]
 struct Crate {
     top_level: BTreeSet<String>,
+    folders: BTreeSet<String>,
     macros: BTreeSet<String>,
     test_modules: Vec<Module>,
     /// The first name after the root, of each path that passes through it.
@@ -36,6 +40,9 @@ impl Crate {
     fn read_folder(&mut self, src: &Path, folder: &Path) {
         for entry in fs::read_dir(src.join(folder)).unwrap() {
             let path = folder.join(entry.unwrap().file_name());
+            if folder == Path::new("") && src.join(&path).is_dir() {
+                self.folders.insert(path.display().to_string());
+            }
             if path.extension().is_some_and(|extension| extension == "rs") {
                 self.read(&path, &fs::read_to_string(src.join(&path)).unwrap());
             } else if src.join(&path).is_dir() && path != Path::new("bin") {
@@ -83,6 +90,13 @@ impl Crate {
                 [Ident(keyword), Punct(_), Ident(name), ..] if keyword == "macro_rules" => {
                     self.macros.insert(name.to_string());
                 }
+                [Ident(keyword), Group(condition), ..]
+                | [Ident(keyword), Punct(_), Group(condition), ..]
+                    if (keyword == "cfg" || keyword == "cfg_attr")
+                        && names_a_platform(condition) =>
+                {
+                    self.system_calls.push(mention("a platform's cfg".to_owned()));
+                }
                 // An exported macro expands in another crate, which sees only the root.
                 [Punct(dollar), Ident(name), ..] if dollar.as_char() == '$' && name == "crate" => {
                     taken = 2
@@ -105,10 +119,35 @@ impl Crate {
         }
     }
 
-    fn faults(&self) -> BTreeSet<String> {
-        let counts = |mention: &&Mention| {
-            !self.test_modules.iter().any(|tests| mention.module.starts_with(tests))
+    fn is_outside_tests(&self, mention: &Mention) -> bool {
+        !self.test_modules.iter().any(|tests| mention.module.starts_with(tests))
+    }
+
+    /// `listed` has the names in this crate's rows of the map, in order. A file need not be among them.
+    fn faults_of_map(&self, listed: &[&str]) -> BTreeSet<String> {
+        let rank = |name: &str| listed.iter().position(|it| it.trim_end_matches(".rs") == name);
+        let exists = |it: &&str| match it.strip_suffix(".rs") {
+            Some(file) => self.top_level.contains(file) && !self.folders.contains(file),
+            None => self.folders.contains(*it),
         };
+        let unlisted = self.folders.iter().filter(|it| rank(it).is_none());
+        let mut faults = BTreeSet::from_iter(unlisted.map(|it| format!("the map lacks {it}")));
+        let gone = listed.iter().filter(|it| !exists(it));
+        faults.extend(gone.map(|it| format!("the map lists {it}, which is not there")));
+        for Mention { module, name, .. } in
+            self.imports.iter().filter(|it| self.is_outside_tests(it))
+        {
+            if let Some(from) = module.first().filter(|from| *from != EXEMPT && name != EXEMPT)
+                && rank(from).zip(rank(name)).is_some_and(|(from, to)| from < to)
+            {
+                faults.insert(format!("{from} imports {name}, which the map lists after it"));
+            }
+        }
+        faults
+    }
+
+    fn faults(&self) -> BTreeSet<String> {
+        let counts = |mention: &&Mention| self.is_outside_tests(mention);
         let mut faults = BTreeSet::new();
         for Mention { file, module, name } in self.system_calls.iter().filter(counts) {
             if !module.iter().any(|name| name == "sys") {
@@ -135,6 +174,29 @@ impl Crate {
 fn is_cfg_test(attribute: &proc_macro2::Group) -> bool {
     let text = attribute.stream().to_string().replace(' ', "");
     text == "cfg(test)" || text.starts_with("cfg(all(test,")
+}
+
+fn names_a_platform(condition: &proc_macro2::Group) -> bool {
+    condition.stream().into_iter().any(|token| match token {
+        Ident(name) => PLATFORM_CONDITIONS.iter().any(|it| name == it),
+        Group(inner) => names_a_platform(&inner),
+        _ => false,
+    })
+}
+
+/// For each crate of the map, the names in its second column.
+fn map_in(page: &str) -> BTreeMap<&str, Vec<&str>> {
+    fn quoted(cell: &str) -> impl Iterator<Item = &str> {
+        cell.split('`').skip(1).step_by(2)
+    }
+    let rows = page.lines().skip_while(|line| !line.starts_with("| crate,")).skip(2);
+    let (mut map, mut name) = (BTreeMap::<_, Vec<_>>::new(), "");
+    for row in rows.take_while(|line| line.starts_with('|')) {
+        let cells = Vec::from_iter(row.split('|'));
+        name = quoted(cells[1]).next().unwrap_or(name);
+        map.entry(name).or_default().extend(quoted(cells[2]));
+    }
+    map
 }
 
 /// What follows a leading `::`.
@@ -178,17 +240,61 @@ fn cycle_from(start: &str, graph: &Graph<'_>) -> Option<String> {
     None
 }
 
-#[test]
-fn folders_import_one_way_and_only_sys_calls_the_system() {
+const CRATES: [&str; 5] = ["stackwalk", "codecache", "codecache/capi", "continuations", "vm"];
+
+fn assert_no_crate_has(faults_of: impl Fn(&str, &Crate) -> BTreeSet<String>) {
     let mut faults = Vec::new();
-    for name in ["stackwalk", "codecache", "continuations", "vm"] {
+    for name in CRATES {
         let src = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(name).join("src");
         let mut found = Crate::default();
         found.read_folder(&src, Path::new(""));
         assert!(!found.imports.is_empty(), "no imports were found in {name}");
-        faults.extend(found.faults().iter().map(|fault| format!("{name}: {fault}")));
+        faults.extend(faults_of(name, &found).iter().map(|fault| format!("{name}: {fault}")));
     }
     assert!(faults.is_empty(), "\n{}", faults.join("\n"));
+}
+
+#[test]
+fn folders_import_one_way_and_only_sys_knows_the_system() {
+    // The C API's files follow the sections of its header.
+    assert_no_crate_has(
+        |name, found| if name == "codecache/capi" { BTreeSet::new() } else { found.faults() },
+    );
+}
+
+#[test]
+fn map_lists_every_folder_in_the_order_of_their_imports() {
+    let map = map_in(include_str!("../../docs/architecture.md"));
+    assert_no_crate_has(|name, found| found.faults_of_map(&map[name]));
+}
+
+#[test]
+fn folder_that_the_map_lacks_invents_or_misplaces_is_found() {
+    let page = "| crate, and | folder | job |\n| --- |\n| `x`: `y` | `a`, `b.rs` | `c` |\n| | `gone` | |\n\n| | `c` | |";
+    let mut found = Crate { folders: ["a", "c"].map(String::from).into(), ..Crate::default() };
+    for (file, source) in [("a/mod.rs", "use crate::b::X;"), ("b.rs", ""), ("c/mod.rs", "")] {
+        found.read(Path::new(file), source);
+    }
+    let expected = [
+        "a imports b, which the map lists after it",
+        "the map lacks c",
+        "the map lists gone, which is not there",
+    ];
+    assert_eq!(Vec::from_iter(found.faults_of_map(&map_in(page)["x"])), expected);
+}
+
+#[test]
+fn platform_condition_outside_sys_is_found() {
+    let faults = faults_in(&[
+        ("a.rs", "#[cfg(not(windows))] fn f() {}"),
+        ("b.rs", "const N: bool = cfg!(target_os = \"linux\");"),
+        ("c.rs", "#[cfg(target_arch = \"x86_64\")] fn f() {}"),
+        ("sys/mod.rs", "#[cfg_attr(unix, path = \"linux.rs\")] mod native;"),
+    ]);
+    assert_eq!(
+        faults,
+        ["a.rs", "b.rs"].map(|file| format!("{file} uses a platform's cfg outside sys"))
+    );
 }
 
 fn faults_in(files: &[(&str, &str)]) -> Vec<String> {
