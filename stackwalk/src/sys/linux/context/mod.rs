@@ -91,3 +91,22 @@ impl fmt::Debug for Context<'_> {
         write!(f, "pc {}, sp {}, fp {}", self.pc(), self.sp(), self.fp())
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use crate::addr::StackAddr;
+    use std::backtrace::Backtrace;
+
+    #[test]
+    fn unwinder_finds_the_caller_from_the_other_stack() {
+        unsafe extern "C" fn trace(text: *mut ()) {
+            // SAFETY: it is the argument below.
+            unsafe { *text.cast::<String>() = Backtrace::force_capture().to_string() };
+        }
+        let (mut stack, mut text) = (vec![0_u128; 1 << 16], String::new());
+        let sp = StackAddr(stack.as_mut_ptr_range().end.expose_provenance());
+        // SAFETY: the memory is unused, and aligned.
+        unsafe { super::call_on_stack(sp, trace, (&raw mut text).cast()) };
+        assert!(text.contains("run_test"), "{text}");
+    }
+}
