@@ -76,7 +76,7 @@ impl CodeCache {
     /// unwinder of that code remains your job.
     ///
     /// # Safety
-    /// With a `symbol`, the first range can be read until `release` is called. Nobody writes it while an observer is
+    /// With a `symbol` and any observer, the first range can be read until `release` is called. Nobody writes it while an observer is
     /// told of it, which is during this call and just before `release`.
     ///
     /// # Errors

@@ -133,6 +133,86 @@ fn pointer_that_a_sleeping_thread_has_only_in_a_register_keeps_its_range() {
 }
 
 #[test]
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+fn range_that_is_one_named_function_wakes_no_sleeper() {
+    use std::io::Write;
+    use std::os::fd::AsRawFd;
+    in_own_process(|| {
+        let (cache, (reader, mut writer), (tell, told)) =
+            (cache(), std::io::pipe().unwrap(), mpsc::channel());
+        // SAFETY: the one descriptor is open.
+        let sleeper = thread::spawn(move || unsafe {
+            tell.send(libc::gettid()).unwrap();
+            libc::poll(
+                &mut libc::pollfd { fd: reader.as_raw_fd(), events: libc::POLLIN, revents: 0 },
+                1,
+                -1,
+            )
+        });
+        let (call, poll) = (
+            format!("/proc/self/task/{}/syscall", told.recv().unwrap()),
+            format!("{} ", libc::SYS_poll),
+        );
+        wait_until(|| std::fs::read_to_string(&call).unwrap().starts_with(&poll));
+        let memory = Memory::new(1);
+        elsewhere(|| {
+            // SAFETY: there is no observer to read it.
+            let body = unsafe {
+                cache.adopt(
+                    &[memory.at(0)..memory.at(LEN)],
+                    Some(Symbol::new("f")),
+                    memory.release(),
+                )
+            };
+            assert!(cache.retire(body.unwrap()));
+        });
+        assert!(!memory.survives(&cache));
+        writer.write_all(b"!").unwrap();
+        assert_eq!(sleeper.join().unwrap(), 1);
+    });
+}
+
+#[test]
+fn walks_report_pointers_only_once_the_cache_has_had_a_range() {
+    in_own_process(|| {
+        let (cache, memory) = (cache(), Memory::new(1));
+        let green = memory.parked(&cache);
+        let words = || {
+            let mut words = 0;
+            let count = |stack: &stackwalk::StackInfo, frames: &[_]| {
+                words += if stack.id == green.id() { frames.len() } else { 0 };
+                std::ops::ControlFlow::Continue(())
+            };
+            cache.registry().walk_all_stack_frames(&cache.walk_options(), count).unwrap();
+            words
+        };
+        assert_eq!(words(), 0);
+        memory.free_later(&cache);
+        assert_ne!(words(), 0);
+    });
+}
+
+#[test]
+fn thread_in_foreign_code_on_an_unknown_stack_stops_all_freeing() {
+    in_own_process(|| {
+        let (cache, owner) = (cache(), cache());
+        let function = Function::calling_back(&owner);
+        let called = function.clone();
+        let _waiter = Waiter::new(move |wait| {
+            let wait = std::ptr::from_ref(&wait).expose_provenance();
+            // SAFETY: the fiber ends before this frame does.
+            Fiber::new(None, move |_| called.inside(unsafe { *(wait as *const &dyn Fn()) }))
+                .resume();
+        });
+        elsewhere(|| {
+            cache.free_later(function.address() as _, calling_back().len(), || ()).unwrap()
+        });
+        let error = on_clean_stack(|| cache.reclaim()).unwrap_err();
+        assert!(matches!(error, Error::Registry(stackwalk::Error::UnknownStack { .. })), "{error}");
+    });
+}
+
+#[test]
 fn stack_that_was_summarised_before_its_range_was_known_keeps_it() {
     in_own_process(|| {
         for walker in [Walker::Conservative, Walker::Precise, Walker::Bracketed] {

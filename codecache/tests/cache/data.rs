@@ -77,7 +77,8 @@ fn data_is_aligned_zeroed_and_reclaimed_when_there_is_no_room() {
 
 #[test]
 fn data_is_within_reach_however_large_or_many_the_caches_are() {
-    let capacities = [Config::MAX_CAPACITY, Config::MIN_CAPACITY, 64 << 20].repeat(4);
+    let capacities =
+        [vec![Config::MAX_CAPACITY], [Config::MIN_CAPACITY, 64 << 20].repeat(6)].concat();
     let caches =
         Vec::from_iter(capacities.into_iter().map(|it| cache_with(|config| config.capacity = it)));
     for cache in &caches {

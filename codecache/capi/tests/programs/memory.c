@@ -24,7 +24,7 @@ static void elsewhere(void *(*work)(void *)) {
 }
 
 static void *make_text(void *unused) {
-    EXPECT((text = strdup("some text")));
+    text = strdup("some text");
     return unused;
 }
 

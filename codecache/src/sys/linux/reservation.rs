@@ -4,6 +4,7 @@ use super::views::{View, WRITABLE};
 use crate::error::Error;
 use std::ffi::CStr;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Private memory, which cannot be touched until it is committed. Each range below is of whole pages, as offsets.
 pub(crate) struct Reservation(View);
@@ -37,19 +38,31 @@ impl Reservation {
     }
 }
 
+/// Whether Exuvia is a shared library of its own. Relaxed: the loader orders it before any other use of that library.
+static IS_ON_ITS_OWN: AtomicBool = AtomicBool::new(false);
+
+/// Asking takes the loader's lock, which a thread that makes a cache may be in no position to wait for.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ASK_AT_LOAD: extern "C" fn() = {
+    extern "C" fn ask_at_load() {
+        // SAFETY: `dladdr` fills in `info`, whose name is a C string for as long as this code is loaded.
+        let path = unsafe {
+            let mut info: libc::Dl_info = std::mem::zeroed();
+            libc::dladdr(ask_at_load as *const libc::c_void, &mut info);
+            if info.dli_fname.is_null() { c"" } else { CStr::from_ptr(info.dli_fname) }
+        };
+        let name = path.to_bytes().rsplit(|&byte| byte == b'/').next();
+        IS_ON_ITS_OWN.store(name.is_some_and(|it| it.starts_with(b"libexuvia.so")), Relaxed);
+    }
+    ask_at_load
+};
+
 /// An address in the program or library that Exuvia is linked into. Exuvia's own shared library stands for the program.
 pub(crate) fn host_code() -> usize {
-    let here = host_code as *const libc::c_void;
-    // SAFETY: `dladdr` fills in `info`, whose name is a C string for as long as this code is loaded.
-    let is_on_its_own = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        libc::dladdr(here, &mut info) != 0 && !info.dli_fname.is_null() && {
-            let path = CStr::from_ptr(info.dli_fname).to_bytes();
-            path.rsplit(|&byte| byte == b'/')
-                .next()
-                .is_some_and(|it| it.starts_with(b"libexuvia.so"))
-        }
-    };
-    // SAFETY: it only reads a constant of the process.
-    if is_on_its_own { unsafe { libc::getauxval(libc::AT_ENTRY) as usize } } else { here.addr() }
+    match IS_ON_ITS_OWN.load(Relaxed) {
+        // SAFETY: it only reads a constant of the process.
+        true => unsafe { libc::getauxval(libc::AT_ENTRY) as usize },
+        false => (host_code as *const ()).addr(),
+    }
 }

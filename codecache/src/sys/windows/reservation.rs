@@ -57,7 +57,8 @@ impl Drop for Reservation {
 
 pub(crate) fn host_code() -> usize {
     // SAFETY: it takes a C string, or null for the program. A module's handle is its first address.
-    let [own, program] =
-        [c"exuvia.dll".as_ptr(), ptr::null()].map(|it| unsafe { GetModuleHandleA(it.cast()) });
-    if own.is_null() { (host_code as *const ()).addr() } else { program.addr() }
+    let module = |name: *const u8| unsafe { GetModuleHandleA(name) }.addr();
+    let is_on_its_own =
+        [c"exuvia.dll", c"exuvia_capi.dll"].iter().any(|it| module(it.as_ptr().cast()) != 0);
+    if is_on_its_own { module(ptr::null()) } else { (host_code as *const ()).addr() }
 }
