@@ -57,6 +57,7 @@ mod eviction;
 mod extent;
 mod foreign;
 mod fork;
+mod glue;
 mod growth;
 mod invalidate;
 mod ledger;
@@ -82,7 +83,7 @@ pub use code::{Batch, CodeCache, Entry, EntryCell, Function, Held, Pin, Region, 
 pub use config::{Config, Reclaimer};
 pub use error::Error;
 pub use eviction::Admission;
-pub use invalidate::{Landed, Landing};
+pub use glue::{Landed, LandedFrame, Landing, Register, with_roots};
 pub use observer::{Body, Observer, Phase, PhaseKind};
 pub use patch::{CallSite, DataWord, Patches, Target};
 pub use reclaim::{Background, Cycle, Slice};

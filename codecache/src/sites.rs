@@ -19,7 +19,12 @@ pub(crate) struct Site {
 /// Once the body is invalidated, its pads share this, and keep it.
 pub(crate) struct Sites {
     pub(crate) body: BodyId,
+    /// What the pads call.
     pub(crate) landing: CodeAddr,
+    /// The code that finishes a frame: that landing, or the one that it leads to.
+    pub(crate) finisher: CodeAddr,
+    /// What the library's own landing is to do, if that is the one. The pads then pass it the store's address.
+    pub(crate) plan: Option<Box<dyn Any + Send + Sync>>,
     /// In order of offset, which is the order of the pads.
     pub(crate) landable: Box<[Site]>,
     /// By the offset of the return address.
@@ -31,7 +36,15 @@ pub(crate) struct Sites {
 impl Sites {
     pub(crate) fn none(body: BodyId) -> Self {
         let (landable, stack_maps, attachments) = Default::default();
-        Self { body, landing: CodeAddr(0), landable, stack_maps, attachments }
+        Self {
+            body,
+            landing: CodeAddr(0),
+            finisher: CodeAddr(0),
+            plan: None,
+            landable,
+            stack_maps,
+            attachments,
+        }
     }
 
     /// The last offset that it speaks of.

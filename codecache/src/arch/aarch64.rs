@@ -4,6 +4,8 @@ use stackwalk::CodeAddr;
 use std::ffi::c_char;
 use std::ops::Range;
 
+pub(crate) const INSTRUCTION_ALIGNMENT: usize = 4;
+
 /// `brk #0`.
 pub(crate) const TRAP: [u8; 4] = 0xd420_0000_u32.to_le_bytes();
 
@@ -37,6 +39,13 @@ pub(crate) const PAD_ENTRY: usize = 8;
 /// `ldr x30, . - 8; blr x30`.
 pub(crate) fn pad(landing: CodeAddr) -> [u8; super::PAD_LEN] {
     super::halves(landing.0.to_le_bytes(), 0xd63f_03c0_58ff_ffde_u64.to_le_bytes())
+}
+
+/// Jumps to `target` with `word` in `x16`: `nop; ldr x16, . + 12; ldr x17, . + 16; br x17`, and then those two.
+pub(crate) fn jump_with(word: usize, target: CodeAddr) -> [u8; super::JUMP_WITH_LEN] {
+    let code = [0xd503_201f_u32, 0x5800_0070, 0x5800_0091, 0xd61f_0220].map(u32::to_le_bytes);
+    let code = [code.as_flattened(), &word.to_le_bytes(), &target.0.to_le_bytes()];
+    code.concat().try_into().expect("it has one length")
 }
 
 /// A `bl` or `b`. They are among the few instructions that may be replaced while another core runs them.

@@ -12,6 +12,9 @@ pub(crate) const VENEER_LEN: usize = 16;
 /// The size of a [`pad`]. A diverted call returns to its [`PAD_ENTRY`], which is not its first byte.
 pub(crate) const PAD_LEN: usize = 16;
 
+/// The size of a [`jump_with`].
+pub(crate) const JUMP_WITH_LEN: usize = 32;
+
 /// Two words, in the order in which they lie.
 fn halves(first: [u8; 8], second: [u8; 8]) -> [u8; 16] {
     std::array::from_fn(|at| if at < 8 { first[at] } else { second[at - 8] })

@@ -2,6 +2,8 @@
 
 use stackwalk::CodeAddr;
 
+pub(crate) const INSTRUCTION_ALIGNMENT: usize = 1;
+
 /// Four `int3`.
 pub(crate) const TRAP: [u8; 4] = [0xcc; 4];
 
@@ -28,6 +30,12 @@ pub(crate) const PAD_ENTRY: usize = 1;
 /// epilogue, so that must be code.
 pub(crate) fn pad(landing: CodeAddr) -> [u8; super::PAD_LEN] {
     super::halves([0xcc, 0xff, 0x15, 1, 0, 0, 0, 0xcc], landing.0.to_le_bytes())
+}
+
+/// Pushes `word` and jumps to `target`, and changes no other register: `push [rip + 18]`, a veneer, and the word.
+pub(crate) fn jump_with(word: usize, target: CodeAddr) -> [u8; super::JUMP_WITH_LEN] {
+    let code = [&[0xff, 0x35, 18, 0, 0, 0][..], &veneer(target.0), &TRAP[..2], &word.to_le_bytes()];
+    code.concat().try_into().expect("it has one length")
 }
 
 /// A `call` or `jmp` with a 32-bit displacement, which one store replaces.

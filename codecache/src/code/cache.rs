@@ -58,7 +58,8 @@ use std::sync::Arc;
 ///    So does the cache, for as long as the code may run. A region that it calls is published
 ///    before it runs.
 /// 5. With [`Walker::Precise`](crate::Walker::Precise), it keeps frame pointers, and each call out of the cache that may
-///    reach a safepoint pushes an [anchor](stackwalk::Anchor). With [`Walker::Bracketed`](crate::Walker::Bracketed), it runs
+///    reach a safepoint goes through an [exit](crate::Region::write_exit), or pushes an [anchor](stackwalk::Anchor).
+///    With [`Walker::Bracketed`](crate::Walker::Bracketed), it runs
 ///    only inside [`Entry::call`](crate::Entry::call), [`call!`](crate::call!) or a hold, on the same stack.
 #[derive(Clone)]
 pub struct CodeCache {

@@ -1,14 +1,16 @@
 //! What a module is made from: a cache, a target, and the host's symbols.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use cranelift_codegen::ir::LibCall;
 use cranelift_codegen::isa::{self, OwnedTargetIsa};
 use cranelift_codegen::settings::{self, Configurable};
 use cranelift_module::{ModuleError, ModuleResult};
+use stackwalk::{CodeAddr, Walker};
 
+use super::compiler::Compiler;
 use super::{arch, error};
 use crate::code::CodeCache;
 use crate::sys;
@@ -24,8 +26,9 @@ const PROBES: [(&str, &str); 2] =
 /// code in. Any number of modules can share one cache.
 pub struct CacheBuilder {
     pub(super) cache: CodeCache,
-    pub(super) isa: OwnedTargetIsa,
+    pub(super) compiler: Compiler,
     known: RefCell<HashMap<String, usize>>,
+    unanchored: HashSet<String>,
     lookups: Vec<SymbolLookup>,
     libcall_names: LibCallNames,
 }
@@ -60,20 +63,24 @@ impl CacheBuilder {
     /// If `isa` has the flag `is_pic` set.
     pub fn with_isa(cache: &CodeCache, isa: OwnedTargetIsa, libcall_names: LibCallNames) -> Self {
         assert!(!isa.flags().is_pic(), "a CacheModule has no offset table: turn `is_pic` off");
-        if isa.flags().enable_probestack() {
-            return Self::with_exactly(cache, isa, libcall_names);
-        }
-        let given = Vec::from_iter(isa.flags().iter().map(|it| (it.name, it.value_string())));
-        let flags = given.iter().map(|(name, value)| (*name, &**value)).chain(PROBES);
-        let probing = finish(isa::Builder::from_target_isa(&*isa), flags);
-        Self::with_exactly(cache, probing.expect("these flags made a target before"), libcall_names)
+        let isa =
+            if isa.flags().enable_probestack() { isa } else { with_more_flags(&isa, &PROBES) };
+        Self::with_exactly(cache, isa, libcall_names)
     }
 
     fn with_exactly(cache: &CodeCache, isa: OwnedTargetIsa, libcall_names: LibCallNames) -> Self {
+        let is_precise = cache.core.store.config.walker == Walker::Precise;
+        // It is also how Cranelift says where a frame has saved its caller's registers.
+        let describes_unwinding = isa.flags().unwind_info();
+        let isa = match is_precise && !describes_unwinding {
+            true => with_more_flags(&isa, &[("unwind_info", "true")]),
+            false => isa,
+        };
         Self {
             cache: cache.clone(),
-            isa,
+            compiler: Compiler { isa, is_precise, describes_unwinding },
             known: RefCell::default(),
+            unanchored: HashSet::new(),
             lookups: Vec::new(),
             libcall_names,
         }
@@ -81,9 +88,20 @@ impl CacheBuilder {
 
     /// Gives the address of a host function or object, which may lie at any distance from the
     /// cache. A later address for the same name replaces an earlier one.
+    ///
+    /// Under [`Walker::Precise`], every imported function is called through an [exit](crate::Region::write_exit), which
+    /// anchors the call. So it may reach safepoints, park, invalidate its caller and unwind.
     pub fn symbol<K: Into<String>>(&mut self, name: K, address: *const u8) -> &mut Self {
         self.known.get_mut().insert(name.into(), address.expose_provenance());
         self
+    }
+
+    /// As [`symbol`](Self::symbol), for a function that is called with no exit, which saves about a hundred instructions. It
+    /// must reach no safepoint, or else push its own [anchor](stackwalk::Anchor).
+    pub fn unanchored_symbol<K: Into<String>>(&mut self, name: K, address: *const u8) -> &mut Self {
+        let name = name.into();
+        self.unanchored.insert(name.clone());
+        self.symbol(name, address)
     }
 
     /// Calls [`symbol`](Self::symbol) for each pair.
@@ -107,6 +125,14 @@ impl CacheBuilder {
         self.cache.capacity() <= arch::NEAR
     }
 
+    /// Whether the import `name`, found at `address`, is called through an exit.
+    pub(super) fn needs_exit(&self, name: &str, address: usize) -> bool {
+        self.compiler.is_precise
+            && address != 0
+            && !self.unanchored.contains(name)
+            && !self.cache.code_range().contains(&CodeAddr(address))
+    }
+
     /// Resolves a name that a module declares but does not define.
     pub(super) fn find_symbol(&self, name: &str) -> Option<usize> {
         if let Some(&address) = self.known.borrow().get(name) {
@@ -122,6 +148,12 @@ impl CacheBuilder {
         let name = (self.libcall_names)(libcall);
         self.find_symbol(&name).ok_or(ModuleError::Undeclared(name))
     }
+}
+
+fn with_more_flags(isa: &OwnedTargetIsa, more: &[(&str, &str)]) -> OwnedTargetIsa {
+    let given = Vec::from_iter(isa.flags().iter().map(|it| (it.name, it.value_string())));
+    let flags = given.iter().map(|(name, value)| (*name, &**value)).chain(more.iter().copied());
+    finish(isa::Builder::from_target_isa(&**isa), flags).expect("these flags made a target before")
 }
 
 fn finish<'a>(

@@ -16,6 +16,13 @@ use crate::body::BodyId;
 use crate::code::CodeCache;
 use crate::code::Entry;
 
+/// The namespaces in which `Module` puts ids.
+pub(super) const FUNCTIONS: u32 = 0;
+pub(super) const DATA: u32 = 1;
+/// Ours: a function as a [direct call](super::call_directly) names it, and what that call's spacer names.
+pub(super) const DIRECT: u32 = u32::MAX;
+pub(super) const SPACERS: u32 = u32::MAX - 1;
+
 /// A declared function or data object.
 pub(super) struct Item<T> {
     pub(super) name: Option<String>,
@@ -27,6 +34,8 @@ pub(super) struct Item<T> {
 pub(super) struct Function {
     pub(super) entry: OnceCell<Entry>,
     pub(super) stub: OnceCell<Placed>,
+    /// What anchors its calls while it is an import.
+    pub(super) exit: OnceCell<Placed>,
     /// Whether its entry leads somewhere: it has had a body, or the front end supplied the entry.
     pub(super) callable: Cell<bool>,
 }
@@ -42,7 +51,7 @@ impl Function {
     }
 }
 
-/// A stub or a data object: something at a fixed address, which lasts as long as `body`.
+/// A stub, an exit or a data object: something at a fixed address, which lasts as long as `body`.
 pub(super) struct Placed {
     pub(super) address: usize,
     pub(super) len: usize,

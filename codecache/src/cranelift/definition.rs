@@ -3,25 +3,37 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use cranelift_codegen::ir::{SourceLoc, UserStackMap};
-use cranelift_codegen::isa::TargetIsa;
+use cranelift_codegen::ir::{Signature, SourceLoc, UserStackMap};
 use cranelift_codegen::isa::unwind::{UnwindInfo, systemv, winx64};
+use cranelift_codegen::isa::{OwnedTargetIsa, TargetIsa};
 use cranelift_codegen::{CodegenError, Context};
 use cranelift_module::{DataId, FuncId, ModuleError, ModuleReloc, ModuleResult};
 use gimli::write::{Address, EhFrame, EndianVec, FrameDescriptionEntry, FrameTable};
 use stackwalk::Walker;
 use stackwalk::roots::MapSlot;
 
+use super::compiler::Compiler;
+use super::deoptimise::{Deoptimised, FrameLayout};
+use super::direct::MovedCalls;
 use super::{arch, error};
 use crate::code::{Entry, Region};
-use crate::invalidate::Landing;
+use crate::glue::Landing;
 use crate::symbol::{FunctionRow, LineRow, Symbol};
 
 pub(super) type LateValue = Box<dyn FnOnce() -> u64 + Send>;
 
+/// What a body was compiled as.
+pub(super) struct Origin {
+    pub(super) id: FuncId,
+    pub(super) signature: Signature,
+    pub(super) isa: OwnedTargetIsa,
+}
+
 /// A function body that is defined but not yet finalized; see
 /// [`CacheModule::definition`](super::CacheModule::definition).
 pub struct Definition {
+    /// Absent if it was given as bytes.
+    pub(super) origin: Option<Origin>,
     pub(super) code: Vec<u8>,
     pub(super) alignment: usize,
     pub(super) relocs: Vec<ModuleReloc>,
@@ -33,8 +45,11 @@ pub struct Definition {
     first_line: Option<u32>,
     tag: u64,
     attachments: Vec<Box<dyn Send>>,
+    frame: FrameLayout,
+    moved_calls: MovedCalls,
+    /// Its sites are at the offsets that Cranelift reports.
     landing: Option<Landing>,
-    /// By the offset of the return address.
+    /// By the offset of the return address, as Cranelift reports it.
     stack_maps: Vec<(usize, Vec<MapSlot>)>,
     pub(super) heap_words: BTreeMap<DataId, LateValue>,
 }
@@ -66,8 +81,33 @@ impl Definition {
         self
     }
 
-    /// As [`Region::land_at`]. The compiled code's `call_sites` or `debug_tags` give the offsets, and its
-    /// `frame_layout` says where the stack slots are.
+    /// Says what finishes a frame of this body once that has been [invalidated](crate::CodeCache::invalidate). As a
+    /// [described](super::describe_frame) call returns, `handler` runs in place of the rest of the function. It gives the
+    /// bits of the function's results, and the caller gets those with its registers as it left them.
+    ///
+    /// The handler may reach safepoints, park, call compiled code and unwind. It is dropped after the last frame has gone.
+    /// This gives the landing, for [`replaces_frame`](Landing::replaces_frame).
+    ///
+    /// # Errors
+    ///
+    /// If the function does not have `N` results, each in a register; if it has the `Tail` convention and arguments on the
+    /// stack; if it was given as bytes; or if it has a landing already. Finalizing fails without [`Walker::Precise`].
+    pub fn on_deoptimisation<const N: usize>(
+        &mut self,
+        handler: impl Fn(&Deoptimised<'_>) -> [u64; N] + Send + Sync + 'static,
+    ) -> ModuleResult<&mut Landing> {
+        let landing = match (&self.origin, &self.landing) {
+            (Some(origin), None) => self.frame.landing(&origin.signature, handler),
+            (None, _) => Err("it was given as bytes".into()),
+            (_, Some(_)) => Err("it has a landing already".into()),
+        };
+        let refuse =
+            |why| error::backend(format!("cannot deoptimise `{}`: {why}", self.symbol.name));
+        Ok(self.landing.insert(landing.map_err(refuse)?))
+    }
+
+    /// As [`Region::land_at`], for a landing whose sites you find yourself, in the compiled code's `call_sites`. The
+    /// module tells it which registers the function [saves](Landing::saves).
     pub fn land_at(&mut self, landing: Landing) -> &mut Self {
         self.landing = Some(landing);
         self
@@ -100,6 +140,10 @@ impl Definition {
         &mut self.code
     }
 
+    pub(super) fn has_name(&self) -> bool {
+        !self.symbol.name.is_empty()
+    }
+
     pub(super) fn from_bytes(
         isa: &dyn TargetIsa,
         name: &str,
@@ -108,6 +152,7 @@ impl Definition {
         relocs: Vec<ModuleReloc>,
     ) -> Self {
         Self {
+            origin: None,
             code: code.to_vec(),
             alignment: alignment.max(isa.function_alignment().minimum.into()) as usize,
             relocs,
@@ -118,6 +163,8 @@ impl Definition {
             first_line: None,
             tag: 0,
             attachments: Vec::new(),
+            frame: FrameLayout::default(),
+            moved_calls: MovedCalls::default(),
             landing: None,
             stack_maps: Vec::new(),
             heap_words: BTreeMap::new(),
@@ -126,25 +173,28 @@ impl Definition {
 
     /// Takes the function that `context` has just compiled.
     pub(super) fn from_compiled(
-        isa: &dyn TargetIsa,
-        name: &str,
+        compiler: &Compiler,
         id: FuncId,
         context: &Context,
     ) -> ModuleResult<Self> {
+        let isa = compiler.isa();
         let compiled = context.compiled_code().expect("the caller has compiled the function");
         let buffer = &compiled.buffer;
         let relocs = buffer.relocs().iter();
         let relocs = relocs.map(|reloc| ModuleReloc::from_mach_reloc(reloc, &context.func, id));
         let mut definition =
-            Self::from_bytes(isa, name, buffer.alignment.into(), buffer.data(), relocs.collect());
+            Self::from_bytes(isa, "", buffer.alignment.into(), buffer.data(), relocs.collect());
+        let signature = context.func.signature.clone();
+        definition.origin = Some(Origin { id, signature, isa: compiler.isa.clone() });
+        definition.moved_calls = MovedCalls::align(&mut definition.code, &mut definition.relocs);
+        definition.frame = FrameLayout::of(&context.func, compiled);
         definition.symbol.lines =
             line_table(buffer.get_srclocs_sorted().iter().map(|range| (range.start, range.loc)));
         let maps = buffer.user_stack_maps().iter();
         definition.stack_maps =
             maps.map(|(offset, span, map)| (*offset as usize, map_slots(map, *span))).collect();
-        match isa
-            .flags()
-            .unwind_info()
+        match compiler
+            .describes_unwinding
             .then(|| compiled.create_unwind_info(isa))
             .transpose()?
             .flatten()
@@ -185,11 +235,16 @@ impl Definition {
         region.write(0, &self.code).map_err(error::from_cache)?;
         region.describe(self.symbol);
         region.tag(self.tag);
-        self.landing
-            .map_or(Ok(()), |landing| region.land_at(landing))
-            .map_err(error::from_cache)?;
+        if let Some(mut landing) = self.landing {
+            landing.move_sites(|offset| self.moved_calls.return_offset(offset));
+            for (register, offset) in self.frame.saved {
+                landing.saves(register, offset);
+            }
+            region.land_at(landing).map_err(error::from_cache)?;
+        }
         if region.core.store.config.walker == Walker::Precise {
             for (offset, slots) in self.stack_maps {
+                let Some(offset) = self.moved_calls.return_offset(offset) else { continue };
                 region.stack_map(offset, slots).map_err(error::from_cache)?;
             }
         }

@@ -5,21 +5,18 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use cranelift_codegen::isa::CallConv;
 use cranelift_module::{DataId, FuncId, ModuleError, ModuleReloc, ModuleRelocTarget, ModuleResult};
 use gimli::write::{Address, FrameDescriptionEntry};
+use stackwalk::CodeAddr;
 
 use super::arch::{self, VENEER_LEN};
 use super::builder::CacheBuilder;
 use super::data::DataDefinition;
-use super::declarations::{Declarations, Item, Placed};
+use super::declarations::{DATA, DIRECT, Declarations, FUNCTIONS, Function, Item, Placed};
 use super::definition::{self, Definition, LateValue};
-use super::error;
+use super::{convention, direct, error};
 use crate::body::BodyId;
 use crate::code::{Entry, Region};
 use crate::symbol::Symbol;
 use crate::sys::UnwindTables;
-
-/// The namespaces in which `Module` puts ids.
-const FUNCTIONS: u32 = 0;
-const DATA: u32 = 1;
 
 /// What has been defined since the last finalization.
 #[derive(Default)]
@@ -38,7 +35,7 @@ impl Pending {
 #[derive(Clone, Copy)]
 struct Target {
     address: usize,
-    /// The stub or keeper that the referring body must keep. A host symbol has none.
+    /// The stub, exit or keeper that the referring body must keep. A host symbol has none.
     body: Option<BodyId>,
 }
 
@@ -60,7 +57,8 @@ pub(super) struct Linker<'a> {
     functions: Vec<(FuncId, Region, HeapWords)>,
     data: BTreeMap<DataId, Placed>,
     stubs: BTreeMap<FuncId, Placed>,
-    /// The regions of those keepers and stubs.
+    exits: BTreeMap<FuncId, Placed>,
+    /// The regions of those keepers, stubs and exits.
     placed: BTreeMap<BodyId, Region>,
 }
 
@@ -73,6 +71,7 @@ impl<'a> Linker<'a> {
             functions: Vec::new(),
             data: BTreeMap::new(),
             stubs: BTreeMap::new(),
+            exits: BTreeMap::new(),
             placed: BTreeMap::new(),
         }
     }
@@ -97,16 +96,18 @@ impl<'a> Linker<'a> {
     /// The address that a relocation against `name` would get. It may take a new stub.
     pub(super) fn address_of(mut self, name: &ModuleRelocTarget) -> ModuleResult<usize> {
         let address = self.resolve(name)?.address;
-        if !self.stubs.is_empty() {
+        if !self.placed.is_empty() {
             self.publish()?;
         }
         Ok(address)
     }
 
     fn publish(self) -> ModuleResult<()> {
-        let Self { settings, declarations, defined, functions, data, stubs, mut placed } = self;
+        let Self { settings, declarations, defined, functions, data, stubs, exits, mut placed } =
+            self;
         let mut bodies = Vec::new();
-        for Placed { entry, body, .. } in stubs.values().chain(data.values()) {
+        for Placed { entry, body, .. } in stubs.values().chain(exits.values()).chain(data.values())
+        {
             bodies.extend(placed.remove(body).map(|region| (entry, region)));
         }
         // Entries change in order. Those that no thread can reach yet go first, so that new code
@@ -134,6 +135,9 @@ impl<'a> Linker<'a> {
         }
         for (id, stub) in stubs {
             declarations.function(id)?.state.stub.get_or_init(|| stub);
+        }
+        for (id, exit) in exits {
+            declarations.function(id)?.state.exit.get_or_init(|| exit);
         }
         for (id, object) in data {
             declarations.data(id)?.state.get_or_init(|| object);
@@ -167,7 +171,14 @@ impl<'a> Linker<'a> {
         // Veneers decide the length, so every target is resolved before the region is reserved.
         let (mut to_addresses, mut to_offsets) = (Vec::new(), Vec::new());
         let (mut veneers, mut kept) = (HashMap::new(), BTreeSet::new());
+        let mut sites = Vec::new();
         for reloc in &*relocs {
+            if let ModuleRelocTarget::User { namespace: DIRECT, index } = reloc.name
+                && let Some(entry) = self.entry_to_call(FuncId::from_u32(index))?
+            {
+                sites.push((direct::call_offset(reloc), append_veneer(code, 0), entry));
+                continue;
+            }
             if let ModuleRelocTarget::FunctionOffset(of, offset) = reloc.name
                 && of == id
             {
@@ -198,23 +209,26 @@ impl<'a> Linker<'a> {
             relocate(name, code, base, reloc, target)?;
         }
         keep(&mut region, kept)?;
-        definition.fill(&*self.settings.isa, &mut region)?;
+        definition.fill(self.settings.compiler.isa(), &mut region)?;
+        for (offset, veneer, entry) in sites {
+            region.call_site(offset, veneer, entry).map_err(error::from_cache)?;
+        }
         self.functions.push((id, region, heap_words));
         Ok(())
     }
 
     fn resolve(&mut self, name: &ModuleRelocTarget) -> ModuleResult<Target> {
         match *name {
-            ModuleRelocTarget::User { namespace: FUNCTIONS, index } => {
+            ModuleRelocTarget::User { namespace: FUNCTIONS | DIRECT, index } => {
                 let id = FuncId::from_u32(index);
                 let function = self.declarations.function(id)?;
-                if !function.state.callable.get() && !self.defined.contains(&id) {
-                    return self.import(function);
-                }
+                let Some(entry) = self.entry_to_call(id)? else {
+                    return self.import_function(id, function);
+                };
                 if let Some(stub) = function.state.stub.get().or(self.stubs.get(&id)) {
                     return Ok(stub.into());
                 }
-                self.add_stub(id, function.label(), function.state.entry(&self.settings.cache))
+                self.add_stub(id, function.label(), entry)
             }
             ModuleRelocTarget::User { namespace: DATA, index } => {
                 let id = DataId::from_u32(index);
@@ -234,6 +248,35 @@ impl<'a> Linker<'a> {
         }
     }
 
+    /// Gives none for a function that must come from the host.
+    fn entry_to_call(&self, id: FuncId) -> ModuleResult<Option<&'a Entry>> {
+        let function = &self.declarations.function(id)?.state;
+        let is_ours = function.callable.get() || self.defined.contains(&id);
+        Ok(is_ours.then(|| function.entry(&self.settings.cache)))
+    }
+
+    fn import_function(&mut self, id: FuncId, function: &Item<Function>) -> ModuleResult<Target> {
+        if let Some(exit) = function.state.exit.get().or(self.exits.get(&id)) {
+            return Ok(exit.into());
+        }
+        let (name, host) = (function.label(), self.import(function)?);
+        let signature = self.declarations.signature(id);
+        if !self.settings.needs_exit(name, host.address) {
+            return Ok(host);
+        } else if !convention::is_that_of_the_host(signature.call_conv) {
+            return Err(error::backend(format!(
+                "calls of the import `{name}` cannot be anchored, since its convention is `{}` and not this system's. \
+                 If it reaches no safepoint, or anchors itself, give it to `unanchored_symbol`",
+                signature.call_conv
+            )));
+        }
+        let mut region = self.reserve(Region::EXIT_LEN, VENEER_LEN)?;
+        let stack_arguments = convention::stack_argument_bytes(signature);
+        region.write_exit(0, CodeAddr(host.address), stack_arguments).map_err(error::from_cache)?;
+        let exit = self.place_jump(region, format!("exit_to_{name}"), true)?;
+        Ok(Target::from(&*self.exits.entry(id).or_insert(exit)))
+    }
+
     fn import<T: Default>(&self, item: &Item<T>) -> ModuleResult<Target> {
         let found = item.name.as_deref().and_then(|name| self.settings.find_symbol(name));
         match found.or(item.is_weak().then_some(0)) {
@@ -243,26 +286,35 @@ impl<'a> Linker<'a> {
     }
 
     fn add_stub(&mut self, id: FuncId, name: &str, entry: &Entry) -> ModuleResult<Target> {
-        let (isa, convention) = (&*self.settings.isa, self.declarations.signature(id).call_conv);
+        let convention = self.declarations.signature(id).call_conv;
         let code = arch::stub(entry.cell().address().expose_provenance(), convention);
         let mut region = self.reserve(code.len(), VENEER_LEN)?;
         region.write(0, &code).map_err(error::from_cache)?;
         region.calls_through(entry);
+        let stub = self.place_jump(
+            region,
+            format!("stub_to_{name}"),
+            convention != CallConv::PreserveAll,
+        )?;
+        Ok(Target::from(&*self.stubs.entry(id).or_insert(stub)))
+    }
 
-        let (start, mut symbol) = (region.address().0, Symbol::new(format!("stub_to_{name}")));
-        // An ordinary stub leaves the stack as the call made it, which takes no rule to describe. Windows
-        // assumes as much of any code that it knows nothing of.
-        if UnwindTables::READ_EH_FRAME
-            && isa.flags().unwind_info()
-            && convention != CallConv::PreserveAll
+    fn place_jump(
+        &mut self,
+        mut region: Region,
+        name: String,
+        keeps_stack: bool,
+    ) -> ModuleResult<Placed> {
+        let (start, len, mut symbol) = (region.address().0, region.len, Symbol::new(name));
+        // Code that leaves the stack as the call made it takes no rule to describe. Windows assumes as much of any code
+        // that it knows nothing of.
+        if UnwindTables::READ_EH_FRAME && self.settings.compiler.describes_unwinding && keeps_stack
         {
-            let frame =
-                FrameDescriptionEntry::new(Address::Constant(start as u64), code.len() as u32);
-            symbol.eh_frame = definition::eh_frame(isa, frame)?;
+            let frame = FrameDescriptionEntry::new(Address::Constant(start as u64), len as u32);
+            symbol.eh_frame = definition::eh_frame(self.settings.compiler.isa(), frame)?;
         }
         region.describe(symbol);
-        let stub = self.place(region, start, code.len());
-        Ok(Target::from(&*self.stubs.entry(id).or_insert(stub)))
+        Ok(self.place(region, start, len))
     }
 
     fn reserve(&self, len: usize, alignment: usize) -> ModuleResult<Region> {

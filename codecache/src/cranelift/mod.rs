@@ -39,6 +39,19 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! # For an optimising runtime
+//!
+//! | to | use |
+//! | --- | --- |
+//! | call a host function, with an anchor if the walker needs one | any import |
+//! | reach a safepoint in a loop | [`poll()`] |
+//! | call a function with no stub, and still follow its redefinitions | [`call_directly`] |
+//! | say what a frame holds during a call | [`describe_frame`] |
+//! | finish that frame in Rust once its body has been invalidated | [`Definition::on_deoptimisation`] |
+//! | compile on other threads | [`CacheModule::compiler`] |
+//!
+//! `docs/changing-code.md` is the manual.
+//!
 //! # What keeps what
 //!
 //! ```text
@@ -56,14 +69,27 @@
 
 mod arch;
 mod builder;
+mod compiler;
+mod convention;
+mod copies;
 mod data;
 mod declarations;
 mod definition;
+mod deoptimise;
+mod describe;
+mod direct;
 mod error;
 mod link;
 mod module;
+mod poll;
+mod slots;
 
 pub use builder::CacheBuilder;
+pub use compiler::Compiler;
 pub use definition::Definition;
+pub use deoptimise::Deoptimised;
+pub use describe::{Recorded, describe_frame};
+pub use direct::call_directly;
 pub use error::is_full;
 pub use module::CacheModule;
+pub use poll::{poll, poll_with, poll_word};

@@ -1,10 +1,11 @@
 //! The `Module` itself: `JITModule`'s surface, plus redefinition and freeing.
 
+use std::sync::Arc;
 use std::{fmt, mem, ptr};
 
 use cranelift_codegen::Context;
 use cranelift_codegen::control::ControlPlane;
-use cranelift_codegen::ir::{self, ExternalName, GlobalValueData, Signature};
+use cranelift_codegen::ir::Signature;
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_module::{
     DataDescription, DataId, FuncId, FuncOrDataId, Linkage, Module, ModuleDeclarations,
@@ -12,6 +13,7 @@ use cranelift_module::{
 };
 
 use super::builder::CacheBuilder;
+use super::compiler::Compiler;
 use super::data::DataDefinition;
 use super::declarations::{Declarations, Item};
 use super::definition::Definition;
@@ -34,8 +36,11 @@ use crate::code::Entry;
 ///    its item is freed or the module is dropped.
 /// 2. If any function can be redefined or freed during a call, the call runs on a carrier of the
 ///    cache, and on a stack that the cache's registry knows.
-/// 3. The cache outlives the call. With [`Walker::Precise`](crate::Walker::Precise), the code also
-///    keeps the last rule of [the cache's contract](crate::CodeCache#the-contract).
+/// 3. The cache outlives the call.
+/// 4. With [`Walker::Precise`](crate::Walker::Precise), a host function that may reach a safepoint is reached as an
+///    import, whose calls the module anchors, and not by an address of its own. That goes for a
+///    [fallback](Entry::set_fallback) too: [`get_address`](Self::get_address) gives an import's anchored address.
+/// 5. A [handler](Definition::on_deoptimisation) gives only what the function itself could have returned.
 pub struct CacheModule {
     settings: CacheBuilder,
     declarations: Declarations,
@@ -76,6 +81,33 @@ impl CacheModule {
     /// source file, a tag or attached data.
     pub fn definition(&mut self, id: FuncId) -> Option<&mut Definition> {
         self.pending.functions.get_mut(&id)
+    }
+
+    /// What compiles this module's functions on other threads.
+    pub fn compiler(&self) -> Compiler {
+        self.settings.compiler.clone()
+    }
+
+    /// As `define_function`, for a body that this module's [`compiler`](Self::compiler) has compiled already.
+    ///
+    /// # Errors
+    ///
+    /// If its function is not declared, is an import or has another signature, or if it was compiled for another module's
+    /// target.
+    pub fn define_compiled(&mut self, mut definition: Definition) -> ModuleResult<&mut Definition> {
+        let origin = definition.origin.as_ref();
+        let origin = origin.filter(|it| Arc::ptr_eq(&it.isa, &self.settings.compiler.isa));
+        let origin =
+            origin.ok_or_else(|| error::backend("it is from another module's compiler"))?;
+        let (id, name) = (origin.id, definable(self.declarations.function(origin.id)?)?);
+        let declared = self.declarations.signature(id);
+        if *declared != origin.signature {
+            let (declared, compiled) = (declared.clone(), origin.signature.clone());
+            return Err(ModuleError::IncompatibleSignature(name.to_owned(), declared, compiled));
+        } else if !definition.has_name() {
+            definition.name(name);
+        }
+        Ok(self.pending.functions.entry(id).insert_entry(definition).into_mut())
     }
 
     /// The address of a function: the one that `func_addr` gives in compiled code. It leads to the
@@ -190,34 +222,11 @@ impl CacheModule {
         }
         Ok(())
     }
-
-    /// Withdraws the front end's promise that a target is near, wherever we cannot keep it: data
-    /// is on the heap, the host is anywhere, and a large cache outruns a relative call.
-    fn widen_references(&self, function: &mut ir::Function) {
-        for value in function.global_values.values_mut() {
-            if let GlobalValueData::Symbol { colocated, .. } = value {
-                *colocated = false;
-            }
-        }
-        let all_near = self.settings.all_code_is_near();
-        let names = function.params.user_named_funcs();
-        let is_ours = |callee: &ExternalName| {
-            let ExternalName::User(name) = *callee else { return false };
-            self.declarations
-                .function(FuncId::from_u32(names[name].index))
-                .is_ok_and(Item::is_definable)
-        };
-        // A patchable call has only the near form. It reaches the host through a veneer.
-        for callee in function.stencil.dfg.ext_funcs.values_mut().filter(|callee| !callee.patchable)
-        {
-            callee.colocated &= all_near && is_ours(&callee.name);
-        }
-    }
 }
 
 impl Module for CacheModule {
     fn isa(&self) -> &dyn TargetIsa {
-        &*self.settings.isa
+        self.settings.compiler.isa()
     }
 
     fn declarations(&self) -> &ModuleDeclarations {
@@ -264,9 +273,11 @@ impl Module for CacheModule {
         control_plane: &mut ControlPlane,
     ) -> ModuleResult<()> {
         let name = definable(self.declarations.function(id)?)?;
-        self.widen_references(&mut context.func);
-        context.compile(self.isa(), control_plane)?;
-        let definition = Definition::from_compiled(self.isa(), name, id, context)?;
+        let all_near = self.settings.all_code_is_near();
+        let is_near = |id| all_near && self.declarations.function(id).is_ok_and(Item::is_definable);
+        let mut definition =
+            self.settings.compiler.compile_with(id, context, control_plane, is_near)?;
+        definition.name(name);
         self.pending.functions.insert(id, definition);
         Ok(())
     }

@@ -5,12 +5,10 @@
 //! walks, backtraces, profiles and panics need know nothing of them. Their addresses are set aside as the body is
 //! published, so that invalidating it needs no room.
 
-mod landing;
 mod pads;
 mod runnable;
 mod table;
 
-pub use landing::{Landed, Landing};
 pub(crate) use table::Invalidation;
 
 use crate::body::{BodyId, BodySlot};
@@ -25,7 +23,7 @@ use table::Landable;
 
 /// Invalidation.
 impl CodeCache {
-    /// Retires `body`, and sends each of its frames to its [`Landing`] in place of returning into it.
+    /// Retires `body`, and sends each of its frames to its [`Landing`](crate::Landing) in place of returning into it.
     /// The next cycle then frees its code, however many stacks are parked inside. Gives false for a stale id, or one
     /// that has been invalidated already. It needs no room in the cache.
     ///
@@ -40,6 +38,13 @@ impl CodeCache {
     /// and the call may be made again.
     pub fn invalidate(&self, body: BodyId) -> Result<bool, Error> {
         invalidate(&self.core, &[body]).map(|count| count > 0)
+    }
+
+    /// [Invalidates](Self::invalidate) all of `bodies` for the price of one, and says how many had not been. No new call
+    /// reaches any of them before the first frame is diverted. After an error all have been retired, and some may have
+    /// been invalidated.
+    pub fn invalidate_all(&self, bodies: &[BodyId]) -> Result<usize, Error> {
+        invalidate(&self.core, bodies)
     }
 
     /// Waits until every earlier [invalidation](Self::invalidate) holds on every stack: parked, copied, nested,
@@ -105,7 +110,7 @@ fn divert(store: &Store, body: BodyId, panic: &mut DeferredPanic) -> Result<bool
         let pads = pads.as_ref().zip(landable).map(|((pads, _), Landable { sites, .. })| {
             // The pads outlive the body, and with it its calls.
             let is_landing = |&it: &BodySlot| {
-                sites.landing.0.wrapping_sub(ledger.start(it).0) < ledger.body(it).extent.size
+                sites.finisher.0.wrapping_sub(ledger.start(it).0) < ledger.body(it).extent.size
             };
             let landing = ledger.callees(body.slot).find(is_landing);
             landing.inspect(|&landing| ledger.add_call(pads.slot, None, &Callee::Body(landing)));

@@ -1,7 +1,7 @@
 //! Making a body's pads.
 
 use super::table::Landable;
-use crate::arch::{self, PAD_ENTRY, PAD_LEN};
+use crate::arch::{self, JUMP_WITH_LEN, PAD_ENTRY, PAD_LEN};
 use crate::body::{BodyId, Location};
 use crate::deferred_panic::DeferredPanic;
 use crate::error::Error;
@@ -10,8 +10,8 @@ use crate::space::GRANULE;
 use crate::store::{Store, Written};
 use crate::symbol::{LineRow, Symbol};
 use crate::unwinder::PadRules;
-use stackwalk::ReturnAddr;
 use stackwalk::internal::Diversion;
+use stackwalk::{CodeAddr, ReturnAddr};
 use std::sync::Arc;
 
 /// The most that [`PadRules`] appends for one row of a function table: a header, and 256 slots of two bytes.
@@ -20,7 +20,9 @@ const LONGEST_UNWIND_INFO: usize = 4 + 2 * 256;
 /// With the trap byte that follows every body.
 pub(super) fn size_for(sites: &Sites, symbol: Option<&Arc<Symbol>>) -> usize {
     let functions = symbol.map_or(0, |it| it.function_table.len()).min(sites.landable.len());
-    (sites.landable.len() * PAD_LEN + functions * LONGEST_UNWIND_INFO + 1).next_multiple_of(GRANULE)
+    let jump = if sites.plan.is_some() { JUMP_WITH_LEN } else { 0 };
+    (sites.landable.len() * PAD_LEN + jump + functions * LONGEST_UNWIND_INFO + 1)
+        .next_multiple_of(GRANULE)
 }
 
 /// Gives a reserved body that can run. The caller keeps cycles from running.
@@ -33,8 +35,8 @@ pub(super) fn make(
     let returns =
         sites.landable.iter().map(|site| ReturnAddr(original.start.0 + site.offset as usize));
     let calls = Vec::from_iter(returns.clone().map(|it| it.call_site().0));
-    let (mut code, start) =
-        (arch::pad(sites.landing).repeat(calls.len()), store.memory.address(room.offset));
+    let start = store.memory.address(room.offset);
+    let mut code = assemble(store, sites, start);
     let symbol = store.index.symbol(sites.body);
     let bare = symbol.as_ref().map(|symbol| Arc::new(describe(symbol, original, &calls)));
     let with_rules = symbol.zip(bare.clone()).map(|(symbol, mut described)| {
@@ -75,6 +77,17 @@ pub(super) fn make(
     Ok((body, unsafe {
         Diversion::new(&store.registry, store.memory.range(), returns.zip(entries).collect())
     }))
+}
+
+/// The pads that will lie at `start`.
+fn assemble(store: &Store, sites: &Sites, start: CodeAddr) -> Vec<u8> {
+    let count = sites.landable.len();
+    if sites.plan.is_none() {
+        return arch::pad(sites.landing).repeat(count);
+    }
+    let mut code = arch::pad(CodeAddr(start.0 + count * PAD_LEN)).repeat(count);
+    code.extend(arch::jump_with(std::ptr::from_ref(store).expose_provenance(), sites.landing));
+    code
 }
 
 /// The name and lines of the pads for the `calls` of a body.

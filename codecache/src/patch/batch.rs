@@ -102,9 +102,9 @@ impl Patches<'_> {
         {
             return Err(Error::Unpublished(body));
         }
-        self.sites.iter().try_for_each(|(_, target)| match *target {
-            Target::Body(body) => ledger.find_runnable(body).map(drop),
-            _ => Ok(()),
+        self.sites.iter().try_for_each(|(_, target)| {
+            target.body().map(|body| ledger.find_runnable(body)).transpose()?;
+            target.check_offset(self.core, ledger)
         })
     }
 }

@@ -76,6 +76,9 @@ impl DataWord {
 pub enum Target {
     /// One body, current or retired. It lives as long as the site leads to it.
     Body(BodyId),
+    /// The instruction that lies this many bytes into a body, as for on-stack replacement. That body lives as long as
+    /// the site leads there.
+    Within(BodyId, usize),
     /// Wherever the entry's cell leads. The cache relinks the site whenever that changes, and treats it as it does a
     /// [call through the cell](Region::calls_through).
     Entry(Entry),
@@ -105,6 +108,29 @@ impl Target {
         self
     }
 
+    /// The one body that it names.
+    pub(super) fn body(&self) -> Option<BodyId> {
+        match *self {
+            Self::Body(body) | Self::Within(body, _) => Some(body),
+            Self::Entry(_) | Self::Host(_) => None,
+        }
+    }
+
+    /// If it is a body, that is in the ledger.
+    pub(super) fn check_offset(&self, core: &Core, ledger: &Ledger) -> Result<(), Error> {
+        let &Self::Within(body, offset) = self else { return Ok(()) };
+        // Until it is published, only its room is known.
+        let published = core.store.index.locate(body.slot).map(|it| it.len);
+        let reason = if offset >= published.unwrap_or(ledger.body(body.slot).extent.size - 1) {
+            "it lies past the end of its body"
+        } else if !offset.is_multiple_of(arch::INSTRUCTION_ALIGNMENT) {
+            "no instruction can begin there"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Declaration { what: "a target", offset, reason })
+    }
+
     /// Has the site at `place` keep it. If it is a body, that is in the ledger.
     pub(super) fn link(
         &self,
@@ -114,6 +140,9 @@ impl Target {
     ) -> Destination {
         let (callee, address) = match self {
             Self::Body(body) => (Some(Callee::Body(body.slot)), ledger.start(body.slot)),
+            Self::Within(body, offset) => {
+                (Some(Callee::Body(body.slot)), CodeAddr(ledger.start(body.slot).0 + offset))
+            }
             Self::Entry(entry) => (Some(Callee::Entry(entry.state_in(core).clone())), CodeAddr(0)),
             Self::Host(address) => (None, *address),
         };
@@ -159,9 +188,10 @@ impl Region {
             (&self.core.store, CallSite { body: self.body(), offset: offset as u32 });
         let (table, place) = (&store.features.get::<Patching>().0, (site.body.slot, site.offset));
         let destination = store.change(|ledger| {
-            if let Target::Body(body) = target {
+            if let Some(body) = target.body() {
                 ledger.find_callable(body)?;
             }
+            target.check_offset(&self.core, ledger)?;
             Ok::<_, Error>(target.link(&self.core, ledger, place))
         })?;
         let veneer = CodeAddr(start + veneer);
@@ -183,7 +213,11 @@ impl Region {
         Ok(DataWord { body: self.body(), offset: offset as u32 })
     }
 
-    fn vacant_words(&self, offset: usize, len: usize) -> Result<Range<usize>, &'static str> {
+    pub(crate) fn vacant_words(
+        &self,
+        offset: usize,
+        len: usize,
+    ) -> Result<Range<usize>, &'static str> {
         if offset.is_multiple_of(8) {
             self.vacant(offset, len)
         } else {

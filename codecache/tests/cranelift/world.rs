@@ -6,11 +6,14 @@ use std::sync::Arc;
 
 use codecache::cranelift::{CacheBuilder, CacheModule};
 use codecache::stackwalk::{Carrier, Stack, StackAddr, StackBounds};
-use codecache::{Body, BodyId, CodeCache, Config, Observer};
+use codecache::{Body, BodyId, CodeCache, Config, Observer, Walker};
 use corosensei::stack::{DefaultStack, Stack as _};
 use corosensei::{Coroutine, Yielder};
+use cranelift_codegen::Context;
 use cranelift_codegen::ir::types::I64;
-use cranelift_codegen::ir::{AbiParam, FuncRef, InstBuilder, MemFlagsData, Signature, Value};
+use cranelift_codegen::ir::{
+    AbiParam, FuncRef, Inst, InstBuilder, MemFlagsData, Signature, Type, Value,
+};
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext};
 use cranelift_module::{
     DataDescription, DataId, FuncId, FuncOrDataId, Linkage, Module, default_libcall_names,
@@ -44,6 +47,10 @@ pub(crate) struct World {
 impl World {
     pub(crate) fn new() -> Self {
         Self::with(|_| {})
+    }
+
+    pub(crate) fn precise() -> Self {
+        Self::with(|config| config.walker = Walker::Precise)
     }
 
     pub(crate) fn with(configure: impl FnOnce(&mut Config)) -> Self {
@@ -110,7 +117,7 @@ pub(crate) fn as_function(address: *const u8) -> Function {
     unsafe { std::mem::transmute(address) }
 }
 
-extern "C-unwind" fn park(yielder: *const Yielder<(), ()>) -> i64 {
+pub(crate) extern "C-unwind" fn park(yielder: *const Yielder<(), ()>) -> i64 {
     // SAFETY: compiled code passes on the argument that `park_with` gave it.
     Carrier::current().unwrap().suspending(|| unsafe { &*yielder }.suspend(()));
     0
@@ -163,6 +170,14 @@ pub(crate) fn signature(module: &impl Module) -> Signature {
     signature
 }
 
+/// The same, with these parameters and results.
+pub(crate) fn signature_of(module: &impl Module, params: &[Type], returns: &[Type]) -> Signature {
+    let mut signature = module.make_signature();
+    signature.params.extend(params.iter().copied().map(AbiParam::new));
+    signature.returns.extend(returns.iter().copied().map(AbiParam::new));
+    signature
+}
+
 pub(crate) fn declare(module: &mut impl Module, name: &str) -> FuncId {
     module.declare_function(name, Linkage::Local, &signature(module)).unwrap()
 }
@@ -176,7 +191,29 @@ pub(crate) fn define(
     module: &mut dyn Module,
     id: FuncId,
     body: impl FnOnce(&mut Code, Value) -> Value,
-) {
+) -> Context {
+    define_with_results(module, id, |code, argument| {
+        let result = body(code, argument);
+        vec![result; code.builder.func.signature.returns.len()]
+    })
+}
+
+pub(crate) fn define_with_results(
+    module: &mut dyn Module,
+    id: FuncId,
+    body: impl FnOnce(&mut Code, Value) -> Vec<Value>,
+) -> Context {
+    let mut context = build(module, id, body);
+    module.define_function(id, &mut context).unwrap();
+    context
+}
+
+/// Gives the function, and does not compile it.
+pub(crate) fn build(
+    module: &mut dyn Module,
+    id: FuncId,
+    body: impl FnOnce(&mut Code, Value) -> Vec<Value>,
+) -> Context {
     let (mut context, mut scratch) = (module.make_context(), FunctionBuilderContext::new());
     context.func.signature = module.declarations().get_function_decl(id).signature.clone();
     let mut code = Code { builder: FunctionBuilder::new(&mut context.func, &mut scratch), module };
@@ -184,12 +221,11 @@ pub(crate) fn define(
     code.builder.append_block_params_for_function_params(block);
     code.builder.switch_to_block(block);
     let argument = code.builder.block_params(block)[0];
-    let result = body(&mut code, argument);
-    let results = code.builder.func.signature.returns.len();
-    code.builder.ins().return_(&[result][..results]);
+    let results = body(&mut code, argument);
+    code.builder.ins().return_(&results);
     code.builder.seal_all_blocks();
     code.builder.finalize(code.module.target_config());
-    module.define_function(id, &mut context).unwrap();
+    context
 }
 
 pub(crate) fn define_constant(module: &mut dyn Module, id: FuncId, value: i64) {
@@ -241,6 +277,16 @@ impl Code<'_> {
     pub(crate) fn call(&mut self, id: FuncId, argument: Value) -> Value {
         let callee = self.function(id);
         let call = self.builder.ins().call(callee, &[argument]);
+        self.builder.inst_results(call)[0]
+    }
+
+    /// Gives the call itself, and not its result.
+    pub(crate) fn call_with(&mut self, id: FuncId, arguments: &[Value]) -> Inst {
+        let callee = self.function(id);
+        self.builder.ins().call(callee, arguments)
+    }
+
+    pub(crate) fn result(&self, call: Inst) -> Value {
         self.builder.inst_results(call)[0]
     }
 

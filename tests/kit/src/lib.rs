@@ -8,6 +8,7 @@ mod heap;
 pub mod host;
 pub mod landing;
 mod process;
+pub mod registers;
 #[cfg(unix)]
 pub mod seccomp;
 #[cfg(windows)]

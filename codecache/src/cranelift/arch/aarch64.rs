@@ -11,6 +11,27 @@ use super::{BadRelocation, TRAP};
 /// How far a relative call reaches.
 pub(crate) const NEAR: usize = 1 << 27;
 
+/// How far into a relative call its relocation lies.
+pub(crate) const CALL_RELOCATION_OFFSET: usize = 0;
+
+/// Any call can be patched where it is, and needs no spacer.
+pub(crate) const SPACER: &[u8] = &[];
+
+pub(crate) const INTEGER_ARGUMENTS: [u8; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
+
+pub(crate) const PINNED: u8 = 21;
+
+pub(crate) const VECTOR_RESULTS: u8 = 8;
+
+/// How many of those registers `convention` uses.
+pub(crate) fn integer_arguments(convention: CallConv) -> usize {
+    integer_results(convention).len()
+}
+
+pub(crate) fn integer_results(convention: CallConv) -> &'static [u8] {
+    &INTEGER_ARGUMENTS[if convention == CallConv::Tail { 2 } else { 0 }..]
+}
+
 /// Acquire, paired with the Release that stores a cell. A branch orders no later load, so with a plain
 /// one a core could run one member of a batch and then find an earlier member's old body.
 const LDAR_X16_AT_X16: [u8; 4] = 0xc8df_fe10_u32.to_le_bytes();

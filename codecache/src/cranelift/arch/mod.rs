@@ -1,6 +1,7 @@
-//! Relocations, and the few instructions that we write ourselves.
+//! Relocations, registers, and the few instructions that we write ourselves.
 
 use cranelift_codegen::binemit::Reloc;
+use cranelift_codegen::isa::CallConv;
 use cranelift_module::ModuleReloc;
 
 use super::error::BadRelocation;
@@ -10,7 +11,11 @@ use super::error::BadRelocation;
 mod native;
 
 pub(super) use crate::arch::{TRAP, VENEER_LEN, veneer};
-pub(super) use native::{NEAR, describe_return, is_call, returns, stub};
+pub(super) use native::*;
+
+/// That of `extern "C"`.
+pub(super) const HOST_CONVENTION: CallConv =
+    if cfg!(windows) { CallConv::WindowsFastcall } else { CallConv::SystemV };
 
 /// Points `reloc` at `target`, in `bytes` that will live at the address `base`.
 pub(super) fn relocate(

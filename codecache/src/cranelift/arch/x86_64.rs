@@ -11,6 +11,29 @@ use super::BadRelocation;
 /// How far a relative call reaches.
 pub(crate) const NEAR: usize = 1 << 31;
 
+/// How far into a relative call its relocation lies.
+pub(crate) const CALL_RELOCATION_OFFSET: usize = 1;
+
+/// The no-op that replaces the spacer of a direct call.
+pub(crate) const SPACER: &[u8] = &[0x0f, 0x1f, 0x44, 0x00, 0x00];
+
+/// `rdi`, `rsi`, `rdx`, `rcx`, `r8` and `r9`: those of every convention but Windows'.
+pub(crate) const INTEGER_ARGUMENTS: [u8; 6] = [7, 6, 2, 1, 8, 9];
+
+/// `r15`.
+pub(crate) const PINNED: u8 = 15;
+
+pub(crate) const VECTOR_RESULTS: u8 = 2;
+
+/// How many of those registers `convention` uses.
+pub(crate) fn integer_arguments(_: CallConv) -> usize {
+    INTEGER_ARGUMENTS.len()
+}
+
+pub(crate) fn integer_results(convention: CallConv) -> &'static [u8] {
+    if convention == CallConv::Tail { &[0, 1, 2, 6, 7] } else { &[0, 2] }
+}
+
 /// A jump to the address in `cell` that leaves every argument in place.
 pub(crate) fn stub(cell: usize, convention: CallConv) -> Vec<u8> {
     let cell = &cell.to_le_bytes()[..];

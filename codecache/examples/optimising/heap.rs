@@ -4,7 +4,7 @@
 //! than its cell, so no old cell points into the nursery.
 
 use codecache::roots::{Collector, Revisit, Scan, ScanOptions};
-use codecache::stackwalk::{StackInfo, blocking};
+use codecache::stackwalk::blocking;
 use codecache::{CodeCache, Error};
 use std::ops::Range;
 
@@ -106,22 +106,29 @@ impl Heap {
         self.old.from.push(Cell { head, tail: 0 })
     }
 
+    pub(crate) fn sum(&self, mut list: List) -> i64 {
+        let mut total = 0;
+        while list != 0 {
+            let mut spaces = [&self.nursery.from, &self.old.from].into_iter();
+            let cell = spaces.find_map(|space| Some(space.cells[space.index_of(list)?]));
+            let Cell { head, tail } = cell.expect("every reference has followed its cell");
+            (total, list) = (total + head, tail);
+        }
+        total
+    }
+
     fn options(&self, heap: Vec<Range<usize>>) -> Result<ScanOptions, Error> {
         let mut options = ScanOptions::precise([self.cache.stack_maps()?]);
         (options.heap, options.stop) = (heap, true);
         Ok(options)
     }
 
-    /// Empties the nursery. It reads only the stacks that have run, or still pointed there last time. A sound
-    /// collector `overlooks` none.
-    pub(crate) fn collect_young(
-        &mut self,
-        overlooks: impl Fn(&StackInfo) -> bool,
-    ) -> Result<(), Error> {
+    /// Empties the nursery. It reads only the stacks that have run, or still pointed there last time.
+    pub(crate) fn collect_young(&mut self) -> Result<(), Error> {
         let options = self.options(vec![self.nursery.from.range()])?;
         let stacks = blocking(|| {
             let scan = self.collector.scan(&options)?;
-            Ok::<_, Error>(self.move_roots(&scan, false, overlooks))
+            Ok::<_, Error>(self.move_roots(&scan, false))
         })?;
         self.stacks_read.push(stacks);
         self.nursery.flip();
@@ -135,7 +142,7 @@ impl Heap {
         options.all = true;
         let (cache, collector) = (self.cache.clone(), self.collector.clone());
         let (moved, cycle) = cache.reclaim_during(&collector, &options, |scan| {
-            self.move_roots(scan, true, |_| false);
+            self.move_roots(scan, true);
             let mut patches = cache.patches();
             for (word, list) in cache.heap_words()? {
                 // SAFETY: it is the same list, and no code runs meanwhile.
@@ -150,17 +157,12 @@ impl Heap {
     }
 
     /// Says how many stacks it has read.
-    fn move_roots(
-        &mut self,
-        scan: &Scan<'_>,
-        is_full: bool,
-        overlooks: impl Fn(&StackInfo) -> bool,
-    ) -> usize {
+    fn move_roots(&mut self, scan: &Scan<'_>, is_full: bool) -> usize {
         let mut stacks = 0;
-        scan.visit(|stack, roots| {
+        scan.visit(|_, roots| {
             stacks += 1;
             let mut revisit = Revisit::IfItRuns;
-            for root in roots.iter().filter(|_| !overlooks(stack)) {
+            for root in roots {
                 let moved = self.forward(root.value(), is_full);
                 // SAFETY: the list is the same.
                 unsafe { scan.set(root, moved) };
