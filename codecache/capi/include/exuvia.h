@@ -432,6 +432,9 @@ exuvia_status exuvia_poll_word(const uint8_t **word);
 
 // ==== Anchors: records on a stack that tell walkers what it holds. The thread is running in a cache.
 
+// How many bytes an exit takes.
+#define EXUVIA_EXIT_LENGTH 32
+
 // A local variable that needs no initialiser, and is not copied or moved. Pop it before its function returns.
 typedef struct {
     uint64_t opaque[5];
@@ -453,9 +456,16 @@ exuvia_status exuvia_holding(exuvia_entry *entry,
 // Holds an address that is good now, such as one from a pin or from your heap.
 exuvia_status exuvia_anchor_hold(exuvia_anchor *anchor, uintptr_t address);
 
-// For the precise walker: compiled code with this frame pointer has called out, and will return through the stack
+// For the precise walker: writes an exit at `offset`, a multiple of 8. To call it is to call `host` with an anchor
+// pushed, which is popped as `host` returns or throws. `stack_arguments` is the bytes that the arguments take on the
+// stack, not counting the 32 that Windows always reserves. After a longjmp out of `host`, pop an older anchor.
+exuvia_status exuvia_region_write_exit(exuvia_region *region, size_t offset, uintptr_t host, size_t stack_arguments);
+
+// For a shim of your own, in place of an exit: compiled code with this frame pointer has called out, and will return through the stack
 // word at `return_slot`.
-exuvia_status exuvia_anchor_exit_through(exuvia_anchor *anchor, uintptr_t frame_pointer, uintptr_t *return_slot);
+exuvia_status exuvia_anchor_exit_through(exuvia_anchor *anchor,
+                                         uintptr_t frame_pointer,
+                                         uintptr_t *return_slot);
 
 // The same, with only a copy of the return address. Invalidation cannot reach such a frame.
 exuvia_status exuvia_anchor_exit(exuvia_anchor *anchor, uintptr_t frame_pointer, uintptr_t return_address);
@@ -562,13 +572,13 @@ exuvia_status exuvia_admission_free(exuvia_admission *admission);
 // How many spare bytes a call site needs for its veneer.
 #define EXUVIA_VENEER_LENGTH 16
 
-// Where a call site leads. Set one field, and leave the others zero.
+// Where a call site leads. Set one field, and leave the others zero; or set `body` and `host`, to lead into a body.
 typedef struct {
     // One body, which lives as long as the site leads to it.
     exuvia_body body;
     // Wherever this entry's cell leads, from now on.
     exuvia_entry *entry;
-    // Code outside the cache, which outlives every call of it.
+    // Code outside the cache, which outlives every call of it. Beside `body`, it is an offset from that body's start.
     uintptr_t host;
 } exuvia_target;
 
@@ -616,7 +626,7 @@ exuvia_status exuvia_patch(exuvia_cache *cache,
                            size_t word_count);
 
 // ==== Invalidation: freeing a body under its frames, which go on at a landing of yours. It needs EXUVIA_WALKER_PRECISE and
-// exuvia_anchor_exit_through. docs/changing-code.md says what a landing does.
+// exuvia_region_write_exit. docs/changing-code.md says what a landing does.
 
 // A call from which a frame can land.
 typedef struct {
@@ -634,7 +644,46 @@ typedef struct {
     exuvia_landing_site site;
 } exuvia_landed;
 
-// Says that frames in these `count` calls go on at `landing` once the body is invalidated. Unless it is null or this
+// A frame that has reached its handler. Registers are indexed by the numbers that instructions encode them with, and are
+// as the callee left them. The frame's caller gets them, so put the result there.
+typedef struct {
+    exuvia_landed landed;
+    // The frame is intact until the handler returns.
+    uintptr_t frame_pointer;
+    uint64_t *integers;
+    // Two words for each register, the low one first.
+    uint64_t *vectors;
+} exuvia_landed_frame;
+
+// Finishes the work of a frame, which is anchored meanwhile. It may reach safepoints, park, call compiled code and throw.
+typedef void (*exuvia_handler_fn)(void *data, const exuvia_landed_frame *frame);
+
+// A register that a body's prologue saves, `offset` bytes from the frame pointer.
+typedef struct {
+    uint8_t number;
+    bool is_vector;
+    int32_t offset;
+} exuvia_saved_register;
+
+// A landing that needs no assembly. It calls `handler`, restores the saved registers, and returns to the body's caller
+// through the frame record, which must be the first thing that the prologue pushes.
+typedef struct {
+    exuvia_handler_fn handler;
+    void *data;
+    // Unless it is null, it is given `data` once the body and its last frame have gone.
+    exuvia_drop_fn drop;
+    const exuvia_landing_site *sites;
+    size_t site_count;
+    const exuvia_saved_register *saved;
+    size_t saved_count;
+    // Hides the frame from walks and scans while the handler runs.
+    bool replaces_frame;
+} exuvia_landing;
+
+// Says how this body's frames go on once it is invalidated. If this call fails, `drop` is not called.
+exuvia_status exuvia_region_set_landing(exuvia_region *region, const exuvia_landing *landing);
+
+// The same, with machine code of yours: frames in these `count` calls go on at `landing`. Unless it is null or this
 // call fails, `drop(data)` is called once the body and its last frame have gone.
 exuvia_status exuvia_region_land_at(exuvia_region *region,
                                     uintptr_t landing,
@@ -647,6 +696,9 @@ exuvia_status exuvia_region_land_at(exuvia_region *region,
 // stack, and for all others after exuvia_await_invalidations. It is a safepoint.
 exuvia_status exuvia_invalidate(exuvia_cache *cache, exuvia_body body, bool *is_new);
 
+// The same for `count` bodies, for the price of one, and says how many had not been invalidated before.
+exuvia_status exuvia_invalidate_all(exuvia_cache *cache, const exuvia_body *bodies, size_t count, size_t *new_count);
+
 // The same for every body of `entry`, current or retired, and says how many there were.
 exuvia_status exuvia_entry_invalidate(exuvia_entry *entry, size_t *count);
 
@@ -654,9 +706,11 @@ exuvia_status exuvia_entry_invalidate(exuvia_entry *entry, size_t *count);
 // all the same, and the first `capacity` of them.
 exuvia_status exuvia_await_invalidations(exuvia_cache *cache, exuvia_body *runnable, size_t capacity, size_t *count);
 
-// Tells a landing where its frame came from, given its own return address. Call it before the landing's first
+// Tells a landing in machine code where its frame came from, given its own return address. Call it before the landing's first
 // safepoint, or with an anchor for that address.
-exuvia_status exuvia_find_landed(exuvia_cache *cache, uintptr_t return_address, exuvia_landed *landed);
+exuvia_status exuvia_find_landed(exuvia_cache *cache,
+                                 uintptr_t return_address,
+                                 exuvia_landed *landed);
 
 // ==== Roots, for a garbage collector. docs/roots.md is the manual.
 

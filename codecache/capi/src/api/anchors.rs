@@ -2,6 +2,7 @@
 
 use super::entries::exuvia_entry;
 use super::prelude::*;
+use super::regions::exuvia_region;
 use crate::failure::open_guard;
 use stackwalk::internal::Running;
 use stackwalk::{Anchor, Anchors, ReturnAddr, StackAddr};
@@ -87,7 +88,28 @@ pub unsafe extern "C" fn exuvia_anchor_hold(
     hot_guard(|| unsafe { push(anchor, Anchor::holder(CodeAddr(address))) })
 }
 
-/// For the precise walker: compiled code with this frame pointer has called out, and will return through the stack
+/// How many bytes an exit takes.
+pub const EXUVIA_EXIT_LENGTH: size_t = 32;
+
+const _: () = assert!(codecache::Region::EXIT_LEN == EXUVIA_EXIT_LENGTH);
+
+/// For the precise walker: writes an exit at `offset`, a multiple of 8. To call it is to call `host` with an anchor
+/// pushed, which is popped as `host` returns or throws. `stack_arguments` is the bytes that the arguments take on the
+/// stack, not counting the 32 that Windows always reserves. After a longjmp out of `host`, pop an older anchor.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_region_write_exit(
+    region: Handle<exuvia_region>,
+    offset: size_t,
+    host: usize,
+    stack_arguments: size_t,
+) -> exuvia_status {
+    guard(|| {
+        required(host != 0, "the host's function")?;
+        Ok(region.get_mut()?.region.write_exit(offset, CodeAddr(host), stack_arguments)?)
+    })
+}
+
+/// For a shim of your own, in place of an exit: compiled code with this frame pointer has called out, and will return through the stack
 /// word at `return_slot`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn exuvia_anchor_exit_through(

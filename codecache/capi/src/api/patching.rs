@@ -27,7 +27,7 @@ pub struct exuvia_data_word {
     pub offset: size_t,
 }
 
-/// Where a call site leads. Set one field, and leave the others zero.
+/// Where a call site leads. Set one field, and leave the others zero; or set `body` and `host`, to lead into a body.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct exuvia_target {
@@ -35,7 +35,7 @@ pub struct exuvia_target {
     pub body: exuvia_body,
     /// Wherever this entry's cell leads, from now on.
     pub entry: Handle<exuvia_entry>,
-    /// Code outside the cache, which outlives every call of it.
+    /// Code outside the cache, which outlives every call of it. Beside `body`, it is an offset from that body's start.
     pub host: usize,
 }
 
@@ -57,6 +57,7 @@ impl exuvia_target {
     fn translate(self, owner: Owner) -> Result<Target> {
         match (self.body.serial, self.entry.number(), self.host) {
             (1.., 0, 0) => Ok(self.body.id()?.into()),
+            (1.., 0, offset) => Ok(Target::Within(self.body.id()?, offset)),
             (0, 1.., 0) => {
                 let entry = self.entry.get()?;
                 owner.check(entry.owner, "the target").map(|()| (&entry.entry).into())

@@ -114,10 +114,102 @@ static void code_is_freed_under_frames_that_then_land(void) {
     REFUSED(exuvia_find_landed(cache, 1, NULL), BAD_ARGUMENT, "no landing");
 }
 
+// The caller's value of a callee-saved register, which the body saves at SAVED from its frame pointer and then overwrites.
+// The body calls the exit at EXIT with its own argument, until `saving_return`.
+extern const uint8_t saving[], saving_return[], saving_end[];
+// Calls `function(argument)` with 1234 in that register, and adds the register to the result.
+uintptr_t call_marked(void *argument, uintptr_t function);
+enum { SAVED = -16, EXIT = 64 };
+// Gives 1, or 2 from SECOND.
+extern const uint8_t two_entries[], two_entries_end[];
+enum { SECOND = 8 };
+
+#ifdef __x86_64__
+enum { SAVED_REGISTER = 3 };
+CODE(saving, "push %rbp; mov %rsp, %rbp; push %rbx; push %rbx; sub $32, %rsp; mov $55, %ebx; call 1f\n"
+     LABEL(saving_return) "ud2; .skip saving + 64 - .; 1: .skip 32");
+CODE(two_entries, "mov $1, %eax; ret; .balign 8; mov $2, %eax; ret");
+#ifdef _WIN32
+FUNCTION(call_marked, "push %rbx; sub $32, %rsp; mov $1234, %ebx; call *%rdx; add %rbx, %rax; add $32, %rsp; pop %rbx; ret");
+#else
+FUNCTION(call_marked, "push %rbx; mov $1234, %ebx; call *%rsi; add %rbx, %rax; pop %rbx; ret");
+#endif
+#else
+enum { SAVED_REGISTER = 19 };
+CODE(saving, "stp x29, x30, [sp, -16]!; mov x29, sp; str x19, [sp, -16]!; mov x19, 55; bl 1f\n"
+     LABEL(saving_return) "brk 0; .skip 40; 1: .skip 32");
+CODE(two_entries, "mov x0, 1; ret; mov x0, 2; ret");
+FUNCTION(call_marked, "stp x19, x30, [sp, -16]!; mov x19, 1234; blr x1; add x0, x0, x19; ldp x19, x30, [sp], 16; ret");
+#endif
+
+static uintptr_t park_and_give_three(void *self) { return park(self), 3; }
+
+static void finish_frame(void *drops, const exuvia_landed_frame *frame) {
+    EXPECT(*(int *)drops == 0 && frame->integers[SAVED_REGISTER] == 55 && freed(cache) == 0);
+    EXPECT(*(const uintptr_t *)(frame->frame_pointer - (uintptr_t)-SAVED) == 1234);
+    frame->integers[0] += frame->landed.site.data;
+}
+
+static void park_and_reach_the_handler(void *self) {
+    uintptr_t address;
+    OK(exuvia_entry_load(entry, &address));
+    EXPECT(call_marked(self, address) == 3 + 30 + 1234);
+}
+
+static void exit_and_landing_of_the_library_need_no_assembly(void) {
+    int drops = 0;
+    const exuvia_landing_site site = {SPAN(saving, saving_return), 30};
+    exuvia_saved_register saved = {.number = 99, .offset = SAVED};
+    const exuvia_landing handled = {finish_frame, &drops, count, &site, 1, &saved, 1, false};
+    exuvia_body bodies[2];
+    fiber *fibers[COUNT(bodies)];
+    for (size_t index = 0; index < COUNT(bodies); index++) {
+        exuvia_region *region = region_with(cache, saving, saving_end);
+        REFUSED(exuvia_region_write_exit(region, EXIT + 8, (uintptr_t)nine, 0), BAD_ARGUMENT, "past the region");
+        OK(exuvia_region_write_exit(region, EXIT, (uintptr_t)park_and_give_three, 0));
+        saved.number = 99;
+        REFUSED(exuvia_region_set_landing(region, &handled), BAD_ARGUMENT, "no such register");
+        saved.number = SAVED_REGISTER;
+        OK(exuvia_region_set_landing(region, &handled));
+        bodies[index] = publish(cache, entry, region);
+        EXPECT(!resume(cache, fibers[index] = fiber_new(cache, park_and_reach_the_handler, NULL)));
+    }
+    size_t invalidated;
+    EXPECT(freed(cache) == 0);
+    OK(exuvia_invalidate_all(cache, bodies, COUNT(bodies), &invalidated));
+    EXPECT(invalidated == 2 && freed(cache) == 2);
+    for (size_t index = 0; index < COUNT(fibers); index++) {
+        EXPECT(resume(cache, fibers[index]));
+        fiber_free(fibers[index]);
+        EXPECT(freed(cache) == 0 && drops == 1);
+        drops = 0;
+    }
+}
+
+static void site_leads_into_a_body_and_keeps_it(void) {
+    exuvia_entry *callee = entry_of(cache);
+    const exuvia_body body = publish(cache, callee, region_with(cache, two_entries, two_entries_end));
+    exuvia_site_patch site = {.target = {.body = body, .host = SECOND}};
+    exuvia_region *region = region_with(cache, jump, jump_end);
+    OK(exuvia_region_call_site(region, 0, VENEER, site.target, &site.site));
+    publish(cache, entry, region);
+    OK(exuvia_entry_free(callee));
+    EXPECT(freed(cache) == 0 && call(entry) == 2);
+    site.target.host = SPAN(two_entries, two_entries_end);
+    REFUSED(exuvia_patch(cache, &site, 1, NULL, 0), BAD_ARGUMENT, "past the end of its body");
+    site.target.host = 0;
+    OK(exuvia_patch(cache, &site, 1, NULL, 0));
+    EXPECT(call(entry) == 1);
+    OK(exuvia_entry_retire(entry, NULL));
+    EXPECT(freed(cache) == 2);
+}
+
 int main(void) {
     cache = cache_of(defaults(EXUVIA_WALKER_PRECISE)), entry = entry_of(cache);
     site_follows_its_target_and_keeps_it();
     code_is_freed_under_frames_that_then_land();
+    exit_and_landing_of_the_library_need_no_assembly();
+    site_leads_into_a_body_and_keeps_it();
     OK(exuvia_entry_free(entry));
     OK(exuvia_cache_free(cache));
 }
