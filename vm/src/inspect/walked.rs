@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use codecache::BodyId;
 use stackwalk::{Frame, StackId, StackInfo, World};
 
-use crate::program::decode_frame;
+use crate::program::{decode_frame, is_word};
 use crate::report::{Error, GuestFrame, Path, Step};
 use crate::runtime::{Code, Machine};
 
@@ -38,9 +38,9 @@ pub(super) struct Walked {
 impl Walked {
     pub(super) fn walk(machine: &Machine, world: &mut World) -> Result<Self, Error> {
         let Code { functions, cache, .. } = &machine.code;
-        let decode = |frame: Frame| Place {
+        let decode = |frame: Frame, is_hold: bool| Place {
             // SAFETY: the world stays stopped while `world` is borrowed, so no reload can walk or free.
-            frame: unsafe { decode_frame(functions, cache, frame) },
+            frame: unsafe { decode_frame(functions, cache, frame) }.filter(|_| !is_hold),
             body: frame.code().and_then(|pc| cache.lookup(pc)).map(|it| it.body),
         };
         // Two return addresses on one line make different frames but decode alike.
@@ -49,8 +49,9 @@ impl Walked {
         world.walk_all_stack_frames(|stack, frames| {
             let (places, mut has_frames) = (&mut walked.places, false);
             let step = |&frame: &Frame| {
-                let index = *by_frame.entry(frame).or_insert_with(|| {
-                    *by_place.entry(decode(frame)).or_insert_with_key(|place| {
+                let is_hold = !stack.interrupted && is_word(frame);
+                let index = *by_frame.entry((frame, is_hold)).or_insert_with(|| {
+                    *by_place.entry(decode(frame, is_hold)).or_insert_with_key(|place| {
                         places.push(place.clone());
                         places.len() - 1
                     })

@@ -48,8 +48,7 @@ impl Backend {
             // Callers check the stack's limit, and the reserve beyond it holds the largest frame.
             // Probes would only make a parked stack's untouched pages resident.
             ("enable_probestack", "false"),
-            // It also says where a frame has saved its registers.
-            ("unwind_info", flag(unwind_info || arch::FIRST_SAVED_REGISTER.is_some())),
+            ("unwind_info", flag(unwind_info)),
             // Other threads write the poll word and the entries, so each load of them must stay.
             ("enable_alias_analysis", "false"),
             ("enable_verifier", flag(cfg!(debug_assertions))),
@@ -135,8 +134,12 @@ impl Cranelift {
         let tag = Tag { function: function.id, revision: source.revision, version: next };
         let body = module.definition(id).expect("it was just defined");
         arch::patch_epilogues(body.code_mut(), count_returns(context));
-        let compiled = context.compiled_code().expect("it was just compiled");
-        body.land_at(frame.into_landing(compiled, function.id, function.current()));
+        let resumptions = frame.into_resumptions(function.id, function.current());
+        // SAFETY: they are this body's.
+        body.on_deoptimisation(
+            move |frame| [unsafe { resumptions.resume(frame) }.cast_unsigned()],
+        )?
+        .replaces_frame();
         body.name(&*function.name).source(&*code.file, source.first_line).tag(tag.encode());
         module.finalize_definitions()?;
         *version = next;

@@ -5,23 +5,18 @@
 //! A few instead *ride* through a poll or a built-in in its argument registers, so that every frame of a recursion
 //! need not have room for them.
 
-use std::ops::Range;
-use std::sync::Arc;
-
-use codecache::{CodeAddr, Landing};
-use cranelift_codegen::CompiledCode;
+use codecache::cranelift::{Recorded, describe_frame};
 use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{
-    DebugTag, Inst, InstBuilder, InstructionData, StackSlot, StackSlotData, StackSlotKind, Value,
+    Inst, InstBuilder, InstructionData, StackSlot, StackSlotData, StackSlotKind, Value,
 };
-use cranelift_codegen::isa::unwind::UnwindInst;
 use cranelift_frontend::{FunctionBuilder, Variable};
 
 use super::compiler::LONG_FUNCTION_OPS;
 use super::liveness::{Slots, live_before};
 use crate::program::{Definition, DefinitionId, FunctionId, Slot};
 use crate::runtime::arch;
-use crate::runtime::resumption::{FrameShape, Point, Resumption, Whereabouts};
+use crate::runtime::resumption::{Point, Resumptions};
 
 /// SSA construction and register allocation cost about variables times blocks. To keep that linear,
 /// later slots live in the frame, and in a long function all of them do.
@@ -41,7 +36,7 @@ pub(super) struct Frame {
     other_slots: StackSlot,
     /// Empty if there are no variables.
     live: Vec<Slots>,
-    /// One for each call that can be resumed, which is tagged with its index.
+    /// One for each call that can be resumed, whose site is its index.
     points: Vec<Point>,
 }
 
@@ -129,42 +124,49 @@ impl Frame {
 
     /// Spills what operation `next` needs, and has `call` emit a call after which a frame can go on from there.
     ///
-    /// `call` is also given values to ride in the registers `rides`, which hold them again afterwards. This gives their
-    /// slots, which the caller [sets](Self::set) to what has come back.
+    /// `call` is also given up to `seats` values to ride as arguments. Either it keeps every register, or it gives its one
+    /// rider back as its second result.
     pub(super) fn resumable_call(
         &mut self,
         builder: &mut FunctionBuilder<'_>,
         (next, result): (usize, Option<Slot>),
-        mut rides: Range<u8>,
+        seats: usize,
         call: impl FnOnce(&mut FunctionBuilder<'_>, &[Value]) -> Inst,
-    ) -> (Inst, Vec<Slot>) {
+    ) -> Inst {
         let live = self.live_at(next, result);
         let spills = live.iter().filter_map(|slot| self.places[slot.index()].spill);
         let mut taken = spills.fold(0_u64, |taken, spill| taken | 1 << spill);
-        let (mut riders, mut values) = (Vec::new(), Vec::new());
-        let mut spill = |&slot: &Slot| {
+        let mut riders = Vec::new();
+        let mut record = |(index, slot): (usize, &Slot)| {
             let place = &mut self.places[slot.index()];
             if place.spill.is_none() {
                 let value = builder.use_var(place.variable);
-                if let Some(constant) = known_constant(builder, value) {
-                    return (slot, Whereabouts::Constant(constant));
-                } else if let Some(register) = rides.next() {
-                    riders.push(slot);
-                    values.push(value);
-                    return (slot, Whereabouts::Register(register));
+                if known_constant(builder, value).is_some() {
+                    return Recorded::Value(value);
+                } else if riders.len() < seats {
+                    riders.push((index, value));
+                    return Recorded::Value(value);
                 }
                 let spill = *place.spill.insert(taken.trailing_ones() as u8);
                 taken |= 1 << spill;
                 store_word(builder, self.spills, spill.into(), value);
             }
             place.is_loaded = false;
-            (slot, Whereabouts::Spill(place.spill.expect("it has just been given one")))
+            let spill = place.spill.expect("it has just been given one");
+            Recorded::Stored(self.spills, 8 * u32::from(spill))
         };
-        let variables = live.iter().map(&mut spill).collect();
-        let call = call(builder, &values);
-        builder.func.debug_tags.set(call, [DebugTag::User(self.points.len() as u32)]);
-        self.points.push(Point { next, result, variables });
-        (call, riders)
+        let mut values = Vec::from_iter(live.iter().enumerate().map(&mut record));
+        let call = call(builder, &Vec::from_iter(riders.iter().map(|rider| rider.1)));
+        if let (&[(index, _)], &[_, returned]) = (&riders[..], builder.inst_results(call)) {
+            values[index] = Recorded::Value(returned);
+            self.set(builder, live[index], returned);
+        }
+
+        values.extend([Recorded::Address(self.other_slots), Recorded::PinnedRegister]);
+        let site = self.points.len() as u32;
+        describe_frame(builder, call, site, &values).expect("guest code has only words");
+        self.points.push(Point { next, result, variables: live.into() });
+        call
     }
 
     /// The same for a call that keeps every register, on a path that joins this one again at once.
@@ -175,56 +177,15 @@ impl Frame {
         call: impl FnOnce(&mut FunctionBuilder<'_>, &[Value]) -> Inst,
     ) {
         let places = self.places.clone();
-        self.resumable_call(builder, (next, None), 0..arch::ARGUMENT_REGISTERS as u8, call);
+        self.resumable_call(builder, (next, None), arch::ARGUMENT_REGISTERS, call);
         self.places = places;
     }
 
-    /// Describes the calls that are left in `compiled`.
-    pub(super) fn into_landing(
+    pub(super) fn into_resumptions(
         self,
-        compiled: &CompiledCode,
         function: FunctionId,
         source: DefinitionId,
-    ) -> Landing {
-        let layout = compiled.buffer.frame_layout().expect("Cranelift lays out every frame");
-        let offset =
-            |slot| layout.stackslots[slot].offset as isize - layout.frame_to_fp_offset as isize;
-        let shape = Arc::new(FrameShape {
-            function,
-            source,
-            spills: offset(self.spills),
-            variables: self.places.len(),
-            other_slots: offset(self.other_slots),
-            saved_registers: saved_registers(compiled),
-        });
-        let resumptions = Vec::from_iter(
-            self.points.into_iter().map(|point| Resumption { shape: shape.clone(), point }),
-        );
-        let mut landing = Landing::new(CodeAddr(arch::landing as *const () as usize));
-        for call in compiled.buffer.debug_tags() {
-            let [DebugTag::User(index)] = *call.tags else {
-                unreachable!("only `resumable_call` sets tags")
-            };
-            landing.site(call.offset as usize, &raw const resumptions[index as usize] as u64);
-        }
-        landing.attach(resumptions);
-        landing
+    ) -> Resumptions {
+        Resumptions { function, source, variables: self.places.len(), points: self.points }
     }
-}
-
-/// As [`FrameShape::saved_registers`]. Guest code uses no vector register.
-fn saved_registers(compiled: &CompiledCode) -> Box<[(usize, isize)]> {
-    let (mut saved, mut area) = (Vec::new(), 0);
-    for (_, step) in &compiled.buffer.unwind_info {
-        match (step, arch::FIRST_SAVED_REGISTER) {
-            (&UnwindInst::DefineNewFrame { offset_downward_to_clobbers, .. }, _) => {
-                area = -(offset_downward_to_clobbers as isize);
-            }
-            (UnwindInst::SaveReg { clobber_offset, reg }, Some(first)) => {
-                saved.push(((reg.hw_enc() - first).into(), area + *clobber_offset as isize));
-            }
-            _ => {}
-        }
-    }
-    saved.into()
 }

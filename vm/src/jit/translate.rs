@@ -7,8 +7,9 @@
 use std::collections::HashMap;
 use std::mem::offset_of;
 
+use codecache::cranelift::poll_with;
 use cranelift_codegen::ir::condcodes::IntCC;
-use cranelift_codegen::ir::types::{I8, I64};
+use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{
     self, AbiParam, Block, Inst, InstBuilder, MemFlagsData, SigRef, Signature, SourceLoc,
     StackSlot, TrapCode, Value,
@@ -21,7 +22,7 @@ use crate::program::{
     Args, BinaryOp, Builtin, Definition, Function, Functions, Op, Slot, Target, UnaryOp,
 };
 use crate::runtime::Guest;
-use crate::runtime::arch::{self, GUEST_CONVENTION, REGISTER_ARGS, SECOND_RESULT};
+use crate::runtime::arch::{self, GUEST_CONVENTION, REGISTER_ARGS};
 use crate::runtime::helpers::{self, Helper};
 
 /// The most work, in additions or so, after which a path returns without polling.
@@ -381,15 +382,10 @@ impl<'a> Translator<'a> {
         self.continue_in(next);
     }
 
-    fn cold_block(&mut self) -> Block {
-        let block = self.builder.create_block();
-        self.builder.set_cold_block(block);
-        block
-    }
-
     /// `H` is a helper that never returns.
     fn fail_unless<H: Helper>(&mut self, holds: Value, template: Option<u32>) {
-        let (next, failed) = (self.builder.create_block(), self.cold_block());
+        let (next, failed) = (self.builder.create_block(), self.builder.create_block());
+        self.builder.set_cold_block(failed);
         self.builder.ins().brif(holds, next, &[], failed, &[]);
         self.continue_in(failed);
         let template = template.map(|index| self.template(index));
@@ -402,17 +398,13 @@ impl<'a> Translator<'a> {
     fn poll(&mut self, guest: Value) {
         self.unpolled = 0;
         let word = self.load(guest, offset_of!(Guest, poll_word));
-        let bits = self.builder.ins().load(I8, MemFlagsData::trusted(), word, 0);
-        let requests = self.builder.ins().band_imm_u(bits, i64::from(stackwalk::POLL_MASK));
-        let (requested, next) = (self.cold_block(), self.builder.create_block());
-        self.builder.ins().brif(requests, requested, &[], next, &[]);
-        self.continue_in(requested);
-        let shim = self.constant(arch::preserving_shim::<helpers::Safepoint> as *const () as i64);
-        self.frame.resumable_poll(&mut self.builder, self.index, |builder, riders| {
-            self.signatures.call(builder, (CallConv::PreserveAll, 0), shim, riders)
+        poll_with(&mut self.builder, word, |builder| {
+            let shim = arch::preserving_shim::<helpers::Safepoint> as *const () as i64;
+            let shim = builder.ins().iconst(I64, shim);
+            self.frame.resumable_poll(builder, self.index, |builder, riders| {
+                self.signatures.call(builder, (CallConv::PreserveAll, 0), shim, riders)
+            });
         });
-        self.builder.ins().jump(next, &[]);
-        self.continue_in(next);
     }
 
     // Calls.
@@ -441,7 +433,7 @@ impl<'a> Translator<'a> {
         let call = match returns {
             Return::AtOnce => emit(&mut self.builder, &[]),
             Return::Later(result) => {
-                self.frame.resumable_call(&mut self.builder, (self.index + 1, result), 0..0, emit).0
+                self.frame.resumable_call(&mut self.builder, (self.index + 1, result), 0, emit)
             }
         };
         self.after(call)
@@ -458,12 +450,8 @@ impl<'a> Translator<'a> {
             }
             self.signatures.call(builder, (CallConv::SystemV, 2), shim, &words)
         };
-        let rides = SECOND_RESULT..SECOND_RESULT + 1;
-        let (call, riders) =
-            self.frame.resumable_call(&mut self.builder, (self.index + 1, Some(dst)), rides, emit);
-        if let [rider] = riders[..] {
-            self.set(rider, self.builder.inst_results(call)[1]);
-        }
+        let call =
+            self.frame.resumable_call(&mut self.builder, (self.index + 1, Some(dst)), 1, emit);
         self.after(call)
     }
 

@@ -56,6 +56,11 @@ impl Tag {
     }
 }
 
+/// In a precise walk, a word is no frame: by it an interpreted frame holds the pads of the compiled one that it replaces.
+pub(crate) fn is_word(frame: Frame) -> bool {
+    matches!(frame, Frame::Word(_))
+}
+
 /// Gives `None` for an address that is in no body. The frame's stack must not have run since it
 /// was walked, or its body may have been replaced by another.
 ///

@@ -10,5 +10,5 @@ pub(crate) use bytecode::{
     with_builtins,
 };
 pub(crate) use counter::{CallCounter, Hotness};
-pub(crate) use frames::{Marker, Tag, decode_frame};
+pub(crate) use frames::{Marker, Tag, decode_frame, is_word};
 pub(crate) use functions::{DefinitionId, Function, Functions};

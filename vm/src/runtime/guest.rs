@@ -11,7 +11,7 @@ use super::arch::{self, Call, Escape};
 use super::code::current_body;
 use super::continuation::Link;
 use super::{Code, Fault, HandleKind, Machine, interpreter};
-use crate::program::{Function, decode_frame};
+use crate::program::{Function, decode_frame, is_word};
 use crate::report::{GuestFrame, wrong_count};
 
 /// The size of the stack of `main`, of a task and of a continuation. Pages cost nothing until used.
@@ -201,6 +201,7 @@ impl Guest {
         for guest in std::iter::successors(Some(self), |guest| guest.link().map(Link::resumer)) {
             // SAFETY: all these stacks are mounted on this carrier.
             let mut found = unsafe { guest.anchors.frames(cache.code_range()) };
+            found.retain(|&frame| !is_word(frame));
             if overflowed {
                 found = crate::report::without_repeats(&found);
             }

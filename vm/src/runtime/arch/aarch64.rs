@@ -7,16 +7,10 @@ use cranelift_codegen::isa::CallConv;
 use stackwalk::CodeAddr;
 
 use super::Call;
+use crate::runtime::Guest;
 use crate::runtime::helpers::{self, Helper};
-use crate::runtime::{Guest, resumption};
 
 pub(crate) const GUEST_CONVENTION: CallConv = CallConv::SystemV;
-
-/// The register that [`landing`] restores first.
-pub(crate) const FIRST_SAVED_REGISTER: Option<u8> = Some(19);
-
-/// Which of the argument registers a helper's second result comes in.
-pub(crate) const SECOND_RESULT: u8 = 1;
 
 /// Cranelift's epilogues need no touching up here.
 pub(crate) fn patch_epilogues(_code: &mut [u8], _returns: usize) {}
@@ -176,31 +170,5 @@ pub(crate) unsafe extern "C" fn fallback() {
         "ret",
         ".cfi_endproc",
         without_body = sym helpers::call_without_body,
-    )
-}
-
-/// It stands in for the rest of the compiled frame's code, epilogue included. `resume` puts what the prologue saved
-/// into this copy of the callee-saved registers.
-#[unsafe(naked)]
-pub(crate) unsafe extern "C" fn landing() {
-    naked_asm!(
-        ".cfi_startproc\n .cfi_def_cfa x29, 16\n .cfi_offset x29, -16\n .cfi_offset x30, -8",
-        "stp x19, x20, [sp, -96]!\n stp x21, x22, [sp, 16]\n stp x23, x24, [sp, 32]",
-        "stp x25, x26, [sp, 48]\n stp x27, x28, [sp, 64]\n str x30, [sp, 80]",
-        "stp x4, x5, [sp, -16]!\n stp x2, x3, [sp, -16]!\n stp x0, x1, [sp, -16]!",
-        "mov x1, x21",
-        "mov x2, x29",
-        "mov x3, x30",
-        "add x4, sp, 48",
-        "mov x5, sp",
-        "bl {resume}",
-        "add sp, sp, 48",
-        "ldp x19, x20, [sp]\n ldp x21, x22, [sp, 16]\n ldp x23, x24, [sp, 32]",
-        "ldp x25, x26, [sp, 48]\n ldp x27, x28, [sp, 64]",
-        "mov sp, x29",
-        "ldp x29, x30, [sp], 16\n .cfi_def_cfa sp, 0\n .cfi_restore x29\n .cfi_restore x30",
-        "ret",
-        ".cfi_endproc",
-        resume = sym resumption::resume,
     )
 }

@@ -13,15 +13,18 @@
 //! | `shim` | guest to Rust | tells a helper which frame called it |
 //! | `preserving_shim` | guest to Rust | the same, keeping every register |
 //! | `fallback` | guest to Rust | what an entry holds when it has no body |
-//! | `landing` | guest to Rust | where the frames of an invalidated body go on |
+//!
+//! The cache supplies the landing, and could supply every way into Rust as an exit. These stay by hand for speed and
+//! size. `shim` is four instructions and no frame on x86-64, where an exit is about a hundred and puts a frame on each
+//! parked stack. A poll that kept no registers would make every frame of a recursion larger. And Rust can neither set
+//! the pinned register, call a convention with no callee-saved registers, nor drop frames without unwinding them.
 
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod native;
 
 pub(crate) use native::{
-    Escape, FIRST_SAVED_REGISTER, GUEST_CONVENTION, SECOND_RESULT, call, enter, escape, fallback,
-    landing, patch_epilogues, preserving_shim, shim,
+    Escape, GUEST_CONVENTION, call, enter, escape, fallback, patch_epilogues, preserving_shim, shim,
 };
 
 use stackwalk::CodeAddr;

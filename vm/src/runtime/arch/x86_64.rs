@@ -7,19 +7,13 @@ use cranelift_codegen::isa::CallConv;
 use stackwalk::CodeAddr;
 
 use super::Call;
+use crate::runtime::Guest;
 use crate::runtime::helpers::{self, Helper};
-use crate::runtime::{Guest, resumption};
 
 /// The C convention with no callee-saved registers but `rbp` and the pinned one. Cranelift saves
 /// those in the prologue, for all paths; this way a leaf path saves none, and a frame holds only
 /// what is live across its guest calls.
 pub(crate) const GUEST_CONVENTION: CallConv = CallConv::Winch;
-
-/// The register that [`landing`] would restore first. That convention saves none.
-pub(crate) const FIRST_SAVED_REGISTER: Option<u8> = None;
-
-/// Which of the argument registers a helper's second result comes in.
-pub(crate) const SECOND_RESULT: u8 = 2;
 
 /// Drops `mov rsp, rbp` from the epilogues of `code`, which has `returns` of them.
 ///
@@ -197,26 +191,5 @@ pub(crate) unsafe extern "C" fn fallback() {
         "2: ret",
         ".cfi_endproc",
         without_body = sym helpers::call_without_body,
-    )
-}
-
-/// It stands in for the rest of the compiled frame's code, epilogue included.
-#[unsafe(naked)]
-pub(crate) unsafe extern "C" fn landing() {
-    naked_asm!(
-        ".cfi_startproc\n .cfi_def_cfa rbp, 16\n .cfi_offset rbp, -16",
-        "push r9\n push r8\n push rcx\n push rdx\n push rsi\n push rdi",
-        "mov rdi, rax",
-        "mov rsi, r15",
-        "mov rdx, rbp",
-        "mov rcx, [rsp + 48]",
-        "xor r8d, r8d",
-        "mov r9, rsp",
-        "push rax",
-        "call {resume}",
-        "leave\n .cfi_def_cfa rsp, 8\n .cfi_restore rbp",
-        "ret",
-        ".cfi_endproc",
-        resume = sym resumption::resume,
     )
 }
