@@ -10,7 +10,7 @@
 //! fiber that migrates uses several, and a handle dangles once its owner has gone. So a frame is found from its
 //! shadow instead, which needs nothing from the thread that made it. All of this is async-signal-safe.
 
-use super::arch::weak_symbol;
+use super::arch::{first_nonzero_word, weak_symbol};
 use super::stack::{main_stack_top, try_read};
 use crate::addr::{StackAddr, WORD};
 use crate::arch::read_word;
@@ -40,7 +40,7 @@ pub(crate) fn fake_frame(addr: usize) -> Option<FakeFrame> {
     }
     let top = main_stack_top().filter(|top| (LARGEST_FRAME..top.0).contains(&addr))?.0;
     let shadow = Shadow::new();
-    let redzone = shadow.next_stack_redzone(addr)?;
+    let redzone = shadow.next_stack_redzone(addr, top)?;
 
     let blocks = LARGEST_FRAME / SMALLEST_FRAME;
     let first = redzone & !(SMALLEST_FRAME - 1);
@@ -91,25 +91,28 @@ impl Shadow {
         self.of_block(addr)[addr / WORD % WORD]
     }
 
-    /// The first poisoned byte from `addr` on, if that is of a stack frame which `addr` may lie in.
-    fn next_stack_redzone(&self, addr: usize) -> Option<usize> {
-        /// The sanitizer's search is quick only where it finds nothing.
-        const STEP: usize = 2 << 10;
-        type Search = extern "C" fn(usize, usize) -> usize;
-        let search = weak_symbol!("__asan_region_is_poisoned");
-        // SAFETY: the function is there, with this type. It takes any address.
-        let search = unsafe { transmute::<usize, Search>(search) };
+    /// The first poisoned word from `addr` on, if that is of a stack frame which `addr` may lie in. The sanitizer's own
+    /// search aborts if another thread changes the shadow meanwhile.
+    fn next_stack_redzone(&self, addr: usize, top: usize) -> Option<usize> {
+        // The program's memory lies on both sides of the shadow, which has none of its own.
+        let above_the_shadow = top.next_power_of_two() / WORD + self.offset;
+        let memory =
+            [0..self.offset.saturating_sub(LARGEST_FRAME), above_the_shadow + LARGEST_FRAME..top]
+                .into_iter()
+                .find(|it| it.contains(&addr))?;
+        let end = (addr + LARGEST_FRAME).min(memory.end);
 
-        let (from, found) = (addr..addr + LARGEST_FRAME)
-            .step_by(STEP)
-            .map(|from| (from, search(from, STEP)))
-            .find(|&(_, found)| found != 0)?;
-        // It also gives either end of a range if that end has no shadow.
-        if found == from + STEP
-            || found == from && !super::is_readable(StackAddr(self.block_of(found)))
-        {
-            return None;
-        }
+        let poisoned_from = |from: usize| {
+            (from..(from + 1).next_multiple_of(SMALLEST_FRAME))
+                .step_by(WORD)
+                .find(|&at| self.of(at) != 0)
+        };
+        let found = poisoned_from(addr & !(WORD - 1)).or_else(|| {
+            let blocks = self.block_of(addr) + WORD..self.block_of(end);
+            // SAFETY: they are the shadow of the program's memory.
+            let block = unsafe { first_nonzero_word(blocks.start, blocks.end) };
+            blocks.contains(&block).then(|| poisoned_from((block - self.offset) * WORD))?
+        })?;
         // A small number counts the bytes of a word that a variable ends in.
         let found = if self.of(found) < WORD as u8 { found + WORD } else { found };
         let is_of_a_frame =

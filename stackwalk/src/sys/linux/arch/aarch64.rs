@@ -33,3 +33,20 @@ pub(crate) fn ask_valgrind(request: &[usize; 6]) -> usize {
     }
     answer
 }
+
+/// # Safety
+/// The words are readable and aligned.
+#[inline]
+pub(crate) unsafe fn first_nonzero_word(mut start: usize, end: usize) -> usize {
+    // SAFETY: it reads only those words.
+    unsafe {
+        std::arch::asm!(
+            "2: cmp {0}, {1}", "b.hs 3f", "ldr {2}, [{0}]", "cbnz {2}, 3f", "add {0}, {0}, 8", "b 2b", "3:",
+            inout(reg) start,
+            in(reg) end,
+            out(reg) _,
+            options(readonly, nostack),
+        );
+    }
+    start
+}

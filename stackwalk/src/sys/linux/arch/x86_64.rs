@@ -33,3 +33,22 @@ pub(crate) fn ask_valgrind(request: &[usize; 6]) -> usize {
     }
     answer
 }
+
+/// The address of the first word in `start..end` that is not zero, or else one that is not in that range. It is as quick
+/// in a build that is unoptimised and instrumented.
+///
+/// # Safety
+/// The words are readable and aligned.
+#[inline]
+pub(crate) unsafe fn first_nonzero_word(mut start: usize, end: usize) -> usize {
+    // SAFETY: it reads only those words.
+    unsafe {
+        std::arch::asm!(
+            "2: cmp {0}, {1}", "jae 3f", "cmp qword ptr [{0}], 0", "jne 3f", "add {0}, 8", "jmp 2b", "3:",
+            inout(reg) start,
+            in(reg) end,
+            options(readonly, nostack),
+        );
+    }
+    start
+}
