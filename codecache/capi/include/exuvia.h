@@ -780,6 +780,18 @@ exuvia_status exuvia_scan_new(exuvia_collector *collector, const exuvia_scan_opt
 // Calls `visit` for each stack that no call has visited yet. To split the work, call it from several threads.
 exuvia_status exuvia_scan_visit(exuvia_scan *scan, exuvia_roots_fn visit, void *data);
 
+// As exuvia_scan_visit, for only the stacks that threads have, or have mounted since the scan began. While the threads
+// run, call it again once nothing else is left to trace. The result of `visit` is ignored.
+exuvia_status exuvia_scan_visit_running(exuvia_scan *scan, exuvia_roots_fn visit, void *data);
+
+// Calls `visit` for one parked stack, by its exuvia_stack_id, whether or not it has run. It does not if that stack has
+// ended, or is among those of exuvia_scan_visit_running. The result of `visit` is ignored.
+exuvia_status exuvia_scan_visit_parked(exuvia_scan *scan, uint64_t stack_id, exuvia_roots_fn visit, void *data);
+
+// Has the next visits give each stack again that has been given so far, with its roots as they are now. The scan has
+// the threads stopped, and no visit is under way.
+exuvia_status exuvia_scan_rewind(exuvia_scan *scan);
+
 // Stores `value` in the slot of a precise root, from any thread, while the scan has the threads stopped.
 exuvia_status exuvia_scan_set(exuvia_scan *scan, const exuvia_root *root, uintptr_t value);
 

@@ -515,3 +515,62 @@ fn cycle_inside_a_collection_is_refused_by_every_reclaimer() {
         assert!(matches!(nested, Err(Error::Registry(stackwalk::Error::NestedWalk))));
     }
 }
+
+#[test]
+fn rewound_scan_gives_the_same_stacks_with_their_roots_as_they_are_now() {
+    let cache = cache();
+    let (collector, _unseen) = (Collector::new(cache.registry()), holder(&cache, 0));
+    scanned(&collector, &stopping(), Revisit::IfItRuns);
+    let _parked = [1, 2].map(|object| holder(&cache, object));
+    let compact = || {
+        let scan = collector.scan(&stopping()).unwrap();
+        let marked = rest_of(&scan, Revisit::IfItRuns);
+        assert_eq!(marked.values().flatten().sum::<usize>(), 1 + 2 + 3);
+        scan.rewind();
+        scan.visit(|_, roots| {
+            // SAFETY: the holders only report it.
+            roots.iter().for_each(|root| unsafe { scan.set(root, root.value() + 10) });
+            if objects(roots).contains(&2) { Revisit::NextTime } else { Revisit::IfItRuns }
+        });
+        assert!(rest_of(&scan, Revisit::IfItRuns).is_empty());
+        scan.rewind();
+        let moved = rest_of(&scan, Revisit::IfItRuns);
+        assert!(moved.keys().eq(marked.keys()));
+        assert_eq!(moved.values().flatten().sum::<usize>(), 11 + 12 + 13);
+    };
+    assert_eq!(cache.attach(|_| holding(3, || blocking(compact))).unwrap(), 13);
+    assert_eq!(scanned(&collector, &stopping(), Revisit::IfItRuns), [12]);
+}
+
+#[test]
+fn collector_may_trace_only_the_fibers_that_it_reaches() {
+    for options in each_kind() {
+        let cache = cache();
+        let (collector, [reached, _unreached]) =
+            (Collector::new(cache.registry()), [1, 2].map(|it| holder(&cache, it)));
+        let trace = || {
+            let (scan, mut seen, mut own) =
+                (collector.scan(&options).unwrap(), BTreeSet::new(), None);
+            scan.visit_running(|stack, roots| {
+                (own, ()) = (Some(stack.id), seen.extend(objects(roots)))
+            });
+            assert!(!scan.visit_parked(own.unwrap(), |_| unreachable!()));
+            assert!(scan.visit_parked(reached.id(), |roots| seen.extend(objects(roots))));
+            assert_eq!(Vec::from_iter(seen), [0, 1]);
+        };
+        cache.attach(|_| holding(0, || blocking(trace))).unwrap();
+        assert_eq!(scanned(&collector, &options, Revisit::IfItRuns), [1, 2], "both are still due");
+    }
+}
+
+#[test]
+fn fiber_that_runs_during_a_concurrent_scan_comes_as_it_was_among_the_running() {
+    let cache = cache();
+    let (collector, mut green) = (Collector::new(cache.registry()), holder(&cache, 1));
+    let scan = collector.scan(&within_the_heap(ScanOptions::precise([]), false)).unwrap();
+    run(&cache, &mut green);
+    assert!(!scan.visit_parked(green.id(), |_| unreachable!()));
+    let mut seen = BTreeSet::new();
+    scan.visit_running(|_, roots| seen.extend(objects(roots)));
+    assert_eq!(Vec::from_iter(seen), [1]);
+}

@@ -35,6 +35,7 @@
 //! # Ok::<(), stackwalk::Error>(())
 //! ```
 
+mod again;
 pub(crate) mod collector;
 mod scan;
 

@@ -1,7 +1,7 @@
 //! An open scan.
 
-use crate::registry::refusing_walks;
-use crate::registry::{Registry, StackInfo};
+use super::again::Again;
+use crate::registry::{Registry, StackInfo, refusing_walks};
 use crate::stack::Claim;
 use crate::sync::{Arc, Mutex, ThreadToken, plain};
 use crate::thread::blocking_undisturbed;
@@ -24,13 +24,14 @@ pub enum Revisit {
 /// Other walks and cycles wait until it is dropped, so no thread that it waits for may begin one. If the carriers are running and nobody visits it, one that has
 /// waited for its whole deadline fails with [`Error::WalkLeftOpen`](crate::Error::WalkLeftOpen).
 pub struct Scan<'a> {
-    pass: Arc<Pass>,
+    pub(super) pass: Arc<Pass>,
     /// That of a cycle which shares the walk.
     frames: Option<Mutex<&'a mut (dyn Visitor + Send)>>,
     /// Relaxed: whoever changes a root has ordered that against resuming.
     is_stopped: AtomicBool,
     /// It orders nothing, so loom does not see it.
     users: plain::Mutex<Users>,
+    pub(super) again: plain::Mutex<Again>,
 }
 
 struct Users {
@@ -51,12 +52,17 @@ impl<'a> Scan<'a> {
             frames: frames.map(Mutex::new),
             is_stopped: stop.into(),
             users: plain::Mutex::new(Users { stopper, visitors: 0 }),
+            again: Default::default(),
         };
         scan.change_users(|_| ());
         scan
     }
 
-    fn registry(&self) -> &Registry {
+    pub(super) fn is_stopped(&self) -> bool {
+        self.is_stopped.load(Relaxed)
+    }
+
+    pub(super) fn registry(&self) -> &Registry {
         &self.pass.opening.registry
     }
 
@@ -74,6 +80,13 @@ impl<'a> Scan<'a> {
     ///
     /// The caller counts as blocked meanwhile, and cannot start a walk or a cycle.
     pub fn visit(&self, mut visitor: impl FnMut(&StackInfo, &[Root]) -> Revisit) {
+        self.visiting(|| {
+            self.visit_rewound(&mut visitor);
+            self.visit_part(Part::new(self.pass.clone()), &mut visitor);
+        });
+    }
+
+    pub(super) fn visiting<R>(&self, work: impl FnOnce() -> R) -> R {
         struct Visiting<'s, 'a>(&'s Scan<'a>);
         impl Drop for Visiting<'_, '_> {
             fn drop(&mut self) {
@@ -82,16 +95,22 @@ impl<'a> Scan<'a> {
         }
         self.change_users(|users| users.visitors += 1);
         let _visiting = Visiting(self);
-        blocking_undisturbed(|| refusing_walks(self.registry(), || self.visit_part(&mut visitor)));
+        blocking_undisturbed(|| refusing_walks(self.registry(), work))
     }
 
-    fn visit_part(&self, visitor: &mut impl FnMut(&StackInfo, &[Root]) -> Revisit) {
-        let mut part = Part::new(self.pass.clone());
+    pub(super) fn visit_part(
+        &self,
+        mut part: Part,
+        visitor: &mut impl FnMut(&StackInfo, &[Root]) -> Revisit,
+    ) {
         while let Some(visit) = part.step() {
             if let Some(frames) = &self.frames {
                 let _never_breaks = part.tell(&visit, &mut **frames.lock());
             }
             if let Visit::Stack(stack) = visit {
+                if stack.carrier.is_some() && self.is_stopped() {
+                    self.again.lock().given_running.push(stack);
+                }
                 part.want_again(&stack, true);
                 let revisit = visitor(&stack, &part.found.roots);
                 part.want_again(&stack, revisit == Revisit::NextTime);
@@ -110,10 +129,7 @@ impl<'a> Scan<'a> {
     /// Unless the carriers are [stopped](super::ScanOptions::stop) and `root` [can hold](Root::can_hold) `value`.
     #[inline]
     pub unsafe fn set(&self, root: &Root, value: usize) {
-        assert!(
-            self.is_stopped.load(Relaxed),
-            "a root can be changed only while the carriers are stopped"
-        );
+        assert!(self.is_stopped(), "a root can be changed only while the carriers are stopped");
         let slot = self.registry().shared.stacks.slot(root.stack.slot());
         let claim = slot.claim(|| ());
         let current = match &claim {

@@ -51,6 +51,13 @@ impl Part {
         }
     }
 
+    /// One that takes no slot.
+    pub(crate) fn of_reports(pass: Arc<Pass>) -> Self {
+        let mut part = Self::new(pass);
+        part.take_reports();
+        part
+    }
+
     /// Deals with one slot or report, unless none is left.
     #[inline(always)]
     pub(crate) fn step(&mut self) -> Option<Visit> {

@@ -1,6 +1,6 @@
 //! A walk's one pass over the slots, which any number of threads can share.
 
-use crate::id::Epoch;
+use crate::id::{Epoch, StackId};
 use crate::plant;
 use crate::registry::Registry;
 use crate::stack::{Backlog, SLOTS_PER_SEGMENT, SlotSet, Slots};
@@ -101,6 +101,13 @@ impl Pass {
                 return Some(slots.within(SlotSet::below(segment, self.end)).slots(segment));
             }
         }
+    }
+
+    /// Has the first user see a stack next time too, though the pass has dealt with it.
+    pub(crate) fn want_again(&self, stack: StackId) {
+        let mut wanted = SlotSet::default();
+        wanted.set(stack.slot(), true);
+        self.scope.backlogs[0].change(stack.slot() / SLOTS_PER_SEGMENT, SlotSet::default(), wanted);
     }
 
     pub(super) fn take_left_over(&self) -> Option<usize> {

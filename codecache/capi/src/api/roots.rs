@@ -7,6 +7,7 @@ use super::prelude::*;
 use super::regions::exuvia_region;
 use codecache::CodeCache;
 use codecache::roots::{Collector, MapSlot, Revisit, Root, Scan, ScanOptions};
+use stackwalk::StackId;
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -210,24 +211,88 @@ pub extern "C" fn exuvia_scan_visit(
     visit: exuvia_roots_fn,
     data: *mut c_void,
 ) -> exuvia_status {
-    let for_c = |&root: &Root| {
-        let mut opaque = MaybeUninit::<[u64; 5]>::uninit();
-        // SAFETY: it has room, and is as aligned.
-        unsafe { opaque.as_mut_ptr().cast::<Origin>().write((root, scan.number())) };
-        exuvia_root { value: root.value(), precise: root.is_precise(), opaque }
-    };
     guard(|| {
-        let (visit, mut lent) = (given(visit, "the function")?, Vec::new());
-        scan.get()?.scan().visit(|stack, roots| {
-            lent.clear();
-            lent.extend(roots.iter().map(for_c));
-            match in_host(|| visit(data, stack.id.to_bits(), lent.as_ptr(), lent.len())) {
-                true => Revisit::NextTime,
-                false => Revisit::IfItRuns,
-            }
-        });
+        Lender::new(scan, visit, data)
+            .map(|(open, mut it)| open.visit(|stack, roots| it.lend(stack.id, roots)))
+    })
+}
+
+/// As exuvia_scan_visit, for only the stacks that threads have, or have mounted since the scan began. While the threads
+/// run, call it again once nothing else is left to trace. The result of `visit` is ignored.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_scan_visit_running(
+    scan: Handle<exuvia_scan>,
+    visit: exuvia_roots_fn,
+    data: *mut c_void,
+) -> exuvia_status {
+    guard(|| {
+        let (open, mut lender) = Lender::new(scan, visit, data)?;
+        open.visit_running(|stack, roots| _ = lender.lend(stack.id, roots));
         Ok(())
     })
+}
+
+/// Calls `visit` for one parked stack, by its exuvia_stack_id, whether or not it has run. It does not if that stack has
+/// ended, or is among those of exuvia_scan_visit_running. The result of `visit` is ignored.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_scan_visit_parked(
+    scan: Handle<exuvia_scan>,
+    stack_id: u64,
+    visit: exuvia_roots_fn,
+    data: *mut c_void,
+) -> exuvia_status {
+    guard(|| {
+        let ((open, mut lender), stack) =
+            (Lender::new(scan, visit, data)?, StackId::from_bits(stack_id));
+        open.visit_parked(stack, |roots| _ = lender.lend(stack, roots));
+        Ok(())
+    })
+}
+
+/// Has the next visits give each stack again that has been given so far, with its roots as they are now. The scan has
+/// the threads stopped, and no visit is under way.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_scan_rewind(scan: Handle<exuvia_scan>) -> exuvia_status {
+    guard(|| {
+        let open = scan.get()?;
+        if !open.is_stopped.load(Relaxed) {
+            return Err("a scan can be rewound only while the threads are stopped".into());
+        }
+        open.scan().rewind();
+        Ok(())
+    })
+}
+
+/// Shows a visitor of C's the roots of one stack after another.
+struct Lender {
+    scan: Handle<exuvia_scan>,
+    visit: extern "C-unwind" fn(*mut c_void, u64, *const exuvia_root, size_t) -> bool,
+    data: *mut c_void,
+    lent: Vec<exuvia_root>,
+}
+
+impl Lender {
+    fn new<'a>(
+        scan: Handle<exuvia_scan>,
+        visit: exuvia_roots_fn,
+        data: *mut c_void,
+    ) -> Result<(&'a Scan<'static>, Self)> {
+        let visit = given(visit, "the function")?;
+        Ok((scan.get()?.scan(), Self { scan, visit, data, lent: Vec::new() }))
+    }
+
+    fn lend(&mut self, stack: StackId, roots: &[Root]) -> Revisit {
+        let Self { scan, visit, data, lent } = self;
+        lent.clear();
+        lent.extend(roots.iter().map(|&root| {
+            let mut opaque = MaybeUninit::<[u64; 5]>::uninit();
+            // SAFETY: it has room, and is as aligned.
+            unsafe { opaque.as_mut_ptr().cast::<Origin>().write((root, scan.number())) };
+            exuvia_root { value: root.value(), precise: root.is_precise(), opaque }
+        }));
+        let wants_it_again = in_host(|| visit(*data, stack.to_bits(), lent.as_ptr(), lent.len()));
+        if wants_it_again { Revisit::NextTime } else { Revisit::IfItRuns }
+    }
 }
 
 /// Stores `value` in the slot of a precise root, from any thread, while the scan has the threads stopped.

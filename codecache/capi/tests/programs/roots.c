@@ -59,6 +59,25 @@ static void collect(void *unused, exuvia_scan *scan) {
     OK(exuvia_scan_visit(tally.scan = scan, visit, unused));
 }
 
+// Two fibers are parked, and stay due.
+static void visits_on_demand_and_twice(const fiber *parked) {
+    const exuvia_scan_options options = options_for(true, true);
+    uint64_t id;
+    tally = (struct tally){.wants_again = true};
+    OK(exuvia_stack_id(parked->stack, &id));
+    OK(exuvia_scan_new(collector, &options, &tally.scan));
+    OK(exuvia_scan_visit_running(tally.scan, visit, NULL));
+    OK(exuvia_scan_visit_parked(tally.scan, id, visit, NULL));
+    EXPECT(tally.stacks == 1);
+    OK(exuvia_scan_visit(tally.scan, visit, NULL));
+    OK(exuvia_scan_rewind(tally.scan));
+    OK(exuvia_scan_visit(tally.scan, visit, NULL));
+    EXPECT(tally.stacks == 1 + 2 + 2);
+    OK(exuvia_scan_resume_threads(tally.scan));
+    REFUSED(exuvia_scan_rewind(tally.scan), BAD_STATE, "stopped");
+    OK(exuvia_scan_free(tally.scan));
+}
+
 static void scans_find_and_move_roots(void) {
     exuvia_region *region = region_with(cache, host, host_end);
     REFUSED(exuvia_region_stack_map(region, 1, &(exuvia_map_slot){LOCAL, 2}, 1), BAD_ARGUMENT, "4 or 8");
@@ -67,6 +86,7 @@ static void scans_find_and_move_roots(void) {
     fiber *first = fiber_new(cache, hold_two_objects, NULL), *second = fiber_new(cache, hold_two_objects, NULL);
     EXPECT(!resume(cache, first) && !resume(cache, second));
 
+    visits_on_demand_and_twice(first);
     EXPECT(stacks_scanned(options_for(false, false), (struct tally){.wants_again = true}) == 2);
     EXPECT(tally.roots >= 4 && !tally.last.precise);
     EXPECT(stacks_scanned(options_for(true, true), (struct tally){.moves = true}) == 2);
