@@ -17,8 +17,10 @@
 use super::arch;
 use crate::code::Region;
 use crate::error::Error;
+use crate::sys::Cleanup;
 use stackwalk::internal::Running;
 use stackwalk::{Anchor, Anchors, CodeAddr, StackAddr};
+use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
 /// What the shim keeps next to its frame record.
@@ -105,15 +107,14 @@ pub(super) unsafe extern "C" fn leave(record: *mut FrameRecord) {
     }
 }
 
-/// As an unwinder passes the shim. A thread that is cancelled while blocked must not touch its anchors, and loses them
-/// as it exits.
-///
-/// # Safety
-/// `record` has been given to [`enter`].
-pub(super) unsafe fn unwind(record: *mut FrameRecord) {
-    if Running::here().is_ok() {
-        // SAFETY: an unwinder runs on the stack that it unwinds.
-        unsafe { leave(record) }
+impl Cleanup for Exit {
+    /// A thread that is cancelled while blocked must not touch its anchors, and loses them as it exits.
+    unsafe fn run(frame_pointer: *mut c_void) {
+        if Running::here().is_ok() {
+            // SAFETY: the shim is in its call of the host, the only one that unwinds, and an unwinder runs on the stack
+            // that it unwinds.
+            unsafe { leave(frame_pointer.cast()) }
+        }
     }
 }
 

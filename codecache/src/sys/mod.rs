@@ -1,5 +1,6 @@
 //! Every call to the operating system. Another system is one more folder with the items of `linux`: code
-//! memory, whose steps `code_memory` lists; `Reservation`; `UnwindTables`; and a few functions for forks, threads and tools.
+//! memory, whose steps `code_memory` lists; `Reservation`; `UnwindTables`; `convention`;
+//! and a few functions for forks, threads and tools.
 
 #[cfg_attr(loom, allow(dead_code))]
 mod code_memory;
@@ -20,6 +21,13 @@ pub(crate) use model::*;
 pub(crate) use native::*;
 pub(crate) use placement::place;
 pub(crate) use worker::Worker;
+
+/// What a frame that is written in assembly does as an unwinder passes it.
+pub(crate) trait Cleanup {
+    /// # Safety
+    /// That frame is the implementer's, and is being unwound.
+    unsafe fn run(frame_pointer: *mut std::ffi::c_void);
+}
 
 /// The mapping lasts as long as the result, and cannot be read through it.
 #[cfg(feature = "jitdump")]

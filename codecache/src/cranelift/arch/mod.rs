@@ -5,6 +5,7 @@ use cranelift_codegen::isa::CallConv;
 use cranelift_module::ModuleReloc;
 
 use super::error::BadRelocation;
+use crate::sys::convention::HOME_SPACE;
 
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
@@ -13,9 +14,9 @@ mod native;
 pub(super) use crate::arch::{TRAP, VENEER_LEN, veneer};
 pub(super) use native::*;
 
-/// That of `extern "C"`.
+/// That of `extern "C"`. Only Windows has a caller reserve room for its callee.
 pub(super) const HOST_CONVENTION: CallConv =
-    if cfg!(windows) { CallConv::WindowsFastcall } else { CallConv::SystemV };
+    if HOME_SPACE == 0 { CallConv::SystemV } else { CallConv::WindowsFastcall };
 
 /// Points `reloc` at `target`, in `bytes` that will live at the address `base`.
 pub(super) fn relocate(

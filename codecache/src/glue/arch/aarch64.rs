@@ -1,10 +1,10 @@
 //! aarch64. The ABI leaves `x16` and `x17` free between a call and its callee.
 
 use super::Registers;
-use super::unwinding::personality;
 use crate::code::Region;
 use crate::glue::exit::{self, Exit};
 use crate::glue::handler;
+use crate::sys::convention::personality;
 use stackwalk::CodeAddr;
 use std::arch::naked_asm;
 
@@ -75,7 +75,7 @@ unsafe extern "C-unwind" fn exit() {
         ".Lexuvia_exit_personality: b {personality}",
         enter = sym exit::enter,
         leave = sym exit::leave,
-        personality = sym personality,
+        personality = sym personality::<Exit>,
         EXIT = const size_of::<Exit>(),
     )
 }

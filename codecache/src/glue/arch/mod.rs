@@ -3,9 +3,6 @@
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(not(target_arch = "aarch64"), path = "x86_64.rs")]
 mod native;
-#[cfg_attr(windows, path = "seh.rs")]
-#[cfg_attr(not(windows), path = "dwarf.rs")]
-mod unwinding;
 
 #[cfg(feature = "cranelift")]
 pub(crate) use native::safepoint_exit;

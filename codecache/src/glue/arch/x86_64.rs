@@ -1,10 +1,10 @@
 //! x86-64. One text serves System V and Windows, and keeps the argument registers of both.
 
 use super::Registers;
-use super::unwinding::{HOME_SPACE, per_system, personality};
 use crate::code::Region;
 use crate::glue::exit::{self, Exit};
 use crate::glue::handler;
+use crate::sys::convention::{HOME_SPACE, per_system, personality};
 use stackwalk::CodeAddr;
 use std::arch::naked_asm;
 
@@ -95,7 +95,7 @@ unsafe extern "C-unwind" fn exit() {
         this = sym exit,
         enter = sym exit::enter,
         leave = sym exit::leave,
-        personality = sym personality,
+        personality = sym personality::<Exit>,
         EXIT = const size_of::<Exit>(),
         HOME_SPACE = const HOME_SPACE,
     )

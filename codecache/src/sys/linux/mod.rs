@@ -1,6 +1,7 @@
 //! Linux.
 
 mod coherence;
+pub(crate) mod convention;
 #[cfg(feature = "gdb")]
 mod debugger;
 mod fork;

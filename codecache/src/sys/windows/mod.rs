@@ -1,5 +1,6 @@
 //! Windows. `linux` says what each item is for.
 
+pub(crate) mod convention;
 mod memory;
 mod reservation;
 mod unwind;
