@@ -207,6 +207,11 @@ struct exuvia_config {
 // Fills `config` with the defaults. `size` is its sizeof.
 exuvia_status exuvia_config_init(exuvia_config *config, size_t size);
 
+// Gives the one cache that the adapters and their users share, which is never freed. The first call makes it, with `config`
+// or with null for the defaults. Settings in a later call give EXUVIA_BAD_STATE.
+exuvia_status exuvia_default_cache(const exuvia_config *config,
+                                   exuvia_cache **cache);
+
 // Shows a debugger the bodies that are waiting for their batch, and fails if the jitdump file has lost any.
 exuvia_status exuvia_tools_flush(exuvia_cache *cache);
 
@@ -957,6 +962,17 @@ static inline void exuvia_call_end(exuvia_call call) {
     if (call.opaque) __atomic_store_n(call.opaque, 0, __ATOMIC_RELEASE);
 #else
     exuvia_call_finish(call);
+#endif
+}
+
+// Makes the compiler keep `pointer` in a register or on the stack until here, so that what it points into is not released
+// before. Use it after the last access that reaches such memory by way of the heap.
+static inline void exuvia_keep_alive(const void *pointer) {
+#ifdef __GNUC__
+    __asm__ __volatile__("" : : "r"(pointer) : "memory");
+#else
+    const void *volatile kept = pointer;
+    (void)kept;
 #endif
 }
 

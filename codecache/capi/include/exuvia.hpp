@@ -1,5 +1,6 @@
 // Exuvia for C++17: owners for the handles, scopes that end themselves, and exceptions in place of statuses.
 // Each owner converts to its handle, so all of exuvia.h is at hand through exuvia::check. docs/c.md is the manual.
+// Where exceptions are turned off, what would have thrown prints its reason and aborts.
 
 #ifndef EXUVIA_HPP
 #define EXUVIA_HPP
@@ -17,6 +18,12 @@
 
 #include "exuvia.h"
 
+#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
+#define EXUVIA_HAS_EXCEPTIONS 1
+#else
+#define EXUVIA_HAS_EXCEPTIONS 0
+#endif
+
 namespace exuvia {
 
 class Error : public std::runtime_error {
@@ -28,18 +35,24 @@ private:
     exuvia_status status_;
 };
 
-inline void check(exuvia_status status) {
-    if (status != EXUVIA_OK) throw Error(status);
+namespace detail {
+
+[[noreturn]] inline void abort_for(const char *why) noexcept {
+    std::fprintf(stderr, "exuvia: %s\n", why);
+    std::abort();
 }
 
-namespace detail {
+template <class Exception> [[noreturn]] void raise(const Exception &exception) {
+#if EXUVIA_HAS_EXCEPTIONS
+    throw exception;
+#else
+    abort_for(exception.what());
+#endif
+}
 
 // A destructor cannot throw, and to go on could free live code.
 inline void insist(exuvia_status status) noexcept {
-    if (status != EXUVIA_OK) {
-        std::fprintf(stderr, "exuvia: %s\n", exuvia_last_error());
-        std::abort();
-    }
+    if (status != EXUVIA_OK) abort_for(exuvia_last_error());
 }
 
 class Immovable {
@@ -59,15 +72,23 @@ template <class Work> struct Callback {
 
     static void run(void *self) noexcept {
         auto &callback = *static_cast<Callback *>(self);
+#if EXUVIA_HAS_EXCEPTIONS
         try {
             callback.work();
         } catch (...) {
             callback.thrown = std::current_exception();
         }
+#else
+        callback.work();
+#endif
     }
 };
 
 } // namespace detail
+
+inline void check(exuvia_status status) {
+    if (status != EXUVIA_OK) detail::raise(Error(status));
+}
 
 // Owns a handle.
 template <class T, exuvia_status (*free)(T *)> class Owner {
@@ -118,6 +139,13 @@ struct Cache : Owner<exuvia_cache, exuvia_cache_free> {
         return stats;
     }
 };
+
+// The cache that the adapters use unless they are given another.
+inline exuvia_cache *default_cache() {
+    exuvia_cache *cache = nullptr;
+    check(exuvia_default_cache(nullptr, &cache));
+    return cache;
+}
 
 struct Region : Owner<exuvia_region, exuvia_region_free> {
     Region(exuvia_cache *cache, size_t length, size_t alignment = 16)
@@ -187,7 +215,7 @@ struct Entry<Result(Arguments...)> : Owner<exuvia_entry, exuvia_entry_free> {
     Result operator()(Arguments... arguments) const {
         uintptr_t address;
         check(exuvia_entry_load(*this, &address));
-        if (address == 0) throw std::logic_error("the entry has neither a body nor a fallback");
+        if (address == 0) detail::raise(std::logic_error("the entry has neither a body nor a fallback"));
         return reinterpret_cast<Result (*)(Arguments...)>(address)(std::forward<Arguments>(arguments)...);
     }
 
@@ -197,7 +225,7 @@ struct Entry<Result(Arguments...)> : Owner<exuvia_entry, exuvia_entry_free> {
             exuvia_call call;
             ~Open() { exuvia_call_end(call); }
         } open{exuvia_call_begin(*this)};
-        if (open.call.address == 0) throw std::logic_error("the entry has neither a body nor a fallback");
+        if (open.call.address == 0) detail::raise(std::logic_error("the entry has neither a body nor a fallback"));
         return reinterpret_cast<Result (*)(Arguments...)>(open.call.address)(std::forward<Arguments>(arguments)...);
     }
 };

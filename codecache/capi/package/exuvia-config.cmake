@@ -13,7 +13,7 @@ if(NOT TARGET exuvia::exuvia)
     set_target_properties(exuvia::static PROPERTIES
         IMPORTED_LOCATION "${_exuvia_prefix}/lib/libexuvia.a"
         INTERFACE_INCLUDE_DIRECTORIES "${_exuvia_prefix}/include"
-        INTERFACE_LINK_LIBRARIES "pthread;dl;rt;m")
+        INTERFACE_LINK_LIBRARIES "-Wl,--gc-sections;pthread;dl;rt;m")
 
     unset(_exuvia_prefix)
 endif()

@@ -125,6 +125,10 @@ impl<T> Handle<T> {
     pub(crate) fn number(self) -> usize {
         self.0
     }
+
+    pub(crate) fn from_number(number: usize) -> Self {
+        Self(number, PhantomData)
+    }
 }
 
 impl<T: Object> Handle<T> {

@@ -2,7 +2,7 @@
 
 use super::observers::{Callbacks, exuvia_body_fn, exuvia_pause_fn, exuvia_phase_fn};
 use super::prelude::*;
-use crate::status::exuvia_status::EXUVIA_SYSTEM;
+use crate::status::exuvia_status::{EXUVIA_BAD_STATE, EXUVIA_SYSTEM};
 use crate::tools::Tools;
 use codecache::{CodeCache, Config, Reclaimer, Walker};
 use stackwalk::Interrupts;
@@ -10,6 +10,8 @@ use stackwalk::signal::{self, Signal};
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::time::Duration;
 
 /// A bounded store of machine code.
@@ -17,6 +19,23 @@ pub struct exuvia_cache {
     /// Shared with the threads that are inside it.
     pub(super) cache: Arc<CodeCache>,
     tools: Tools,
+}
+
+impl exuvia_cache {
+    /// # Safety
+    /// `config` is null, or settings that have been initialised, with C strings in them.
+    unsafe fn new(config: *const exuvia_config) -> Result<Self> {
+        // SAFETY: the caller has promised that.
+        let (settings, directory, path) = unsafe {
+            let settings = read_sized(config)?;
+            let directory = text(settings.jitdump_directory, "jitdump_directory")?;
+            let path = text(settings.trace_path, "trace_path")?;
+            (settings, directory, path)
+        };
+        let mut config = settings.translate()?;
+        let tools = Tools::start(settings.gdb, directory, path, &mut config)?;
+        Ok(Self { cache: Arc::new(CodeCache::new(config)?), tools })
+    }
 }
 
 impl Object for exuvia_cache {
@@ -207,26 +226,52 @@ pub unsafe extern "C" fn exuvia_cache_new(
     config: *const exuvia_config,
     cache: Out<Handle<exuvia_cache>>,
 ) -> exuvia_status {
-    let make = || {
-        // SAFETY: the header asks for settings that have been initialised, with C strings in them.
-        let (settings, directory, path) = unsafe {
-            let settings = read_sized(config)?;
-            let directory = text(settings.jitdump_directory, "jitdump_directory")?;
-            let path = text(settings.trace_path, "trace_path")?;
-            (settings, directory, path)
-        };
-        let mut config = settings.translate()?;
-        let tools = Tools::start(settings.gdb, directory, path, &mut config)?;
-        Ok(exuvia_cache { cache: Arc::new(CodeCache::new(config)?), tools })
-    };
-    guard(|| cache.make(make))
+    // SAFETY: the header asks for such settings.
+    guard(|| cache.make(|| unsafe { exuvia_cache::new(config) }))
+}
+
+/// The handle of the default cache, or zero. It has no lock, which a fork could leave held.
+static DEFAULT: AtomicUsize = AtomicUsize::new(0);
+
+/// Gives the one cache that the adapters and their users share, which is never freed. The first call makes it, with `config`
+/// or with null for the defaults. Settings in a later call give EXUVIA_BAD_STATE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_default_cache(
+    config: *const exuvia_config,
+    cache: Out<Handle<exuvia_cache>>,
+) -> exuvia_status {
+    cache.set(Handle::NULL);
+    guard(|| {
+        // Both Acquires pair with the AcqRel, which publishes the cache.
+        let mut number = DEFAULT.load(Acquire);
+        if number == 0 {
+            // SAFETY: the header asks for such settings.
+            let made = Handle::new(unsafe { exuvia_cache::new(config) }?)?;
+            let Err(first) = DEFAULT.compare_exchange(0, made.number(), AcqRel, Acquire) else {
+                cache.set(made);
+                return Ok(());
+            };
+            made.free()?;
+            number = first;
+        }
+        if !config.is_null() {
+            return Err(fail(EXUVIA_BAD_STATE, "the default cache has been made already"));
+        }
+        cache.set(Handle::from_number(number));
+        Ok(())
+    })
 }
 
 /// Frees the handle. The code is unmapped once every other handle that was made from it has been freed too, and every
 /// attached thread has left it.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_cache_free(cache: Handle<exuvia_cache>) -> exuvia_status {
-    guard(|| cache.free())
+    guard(|| {
+        if !cache.is_null() && cache.number() == DEFAULT.load(Acquire) {
+            return Err(bad_argument("the default cache is never freed"));
+        }
+        cache.free()
+    })
 }
 
 /// Shows a debugger the bodies that are waiting for their batch, and fails if the jitdump file has lost any.

@@ -25,6 +25,17 @@
 extern "C" {
 #endif
 
+// An ignored status gets a warning, which a cast to void silences.
+#if defined(__clang__)
+#define EXUVIA_CHECKED_ENUM typedef enum __attribute__((__warn_unused_result__))
+#elif defined(__GNUC__) && __GNUC__ >= 10
+#define EXUVIA_CHECKED_ENUM __extension__ typedef enum [[__nodiscard__]]
+#elif defined(_MSVC_LANG) && _MSVC_LANG >= 201703L
+#define EXUVIA_CHECKED_ENUM typedef enum [[nodiscard]]
+#else
+#define EXUVIA_CHECKED_ENUM typedef enum
+#endif
+
 // Settings, which exuvia.h defines.
 typedef struct exuvia_config exuvia_config;
 

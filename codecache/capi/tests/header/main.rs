@@ -71,6 +71,9 @@ fn section(name: &str) -> Vec<String> {
     // The short header has named this struct already.
     let declare = |item: &str| match item.strip_suffix("} exuvia_config;") {
         Some(start) => start.replace("typedef struct {", "struct exuvia_config {") + "};\n\n",
+        None if item.ends_with("} exuvia_status;") => {
+            item.replace("typedef enum", "EXUVIA_CHECKED_ENUM") + "\n\n"
+        }
         None => format!("{item}\n\n"),
     };
     text.split("\n\n").map(declare).collect()

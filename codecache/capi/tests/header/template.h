@@ -55,6 +55,17 @@ static inline void exuvia_call_end(exuvia_call call) {
 #endif
 }
 
+// Makes the compiler keep `pointer` in a register or on the stack until here, so that what it points into is not released
+// before. Use it after the last access that reaches such memory by way of the heap.
+static inline void exuvia_keep_alive(const void *pointer) {
+#ifdef __GNUC__
+    __asm__ __volatile__("" : : "r"(pointer) : "memory");
+#else
+    const void *volatile kept = pointer;
+    (void)kept;
+#endif
+}
+
 #ifdef __cplusplus
 }
 #endif

@@ -23,6 +23,21 @@ static void handles(void) {
     EXPECT(!exuvia_lookup(NULL, 0, NULL));
 }
 
+static void default_cache(void) {
+    exuvia_cache *first, *again;
+    exuvia_stats stats;
+    exuvia_config config = defaults(3);
+    REFUSED(exuvia_default_cache(&config, &first), BAD_ARGUMENT, "no walker 3");
+    config = defaults(0), config.capacity = 1 << 16;
+    OK(exuvia_default_cache(&config, &first));
+    REFUSED(exuvia_default_cache(&config, &again), BAD_STATE, "made already");
+    EXPECT(again == NULL);
+    REFUSED(exuvia_cache_free(first), BAD_ARGUMENT, "never freed");
+    OK(exuvia_default_cache(NULL, &again));
+    OK(exuvia_cache_stats(again, &stats, sizeof stats));
+    EXPECT(again == first && stats.code.end - stats.code.start < 1 << 20);
+}
+
 static void settings(void) {
     exuvia_cache *made;
     exuvia_config config = defaults(3);
@@ -229,6 +244,7 @@ int main(void) {
     OK(exuvia_cache_new(NULL, &other));
     handles();
     settings();
+    default_cache();
     structs_of_other_sizes();
     regions();
     scopes();
