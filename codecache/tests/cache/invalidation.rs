@@ -428,7 +428,10 @@ fn body_whose_pads_would_not_fit_is_not_published_until_others_have_gone() {
 #[test]
 fn running_threads_land_exactly_under_constant_invalidation() {
     for reclaimer in RECLAIMERS {
-        let cache = cache_with(|config| (config.reclaimer, config.capacity) = (reclaimer, 1 << 10));
+        // An interrupted carrier's frames cannot be diverted, and would keep the body for one more cycle.
+        let cache = cache_with(|config| {
+            (config.reclaimer, config.capacity, config.interrupts) = (reclaimer, 1 << 10, None);
+        });
         let ((entry, _), done) = (with_landing(&cache, 1), AtomicBool::new(false));
         let churn = |_| {
             let (mut sleepers, mut landed) = (std::collections::VecDeque::new(), 0);
