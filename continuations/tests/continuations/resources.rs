@@ -42,8 +42,7 @@ fn is_resident(address: usize) -> bool {
 /// Goes deep, and gives an address that it used there.
 fn dive() -> u64 {
     descend(10_000, 1, &mut || {
-        let local = 0_u8;
-        let address = ptr::from_ref(black_box(&local)).addr();
+        let address = stackwalk::StackAddr::of_caller().0;
         assert!(is_resident(address));
         address as u64
     })

@@ -135,7 +135,7 @@ fn install_handler(signal: Signal) -> Result<(), Refused> {
     }
     let previous = signal.previous_action().expect("it has just been stored");
 
-    ours.sa_sigaction = handle as *const () as usize;
+    ours.sa_sigaction = super::arch::enter_handler as *const () as usize;
     ours.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
     // A handler that asked for the alternate stack still gets it when we call it: Go's must not
     // run on a goroutine's. Our own work leaves that stack unless it is large: see `with_room`.
@@ -276,7 +276,7 @@ impl Info {
     }
 }
 
-extern "C" fn handle(number: c_int, info: *mut libc::siginfo_t, frame: *mut c_void) {
+pub(crate) extern "C" fn handle(number: c_int, info: *mut libc::siginfo_t, frame: *mut c_void) {
     let [own, foreign, dropped] = &Signal(number).handling().counts;
     // SAFETY: the kernel passes a whole `siginfo_t`; a handler that chains to us may pass null.
     let ours = unsafe { info.cast::<Info>().as_ref() }.filter(|it| it.is_ours());

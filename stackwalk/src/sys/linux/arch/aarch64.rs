@@ -1,5 +1,7 @@
 //! aarch64. `x86_64.rs` documents each item.
 
+pub(crate) use super::super::signal::handle as enter_handler;
+
 macro_rules! weak_symbol {
     ($name:literal) => {{
         let address: usize;

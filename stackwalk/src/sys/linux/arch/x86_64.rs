@@ -52,3 +52,22 @@ pub(crate) unsafe fn first_nonzero_word(mut start: usize, end: usize) -> usize {
     }
     start
 }
+
+/// The signal handler's entry. It aligns the stack, which qemu 7.2 does not.
+///
+/// # Safety
+/// It is called as a handler with `SA_SIGINFO`.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn enter_handler() {
+    std::arch::naked_asm!(
+        ".cfi_startproc",
+        "push rbp\n .cfi_def_cfa_offset 16\n .cfi_offset rbp, -16",
+        "mov rbp, rsp\n .cfi_def_cfa_register rbp",
+        "and rsp, -16",
+        "call {handle}",
+        "leave\n .cfi_def_cfa rsp, 8\n .cfi_restore rbp",
+        "ret",
+        ".cfi_endproc",
+        handle = sym super::super::signal::handle,
+    )
+}

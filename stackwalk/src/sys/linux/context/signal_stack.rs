@@ -52,7 +52,6 @@ impl SignalStack {
     /// The stack pointer in each of the kernel's frames that has come from another stack, oldest first. Such a frame
     /// has no link, and names this stack.
     pub(crate) fn interrupted_at(&self) -> impl Iterator<Item = StackAddr> {
-        const ALIGNMENT: usize = 16;
         const STACK: usize = offset_of!(ucontext_t, uc_stack);
         const MACHINE: usize = offset_of!(ucontext_t, uc_mcontext);
         const FIELDS: [usize; 4] = [
@@ -61,9 +60,8 @@ impl SignalStack {
             STACK + offset_of!(stack_t, ss_size),
             MACHINE + arch::SP_OFFSET,
         ];
-        let (start, end) = (self.frames.start.0.next_multiple_of(ALIGNMENT), self.frames.end.0);
-        let frames =
-            (start..end.saturating_sub(MACHINE + size_of::<mcontext_t>())).step_by(ALIGNMENT);
+        let (start, end) = (self.frames.start.0, self.frames.end.0);
+        let frames = (start..end.saturating_sub(MACHINE + size_of::<mcontext_t>())).step_by(WORD);
         frames.rev().filter_map(move |frame| {
             // SAFETY: they lie in the live part, which does not change.
             let mut words = unreported(|| FIELDS.map(|field| unsafe { read_word(frame + field) }));
