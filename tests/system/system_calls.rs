@@ -88,11 +88,11 @@ fn thread_creation() {
     }
 }
 
-/// Stacks then get their guards from `mprotect`, but code needs advice that has no substitute.
+/// Stacks then get their guards from `mprotect`, and no other advice is essential.
 #[test]
 fn madvise() {
     const MADV_GUARD_INSTALL: u64 = 102;
     let guards = [(2, Compare::Eq, MADV_GUARD_INSTALL)];
     run_denying(&[(libc::SYS_madvise, &guards)], "").printed("42\n");
-    is_named("madvise", &[(libc::SYS_madvise, &[])], "");
+    run_denying(&[(libc::SYS_madvise, &[])], "").printed("42\n");
 }

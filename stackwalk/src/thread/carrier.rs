@@ -108,7 +108,7 @@ impl Carrier {
         Anchors::of(self.record().top())
     }
 
-    /// The byte that JIT code tests against [`POLL_MASK`]. It is this thread's, so fetch it again
+    /// The byte that JIT code tests against [`POLL_MASK`](crate::POLL_MASK). It is this thread's, so fetch it again
     /// after anything that may have moved the caller to another carrier, and after each `attach`.
     #[inline]
     pub fn poll_word(self) -> *const u8 {
