@@ -1,6 +1,7 @@
 //! Making a cache from its parts and features, and the methods that belong to no feature.
 
 use crate::body::{BodyId, Location};
+use crate::checking::{self, MissingAnchor};
 use crate::code::{Batch, CodeCache, Entry, Pin, Region};
 use crate::config::Config;
 use crate::error::Error;
@@ -26,6 +27,7 @@ impl CodeCache {
             Box::<allocator::Allocator>::default(),
             Box::<foreign::Foreign>::default(),
             Box::<data::Data>::default(),
+            Box::<checking::Checking>::default(),
         ];
         let make = || Store::new(config, features).map(Core::new);
         undisturbed(|| fork::hand_on_at_forks(make)).map(|core| Self { core })
@@ -75,6 +77,11 @@ impl CodeCache {
     /// but it allocates.
     pub fn symbol(&self, body: BodyId) -> Option<Arc<Symbol>> {
         self.core.store.index.symbol(body)
+    }
+
+    /// The calls with no anchor that [`Config::check_anchors`] has found, in bodies that have not been freed since.
+    pub fn missing_anchors(&self) -> Vec<MissingAnchor> {
+        checking::missing_anchors(&self.core.store)
     }
 
     /// A new entry, with no body yet.

@@ -40,6 +40,11 @@ pub struct Config {
     pub reclaimer: Reclaimer,
     /// How frames are found on a stack.
     pub walker: Walker,
+    /// With [`Walker::Precise`], whether cycles also look for calls that have reached a safepoint with no anchor. The
+    /// code of such a call is kept, and the call is named on standard error and in
+    /// [`missing_anchors`](crate::CodeCache::missing_anchors). Each walk then costs what a conservative one does. It is
+    /// on by default in a debug build.
+    pub check_anchors: bool,
     /// A cycle is due once this many bytes have been retired since the last began. If as many are left over from earlier
     /// ones, it is also due once this many have been reserved. A [`Background`](crate::Background) thread runs it, or else
     /// the next [`reserve`](crate::CodeCache::reserve), which does not wait for a slow carrier. 1 MiB by default. With
@@ -101,6 +106,7 @@ impl Default for Config {
             capacity: 64 << 20,
             reclaimer: Reclaimer::default(),
             walker: Walker::default(),
+            check_anchors: cfg!(debug_assertions),
             threshold: Some(1 << 20),
             evict_parked: false,
             deadline: WalkOptions::DEFAULT_DEADLINE,
@@ -123,6 +129,7 @@ impl fmt::Debug for Config {
             .field("capacity", &self.capacity)
             .field("reclaimer", &self.reclaimer)
             .field("walker", &self.walker)
+            .field("check_anchors", &self.check_anchors)
             .field("threshold", &self.threshold)
             .field("evict_parked", &self.evict_parked)
             .field("deadline", &self.deadline)

@@ -45,6 +45,7 @@ mod allocator;
 mod arch;
 mod body;
 mod cache;
+mod checking;
 mod code;
 mod config;
 #[cfg(feature = "cranelift")]
@@ -79,6 +80,7 @@ mod unwinder;
 #[cfg(feature = "corosensei")]
 pub use allocator::fiber_stack::FiberStack;
 pub use body::{BodyId, Location};
+pub use checking::MissingAnchor;
 pub use code::{Batch, CodeCache, Entry, EntryCell, Function, Held, Pin, Region, Untyped};
 pub use config::{Config, Reclaimer};
 pub use error::Error;

@@ -1,6 +1,7 @@
 //! Why is a retired body still alive?
 
 use crate::body::{BodyId, Location};
+use crate::checking::{self, StackCheck};
 use crate::code::CodeCache;
 use crate::error::Error;
 use crate::ledger::Life;
@@ -74,7 +75,17 @@ fn find_retained(store: &Store) -> Result<Vec<Retained>, Error> {
         retained.entry(body).and_modify(|body| body.holders.push(Holder::Heap));
     }
     let mut oldest_call: Option<(u64, StackInfo)> = None;
-    store.registry.walk_all_stack_frames(&store.walk_options(), |&stack, frames| {
+    let mut frames = Vec::new();
+    store.registry.walk_all_stack_frames(&checking::walk_options(store), |&stack, found| {
+        let mut check = StackCheck::new(store, stack.id);
+        frames.clear();
+        frames.extend(found.iter().filter_map(|&frame| match frame {
+            Frame::Unanchored { addr, .. } => {
+                // SAFETY: the caller keeps cycles from running.
+                unsafe { check.confirm(frame) }.map(|_| Frame::Return(addr))
+            }
+            _ => Some(frame),
+        }));
         let call = stack.unseen_since.map(|date| (date, stack));
         oldest_call = oldest_call.into_iter().chain(call).min_by_key(|&(date, _)| date);
         seen.clear();

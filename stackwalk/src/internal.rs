@@ -9,6 +9,10 @@ pub use crate::walk::{DirtyStacks, Progress, Visitor, Walk};
 pub use crate::divert::{Diversion, divert_own_stacks, expect_unwinders, note_code};
 pub use crate::thread::{Erasable, Traces};
 
+// Checking the precise walker.
+pub use crate::arch::ends_with_call;
+pub use crate::walk::find_unanchored;
+
 // Threads and fibers that never attach.
 pub use crate::unattached::Unattached;
 pub use crate::unwind::Pointers;

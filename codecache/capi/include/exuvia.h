@@ -202,6 +202,9 @@ struct exuvia_config {
     // While a caller waits for a cycle, a thread that takes longer than this to answer then sleeps briefly, to leave its
     // core to the others; in a crowd, all do. 20 microseconds by default, and UINT64_MAX for never.
     uint64_t make_way_after_ns;
+    // With the precise walker, keeps the code of each call that reaches a safepoint with no anchor, and names that call on
+    // standard error. On by default in a debug build of the library.
+    bool check_anchors;
 };
 
 // Fills `config` with the defaults. `size` is its sizeof.

@@ -76,3 +76,8 @@ impl Branch {
         matches!(distance >> 27, 0 | -1).then_some(word.to_le_bytes())
     }
 }
+
+/// A call stores nothing here. Its callee keeps the return address in a frame record.
+pub(crate) fn depth_of_return_address(_code: &[u8]) -> Option<usize> {
+    None
+}

@@ -63,3 +63,22 @@ impl Branch {
         i32::try_from(distance).ok().map(i32::to_le_bytes)
     }
 }
+
+/// How far below the frame pointer a call at the end of `code` stores its return address, going by the last prologue in it.
+pub(crate) fn depth_of_return_address(code: &[u8]) -> Option<usize> {
+    // `push rbp`, and either encoding of `mov rbp, rsp`.
+    let is_prologue = |it: &[u8]| matches!(it, [0x55, 0x48, 0x89, 0xe5] | [0x55, 0x48, 0x8b, 0xec]);
+    let (mut rest, mut depth) = (&code[code.windows(4).rposition(is_prologue)? + 4..], 8);
+    loop {
+        let (bytes, after) = match *rest {
+            // `push`, and the two forms of `sub rsp`.
+            [0x50..=0x57, ref after @ ..] | [0x41, 0x50..=0x57, ref after @ ..] => (8, after),
+            [0x48, 0x83, 0xec, bytes @ ..0x80, ref after @ ..] => (bytes.into(), after),
+            [0x48, 0x81, 0xec, a, b, c, d, ref after @ ..] => {
+                (u32::from_le_bytes([a, b, c, d]), after)
+            }
+            _ => return Some(depth),
+        };
+        (rest, depth) = (after, depth + bytes as usize);
+    }
+}

@@ -7,6 +7,7 @@
 
 use super::marker::{Marker, Marking};
 use super::summaries::Summaries;
+use crate::checking;
 use crate::config::Reclaimer;
 use crate::deferred_panic::DeferredPanic;
 use crate::error::Error;
@@ -260,7 +261,7 @@ impl<'a> Run<'a> {
     }
 
     fn walk_options(&self) -> WalkOptions {
-        let mut options = self.store.walk_options();
+        let mut options = checking::walk_options(self.store);
         options.report_pauses = !self.store.config.observers.is_empty();
         options.interrupts = options.interrupts.filter(|_| self.may_interrupt);
         options.make_way_after = self.store.config.make_way_after.filter(|_| self.is_awaited);

@@ -2,6 +2,7 @@
 
 use super::summaries::{Changes, Summaries};
 use crate::body::Location;
+use crate::checking::StackCheck;
 use crate::ledger::{Use, UseKind};
 use crate::store::{PointerMarker, Store};
 use stackwalk::internal::Visitor;
@@ -78,6 +79,7 @@ impl Marker<'_> {
         self.at_a_site = at_a_site;
         frames.clone_into(&mut self.frames);
         self.bodies.clear();
+        let mut check = StackCheck::new(self.marking.store, stack.id);
         for &frame in frames {
             let found = match (frame.code().and_then(|pc| index.lookup_inside(pc)), frame) {
                 (Some(Location { body, start, .. }), Frame::Return(addr))
@@ -91,6 +93,11 @@ impl Marker<'_> {
                 }
                 (Some(found), _) => Use { body: found.body.slot, kind: UseKind::Runs },
                 (None, Frame::Return(addr)) => invalid_return_address(addr, stack),
+                (None, Frame::Unanchored { .. }) => {
+                    // SAFETY: only this cycle could free a body.
+                    let Some(found) = (unsafe { check.confirm(frame) }) else { continue };
+                    Use { body: found.body.slot, kind: UseKind::Runs }
+                }
                 (None, _) => continue,
             };
             if self.bodies.last() != Some(&found) {

@@ -3,6 +3,7 @@
 #![cfg_attr(windows, allow(dead_code, unused_imports))]
 #![allow(clippy::result_large_err, reason = "`Module` dictates the error type")]
 
+mod checking;
 mod deoptimisation;
 mod direct_calls;
 mod exits;

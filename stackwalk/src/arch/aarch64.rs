@@ -36,6 +36,15 @@ pub(crate) fn save_registers(to: &mut MaybeUninit<Registers>) -> StackAddr {
     StackAddr(sp)
 }
 
+#[inline(always)]
+pub(crate) fn store_inverted(to: &mut MaybeUninit<usize>, word: usize) {
+    // SAFETY: it fills `to`.
+    unsafe {
+        asm!("mvn {0}, {0}", "str {0}, [{1}]", inout(reg) word => _, in(reg) to.as_mut_ptr(),
+            options(nostack, preserves_flags));
+    }
+}
+
 /// # Safety
 /// `addr` is mapped, readable and aligned.
 #[inline(always)]
@@ -107,7 +116,7 @@ pub fn has_shadow_stack() -> bool {
 }
 
 /// Whether these bytes may end with a call, so that the address after them may be a return address.
-pub(crate) fn ends_with_call(&[.., a, b, c, d]: &[u8; 8]) -> bool {
+pub fn ends_with_call(&[.., a, b, c, d]: &[u8; 8]) -> bool {
     // `BL`; or `BLR`, with or without authentication.
     let instruction = u32::from_le_bytes([a, b, c, d]);
     instruction >> 26 == 0b10_0101 || instruction & 0xfeff_f000 == 0xd63f_0000

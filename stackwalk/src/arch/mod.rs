@@ -12,8 +12,10 @@
 mod imp;
 
 use crate::addr::StackAddr;
-pub use imp::has_shadow_stack;
 pub(crate) use imp::*;
+pub use imp::{ends_with_call, has_shadow_stack};
+use std::arch::asm;
+use std::mem::MaybeUninit;
 
 /// The two callee-saved registers that the compiler cannot be made to spill.
 pub(crate) type Registers = [usize; 2];
@@ -22,18 +24,43 @@ pub(crate) type Registers = [usize; 2];
 /// stack pointer (rule 15).
 #[inline(always)]
 pub(crate) fn with_registers_on_stack<R>(work: impl FnOnce(StackAddr) -> R) -> R {
-    let mut registers = std::mem::MaybeUninit::uninit();
-    let result = work(save_registers(&mut registers));
-    // Or their place would be reused while `work` runs.
-    std::hint::black_box(&registers);
+    let mut spill = Spill { registers: MaybeUninit::uninit(), seal: MaybeUninit::uninit() };
+    let sp = save_registers(&mut spill.registers);
+    store_inverted(&mut spill.seal, sp.0);
+    let result = work(sp);
+    // SAFETY: it does nothing. Without it, their place would be reused while `work` runs.
+    unsafe {
+        asm!("/* {} */", in(reg) &raw const spill, options(readonly, nostack, preserves_flags))
+    };
     result
+}
+
+#[repr(C)]
+struct Spill {
+    /// The frame pointer is the last.
+    registers: MaybeUninit<Registers>,
+    /// The inverse of the frame's stack pointer, by which they can be told from its other words.
+    seal: MaybeUninit<usize>,
+}
+
+/// The frame pointer that [`with_registers_on_stack`] has put among `words`, as it gave `sp`.
+pub(crate) fn spilled_frame_pointer(
+    sp: StackAddr,
+    words: impl IntoIterator<Item = usize>,
+) -> Option<StackAddr> {
+    let mut last = 0;
+    // Inverting `sp` instead would leave a second seal on our own stack.
+    words.into_iter().find_map(|word| {
+        let before = std::mem::replace(&mut last, word);
+        (word ^ sp.0 == usize::MAX).then_some(StackAddr(before))
+    })
 }
 
 /// Calls `function` where no optimisation can inline it, or merge the call with another.
 #[inline(always)]
 pub(crate) fn call_opaquely(mut function: extern "C" fn() -> *const ()) -> *const () {
     // SAFETY: it does nothing.
-    unsafe { std::arch::asm!("/* {} */", inout(reg) function, options(nostack, preserves_flags)) };
+    unsafe { asm!("/* {} */", inout(reg) function, options(nostack, preserves_flags)) };
     function()
 }
 

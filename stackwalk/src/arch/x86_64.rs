@@ -36,6 +36,16 @@ pub(crate) fn save_registers(to: &mut MaybeUninit<Registers>) -> StackAddr {
     StackAddr(sp)
 }
 
+/// Stores `!word`, and leaves no other copy of that in memory.
+#[inline(always)]
+pub(crate) fn store_inverted(to: &mut MaybeUninit<usize>, word: usize) {
+    // SAFETY: it fills `to`.
+    unsafe {
+        asm!("not {0}", "mov [{1}], {0}", inout(reg) word => _, in(reg) to.as_mut_ptr(),
+            options(nostack, preserves_flags));
+    }
+}
+
 /// Reads a stack word as the machine sees it. It may be padding, or a local that its blocked owner
 /// is changing, so Rust itself must not be the one to read it.
 ///
@@ -131,7 +141,7 @@ pub(crate) mod signing {
 }
 
 /// Whether these bytes may end with a call, so that the address after them may be a return address.
-pub(crate) fn ends_with_call(code: &[u8; 8]) -> bool {
+pub fn ends_with_call(code: &[u8; 8]) -> bool {
     const DIRECT: u8 = 0xe8;
     /// Its opcode, which the next byte extends.
     const INDIRECT: u8 = 0xff;

@@ -204,6 +204,15 @@ impl Slot {
         }
     }
 
+    /// Those of the [`registers`](Self::registers) that are a copy of frames.
+    ///
+    /// # Safety
+    /// As for `registers`.
+    pub(crate) unsafe fn copied_frames(&self) -> &[usize] {
+        // SAFETY: the contracts are the same.
+        if self.sp.get() & WITH_FRAMES == 0 { &[] } else { unsafe { self.registers() } }
+    }
+
     /// Whether its thread may have jumped out of frames that have anchors.
     #[inline]
     pub(crate) fn may_jump(&self) -> bool {

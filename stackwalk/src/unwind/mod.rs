@@ -5,6 +5,7 @@ mod cursor;
 mod pointers;
 mod references;
 mod search;
+mod unanchored;
 
 pub(crate) use copy::StackCopy;
 pub(crate) use cursor::{Cursor, Found, JitFrame, StackView};

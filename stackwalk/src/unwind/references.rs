@@ -35,14 +35,14 @@ pub unsafe trait StackMaps: Send + Sync {
 }
 
 /// One reference on a stack, or with a conservative scan one word that may be one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Root {
     value: usize,
     pub(crate) stack: StackId,
     place: Place,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Place {
     Unknown,
     Word(StackAddr),

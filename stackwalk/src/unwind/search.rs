@@ -4,10 +4,12 @@ use super::copy::StackCopy;
 use super::cursor::{BadLink, Cursor, Found, StackView, by_anchors};
 use super::pointers::Pointers;
 use super::references::{Root, RootSearch};
+use super::unanchored;
 use crate::addr::{CodeAddr, ReturnAddr, StackAddr, StackBounds};
 use crate::arch;
 use crate::id::StackId;
 use crate::stack::Slot;
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -39,6 +41,11 @@ pub enum Frame {
     /// A stack word or register that points into the code range, found conservatively; or the
     /// address in an [`Anchor::holder`](crate::Anchor::holder). For a code cache that has foreign memory, it may point anywhere.
     Word(CodeAddr),
+    /// A word that may be the return address of a call with no anchor. Only a code cache's own walks report these. It
+    /// lies `depth` bytes below a live frame pointer, or else in a live frame record. `link` counts the records
+    /// of its chain, and wraps.
+    #[doc(hidden)]
+    Unanchored { addr: ReturnAddr, depth: Option<NonZeroU32>, link: u16 },
 }
 
 impl Frame {
@@ -47,7 +54,7 @@ impl Frame {
         match self {
             Self::Return(addr) => Some(addr.call_site()),
             Self::Word(addr) => Some(addr),
-            Self::Marker(_) => None,
+            Self::Marker(_) | Self::Unanchored { .. } => None,
         }
     }
 }
@@ -59,6 +66,7 @@ pub(crate) struct Search {
     /// That, or all memory if it looks for pointers.
     wanted: Range<CodeAddr>,
     finds_pointers: bool,
+    pub(crate) finds_unanchored: bool,
     walker: Walker,
     needs_copy: bool,
     pub(crate) roots: Option<Arc<RootSearch>>,
@@ -74,7 +82,15 @@ pub(crate) struct Findings {
 impl Search {
     pub(crate) fn new(code: Range<CodeAddr>, walker: Walker) -> Self {
         let (wanted, needs_copy) = (code.clone(), StackCopy::is_always_needed());
-        Self { code, wanted, finds_pointers: false, walker, needs_copy, roots: None }
+        Self {
+            code,
+            wanted,
+            finds_pointers: false,
+            finds_unanchored: false,
+            walker,
+            needs_copy,
+            roots: None,
+        }
     }
 
     pub(crate) fn with(self, pointers: Option<&Pointers>) -> Self {
@@ -182,6 +198,10 @@ impl Search {
                 let follow = || self.follow(stack, slot.anchor(), frames).map(|it| divertible = it);
                 // SAFETY: the slot is ours.
                 if unsafe { by_anchors(slot, follow) } {
+                    if self.finds_unanchored {
+                        // SAFETY: the slot is ours.
+                        unsafe { unanchored::find(slot, &self.code, frames) };
+                    }
                     return divertible;
                 }
                 frames.truncate(before);

@@ -17,5 +17,5 @@ pub use dirty::DirtyStacks;
 pub(crate) use part::{Part, Visit};
 pub(crate) use pass::{Pass, Scope};
 pub use stages::{Progress, Walk};
-pub use visit::{Visitor, WalkOptions};
+pub use visit::{Visitor, WalkOptions, find_unanchored};
 pub use world::World;

@@ -31,6 +31,7 @@ pub struct WalkOptions {
     /// each of them, and are not asked again for twice that time. With `None`, the default, none does.
     pub make_way_after: Option<Duration>,
     pub(super) examines_calls: bool,
+    finds_unanchored: bool,
     pub(crate) pointers: Option<Pointers>,
     pub(super) unattached: Option<Arc<Unattached>>,
 }
@@ -49,6 +50,11 @@ impl Pointers {
     }
 }
 
+/// Has precise walks with these options also report the words that may be frames with no anchor.
+pub fn find_unanchored(options: &mut WalkOptions) {
+    options.finds_unanchored = true;
+}
+
 impl WalkOptions {
     /// The [deadline](crate::Registry::deadline) of a new registry.
     pub const DEFAULT_DEADLINE: Duration = crate::registry::DEFAULT_DEADLINE;
@@ -65,13 +71,16 @@ impl WalkOptions {
             report_pauses: false,
             make_way_after: None,
             examines_calls: false,
+            finds_unanchored: false,
             pointers: None,
             unattached: None,
         }
     }
 
     pub(crate) fn search(&self) -> Search {
-        Search::new(self.code.clone(), self.walker).with(self.pointers.as_ref())
+        let mut search = Search::new(self.code.clone(), self.walker).with(self.pointers.as_ref());
+        search.finds_unanchored = self.finds_unanchored;
+        search
     }
 }
 

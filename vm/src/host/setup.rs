@@ -43,6 +43,7 @@ pub(super) fn cache(
         Reclaim::Off => Reclaimer::Off,
     };
     config.walker = Walker::Precise;
+    config.check_anchors |= options.verify;
     // Nothing unwinds through guest frames, whose unwind information is for debuggers.
     config.unwindable = false;
     config.evict_parked = options.evict_parked;

@@ -1,7 +1,8 @@
 //! `--verify`: a second opinion on each batch of frees.
 //!
 //! It shares only the frame walker with the reclaimer. It finds the stacks in the VM's own tables
-//! rather than the registry's, and reads each afresh rather than from a summary.
+//! rather than the registry's, and reads each afresh rather than from a summary. A frame that the walker would
+//! miss for want of an anchor is left to the cache's own check, whose findings end the run.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -9,7 +10,7 @@ use std::io::Write;
 use std::sync::{OnceLock, Weak};
 use std::time::Duration;
 
-use codecache::{Body, Location, Observer};
+use codecache::{Body, Location, Observer, Phase};
 use stackwalk::{Frame, World};
 
 use crate::program::{FunctionId, Tag};
@@ -43,6 +44,13 @@ impl Observer for Verifier {
     }
 
     fn closing(&self, _: &[Body<'_>]) {}
+
+    fn phase(&self, _: &Phase) {
+        let Some(machine) = self.machine.get().and_then(Weak::upgrade) else { return };
+        if let Some(call) = machine.code.cache.missing_anchors().first() {
+            abort(format_args!("{call}"));
+        }
+    }
 }
 
 fn check(Machine { code, tasks, .. }: &Machine, world: &mut World, condemned: &[Body<'_>]) {
@@ -61,7 +69,11 @@ fn check(Machine { code, tasks, .. }: &Machine, world: &mut World, condemned: &[
                 Some(_) => continue,
                 None => "code that has been freed".to_owned(),
             };
-            abort(frame, &format!("is in {place}, on {stack} of {owner}"));
+            let subject = match frame {
+                Frame::Return(address) => format!("return address {address} "),
+                _ => String::new(),
+            };
+            abort(format_args!("{subject}is in {place}, on {stack} of {owner}"));
         }
     };
 
@@ -80,12 +92,8 @@ fn check(Machine { code, tasks, .. }: &Machine, world: &mut World, condemned: &[
     }
 }
 
-/// Going on would run freed code.
-fn abort(frame: Frame, complaint: &str) -> ! {
-    let subject = match frame {
-        Frame::Return(address) => format!("return address {address} "),
-        _ => String::new(),
-    };
-    _ = writeln!(std::io::stderr(), "verify failed: {subject}{complaint}");
+/// Going on could run freed code.
+fn abort(complaint: fmt::Arguments<'_>) -> ! {
+    _ = writeln!(std::io::stderr(), "verify failed: {complaint}");
     std::process::abort()
 }

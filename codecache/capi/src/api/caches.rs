@@ -112,6 +112,9 @@ pub struct exuvia_config {
     /// While a caller waits for a cycle, a thread that takes longer than this to answer then sleeps briefly, to leave its
     /// core to the others; in a crowd, all do. 20 microseconds by default, and UINT64_MAX for never.
     pub make_way_after_ns: u64,
+    /// With the precise walker, keeps the code of each call that reaches a safepoint with no anchor, and names that call on
+    /// standard error. On by default in a debug build of the library.
+    pub check_anchors: bool,
 }
 
 impl Default for exuvia_config {
@@ -142,6 +145,7 @@ impl Default for exuvia_config {
             on_phase: None,
             on_pause: None,
             make_way_after_ns: config.make_way_after.map_or(u64::MAX, |it| it.as_nanos() as u64),
+            check_anchors: config.check_anchors,
         }
     }
 }
@@ -171,6 +175,7 @@ impl exuvia_config {
             EXUVIA_WALKER_PRECISE => Walker::Precise,
             other => return Err(bad_argument(format_args!("there is no walker {other}"))),
         };
+        config.check_anchors = self.check_anchors;
         (config.evict_parked, config.unwindable) = (self.evict_parked, self.unwindable);
         (config.inheritable, config.debuggable) = (self.inheritable, self.debuggable);
         if !self.share_with.is_null() {
