@@ -355,7 +355,7 @@ exuvia_status exuvia_free_later(exuvia_cache *cache,
                                 const void *memory,
                                 size_t length,
                                 exuvia_drop_fn release,
-                                void *data);
+                                void *data) EXUVIA_MEMORY_IS_NOT_READ;
 
 // The first half of exuvia_free_later, for memory that is still in use. The second is exuvia_free, with the start of
 // the first range. The ranges live and die together, and `body` is that of the first. With a `symbol`, which may be null,

@@ -36,6 +36,13 @@ extern "C" {
 #define EXUVIA_CHECKED_ENUM typedef enum
 #endif
 
+// The cache keeps only the address of `memory`, so gcc need not warn that its bytes have no values yet.
+#if defined(__GNUC__) && __GNUC__ >= 11 && !defined(__clang__)
+#define EXUVIA_MEMORY_IS_NOT_READ __attribute__((__access__(__none__, 2)))
+#else
+#define EXUVIA_MEMORY_IS_NOT_READ
+#endif
+
 // Settings, which exuvia.h defines.
 typedef struct exuvia_config exuvia_config;
 
@@ -100,10 +107,10 @@ exuvia_status exuvia_free(exuvia_cache *cache, uintptr_t function);
 
 // Says that the `size` bytes at `memory`, its lowest address, are a fiber's stack. They may include guard pages. The
 // fiber's switches need no call.
-exuvia_status exuvia_add_fiber_stack(exuvia_cache *cache, const void *memory, size_t size);
+exuvia_status exuvia_add_fiber_stack(exuvia_cache *cache, const void *memory, size_t size) EXUVIA_MEMORY_IS_NOT_READ;
 
 // Undoes exuvia_add_fiber_stack. Call it once the fiber will not run again, and before freeing the memory.
-exuvia_status exuvia_remove_fiber_stack(exuvia_cache *cache, const void *memory);
+exuvia_status exuvia_remove_fiber_stack(exuvia_cache *cache, const void *memory) EXUVIA_MEMORY_IS_NOT_READ;
 
 #ifdef __cplusplus
 }

@@ -36,6 +36,13 @@ extern "C" {
 #define EXUVIA_CHECKED_ENUM typedef enum
 #endif
 
+// The cache keeps only the address of `memory`, so gcc need not warn that its bytes have no values yet.
+#if defined(__GNUC__) && __GNUC__ >= 11 && !defined(__clang__)
+#define EXUVIA_MEMORY_IS_NOT_READ __attribute__((__access__(__none__, 2)))
+#else
+#define EXUVIA_MEMORY_IS_NOT_READ
+#endif
+
 // Settings, which exuvia.h defines.
 typedef struct exuvia_config exuvia_config;
 

@@ -74,6 +74,9 @@ fn section(name: &str) -> Vec<String> {
         None if item.ends_with("} exuvia_status;") => {
             item.replace("typedef enum", "EXUVIA_CHECKED_ENUM") + "\n\n"
         }
+        None if item.contains("const void *memory") => {
+            format!("{} EXUVIA_MEMORY_IS_NOT_READ;\n\n", item.trim_end_matches(';'))
+        }
         None => format!("{item}\n\n"),
     };
     text.split("\n\n").map(declare).collect()
