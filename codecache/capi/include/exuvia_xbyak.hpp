@@ -50,6 +50,7 @@ public:
 private:
     struct Buffer : Immovable {
         explicit Buffer(size_t length) : size(length), start(source.alloc(length)) {}
+        // NOLINTNEXTLINE(bugprone-exception-escape): Xbyak throws only if its own mapping cannot be unmapped.
         ~Buffer() {
             if (start) Xbyak::CodeArray::protect(start, size, Xbyak::CodeArray::PROTECT_RW);
             source.free(start);

@@ -57,6 +57,7 @@ void run_named_functions(exuvia::JitRuntime &named) {
 
 } // namespace
 
+// NOLINTNEXTLINE(bugprone-exception-escape): it is built without exceptions.
 int main(int count, char **arguments) {
     const bool shows_names = count == 2 && std::string_view(arguments[1]) == "names";
     exuvia::Config config;

@@ -22,13 +22,14 @@ struct Thrown {
 };
 
 struct Guard {
-    long &count;
+    explicit Guard(long &cleanups) : count(cleanups) {}
     ~Guard() { count++; }
+    long &count;
 };
 
 // It throws after the pause, by when it may have been removed.
 __attribute__((noinline)) void pause_and_throw(void (*pause)(void *, long), void *data, long &cleanups) {
-    const Guard guard{cleanups};
+    const Guard guard(cleanups);
     pause(data, version);
     throw Thrown{host_twice(version) + host_zero};
 }
