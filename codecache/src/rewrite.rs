@@ -17,6 +17,9 @@ pub struct Rewrite {
     core: Arc<Core>,
     /// Offsets in the cache's memory. They are absent once it has finished.
     bytes: Option<Range<usize>>,
+    /// What they were at first, if they are lent as a copy. The cache may relink a site among them meanwhile, so only
+    /// those that have changed go back to the code.
+    original: Option<Box<[u8]>>,
     forks_before: u32,
     _body: Pin,
 }
@@ -40,11 +43,15 @@ impl CodeCache {
         };
         let (_body, offset) = (self.pin(location.body)?, start - store.memory.range().start.0);
         store.memory.commit(offset..offset + len)?;
-        // SAFETY: the body is pinned, and whoever else writes these bytes has promised not to do so now.
-        unsafe { store.memory.stage(offset..offset + len) };
+        // SAFETY: the body is pinned, and whoever else writes the copy of these bytes has promised not to do so now.
+        let original = store.memory.is_staged().then(|| unsafe {
+            store.memory.stage(offset..offset + len);
+            store.memory.staged(offset..offset + len).into()
+        });
         Ok(Rewrite {
             core: self.core.clone(),
             bytes: Some(offset..offset + len),
+            original,
             forks_before: forks(),
             _body,
         })
@@ -79,12 +86,18 @@ impl Rewrite {
         }
         let memory = &self.core.store.memory;
         undisturbed(|| {
-            if memory.is_staged() {
+            if let Some(original) = &self.original {
+                // SAFETY: the body is pinned, and the writing is over.
+                let copy = unsafe { memory.staged(bytes.clone()) };
+                let has_changed = |at: &usize| copy[at - bytes.start] != original[at - bytes.start];
                 // A word at a time, so that an aligned store stays whole.
                 for word in (bytes.start & !7..bytes.end).step_by(8) {
                     let part = word.max(bytes.start)..(word + 8).min(bytes.end);
+                    let mut changed = part.filter(has_changed);
+                    let Some(first) = changed.next() else { continue };
+                    let last = changed.next_back().unwrap_or(first);
                     // SAFETY: the bytes are ours, and lie within one word of the pinned body.
-                    unsafe { memory.replace(part.start, memory.staged(part.clone())) }?;
+                    unsafe { memory.replace(first, memory.staged(first..last + 1)) }?;
                 }
             }
             memory.make_visible(std::iter::once(bytes))

@@ -70,6 +70,20 @@ fn site_that_follows_an_entry_is_relinked_at_each_change_and_keeps_the_last_body
 }
 
 #[test]
+fn site_that_is_relinked_during_a_rewrite_of_its_body_stays_so() {
+    let cache = cache_with(|config| config.debuggable = cfg!(unix));
+    let callee = constant_entry(&cache, 1);
+    let (caller, (region, _)) = (cache.entry(), forwarding(&cache, &callee));
+    let start = region.address();
+    // SAFETY: as in `caller_of`.
+    unsafe { cache.publish(&caller, region) }.unwrap();
+    let rewrite = cache.rewrite(start.0 as *const u8, cache.lookup(start).unwrap().len).unwrap();
+    define_constant(&cache, &callee, 2);
+    rewrite.finish().unwrap();
+    assert_eq!(constant(&cache, &caller), Some(2));
+}
+
+#[test]
 fn site_sees_its_entry_cool_and_revive() {
     let cache = cache_with(|config| config.capacity = 1 << 10);
     let callee = constant_entry(&cache, 1);
