@@ -11,6 +11,8 @@ mod foreign;
 mod masks;
 mod other_jits;
 #[cfg(unix)]
+mod own_stacks;
+#[cfg(unix)]
 mod processes;
 mod stacks;
 mod stress;

@@ -206,7 +206,12 @@ impl Reader<'_> {
             let lowest = StackAddr(sp.0 - pc.map_or(0, |_| Context::RED_ZONE));
             // The red zone by itself, since that may reach into the guard.
             self.read_live(stack, StackBounds { low: lowest, high: sp });
-            return self.read_live(stack, StackBounds { low: sp, ..own });
+            let frames = StackBounds { low: sp, ..own };
+            // A frame may hold a guard page, as that of a fiber's stack. There are older frames beyond it.
+            if !self.read_live(stack, frames) {
+                self.read_all(stack, frames);
+            }
+            return;
         }
         self.read_all(stack, own);
         if place == Place::Unknown {
@@ -241,10 +246,10 @@ impl Reader<'_> {
         bytes[..addr.0 - start].last_chunk().is_some_and(arch::ends_with_call)
     }
 
-    /// Reads frames from the youngest on, as far as the memory goes.
-    fn read_live(&mut self, stack: UnattachedStack, frames: StackBounds) {
+    /// Reads frames from the youngest on, as far as the memory goes. Says whether that was to their end.
+    fn read_live(&mut self, stack: UnattachedStack, frames: StackBounds) -> bool {
         let process = self.process;
-        process.read(frames, |words| self.note_with_locals(stack, words, frames));
+        process.read(frames, |words| self.note_with_locals(stack, words, frames))
     }
 
     fn read_all(&mut self, stack: UnattachedStack, memory: StackBounds) {

@@ -29,7 +29,7 @@ const SHALLOW: usize = 256 << 10;
 #[derive(Default)]
 pub(crate) struct OwnStack {
     control_block: usize,
-    /// Where the mapping that has the control block begins, once that has been needed.
+    /// Where the stack begins, once that has been needed.
     low: Option<StackAddr>,
 }
 
@@ -118,8 +118,27 @@ impl Process {
         {
             return Some(StackBounds { low: sp, high });
         }
-        known.low = known.low.or_else(|| start_of_mapping(control_block));
+        known.low = (known.low)
+            .or_else(|| self.start_of_allocation(control_block))
+            .or_else(|| start_of_mapping(control_block));
         known.low.map(|low| StackBounds { low, high })
+    }
+
+    /// glibc and musl both note in the control block where the memory that they mapped for the thread begins, and in the
+    /// next word its size. The mappings do not show that, once a local has been locked or given a guard page.
+    fn start_of_allocation(&self, control_block: usize) -> Option<StackAddr> {
+        let [low, high] = [control_block, control_block + CONTROL_BLOCK].map(StackAddr);
+        let (mut previous, mut lowest) = (0, control_block);
+        self.read(StackBounds { low, high }, |words| {
+            for &size in words {
+                let start = std::mem::replace(&mut previous, size);
+                let ends_just_past = start.wrapping_add(size).wrapping_sub(control_block) < SHALLOW;
+                if ends_just_past && start.is_multiple_of(PROBE_STEP) && size < start {
+                    lowest = lowest.min(start);
+                }
+            }
+        });
+        (lowest < control_block).then_some(StackAddr(lowest))
     }
 
     /// On x86-64 it begins with its own address.

@@ -105,11 +105,12 @@ impl Process {
         sp
     }
 
-    pub(crate) fn read(&self, memory: StackBounds, mut visit: impl FnMut(&[usize])) {
+    pub(crate) fn read(&self, memory: StackBounds, mut visit: impl FnMut(&[usize])) -> bool {
         let words = |it: &mut PlayedProcess| {
             Vec::from_iter(it.memory.range(memory.low.0..memory.high.0).map(|(_, &word)| word))
         };
         visit(&PlayedProcess::with(words));
+        true
     }
 
     pub(crate) fn read_used_pages(&self, memory: StackBounds, visit: impl FnMut(&[usize])) {

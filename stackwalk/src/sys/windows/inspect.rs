@@ -146,8 +146,10 @@ impl Process {
         running.map_or(StackAddr(sp.0.next_multiple_of(super::PROBE_STEP)), |it| it.high)
     }
 
-    pub(crate) fn read(&self, memory: StackBounds, visit: impl FnMut(&[usize])) {
+    /// It passes over guards, and so always reaches the end.
+    pub(crate) fn read(&self, memory: StackBounds, visit: impl FnMut(&[usize])) -> bool {
         self.read_used_pages(memory, visit);
+        true
     }
 
     /// `memory` is a fiber's that has been added, or is of a suspended thread, so nobody releases it meanwhile.
