@@ -196,6 +196,8 @@ static void slices_finish_a_cycle(void) {
 static void background_thread_waits_for_a_poll(void) {
     exuvia_config config = defaults(EXUVIA_WALKER_PRECISE);
     config.threshold = 1;
+    // Or a thread that has no core for a while is interrupted, and never sees the request.
+    config.interrupts = false;
     cache = cache_of(config), entry = entry_of(cache);
     exuvia_background *background;
     exuvia_scope scope;
