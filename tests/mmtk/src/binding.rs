@@ -38,6 +38,9 @@ pub struct Runtime {
     collector: Collector,
     /// Open from when the carriers stop until they go on.
     scan: RwLock<Option<Scan<'static>>>,
+    /// Listed once for each collection. A sweep that is under way may free a body between two visits, and MarkCompact
+    /// clears its marks only from the objects that the second reaches.
+    heap_words: Mutex<Vec<Reference>>,
     /// Only a running carrier changes the list, so it stands still during a collection.
     mutators: Mutex<Vec<VMMutatorThread>>,
     pub collections: Mutex<usize>,
@@ -56,6 +59,7 @@ impl Runtime {
             collector: Collector::new(cache.registry()),
             cache,
             scan: RwLock::default(),
+            heap_words: Mutex::default(),
             mutators: Mutex::default(),
             collections: Mutex::default(),
             collection_ended: Condvar::new(),
@@ -153,6 +157,9 @@ impl Collection<Self> for Binding {
         options.all = !runtime.is_collecting_the_nursery();
         runtime.nursery_collections.fetch_add(usize::from(!options.all), Relaxed);
         *runtime.scan.write().unwrap() = Some(runtime.collector.scan(&options).unwrap());
+        let words = runtime.cache.heap_words_in(&heap()).unwrap().into_iter();
+        *runtime.heap_words.lock().unwrap() =
+            words.map(|(word, value)| Reference::InCode(word, value)).collect();
         Self::mutators().for_each(visit);
     }
 
@@ -201,8 +208,7 @@ impl Scanning<Self> for Binding {
     fn scan_vm_specific_roots(_: VMWorkerThread, mut factory: impl RootsWorkFactory<Reference>) {
         const PACKET: usize = 4096;
         let runtime = Runtime::get();
-        let words = runtime.cache.heap_words_in(&heap()).unwrap().into_iter();
-        let mut found = Vec::from_iter(words.map(|(word, value)| Reference::InCode(word, value)));
+        let mut found = runtime.heap_words.lock().unwrap().clone();
         runtime.with_scan(|scan| {
             scan.visit(|_, roots| {
                 found.extend(roots.iter().copied().map(Reference::OnStack));
