@@ -229,7 +229,6 @@ impl Region {
     /// # Panics
     /// If `entry` is of another cache.
     pub fn calls_through<F>(&mut self, entry: &Entry<F>) -> *const usize {
-        entry.expose();
         let entry = entry.state_in(&self.core);
         self.core
             .store

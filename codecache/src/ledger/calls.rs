@@ -110,7 +110,10 @@ impl Ledger {
                     self.body_mut(*slot).calls += 1;
                     self.sweep.save(*slot);
                 }
-                Callee::Entry(entry) => self.expect_machine_calls(entry),
+                Callee::Entry(entry) => {
+                    self.expose_cell(entry);
+                    self.expect_machine_calls(entry);
+                }
             }
         }
     }

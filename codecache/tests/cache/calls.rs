@@ -95,6 +95,19 @@ fn unseen_call_keeps_what_it_could_have_reached_through_a_cell_or_a_pin() {
 }
 
 #[test]
+fn unseen_call_keeps_what_it_could_have_reached_through_a_site_that_follows_an_entry() {
+    for cache in each_cache() {
+        let (entry, linked) = (defined(&cache), defined(&cache));
+        let _caller = forwarding(&cache, &linked);
+        let fiber = parked_unannounced(&entry);
+        define(&cache, &linked);
+        assert_eq!([freed(&cache), freed(&cache)], [0, 0]);
+        finish_elsewhere(fiber);
+        assert_eq!(freed(&cache), 1);
+    }
+}
+
+#[test]
 fn unseen_calls_that_overlap_without_end_keep_little() {
     let cache = cache();
     let (entry, linked) = (defined(&cache), defined(&cache));
