@@ -87,7 +87,7 @@ pub(crate) struct BodyRecord {
     pub(super) retired_in: CycleNumber,
     /// The last cycle that found it on a running stack, or during which a holder let go of it.
     pub(super) used_in: CycleNumber,
-    /// The last cycle during which a pin, a site or the heap was known to have its address.
+    /// The last cycle during which a pin, a site, the heap or an examined call was known to have its address.
     pub(super) exposed_in: Option<CycleNumber>,
     /// The last cycle that found it in a frame that could land, and made no summary of that.
     pub(super) parked_in: CycleNumber,

@@ -2,27 +2,30 @@
 //!
 //! Such a call keeps the body that it entered, and so all that this calls directly. Beyond those it can have reached
 //! only a body that was *exposed* while it was open: whose address could be had from a cell, a site, a pin or the heap.
+//! A body that an earlier cycle has found in its frames counts as exposed until then.
 
 use super::{BodyRecord, CycleNumber, EntryState, Ledger};
 use crate::body::BodySlot;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Release;
 
-/// Calls are dated by walks, and bodies by cycles. Two points suffice to tie those together.
+/// Calls are dated by walks, and bodies by cycles. A call's *horizon* ties those together: it is the last cycle in which
+/// the call was examined, or had yet to open.
 #[derive(Default)]
 pub(super) struct Unseen {
-    /// The first and the last date among the calls that this cycle has been told of.
-    dates: Option<(u64, u64)>,
-    /// Every unseen call has been open, or unexamined, only since this cycle began.
-    horizon: CycleNumber,
-    /// The same will hold of a later cycle, once no call is left that has this date or an earlier one.
-    next: (u64, CycleNumber),
+    /// By their dates, the horizons of the calls that this cycle has been told of.
+    present: BTreeMap<u64, CycleNumber>,
+    /// The same, for the last cycle that accounted for every stack.
+    earlier: BTreeMap<u64, CycleNumber>,
+    /// That cycle, which is the horizon of any other call.
+    last_marked: CycleNumber,
     /// Whether any body has ever been exposed.
     is_any_exposed: bool,
 }
 
 impl Unseen {
     pub(super) fn begin_cycle(&mut self) {
-        self.dates = None;
+        self.present.clear();
     }
 }
 
@@ -46,36 +49,34 @@ impl Ledger {
     }
 
     pub(crate) fn note_unseen_call(&mut self, date: u64) {
-        let (first, last) = self.unseen.dates.unwrap_or((date, date));
-        self.unseen.dates = Some((first.min(date), last.max(date)));
+        self.unseen.present.insert(date, self.horizon_of(date));
     }
 
     /// Whether an unseen call of this date may be inside `body`.
     pub(crate) fn may_have_entered(&self, date: u64, body: &BodyRecord) -> bool {
-        let horizon = self.horizon_of(date);
-        let was_exposed = body.exposed_in >= Some(horizon);
-        was_exposed
-            || body.retired_in >= horizon && body.entry.as_ref().is_some_and(|it| it.is_exposed())
+        body.was_exposed_since(self.horizon_of(date))
     }
 
     fn horizon_of(&self, date: u64) -> CycleNumber {
-        let Unseen { horizon, next: (last_date, next), .. } = self.unseen;
-        if date > last_date { next } else { horizon }
+        self.unseen.earlier.get(&date).copied().unwrap_or(self.unseen.last_marked)
     }
 
     /// Comes once every stack has been accounted for. A body that it keeps stays a suspect, so the next looks again.
     pub(crate) fn keep_for_unseen_calls(&mut self) {
-        let Some((first, last)) = self.unseen.dates else {
-            self.unseen.next = (0, self.cycle);
-            return;
-        };
+        let Unseen { present, earlier, last_marked, .. } = &mut self.unseen;
+        (*earlier, *last_marked) = (std::mem::take(present), self.cycle);
+        let Some(&horizon) = earlier.values().min() else { return };
         stackwalk::plant!(ForgetUnseenCall => return);
-        let is_kept = |id| self.find(id).is_some_and(|body| self.may_have_entered(first, body));
+        let is_kept = |id| self.find(id).is_some_and(|body| body.was_exposed_since(horizon));
         for id in Vec::from_iter(self.suspects().filter(|&id| is_kept(id))) {
             self.mark_used(id.slot);
         }
-        if first > self.unseen.next.0 {
-            (self.unseen.horizon, self.unseen.next) = (self.unseen.next.1, (last, self.cycle));
-        }
+    }
+}
+
+impl BodyRecord {
+    fn was_exposed_since(&self, cycle: CycleNumber) -> bool {
+        self.exposed_in >= Some(cycle)
+            || self.retired_in >= cycle && self.entry.as_ref().is_some_and(|it| it.is_exposed())
     }
 }

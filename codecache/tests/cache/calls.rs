@@ -136,6 +136,29 @@ fn call_on_a_threads_own_stack_is_examined_and_keeps_only_what_it_is_in() {
 }
 
 #[test]
+fn call_that_was_examined_keeps_the_bodies_that_it_is_in_once_it_goes_unseen() {
+    for cache in each_cache() {
+        let (entry, linked) = (defined(&cache), elsewhere(|| defined(&cache)));
+        let in_both = || {
+            linked.retire();
+            assert_eq!([freed(&cache), freed(&cache)], [0, 0]);
+            // While the thread is on another stack, no walk can tell where the call's frames end.
+            let cache = cache.clone();
+            let mut aside = Coroutine::<(), (), _>::new(move |_, ()| elsewhere(|| freed(&cache)));
+            assert_eq!(aside.resume(()).as_return(), Some(0));
+        };
+        let through_the_cell = || {
+            // SAFETY: the body is a `Host`, which is called at once, inside a call.
+            let function: Host =
+                unsafe { std::mem::transmute(linked.cell().load().0 as *const ()) };
+            host::bare(in_both, |(callback, data)| function(callback, data));
+        };
+        elsewhere(|| invoking(&entry, through_the_cell));
+        assert_eq!(freed(&cache), 1);
+    }
+}
+
+#[test]
 fn thread_that_may_not_be_interrupted_fails_no_cycle() {
     let cache = cache_with(|config| config.interrupts = None);
     let (entry, linked) = (defined(&cache), defined(&cache));

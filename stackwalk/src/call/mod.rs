@@ -12,7 +12,7 @@
 //!
 //! A walk deals with an open call as with a carrier. The call answers by ending, and if it is late its thread is
 //! interrupted. But where a carrier that cannot be reached fails the walk, a call is reported with that one address,
-//! and with the time since which it has gone unseen.
+//! and with the first walk that found it open.
 
 mod own;
 mod table;

@@ -24,8 +24,8 @@ pub(super) struct CallRecord {
     pub(super) table: u64,
     /// Whether opening it takes a fence, since the system cannot have a walker make that for it.
     pub(super) needs_fence: bool,
-    /// The first walk that has not examined the call. Relaxed: only the open walk uses it.
-    pub(super) unseen_since: AtomicU64,
+    /// The first walk that has asked the call. Relaxed: only the open walk uses it.
+    pub(super) first_asked: AtomicU64,
     pub(super) owner: Arc<Owner>,
 }
 
@@ -118,7 +118,7 @@ impl CallTable {
             sp: 0.into(),
             table: self.number,
             needs_fence: !sys::can_fence_others(),
-            unseen_since: 0.into(),
+            first_asked: 0.into(),
             owner: owner.clone(),
         });
         let mut records = self.records.lock();

@@ -37,7 +37,7 @@ impl Watch {
                 Asked::Closed => {}
                 Asked::Before(code) => old.push(call(code)),
                 Asked::JustNow(code) => {
-                    record.unseen_since.store(epoch.0, Relaxed);
+                    record.first_asked.store(epoch.0, Relaxed);
                     if record.is_of_caller() { &mut old } else { &mut young }.push(call(code));
                 }
             }
@@ -64,20 +64,14 @@ impl CallRecord {
 }
 
 impl OpenCall {
-    /// The first walk that has asked it, or that has come since it was examined.
-    pub(crate) fn unseen_since(&self) -> Epoch {
-        Epoch(self.record.unseen_since.load(Relaxed))
+    pub(crate) fn first_asked(&self) -> Epoch {
+        Epoch(self.record.first_asked.load(Relaxed))
     }
 
-    /// Copies its frames and registers for walk `epoch`, and says whether it could. It can if the call was made on its
+    /// Copies its frames and registers, and says whether it could. It can if the call was made on its
     /// thread's own stack, and that thread is there now, and is the caller or stops for `signal`. A call on a fiber
     /// may be running on any thread, or on none.
-    pub(crate) fn examine(
-        &self,
-        epoch: Epoch,
-        signal: Option<Signal>,
-        copy: &mut StackCopy,
-    ) -> bool {
+    pub(crate) fn examine(&self, signal: Option<Signal>, copy: &mut StackCopy) -> bool {
         let record = &*self.record;
         let attempt = |copy: &mut StackCopy| match record.owner.thread.as_ref().zip(signal) {
             _ if IS_MODEL || record.own_frames().is_none() => false,
@@ -102,7 +96,6 @@ impl OpenCall {
             if !attempt(copy) {
                 return false;
             } else if copy.is_whole() {
-                record.unseen_since.store(epoch.0 + 1, Relaxed);
                 return true;
             }
         }

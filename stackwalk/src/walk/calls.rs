@@ -40,8 +40,7 @@ impl Opening {
         let mut copy = StackCopy::default();
         while let Some(call) = watch.take() {
             let signal = options.interrupts.map(|it| it.signal);
-            let words =
-                (examines && call.examine(self.epoch, signal, &mut copy)).then(|| copy.words());
+            let words = (examines && call.examine(signal, &mut copy)).then(|| copy.words());
             self.registry.shared.carriers.deliver(self.epoch, vec![self.report(&call, words)]);
             if is_time_up() {
                 return Progress::Paused;
@@ -56,7 +55,7 @@ impl Opening {
         found.roots.clear();
         let stack = StackInfo {
             interrupted: words.is_some(),
-            unseen_since: words.is_none().then(|| call.unseen_since().0),
+            unseen_since: words.is_none().then(|| call.first_asked().0),
             ..StackInfo::new(call.stack, StackState::Calling, None, 0)
         };
         Report { stack, found }
