@@ -44,6 +44,15 @@ impl Ledger {
         self.mark_used(slot);
     }
 
+    /// Has the suspects that `was_exposed` picks count as exposed until now. Only an unseen call keeps them for that.
+    pub(crate) fn expose_suspects(&mut self, was_exposed: impl Fn(BodySlot) -> bool) {
+        let found = self.suspects().filter(|&id| self.find(id).is_some() && was_exposed(id.slot));
+        for id in Vec::from_iter(found) {
+            self.unseen.is_any_exposed = true;
+            self.body_mut(id.slot).exposed_in = Some(self.cycle);
+        }
+    }
+
     pub(crate) fn is_any_exposed(&self) -> bool {
         self.unseen.is_any_exposed
     }

@@ -32,6 +32,7 @@ impl StoreBarrier {
         if store.config.code_roots.is_some() {
             // Relaxed: by now the cycle has marked every body whose address anybody has.
             self.0.store(false, Relaxed);
+            store.ledger.lock().expose_suspects(|slot| store.index.take_stored(slot));
         }
     }
 }
@@ -39,7 +40,7 @@ impl StoreBarrier {
 impl CodeCache {
     /// Says that `address` has just been stored where [`Config::code_roots`](crate::Config::code_roots) will find it. Call it after each such
     /// store or move, before the next safepoint and before the place that it came from is overwritten or returned to.
-    /// Outside a cycle it is a fence and a load.
+    /// Outside a cycle it is a fence and a few loads, and takes no lock.
     ///
     /// Loading one needs no call. Like an address from an entry, it is then called or held before the next safepoint.
     #[inline]
@@ -50,6 +51,9 @@ impl CodeCache {
         fence(SeqCst);
         if store.features.get::<Roots>().barrier.0.load(Relaxed) {
             mark(store, address);
+        } else {
+            // A call that asks nothing may follow it, though it is gone before the next cycle asks the heap (rule 27).
+            store.index.note_stored(address);
         }
     }
 }

@@ -23,7 +23,7 @@ use std::num::NonZeroU64;
 use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, fence};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, OnceLock};
 
 const RECORDS_PER_CHUNK: usize = scaled(1024, 8);
@@ -38,6 +38,9 @@ struct Record {
     symbol: Atomic<Arc<Symbol>>,
     /// The body's attachments own it. Relaxed: only whoever has a frame of the body, or runs the cycle, follows it.
     sites: AtomicPtr<Sites>,
+    /// Whether its address has been stored in the heap. Relaxed: the thread that sets it keeps the body until its next
+    /// answer to a walk, which orders it.
+    was_stored: AtomicBool,
 }
 
 impl Drop for Record {
@@ -118,6 +121,7 @@ impl Index {
         record.offset.store(offset, Relaxed);
         record.len.store(len, Relaxed);
         record.tag.store(tag, Relaxed);
+        record.was_stored.store(false, Relaxed);
         record
             .sites
             .store(sites.map_or(ptr::null_mut(), |it| ptr::from_ref(it).cast_mut()), Relaxed);
@@ -173,6 +177,21 @@ impl Index {
         let granule = self.granules.get().get(pc.0.wrapping_sub(self.code.start.0) / GRANULE)?;
         let location = self.locate(BodySlot(granule.load(Relaxed)))?;
         (pc.0.wrapping_sub(location.start.0) <= location.len).then_some(location)
+    }
+
+    /// Notes that `pc` has been stored in the heap, if it is a body's.
+    #[inline]
+    pub(crate) fn note_stored(&self, pc: CodeAddr) {
+        let record = self.lookup(pc).and_then(|it| self.record(it.body.slot));
+        // Tested first, so that threads which store the same address do not contend for its record.
+        if let Some(record) = record.filter(|it| !it.was_stored.load(Relaxed)) {
+            record.was_stored.store(true, Relaxed);
+        }
+    }
+
+    /// Whether that has been noted of the body in `slot`, since this was last asked.
+    pub(crate) fn take_stored(&self, slot: BodySlot) -> bool {
+        self.record(slot).is_some_and(|it| it.was_stored.swap(false, Relaxed))
     }
 
     /// The published body in `slot`.

@@ -108,6 +108,20 @@ fn unseen_call_keeps_what_it_could_have_reached_through_a_site_that_follows_an_e
 }
 
 #[test]
+fn unseen_call_keeps_a_body_that_was_in_the_heap_only_between_two_cycles() {
+    let cache = cache_with(|config| config.code_roots = Some(std::sync::Arc::new(|_| ())));
+    let (entry, private, stored) = (defined(&cache), defined(&cache), cache.entry());
+    let (fiber, region) = (parked_unannounced(&entry), region(&cache));
+    let address = region.address();
+    publish(&cache, &stored, region);
+    cache.note_stored(address);
+    drop((private, stored));
+    assert_eq!([freed(&cache), freed(&cache)], [1, 0]);
+    finish_elsewhere(fiber);
+    assert_eq!(freed(&cache), 1);
+}
+
+#[test]
 fn unseen_calls_that_overlap_without_end_keep_little() {
     let cache = cache();
     let (entry, linked) = (defined(&cache), defined(&cache));
