@@ -85,7 +85,7 @@ impl Scan<'_> {
         visitor: &mut impl FnMut(&StackInfo, &[Root]) -> Revisit,
     ) {
         for stack in stacks {
-            let Some(found) = self.read(stack.id, self.is_stopped(), |_| true) else { continue };
+            let Some(found) = self.read(stack.id, true, |_| true) else { continue };
             if visitor(&stack, &found.roots) == Revisit::NextTime
                 && stack.state == StackState::Parked
             {
@@ -94,7 +94,7 @@ impl Scan<'_> {
         }
     }
 
-    /// With `is_held`, a mounted stack is one of a carrier that is stopped and not idle.
+    /// With `is_held`, a mounted stack is one of a carrier that this scan has stopped, and that is not idle.
     fn read(
         &self,
         id: StackId,
@@ -105,16 +105,17 @@ impl Scan<'_> {
         let stacks = &registry.shared.stacks;
         let slot = (id.slot() < stacks.len()).then(|| stacks.slot(id.slot()))?;
         let claim = slot.claim(|| ());
-        match &claim {
+        let _keeps_stopped = match &claim {
             Claim::Won(claim)
                 if claim.word.id() == id && claim.word.has_frames() && is_wanted(slot) =>
             {
                 // SAFETY: the stack is parked, and we hold its claim.
                 registry.editor().map(|it| unsafe { it.edit_parked(slot) });
+                None
             }
-            Claim::Mounted(current) if *current == id && is_held => {}
+            Claim::Mounted(current) if *current == id && is_held => Some(self.keep_stopped()?),
             _ => return None,
-        }
+        };
         // SAFETY: it is claimed, or on a carrier that stays blocked while the world is stopped.
         unsafe { self.pass.opening.search.examine(slot, &mut found) };
         Some(found)

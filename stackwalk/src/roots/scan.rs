@@ -62,6 +62,11 @@ impl<'a> Scan<'a> {
         self.is_stopped.load(Relaxed)
     }
 
+    /// Keeps any thread from resuming the carriers, unless one has.
+    pub(super) fn keep_stopped(&self) -> Option<impl Sized> {
+        Some(self.users.lock()).filter(|users| users.stopper.is_some())
+    }
+
     pub(super) fn registry(&self) -> &Registry {
         &self.pass.opening.registry
     }
