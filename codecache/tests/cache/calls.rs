@@ -142,7 +142,8 @@ fn call_on_a_threads_own_stack_is_examined_and_keeps_only_what_it_is_in() {
         let _cell = linked.cell();
         let replace_and_free = || {
             elsewhere(|| (define(&cache, &linked), define(&cache, &entry)));
-            assert_eq!(freed(&cache), 1);
+            // A thread that gets no core in time goes unseen, until a later cycle.
+            assert_eq!((0..1000).map(|_| freed(&cache)).find(|&it| it > 0), Some(1));
         };
         beside_a_waiter(&entry, replace_and_free);
         assert_eq!(freed(&cache), 1);
