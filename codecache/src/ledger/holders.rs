@@ -36,6 +36,7 @@ impl Ledger {
     pub(crate) fn drop_summary(&mut self, uses: &[Use]) {
         for &Use { body: slot, kind } in uses {
             let body = self.body_mut(slot);
+            stackwalk::plant!(OverlookParkedPointers => if *body.summaries_mut(kind) == 0 { continue });
             *body.summaries_mut(kind) -= 1;
             let is_forgotten = body.life == Life::Evacuated && body.landable_summaries == 0;
             if let Some(pads) = body.pads.filter(|_| kind == UseKind::Lands) {

@@ -16,8 +16,8 @@ pub(crate) struct CodeMemory {
 }
 
 impl CodeMemory {
-    /// Not a canonical address, so no real pointer on a stack is taken for code.
-    const BASE: usize = if cfg!(target_arch = "x86_64") { 0xc0de << 48 } else { 0xc0de << 32 };
+    /// Not a canonical address, so no real pointer on a stack is taken for code. Like a real one, it has no top bit.
+    const BASE: usize = if cfg!(target_arch = "x86_64") { 0x40de << 48 } else { 0xc0de << 32 };
 
     pub(crate) fn new(len: usize, _hint: usize, _config: &Config) -> Result<Self, Error> {
         // So that the caches of one model do not overlap.

@@ -213,7 +213,8 @@ impl CarrierRecord {
     #[cold]
     fn wake_if_jumped_to(&self, sp: StackAddr) -> bool {
         let (scope, bounds) = (self.blocked_scope.get(), self.top().bounds.get());
-        bounds.contains(scope)
+        scope != StackAddr(0)
+            && bounds.contains(scope)
             && scope < sp
             && bounds.contains(sp)
             && self.rejoin(usize::MAX).is_ok()

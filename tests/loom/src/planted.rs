@@ -6,6 +6,7 @@ use stackwalk::planted::{Bug, VARIABLE};
 use std::process::Command;
 
 const FREED_UNDER_A_FRAME: &str = "live code was freed: body 1 has a frame";
+const SECOND_FREED_UNDER_A_FRAME: &str = "live code was freed: body 2 has a frame";
 const THIRD_FREED_UNDER_A_FRAME: &str = "live code was freed: body 3 has a frame";
 const MISSED_AN_UNATTACHED_FRAME: &str = "a walk missed a frame of an unattached stack";
 const DID_NOT_LAND: &str = "an invalidated frame went on";
@@ -59,7 +60,7 @@ caught! {
     forgetting_a_released_pin_is_caught:
         ForgetReleasedPin by holders::pin_against_condemn, FREED_UNDER_A_FRAME;
     overlooking_a_holder_during_the_sweep_is_caught:
-        OverlookLateHolder by holders::pin_between_the_slices_of_a_sweep, FREED_UNDER_A_FRAME;
+        OverlookLateHolder by holders::pin_between_the_slices_of_a_sweep, SECOND_FREED_UNDER_A_FRAME;
     weakening_the_state_word_is_caught:
         WeakenStateWord by mounts::first_mount, WALK_RACES_WITH_THE_OWNER;
     running_an_upcall_while_blocked_is_caught:
@@ -115,9 +116,9 @@ caught! {
     reading_fibers_under_waking_threads_is_caught:
         ReadFibersUnderWakingThreads by unattached::sleeper_wakes_to_run_a_fiber, MISSED_AN_UNATTACHED_FRAME;
     overlooking_parked_pointers_is_caught:
-        OverlookParkedPointers by foreign::later_range_against_a_mount, FREED_UNDER_A_FRAME;
+        OverlookParkedPointers by foreign::later_range_against_a_mount, FREE_RACES_WITH_A_RETURN;
     keeping_summaries_without_pointers_is_caught:
-        KeepSummariesWithoutPointers by foreign::first_range_against_a_mount, FREED_UNDER_A_FRAME;
+        KeepSummariesWithoutPointers by foreign::first_range_against_a_mount, FREE_RACES_WITH_A_RETURN;
     trusting_old_summaries_at_the_barrier_is_caught:
         BarrierTrustsOldSummaries by foreign::first_range_against_a_mount, FREE_RACES_WITH_A_RETURN;
     scanning_without_stopping_is_caught:

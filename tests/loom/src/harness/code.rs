@@ -3,6 +3,7 @@
 use super::Model;
 use codecache::{BodyId, CallSite, CodeAddr, CodeCache, Entry, Error, Landing, Region, Target};
 use stackwalk::ReturnAddr;
+use stackwalk::internal::Diversion;
 use stackwalk::sync::PlayedProcess;
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
@@ -197,6 +198,9 @@ impl Model {
             (self.reserve(), Landing::new(CodeAddr(1)), LandingState::default());
         landing.site(1, 0).attach(SitesTombstone(state.sites_freed.clone()));
         region.land_at(landing).unwrap();
+        // The registry makes its table of diversions on demand, behind a lock that loom does not see.
+        // SAFETY: it diverts nothing.
+        drop(unsafe { Diversion::new(self.cache.registry(), self.cache.code_range(), Vec::new()) });
         self.publish_with(region, Some(state))
     }
 

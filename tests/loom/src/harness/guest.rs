@@ -98,6 +98,14 @@ impl Model {
 
     /// Ends this thread while it is blocked, with `task` mounted and two scopes open.
     pub(crate) fn end_thread_on(&self, task: &mut Task) {
+        // Blocking copies the youngest frames, and a model's stack does not say where it ends.
+        let room = std::hint::black_box([0_u8; 2048]);
+        self.open_scopes_and_end(task);
+        std::hint::black_box(&room);
+    }
+
+    #[inline(never)]
+    fn open_scopes_and_end(&self, task: &mut Task) {
         let mut scopes = [const { MaybeUninit::<Scope>::uninit() }; 2];
         let [entered, blocked] = scopes.each_mut().map(MaybeUninit::as_mut_ptr);
         // SAFETY: the scope stays in this frame.

@@ -9,6 +9,8 @@ use std::time::Duration;
 fn first_mount() {
     check(|m| {
         let (f, mut task) = (m.function(), m.task());
+        // The first use of a cell takes a lock, which would order the mount before the cycle.
+        f.cell();
         m.race().carrier(|c| c.resume(&mut task, |c| c.call(&f))).thread(|| m.unload(&f)).run();
     });
 }
