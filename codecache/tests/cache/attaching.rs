@@ -226,3 +226,21 @@ fn pause_observer_is_refused() {
     cache.attach(answer).unwrap();
     assert!(REFUSED.load(SeqCst));
 }
+
+#[test]
+fn scope_that_is_opened_again_drops_the_anchors_that_a_jump_left() {
+    use codecache::stackwalk::internal::{Scope, Spilled};
+    use codecache::stackwalk::{Anchor, CodeAddr};
+    let (cache, mut scope) = (cache(), std::mem::MaybeUninit::<Scope>::uninit());
+    let (scope, skipped) = (scope.as_mut_ptr(), Anchor::marker(7));
+    // SAFETY: the scope and the anchor lie in this frame, and the caller runs on the stack whose frames it asks for.
+    let frames = unsafe {
+        Spilled::during(|at| Scope::enter(scope, cache.registry(), at)).unwrap();
+        carrier().anchors().push(&skipped);
+        Spilled::during(|at| Scope::enter(scope, cache.registry(), at)).unwrap();
+        let frames = carrier().anchors().frames(CodeAddr(0)..CodeAddr(0));
+        Scope::leave(scope).unwrap();
+        frames
+    };
+    assert_eq!(frames, []);
+}

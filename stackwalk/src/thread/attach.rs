@@ -88,6 +88,12 @@ impl Entered {
                 // One that is opened again has been jumped out of.
                 let is_again = |it: Attachment| matches!(span, Span::Caller(at) if at == it.scope);
                 let is_again = record.attachment.get().is_some_and(is_again);
+                if is_again && record.depth.get() == 0 {
+                    // Their frames went with the jump.
+                    record.top().forget_frames();
+                    // SAFETY: the caller runs on it.
+                    unsafe { record.top().keep_upcalls(0) };
+                }
                 return Ok(if is_again { Self::OwnStack(record) } else { Self::Nothing });
             }
             record.check_can_wake()?;
