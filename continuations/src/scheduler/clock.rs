@@ -97,7 +97,8 @@ impl Clock {
     pub(super) fn run(&self, shared: &Shared) {
         let mut interval = shared.time_slice;
         let mut timers = self.timers.lock();
-        timers.next_tick = Some(Instant::now());
+        // This thread may start late, and a tick now would cut a slice short.
+        timers.next_tick = Some(deadline_after(interval));
         while !timers.quit {
             let now = Instant::now();
             let have_fired = fire_timers(&mut timers, now, shared);

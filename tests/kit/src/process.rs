@@ -33,7 +33,12 @@ pub fn aborts(message: &str, test: impl FnOnce()) {
 pub fn faults(variables: &[(&str, &str)], test: impl FnOnce()) {
     // Or AddressSanitizer would report the fault, and exit.
     let variables = [variables, &[("ASAN_OPTIONS", "handle_segv=0")]].concat();
-    let Some(output) = alone(&variables, || without_a_core(test)) else { return };
+    let test = || {
+        #[cfg(windows)]
+        crate::windows::end_at_the_first_fault();
+        without_a_core(test);
+    };
+    let Some(output) = alone(&variables, test) else { return };
     #[cfg(unix)]
     let has_faulted =
         std::os::unix::process::ExitStatusExt::signal(&output.status) == Some(libc::SIGSEGV);

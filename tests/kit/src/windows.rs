@@ -9,7 +9,7 @@ pub use windows_sys::Win32::System::Memory::{PAGE_EXECUTE_READ, PAGE_READWRITE};
 use windows_sys::Win32::System::ProcessStatus::K32QueryWorkingSetEx;
 use windows_sys::Win32::System::Threading::{
     ConvertThreadToFiber, CreateFiberEx, DeleteFiber, GetCurrentProcess, IsThreadAFiber,
-    SwitchToFiber,
+    SwitchToFiber, TerminateProcess,
 };
 
 /// The protection of the page at `address`, if it is committed and no guard.
@@ -103,4 +103,28 @@ impl Drop for Win32Fiber {
         // SAFETY: it is not running.
         unsafe { DeleteFiber(self.handle.get()) };
     }
+}
+
+/// Has an access violation end the process, with its code. Otherwise the system looks for a handler through frames that
+/// have been freed, and Wine may then end only that thread.
+pub(crate) fn end_at_the_first_fault() {
+    const ACCESS_VIOLATION: u32 = 0xc000_0005;
+    const CONTINUE_SEARCH: i32 = 0;
+    /// It is given the address of a pointer to a record, which begins with the code.
+    type Handler = unsafe extern "system" fn(*const *const u32) -> i32;
+    #[link(name = "kernel32")]
+    unsafe extern "system" {
+        fn AddVectoredExceptionHandler(is_first: u32, handler: Handler) -> *mut c_void;
+    }
+    unsafe extern "system" fn handle(exception: *const *const u32) -> i32 {
+        // SAFETY: the system has passed a whole record.
+        unsafe {
+            if **exception == ACCESS_VIOLATION {
+                TerminateProcess(GetCurrentProcess(), ACCESS_VIOLATION);
+            }
+        }
+        CONTINUE_SEARCH
+    }
+    // SAFETY: the handler has that signature.
+    assert!(!unsafe { AddVectoredExceptionHandler(1, handle) }.is_null());
 }

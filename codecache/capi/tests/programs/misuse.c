@@ -45,7 +45,9 @@ static void settings(void) {
     config = defaults(0), config.capacity = 1;
     REFUSED(exuvia_cache_new(&config, &made), BAD_ARGUMENT, "out of range");
     config = defaults(0), config.interrupts = true, config.signal = 99;
+#ifndef _WIN32 // It has no signals, and so takes any number.
     REFUSED(exuvia_cache_new(&config, &made), BAD_ARGUMENT, "signal 99");
+#endif
 #ifdef _WIN32
     config = defaults(0), config.gdb = true;
     REFUSED(exuvia_cache_new(&config, &made), SYSTEM, "only on Linux");

@@ -8,7 +8,6 @@ use std::{mem, ptr};
 use stackwalk::StackAddr;
 use windows_sys::Win32::System::Diagnostics::Debug::{
     CONTEXT, RtlCaptureContext, RtlLookupFunctionEntry, RtlVirtualUnwind, UNW_FLAG_EHANDLER,
-    UNW_FLAG_UHANDLER,
 };
 
 use crate::sys::{Frame, Handlers};
@@ -64,7 +63,8 @@ unsafe fn step(registers: &mut CONTEXT) -> Option<Step> {
     unsafe {
         let entry = RtlLookupFunctionEntry(pc, &mut image, ptr::null_mut()).as_ref()?;
         let handler = RtlVirtualUnwind(
-            UNW_FLAG_EHANDLER | UNW_FLAG_UHANDLER,
+            // Only such a handler can stop a panic. Compilers set this flag wherever they might.
+            UNW_FLAG_EHANDLER,
             image,
             pc,
             entry,

@@ -59,7 +59,11 @@ impl Process {
     /// Threads come in the order of their creation, so all are counted that are there as the call ends.
     pub(crate) fn count_threads(&self) -> Result<usize, Refused> {
         let mut count = 0;
-        self.for_each_thread(|_| Ok(count += 1)).map(|()| count)
+        self.for_each_thread(|_| {
+            count += 1;
+            Ok(())
+        })?;
+        Ok(count)
     }
 
     pub(crate) fn for_each_thread(
@@ -104,8 +108,8 @@ impl Process {
         let handle = unsafe { OpenThread(RIGHTS, 0, id.cast_unsigned()) };
         match super::check("OpenThread", !handle.is_null()) {
             Err(it) if it.cause.raw_os_error() == Some(ERROR_INVALID_PARAMETER as i32) => Ok(None),
-            // SAFETY: the handle is new.
             outcome => outcome.map(|()| {
+                // SAFETY: the handle is new.
                 Some(ThreadHandle { id, handle: unsafe { OwnedHandle::from_raw_handle(handle) } })
             }),
         }
