@@ -6,7 +6,7 @@ use crate::id::StackId;
 use crate::signal::Thread;
 use crate::stack::{Stack, StackTable};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sync::{Arc, AtomicUsize, Mutex, ThreadToken};
+use crate::sync::{Arc, AtomicUsize, IS_MODEL, Mutex, ThreadToken};
 use crate::sys;
 use std::sync::atomic::AtomicU64;
 
@@ -60,7 +60,12 @@ impl CallRecord {
     #[inline]
     pub(super) fn close(&self) {
         // Pairs with the Acquires of a walker: the call has left the code before that is freed.
-        self.word.store(CLOSED, Release);
+        if IS_MODEL {
+            // Loom does not order a plain store after a walker's exchange, and would let later loads see that for ever.
+            self.word.swap(CLOSED, Release);
+        } else {
+            self.word.store(CLOSED, Release);
+        }
     }
 
     pub(super) fn ask(&self) -> Asked {
