@@ -89,6 +89,7 @@ fn assert_none_was_lost() {
 }
 
 #[test]
+#[cfg_attr(target_env = "musl", ignore = "steps through musl, which has no unwind information")]
 fn continuations_can_be_unwound_through_as_they_start_nest_suspend_and_end() {
     in_own_process(|| {
         with_pool(StackConfig::default(), |pool, carrier| {
@@ -110,6 +111,7 @@ fn continuations_can_be_unwound_through_as_they_start_nest_suspend_and_end() {
 }
 
 #[test]
+#[cfg_attr(target_env = "musl", ignore = "steps through musl, which has no unwind information")]
 #[cfg_attr(feature = "sanitizer", ignore = "would step through the sanitizer for minutes")]
 fn tasks_can_be_unwound_through_as_they_start_yield_are_copied_and_end() {
     in_own_process(|| {
