@@ -19,7 +19,7 @@ pub(crate) enum Program {
     Generated(Source),
     /// This binary's `probe` subcommand.
     Probe,
-    Peer(Peer),
+    Peer(&'static Peer),
 }
 
 #[derive(Clone, PartialEq)]
@@ -57,7 +57,7 @@ impl Job {
         Self { writes: Some(file), ..self }
     }
 
-    pub(crate) fn peer(&self) -> Option<Peer> {
+    pub(crate) fn peer(&self) -> Option<&'static Peer> {
         match self.program {
             Program::Peer(peer) => Some(peer),
             _ => None,

@@ -5,13 +5,12 @@ mod format;
 mod job;
 mod markdown;
 mod peers;
-mod probes;
 mod process;
 mod report;
 mod runner;
 mod sample;
 mod sources;
-mod table;
+mod suites;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -22,15 +21,15 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Parser, ValueEnum};
+use clap::Parser;
+use clap::builder::{PossibleValue, PossibleValuesParser};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::job::{Benchmark, Job};
 use crate::peers::Peer;
-use crate::probes::Probe;
 use crate::report::Report;
 use crate::runner::Programs;
-use crate::table::{Name, Scale};
+use crate::suites::{Probe, Scale};
 
 /// Runs Exuvia beside the peers that are installed, and reports each ratio against its target.
 ///
@@ -39,8 +38,8 @@ use crate::table::{Name, Scale};
 #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 struct Options {
     /// The benchmarks to run [default: all]
-    #[arg(value_name = "BENCHMARK")]
-    names: Vec<Name>,
+    #[arg(value_name = "BENCHMARK", value_parser = benchmark_names())]
+    names: Vec<String>,
 
     /// Run every job this many times [default: 3 to 101, fewer for slow jobs]
     #[arg(long, short, value_name = "N", default_value_if("smoke", "true", "1"))]
@@ -51,8 +50,8 @@ struct Options {
     smoke: bool,
 
     /// Peers to leave out
-    #[arg(long, value_name = "PEER", value_delimiter = ',')]
-    without: Vec<Peer>,
+    #[arg(long, value_name = "PEER", value_delimiter = ',', value_parser = peer_names(), ignore_case = true)]
+    without: Vec<String>,
 
     /// The `exuvia` command to measure [default: build it from this checkout]
     #[arg(long, value_name = "FILE")]
@@ -73,6 +72,16 @@ enum Command {
     /// Run one library measurement in this process, as the benchmarks do in a child
     #[command(subcommand)]
     Probe(Probe),
+}
+
+fn benchmark_names() -> PossibleValuesParser {
+    suites::all().map(|listing| PossibleValue::new(listing.name).help(listing.about)).into()
+}
+
+fn peer_names() -> PossibleValuesParser {
+    let benchmarks = Vec::from_iter(suites::all().map(|listing| (listing.build)(Scale::Smoke)));
+    let peers = benchmarks.iter().flat_map(Benchmark::jobs).filter_map(Job::peer);
+    BTreeSet::from_iter(peers.map(|peer| peer.name)).into()
 }
 
 fn workspace() -> &'static Path {
@@ -125,7 +134,7 @@ fn run(options: &Options) -> Result<()> {
     let progress = ProgressBar::new(benchmarks.len() as u64).with_style(style);
     progress.enable_steady_tick(Duration::from_secs(1));
     for (name, benchmark) in &benchmarks {
-        progress.set_prefix(name.clone());
+        progress.set_prefix(*name);
         let runs = programs.run(benchmark, options.repetitions.map(NonZero::get), &progress);
         report.add(name, benchmark, &runs);
         // After each, so that an interrupted run keeps what it has.
@@ -143,17 +152,19 @@ fn run(options: &Options) -> Result<()> {
 }
 
 impl Options {
-    fn benchmarks(&self) -> Vec<(String, Benchmark)> {
+    fn benchmarks(&self) -> Vec<(&'static str, Benchmark)> {
         let scale = if self.smoke { Scale::Smoke } else { Scale::Full };
-        (Name::value_variants().iter())
-            .filter(|name| self.names.is_empty() || self.names.contains(name))
-            .filter_map(|name| Some((name.to_possible_value()?, name.benchmark(scale))))
-            .map(|(name, benchmark)| (name.get_name().to_owned(), benchmark))
+        suites::all()
+            .filter(|listing| {
+                self.names.is_empty() || self.names.iter().any(|name| name == listing.name)
+            })
+            .map(|listing| (listing.name, (listing.build)(scale)))
             .collect()
     }
 
-    fn wants(&self, peer: Peer) -> bool {
+    fn wants(&self, peer: &Peer) -> bool {
+        let is_left_out = self.without.iter().any(|name| name.eq_ignore_ascii_case(peer.name));
         // That peer builds a second Cranelift, which takes minutes.
-        !(self.without.contains(&peer) || self.smoke && peer == Peer::CraneliftJit)
+        !(is_left_out || self.smoke && peer.name == "cranelift-jit")
     }
 }

@@ -184,7 +184,9 @@ mod tests {
     #[test]
     fn verdicts_follow_the_medians_and_a_missing_peer_has_none() {
         let ours = Job::new(Program::Probe, "", None);
-        let [go, beam] = [Peer::Go, Peer::Beam].map(|peer| Job::new(Program::Peer(peer), "", None));
+        const GO: Peer = Peer { name: "Go", checks: &[], how_to_get: "", build: &[], run: &[] };
+        let [go, beam] =
+            [&GO, &Peer { name: "BEAM", ..GO }].map(|peer| Job::new(Program::Peer(peer), "", None));
         let time = || row("a < b", ours.time());
         let rows = [
             time().speedup(go.time(), 4.0),

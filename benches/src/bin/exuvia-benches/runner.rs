@@ -27,7 +27,7 @@ pub(crate) struct Programs {
     /// Where Cargo builds.
     pub(crate) target_dir: PathBuf,
     /// The peers that were built, with their versions.
-    pub(crate) peers: BTreeMap<Peer, String>,
+    pub(crate) peers: BTreeMap<&'static Peer, String>,
 }
 
 /// The runs of one job, or why they stopped.
@@ -64,7 +64,7 @@ impl Programs {
     /// Builds `exuvia` unless it is given, and those of `peers` that are installed.
     pub(crate) fn build(
         exuvia: Option<&Path>,
-        peers: impl IntoIterator<Item = Peer>,
+        peers: impl IntoIterator<Item = &'static Peer>,
     ) -> Result<Self> {
         let this = std::env::current_exe()?;
         let target_dir =
@@ -79,7 +79,7 @@ impl Programs {
         fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
         for peer in peers {
             let Some(version) = peer.version(&out) else {
-                eprintln!("{peer} is missing, so its figures are left out: {}", peer.how_to_get());
+                eprintln!("{peer} is missing, so its figures are left out: {}", peer.how_to_get);
                 continue;
             };
             eprintln!("Building for {peer} ({version})");
@@ -102,7 +102,7 @@ impl Programs {
         progress: &ProgressBar,
     ) -> Vec<Runs<'a>> {
         let mut all: Vec<_> = (benchmark.jobs().into_iter())
-            .filter(|job| job.peer().is_none_or(|peer| self.peers.contains_key(&peer)))
+            .filter(|job| job.peer().is_none_or(|peer| self.peers.contains_key(peer)))
             .map(|job| Runs { job, samples: Ok(Vec::new()) })
             .collect();
         let progress_of = |runs: &Runs<'_>| runs.progress(benchmark.allowance, repetitions);

@@ -37,7 +37,7 @@ impl<T> Workload<T> {
     }
 }
 
-pub(crate) fn live_bytes_after(bodies: u64) -> u64 {
+pub(super) fn live_bytes_after(bodies: u64) -> u64 {
     let mut workload = Workload::new();
     for _ in 0..bodies {
         workload.add(());
