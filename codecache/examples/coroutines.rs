@@ -78,8 +78,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         queue.push_back(task);
     }
     assert_eq!(cache.reclaim()?.freed, 0, "a task is parked in each version");
-    let oldest = &cache.retained()?[0];
-    println!("{} is kept by {:?}", oldest.location.body, oldest.holders[0]);
+    println!("{}", cache.retained()?[0]);
 
     let mut results = Vec::new();
     while let Some(mut task) = queue.pop_front() {

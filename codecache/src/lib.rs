@@ -81,7 +81,7 @@ mod unwinder;
 pub use allocator::fiber_stack::FiberStack;
 pub use body::{BodyId, Location};
 pub use checking::MissingAnchor;
-pub use code::{Batch, CodeCache, Entry, EntryCell, Function, Held, Pin, Region, Untyped};
+pub use code::{Address, Batch, CodeCache, Entry, EntryCell, Function, Held, Pin, Region, Untyped};
 pub use config::{Config, Reclaimer};
 pub use error::Error;
 pub use eviction::Admission;

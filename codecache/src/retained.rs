@@ -7,11 +7,12 @@ use crate::error::Error;
 use crate::ledger::Life;
 use crate::roots::in_heap;
 use crate::store::Store;
-use stackwalk::{Frame, StackInfo};
+use stackwalk::{Frame, StackInfo, StackState, UnattachedStack};
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::ops::ControlFlow;
 
-/// A retired body that has not been freed.
+/// A retired body that has not been freed. It prints as a sentence, such as `body 7 is kept by thread 4711`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Retained {
@@ -56,6 +57,39 @@ pub enum Holder {
         /// What walks report it as.
         stack: StackInfo,
     },
+}
+
+impl fmt::Display for Retained {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some((first, others)) = self.holders.split_first() else {
+            return write!(f, "{} only waits for the next cycle", self.location.body);
+        };
+        write!(f, "{} is kept by {first}", self.location.body)?;
+        others.iter().try_for_each(|holder| write!(f, ", {holder}"))?;
+        if self.stacks > Self::MAX_STACKS_LISTED {
+            write!(f, ", and further stacks: {} in all", self.stacks)?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stack { stack, .. } => match (stack.unattached, stack.state) {
+                (Some(UnattachedStack::Thread(id)), _) => write!(f, "thread {id}"),
+                (Some(UnattachedStack::Fiber(low)), _) => write!(f, "the fiber's stack at {low}"),
+                (_, StackState::Parked) => write!(f, "parked {}", stack.id),
+                (_, StackState::Calling) => f.write_str("a call through its entry"),
+                _ => write!(f, "{}", stack.id),
+            },
+            Self::Pins(1) => f.write_str("a pin"),
+            Self::Pins(pins) => write!(f, "{pins} pins"),
+            Self::Caller(body) => write!(f, "a call in {body}"),
+            Self::Heap => f.write_str("an address in the heap"),
+            Self::Call { .. } => f.write_str("an open call whose frames could not be read"),
+        }
+    }
 }
 
 impl CodeCache {

@@ -1,6 +1,6 @@
 //! Writing to published code, between two calls.
 
-use crate::code::{CodeCache, Pin};
+use crate::code::{Address, CodeCache, Pin};
 use crate::error::Error;
 use crate::reclaim::Core;
 use stackwalk::CodeAddr;
@@ -33,8 +33,8 @@ impl CodeCache {
     ///
     /// # Errors
     /// [`Error::InvalidRange`] unless the bytes lie within one published body in the cache's own memory.
-    pub fn rewrite(&self, address: *const u8, len: usize) -> Result<Rewrite, Error> {
-        let (store, given) = (&self.core.store, address.addr());
+    pub fn rewrite(&self, address: impl Address, len: usize) -> Result<Rewrite, Error> {
+        let (store, given) = (&self.core.store, address.into_code_addr().0);
         let start = store.memory.executable_alias(given).unwrap_or(given);
         let location = store.index.lookup_inside(CodeAddr(start));
         let Some(location) = location.filter(|it| len <= it.start.0 + it.len - start) else {

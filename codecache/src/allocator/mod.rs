@@ -6,11 +6,11 @@
 #[cfg(feature = "corosensei")]
 pub(crate) mod fiber_stack;
 
-use crate::code::{CodeCache, Region};
+use crate::code::{Address, CodeCache, Region};
 use crate::error::Error;
 use crate::store::{Feature, Locks, Store};
 use stackwalk::internal::{Unattached, keeping_errno};
-use stackwalk::{CodeAddr, StackAddr, StackBounds, WalkOptions};
+use stackwalk::{StackAddr, StackBounds, WalkOptions};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -53,12 +53,15 @@ impl CodeCache {
     /// Frees the function that [`finish`](Region::finish) gave at `address`. Any thread may call this, also from
     /// within that function. Its memory is reused once no thread or fiber is in it, or can return to it.
     ///
+    /// The calling thread's stack is read like any other. So a [`reclaim`](Self::reclaim) on the next line may leave the
+    /// function to a later cycle, because a local variable still has its address.
+    ///
     /// It also frees memory that was [adopted](Self::adopt) at `address`.
     ///
     /// # Errors
     /// [`Error::NotAllocated`], if it has been freed already or is no such function.
-    pub fn free(&self, address: *const u8) -> Result<(), Error> {
-        let (store, address) = (&self.core.store, CodeAddr(address.addr()));
+    pub fn free(&self, address: impl Address) -> Result<(), Error> {
+        let (store, address) = (&self.core.store, address.into_code_addr());
         store.memory.ensure_not_forked()?;
         let body = self.lookup(address).filter(|it| it.start == address).map(|it| it.body);
         let is_freed = body.is_some_and(|body| {

@@ -1,5 +1,6 @@
 //! The handles through which an embedder installs, calls and keeps code.
 
+mod address;
 mod cache;
 mod entry;
 mod function;
@@ -9,6 +10,7 @@ mod pin;
 mod publish;
 mod region;
 
+pub use address::Address;
 pub use cache::CodeCache;
 pub use entry::{Entry, EntryCell};
 pub use function::{Function, Untyped};

@@ -18,7 +18,7 @@ fn memory_is_reused_with_no_call_but_allocate_and_free() {
             for _ in 0..3000 {
                 let function = allocate(&cache).unwrap();
                 call_back(function, &mut || calls += 1);
-                cache.free(function as *const u8).unwrap();
+                cache.free(function).unwrap();
             }
             assert_eq!(calls, 3000);
             assert!(cache.stats().used_bytes < 256 << 10, "{:?}", cache.stats());
@@ -35,13 +35,26 @@ fn second_or_foreign_free_is_an_error() {
     // SAFETY: it is never called.
     unsafe { cache.publish(&entry, region) }.unwrap();
 
-    let is_refused =
-        |address| matches!(cache.free(address as *const u8), Err(Error::NotAllocated { .. }));
+    let is_refused = |address| matches!(cache.free(address), Err(Error::NotAllocated { .. }));
     for address in [0, function + 1, unfinished.address().0, of_an_entry, allocate(&other).unwrap()]
     {
         assert!(is_refused(address), "{address:#x}");
     }
     assert_eq!((is_refused(function), is_refused(function)), (false, true));
+}
+
+#[test]
+fn function_is_freed_by_any_form_of_its_address() {
+    let cache = cache();
+    let function = || allocate(&cache).unwrap();
+    // SAFETY: it is never called.
+    let pointer = unsafe { cache.allocate(8).unwrap().finish::<extern "C" fn(u8)>() }.unwrap();
+    cache.free(pointer).unwrap();
+    cache.free(function()).unwrap();
+    cache.free(function() as *const u8).unwrap();
+    cache.free(function() as *mut u32).unwrap();
+    cache.free(codecache::CodeAddr(function())).unwrap();
+    assert_eq!(cache.stats().retired, 5);
 }
 
 #[test]

@@ -119,7 +119,9 @@ fn retained_names_the_thread() {
         function.free(&cache);
         let holders = on_clean_stack(|| cache.retained().unwrap().remove(0).holders);
         let [Holder::Stack { stack, .. }] = holders[..] else { panic!("{holders:?}") };
-        assert_eq!(stack.unattached, Some(UnattachedStack::Thread(told.recv().unwrap())));
+        let id = told.recv().unwrap();
+        assert_eq!(stack.unattached, Some(UnattachedStack::Thread(id)));
+        assert_eq!(holders[0].to_string(), format!("thread {id}"));
     });
 }
 

@@ -245,6 +245,10 @@ fn retained_says_what_holds_each_body() {
         panic!("{held:?}")
     };
     assert_eq!((stack.id, stack.state), (green.id(), StackState::Parked));
+    let sentence =
+        format!("{} is kept by a pin, a call in {caller}, parked {}", pin.body(), stack.id);
+    assert_eq!(held.to_string(), sentence);
+    assert_eq!(loose.to_string(), format!("{unheld} only waits for the next cycle"));
     assert_eq!(frame.code().unwrap().0 + 1, pin.address().0 + code::UP_TO_THE_CALL.len());
 }
 

@@ -77,7 +77,7 @@ fn site_that_is_relinked_during_a_rewrite_of_its_body_stays_so() {
     let start = region.address();
     // SAFETY: as in `caller_of`.
     unsafe { cache.publish(&caller, region) }.unwrap();
-    let rewrite = cache.rewrite(start.0 as *const u8, cache.lookup(start).unwrap().len).unwrap();
+    let rewrite = cache.rewrite(start, cache.lookup(start).unwrap().len).unwrap();
     define_constant(&cache, &callee, 2);
     rewrite.finish().unwrap();
     assert_eq!(constant(&cache, &caller), Some(2));

@@ -41,7 +41,7 @@ pub unsafe extern "C" fn exuvia_finish(
 pub extern "C" fn exuvia_free(cache: Handle<exuvia_cache>, function: usize) -> exuvia_status {
     guard(|| match (&cache.get()?.cache, function) {
         (_, 0) => Ok(()),
-        (cache, _) => Ok(cache.free(std::ptr::with_exposed_provenance(function))?),
+        (cache, _) => Ok(cache.free(function)?),
     })
 }
 

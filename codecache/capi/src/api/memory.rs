@@ -82,7 +82,7 @@ pub extern "C" fn exuvia_rewrite_begin(
     bytes: Out<*mut u8>,
 ) -> exuvia_status {
     let make = || {
-        let rewrite = cache.get()?.cache.rewrite(with_exposed_provenance(address), length)?;
+        let rewrite = cache.get()?.cache.rewrite(address, length)?;
         bytes.set(rewrite.as_mut_ptr());
         Ok(exuvia_rewrite(rewrite))
     };
