@@ -45,6 +45,9 @@ fn main() -> Result<(), Error> {
         callers.into_iter().try_for_each(|caller| caller.join().expect("a caller panicked"))
     })?;
 
+    // A thread that has not attached can call it too.
+    assert_eq!(function.invoke(()), Some(LAST));
+
     cache.reclaim()?;
     let stats = cache.stats();
     println!("{} versions installed, {} freed", stats.installed, stats.freed);

@@ -1,43 +1,18 @@
-//! An allocator for JIT code that frees a function safely while threads and fibers are still inside it.
+//! A code cache for JITs, which frees a function safely while threads and fibers are still inside it.
 //!
-//! ```
-//! use codecache::{CodeCache, Config};
+//! [`Entry`]: Entry
+//! [`Carrier`]: Carrier
+//! [address]: Region::address
+//! [bytes]: Region::bytes_mut
+//! [calls]: Region::calls
+//! [add]: CodeCache::add_fiber_stack
+//! [remove]: CodeCache::remove_fiber_stack
+//! [the contract]: choosing#the-contract
+//! [Choosing]: choosing
 //!
-//! # #[cfg(target_arch = "x86_64")]
-//! # let code = [0xb8, 42, 0, 0, 0, 0xc3];
-//! # #[cfg(target_arch = "aarch64")]
-//! # let code = 0xd65f03c0_52800540_u64.to_le_bytes();
-//! let cache = CodeCache::new(Config::default())?;
-//! let mut memory = cache.allocate(code.len())?;
-//! memory.write(0, &code)?;
-//! // SAFETY: the code is a complete function of this type.
-//! let answer: extern "C" fn() -> u32 = unsafe { memory.finish() }?;
-//!
-//! assert_eq!(answer(), 42);
-//! cache.free(answer as *const u8)?;
-//! # Ok::<(), codecache::Error>(())
-//! ```
-//!
-//! The memory is reused once no thread or fiber is in the function, or can return to it. The cache finds the threads
-//! for itself, so a call costs nothing extra.
-//!
-//! | to | call |
-//! | --- | --- |
-//! | make a cache | [`CodeCache::new`] |
-//! | make a function | [`CodeCache::allocate`], then [`Region::write`] or [`Region::bytes_mut`], then [`Region::finish`] |
-//! | free one, from any thread | [`CodeCache::free`] |
-//! | run functions on a fiber | [`CodeCache::add_fiber_stack`], [`CodeCache::remove_fiber_stack`] |
-//! | free memory of your own as safely | [`CodeCache::free_later`] |
-//!
-//! # Your duties
-//!
-//! 1. Free a function only when nothing leads to it any more, and let a thread that has already read its address call it
-//!    before that thread next sleeps, waits for input or an event, or switches fibers.
-//! 2. If functions run on fibers, add each fiber's stack to the cache before it runs one.
-//! 3. Keep the cache for as long as any of its functions may run.
-//!
-//! That is all that most programs need, and `docs/allocator.md` is its manual. The rest of this crate is for a runtime
-//! that cooperates, to make freeing faster and more exact: begin at [`CodeCache`].
+// The first definition of a link counts, so those above point the page's links at items. Its snippets are excerpts, which
+// tests/docs checks, and not doctests.
+#![cfg_attr(all(doc, not(doctest)), doc = include_str!("../docs/tutorial.md"))]
 
 // The numbered rules that comments cite are those of `docs/architecture.md`.
 
@@ -94,3 +69,31 @@ pub use rewrite::Rewrite;
 pub use stackwalk::{self, Carrier, CodeAddr, Walker};
 pub use stats::{Backing, Coherence, Stats};
 pub use symbol::{FunctionRow, LineRow, Symbol};
+
+/// Which way to use the cache, and the contract that published code keeps.
+///
+/// This is a page of the manual, and has no items. The other pages are in the package's `docs` folder. Here, a link to one of
+/// those leads to its main item instead.
+///
+/// [the tutorial]: crate
+/// [duties]: crate#your-duties
+/// [Adapters]: self
+/// [Benchmarks]: self
+/// [C and C++]: self
+/// [Calls]: Region::calls
+/// [Collectors]: roots
+/// [Concepts]: self
+/// [Cranelift]: self#cargo-features
+/// [Data]: Region::attach
+/// [Debugging]: tools
+/// [Deoptimising]: Landing
+/// [Fibers]: CodeCache::attach
+/// [Fork]: Config::inheritable
+/// [Signals]: Config::interrupts
+/// [Tuning]: Config
+/// [Unwinding]: Symbol
+/// [Walking stacks]: Region::write_exit
+///
+#[doc = include_str!("../docs/choosing.md")]
+#[cfg(all(doc, not(doctest)))]
+pub mod choosing {}

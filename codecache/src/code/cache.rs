@@ -42,25 +42,7 @@ use std::sync::Arc;
 ///
 /// # The contract
 ///
-/// [Publishing](CodeCache::publish) is the one `unsafe` step. By it you promise:
-///
-/// 1. The region holds code that is sound to call as the entry's type: with any arguments, unless that
-///    is an `unsafe fn`. Any
-///    [unwind information](crate::Symbol::eh_frame) describes it truly.
-/// 2. It runs only inside [`Entry::invoke`](crate::Entry::invoke), or on
-///    carriers of this cache that are not blocked, on their own or registered stacks.
-/// 3. A call into it keeps its return address undisguised, on its stack or in a callee-saved
-///    register. Any other copy of its address is under a [`Pin`](crate::Pin) or a [hold](crate::Entry::hold), among the
-///    [`Config::code_roots`](crate::Config::code_roots), or in a body that has declared it with [`Region::calls`](crate::Region::calls). One loaded from an [`EntryCell`](crate::EntryCell) is called
-///    before the next safepoint, block or switch. If machine code has loaded it, it also stays undisguised in a register
-///    or on the stack until then, since the thread may be [interrupted](crate::Config::interrupts) at any instruction.
-/// 4. Whatever else it refers to outlives it: see [`Region::calls_through`](crate::Region::calls_through) and [`Region::attach`](crate::Region::attach).
-///    So does the cache, for as long as the code may run. A region that it calls is published
-///    before it runs.
-/// 5. With [`Walker::Precise`](crate::Walker::Precise), it keeps frame pointers, and each call out of the cache that may
-///    reach a safepoint goes through an [exit](crate::Region::write_exit), or pushes an [anchor](stackwalk::Anchor).
-///    With [`Walker::Bracketed`](crate::Walker::Bracketed), it runs
-///    only inside [`Entry::call`](crate::Entry::call), [`call!`](crate::call!) or a hold, on the same stack.
+/// [Publishing](Self::publish) is the one `unsafe` step, by which you promise to keep [the contract](crate::choosing#the-contract).
 #[derive(Clone)]
 pub struct CodeCache {
     pub(crate) core: Arc<Core>,
