@@ -50,7 +50,7 @@ pub enum Holder {
     Caller(BodyId),
     /// An address that [`Config::code_roots`](crate::Config::code_roots) reports.
     Heap,
-    /// A [call that asks nothing](crate::Entry::invoke), whose frames could not be read. It has been open for so long
+    /// A [call that asks nothing](crate::Entry::invoke), whose frames are never read. It has been open for so long
     /// that it may have reached this body through a cell, a pin or the heap. The oldest such call is named.
     #[non_exhaustive]
     Call {

@@ -326,17 +326,21 @@ exuvia_status exuvia_publish_batch(exuvia_cache *cache,
                                    size_t count);
 
 // ==== Calls that ask nothing. Any thread or fiber may call an entry between exuvia_call_begin and exuvia_call_end, with no
-// scope or safepoint. Inside, it may spin, wait, park its fiber and go on on another thread.
+// scope or safepoint. Inside, it may spin, wait, park its fiber and go on on another thread. No cycle reads its stack.
+// So the call keeps its body, and whatever is retired meanwhile that a cell, a site or a pin could have led it to. A call
+// that lasts, and goes on through cells, keeps less between exuvia_enter and exuvia_leave, with exuvia_entry_load.
 
 // An open call. It may be copied, and is ended once, on any thread, before the cache has gone.
 typedef struct {
-    // What to call: the current body, or the fallback. If it is zero there is nothing to call, or the call has failed.
+    // What to call: the current body, or the fallback. It is zero if there is neither, and after a failure.
     uintptr_t address;
+    // Tells those two apart. An entry with nothing to call gives EXUVIA_OK.
+    exuvia_status status;
     uintptr_t *opaque;
 } exuvia_call;
 
-// What exuvia_call_begin does. The frames of the call are younger than `frame`, which may be null if you cannot tell.
-// After a failure the address is zero, and exuvia_last_error says why.
+// What exuvia_call_begin does. `frame` is an address on the stack that makes the call, so that a thread which exits
+// inside it leaves no code behind. It may be null.
 exuvia_call exuvia_call_begin_at(exuvia_entry *entry, void *frame);
 
 // What exuvia_call_end does, for a language that cannot use an inline function.
@@ -959,7 +963,8 @@ __attribute__((always_inline)) static inline exuvia_call exuvia_call_begin(exuvi
 static inline exuvia_call exuvia_call_begin(exuvia_entry *entry) { return exuvia_call_begin_at(entry, NULL); }
 #endif
 
-// Ends the call, on any thread. One that is never ended, as after a longjmp, keeps its code until its thread exits.
+// Ends the call, on any thread. One that is never ended, as after a longjmp, keeps its code until the thread exits on whose
+// own stack it began. It may still be ended after that.
 static inline void exuvia_call_end(exuvia_call call) {
 #if defined(__GNUC__) && !defined(__SANITIZE_THREAD__) && !defined(EXUVIA_UNDER_TSAN)
     if (call.opaque) __atomic_store_n(call.opaque, 0, __ATOMIC_RELEASE);

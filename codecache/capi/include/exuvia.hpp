@@ -225,6 +225,7 @@ struct Entry<Result(Arguments...)> : Owner<exuvia_entry, exuvia_entry_free> {
             exuvia_call call;
             ~Open() { exuvia_call_end(call); }
         } open{exuvia_call_begin(*this)};
+        check(open.call.status);
         if (open.call.address == 0) detail::raise(std::logic_error("the entry has neither a body nor a fallback"));
         return reinterpret_cast<Result (*)(Arguments...)>(open.call.address)(std::forward<Arguments>(arguments)...);
     }

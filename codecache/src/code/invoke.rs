@@ -11,8 +11,10 @@ impl<F: Function> Entry<F> {
     /// argument is a reference, use [`invoke!`](crate::invoke).
     ///
     /// Inside the call, code may spin, wait, park its fiber, go on on another thread or panic, and need tell nobody.
-    /// The body stays until the call ends. If code in this cache can also be reached through cells, pins or the heap,
-    /// and a cycle cannot read the call's frames, such code that is retired meanwhile stays for that long too.
+    /// No cycle signals the thread or reads its stack. The body stays until the call ends. So does any body that is
+    /// retired meanwhile and that the call could have reached through a cell, a site, a pin or the heap. If a call lasts
+    /// long and goes on through cells, make it inside [`attach`](crate::CodeCache::attach), where it keeps only the
+    /// bodies that it is in.
     ///
     /// On a running carrier it is [`call`](Self::call), and the rules of that `attach` apply. Anywhere else the code has
     /// no carrier, so a collector finds no roots in its frames, and they cannot be invalidated.
@@ -46,7 +48,7 @@ impl<F> Entry<F> {
         Running::in_registry(&self.store().registry).ok().map(Running::carrier)
     }
 
-    /// Opens a call whose frames are younger than `sp`, unless there is nothing to call. The cache outlives it.
+    /// Opens a call on the stack that has `sp`, unless there is nothing to call. The cache outlives it.
     #[doc(hidden)]
     #[inline(always)]
     pub fn begin_call(&self, sp: StackAddr) -> Result<Option<(Call, CodeAddr)>, stackwalk::Error> {

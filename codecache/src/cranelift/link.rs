@@ -324,7 +324,10 @@ impl<'a> Linker<'a> {
     fn place(&mut self, region: Region, address: usize, len: usize) -> Placed {
         let body = region.body();
         self.placed.insert(body, region);
-        Placed { address, len, body, entry: Entry::new(&self.settings.cache.core, true) }
+        let entry = Entry::new(&self.settings.cache.core, true);
+        // Its address is given out, so a call that asks nothing may reach it (rule 27).
+        entry.expose();
+        Placed { address, len, body, entry }
     }
 }
 

@@ -1,8 +1,7 @@
-//! What is kept for a call whose frames no walk could read (rule 27).
+//! What is kept for a call that asks nothing, whose frames no walk reads (rule 27).
 //!
 //! Such a call keeps the body that it entered, and so all that this calls directly. Beyond those it can have reached
 //! only a body that was *exposed* while it was open: whose address could be had from a cell, a site, a pin or the heap.
-//! A body that an earlier cycle has found in its frames counts as exposed until then.
 
 use super::{BodyRecord, CycleNumber, EntryState, Ledger};
 use crate::body::BodySlot;
@@ -10,7 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Release;
 
 /// Calls are dated by walks, and bodies by cycles. A call's *horizon* ties those together: it is the last cycle in which
-/// the call was examined, or had yet to open.
+/// the call had yet to open.
 #[derive(Default)]
 pub(super) struct Unseen {
     /// By their dates, the horizons of the calls that this cycle has been told of.

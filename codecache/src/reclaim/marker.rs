@@ -152,11 +152,6 @@ impl Visitor for Marker<'_> {
         self.stacks_walked += 1;
         stack.unseen_since.inspect(|&date| self.marking.store.ledger.lock().note_unseen_call(date));
         self.find_bodies(stack, frames);
-        if stack.state == StackState::Calling && stack.unseen_since.is_none() {
-            // The next cycle may be unable to read the call, and it may still be in these.
-            let mut ledger = self.marking.store.ledger.lock();
-            self.bodies.iter().for_each(|it| ledger.mark_exposed(it.body));
-        }
         self.marking.pointers.inspect(|&to| self.pass_on_pointers(to, stack, frames));
         match self.marking.summaries {
             Some(_) if stack.state == StackState::Parked => {

@@ -119,7 +119,7 @@ impl Store {
         let mut options = WalkOptions::new(self.memory.range(), self.config.walker);
         (options.deadline, options.interrupts) = (self.config.deadline, self.config.interrupts);
         if self.ledger.lock().is_any_exposed() {
-            stackwalk::internal::examine_calls(&mut options);
+            stackwalk::internal::await_calls(&mut options);
         }
         self.features.used().for_each(|feature| feature.adjust_walk(self, &mut options));
         options

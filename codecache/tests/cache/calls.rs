@@ -136,53 +136,34 @@ fn unseen_calls_that_overlap_without_end_keep_little() {
 }
 
 #[test]
-fn call_on_a_threads_own_stack_is_examined_and_keeps_only_what_it_is_in() {
+fn call_inside_attach_keeps_only_what_it_is_in_though_it_waits_unannounced() {
     for cache in each_cache() {
-        let (entry, linked) = (defined(&cache), defined(&cache));
+        let (entry, linked) = elsewhere(|| (defined(&cache), defined(&cache)));
         let _cell = linked.cell();
         let replace_and_free = || {
-            elsewhere(|| (define(&cache, &linked), define(&cache, &entry)));
-            // A thread that gets no core in time goes unseen, until a later cycle.
-            assert_eq!((0..1000).map(|_| freed(&cache)).find(|&it| it > 0), Some(1));
+            (0..100).for_each(|_| _ = define(&cache, &linked));
+            entry.retire();
+            // Stale words may keep a few. Outside `attach`, the call would keep them all.
+            assert!(freed(&cache) > 50 && entry.versions() == 1);
         };
-        beside_a_waiter(&entry, replace_and_free);
-        assert_eq!(freed(&cache), 1);
+        let wait = || thread::scope(|scope| scope.spawn(replace_and_free).join().unwrap());
+        elsewhere(|| cache.attach(|_| invoking(&entry, wait)).unwrap());
+        freed(&cache);
+        assert_eq!([entry.versions(), linked.versions()], [0, 1]);
     }
 }
 
 #[test]
-fn call_that_was_examined_keeps_the_bodies_that_it_is_in_once_it_goes_unseen() {
-    for cache in each_cache() {
-        let (entry, linked) = (defined(&cache), elsewhere(|| defined(&cache)));
-        let in_both = || {
-            linked.retire();
-            assert_eq!([freed(&cache), freed(&cache)], [0, 0]);
-            // While the thread is on another stack, no walk can tell where the call's frames end.
-            let cache = cache.clone();
-            let mut aside = Coroutine::<(), (), _>::new(move |_, ()| elsewhere(|| freed(&cache)));
-            assert_eq!(aside.resume(()).as_return(), Some(0));
-        };
-        let through_the_cell = || {
-            // SAFETY: the body is a `Host`, which is called at once, inside a call.
-            let function: Host =
-                unsafe { std::mem::transmute(linked.cell().load().0 as *const ()) };
-            host::bare(in_both, |(callback, data)| function(callback, data));
-        };
-        elsewhere(|| invoking(&entry, through_the_cell));
+fn thread_that_waits_in_a_call_fails_no_cycle_and_keeps_what_it_could_have_reached() {
+    for cache in each_cache().chain([cache_with(|config| config.interrupts = None)]) {
+        let [entry, linked, private] = [(); 3].map(|()| defined(&cache));
+        let _cell = linked.cell();
+        beside_a_waiter(&entry, || {
+            let _ = (linked.retire(), private.retire());
+            assert_eq!([freed(&cache), freed(&cache)], [1, 0]);
+        });
         assert_eq!(freed(&cache), 1);
     }
-}
-
-#[test]
-fn thread_that_may_not_be_interrupted_fails_no_cycle() {
-    let cache = cache_with(|config| config.interrupts = None);
-    let (entry, linked) = (defined(&cache), defined(&cache));
-    let _cell = linked.cell();
-    beside_a_waiter(&entry, || {
-        linked.retire();
-        assert_eq!(freed(&cache), 0);
-    });
-    assert_eq!(freed(&cache), 1);
 }
 
 #[test]
@@ -229,19 +210,21 @@ fn callers_never_meet_freed_code_while_it_is_replaced_in_a_small_cache() {
 #[test]
 fn by_default_a_carrier_that_waits_is_interrupted_and_keeps_the_addresses_that_it_loaded() {
     let cache = cache();
-    let entries = Vec::from_iter((0..101).map(|_| elsewhere(|| defined(&cache))));
+    let entries = elsewhere(|| Vec::from_iter((0..1000).map(|_| defined(&cache))));
     let retire_all = || {
         entries.iter().for_each(|entry| _ = entry.retire());
         freed(&cache)
     };
     let load_and_wait = |carrier: codecache::Carrier| {
         let mut on_the_heap = Vec::new();
-        deep(|| on_the_heap.extend(entries[1..].iter().map(|entry| entry.cell().load())));
-        assert_eq!(thread::scope(|it| it.spawn(retire_all).join().unwrap()), 1);
+        deep(|| on_the_heap.extend(entries.iter().map(|entry| entry.cell().load())));
+        thread::scope(|it| it.spawn(retire_all).join().unwrap());
+        assert!(entries.iter().all(|entry| entry.versions() == 1));
         drop(on_the_heap);
         carrier.blocking(|| ());
         let freed = thread::scope(|it| it.spawn(retire_all).join().unwrap());
-        assert!(freed > 80, "registers keep only a few, but {freed} were freed");
+        // Copying a list may leave 256 of its words in the vector registers.
+        assert!(freed > 600, "only {freed} were freed");
     };
     cache.attach(load_and_wait).unwrap();
 }

@@ -99,6 +99,29 @@ fn parked_frame_outlives_its_module() {
 }
 
 #[test]
+fn call_that_asks_nothing_keeps_what_it_may_have_reached_by_a_finalized_address() {
+    let world = World::new();
+    let (mut module, mut callers) = (world.module(), world.module());
+    let (id, _) = (declare(&mut module, "f"), define_word(&mut module, "word", 7));
+    define_constant(&mut module, id, 1);
+    module.finalize_definitions().unwrap();
+    let (address, caller) = (module.get_finalized_function(id), declare(&mut callers, "caller"));
+    define_constant(&mut callers, caller, 0);
+    callers.finalize_definitions().unwrap();
+
+    // The call is open while its argument is evaluated.
+    let entry = world.cache.entry::<extern "C" fn(i64) -> i64>();
+    // SAFETY: the function has that signature, and its module outlives the entry.
+    unsafe { entry.set_fallback(CodeAddr(callers.get_finalized_function(caller).addr())) };
+    codecache::invoke!(entry, {
+        drop(module);
+        assert_eq!(world.survivors(), ["caller", "data", "f", "stub_to_caller", "stub_to_f"]);
+        as_function(address)(0)
+    });
+    assert_eq!(world.survivors(), ["caller", "stub_to_caller"]);
+}
+
+#[test]
 fn current_caller_keeps_a_freed_callee() {
     let world = World::new();
     let mut module = world.module();

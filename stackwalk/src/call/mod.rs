@@ -1,4 +1,4 @@
-//! Calls that ask nothing of their thread: an `attach` that is put off until a walk needs it (rule 27).
+//! Calls that ask nothing of their thread (rule 27).
 //!
 //! A call only stores the address that it enters in a record, and clears that as it ends. The record belongs to the
 //! call and not to the thread, so the call may wait, park its fiber or end on another thread.
@@ -10,9 +10,9 @@
 //!            any thread, as it ends
 //! ```
 //!
-//! A walk deals with an open call as with a carrier. The call answers by ending, and if it is late its thread is
-//! interrupted. But where a carrier that cannot be reached fails the walk, a call is reported with that one address,
-//! and with the first walk that found it open.
+//! A walk reports an open call with that one address, and with the first walk that found it open. It never reads the
+//! call's frames, since nothing shows where they are. A thread whose youngest frames have been copied to the heap, as
+//! greenlet does, can match bit for bit one that has returned from them.
 
 mod own;
 mod table;

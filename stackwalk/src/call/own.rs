@@ -3,7 +3,6 @@
 use super::table::{CallRecord, CallTable, Owner};
 use crate::addr::{CodeAddr, StackAddr, StackBounds};
 use crate::error::Error;
-use crate::signal::Thread;
 use crate::sync::Ordering::SeqCst;
 use crate::sync::{Arc, CALLS, Cell, LAST_CALL, ThreadToken, fence};
 use crate::{arch, plant, sys};
@@ -16,7 +15,7 @@ use std::sync::atomic::compiler_fence;
 pub struct Call(NonNull<CallRecord>);
 
 impl Call {
-    /// Opens a call of what `load` gives, whose frames are younger than `sp`. It loads again once walks can see that
+    /// Opens a call of what `load` gives, on the stack that has `sp`. It loads again once walks can see that
     /// address, and goes on only if it is the same.
     #[inline(always)]
     pub(crate) fn begin(
@@ -76,7 +75,7 @@ impl Drop for Call {
 
 /// All the records of one thread.
 struct Records {
-    owner: Arc<Owner>,
+    owner: Owner,
     tables: Vec<InTable>,
 }
 
@@ -109,10 +108,9 @@ fn another_record<'a>(table: &CallTable) -> Result<&'a CallRecord, Error> {
 impl Records {
     fn new() -> Box<Self> {
         static AT_EXIT: sys::ExitHook = sys::ExitHook::new(Records::give_up);
-        // Without either, its calls only go unseen.
-        let (thread, stack) =
-            (Thread::current().ok(), sys::thread_stack().unwrap_or(StackBounds::EMPTY));
-        let owner = Arc::new(Owner { token: ThreadToken::current(), thread, stack });
+        // Without it, a call that the thread never ends stays open after its exit.
+        let stack = sys::thread_stack().unwrap_or(StackBounds::EMPTY);
+        let owner = Owner { token: ThreadToken::current(), stack };
         AT_EXIT.arm();
         Box::new(Self { owner, tables: Vec::new() })
     }
@@ -132,7 +130,7 @@ impl Records {
         let Some(own) = self.tables.iter_mut().find(|it| it.all[0].table == table.number) else {
             // Those that only this thread has are of registries that have gone.
             self.tables.retain(|it| Arc::strong_count(&it.all[0]) > 1);
-            let first = table.add(&self.owner)?;
+            let first = table.add(self.owner)?;
             let record = Arc::as_ptr(&first);
             self.tables.push(InTable { all: vec![first], spare: Vec::new() });
             return Ok(record);
@@ -141,7 +139,7 @@ impl Records {
             own.spare.extend(own.all.iter().filter(|it| it.is_closed()).map(Arc::as_ptr));
             // So that the next look at them all is paid for by as many calls.
             while own.spare.len() <= own.all.len() / 4 {
-                let record = table.add(&self.owner)?;
+                let record = table.add(self.owner)?;
                 own.spare.push(Arc::as_ptr(&record));
                 own.all.push(record);
             }

@@ -3,7 +3,6 @@
 use crate::addr::{CodeAddr, StackAddr, StackBounds};
 use crate::error::Error;
 use crate::id::StackId;
-use crate::signal::Thread;
 use crate::stack::{Stack, StackTable};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{Arc, AtomicUsize, IS_MODEL, Mutex, ThreadToken};
@@ -11,14 +10,16 @@ use crate::sys;
 use std::sync::atomic::AtomicU64;
 
 const CLOSED: usize = 0;
+/// The call's frames have gone with its thread. Walks pass over it, but it may yet be ended, so its record stays.
+const ABANDONED: usize = 1;
 /// No address has this bit. A walk sets it, so that it can tell the call from the next that has the same address.
 const ASKED: usize = 1 << (usize::BITS - 1);
 
-/// One thread opens it, again and again. C's `exuvia_call_end` stores to the word itself.
+/// One thread opens it, again and again. C's inline functions use the first four fields themselves.
 #[repr(C, align(64))]
 pub(super) struct CallRecord {
     word: AtomicUsize,
-    /// The call's frames are younger than this. Relaxed: it is read only by its thread, or while that is suspended.
+    /// Somewhere on the call's stack, or zero. Relaxed: it is read only by its thread, or once that has gone.
     sp: std::sync::atomic::AtomicUsize,
     /// The number of its table.
     pub(super) table: u64,
@@ -26,13 +27,13 @@ pub(super) struct CallRecord {
     pub(super) needs_fence: bool,
     /// The first walk that has asked the call. Relaxed: only the open walk uses it.
     pub(super) first_asked: AtomicU64,
-    pub(super) owner: Arc<Owner>,
+    pub(super) owner: Owner,
 }
 
 /// The thread that opens some records.
+#[derive(Clone, Copy)]
 pub(super) struct Owner {
     pub(super) token: ThreadToken,
-    pub(super) thread: Option<Thread>,
     pub(super) stack: StackBounds,
 }
 
@@ -71,7 +72,7 @@ impl CallRecord {
     pub(super) fn ask(&self) -> Asked {
         // Both Acquires pair with the Releases in `open` and `close`.
         match self.word.load(Acquire) {
-            CLOSED => Asked::Closed,
+            CLOSED | ABANDONED => Asked::Closed,
             word if word & ASKED != 0 => Asked::Before(CodeAddr(word & !ASKED)),
             // If it has changed, the call has ended, and any other began after the walk did.
             word => (self.word.compare_exchange(word, word | ASKED, Acquire, Acquire))
@@ -85,16 +86,12 @@ impl CallRecord {
         self.word.load(Acquire) & ASKED != 0
     }
 
-    /// The part of its thread's own stack that has the call's frames, unless the call was made on a fiber.
-    pub(super) fn own_frames(&self) -> Option<StackBounds> {
-        let high = StackAddr(self.sp.load(Relaxed));
-        self.owner.stack.contains(high).then_some(StackBounds { high, ..self.owner.stack })
-    }
-
     /// Its thread has gone, and its own stack with it. A fiber may still go on elsewhere.
     pub(super) fn lose_thread(&self) {
-        if self.own_frames().is_some() {
-            self.close();
+        if self.owner.stack.contains(StackAddr(self.sp.load(Relaxed))) {
+            let abandon = |word| (word != CLOSED).then_some(ABANDONED);
+            // Pairs with the Acquires of a walker, as the store in `close` does.
+            let _has_ended = self.word.fetch_update(Release, Relaxed, abandon);
         }
     }
 }
@@ -115,7 +112,7 @@ impl CallTable {
         Self { number, stacks, records: Mutex::default() }
     }
 
-    pub(super) fn add(&self, owner: &Arc<Owner>) -> Result<Arc<CallRecord>, Error> {
+    pub(super) fn add(&self, owner: Owner) -> Result<Arc<CallRecord>, Error> {
         // SAFETY: the bounds are empty.
         let stack = unsafe { Stack::new(&self.stacks, StackBounds::EMPTY) }?;
         let record = Arc::new(CallRecord {
@@ -124,7 +121,7 @@ impl CallTable {
             table: self.number,
             needs_fence: !sys::can_fence_others(),
             first_asked: 0.into(),
-            owner: owner.clone(),
+            owner,
         });
         let mut records = self.records.lock();
         if records.len() == records.capacity() {
@@ -167,10 +164,8 @@ impl CallTable {
 impl Drop for CallTable {
     fn drop(&mut self) {
         let records = std::mem::take(&mut *self.records.lock());
-        records
-            .into_iter()
-            .filter(|(it, _)| !it.is_closed())
-            .for_each(|(it, _)| std::mem::forget(it));
+        let is_open = |it: &CallRecord| !matches!(it.word.load(Acquire), CLOSED | ABANDONED);
+        records.into_iter().map(|(it, _)| it).filter(|it| is_open(it)).for_each(std::mem::forget);
     }
 }
 

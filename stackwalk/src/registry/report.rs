@@ -51,7 +51,7 @@ pub struct StackInfo {
     /// Whether a signal caught that carrier away from any safepoint, so that the frames were found
     /// conservatively.
     pub interrupted: bool,
-    /// For a [call](StackState::Calling) whose frames could not be read, so that only the address which it entered is
+    /// For a [call](StackState::Calling), whose frames are not read, so that only the address which it entered is
     /// known: the number of the first walk that found it open. Later walks have higher numbers.
     pub unseen_since: Option<u64>,
     /// Whether it was walked precisely, and every [`Frame::Return`](crate::Frame::Return) on it could be

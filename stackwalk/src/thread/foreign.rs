@@ -32,6 +32,8 @@ enum State {
         record: Membership,
         outer: *const CarrierRecord,
         outer_floor: Floor,
+        /// The scope that the thread is blocked in, which a jump may skip once the fiber has left.
+        outer_scope: StackAddr,
     },
     Parked {
         stack: Stack,
@@ -59,6 +61,7 @@ impl ForeignFiber {
     }
 
     fn mount(&self, record: Membership, stack: Stack) {
+        let outer_scope = record.blocked_scope.get();
         let (outer, slot) = (record.start_running(), stack.slot());
         record.take_on(record.top(), slot);
         // It was off the chain if it made a diversion while blocked, or if a walk has left one to it.
@@ -71,12 +74,15 @@ impl ForeignFiber {
         let outer_floor = record.floor.replace(Floor { slot, fiber: ptr::from_ref(self).cast() });
         sys::keeping_errno(|| record.fibers.borrow_mut().push(stack));
         record.set_activity(Activity::Running);
-        self.state.set(Some(State::Mounted { record, outer, outer_floor }));
+        self.state.set(Some(State::Mounted { record, outer, outer_floor, outer_scope }));
     }
 
     /// Afterwards the carrier is blocked or idle, as it was before.
     fn unmount(&self, outgoing: Outgoing) {
-        let Some(State::Mounted { record, outer, outer_floor }) = self.state.take() else { return };
+        let Some(State::Mounted { record, outer, outer_floor, outer_scope }) = self.state.take()
+        else {
+            return;
+        };
         // First, since nothing else of the record may be read from another thread.
         if !current_record().is_some_and(|it| ptr::eq(it, &*record) && it.is_running_here()) {
             corrupt(format_args!("{SWITCHED_AWAY}"));
@@ -86,6 +92,7 @@ impl ForeignFiber {
         record.set_activity(Activity::Unmounting);
         record.floor.set(outer_floor);
         record.release_top(outgoing);
+        record.blocked_scope.set(outer_scope);
         record.block();
         set_current_record(outer);
         let stack = record.fibers.borrow_mut().pop().expect("it was mounted last");

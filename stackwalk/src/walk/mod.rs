@@ -11,7 +11,7 @@ mod stages;
 mod visit;
 mod world;
 
-pub use calls::examine_calls;
+pub use calls::await_calls;
 pub use capture::Interrupts;
 pub use dirty::DirtyStacks;
 pub(crate) use part::{Part, Visit};

@@ -30,7 +30,7 @@ pub struct WalkOptions {
     /// running carriers to a core, they all do. They go on once the walk has ended, or after about 1 ms and 0.1 ms for
     /// each of them, and are not asked again for twice that time. With `None`, the default, none does.
     pub make_way_after: Option<Duration>,
-    pub(super) examines_calls: bool,
+    pub(super) awaits_calls: bool,
     finds_unanchored: bool,
     pub(crate) pointers: Option<Pointers>,
     pub(super) unattached: Option<Arc<Unattached>>,
@@ -70,7 +70,7 @@ impl WalkOptions {
             interrupts: None,
             report_pauses: false,
             make_way_after: None,
-            examines_calls: false,
+            awaits_calls: false,
             finds_unanchored: false,
             pointers: None,
             unattached: None,

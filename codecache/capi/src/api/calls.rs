@@ -1,5 +1,7 @@
 //! Calls that ask nothing. Any thread or fiber may call an entry between exuvia_call_begin and exuvia_call_end, with no
-//! scope or safepoint. Inside, it may spin, wait, park its fiber and go on on another thread.
+//! scope or safepoint. Inside, it may spin, wait, park its fiber and go on on another thread. No cycle reads its stack.
+//! So the call keeps its body, and whatever is retired meanwhile that a cell, a site or a pin could have led it to. A call
+//! that lasts, and goes on through cells, keeps less between exuvia_enter and exuvia_leave, with exuvia_entry_load.
 
 use super::entries::exuvia_entry;
 use super::prelude::*;
@@ -10,26 +12,28 @@ use std::ptr;
 /// An open call. It may be copied, and is ended once, on any thread, before the cache has gone.
 #[repr(C)]
 pub struct exuvia_call {
-    /// What to call: the current body, or the fallback. If it is zero there is nothing to call, or the call has failed.
+    /// What to call: the current body, or the fallback. It is zero if there is neither, and after a failure.
     pub address: usize,
+    /// Tells those two apart. An entry with nothing to call gives EXUVIA_OK.
+    pub status: exuvia_status,
     pub opaque: *mut usize,
 }
 
-/// What exuvia_call_begin does. The frames of the call are younger than `frame`, which may be null if you cannot tell.
-/// After a failure the address is zero, and exuvia_last_error says why.
+/// What exuvia_call_begin does. `frame` is an address on the stack that makes the call, so that a thread which exits
+/// inside it leaves no code behind. It may be null.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_call_begin_at(
     entry: Handle<exuvia_entry>,
     frame: *mut c_void,
 ) -> exuvia_call {
-    let mut call = exuvia_call { address: 0, opaque: ptr::null_mut() };
-    let _left_for_last_error = hot_guard(|| {
+    let (mut address, mut opaque) = (0, ptr::null_mut());
+    let status = hot_guard(|| {
         if let Some((open, code)) = entry.get()?.entry.begin_call(StackAddr(frame.addr()))? {
-            call = exuvia_call { address: code.0, opaque: Call::into_word(open) };
+            (address, opaque) = (code.0, Call::into_word(open));
         }
         Ok(())
     });
-    call
+    exuvia_call { address, status, opaque }
 }
 
 /// What exuvia_call_end does, for a language that cannot use an inline function.

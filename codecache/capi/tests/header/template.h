@@ -46,7 +46,8 @@ __attribute__((always_inline)) static inline exuvia_call exuvia_call_begin(exuvi
 static inline exuvia_call exuvia_call_begin(exuvia_entry *entry) { return exuvia_call_begin_at(entry, NULL); }
 #endif
 
-// Ends the call, on any thread. One that is never ended, as after a longjmp, keeps its code until its thread exits.
+// Ends the call, on any thread. One that is never ended, as after a longjmp, keeps its code until the thread exits on whose
+// own stack it began. It may still be ended after that.
 static inline void exuvia_call_end(exuvia_call call) {
 #if defined(__GNUC__) && !defined(__SANITIZE_THREAD__) && !defined(EXUVIA_UNDER_TSAN)
     if (call.opaque) __atomic_store_n(call.opaque, 0, __ATOMIC_RELEASE);

@@ -194,8 +194,18 @@ static void scope_that_was_jumped_out_of_can_be_opened_again(void) {
     EXPECT(stacks_of(cache) == 0);
 }
 
-static void next_call_after_a_jump_wakes_the_thread(void) {
-    static void (*volatile callout)(void *) = jump_blocked;
+static void attach_and_return(void *unused) { OK(exuvia_attach(cache, count, &(int){0})), (void)unused; }
+
+static void jump_once_a_foreign_fiber_has_attached(void *unused) {
+    exuvia_scope blocked;
+    fiber *foreign = fiber_new(NULL, attach_and_return, NULL);
+    OK(exuvia_block(&blocked));
+    EXPECT(switch_to(foreign, NULL));
+    fiber_free(foreign);
+    jump(unused);
+}
+
+static void next_call_after_a_jump_wakes_the_thread(void (*volatile callout)(void *)) {
     exuvia_scope scope;
     OK(exuvia_enter(cache, &scope));
     if (!setjmp(handler)) callout(NULL);
@@ -266,7 +276,8 @@ int main(void) {
     cache_goes_with_the_last_thread_that_ended_in_it();
     destructor_of_a_key_may_attach();
     scope_that_was_jumped_out_of_can_be_opened_again();
-    next_call_after_a_jump_wakes_the_thread();
+    next_call_after_a_jump_wakes_the_thread(jump_blocked);
+    next_call_after_a_jump_wakes_the_thread(jump_once_a_foreign_fiber_has_attached);
     scopes_keep_errno();
     threads_and_the_process_end_during_a_stop();
 }
