@@ -40,7 +40,7 @@ pub trait Part {
     unsafe fn take_over(&mut self);
 }
 
-/// Stops a layer's long work, waiting until the time given at most. The caller counts as blocked.
+/// Stops a layer's long work, waiting until the time given at most. The caller counts as blocked, unless that time has come.
 type Pause = fn(Instant) -> Box<dyn Part>;
 
 #[derive(Default)]
@@ -49,6 +49,9 @@ struct Heirs {
     pause: Option<Pause>,
 }
 
+/// Held for the whole of a fork, waits included, so that forks take turns.
+static TURN: PerProcess<plain::Mutex<()>> = PerProcess::new();
+/// Never held across a wait: what the fork waits for may make a registry.
 static HEIRS: PerProcess<plain::Mutex<Heirs>> = PerProcess::new();
 
 // It has no destructor, since `atexit` functions fork too.
@@ -60,11 +63,7 @@ fn with_heirs(change: impl FnOnce(&mut Heirs)) {
     expect_forks();
     let heirs = HEIRS.get();
     HOOKS.register();
-    // A fork may hold them while it waits for a walk, which waits for us (rule 7).
-    match heirs.try_lock() {
-        Some(mut heirs) => change(&mut heirs),
-        None => blocking(|| change(&mut heirs.lock())),
-    }
+    change(&mut heirs.lock());
 }
 
 impl Registry {
@@ -113,12 +112,13 @@ pub fn is_worth_waiting_for(registry: &Registry) -> bool {
     !registry.is_left_behind() && !registry.shared.refusing.has_caller()
 }
 
-/// What the forking thread holds. The fields are dropped in order, so `all` outlives what borrows from it.
+/// What the forking thread holds. The fields are dropped in order, so `_all` outlives what borrows from it.
 struct Forking {
     frozen: Vec<Frozen<'static>>,
     heirs: plain::MutexGuard<'static, Heirs>,
     part: Option<Box<dyn Part>>,
-    all: Vec<Registry>,
+    _turn: plain::MutexGuard<'static, ()>,
+    _all: Vec<Registry>,
 }
 
 extern "C" fn before() {
@@ -134,28 +134,32 @@ extern "C" fn before() {
 /// Gives `None`, having let go of everything, if it is worth trying again.
 fn freeze(patience: Duration) -> Option<Forking> {
     // The waits that may be long come first, while we count as blocked.
-    let (mut forking, until) = blocking(|| {
+    let (turn, mut part, until) = blocking(|| {
         if patience > FIRST_PATIENCE {
             sleep(FIRST_PATIENCE);
         }
-        let (heirs, until) = (HEIRS.get().lock(), Instant::now() + patience);
-        let all =
-            heirs.registries.iter().filter_map(Weak::upgrade).map(|shared| Registry { shared });
-        let (all, part) =
-            (all.filter(is_worth_waiting_for).collect(), heirs.pause.map(|pause| pause(until)));
-        (Forking { frozen: Vec::new(), heirs, part, all }, until)
+        let (turn, until) = (TURN.get().lock(), Instant::now() + patience);
+        let pause = HEIRS.get().lock().pause;
+        (turn, pause.map(|pause| pause(until)), until)
     });
     loop {
-        let Forking { frozen, part, all, .. } = &mut forking;
+        let heirs = HEIRS.get().lock();
+        // The layer may have come since.
+        part = part.or_else(|| heirs.pause.map(|pause| pause(Instant::now())));
+        let all =
+            heirs.registries.iter().filter_map(Weak::upgrade).map(|shared| Registry { shared });
+        let all = Vec::from_iter(all.filter(is_worth_waiting_for));
         let is_part_ready = part.as_mut().is_none_or(|part| part.freeze());
         // SAFETY: each lives as long as `all`, which is dropped last.
-        frozen.extend(all.iter().filter_map(|it| Frozen::new(unsafe { &*std::ptr::from_ref(it) })));
+        let frozen = all.iter().filter_map(|it| Frozen::new(unsafe { &*std::ptr::from_ref(it) }));
+        let frozen = Vec::from_iter(frozen);
         let (is_ready, is_late) =
             (is_part_ready && frozen.len() == all.len(), Instant::now() >= until);
         if is_ready || is_late {
+            let forking = Forking { frozen, heirs, part, _turn: turn, _all: all };
             return (is_ready || patience >= LAST_PATIENCE).then_some(forking);
         }
-        frozen.clear();
+        drop((frozen, heirs));
         part.iter_mut().for_each(|part| part.thaw());
         // A walk may be waiting for us.
         blocking(|| sleep(NAP));

@@ -11,13 +11,14 @@ use crate::error::Error;
 use crate::ledger;
 use crate::reclaim::{Core, DemandState};
 use crate::sys::{self, Snapshot};
-use stackwalk::blocking;
 use stackwalk::internal::fork::{self, Locks, Part, try_until};
 use stackwalk::sync::{IS_MODEL, PerProcess, plain};
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+/// Never held across a wait: what the fork waits for may make a cache.
 static CACHES: PerProcess<plain::Mutex<Vec<Weak<Core>>>> = PerProcess::new();
 
 const NOT_QUIET: &str = "it forked in an observer or a walk's visitor, or while a cycle, a walk or an observer did not end";
@@ -32,17 +33,17 @@ pub(crate) fn hand_on_at_forks(
     // First, since making one takes the unwinder's lock.
     fork::set_part(pause);
     let core = Arc::new(make()?);
-    // A fork may hold the list while it waits for a cycle, which waits for us (rule 7).
-    blocking(|| fork::push_weak(&mut CACHES.get().lock(), &core));
+    fork::push_weak(&mut CACHES.get().lock(), &core);
     Ok(core)
 }
 
 /// What the forking thread holds. The fields are dropped in order, so `all` outlives what borrows from it.
+#[derive(Default)]
 struct Caches {
     unwinder: Option<Box<dyn Locks>>,
     caches: Vec<Cache>,
-    _list: plain::MutexGuard<'static, Vec<Weak<Core>>>,
-    all: Vec<Arc<Core>>,
+    list: Option<plain::MutexGuard<'static, Vec<Weak<Core>>>>,
+    all: BTreeMap<*const Core, Arc<Core>>,
 }
 
 struct Cache {
@@ -63,15 +64,28 @@ struct Frozen {
 }
 
 fn pause(until: Instant) -> Box<dyn Part> {
-    let list = CACHES.get().lock();
-    let all = Vec::from_iter(list.iter().filter_map(Weak::upgrade));
-    // SAFETY: each lives as long as `all`, which is dropped last.
-    let caches = all.iter().map(|core| Cache::pause(unsafe { &*Arc::as_ptr(core) }, until));
-    Box::new(Caches { unwinder: None, caches: caches.collect(), _list: list, all })
+    let (mut caches, list) = (Caches::default(), CACHES.get().lock().clone());
+    caches.pause_new(&list, until);
+    Box::new(caches)
+}
+
+impl Caches {
+    fn pause_new(&mut self, list: &[Weak<Core>], until: Instant) {
+        for core in list.iter().filter_map(Weak::upgrade) {
+            let address = Arc::as_ptr(&core);
+            if self.all.insert(address, core).is_none() {
+                // SAFETY: it lives as long as `all`, which is dropped last.
+                self.caches.push(Cache::pause(unsafe { &*address }, until));
+            }
+        }
+    }
 }
 
 impl Part for Caches {
     fn freeze(&mut self) -> bool {
+        let list = CACHES.get().lock();
+        self.pause_new(&list, Instant::now());
+        self.list = Some(list);
         self.caches.iter_mut().for_each(Cache::freeze);
         self.unwinder = Some(Box::new(sys::freeze_unwinder()));
         self.caches.iter().all(|cache| cache.is_quiet() || !cache.is_worth_waiting_for)
@@ -80,12 +94,13 @@ impl Part for Caches {
     fn thaw(&mut self) {
         self.unwinder = None;
         self.caches.iter_mut().for_each(|cache| cache.frozen = None);
+        self.list = None;
     }
 
     unsafe fn take_over(&mut self) {
         // SAFETY: this is the child's only thread.
         self.caches.iter_mut().for_each(|cache| unsafe { cache.take_over() });
-        CACHES.get().lock().extend(self.all.iter().map(Arc::downgrade));
+        CACHES.get().lock().extend(self.all.values().map(Arc::downgrade));
     }
 }
 

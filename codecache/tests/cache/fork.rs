@@ -5,7 +5,7 @@ use codecache::stackwalk::signal::Signal;
 use codecache::stackwalk::{CodeAddr, Interrupts, WalkOptions};
 use codecache::{Body, CodeCache, Config, Error, Observer};
 use std::ops::ControlFlow;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
@@ -367,5 +367,35 @@ fn child_can_use_a_registry_that_has_no_cache_whatever_other_threads_were_doing(
             started.wait();
             (0..50).for_each(|_| join(fork(), use_it));
         });
+    });
+}
+
+#[test]
+fn cache_that_is_made_while_a_fork_waits_for_a_stopped_world_is_handed_on() {
+    in_own_process(|| {
+        let (first, second) = (cache(), OnceLock::new());
+        let options = WalkOptions::new(CodeAddr(0)..CodeAddr(0), codecache::Walker::Precise);
+        let make_second = |_: &mut _| {
+            // By now the fork is waiting to wake.
+            thread::sleep(Duration::from_millis(50));
+            second.get_or_init(cache);
+        };
+        first
+            .attach(|carrier| {
+                thread::scope(|scope| {
+                    scope.spawn(|| first.registry().stop_the_world(&options, make_second).unwrap());
+                    // SAFETY: the word lives as long as the carrier.
+                    let word = unsafe { AtomicU8::from_ptr(carrier.poll_word().cast_mut()) };
+                    while word.load(SeqCst) & codecache::stackwalk::POLL_MASK == 0 {
+                        thread::yield_now();
+                    }
+                    join(fork(), || {
+                        let second = second.get().unwrap();
+                        drop(defined(second));
+                        assert_eq!(freed(second), 1);
+                    });
+                })
+            })
+            .unwrap();
     });
 }

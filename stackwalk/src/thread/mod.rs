@@ -26,7 +26,7 @@ use crate::call::Call;
 use crate::error::Error;
 use crate::registry::Registry;
 
-/// Opens a [call that asks nothing](crate::call) of what `load` gives, on the stack that has `sp`.
+/// Opens a call that asks nothing, of what `load` gives, on the stack that has `sp`.
 #[inline(always)]
 pub fn begin_call(
     registry: &Registry,
