@@ -5,6 +5,7 @@
 //! [address]: Region::address
 //! [bytes]: Region::bytes_mut
 //! [calls]: Region::calls
+//! [attach]: Region::attach
 //! [add]: CodeCache::add_fiber_stack
 //! [remove]: CodeCache::remove_fiber_stack
 //! [the contract]: choosing#the-contract

@@ -1,8 +1,8 @@
 //! Walkable continuations on guarded stacks, with a work-stealing scheduler, channels and timers.
 //!
-//! A [`Continuation`] is a stack that can be suspended and resumed. Each is registered with a
-//! [`stackwalk::Registry`], so a walk finds its frames whether it is running, nested in another or
-//! parked.
+//! A [`Continuation`] is a fiber: a stack that can be suspended and resumed. It registers itself with a
+//! [`stackwalk::Registry`] and reports its own switches. So a code cache that uses that registry finds its frames, whether it is
+//! running, nested in another or parked. `docs/continuations.md` is the manual.
 //!
 //! ```
 //! use continuations::{Continuation, Resumed, StackConfig, StackPool};
@@ -21,10 +21,10 @@
 //! # Ok::<(), continuations::Error>(())
 //! ```
 //!
-//! | feature | |
+//! | feature | what it does |
 //! | --- | --- |
-//! | `scheduler` | `Scheduler`, which runs tasks on a few threads; `Channel`; compact stacks |
-//! | `sanitizer` | tells AddressSanitizer of each switch; links only in such a build |
+//! | `scheduler` | adds `Scheduler`, which runs tasks on a few threads, with `Channel` and stacks that tasks can share |
+//! | `sanitizer` | tells AddressSanitizer of each switch, and links only in a build that has it |
 
 // Only the scheduler and the models use compact stacks.
 #![cfg_attr(not(feature = "scheduler"), allow(dead_code, unused_imports))]

@@ -1,9 +1,9 @@
-//! Walks every stack of a runtime with green threads, each exactly once, while they run.
+//! Walks every stack of a runtime that has fibers, each exactly once, while its threads go on running.
 //!
-//! A [`Registry`] knows which stacks exist and who owns each of them now. A native thread that may
-//! run JIT code is a [`Carrier`]; a coroutine's memory is a [`Stack`], which a carrier *mounts*.
-//! [`Registry::walk_all_stack_frames`] visits them all: the carriers' own stacks, the mounted, nested
-//! and parked ones, and those in the middle of a mount or an unmount.
+//! A [`Registry`] knows which stacks exist, and which thread has each of them now. A thread *attaches* to it while it runs
+//! compiled code, and a [`Carrier`] is the proof of that. A fiber's memory is registered as a [`Stack`], which a thread
+//! *mounts* when it switches to that fiber. [`Registry::walk_all_stack_frames`] then visits the threads' own stacks and every
+//! fiber's, whether that is running, parked or in the middle of a switch.
 //!
 //! ```
 //! use stackwalk::{CodeAddr, Registry, StackState, WalkOptions, Walker};
@@ -22,8 +22,10 @@
 //! # Ok::<(), stackwalk::Error>(())
 //! ```
 //!
-//! This crate knows nothing of code lifetimes, and switches no stack itself. The numbered rules that
-//! its comments cite are those of `docs/architecture.md`.
+//! This crate knows nothing of code lifetimes, and switches no stack itself. To free compiled code, use `exuvia-codecache`,
+//! which is built on it. `docs/walking.md` shows how to use it alone.
+
+// The numbered rules that comments cite are those of `docs/architecture.md`.
 
 mod addr;
 mod arch;
