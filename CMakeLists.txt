@@ -9,7 +9,7 @@ set(EXUVIA_CARGO_TARGET_DIR "${PROJECT_BINARY_DIR}/cargo" CACHE PATH "Where carg
 find_program(EXUVIA_CARGO cargo HINTS "$ENV{CARGO_HOME}/bin" "$ENV{HOME}/.cargo/bin")
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
-    message(FATAL_ERROR "CMake builds Exuvia only for Linux. For Windows, see docs/windows.md.")
+    message(FATAL_ERROR "CMake builds Exuvia only for Linux. For Windows, see docs/platforms.md.")
 elseif(NOT EXUVIA_CARGO)
     message(FATAL_ERROR "Building Exuvia needs Rust's cargo. Install Rust, or set EXUVIA_CARGO.")
 elseif(CMAKE_CROSSCOMPILING AND NOT EXUVIA_CARGO_TARGET)

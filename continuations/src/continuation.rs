@@ -232,6 +232,10 @@ impl<In, Out> Suspender<In, Out> {
     /// A destructor may call it during unwinding. The resumer does not then count as
     /// [panicking](std::thread::panicking), unless it already did at the resume.
     ///
+    /// The standard library counts panics by thread, and one can be moved only by way of another thread. So whenever
+    /// more stacks than ever before are parked in this state, a thread is started and joined. If that fails, the panic
+    /// stays with the resumer. From the first such switch on, every switch is a little slower.
+    ///
     /// Whoever made the [pool](StackPool::new) has promised that the stack now borrows no thread-local.
     ///
     /// # Panics

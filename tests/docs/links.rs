@@ -1,15 +1,12 @@
 //! Each link leads to a file and a heading that exist. rustdoc checks its own links to items.
 
+use crate::assert_none;
 use crate::page::Page;
 use crate::repository::{FILES, PAGES, read, root};
-use crate::{assert_none, is_pending};
 use std::path::Path;
 
 /// `target` is a path from the folder of `page`, an anchor, or both.
 fn follow(page: &str, target: &str) -> Result<(), String> {
-    if is_pending(page) || is_pending(target) {
-        return Ok(());
-    }
     if target.is_empty() {
         return Err("a link has no target".into());
     }
@@ -61,7 +58,6 @@ fn readme_leads_to_each_page() {
     let readme = PAGES.iter().find(|it| it.path == "README.md").unwrap();
     let is_listed = |page: &Page| readme.links.iter().any(|it| it.target == page.path);
     let pages = PAGES.iter().filter(|it| it.path.starts_with("docs/") && !is_listed(it));
-    let pages = pages.filter(|it| !is_pending(&it.path));
     assert_none(pages.map(|it| format!("README.md does not list {}", it.path)).collect());
 }
 

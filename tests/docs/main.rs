@@ -16,16 +16,6 @@ mod page;
 mod repository;
 mod snippets;
 
-/// Pages that are being rewritten, written or removed. Neither they nor the links to them are checked.
-const NOT_YET_CONVERTED: &str = "adapters allocator architecture c calls changing-code collectors compatibility continuations
-    command contributing cranelift data debugging deoptimising embedding fibers fork hosts language memory platforms roots signals
-    troubleshooting tuning unwinding verification walking windows";
-
-fn is_pending(link: &str) -> bool {
-    let page = link.rsplit('/').next().and_then(|it| it.split_once(".md")).map(|it| it.0);
-    NOT_YET_CONVERTED.split_whitespace().any(|it| page == Some(it))
-}
-
 #[track_caller]
 fn assert_none(faults: Vec<String>) {
     assert!(faults.is_empty(), "\n{}\n", faults.join("\n"));

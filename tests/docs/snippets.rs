@@ -1,8 +1,8 @@
 //! Each snippet is an excerpt of a program that is built and run.
 
+use crate::assert_none;
 use crate::page::{Block, Page};
 use crate::repository::{FILES, PAGES, read};
-use crate::{assert_none, is_pending};
 use std::path::Path;
 
 const COMPILED: [&str; 4] = ["rust", "c", "cpp", "diff"];
@@ -71,8 +71,8 @@ fn find_excerpt<'a>(excerpt: &[&'a str], mut source: &[&str]) -> Result<(), &'a 
 
 #[test]
 fn each_snippet_is_an_excerpt_of_a_tested_program() {
-    let pages = PAGES.iter().filter(|it| !is_pending(&it.path));
-    let faults = pages
+    let faults = PAGES
+        .iter()
         .flat_map(|it| &it.blocks)
         .filter_map(|block| check(block).err().map(|fault| format!("{}: {fault}", block.place)));
     assert_none(faults.collect());

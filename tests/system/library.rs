@@ -2,9 +2,19 @@
 
 use std::io::{self, Write};
 
-use exuvia::{Error, Jit};
+use exuvia::{Error, Jit, Options, Program, Vm};
 
 use crate::live::vm;
+
+#[test]
+fn snippet_of_the_manual_runs_a_program() -> Result<(), Box<dyn std::error::Error>> {
+    let program = Program::parse("double.exu", "fn main(n) { print(2 * n); }")?;
+    let vm = Vm::new(program, Options::default())?;
+    let mut output = Vec::new();
+    vm.run(&[21], &mut output)?;
+    assert_eq!(output, b"42\n");
+    Ok(())
+}
 
 #[test]
 fn run_gives_the_value_of_main_and_writes_to_the_callers_writer() {

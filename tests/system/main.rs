@@ -33,4 +33,5 @@ mod support;
 mod switch_steps;
 mod system_calls;
 mod trace;
+mod troubleshooting;
 mod watch;

@@ -128,7 +128,7 @@ typedef void (*exuvia_phase_fn)(void *data, uint64_t cycle, exuvia_phase phase, 
 // Hears that a pause has just ended, usually on the thread that it kept. It must be brief, and not reserve.
 typedef void (*exuvia_pause_fn)(void *data, uint64_t thread, exuvia_pause pause, uint64_t nanoseconds);
 
-// ==== Caches, and their settings. docs/embedding.md explains each.
+// ==== Caches, and their settings. docs/tuning.md explains them.
 
 // Walks only the stacks that have run since the last cycle, while the threads go on. The default.
 #define EXUVIA_RECLAIM_CONCURRENT 0
@@ -316,7 +316,7 @@ exuvia_status exuvia_region_calls(exuvia_region *region, exuvia_body callee, uin
 exuvia_status exuvia_region_calls_through(exuvia_region *region, exuvia_entry *entry, const uintptr_t **cell);
 
 // Makes `region` the body of `entry`, and retires the one before. By this you promise to keep the contract in
-// docs/embedding.md. It frees the region's handle, unless it gives EXUVIA_BAD_HANDLE or EXUVIA_BAD_ARGUMENT.
+// docs/choosing.md. It frees the region's handle, unless it gives EXUVIA_BAD_HANDLE or EXUVIA_BAD_ARGUMENT.
 exuvia_status exuvia_publish(exuvia_cache *cache, exuvia_entry *entry, exuvia_region *region);
 
 // The same for `count` regions, for the price of one system call: all of them, or none.
@@ -579,7 +579,7 @@ exuvia_status exuvia_admission_new(exuvia_cache *cache, exuvia_admission **admis
 // Says that the compile is over, published or not.
 exuvia_status exuvia_admission_free(exuvia_admission *admission);
 
-// ==== Patching: changing published code while other cores run it. docs/changing-code.md has the rules for each machine.
+// ==== Patching: changing published code while other cores run it. docs/calls.md has the rules for each machine.
 
 // How many spare bytes a call site needs for its veneer.
 #define EXUVIA_VENEER_LENGTH 16
@@ -638,7 +638,7 @@ exuvia_status exuvia_patch(exuvia_cache *cache,
                            size_t word_count);
 
 // ==== Invalidation: freeing a body under its frames, which go on at a landing of yours. It needs EXUVIA_WALKER_PRECISE and
-// exuvia_region_write_exit. docs/changing-code.md says what a landing does.
+// exuvia_region_write_exit. docs/deoptimising.md says what a landing does.
 
 // A call from which a frame can land.
 typedef struct {
@@ -724,7 +724,7 @@ exuvia_status exuvia_find_landed(exuvia_cache *cache,
                                  uintptr_t return_address,
                                  exuvia_landed *landed);
 
-// ==== Roots, for a garbage collector. docs/roots.md is the manual.
+// ==== Roots, for a garbage collector. docs/collectors.md is the manual.
 
 // A collector's own record of which stacks have run.
 typedef struct exuvia_collector exuvia_collector;

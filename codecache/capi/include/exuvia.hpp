@@ -176,7 +176,7 @@ struct Region : Owner<exuvia_region, exuvia_region_free> {
         return reinterpret_cast<Pointer>(function);
     }
 
-    // By this you promise to keep the contract in docs/embedding.md. The region is then empty.
+    // By this you promise to keep the contract in docs/choosing.md. The region is then empty.
     exuvia_body publish(exuvia_cache *cache, exuvia_entry *entry) {
         exuvia_body body;
         check(exuvia_region_body(*this, &body, nullptr));

@@ -20,6 +20,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 /// A call that has reached a safepoint with no anchor, found by [`Config::check_anchors`]. It displays as a sentence.
+///
+/// A word counts as a frame only if it follows a call instruction, and the chain of frame pointers leads to it. The
+/// check is no substitute for anchors:
+///
+/// - It finds a call only if a cycle comes while that call is under way.
+/// - It misses a call if a younger host function uses the frame pointer's register for something else, as optimised
+///   x86-64 code may. Build the host with frame pointers to rule that out.
+/// - On x86-64, if the host function keeps no frame pointer, the compiled function must make its whole frame in its
+///   prologue, with `push` and `sub rsp`. A finished call of such a function can then, rarely, be reported as a live
+///   one.
+/// - A frame that it finds is not diverted, and its references are not roots.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct MissingAnchor {

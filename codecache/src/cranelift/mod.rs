@@ -50,7 +50,7 @@
 //! | finish that frame in Rust once its body has been invalidated | [`Definition::on_deoptimisation`] |
 //! | compile on other threads | [`CacheModule::compiler`] |
 //!
-//! `docs/changing-code.md` is the manual.
+//! `docs/cranelift.md` is the manual.
 //!
 //! # What keeps what
 //!

@@ -36,7 +36,7 @@ impl CodeCache {
     ///
     /// Call it in place of freeing the memory, once nothing in your heap leads there. The cache never touches the
     /// bytes, so this is safe: it is `release` that relies on [your duties](crate#your-duties), and on the two that
-    /// `docs/memory.md` adds for data. That runs on the thread
+    /// `docs/data.md` adds for data. That runs on the thread
     /// of a later cycle, outside every lock of the cache, or else when the cache is dropped.
     ///
     /// Like [`allocate`](Self::allocate), this first works on a cycle if one is due. It is a safepoint, and may run the

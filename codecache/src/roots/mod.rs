@@ -8,7 +8,7 @@
 //! | trace the references in code | [`Region::heap_word`](crate::Region::heap_word) and [`CodeCache::heap_words`](crate::CodeCache::heap_words), or [`heap_words_in`](crate::CodeCache::heap_words_in) a nursery |
 //! | keep code that the heap refers to | [`Config::code_roots`](crate::Config::code_roots) and [`CodeCache::note_stored`](crate::CodeCache::note_stored) |
 //!
-//! `docs/roots.md` is the manual.
+//! `docs/collectors.md` is the manual.
 
 mod collecting;
 mod maps;

@@ -45,7 +45,8 @@ pub enum CloseError {
 /// A bounded queue of word-sized values, whose waiters are served in order.
 ///
 /// A task that has to wait parks, together with the continuations that it is inside of. Any other
-/// caller blocks its thread, and counts as blocked if that is a carrier.
+/// caller blocks its thread, and counts as blocked if that is a carrier. With a capacity of 64 or more,
+/// such a thread first naps for about 20 µs, so that values reach it in batches.
 ///
 /// A channel is open under a *tag*, which every operation checks under the channel's lock. So a
 /// runtime can keep channels in a table, reuse them, and tag each use with its handle: a stale

@@ -55,6 +55,20 @@ use crate::stack::slab::Budget;
 /// [`StackConfig`](crate::StackConfig) says. If one of its own tasks drops it, it only stops, and
 /// the tasks are leaked. In a forked child it counts as stopped, and dropping it does nothing.
 ///
+/// The tasks' records stay mapped until the last `Handle` and `Channel` are gone. A handle that is left on a discarded
+/// stack therefore leaks them, so let tasks borrow one.
+///
+/// | a runnable task that is | waits at most |
+/// | --- | --- |
+/// | in a carrier's line | a slice for each task ahead of it |
+/// | spawned or woken alone by a task that keeps running | a slice, before an idle carrier takes it |
+/// | behind a task that blocks, or reaches no safepoint | three slices, before another carrier takes it, if one is free |
+/// | behind a task that takes long to resume, as a deep copy does | four times that long more, up to 16 slices |
+/// | waiting for its home | until the home's user parks or yields, and earlier waiters have had a turn |
+///
+/// A task that has been woken asks its home's user to yield after 10 µs. A user that reaches no safepoint, or waits
+/// inside `stackwalk::blocking`, keeps the home for that long.
+///
 /// ```
 /// use continuations::{Channel, Scheduler, SchedulerConfig};
 /// use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! The bugs that can be planted. `docs/verification.md` says what catches each.
+//! The bugs that can be planted. `tests/loom/src/planted.rs` says what catches each.
 
 use crate::registry::CarrierRecord;
 use crate::stack::StackTable;

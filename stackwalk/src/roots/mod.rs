@@ -1,7 +1,7 @@
 //! A garbage collector's roots, from the same walk that finds code.
 //!
 //! A [`Collector`] remembers which stacks it has seen, so a [`Scan`] costs only what has run since. The scan
-//! can stop the carriers or leave them running, and any number of threads can share it. `docs/roots.md` is the manual.
+//! can stop the carriers or leave them running, and any number of threads can share it. `docs/collectors.md` is the manual.
 //!
 //! ```
 //! use stackwalk::roots::{Collector, Revisit, ScanOptions};

@@ -1,4 +1,4 @@
-//! Caches, and their settings. docs/embedding.md explains each.
+//! Caches, and their settings. docs/tuning.md explains them.
 
 use super::observers::{Callbacks, exuvia_body_fn, exuvia_pause_fn, exuvia_phase_fn};
 use super::prelude::*;

@@ -1,5 +1,5 @@
 //! Invalidation: freeing a body under its frames, which go on at a landing of yours. It needs EXUVIA_WALKER_PRECISE and
-//! exuvia_region_write_exit. docs/changing-code.md says what a landing does.
+//! exuvia_region_write_exit. docs/deoptimising.md says what a landing does.
 
 use super::caches::exuvia_cache;
 use super::entries::exuvia_entry;

@@ -1,4 +1,4 @@
-//! Patching: changing published code while other cores run it. docs/changing-code.md has the rules for each machine.
+//! Patching: changing published code while other cores run it. docs/calls.md has the rules for each machine.
 
 use super::caches::{Owner, exuvia_cache};
 use super::entries::exuvia_entry;

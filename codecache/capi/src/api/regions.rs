@@ -183,7 +183,7 @@ pub extern "C" fn exuvia_region_calls_through(
 }
 
 /// Makes `region` the body of `entry`, and retires the one before. By this you promise to keep the contract in
-/// docs/embedding.md. It frees the region's handle, unless it gives EXUVIA_BAD_HANDLE or EXUVIA_BAD_ARGUMENT.
+/// docs/choosing.md. It frees the region's handle, unless it gives EXUVIA_BAD_HANDLE or EXUVIA_BAD_ARGUMENT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn exuvia_publish(
     cache: Handle<exuvia_cache>,

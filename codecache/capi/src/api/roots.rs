@@ -1,4 +1,4 @@
-//! Roots, for a garbage collector. docs/roots.md is the manual.
+//! Roots, for a garbage collector. docs/collectors.md is the manual.
 
 use super::caches::exuvia_cache;
 use super::cycles::exuvia_cycle;

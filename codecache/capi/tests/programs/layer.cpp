@@ -4,6 +4,7 @@
 
 #include <boost/context/fiber.hpp>
 #include <exuvia.hpp>
+#include <exuvia_boost.hpp>
 #include <vector>
 
 namespace {
@@ -113,9 +114,32 @@ void destroying_a_boost_fiber_unwinds_it() {
     EXPECT(drops == 1);
 }
 
+void snippet_of_the_manual_replaces_and_calls() {
+    const uint8_t *code = host;
+    const size_t length = SPAN(host, host_end);
+
+    const exuvia::Cache cache; // or pass it an exuvia::Config
+    const exuvia::Entry<Host> function(cache);
+    exuvia::Region region(cache, length);
+    region.write(0, code, length);
+    region.publish(cache, function);
+
+    int calls = 0;
+    EXPECT(function.invoke(&calls, count, 7) == 7 && calls == 1);
+}
+
+void snippet_of_the_manual_adds_a_boost_stack() {
+    const exuvia::Cache cache;
+    const auto work = [](boost::context::fiber &&resumer) { return std::move(resumer); };
+    boost::context::fiber fiber(std::allocator_arg, exuvia::StackAllocator(cache), work);
+    EXPECT(!std::move(fiber).resume());
+}
+
 } // namespace
 
 int main() {
+    snippet_of_the_manual_replaces_and_calls();
+    snippet_of_the_manual_adds_a_boost_stack();
     exception_crosses_a_body_a_hold_and_scopes();
     error_has_the_status_and_a_refused_region_stays();
     destroying_a_boost_fiber_unwinds_it();

@@ -103,6 +103,11 @@ fn thread_may_end_or_jump_inside_any_scope() {
 }
 
 #[test]
+fn snippets_of_the_manual_do_what_it_says() {
+    passes("tests/programs/manual.c");
+}
+
+#[test]
 fn hello_gets_its_answer() {
     passes("examples/hello.c");
 }

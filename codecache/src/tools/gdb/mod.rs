@@ -26,6 +26,13 @@ const BATCH: usize = 256;
 /// [`flush`](Self::flush) and [`unbatched`](Self::unbatched).
 ///
 /// For breakpoints to work, also set [`Config::debuggable`](crate::Config::debuggable).
+///
+/// Breakpoints have two limits:
+///
+/// - When a body that shares an object is reclaimed, the object is written again. In between, another thread can pass
+///   a breakpoint in one of the other bodies.
+/// - A line breakpoint may list further locations, just past the end of later functions. They never run. They stop gdb
+///   from moving the breakpoint into such a function while the right one has no body.
 #[derive(Debug)]
 pub struct GdbJit {
     at_once: usize,
