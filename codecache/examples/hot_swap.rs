@@ -57,7 +57,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let id = module.declare_function("scale", Linkage::Export, &signature)?;
     let scale = cache.entry::<Function>();
     // SAFETY: every definition of `scale` has the entry's type, and no compiled code calls it.
-    unsafe { module.set_entry(id, scale.clone()) };
+    unsafe { module.set_entry(id, scale.clone()) }?;
 
     let mut parked = Vec::new();
     for factor in 1..=3 {

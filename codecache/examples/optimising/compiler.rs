@@ -55,7 +55,7 @@ impl Compiler {
             (declare("receive", Linkage::Import, 1)?, declare("cons", Linkage::Import, 2)?);
         let constant = module.declare_anonymous_data(false, false)?;
         // SAFETY: `run` has the entry's type, and the interpreter gives what `gather` would have.
-        unsafe { module.set_entry(run, entry.clone()) };
+        unsafe { module.set_entry(run, entry.clone()) }?;
 
         let mut context = build(&mut module, run, |module, builder, task| {
             let gather = module.declare_func_in_func(gather, builder.func);

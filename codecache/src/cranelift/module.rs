@@ -174,13 +174,19 @@ impl CacheModule {
     ///
     /// Every body defined for `id` keeps [the cache's contract](crate::CodeCache#the-contract) for `entry`.
     ///
-    /// # Panics
+    /// # Errors
     ///
-    /// If `id` is not declared, or already has an entry.
-    pub unsafe fn set_entry<F>(&mut self, id: FuncId, entry: Entry<F>) {
-        let function = self.declarations.function(id).unwrap_or_else(|error| panic!("{error}"));
-        assert!(function.state.entry.set(entry.untyped()).is_ok(), "{id} already has an entry");
+    /// If `id` is not declared, or already has an entry. [`entry`](Self::entry) and finalizing make one
+    /// for a function that has none, so call this before those.
+    pub unsafe fn set_entry<F>(&mut self, id: FuncId, entry: Entry<F>) -> ModuleResult<()> {
+        let function = self.declarations.function(id)?;
+        function.state.entry.set(entry.untyped()).map_err(|_| {
+            error::backend(format!(
+                "{id} already has an entry: call `set_entry` once, before `entry` or finalizing makes one"
+            ))
+        })?;
         function.state.callable.set(true);
+        Ok(())
     }
 
     /// Gives up a function, its name and its id. Code that already names it goes on reaching its

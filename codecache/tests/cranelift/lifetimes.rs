@@ -182,8 +182,11 @@ fn function_with_no_body_reaches_the_fallback_of_its_entry() {
     // SAFETY: the fallback has the signature of every function here.
     unsafe {
         entry.set_fallback(CodeAddr((interpret as *const ()).expose_provenance()));
-        module.set_entry(callee, entry.clone());
+        module.set_entry(callee, entry.clone()).unwrap();
     }
+    // SAFETY: it is refused.
+    let error = unsafe { module.set_entry(callee, entry.clone()) }.unwrap_err().to_string();
+    assert!(error.contains("already has an entry"), "{error}");
     define(&mut module, caller, |code, x| code.call(callee, x));
     module.finalize_definitions().unwrap();
     let caller = module.get_finalized_function(caller);

@@ -66,7 +66,7 @@ impl Backend {
         let signature = translate::guest_signature(function.arity);
         let id = self.module.declare_anonymous_function(&signature)?;
         // SAFETY: every caller of the entry passes the words of that signature.
-        unsafe { self.module.set_entry(id, function.entry.clone()) };
+        unsafe { self.module.set_entry(id, function.entry.clone()) }?;
         self.declared.insert(function.id, id);
         Ok(id)
     }
