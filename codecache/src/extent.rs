@@ -7,6 +7,9 @@ use std::ops::Range;
 /// Every extent starts and ends on a multiple of this.
 pub(crate) const GRANULE: usize = 32;
 
+/// The table of holes shrinks as they join, but keeps room for this many ends.
+const KEPT_ENDS: usize = 4096;
+
 /// A run of bytes, as offsets into the cache's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Extent {
@@ -71,9 +74,12 @@ impl Allocator {
             .or_else(|| holes_from(size + align).next())
             .or_else(|| holes_from(size).find(fits))?;
         let extent = Extent { offset: hole.start.next_multiple_of(align), size };
-        self.remove(hole.clone());
-        self.insert(hole.start..extent.offset);
-        self.insert(extent.range().end..hole.end);
+        self.unlist(hole.clone());
+        for (rest, end) in
+            [(hole.start..extent.offset, hole.start), (extent.range().end..hole.end, hole.end)]
+        {
+            if rest.is_empty() { _ = self.ends.remove(&(end as u32)) } else { self.insert(rest) }
+        }
         Some(extent)
     }
 
@@ -81,14 +87,19 @@ impl Allocator {
         if extent.size == 0 {
             return;
         }
-        let (Range { start, end }, whole) = (extent.range(), self.with_neighbours(extent));
+        let Range { start, end } = extent.range();
         #[cfg(debug_assertions)]
         if let Some(hole) = self.starts.range(..end as u32).next_back() {
             assert!(self.ends[hole] as usize <= start, "{extent:?} overlaps a hole");
         }
-        self.remove(whole.start..start);
-        self.remove(end..whole.end);
+        let mut beyond = |end: usize| self.ends.remove(&(end as u32)).map_or(end, |it| it as usize);
+        let whole = beyond(start)..beyond(end);
+        self.unlist(whole.start..start);
+        self.unlist(end..whole.end);
         self.insert(whole);
+        if self.ends.capacity() > 2 * KEPT_ENDS + 8 * self.ends.len() {
+            self.ends.shrink_to(KEPT_ENDS + 2 * self.ends.len());
+        }
     }
 
     /// `extent`, which is in use, with the holes on either side of it.
@@ -111,10 +122,9 @@ impl Allocator {
         }
     }
 
-    fn remove(&mut self, hole: Range<usize>) {
+    /// The caller removes its ends, or gives them to another hole.
+    fn unlist(&mut self, hole: Range<usize>) {
         if !hole.is_empty() {
-            self.ends.remove(&(hole.start as u32));
-            self.ends.remove(&(hole.end as u32));
             self.by_size.remove(&Hole::of(&hole));
             #[cfg(debug_assertions)]
             self.starts.remove(&(hole.start as u32));

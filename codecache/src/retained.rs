@@ -157,8 +157,8 @@ fn with_pins_and_callers(store: &Store) -> BTreeMap<BodyId, Retained> {
         let callers =
             BTreeSet::from_iter(ledger.callers(body.id.slot).filter(|&it| it != body.id.slot));
         let callers = callers.into_iter().map(|it| Holder::Caller(ledger.body(it).id));
-        let holders =
-            (body.pins > 0).then_some(Holder::Pins(body.pins)).into_iter().chain(callers).collect();
+        let pins = body.extras().holders.pins;
+        let holders = (pins > 0).then_some(Holder::Pins(pins)).into_iter().chain(callers).collect();
         Some((
             body.id,
             Retained { location: store.index.locate(body.id.slot)?, holders, stacks: 0 },

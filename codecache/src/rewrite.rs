@@ -3,6 +3,7 @@
 use crate::code::{Address, CodeCache, Pin};
 use crate::error::Error;
 use crate::reclaim::Core;
+use crate::sys::Fetched;
 use stackwalk::CodeAddr;
 use stackwalk::internal::undisturbed;
 use stackwalk::sync::forks;
@@ -100,7 +101,7 @@ impl Rewrite {
                     unsafe { memory.replace(first, memory.staged(first..last + 1)) }?;
                 }
             }
-            memory.make_visible(std::iter::once(bytes))
+            memory.make_visible(std::iter::once(bytes), Fetched::OldBytes)
         })
     }
 }

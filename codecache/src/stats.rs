@@ -32,6 +32,9 @@ pub struct Stats {
     pub pad_bytes: usize,
     /// Bytes of code pages that have not gone back to the system.
     pub resident_bytes: usize,
+    /// About how many bytes the cache takes to keep track of its bodies and their entries. That leaves out what they were
+    /// given: symbols, attachments, and declared calls and sites.
+    pub metadata_bytes: usize,
     /// What the code lies in.
     pub backing: Backing,
     /// How new code is made visible to every core.
@@ -57,7 +60,8 @@ pub enum Backing {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Coherence {
-    /// One core-serialising `membarrier` for each batch.
+    /// A core-serialising `membarrier`: for each patch, and for each batch. On x86-64, only the first batch after a
+    /// cycle has freed code needs one.
     #[default]
     Membarrier,
     /// Each new body's pages are taken out of the page tables, since that call was refused. The kernel then
@@ -65,7 +69,7 @@ pub enum Coherence {
     Unmapping,
     /// Each new body's pages are mapped anew, since an emulator was seen to run stale code otherwise.
     Remapping,
-    /// On Windows, `FlushInstructionCache` for each body, and one `FlushProcessWriteBuffers` for each batch.
+    /// On Windows, `FlushInstructionCache` for each body, and `FlushProcessWriteBuffers` where Linux has `membarrier`.
     Flushing,
 }
 

@@ -10,7 +10,7 @@ pub use crate::divert::{Diversion, divert_own_stacks, expect_unwinders, note_cod
 pub use crate::thread::{Erasable, Traces};
 
 // Checking the precise walker.
-pub use crate::arch::ends_with_call;
+pub use crate::arch::{ends_with_call, prefetch};
 pub use crate::walk::find_unanchored;
 
 // Threads and fibers that never attach.

@@ -905,6 +905,8 @@ typedef struct {
     exuvia_range code;
     exuvia_backing backing;
     exuvia_coherence coherence;
+    // About how much the cache takes to keep track of its bodies and their entries, without symbols and attachments.
+    size_t metadata_bytes;
 } exuvia_stats;
 
 // Sees a symbol, which is good until this returns; or null.

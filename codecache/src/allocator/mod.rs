@@ -63,10 +63,10 @@ impl CodeCache {
     pub fn free(&self, address: impl Address) -> Result<(), Error> {
         let (store, address) = (&self.core.store, address.into_code_addr());
         store.memory.ensure_not_forked()?;
-        let body = self.lookup(address).filter(|it| it.start == address).map(|it| it.body);
-        let is_freed = body.is_some_and(|body| {
+        let is_freed = store.index.slot_at(address).is_some_and(|slot| {
             self.core.retiring(|ledger| {
-                ledger.find(body).is_some_and(|it| it.entry.is_none()) && ledger.retire(body)
+                let body = ledger.starting_at(address, slot).filter(|it| it.entry.is_none());
+                body.map(|it| it.id).is_some_and(|id| ledger.retire(id))
             })
         });
         is_freed.then_some(()).ok_or(Error::NotAllocated { address })

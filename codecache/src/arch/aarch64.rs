@@ -6,6 +6,9 @@ use std::ops::Range;
 
 pub(crate) const INSTRUCTION_ALIGNMENT: usize = 4;
 
+/// A core may keep what it has fetched, from any executable page, until its own next context synchronisation.
+pub(crate) const FETCH_SEES_STORES: bool = false;
+
 /// `brk #0`.
 pub(crate) const TRAP: [u8; 4] = 0xd420_0000_u32.to_le_bytes();
 

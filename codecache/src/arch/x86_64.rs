@@ -4,6 +4,9 @@ use stackwalk::CodeAddr;
 
 pub(crate) const INSTRUCTION_ALIGNMENT: usize = 1;
 
+/// Whether a core can be given new code without being serialised, in memory that it is not running (rule 14).
+pub(crate) const FETCH_SEES_STORES: bool = true;
+
 /// Four `int3`.
 pub(crate) const TRAP: [u8; 4] = [0xcc; 4];
 

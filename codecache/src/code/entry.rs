@@ -26,11 +26,11 @@ use std::sync::atomic::Ordering::Relaxed;
 /// cache.attach(|carrier| square.call(carrier, (1.5,)));
 /// ```
 pub struct Entry<F = Untyped> {
-    owner: Arc<EntryOwner>,
+    owner: EntryOwner,
     signature: PhantomData<fn(F) -> F>,
 }
 
-/// What the clones of an entry share. Bodies and cells share only the state.
+/// Counts as a handle of the state, which bodies and cells share without doing so.
 struct EntryOwner {
     core: Arc<Core>,
     state: Arc<EntryState>,
@@ -59,7 +59,7 @@ impl<F> Entry<F> {
     /// The body of a `permanent` entry is retired only by dropping the entry.
     pub(crate) fn new(core: &Arc<Core>, permanent: bool) -> Self {
         let owner = EntryOwner { core: core.clone(), state: Arc::new(EntryState::new(permanent)) };
-        Self { owner: Arc::new(owner), signature: PhantomData }
+        Self { owner, signature: PhantomData }
     }
 
     pub(crate) fn core(&self) -> &Core {
@@ -219,9 +219,16 @@ impl<F> Entry<F> {
     }
 }
 
+impl Clone for EntryOwner {
+    fn clone(&self) -> Self {
+        self.state.add_handle();
+        Self { core: self.core.clone(), state: self.state.clone() }
+    }
+}
+
 impl Drop for EntryOwner {
     fn drop(&mut self) {
-        if self.state.current().is_some() {
+        if self.state.drop_handle() && self.state.current().is_some() {
             self.core.retiring(|ledger| ledger.close_entry(&self.state));
         }
     }

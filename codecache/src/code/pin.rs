@@ -26,7 +26,7 @@ impl Pin {
     pub(crate) fn new(core: &Arc<Core>, ledger: &mut Ledger, body: BodyId) -> Result<Self, Error> {
         let record = ledger.pin(body)?;
         let (offset, entry) =
-            (record.extent.offset, record.entry.as_ref().map_or(0, |it| it.key()));
+            (record.extent().offset, record.entry.as_ref().map_or(0, |it| it.key()));
         Ok(Self { core: core.clone(), body, offset, entry })
     }
 

@@ -13,7 +13,7 @@ use stackwalk::sync::forks;
 use std::sync::Arc;
 use std::{fmt, mem};
 
-/// Bodies to publish together, for the price of one system call. Dropping it gives their room back.
+/// Bodies to publish together, for the price of at most one system call. Dropping it gives their room back.
 #[must_use = "a batch does nothing until it is published"]
 pub struct Batch<'a> {
     core: &'a Arc<Core>,

@@ -11,12 +11,14 @@ use crate::store::Written;
 use crate::symbol::Symbol;
 use crate::unwinder::{has_unwind_info, resolve_eh_frame};
 use stackwalk::CodeAddr;
+use stackwalk::internal::prefetch;
 use stackwalk::sync::forks;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::{fmt, slice};
 
 const MAX_ALIGN: usize = 4096;
+const PREFETCHED_BYTES: usize = 1024;
 
 /// Room for one body, at its final address. [Publish](crate::CodeCache::publish) it, or drop it to give the
 /// room back.
@@ -50,6 +52,11 @@ impl Region {
         Self::check_alignment(align)?;
         let size = size_for(len.min(core.store.config.capacity));
         let (body, extent) = core.find_room(Request { len, size, align }, make_room)?;
+        // Memory that is reused has long left the processor's cache. So its misses overlap, and do not come one by one.
+        let first = extent.offset..extent.offset + extent.size.min(PREFETCHED_BYTES);
+        core.store.index.prefetch(body.slot, first.clone());
+        let lent = core.store.memory.writable(0).addr().get();
+        first.step_by(64).for_each(|offset| prefetch(lent + offset));
         let region = Self {
             core: core.clone(),
             body,

@@ -68,14 +68,14 @@ impl Feature for Eviction {
         for &slot in ledger.changed() {
             let warmth = warmth_of(store, ledger, slot);
             if warmth != recency.warmth(slot) {
-                recency.requeue(slot, ledger.body(slot).extent.size, warmth);
+                recency.requeue(slot, ledger.body(slot).extent().size, warmth);
             }
         }
         // Only after an install, and not on revival: code that fits must settle, however much of it is hot.
         if self.cooled_at.load(Relaxed) != ledger.counts.installed {
             self.cooled_at.store(ledger.counts.installed, Relaxed);
             while let Some(slot) = recency.next_to_cool(store.space.free_bytes()) {
-                recency.requeue(slot, ledger.body(slot).extent.size, Some(Warmth::Cold));
+                recency.requeue(slot, ledger.body(slot).extent().size, Some(Warmth::Cold));
                 ledger.cool(slot);
             }
         }

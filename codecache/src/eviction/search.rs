@@ -115,7 +115,7 @@ impl Search<'_> {
         let (mut group, mut pending) =
             (BTreeSet::new(), Vec::from_iter(self.can_go(slot).then_some(slot)));
         while let Some(next) = pending.pop() {
-            if !self.chosen.contains_key(&self.ledger.body(next).extent.offset)
+            if !self.chosen.contains_key(&self.ledger.body(next).extent().offset)
                 && group.insert(next)
             {
                 pending.extend(self.ledger.callers(next));
@@ -123,14 +123,14 @@ impl Search<'_> {
         }
         // Neither takes any of the room for code.
         group.retain(|&it| {
-            self.ledger.body(it).life != Life::Pads && !self.ledger.body(it).extent.is_outside()
+            self.ledger.body(it).life != Life::Pads && !self.ledger.body(it).extent().is_outside()
         });
         group
     }
 
     /// Gives the stretch that it is now part of.
     fn choose(&mut self, slot: BodySlot) -> Range<usize> {
-        let extent = self.ledger.body(slot).extent;
+        let extent = self.ledger.body(slot).extent();
         self.chosen.insert(extent.offset, slot);
         let mut stretch = self.allocator.with_neighbours(extent);
         while let Some((&start, &end)) = self.stretches.range(..=stretch.end).next_back()
@@ -147,7 +147,7 @@ impl Search<'_> {
     fn victims(&self, room: Range<usize>) -> BTreeSet<BodySlot> {
         let below = self.chosen.range(..room.end).rev().map(|(_, &slot)| slot);
         let mut pending = Vec::from_iter(
-            below.take_while(|&it| self.ledger.body(it).extent.range().end > room.start),
+            below.take_while(|&it| self.ledger.body(it).extent().range().end > room.start),
         );
         let mut victims = BTreeSet::new();
         while let Some(slot) = pending.pop() {

@@ -54,8 +54,7 @@ impl Foreign {
 
         let mut ledger = store.ledger.lock();
         let bodies = Vec::from_iter(ranges.iter().map(|range| {
-            let body =
-                store.add(&mut ledger, Extent::outside(range.start.wrapping_sub(own.start.0)));
+            let body = ledger.add(Extent::outside(range.start.wrapping_sub(own.start.0)));
             outside.insert(writer, range.clone(), body.slot);
             plant!(OverlookParkedPointers => return body);
             parked
@@ -109,7 +108,7 @@ impl PointerMarker for Foreign {
 impl Feature for Foreign {
     fn changed(&self, store: &Store, ledger: &mut Ledger) {
         let is_retired = |&&slot: &&BodySlot| {
-            ledger.body(slot).extent.is_outside() && ledger.body(slot).life == Life::Retired
+            ledger.body(slot).extent().is_outside() && ledger.body(slot).life == Life::Retired
         };
         let retired =
             ledger.changed().iter().filter(is_retired).filter_map(|&it| store.index.locate(it));

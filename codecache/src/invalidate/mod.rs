@@ -110,7 +110,7 @@ fn divert(store: &Store, body: BodyId, panic: &mut DeferredPanic) -> Result<bool
         let pads = pads.as_ref().zip(landable).map(|((pads, _), Landable { sites, .. })| {
             // The pads outlive the body, and with it its calls.
             let is_landing = |&it: &BodySlot| {
-                sites.finisher.0.wrapping_sub(ledger.start(it).0) < ledger.body(it).extent.size
+                sites.finisher.0.wrapping_sub(ledger.start(it).0) < ledger.body(it).extent().size
             };
             let landing = ledger.callees(body.slot).find(is_landing);
             landing.inspect(|&landing| ledger.add_call(pads.slot, None, &Callee::Body(landing)));

@@ -48,7 +48,7 @@ pub(super) fn make(
     assert!(code.len() < room.size, "the pads of {} outgrow their room", sites.body);
 
     store.space.lock().pages.occupy(room);
-    let body = store.add(&mut store.ledger.lock(), room);
+    let body = store.ledger.lock().add(room);
     let location = Location { body, start, len: code.len(), tag: original.tag };
     let publish = |symbol| {
         let (entry, sites) = (None, Some(sites));

@@ -107,7 +107,7 @@ impl Ledger {
             self.calls.by_caller.insert((caller, site, callee.key()), callee.clone());
             match callee {
                 Callee::Body(slot) => {
-                    self.body_mut(*slot).calls += 1;
+                    self.extras_mut(*slot).calls += 1;
                     self.sweep.save(*slot);
                 }
                 Callee::Entry(entry) => {
@@ -155,7 +155,7 @@ impl Ledger {
         for ((caller, site, key), _) in Vec::from_iter(gone) {
             self.calls.by_callee.remove(&(key, site, caller));
             if let Key::Body(callee) = key {
-                self.body_mut(callee).calls -= 1;
+                self.extras_mut(callee).calls -= 1;
                 let_go(self, callee);
             }
         }

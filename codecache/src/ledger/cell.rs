@@ -3,11 +3,11 @@
 use super::no_body;
 use crate::body::BodySlot;
 use stackwalk::CodeAddr;
-use stackwalk::sync::Ordering::{Acquire, Relaxed, Release};
+use stackwalk::sync::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
-/// All fields but `word` are atomic only so that they can be shared, or read as a hint, and so are
+/// All fields but `word` and `handles` are atomic only so that they can be shared, or read as a hint, and so are
 /// Relaxed and hidden from loom.
 #[derive(Default)]
 pub(crate) struct EntryState {
@@ -18,7 +18,9 @@ pub(crate) struct EntryState {
     current: AtomicU32,
     /// Likewise for the last body to be published that has been neither invalidated nor freed.
     newest: AtomicU32,
-    versions: AtomicUsize,
+    versions: AtomicU32,
+    /// How many `Entry`s it has.
+    handles: AtomicU32,
     pub(crate) traces: stackwalk::internal::Traces,
     pub(super) evictable: AtomicBool,
     /// Whether it has been given a fallback, if only zero.
@@ -28,12 +30,31 @@ pub(crate) struct EntryState {
     /// Whether only dropping the entry retires its body, since its address has been given out.
     pub(super) permanent: bool,
     /// That of the last body to have a symbol. It is locked only under the ledger's lock.
-    name: stackwalk::sync::plain::Mutex<String>,
+    #[expect(clippy::box_collection, reason = "most entries have no name")]
+    name: stackwalk::sync::plain::Mutex<Option<Box<String>>>,
 }
+
+const _: () = assert!(
+    stackwalk::sync::IS_MODEL || size_of::<EntryState>() <= 56,
+    "each entry pays for every byte"
+);
 
 impl EntryState {
     pub(crate) fn new(permanent: bool) -> Self {
-        Self { permanent, ..Self::default() }
+        Self { permanent, handles: 1.into(), ..Self::default() }
+    }
+
+    pub(crate) fn add_handle(&self) {
+        // As with an `Arc`, only handles that are leaked could come to so many.
+        if self.handles.fetch_add(1, Relaxed) > u32::MAX / 2 {
+            std::process::abort();
+        }
+    }
+
+    /// Says whether that was the last.
+    pub(crate) fn drop_handle(&self) -> bool {
+        // Each pairs with the others: whoever drops the last sees all that was done through the rest.
+        self.handles.fetch_sub(1, AcqRel) == 1
     }
 
     #[inline]
@@ -84,11 +105,11 @@ impl EntryState {
     }
 
     pub(crate) fn versions(&self) -> usize {
-        self.versions.load(Relaxed)
+        self.versions.load(Relaxed) as usize
     }
 
     pub(crate) fn set_name(&self, name: &str) {
-        name.clone_into(&mut self.name.lock());
+        name.clone_into(self.name.lock().get_or_insert_default());
     }
 
     pub(crate) fn is_evictable(&self) -> bool {
@@ -116,14 +137,17 @@ impl EntryState {
         self.word.store(self.fallback().0, Release);
     }
 
-    pub(super) fn count_version(&self, change: isize) {
-        self.versions.store(self.versions().wrapping_add_signed(change), Relaxed);
+    /// Gives the new count.
+    pub(super) fn count_version(&self, change: i32) -> u32 {
+        let versions = self.versions.load(Relaxed).wrapping_add_signed(change);
+        self.versions.store(versions, Relaxed);
+        versions
     }
 }
 
 impl fmt::Display for EntryState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &**self.name.lock() {
+        match self.name.lock().as_deref().map_or("", String::as_str) {
             "" => write!(f, "the entry whose cell is at {:p}", self.address()),
             name => write!(f, "`{name}`, whose cell is at {:p}", self.address()),
         }

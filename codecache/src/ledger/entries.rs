@@ -1,7 +1,7 @@
 //! Where each entry leads, and its versions. Those are linked through their records: a set would cost every install two
 //! searches.
 
-use super::{Callee, EntryState, Ledger, Life, no_body};
+use super::{Callee, EntryState, Ledger, Life, Link, no_body};
 use crate::body::{BodyId, BodySlot};
 use stackwalk::CodeAddr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,7 +19,7 @@ impl Ledger {
 
     /// For the entry of a current body, if it has one. `cold` stays current all the same.
     pub(super) fn lead_to_fallback(&mut self, slot: BodySlot, cold: Option<BodySlot>) {
-        if let Some(entry) = self.bodies[slot.0 as usize].iter().flat_map(|it| &it.entry).next() {
+        if let Some(entry) = self.bodies.get(slot).and_then(|it| it.entry.as_ref()) {
             entry.lead_to_fallback(cold);
             self.calls.follow(entry);
         }
@@ -81,24 +81,24 @@ impl Ledger {
 
     /// Those that have been neither invalidated nor freed, newest first.
     pub(crate) fn versions_of(&self, entry: &EntryState) -> Vec<BodyId> {
-        let slots = std::iter::successors(entry.newest(), |&slot| self.body(slot).older);
+        let slots = std::iter::successors(entry.newest(), |&slot| self.body(slot).older.get());
         slots.map(|slot| self.body(slot).id).collect()
     }
 
     pub(super) fn add_version(&mut self, entry: &EntryState, slot: BodySlot) {
-        self.body_mut(slot).older = entry.newest();
-        entry.newest().inspect(|&older| self.body_mut(older).newer = Some(slot));
+        self.body_mut(slot).older = Link::to(entry.newest());
+        entry.newest().inspect(|&older| self.body_mut(older).newer = Link::to(Some(slot)));
         entry.set_newest(Some(slot));
-        entry.count_version(1);
+        self.counts.entries += usize::from(entry.count_version(1) == 1);
     }
 
     /// It counts as a version until it is erased.
     pub(super) fn unlist_version(&mut self, slot: BodySlot) {
         let (older, newer) = (self.body(slot).older, self.body(slot).newer);
-        older.inspect(|&older| self.body_mut(older).newer = newer);
-        match (newer, &self.body(slot).entry) {
+        older.get().inspect(|&older| self.body_mut(older).newer = newer);
+        match (newer.get(), &self.body(slot).entry) {
             (Some(newer), _) => self.body_mut(newer).older = older,
-            (None, Some(entry)) => entry.set_newest(older),
+            (None, Some(entry)) => entry.set_newest(older.get()),
             (None, None) => {}
         }
     }

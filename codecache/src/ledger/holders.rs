@@ -10,13 +10,13 @@ use crate::error::Error;
 impl Ledger {
     pub(crate) fn pin(&mut self, id: BodyId) -> Result<&BodyRecord, Error> {
         self.find_runnable(id)?;
-        self.body_mut(id.slot).pins += 1;
+        self.extras_mut(id.slot).holders.pins += 1;
         self.sweep.save(id.slot);
         Ok(self.body(id.slot))
     }
 
     pub(crate) fn unpin(&mut self, slot: BodySlot) {
-        self.body_mut(slot).pins -= 1;
+        self.extras_mut(slot).holders.pins -= 1;
         stackwalk::plant!(ForgetReleasedPin => return self.suspect(slot));
         // A stack that this cycle has walked already may have entered the body under the pin.
         self.mark_exposed(slot);
@@ -24,23 +24,23 @@ impl Ledger {
 
     pub(crate) fn add_summary(&mut self, uses: &[Use]) {
         for &Use { body, kind } in uses {
-            let body = self.body_mut(body);
-            *body.summaries_mut(kind) += 1;
+            let body = self.extras_mut(body);
+            *body.holders.summaries_mut(kind) += 1;
             // Such a stack has yet to be diverted, and will then be in the pads.
-            if let Some(pads) = body.pads.filter(|_| kind == UseKind::Lands) {
-                self.body_mut(pads).summaries += 1;
+            if let Some(pads) = body.pads.get().filter(|_| kind == UseKind::Lands) {
+                self.extras_mut(pads).holders.summaries += 1;
             }
         }
     }
 
     pub(crate) fn drop_summary(&mut self, uses: &[Use]) {
         for &Use { body: slot, kind } in uses {
-            let body = self.body_mut(slot);
-            stackwalk::plant!(OverlookParkedPointers => if *body.summaries_mut(kind) == 0 { continue });
-            *body.summaries_mut(kind) -= 1;
-            let is_forgotten = body.life == Life::Evacuated && body.landable_summaries == 0;
-            if let Some(pads) = body.pads.filter(|_| kind == UseKind::Lands) {
-                self.body_mut(pads).summaries -= 1;
+            let (life, body) = (self.body(slot).life, self.extras_mut(slot));
+            stackwalk::plant!(OverlookParkedPointers => if *body.holders.summaries_mut(kind) == 0 { continue });
+            *body.holders.summaries_mut(kind) -= 1;
+            let is_forgotten = life == Life::Evacuated && body.holders.landable_summaries == 0;
+            if let Some(pads) = body.pads.get().filter(|_| kind == UseKind::Lands) {
+                self.extras_mut(pads).holders.summaries -= 1;
                 self.suspect(pads);
             }
             if is_forgotten { self.vacate(slot) } else { self.suspect(slot) }
@@ -49,13 +49,13 @@ impl Ledger {
 
     /// As `mark_used`, for a frame that could land.
     pub(crate) fn mark_parked(&mut self, slot: BodySlot) {
-        self.body_mut(slot).parked_in = self.cycle;
+        self.extras_mut(slot).parked_in = self.cycle;
         self.suspect(slot);
     }
 
     /// Keeps a body through the present cycle.
     pub(crate) fn mark_used(&mut self, slot: BodySlot) {
-        self.body_mut(slot).used_in = self.cycle;
+        self.extras_mut(slot).used_in = self.cycle;
         self.sweep.save(slot);
         self.suspect(slot);
     }

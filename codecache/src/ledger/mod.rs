@@ -17,6 +17,7 @@ mod entries;
 mod holders;
 mod no_body;
 mod record;
+mod slots;
 mod sweep;
 mod unseen;
 
@@ -24,12 +25,14 @@ pub(crate) use calls::{Callee, Place};
 pub(crate) use cell::EntryState;
 pub(crate) use no_body::{address as no_body, watch};
 pub(crate) use record::{Attachment, BodyRecord, CycleNumber, Life, Use, UseKind};
+pub(crate) use slots::EmptyGroup;
 pub(crate) use sweep::Dead;
 
 use crate::body::{BodyId, BodySlot, CacheId};
 use crate::error::Error;
 use crate::space::Extent;
 use crate::stats::Stats;
+use record::{Extras, Link};
 use stackwalk::CodeAddr;
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -42,8 +45,7 @@ pub(crate) struct Ledger {
     cache: CacheId,
     /// The address that extents count from.
     base: CodeAddr,
-    bodies: Vec<Option<BodyRecord>>,
-    vacant: Vec<BodySlot>,
+    bodies: slots::Slots,
     next_serial: NonZeroU64,
     calls: calls::Calls,
     sweep: sweep::Sweep,
@@ -67,6 +69,9 @@ pub(crate) struct Counts {
     /// What the foreign bodies that wait to be freed count as, towards a cycle.
     pub(crate) retired_outside_bytes: usize,
     pub(crate) since_last_cycle: SinceLastCycle,
+    /// How many bodies have extras, and how many entries have a body.
+    extras: usize,
+    entries: usize,
 }
 
 /// What has happened since the last cycle began.
@@ -78,23 +83,15 @@ pub(crate) struct SinceLastCycle {
     pub(crate) is_cycle_wanted: bool,
 }
 
-impl Counts {
-    pub(crate) fn fill_in(&self, stats: &mut Stats) {
-        (stats.installed, stats.retired) = (self.installed, self.retired);
-        (stats.invalidated, stats.freed) = (self.invalidated, self.freed);
-    }
-}
-
 /// Questions.
 impl Ledger {
     pub(crate) fn new(cache: CacheId, base: CodeAddr) -> Self {
-        let (bodies, vacant, calls, sweep, cycle, changed, counts) = Default::default();
+        let (bodies, calls, sweep, cycle, changed, counts) = Default::default();
         let next_serial = NonZeroU64::MIN;
         Self {
             cache,
             base,
             bodies,
-            vacant,
             next_serial,
             calls,
             sweep,
@@ -110,26 +107,53 @@ impl Ledger {
     }
 
     pub(crate) fn bodies(&self) -> impl Iterator<Item = &BodyRecord> {
-        self.bodies.iter().flatten()
+        self.bodies.iter()
     }
 
     pub(crate) fn body(&self, slot: BodySlot) -> &BodyRecord {
         #[cfg(test)]
         LOOKS.set(LOOKS.get() + 1);
-        self.bodies[slot.0 as usize].as_ref().expect("a held body has not been freed")
+        self.bodies.get(slot).expect("a held body has not been freed")
     }
 
     fn body_mut(&mut self, slot: BodySlot) -> &mut BodyRecord {
-        self.bodies[slot.0 as usize].as_mut().expect("a held body has not been freed")
+        self.bodies.get_mut(slot).expect("a held body has not been freed")
+    }
+
+    /// From now on the body has some.
+    fn extras_mut(&mut self, slot: BodySlot) -> &mut Extras {
+        let body = self.bodies.get_mut(slot).expect("a held body has not been freed");
+        body.extras.get_or_insert_with(|| {
+            self.counts.extras += 1;
+            Box::new(Extras::NONE)
+        })
+    }
+
+    /// Gives how many slots take memory.
+    pub(crate) fn fill_in(&self, stats: &mut Stats) -> usize {
+        /// With the counts of its `Arc`.
+        const ENTRY: usize = size_of::<(EntryState, [usize; 2])>();
+        let (counts, slots) = (&self.counts, self.bodies.resident());
+        (stats.installed, stats.retired) = (counts.installed, counts.retired);
+        (stats.invalidated, stats.freed) = (counts.invalidated, counts.freed);
+        stats.metadata_bytes = slots * size_of::<BodyRecord>()
+            + counts.extras * size_of::<Extras>()
+            + counts.entries * ENTRY;
+        slots
     }
 
     /// The record of `id`, unless that body is freed or condemned.
     pub(crate) fn find(&self, id: BodyId) -> Option<&BodyRecord> {
-        let body = self.bodies.get(id.slot.0 as usize)?.as_ref()?;
+        let body = self.bodies.get(id.slot)?;
         (body.id == id && !matches!(body.life, Life::Condemned | Life::Evacuated)).then_some(body)
     }
 
-    /// The same, for a new way into the body. Neither an invalidated one nor its pads can have any.
+    /// The body in `slot`, if there is one and it begins at `address`.
+    pub(crate) fn starting_at(&self, address: CodeAddr, slot: BodySlot) -> Option<&BodyRecord> {
+        self.bodies.get(slot).filter(|_| self.start(slot) == address)
+    }
+
+    /// As `find`, for a new way into the body. Neither an invalidated one nor its pads can have any.
     pub(crate) fn find_callable(&self, id: BodyId) -> Result<&BodyRecord, Error> {
         let is_callable = |body: &&BodyRecord| !matches!(body.life, Life::Invalidated | Life::Pads);
         self.find(id).filter(is_callable).ok_or(Error::Freed(id))
@@ -142,7 +166,7 @@ impl Ledger {
     }
 
     pub(crate) fn start(&self, slot: BodySlot) -> CodeAddr {
-        CodeAddr(self.base.0.wrapping_add(self.body(slot).extent.offset))
+        CodeAddr(self.base.0.wrapping_add(self.body(slot).extent().offset))
     }
 
     /// Each of these is still in the ledger, and may be listed more than once.
@@ -160,25 +184,29 @@ impl Ledger {
 impl Ledger {
     /// A new body, which is reserved.
     pub(crate) fn add(&mut self, extent: Extent) -> BodyId {
-        let slot = self.vacant.pop().unwrap_or_else(|| {
-            self.bodies.push(None);
-            BodySlot(self.bodies.len() as u32 - 1)
-        });
-        let id = BodyId { serial: self.next_serial, slot, cache: self.cache };
+        let (serial, cache) = (self.next_serial, self.cache);
+        self.next_serial = serial.saturating_add(1);
         self.counts.since_last_cycle.reserved_bytes += extent.size;
-        self.next_serial = self.next_serial.saturating_add(1);
-        self.bodies[slot.0 as usize] = Some(BodyRecord::reserved(id, extent));
-        id
+        self.bodies.insert(|slot| BodyRecord::reserved(BodyId { serial, slot, cache }, extent)).id
+    }
+
+    /// The caller gives back their memory, holding no lock, and then [restores](Self::restore_slots) them.
+    pub(crate) fn withdraw_empty_slots(&mut self) -> Vec<EmptyGroup> {
+        self.bodies.withdraw_empty()
+    }
+
+    pub(crate) fn restore_slots(&mut self, groups: Vec<EmptyGroup>) {
+        self.bodies.restore(groups);
     }
 
     pub(crate) fn resize(&mut self, reserved: BodySlot, extent: Extent) {
-        self.body_mut(reserved).extent = extent;
+        self.body_mut(reserved).set_extent(extent);
     }
 
     /// Gives up a reserved body. The caller frees it now, unless another body still names it.
     pub(crate) fn cancel(&mut self, slot: BodySlot) -> Option<Dead> {
         self.cut_calls(slot, Self::suspect);
-        if self.body(slot).calls == 0 {
+        if self.body(slot).extras().calls == 0 {
             return Some(self.condemn(slot));
         }
         self.leave_to_cycles(slot, Life::Abandoned);
@@ -193,7 +221,10 @@ impl Ledger {
         attachments: Vec<Attachment>,
     ) {
         let body = self.body_mut(slot);
-        (body.life, body.entry, body.attachments) = (Life::Current, entry.cloned(), attachments);
+        (body.life, body.entry) = (Life::Current, entry.cloned());
+        if !attachments.is_empty() {
+            self.extras_mut(slot).attachments = attachments;
+        }
         self.counts.installed += 1;
         if let Some(entry) = entry {
             let previous = entry.current();
@@ -221,7 +252,7 @@ impl Ledger {
     }
 
     fn leave_to_cycles(&mut self, slot: BodySlot, life: Life) {
-        let size = self.body(slot).extent.size;
+        let size = self.body(slot).extent().size;
         self.counts.since_last_cycle.retired_bytes += size;
         self.counts.retired_bytes += size;
         self.make_candidate(slot, life);
@@ -246,9 +277,10 @@ impl Ledger {
         self.counts.invalidated += 1;
         self.unlist_version(slot);
         if let Some((pads, kept)) = pads {
-            self.body_mut(pads).attachments.push(kept);
-            self.body_mut(slot).pads = Some(pads);
-            self.body_mut(pads).summaries = self.body(slot).landable_summaries;
+            self.extras_mut(pads).attachments.push(kept);
+            self.extras_mut(slot).pads = Link::to(Some(pads));
+            self.extras_mut(pads).holders.summaries =
+                self.body(slot).extras().holders.landable_summaries;
             self.make_candidate(pads, Life::Pads);
             self.add_call(slot, None, &Callee::Body(pads));
         }

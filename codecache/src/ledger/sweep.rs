@@ -15,13 +15,20 @@ use std::mem;
 /// How many of a body's callers are asked for a root, which spares gathering all that it calls.
 const CALLERS_ASKED: usize = 8;
 
+/// The most steps that one call takes. That bounds how long the ledger stays locked, and the memory for listing the dead.
+const MOST_STEPS: usize = 4096;
+
+/// Names a list of suspects. Two names are enough, since a sweep empties its list before the next takes one.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct List(bool);
+
 #[derive(Default)]
 pub(super) struct Sweep {
     /// Retired bodies that may have lost their last holder. A cycle looks at no others, so the ones
     /// that are still held cost it nothing.
     suspects: Vec<BodyId>,
-    /// How many such lists sweeps have taken.
-    lists_taken: u64,
+    /// The name of that list.
+    list: List,
     /// For each member, the calls to it that are not known to come from the group.
     group: BTreeMap<BodySlot, u32>,
     /// What is left to do. Each list waits until those before it are empty.
@@ -51,13 +58,19 @@ pub(crate) struct Dead {
     was: Life,
 }
 
+impl Dead {
+    pub(crate) fn may_have_run(&self) -> bool {
+        !matches!(self.was, Life::Reserved | Life::Abandoned)
+    }
+}
+
 impl Ledger {
     /// Asks the next sweep to look at a body, if it is retired and nothing will ask later.
     pub(super) fn suspect(&mut self, slot: BodySlot) {
-        let (list, body) = (self.sweep.lists_taken + 1, self.body_mut(slot));
+        let (list, body) = (self.sweep.list, self.body_mut(slot));
         if body.life.is_collectable()
             && !body.is_held()
-            && mem::replace(&mut body.listed_on, list) != list
+            && body.listed_on.replace(list) != Some(list)
         {
             let id = body.id;
             self.sweep.suspects.push(id);
@@ -80,13 +93,14 @@ impl Ledger {
 
     /// Takes the suspects. Every stack has been accounted for in the present cycle.
     pub(crate) fn begin_sweep(&mut self) {
-        let Sweep { suspects, unexamined, lists_taken, .. } = &mut self.sweep;
+        let Sweep { suspects, unexamined, list, .. } = &mut self.sweep;
         *unexamined = mem::take(suspects);
-        *lists_taken += 1;
+        *list = List(!list.0);
     }
 
     /// Takes up to `steps` steps of the sweep. Gives the bodies that it has condemned, and whether it has ended.
     pub(crate) fn sweep(&mut self, steps: usize) -> (Vec<Dead>, bool) {
+        let steps = steps.min(MOST_STEPS);
         let mut dead = Vec::with_capacity(self.sweep.unexamined.len().min(steps));
         let has_ended = (0..steps).any(|_| !self.step(&mut dead));
         (dead, has_ended)
@@ -123,11 +137,14 @@ impl Ledger {
     }
 
     fn examine(&mut self, id: BodyId, dead: &mut Vec<Dead>) {
+        if let Some(body) = self.bodies.get_mut(id.slot).filter(|body| body.id == id) {
+            body.listed_on.take_if(|list| *list != self.sweep.list);
+        }
         match self.find(id) {
             None => {}
             // Too young, or in use only for now: the next cycle looks again.
             Some(body) if !body.is_unrooted(self.cycle) => self.suspect(id.slot),
-            Some(body) if body.calls > 0 => self.sweep.called.push(id),
+            Some(body) if body.extras().calls > 0 => self.sweep.called.push(id),
             Some(_) => {
                 dead.push(self.condemn(id.slot));
                 self.cut_calls(id.slot, |ledger, callee| {
@@ -145,7 +162,7 @@ impl Ledger {
             if !is_unrooted(slot) || !self.callers(slot).take(CALLERS_ASKED).all(is_unrooted) {
                 return None;
             }
-            self.sweep.group.insert(slot, self.body(slot).calls);
+            self.sweep.group.insert(slot, self.body(slot).extras().calls);
             self.sweep.ungathered.push(slot);
         }
         self.sweep.group.get_mut(&slot)
@@ -153,7 +170,7 @@ impl Ledger {
 
     pub(super) fn condemn(&mut self, slot: BodySlot) -> Dead {
         let body = self.body(slot);
-        let dead = Dead { id: body.id, extent: body.extent, was: body.life };
+        let dead = Dead { id: body.id, extent: body.extent(), was: body.life };
         if dead.was == Life::Retired {
             self.unlist_version(slot);
         }
@@ -168,11 +185,12 @@ impl Ledger {
         for &Dead { id, extent, was } in dead {
             let body = self.body_mut(id.slot);
             body.life = Life::Evacuated;
-            body.entry.take().inspect(|entry| entry.count_version(-1));
-            attachments.append(&mut body.attachments);
-            if body.landable_summaries == 0 {
+            let was_last_version = body.entry.take().is_some_and(|it| it.count_version(-1) == 0);
+            body.extras.iter_mut().for_each(|it| attachments.append(&mut it.attachments));
+            if body.extras().holders.landable_summaries == 0 {
                 self.vacate(id.slot);
             }
+            self.counts.entries -= usize::from(was_last_version);
             self.counts.freed += u64::from(was.is_published());
             if !matches!(was, Life::Reserved | Life::Pads) {
                 self.counts.retired_bytes -= extent.size;
@@ -182,7 +200,6 @@ impl Ledger {
     }
 
     pub(super) fn vacate(&mut self, slot: BodySlot) {
-        self.bodies[slot.0 as usize] = None;
-        self.vacant.push(slot);
+        self.counts.extras -= usize::from(self.bodies.remove(slot).extras.is_some());
     }
 }

@@ -39,7 +39,7 @@ impl Ledger {
     /// As `mark_used`, for a body whose address could be had until now.
     pub(crate) fn mark_exposed(&mut self, slot: BodySlot) {
         self.unseen.is_any_exposed = true;
-        self.body_mut(slot).exposed_in = Some(self.cycle);
+        self.extras_mut(slot).exposed_in = Some(self.cycle);
         self.mark_used(slot);
     }
 
@@ -48,7 +48,7 @@ impl Ledger {
         let found = self.suspects().filter(|&id| self.find(id).is_some() && was_exposed(id.slot));
         for id in Vec::from_iter(found) {
             self.unseen.is_any_exposed = true;
-            self.body_mut(id.slot).exposed_in = Some(self.cycle);
+            self.extras_mut(id.slot).exposed_in = Some(self.cycle);
         }
     }
 
@@ -84,7 +84,7 @@ impl Ledger {
 
 impl BodyRecord {
     fn was_exposed_since(&self, cycle: CycleNumber) -> bool {
-        self.exposed_in >= Some(cycle)
+        self.extras().exposed_in >= Some(cycle)
             || self.retired_in >= cycle && self.entry.as_ref().is_some_and(|it| it.is_exposed())
     }
 }

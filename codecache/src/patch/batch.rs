@@ -80,7 +80,7 @@ impl Patches<'_> {
                 }
             }
             let locate = |&(word, value): &(DataWord, u64)| {
-                Some((word, ledger.find(word.body)?.extent.offset + word.offset as usize, value))
+                Some((word, ledger.find(word.body)?.extent().offset + word.offset as usize, value))
             };
             Ok::<_, Error>(Vec::from_iter(self.words.iter().filter_map(locate)))
         });

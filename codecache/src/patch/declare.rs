@@ -121,7 +121,7 @@ impl Target {
         let &Self::Within(body, offset) = self else { return Ok(()) };
         // Until it is published, only its room is known.
         let published = core.store.index.locate(body.slot).map(|it| it.len);
-        let reason = if offset >= published.unwrap_or(ledger.body(body.slot).extent.size - 1) {
+        let reason = if offset >= published.unwrap_or(ledger.body(body.slot).extent().size - 1) {
             "it lies past the end of its body"
         } else if !offset.is_multiple_of(arch::INSTRUCTION_ALIGNMENT) {
             "no instruction can begin there"

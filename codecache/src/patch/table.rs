@@ -9,7 +9,7 @@ use crate::body::{BodyId, BodySlot};
 use crate::error::Error;
 use crate::ledger::{Callee, Dead, Ledger, Life, Place, no_body};
 use crate::store::{Feature, Locks, Store, Written};
-use crate::sys::CodeMemory;
+use crate::sys::{CodeMemory, Fetched};
 use stackwalk::CodeAddr;
 use stackwalk::sync::Mutex;
 use std::collections::BTreeMap;
@@ -110,7 +110,7 @@ impl Table {
                 .extend(unsafe { site.write(target, memory) }?.into_iter().flatten());
         }
         if !self.unsynchronised.is_empty() {
-            memory.make_visible(self.unsynchronised.iter().cloned())?;
+            memory.make_visible(self.unsynchronised.iter().cloned(), Fetched::OldBytes)?;
         }
         if !targets.is_empty() {
             let mut ledger = ledger.lock();

@@ -197,7 +197,7 @@ impl Core {
             .flatten()
             .map_or_else(|| undisturbed(|| self.wait_for_room(request, make_room)), Ok)?;
         let mut ledger = store.ledger.lock();
-        let (body, is_due) = (store.add(&mut ledger, extent), self.is_due(&ledger));
+        let (body, is_due) = (ledger.add(extent), self.is_due(&ledger));
         drop(ledger);
         if is_due {
             self.request_cycle();

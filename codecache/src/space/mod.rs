@@ -8,6 +8,7 @@ mod outside;
 mod pages;
 
 pub(crate) use crate::extent::{Allocator, Extent, GRANULE};
+pub(crate) use growing::{GROUP, Growing, Row};
 pub(crate) use index::Index;
 pub(crate) use layout::Layout;
 pub(crate) use occupancy::Space;

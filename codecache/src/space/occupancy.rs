@@ -1,7 +1,7 @@
 //! The allocator and the pages together, under a lock of their own.
 
 use super::pages::Pages;
-use super::{Allocator, Extent, Layout};
+use super::{Allocator, Extent, Index, Layout};
 use crate::stats::Stats;
 use crate::sys::{self, CodeMemory};
 use stackwalk::sync::{Mutex, MutexGuard};
@@ -70,7 +70,12 @@ impl Space {
     ///
     /// # Safety
     /// The caller owns them, and nothing reaches their bytes.
-    pub(crate) unsafe fn free(&self, extents: impl Iterator<Item = Extent>, memory: &CodeMemory) {
+    pub(crate) unsafe fn free(
+        &self,
+        extents: impl Iterator<Item = Extent>,
+        memory: &CodeMemory,
+        index: &Index,
+    ) {
         let Occupancy { allocator, pages, .. } = &mut *self.lock();
         for extent in extents {
             pages.vacate(extent);
@@ -80,8 +85,13 @@ impl Space {
             }
         }
         // SAFETY: no extent touches them, and none can be allocated while we hold the lock.
-        if pages.trim(|pages| unsafe { memory.release(pages.range()) }.is_ok()) {
+        let released = pages.trim(|pages| unsafe { memory.release(pages.range()) }.is_ok());
+        if !released.is_empty() {
             memory.dump_only(pages.resident());
+        }
+        for run in released {
+            // SAFETY: as above.
+            unsafe { index.discard_granules(pages.absent_around(run, Index::PAGES_PER_PAGE)) };
         }
     }
 }

@@ -4,7 +4,7 @@
 //! handler that has interrupted it: the list is whole after each store. A node is reused but never freed, and a reader
 //! that may have met a reused one starts again.
 
-use super::growing::Growing;
+use super::growing::{Growing, Row};
 use crate::body::BodySlot;
 use foldhash::fast::FixedState;
 use std::hash::BuildHasher;
@@ -18,13 +18,15 @@ const LEVELS: usize = 11;
 /// The number of the next node on each level. Nodes count from 1.
 type Links = [AtomicU32; LEVELS];
 
-#[derive(Default)]
 struct Node {
     start: AtomicUsize,
     end: AtomicUsize,
     slot: AtomicU32,
     links: Links,
 }
+
+// SAFETY: it is made of numbers.
+unsafe impl Row for Node {}
 
 /// Ranges that do not overlap, and do not begin at zero.
 #[derive(Default)]

@@ -59,15 +59,16 @@ impl Pages {
     }
 
     /// If too many pages are empty, offers each run of them to `release`, which says whether the
-    /// system took it. Says whether it took any.
-    pub(crate) fn trim(&mut self, mut release: impl FnMut(Extent) -> bool) -> bool {
+    /// system took it. Gives those that it took.
+    pub(crate) fn trim(&mut self, mut release: impl FnMut(Extent) -> bool) -> Vec<Extent> {
+        let (mut offset, mut released) = (0, Vec::new());
         if self.empty <= (KEPT_EMPTY_BYTES / self.page_size).max((self.resident - self.empty) / 8) {
-            return false;
+            return released;
         }
-        let (mut offset, before) = (0, self.resident);
         for run in self.extents.chunk_by_mut(|a, b| a == b) {
             let size = run.len() * self.page_size;
             if run[0] == Some(0) && release(Extent { offset, size }) {
+                released.push(Extent { offset, size });
                 run.fill(None);
                 self.resident -= run.len();
                 self.empty -= run.len();
@@ -76,7 +77,16 @@ impl Pages {
         }
         self.extents
             .truncate(self.extents.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
-        self.resident < before
+        released
+    }
+
+    /// `run`, with as many as `reach` pages on either side that are not resident.
+    pub(crate) fn absent_around(&self, run: Extent, reach: usize) -> Range<usize> {
+        let Range { start, end } = self.touched_by(run);
+        let is_absent = |&page: &usize| self.extents.get(page).is_none_or(Option::is_none);
+        let below = (0..start).rev().take(reach).take_while(is_absent).count();
+        let above = (end..).take(reach).take_while(is_absent).count();
+        (start - below) * self.page_size..(end + above) * self.page_size
     }
 }
 
@@ -128,5 +138,7 @@ mod tests {
         let empty = (0..40).filter(|page| ![4, 5, 9].contains(page));
         assert_eq!(offered(&mut pages, true), Vec::from_iter(empty));
         assert_eq!((pages.resident_bytes(), pages.empty), (3 * PAGE, 0));
+        assert_eq!(pages.absent_around(extent(7..8), 8), extent(6..9).range());
+        assert_eq!(pages.absent_around(extent(20..21), 8), extent(12..29).range());
     }
 }

@@ -1,6 +1,7 @@
 //! The parts of a cache that hold code, and the steps that take several of them: making a body runnable, and freeing it.
 
 mod feature;
+mod reuse;
 
 pub(crate) use feature::{Feature, PointerMarker};
 pub(crate) use stackwalk::internal::fork::Locks;
@@ -9,7 +10,7 @@ use crate::body::{BodyId, BodySlot, CacheId, Location};
 use crate::config::{Config, Reclaimer};
 use crate::deferred_panic::{DeferredPanic, tell_pause};
 use crate::error::Error;
-use crate::ledger::{self, Attachment, Dead, EntryState, Ledger};
+use crate::ledger::{self, Attachment, Dead, EmptyGroup, EntryState, Ledger};
 use crate::observer::Body;
 use crate::sites::Sites;
 use crate::space::{Extent, Index, Layout, Space};
@@ -18,6 +19,7 @@ use crate::symbol::Symbol;
 use crate::sys::{self, CodeMemory, Reservation};
 use crate::unwinder::Unwinder;
 use feature::Features;
+use reuse::Reuse;
 use stackwalk::Walker;
 use stackwalk::internal::Erasable;
 use stackwalk::internal::undisturbed;
@@ -57,6 +59,7 @@ pub(crate) struct Store {
     /// Dropped before the memory.
     pub(crate) unwinder: Unwinder,
     pub(crate) memory: CodeMemory,
+    reuse: Reuse,
     /// Addresses within reach of the code, if any could be had.
     pub(crate) data: Option<Arc<Reservation>>,
     /// The threads that are telling the observers of an install. A fork waits for them.
@@ -98,6 +101,7 @@ impl Store {
             index: Index::new(id, memory.range())?,
             unwinder: Unwinder::new(memory.range()),
             memory,
+            reuse: Reuse::default(),
             data: data.map(Arc::new),
             telling: ThreadSet::default(),
             called_back: ThreadSet::default(),
@@ -110,8 +114,9 @@ impl Store {
     pub(crate) fn stats(&self) -> Stats {
         let mut stats = *self.counters.lock();
         (stats.backing, stats.coherence) = self.memory.methods();
-        self.ledger.lock().counts.fill_in(&mut stats);
+        let slots = self.ledger.lock().fill_in(&mut stats);
         self.space.fill_in(&mut stats);
+        stats.metadata_bytes += self.index.bytes_for(slots, stats.resident_bytes);
         stats
     }
 
@@ -153,13 +158,6 @@ impl Store {
         self.features.used().try_for_each(|feature| feature.relink(self))
     }
 
-    /// A new reserved body in `extent`.
-    pub(crate) fn add(&self, ledger: &mut Ledger, extent: Extent) -> BodyId {
-        let body = ledger.add(extent);
-        self.index.make_room_for(body.slot);
-        body
-    }
-
     /// Makes `bodies` known to the features, the cores, the unwinder, the index and the observers (rule 14). Once that
     /// has succeeded, only a cycle may free them.
     pub(crate) fn make_runnable(&self, bodies: &[Written<'_>]) -> Result<DeferredPanic, Error> {
@@ -170,7 +168,8 @@ impl Store {
                 self.memory.fill_with_traps(extent.offset + location.len..extent.range().end)
             }?;
         }
-        self.memory.make_visible(bodies.iter().map(|it| it.extent.range()))?;
+        let extents = bodies.iter().map(|it| it.extent.range());
+        self.reuse.publish(|fetched| self.memory.make_visible(extents, fetched))?;
         if self.config.unwindable {
             let mut described = bodies.iter().filter_map(|it| Some((it.location, it.symbol?)));
             (described.try_for_each(|(location, symbol)| self.unwinder.describe(location, symbol)))
@@ -267,9 +266,30 @@ impl Store {
             // SAFETY: nothing reaches the body, and its extent is not yet free for others.
             let _ = unsafe { self.memory.fill_with_traps(extent.range()) };
         }
+        if own.clone().any(Dead::may_have_run) {
+            self.reuse.note_free();
+        }
         // SAFETY: condemning has made their extents ours.
-        unsafe { self.space.free(own.map(|it| it.extent), &self.memory) };
-        self.ledger.lock().erase(dead, attachments)
+        unsafe { self.space.free(own.map(|it| it.extent), &self.memory, &self.index) };
+        let mut ledger = self.ledger.lock();
+        let (freed, empty) = (ledger.erase(dead, attachments), ledger.withdraw_empty_slots());
+        drop(ledger);
+        if !empty.is_empty() {
+            self.discard_slots(empty);
+        }
+        freed
+    }
+
+    /// Gives back to the system the records of slots that the ledger has withdrawn.
+    fn discard_slots(&self, groups: Vec<EmptyGroup>) {
+        for group in &groups {
+            // SAFETY: it is of our ledger, which gives out none of its slots meanwhile.
+            unsafe {
+                group.discard();
+                self.index.discard_slots(group.number);
+            }
+        }
+        self.ledger.lock().restore_slots(groups);
     }
 }
 

@@ -14,6 +14,7 @@ mod model;
 mod native;
 mod placement;
 mod worker;
+mod zeroed;
 
 #[cfg(loom)]
 pub(crate) use model::*;
@@ -21,6 +22,15 @@ pub(crate) use model::*;
 pub(crate) use native::*;
 pub(crate) use placement::place;
 pub(crate) use worker::Worker;
+pub(crate) use zeroed::{Zeroed, discard};
+
+/// What a core may still have of bytes that have been written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fetched {
+    /// Nothing that only serialising it would remove.
+    Nothing,
+    OldBytes,
+}
 
 /// What a frame that is written in assembly does as an unwinder passes it.
 pub(crate) trait Cleanup {

@@ -78,7 +78,11 @@ impl CodeMemory {
         None
     }
 
-    pub(crate) fn make_visible(&self, _extents: impl Iterator) -> Result<(), Error> {
+    pub(crate) fn make_visible(
+        &self,
+        _extents: impl Iterator,
+        _: super::Fetched,
+    ) -> Result<(), Error> {
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! System calls that fail, as under a container's seccomp profile.
 
 use crate::support::*;
-use codecache::{Backing, CodeCache, Coherence, Config};
+use codecache::{Backing, BodyId, CodeCache, Coherence, Config, Entry, Error};
 use testkit::seccomp::{Compare, Denial, apply_filter, denying, filter};
 
 #[test]
@@ -26,13 +26,34 @@ fn failing_call_is_named() {
 fn failed_publish_leaves_the_old_body_current() {
     let cache = cache();
     let entry = defined(&cache);
+    elsewhere(|| drop(defined(&cache)));
+    assert_eq!(freed(&cache), 1);
     let (body, used) = (entry.body(), cache.stats().used_bytes);
-    // SAFETY: the region holds a `Host`.
-    let result = denying(&[libc::SYS_membarrier, libc::SYS_madvise], || unsafe {
-        cache.publish(&entry, region(&cache))
-    });
-    assert!(result.unwrap_err().to_string().starts_with("membarrier failed: "));
+    let error = publish_without_serialising(&cache, &entry).unwrap_err();
+    assert!(error.to_string().starts_with("membarrier failed: "));
     assert_eq!((entry.body(), cache.stats().used_bytes), (body, used));
+}
+
+fn publish_without_serialising(cache: &CodeCache, entry: &Entry<Host>) -> Result<BodyId, Error> {
+    // SAFETY: the region holds a `Host`.
+    denying(&[libc::SYS_membarrier, libc::SYS_madvise], || unsafe {
+        cache.publish(entry, region(cache))
+    })
+}
+
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "elsewhere every publish serialises")]
+fn only_the_first_publish_after_a_free_serialises_the_cores() {
+    let cache = cache();
+    let entry = cache.entry();
+    for _ in 0..3 {
+        (0..10).for_each(|_| _ = publish_without_serialising(&cache, &entry).unwrap());
+        assert!(freed(&cache) > 0);
+        // A try that has failed does not count.
+        (0..2).for_each(|_| _ = publish_without_serialising(&cache, &entry).unwrap_err());
+        // SAFETY: the region holds a `Host`.
+        unsafe { cache.publish(&entry, region(&cache)) }.unwrap();
+    }
 }
 
 #[test]

@@ -179,3 +179,30 @@ fn core_dump_takes_the_code_and_not_the_room_for_it() {
     assert!(dumped.iter().any(|it| it.contains(&pin.address().0)), "{dumped:x?}");
     assert!(dumped.iter().map(|it| it.len()).sum::<usize>() <= 256 << 10, "{dumped:x?}");
 }
+
+#[test]
+fn records_are_counted_and_go_back_while_the_bodies_beside_them_stay_intact() {
+    const BODIES: usize = 60_000;
+    let cache = cache_with(|config| config.threshold = None);
+    let defined = |number: usize| {
+        let (entry, mut region) = (cache.entry(), constant_region(&cache, number as u16));
+        region.tag(number as u64 % 2);
+        // SAFETY: the region holds a `Constant`.
+        let body = unsafe { cache.publish(&entry, region) }.unwrap();
+        (number, entry, body)
+    };
+    let mut all = Vec::new();
+    for _ in 0..2 {
+        all.extend((0..BODIES).map(defined));
+        let full = cache.stats().metadata_bytes;
+        assert!((100 * BODIES..200 * BODIES).contains(&full), "{full}");
+        all.retain(|(number, ..)| number % 30_001 == 30_000 || number % 59_998 == 0);
+        cache.reclaim().unwrap();
+        let left = cache.stats().metadata_bytes;
+        assert!(left < full / 5, "{left} of {full}");
+        for (number, entry, body) in &all {
+            assert_eq!(constant(&cache, entry), Some(*number as u32));
+            assert_eq!(cache.lookup(entry.cell().load()).unwrap().body, *body);
+        }
+    }
+}

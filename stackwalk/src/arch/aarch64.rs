@@ -102,7 +102,7 @@ pub(crate) fn strip_signature(mut word: usize) -> usize {
 }
 
 #[inline(always)]
-pub(crate) fn prefetch(addr: usize) {
+pub fn prefetch(addr: usize) {
     // SAFETY: it is only a hint, and faults at no address.
     unsafe { asm!("prfm pldl1keep, [{}]", in(reg) addr, options(nomem, nostack, preserves_flags)) };
 }

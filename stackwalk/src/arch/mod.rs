@@ -13,7 +13,7 @@ mod imp;
 
 use crate::addr::StackAddr;
 pub(crate) use imp::*;
-pub use imp::{ends_with_call, has_shadow_stack};
+pub use imp::{ends_with_call, has_shadow_stack, prefetch};
 use std::arch::asm;
 use std::mem::MaybeUninit;
 

@@ -107,7 +107,7 @@ pub(crate) fn strip_signature(word: usize) -> usize {
 
 /// Starts to bring the line at `addr` into the cache.
 #[inline(always)]
-pub(crate) fn prefetch(addr: usize) {
+pub fn prefetch(addr: usize) {
     // SAFETY: it is only a hint, and faults at no address.
     unsafe { asm!("prefetcht0 [{}]", in(reg) addr, options(nomem, nostack, preserves_flags)) };
 }

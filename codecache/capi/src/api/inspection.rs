@@ -52,6 +52,8 @@ pub struct exuvia_stats {
     pub code: exuvia_range,
     pub backing: exuvia_backing,
     pub coherence: exuvia_coherence,
+    /// About how much the cache takes to keep track of its bodies and their entries, without symbols and attachments.
+    pub metadata_bytes: size_t,
 }
 
 /// What keeps a retired body alive.
@@ -147,6 +149,7 @@ impl exuvia_stats {
             peak_bytes: stats.peak_bytes,
             pad_bytes: stats.pad_bytes,
             resident_bytes: stats.resident_bytes,
+            metadata_bytes: stats.metadata_bytes,
             code,
             backing: match stats.backing {
                 Backing::Memfd => EXUVIA_BACKING_MEMFD,

@@ -6,6 +6,7 @@ use super::views::EXECUTABLE;
 use crate::arch;
 use crate::error::Error;
 use crate::stats::Coherence;
+use crate::sys::Fetched;
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -65,7 +66,7 @@ impl CodeMemory {
             let code = arch::returning(value);
             // SAFETY: nobody else knows this memory yet.
             unsafe { self.write(0, &code) }?;
-            self.make_visible(std::iter::once(0..code.len()))?;
+            self.make_visible(std::iter::once(0..code.len()), Fetched::OldBytes)?;
             // SAFETY: that function is there, or else the one before it.
             let function: extern "C" fn() -> u8 =
                 unsafe { std::mem::transmute(self.views.executable.at(0)) };
@@ -74,10 +75,12 @@ impl CodeMemory {
         Ok(is_right)
     }
 
-    /// Makes every core drop the instructions that it has fetched from `extents`.
+    /// Makes every core drop the instructions that it has fetched from `extents`. The substitutes for `membarrier`
+    /// reach only the pages that they are given, so they are never left out.
     pub(crate) fn make_visible(
         &self,
         mut extents: impl Iterator<Item = Range<usize>> + Clone,
+        fetched: Fetched,
     ) -> Result<(), Error> {
         self.ensure_writable()?;
         for bytes in extents.clone() {
@@ -87,6 +90,9 @@ impl CodeMemory {
         }
         let mut missing = None;
         if self.coherence() == Coherence::Membarrier {
+            if fetched == Fetched::Nothing {
+                return Ok(());
+            }
             // A filter may have been installed since the last time.
             match membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE) {
                 Err(error) if self.views.writable.is_some() => missing = Some(error),

@@ -248,6 +248,15 @@ impl ZeroedWords {
     }
 }
 
+/// A failure only keeps the memory.
+///
+/// # Safety
+/// As for [`discard`](crate::sys::discard), and these are whole pages.
+pub(in crate::sys) unsafe fn discard_pages(start: *mut libc::c_void, len: usize) {
+    // SAFETY: nobody needs their bytes.
+    unsafe { libc::madvise(start, len, libc::MADV_DONTNEED) };
+}
+
 pub(crate) fn page_size() -> usize {
     // SAFETY: it only reads a constant of the process.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }

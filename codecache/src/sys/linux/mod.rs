@@ -17,6 +17,7 @@ use std::{io, ptr};
 #[cfg(feature = "gdb")]
 pub(crate) use debugger::debugger_interface;
 pub(crate) use fork::Snapshot;
+pub(super) use memory::discard_pages;
 pub(crate) use memory::{CodeMemory, ZeroedWords, page_size};
 pub(crate) use reservation::{Reservation, host_code};
 pub(crate) use unwind::{UnwindTables, freeze_unwinder};

@@ -7,6 +7,7 @@ use super::{check, unsupported};
 use crate::config::Config;
 use crate::error::Error;
 use crate::stats::{Backing, Coherence};
+use crate::sys::Fetched;
 use memmap2::{MmapMut, MmapRaw};
 use stackwalk::CodeAddr;
 use std::ffi::c_void;
@@ -180,9 +181,11 @@ impl CodeMemory {
         Ok(())
     }
 
+    /// The flush is never left out: it is how an emulator of x86-64 hears of new code.
     pub(crate) fn make_visible(
         &self,
         mut extents: impl Iterator<Item = Range<usize>>,
+        fetched: Fetched,
     ) -> Result<(), Error> {
         extents.try_for_each(|bytes| {
             // SAFETY: it changes no byte.
@@ -195,9 +198,11 @@ impl CodeMemory {
             };
             check("FlushInstructionCache", done != 0)
         })?;
-        // It interrupts each core that runs this process, and returning from that discards what the core has fetched.
-        // SAFETY: it has no preconditions.
-        unsafe { FlushProcessWriteBuffers() };
+        if fetched == Fetched::OldBytes {
+            // It interrupts each core that runs this process, and returning from that discards what the core has fetched.
+            // SAFETY: it has no preconditions.
+            unsafe { FlushProcessWriteBuffers() };
+        }
         Ok(())
     }
 }
@@ -237,6 +242,18 @@ impl ZeroedWords {
         unsafe {
             std::slice::from_raw_parts(self.0.as_mut_ptr().cast(), self.0.len() / size_of::<u32>())
         }
+    }
+}
+
+/// A failure only keeps the memory.
+///
+/// # Safety
+/// As for [`discard`](crate::sys::discard), and these are whole pages.
+pub(in crate::sys) unsafe fn discard_pages(start: *mut c_void, len: usize) {
+    // SAFETY: nobody needs their bytes, and they stay committed. Unlocking takes them out of the working set.
+    unsafe {
+        VirtualAlloc(start, len, MEM_RESET, PAGE_READWRITE);
+        VirtualUnlock(start, len);
     }
 }
 

@@ -8,6 +8,7 @@ mod unwind;
 use crate::error::Error;
 use std::io;
 
+pub(super) use memory::discard_pages;
 pub(crate) use memory::{CodeMemory, Snapshot, ZeroedWords, page_size};
 pub(crate) use reservation::{Reservation, host_code};
 pub(crate) use unwind::UnwindTables;
