@@ -1,6 +1,7 @@
 //! The workload of `peers/asmjit_churn.cpp`: install 64 to 1,023 bytes, and once more than 10,000
 //! bodies are live, free a random one. Both draw the same numbers, so both end with the same bytes.
 
+use std::num::NonZero;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -10,6 +11,20 @@ use exuvia_benches::returning_code;
 use crate::process::check;
 
 const LIVE_BODIES: usize = 10_000;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    bodies: NonZero<u64>,
+    /// Publish under entries, so many at once, and do not use the cache as an allocator
+    #[arg(long)]
+    batch: Option<NonZero<u16>>,
+    /// Run a cycle for each batch, and do not leave them to the default threshold
+    #[arg(long, requires = "batch")]
+    reclaim: bool,
+    /// Keep another thread running meanwhile
+    #[arg(long)]
+    busy: bool,
+}
 
 /// The live bodies, each with its size.
 struct Workload<T> {
@@ -22,14 +37,16 @@ impl<T> Workload<T> {
         Self { random: 1, live: Vec::new() }
     }
 
-    /// Adds `body`. Gives its size, and the body to free in exchange.
-    fn add(&mut self, body: T) -> (usize, Option<T>) {
+    fn next_size(&mut self) -> usize {
         self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        let size = 64 + (self.random >> 33) as usize % 960;
+        64 + (self.random >> 33) as usize % 960
+    }
+
+    /// Gives the body to free in exchange.
+    fn add(&mut self, body: T, size: usize) -> Option<T> {
         self.live.push((body, size));
-        let victim = (self.live.len() > LIVE_BODIES)
-            .then(|| self.live.swap_remove((self.random >> 20) as usize % self.live.len()).0);
-        (size, victim)
+        (self.live.len() > LIVE_BODIES)
+            .then(|| self.live.swap_remove((self.random >> 20) as usize % self.live.len()).0)
     }
 
     fn live_bytes(&self) -> u64 {
@@ -40,17 +57,27 @@ impl<T> Workload<T> {
 pub(super) fn live_bytes_after(bodies: u64) -> u64 {
     let mut workload = Workload::new();
     for _ in 0..bodies {
-        workload.add(());
+        let size = workload.next_size();
+        workload.add((), size);
     }
     workload.live_bytes()
 }
 
-pub(super) fn run(bodies: u64, batch_size: usize, when_due: bool) -> Result<()> {
-    let cache = CodeCache::new(Config::default())?;
+pub(super) fn run(&Options { bodies, batch, reclaim, busy }: &Options) -> Result<()> {
+    let (cache, bodies) = (CodeCache::new(Config::default())?, bodies.get());
+    if busy {
+        std::thread::spawn(|| (0_u64..).for_each(|count| _ = std::hint::black_box(count)));
+    }
     let began = Instant::now();
-    let entries: Vec<_> = (0..LIVE_BODIES + batch_size).map(|_| cache.entry()).collect();
-    // As a carrier, so that each cycle has a stack to check.
-    let live_bytes = cache.attach(|_| churn(&cache, &entries, bodies, batch_size, when_due))??;
+    let entries = batch.map_or(0, |size| LIVE_BODIES + usize::from(size.get()));
+    let entries: Vec<_> = (0..entries).map(|_| cache.entry()).collect();
+    let live_bytes = match batch {
+        // As a carrier, so that each cycle has a stack to check.
+        Some(size) => {
+            cache.attach(|_| publish(&cache, &entries, bodies, size.get().into(), reclaim))??
+        }
+        None => allocate(&cache, bodies)?,
+    };
     cache.reclaim()?;
     let took = began.elapsed();
 
@@ -65,12 +92,25 @@ pub(super) fn run(bodies: u64, batch_size: usize, when_due: bool) -> Result<()> 
     Ok(())
 }
 
-fn churn(
+fn allocate(cache: &CodeCache, bodies: u64) -> Result<u64> {
+    let (code, mut workload) = (returning_code(1024), Workload::new());
+    for _ in 0..bodies {
+        let size = workload.next_size();
+        let mut region = cache.allocate(size)?;
+        region.write(0, &code[..size])?;
+        // SAFETY: the code returns at once.
+        let function: *const u8 = unsafe { region.finish() }?;
+        workload.add(function, size).map(|victim| cache.free(victim)).transpose()?;
+    }
+    Ok(workload.live_bytes())
+}
+
+fn publish(
     cache: &CodeCache,
     entries: &[Entry<extern "C" fn()>],
     bodies: u64,
     batch_size: usize,
-    when_due: bool,
+    reclaim: bool,
 ) -> Result<u64> {
     let code = returning_code(1024);
     let mut workload = Workload::new();
@@ -80,8 +120,8 @@ fn churn(
         let mut batch = cache.batch();
         for _ in (first..bodies).take(batch_size) {
             let entry = vacant.pop().expect("there are entries for the live bodies and a batch");
-            let (size, victim) = workload.add(entry);
-            victims.extend(victim);
+            let size = workload.next_size();
+            victims.extend(workload.add(entry, size));
             let mut region = cache.reserve(size, 16)?;
             region.write(0, &code[..size])?;
             // SAFETY: the code returns at once.
@@ -92,7 +132,7 @@ fn churn(
             victim.retire();
         }
         vacant.append(&mut victims);
-        if !when_due {
+        if reclaim {
             cache.reclaim()?;
         }
     }
