@@ -128,7 +128,7 @@ fn address_is_found_in_every_kind_of_register_that_the_processor_has() {
             keeper!("vmovq xmm5, rsi; vpermq ymm5, ymm5, 0x15", "vzeroupper"),
         ]);
     }
-    if is_x86_feature_detected!("avx512bw") {
+    if is_x86_feature_detected!("avx512bw") && system_shows_avx512() {
         keepers.extend([
             keeper!("vmovq xmm31, rsi", ""),
             keeper!("vmovq xmm0, rsi; valignq zmm0, zmm0, zmm0, 1", "vzeroupper"),
@@ -136,6 +136,25 @@ fn address_is_found_in_every_kind_of_register_that_the_processor_has() {
         ]);
     }
     assert_each_is_found(keepers);
+}
+
+/// Wine 8 lets a program use those registers, but tells it that they are off, and leaves them out of a thread's context.
+#[cfg(target_arch = "x86_64")]
+fn system_shows_avx512() -> bool {
+    // SAFETY: it has no preconditions.
+    #[cfg(windows)]
+    if unsafe { windows_sys::Win32::System::Diagnostics::Debug::GetEnabledXStateFeatures() } >> 5
+        & 0b111
+        != 0b111
+    {
+        std::io::Write::write_all(
+            &mut std::io::stderr(),
+            b"AVX-512 is not tested: the system says it is off\n",
+        )
+        .unwrap();
+        return false;
+    }
+    true
 }
 
 /// The last lane of an SVE register is beyond its NEON part, unless the two are of one size.
