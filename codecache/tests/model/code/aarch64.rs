@@ -1,6 +1,6 @@
 //! The body for aarch64.
 
-use super::{CELL, DIRECT, EXIT, LABEL, Layout, WORD};
+use super::{CELL, DIRECT, EXIT, LABEL, Layout, Step, WORD};
 use dynasmrt::{DynasmApi, DynasmLabelApi, VecAssembler, dynasm};
 
 /// The alignments and the return column, then: the frame begins 16 bytes past `x29`, with `x30` and `x29`.
@@ -8,6 +8,7 @@ pub(super) const UNWIND_RULES: &[u8] = &[4, 0x78, 30, 0x0c, 29, 16, 0x9e, 1, 0x9
 
 pub(super) fn assemble() -> Layout {
     let [label, word, direct, cell, exit] = [LABEL, WORD, DIRECT, CELL, EXIT].map(|it| it as u32);
+    let step = size_of::<Step>() as u32;
     let mut code = VecAssembler::<dynasmrt::aarch64::Aarch64Relocation>::new(0);
     let (mut doors, mut returns) = (Vec::new(), Vec::new());
     dynasm!(code; .arch aarch64
@@ -28,7 +29,7 @@ pub(super) fn assemble() -> Layout {
         ; csel x10, x9, x10, eq
         ; ldr x9, [x0]
         ; add x9, x9, x11
-        ; add x0, x0, 48
+        ; add x0, x0, step
         ; mov x1, x29
         ; br x9
     );

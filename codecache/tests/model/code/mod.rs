@@ -13,7 +13,7 @@ mod arch;
 
 use codecache::roots::MapSlot;
 use codecache::stackwalk::{Anchor, Anchors, ReturnAddr, StackAddr};
-use codecache::{CallSite, Carrier, CodeAddr, LandedFrame, Landing, Region, Symbol};
+use codecache::{CallSite, Carrier, CodeAddr, CodeCache, LandedFrame, Landing, Region, Symbol};
 use std::cell::Cell;
 use std::sync::LazyLock;
 
@@ -78,6 +78,8 @@ pub(crate) struct Step {
     pub(crate) label: Cell<u64>,
     pub(crate) word: Cell<u64>,
     pub(crate) ending: Cell<Ending>,
+    /// The cache in which it runs a cycle, if it lands.
+    pub(crate) reclaims_on_landing: Option<CodeCache>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,7 +95,7 @@ impl Step {
     pub(crate) fn new(door: Door, root: usize) -> Self {
         let (label, word) = Default::default();
         let (door, ending) = (LAYOUT.doors[door as usize], Ending::None.into());
-        Self { door, root: root.into(), host: 0, label, word, ending }
+        Self { door, root: root.into(), host: 0, label, word, ending, reclaims_on_landing: None }
     }
 }
 
@@ -204,6 +206,7 @@ pub(crate) fn landing(tag: u64) -> Landing {
             "a frame has landed as one of another body or call"
         );
         step.root.set(root);
+        step.reclaims_on_landing.iter().for_each(|cache| _ = cache.reclaim().unwrap());
         step.ending.set(Ending::Landed);
     });
     for (door, &offset) in LAYOUT.returns[..Door::Unlisted as usize].iter().enumerate() {

@@ -1,6 +1,6 @@
 //! The body for x86-64, in either system's convention.
 
-use super::{CELL, DIRECT, EXIT, LABEL, Layout, WORD};
+use super::{CELL, DIRECT, EXIT, LABEL, Layout, Step, WORD};
 use dynasmrt::{DynasmApi, DynasmLabelApi, VecAssembler, dynasm};
 
 /// The alignments and the return column, then: the frame begins 16 bytes past `rbp`, with the return address and `rbp`.
@@ -30,7 +30,7 @@ pub(super) fn assemble() -> Layout {
         ; cmovne r10, [Rq(step) + 16]
         ; mov rax, [Rq(step)]
         ; add rax, r11
-        ; add Rq(step), 48
+        ; add Rq(step), size_of::<Step>() as i32
         ; mov Rq(second), rbp
         ; jmp rax
     );

@@ -29,6 +29,7 @@ pub(super) struct Plan {
     entry: Option<Borrowed>,
     address: usize,
     needs_bracket: bool,
+    is_outside: bool,
     marks: Vec<Marks>,
 }
 
@@ -48,7 +49,12 @@ impl Plan {
         // SAFETY: the reference says that it is kept, and no safepoint has come since.
         let by_address = || unsafe { code::call(self.address, steps) };
         match (self.way, self.entry.as_ref().map(Borrowed::get)) {
-            (Way::Call(_), Some(entry)) => return entry.call(carrier(), (steps,)),
+            (Way::CallMacro(_), Some(entry)) if self.is_outside => {
+                return codecache::invoke!(entry, steps);
+            }
+            (Way::Call(_), Some(entry)) if !self.is_outside => {
+                return entry.call(carrier(), (steps,));
+            }
             (Way::CallMacro(_), Some(entry)) => return codecache::call!(entry, carrier(), steps),
             (_, Some(entry)) => return entry.invoke((steps,)),
             _ if self.needs_bracket => {
@@ -82,13 +88,18 @@ impl World {
             frame.can_land &= !is_outside;
         }
         frames.last_mut().unwrap().can_land &= can_divert;
-        let step = |frame: &Frame| Step::new(frame.door, frame.root);
+        let step = |frame: &Frame| {
+            let mut step = Step::new(frame.door, frame.root);
+            step.reclaims_on_landing = call.reclaims_on_landing.then(|| self.cache.clone());
+            step
+        };
         let plan = Plan {
             route: Route::new(frames.iter().map(step), can_divert),
             way: call.way,
             entry: entry.map(|it| self.borrow(it)),
             address: self.bodies[body].address,
             needs_bracket: self.walker == Walker::Bracketed && !is_outside,
+            is_outside,
             marks: frames.iter().map(|it| self.marks_of(Link::Body(it.body))).collect(),
         };
         Some((Box::new(plan), Level::Call { entry, frames, can_divert }))

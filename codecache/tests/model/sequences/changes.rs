@@ -2,10 +2,10 @@
 
 use super::Event;
 use super::reference::{Body, Life, Link, Place, Range};
-use super::script::{Aim, Change, ENTRIES, NewBody, Nth, RANGES};
+use super::script::{Aim, Change, ENTRIES, NewBody, Nth, RANGES, Which};
 use super::world::{Gone, Handles, World, pieces};
 use crate::code::{self, Door, LAYOUT};
-use codecache::{BodyId, Carrier, CodeAddr, Error, Reclaimer, Region, Target};
+use codecache::{BodyId, Carrier, CodeAddr, CodeCache, Config, Error, Reclaimer, Region, Target};
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -19,8 +19,8 @@ impl World {
                     self.reference.bodies[body].life = Life::Abandoned;
                 }
             }
-            Change::Retire(nth) => {
-                let Some(body) = self.any_body(nth) else { return };
+            Change::Retire(which) => {
+                let Some(body) = self.choose(which) else { return };
                 assert_eq!(self.cache.retire(self.bodies[body].id), self.reference.retire(body));
             }
             Change::RetireEntry(entry) => {
@@ -50,8 +50,8 @@ impl World {
                 assert_eq!(entry.revive(), address);
                 assert!(address.is_none_or(|it| entry.cell().load() == it), "it is still cold");
             }
-            Change::Pin(nth) => {
-                let Some(body) = self.any_body(nth) else { return };
+            Change::Pin(which) => {
+                let Some(body) = self.choose(which) else { return };
                 let pin = self.cache.pin(self.bodies[body].id).ok();
                 assert_eq!(pin.is_some(), self.reference.bodies[body].is_callable(), "body {body}");
                 self.reference.pins.extend(pin.is_some().then_some(body));
@@ -76,10 +76,10 @@ impl World {
                 body.inspect(|&it| self.cache.note_stored(CodeAddr(self.bodies[it].address)));
             }
             Change::Point { body, site, aim } => {
-                self.any_body(body).inspect(|&body| self.point(body, site, aim));
+                self.choose(body).inspect(|&body| self.point(body, site, aim));
             }
-            Change::SetWord(nth) => {
-                let Some(body) = self.any_body(nth) else { return };
+            Change::SetWord(which) => {
+                let Some(body) = self.choose(which) else { return };
                 let word = self.new_number() as u64;
                 // SAFETY: the body only reports it.
                 unsafe { self.cache.patches().set(self.bodies[body].word, word).apply() }.unwrap();
@@ -89,8 +89,8 @@ impl World {
                 nth.of(self.reference.bodies_that(Body::is_callable))
                     .inspect(|&it| self.rewrite(it));
             }
-            Change::Invalidate(nths) => {
-                let bodies = Vec::from_iter(nths.into_iter().filter_map(|it| self.any_body(it)));
+            Change::Invalidate(all) => {
+                let bodies = Vec::from_iter(all.into_iter().filter_map(|it| self.choose(it)));
                 let outcome = match Vec::from_iter(bodies.iter().map(|&it| self.bodies[it].id))[..]
                 {
                     [one] => self.cache.invalidate(one).map(usize::from),
@@ -125,6 +125,8 @@ impl World {
                 self.check_cycle();
             }
             Change::Advance => _ = self.cache.advance(Duration::ZERO).unwrap(),
+            Change::OtherCycle(true) => _ = self.other_cache().reclaim().unwrap(),
+            Change::OtherCycle(false) => _ = self.other_cache().advance(Duration::ZERO).unwrap(),
             Change::Scan(scan) => self.scan(scan),
             Change::Inspect => self.inspect(),
         }
@@ -144,9 +146,23 @@ impl World {
         (0..RANGES).for_each(|range| self.free_later(range));
     }
 
-    /// Freed ones too, whose ids are stale.
-    fn any_body(&self, nth: Nth) -> Option<usize> {
-        nth.of(self.reference.bodies_that(|it| it.life != Life::Abandoned))
+    fn choose(&self, which: Which) -> Option<usize> {
+        let frames = self.reference.stacks.values().flat_map(|stack| stack.frames());
+        match which {
+            Which::Any(nth) => nth.of(self.reference.bodies_that(|it| it.life != Life::Abandoned)),
+            Which::Live(nth) => nth.of(self.reference.must_stay()),
+            Which::Entered(nth) => nth.of(BTreeSet::from_iter(frames.map(|frame| frame.body))),
+        }
+    }
+
+    fn other_cache(&mut self) -> &CodeCache {
+        self.other_cache.get_or_insert_with(|| {
+            let mut config = Config::default();
+            (config.capacity, config.registry) =
+                (Config::MIN_CAPACITY, Some(self.cache.registry().clone()));
+            (config.deadline, config.interrupts) = (self.cache.registry().deadline(), None);
+            CodeCache::new(config).unwrap()
+        })
     }
 
     fn free(&mut self, function: usize) {
@@ -200,7 +216,9 @@ impl World {
 
     fn reserve(&mut self, new: &NewBody) -> Option<(usize, Region)> {
         let invalidated = self.cache.stats().invalidated;
-        let reserved = self.cache.reserve(code::LEN + new.padding, 16);
+        let len = code::LEN + new.padding;
+        assert!(self.cache.admit().is_some() || self.setup.is_small, "there is room");
+        let reserved = self.cache.reserve(if new.is_elaborate { len + 100 } else { len }, 16);
         self.follow_evictions(invalidated);
         let mut region = match reserved {
             Err(Error::Full { .. }) if self.setup.is_small => return None,
@@ -208,6 +226,14 @@ impl World {
         };
 
         let (body, [label, word]) = (self.bodies.len(), [(); 2].map(|()| self.new_number() as u64));
+        let data = new.is_elaborate.then(|| {
+            region.bytes_mut().unwrap().fill(0);
+            region.truncate(len);
+            let data = region.data(size_of::<usize>(), 8).unwrap().cast::<usize>();
+            // SAFETY: it is the body's own.
+            assert_eq!(unsafe { data.replace(body) }, 0, "new data is zero");
+            data.as_ptr().expose_provenance()
+        });
         code::write(&mut region);
         region.write(code::LABEL, [label, word].map(u64::to_ne_bytes).as_flattened()).unwrap();
         region.tag(body as u64);
@@ -219,6 +245,9 @@ impl World {
         if lands {
             let mut landing = code::landing(body as u64);
             landing.attach(self.notice(Gone::Landing(body)));
+            if new.landing_replaces_frame {
+                landing.replaces_frame();
+            }
             region.land_at(landing).unwrap();
             self.landings.insert(body);
         }
@@ -230,8 +259,9 @@ impl World {
             address: region.address().0,
             sites: Vec::new(),
             word: region.heap_word(code::WORD).unwrap(),
+            data,
         });
-        let entry = new.entry.or((!self.setup.allocates).then_some(0));
+        let entry = new.entry.or((!self.setup.allocates).then_some(body % ENTRIES));
         self.reference.bodies.push(Body {
             life: Life::Reserved,
             is_freed: false,

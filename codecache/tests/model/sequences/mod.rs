@@ -2,6 +2,7 @@
 
 mod calls;
 mod changes;
+mod drawing;
 mod outsider;
 mod player;
 mod reference;
@@ -72,7 +73,7 @@ pub(crate) fn search(
         ..Config::default()
     }));
     let seen = RefCell::new(BTreeSet::new());
-    let outcome = runner.run(&script::case(), |(setup, script)| {
+    let outcome = runner.run(&drawing::case(), |(setup, script)| {
         let play = || player::play(World::new(reclaimer, walker, setup), script.clone());
         seen.borrow_mut().extend(apart(play).map_err(TestCaseError::fail)?);
         Ok(())

@@ -58,13 +58,11 @@ impl Outsider {
 
 impl World {
     pub(super) fn call_from_outside(&mut self, call: &Call, on_fiber: bool) {
-        let way = match call.way {
-            Way::Call(entry) | Way::CallMacro(entry) | Way::Invoke(entry) => Way::Invoke(entry),
-            Way::Function(nth) | Way::Pin(nth) => Way::Function(nth),
-            Way::Heap(_) => return,
-        };
-        let Some((plan, level)) = self.plan(&Call { way, ..call.clone() }, true) else { return };
-        self.add_outsider(level, on_fiber, matches!(way, Way::Function(_)), move |wait| {
+        if matches!(call.way, Way::Pin(_) | Way::Heap(_)) {
+            return;
+        }
+        let Some((plan, level)) = self.plan(call, true) else { return };
+        self.add_outsider(level, on_fiber, matches!(call.way, Way::Function(_)), move |wait| {
             plan.call(wait);
             assert!(plan.route.steps().iter().all(|step| step.ending.get() != Ending::Landed));
         });

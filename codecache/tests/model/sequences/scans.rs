@@ -18,7 +18,7 @@ type Given = BTreeMap<usize, Vec<Root>>;
 impl World {
     pub(super) fn scan(&mut self, mut wish: Wish) {
         wish.is_conservative |= !self.is_precise();
-        wish.stop |= wish.visits == Visits::Rewound;
+        wish.stop |= matches!(wish.visits, Visits::Rewound | Visits::AfterResuming);
         let mut options = match wish.is_conservative {
             true => ScanOptions::conservative(),
             false => ScanOptions::precise([self.cache.stack_maps().unwrap()]),
@@ -50,6 +50,10 @@ impl World {
                 }
             }
             Visits::Once | Visits::Rewound => self.visit(wish, scan, &mut given, None),
+            Visits::AfterResuming => {
+                scan.resume_carriers();
+                self.visit(wish, scan, &mut given, None);
+            }
             Visits::PanicAt(count) => {
                 let _ = catch_unwind(AssertUnwindSafe(|| {
                     self.visit(wish, scan, &mut given, Some(count))
@@ -61,7 +65,7 @@ impl World {
         assert!(missed.is_empty(), "a scan has missed the stacks {missed:?}");
         self.see(Event::StackSkipped, self.parked.keys().any(|it| !given.contains_key(it)));
 
-        if wish.stop && !wish.is_conservative {
+        if wish.stop && !wish.is_conservative && wish.visits != Visits::AfterResuming {
             self.move_roots(scan, &given);
         }
         if wish.visits == Visits::Rewound {
@@ -154,7 +158,12 @@ impl World {
 
     fn check_bodies(&self) {
         let mut words = Vec::new();
-        for (body, handles) in self.reference.bodies.iter().zip(&self.bodies) {
+        for (number, (body, handles)) in self.reference.bodies.iter().zip(&self.bodies).enumerate()
+        {
+            if let Some(data) = handles.data.filter(|_| body.is_published()) {
+                // SAFETY: it lives as long as the body.
+                assert_eq!(unsafe { *std::ptr::with_exposed_provenance::<usize>(data) }, number);
+            }
             let found = self.cache.lookup(CodeAddr(handles.address)).map(|it| it.body);
             assert_eq!(found == Some(handles.id), body.is_published(), "{body:?} is at {found:?}");
             words.extend(body.is_published().then_some((handles.word, body.word)));

@@ -1,12 +1,9 @@
-//! The operations, and how sequences of them are drawn.
+//! The operations that sequences are made of.
 //!
 //! Any sequence is valid, so that any part of a failing one can be left out: an operation that makes no sense where it
 //! stands does nothing.
 
 use crate::code::Door;
-use proptest::prelude::*;
-use proptest::sample::select;
-use proptest::{bool::weighted, collection::vec, option};
 
 /// Few of each, so that operations meet.
 pub(super) const ENTRIES: usize = 3;
@@ -26,6 +23,16 @@ impl Nth {
     }
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Which {
+    /// Freed ones too, whose ids are stale.
+    Any(Nth),
+    /// Of those that can run again.
+    Live(Nth),
+    /// Of those that have frames.
+    Entered(Nth),
+}
+
 /// The settings beside the reclaimer and the walker.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Setup {
@@ -35,6 +42,7 @@ pub(super) struct Setup {
     pub(super) evicts_parked: bool,
     pub(super) checks_anchors: bool,
     pub(super) interrupts: bool,
+    pub(super) is_debuggable: bool,
     /// Whether bodies have unwind information.
     pub(super) unwinds: bool,
     /// Whether there are functions with no entry, and foreign ranges.
@@ -56,7 +64,10 @@ pub(super) struct NewBody {
     /// With none, it is an allocator's function.
     pub(super) entry: Option<usize>,
     pub(super) padding: usize,
+    /// It is written in place, in a longer region that is then truncated, and has data beside it.
+    pub(super) is_elaborate: bool,
     pub(super) lands: bool,
+    pub(super) landing_replaces_frame: bool,
     /// By [`Door::LINKS`].
     pub(super) links: [Aim; 4],
 }
@@ -79,6 +90,8 @@ pub(super) struct Call {
     pub(super) doors: Vec<Door>,
     pub(super) is_listed: bool,
     pub(super) can_divert: bool,
+    /// Whether each of its frames runs a cycle as it lands.
+    pub(super) reclaims_on_landing: bool,
 }
 
 /// What a collector does with its scan.
@@ -88,6 +101,8 @@ pub(super) enum Visits {
     /// Its visitor panics at that stack, and a second one takes the rest.
     PanicAt(usize),
     Rewound,
+    /// Once it has stopped the carriers and let them go on.
+    AfterResuming,
     OnDemand,
     Never,
 }
@@ -137,7 +152,7 @@ pub(super) enum Change {
     Publish(Vec<NewBody>),
     /// Writes and links them, and then drops their regions.
     Abandon(Vec<NewBody>),
-    Retire(Nth),
+    Retire(Which),
     RetireEntry(usize),
     Free(Nth),
     /// A new one takes its place.
@@ -148,7 +163,7 @@ pub(super) enum Change {
     },
     SetEvictable(usize, bool),
     Revive(usize),
-    Pin(Nth),
+    Pin(Which),
     PinEntry(usize),
     Unpin(Nth),
     Store {
@@ -156,13 +171,13 @@ pub(super) enum Change {
         entry: usize,
     },
     Point {
-        body: Nth,
+        body: Which,
         site: usize,
         aim: Aim,
     },
-    SetWord(Nth),
+    SetWord(Which),
     Rewrite(Nth),
-    Invalidate(Vec<Nth>),
+    Invalidate(Vec<Which>),
     InvalidateEntry(usize),
     AwaitInvalidations,
     Adopt(usize),
@@ -183,6 +198,8 @@ pub(super) enum Change {
     Reclaim,
     /// The least that a slice can do.
     Advance,
+    /// Of a second cache on the same registry: a whole cycle, or else a slice.
+    OtherCycle(bool),
     Scan(Scan),
     Inspect,
 }
@@ -191,191 +208,4 @@ pub(super) enum Change {
 pub(super) enum Op {
     Move(Move),
     Change(Change),
-}
-
-/// Each sequence has a theme, since operations that are drawn from all features alike seldom meet.
-pub(super) fn case() -> impl Strategy<Value = (Setup, Vec<Op>)> {
-    let theme = |is_small, allocates| (setup(is_small, allocates), script(is_small, allocates));
-    prop_oneof![
-        4 => theme(false, false),
-        3 => theme(true, false),
-        2 => theme(false, true),
-        1 => theme(true, true),
-    ]
-}
-
-fn setup(is_small: bool, allocates: bool) -> impl Strategy<Value = Setup> {
-    [0.25, 0.5, 0.5, 0.6, 0.3].map(weighted).prop_map(move |flags| {
-        let [has_threshold, evicts_parked, checks_anchors, interrupts, unwinds] = flags;
-        Setup {
-            is_small,
-            has_threshold,
-            evicts_parked,
-            checks_anchors,
-            // Threads that never attach can be read in no other way.
-            interrupts: interrupts || allocates,
-            unwinds: unwinds && cfg!(unix),
-            allocates,
-        }
-    })
-}
-
-fn script(is_small: bool, allocates: bool) -> impl Strategy<Value = Vec<Op>> {
-    let phrase = prop_oneof![
-        20 => phrase(),
-        if is_small { 4 } else { 0 } => filling(),
-        if allocates { 6 } else { 0 } => foreign(),
-    ];
-    (vec(new_body(), 0..=5), vec(phrase, 0..100)).prop_map(|(first, phrases)| {
-        [vec![Op::Change(Change::Publish(first))], phrases.concat()].concat()
-    })
-}
-
-/// Mostly one operation. The others reach, in one draw, states that would take a run of luck.
-fn phrase() -> impl Strategy<Value = Vec<Op>> {
-    let alike = |(call, anchors): (Call, Vec<bool>)| {
-        let enter = |can_divert| Move::Enter(Call { can_divert, ..call.clone() });
-        anchors.into_iter().flat_map(|it| parked_in(Move::Spawn, enter(it))).collect()
-    };
-    prop_oneof![
-        24 => change().prop_map(|it| vec![Op::Change(it)]),
-        10 => movement().prop_map(|it| vec![Op::Move(it)]),
-        2 => (call(), vec(weighted(0.7), 1..=2)).prop_map(alike),
-        2 => nth().prop_map(|it| [Move::Resume(it), Move::Park].map(Op::Move).to_vec()),
-        1 => (nth(), call()).prop_map(|(it, call)| parked_in(Move::Resume(it), Move::Enter(call))),
-    ]
-}
-
-fn parked_in(fiber: Move, level: Move) -> Vec<Op> {
-    [fiber, level, Move::Park].map(Op::Move).to_vec()
-}
-
-/// Publishes a body that may be cooled and evicted.
-fn filling() -> impl Strategy<Value = Vec<Op>> {
-    (0..ENTRIES, option::weighted(0.7, 0..2_usize), new_body()).prop_map(|(entry, host, body)| {
-        let fallback = host.map(|host| Change::SetFallback { entry, host });
-        let publish = Change::Publish(vec![NewBody { entry: Some(entry), ..body }]);
-        let changes = fallback.into_iter().chain([Change::SetEvictable(entry, true), publish]);
-        changes.map(Op::Change).collect()
-    })
-}
-
-fn foreign() -> impl Strategy<Value = Vec<Op>> {
-    (0..RANGES, 0..4_usize, any::<bool>(), 0..8).prop_map(|(range, place, on_fiber, kind)| {
-        let change = |change| vec![Op::Change(change)];
-        match kind {
-            0 => change(Change::Adopt(range)),
-            1 => change(Change::PointFromOutside { range, place, on_fiber }),
-            2 => vec![Op::Move(Move::PointInto { range, place })],
-            3 => parked_in(Move::Spawn, Move::PointInto { range, place }),
-            4 => change(Change::Free(Nth(place))),
-            _ => change(Change::FreeLater(range)),
-        }
-    })
-}
-
-fn nth() -> impl Strategy<Value = Nth> {
-    prop_oneof![2 => 0..3_usize, 1 => 0..8_usize].prop_map(Nth)
-}
-
-fn aim() -> impl Strategy<Value = Aim> {
-    prop_oneof![
-        4 => (0..2_usize).prop_map(Aim::Host),
-        4 => (0..ENTRIES).prop_map(Aim::Entry),
-        2 => nth().prop_map(Aim::Body),
-        1 => nth().prop_map(Aim::Within),
-        2 => Just(Aim::Same),
-    ]
-}
-
-fn new_body() -> impl Strategy<Value = NewBody> {
-    let padding = prop_oneof![2 => Just(0), 1 => 0..700_usize];
-    (option::weighted(0.85, 0..ENTRIES), padding, weighted(0.8), [aim(), aim(), aim(), aim()])
-        .prop_map(|(entry, padding, lands, links)| NewBody { entry, padding, lands, links })
-}
-
-fn call() -> impl Strategy<Value = Call> {
-    let way = prop_oneof![
-        5 => (0..ENTRIES).prop_map(Way::Call),
-        1 => (0..ENTRIES).prop_map(Way::CallMacro),
-        2 => (0..ENTRIES).prop_map(Way::Invoke),
-        1 => nth().prop_map(Way::Pin),
-        1 => (0..HEAP_WORDS).prop_map(Way::Heap),
-        2 => nth().prop_map(Way::Function),
-    ];
-    (way, vec(select(&Door::LINKS[..]), 0..=3), weighted(0.9), weighted(0.9))
-        .prop_map(|(way, doors, is_listed, can_divert)| Call { way, doors, is_listed, can_divert })
-}
-
-fn scan() -> impl Strategy<Value = Scan> {
-    let visits = prop_oneof![
-        6 => Just(Visits::Once),
-        2 => (0..4_usize).prop_map(Visits::PanicAt),
-        1 => Just(Visits::Rewound),
-        1 => Just(Visits::OnDemand),
-        1 => Just(Visits::Never),
-    ];
-    let flags = [0.2, 0.5, 0.2, 0.1, 0.4].map(weighted);
-    (flags, visits, option::weighted(0.3, 0..2_usize)).prop_map(|(flags, visits, again)| {
-        let [is_second, with_cycle, is_conservative, all, stop] = flags;
-        Scan { collector: is_second.into(), with_cycle, is_conservative, all, stop, visits, again }
-    })
-}
-
-fn movement() -> impl Strategy<Value = Move> {
-    prop_oneof![
-        8 => call().prop_map(Move::Enter),
-        1 => (0..ENTRIES).prop_map(Move::Hold),
-        1 => Just(Move::KeepRoot),
-        1 => Just(Move::Upcall),
-        5 => Just(Move::Return),
-        2 => Just(Move::Throw),
-        2 => Just(Move::Spawn),
-        4 => nth().prop_map(Move::Resume),
-        3 => Just(Move::Park),
-        4 => (option::of(nth()), weighted(0.25)).prop_map(|(to, polls)| Move::Switch { to, polls }),
-        1 => (0..12_usize).prop_map(Move::Fork),
-    ]
-}
-
-fn change() -> impl Strategy<Value = Change> {
-    let bodies = prop_oneof![
-        14 => vec(new_body(), 1..=2).prop_map(Change::Publish),
-        1 => vec(new_body(), 1..=2).prop_map(Change::Abandon),
-        2 => nth().prop_map(Change::Retire),
-        2 => nth().prop_map(Change::Pin),
-        3 => nth().prop_map(Change::Unpin),
-        5 => (nth(), 0..2_usize, aim()).prop_map(|(body, site, aim)| Change::Point { body, site, aim }),
-        1 => nth().prop_map(Change::SetWord),
-        1 => nth().prop_map(Change::Rewrite),
-        3 => vec(nth(), 1..=2).prop_map(Change::Invalidate),
-    ];
-    let entries = (0..ENTRIES, 0..2_usize).prop_flat_map(|(entry, either)| {
-        select(vec![
-            Change::RetireEntry(entry),
-            Change::DropEntry(entry),
-            Change::SetFallback { entry, host: either },
-            Change::SetEvictable(entry, either == 0),
-            Change::Revive(entry),
-            Change::PinEntry(entry),
-            Change::Store { word: either, entry },
-            Change::InvalidateEntry(entry),
-        ])
-    });
-    let outside = prop_oneof![
-        1 => (call(), any::<bool>()).prop_map(|(call, on_fiber)| Change::CallFromOutside { call, on_fiber }),
-        2 => nth().prop_map(Change::Dismiss),
-    ];
-    prop_oneof![
-        34 => bodies,
-        15 => entries,
-        7 => outside,
-        2 => nth().prop_map(Change::DropFiber),
-        1 => Just(Change::Safepoint),
-        12 => Just(Change::Reclaim),
-        6 => Just(Change::Advance),
-        4 => Just(Change::AwaitInvalidations),
-        14 => scan().prop_map(Change::Scan),
-        3 => Just(Change::Inspect),
-    ]
 }

@@ -52,6 +52,8 @@ pub(super) struct Handles {
     pub(super) address: usize,
     pub(super) sites: Vec<CallSite>,
     pub(super) word: DataWord,
+    /// The address of a word of data, which has the body's number.
+    pub(super) data: Option<usize>,
 }
 
 /// The library's side is in step with the reference's: a body, an entry, a pin or a stack has the same number in both.
@@ -61,6 +63,7 @@ pub(super) struct World {
     pub(super) reclaimer: Reclaimer,
     pub(super) walker: Walker,
     pub(super) cache: CodeCache,
+    pub(super) other_cache: Option<CodeCache>,
     pub(super) bodies: Vec<Handles>,
     /// Boxed, since calls borrow them while the list grows.
     pub(super) entries: Vec<Option<Box<Entry<Function>>>>,
@@ -89,6 +92,7 @@ impl World {
         config.capacity = if setup.is_small { 2 << 10 } else { 1 << 20 };
         config.threshold = setup.has_threshold.then_some(2 * code::LEN);
         (config.evict_parked, config.check_anchors) = (setup.evicts_parked, setup.checks_anchors);
+        config.debuggable = setup.is_debuggable;
         config.deadline *= 6;
         config.interrupts = config.interrupts.filter(|_| setup.interrupts);
         config.interrupts.iter_mut().for_each(|it| it.patience = POLL_INTERVAL / 10);
@@ -102,6 +106,7 @@ impl World {
             setup,
             reclaimer,
             walker,
+            other_cache: None,
             bodies: Vec::new(),
             entries: Vec::new(),
             named_entries: [0; _],
