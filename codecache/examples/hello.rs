@@ -9,7 +9,7 @@ fn main() -> Result<(), codecache::Error> {
     let cache = codecache::CodeCache::new(Default::default())?;
     let mut region = cache.allocate(code.len())?;
     region.write(0, &code)?;
-    // SAFETY: the code is a complete function of this type.
+    // SAFETY: the code is a complete function of this type, and we keep the tutorial's three duties.
     let answer: extern "C" fn() -> u32 = unsafe { region.finish() }?;
 
     assert_eq!(answer(), 42);

@@ -1,16 +1,14 @@
 //! The program of docs/tutorial.md. Each step has a function, which `main` calls in turn.
 
 use codecache::stackwalk::{Stack, StackAddr, StackBounds};
-use codecache::{Carrier, CodeCache, Config, Entry, FiberStack, call};
+use codecache::{Carrier, Entry, FiberStack, call};
+use codecache::{CodeCache, Config, Error};
 use corosensei::stack::{DefaultStack, Stack as _};
 use corosensei::{Coroutine, Yielder};
 use dynasmrt::{DynasmApi, SimpleAssembler, dynasm};
 use std::cell::Cell;
-use std::error::Error;
 use std::sync::{Arc, Barrier, Mutex};
 use std::{mem, ptr, thread};
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 /// Stands in for your compiler.
 fn compile(version: u32) -> Vec<u8> {
@@ -25,7 +23,7 @@ fn compile(version: u32) -> Vec<u8> {
     code.finalize()
 }
 
-pub(crate) fn main() -> Result<()> {
+pub(crate) fn main() -> Result<(), Error> {
     let cache = allocate_and_free()?;
     let jit = Arc::new(Jit { current: Mutex::new(install(&cache, 1)?), cache });
     replace_a_running_function(&jit)?;
@@ -36,19 +34,19 @@ pub(crate) fn main() -> Result<()> {
 // Step 1: allocate and free.
 
 /// Compiled code calls the host function that it is given, and then returns its version.
-type Function = extern "C" fn(host: extern "C" fn()) -> u32;
+type Compiled = extern "C" fn(host: extern "C" fn()) -> u32;
 
-fn install(cache: &CodeCache, version: u32) -> Result<Function> {
+fn install(cache: &CodeCache, version: u32) -> Result<Compiled, Error> {
     let code: Vec<u8> = compile(version);
     let mut region = cache.allocate(code.len())?;
     region.write(0, &code)?;
-    // SAFETY: the code is a complete function of this type.
-    Ok(unsafe { region.finish::<Function>() }?)
+    // SAFETY: the code is a complete function of this type, and we keep the three duties.
+    unsafe { region.finish::<Compiled>() }
 }
 
 extern "C" fn do_nothing() {}
 
-fn allocate_and_free() -> Result<CodeCache> {
+fn allocate_and_free() -> Result<CodeCache, Error> {
     let mut config = Config::default();
     config.capacity = 64 << 10; // Room for about 2,000 of our functions.
     let cache = CodeCache::new(config)?;
@@ -57,6 +55,7 @@ fn allocate_and_free() -> Result<CodeCache> {
         assert_eq!(function(do_nothing), version);
         cache.free(function)?;
     }
+    assert!(cache.stats().freed > 7_900); // The rest wait for the next cycle.
     println!("{} functions have run in 64 KiB", cache.stats().installed);
     Ok(cache)
 }
@@ -65,7 +64,7 @@ fn allocate_and_free() -> Result<CodeCache> {
 
 struct Jit {
     cache: CodeCache,
-    current: Mutex<Function>,
+    current: Mutex<Compiled>,
 }
 
 impl Jit {
@@ -74,10 +73,10 @@ impl Jit {
         function(host)
     }
 
-    fn replace(&self, version: u32) -> Result<()> {
+    fn replace(&self, version: u32) -> Result<(), Error> {
         let new = install(&self.cache, version)?;
         let old = mem::replace(&mut *self.current.lock().unwrap(), new);
-        Ok(self.cache.free(old)?)
+        self.cache.free(old)
     }
 }
 
@@ -88,7 +87,7 @@ extern "C" fn wait_for_main() {
     MEETING.wait();
 }
 
-fn replace_a_running_function(jit: &Arc<Jit>) -> Result<()> {
+fn replace_a_running_function(jit: &Arc<Jit>) -> Result<(), Error> {
     let shared = jit.clone();
     let caller = thread::spawn(move || shared.call(wait_for_main));
     MEETING.wait(); // The thread is now inside version 1.
@@ -113,7 +112,7 @@ extern "C" fn park() {
     unsafe { &*YIELDER.get() }.suspend(());
 }
 
-fn park_fibers_inside(jit: &Arc<Jit>) -> Result<()> {
+fn park_fibers_inside(jit: &Arc<Jit>) -> Result<(), Error> {
     let mut fibers = Vec::new();
     for version in 1..=10_000 {
         jit.replace(version)?;
@@ -135,11 +134,11 @@ fn park_fibers_inside(jit: &Arc<Jit>) -> Result<()> {
 
 // Step 4: cooperate for speed.
 
-fn publish(cache: &CodeCache, entry: &Entry<Function>, version: u32) -> Result<()> {
+fn publish(cache: &CodeCache, entry: &Entry<Compiled>, version: u32) -> Result<(), Error> {
     let code = compile(version);
     let mut region = cache.allocate(code.len())?;
     region.write(0, &code)?;
-    // SAFETY: the code is a complete function of the entry's type.
+    // SAFETY: the code is a complete function of the entry's type, and we keep the contract.
     unsafe { cache.publish(entry, region) }?;
     Ok(())
 }
@@ -155,8 +154,8 @@ struct Fiber {
 }
 
 impl Fiber {
-    fn new(cache: &CodeCache, entry: Entry<Function>) -> Result<Self> {
-        let memory = DefaultStack::new(256 << 10)?;
+    fn new(cache: &CodeCache, entry: Entry<Compiled>) -> Result<Self, Error> {
+        let memory = DefaultStack::new(256 << 10).expect("there is room for a stack");
         let (low, high) = (StackAddr(memory.limit().get()), StackAddr(memory.base().get()));
         // SAFETY: `stack` is dropped before the memory is unmapped.
         let stack = unsafe { cache.registry().register_stack(StackBounds { low, high }) }?;
@@ -175,9 +174,9 @@ impl Fiber {
     }
 }
 
-fn cooperate() -> Result<()> {
+fn cooperate() -> Result<(), Error> {
     let cache = CodeCache::new(Config::default())?;
-    let entry = cache.entry::<Function>();
+    let entry = cache.entry::<Compiled>();
     let mut fibers = Vec::new();
     for version in 1..=1_000 {
         publish(&cache, &entry, version)?;
@@ -197,5 +196,5 @@ fn cooperate() -> Result<()> {
         println!("{body}");
     }
     println!("the forgotten fiber has {}", forgotten.stack.id());
-    Ok(cache.attach(|carrier| forgotten.resume(carrier))?)
+    cache.attach(|carrier| forgotten.resume(carrier))
 }

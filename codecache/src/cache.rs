@@ -105,7 +105,7 @@ impl CodeCache {
     /// Makes `region` the current body of `entry`, and retires the one before.
     ///
     /// # Safety
-    /// The code keeps [the contract](crate::CodeCache#the-contract).
+    /// The code keeps [the contract](crate::choosing#the-contract).
     ///
     /// # Panics
     /// If `entry` or `region` is of another cache.

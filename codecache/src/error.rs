@@ -9,11 +9,7 @@ use std::io;
 #[non_exhaustive]
 pub enum Error {
     /// There is no room, even after reclaiming and evicting.
-    #[error(
-        "the code cache is full: no room for {requested} bytes among its {capacity}, of which {free} are \
-         free, in pieces of at most {largest_free}; {fixed} are not evictable, {retained} are retired but in \
-         use, and evicting the other {evictable} would not make the room"
-    )]
+    #[error("{}", self.explain_full())]
     #[non_exhaustive]
     Full {
         /// The length asked for.
@@ -172,6 +168,32 @@ pub enum Error {
 }
 
 impl Error {
+    /// Names eviction only to a user who has asked for it.
+    fn explain_full(&self) -> String {
+        let Self::Full { requested, capacity, free, largest_free, fixed, evictable, retained } =
+            self
+        else {
+            unreachable!("it is the message of that variant");
+        };
+        // Each body is followed by a trap byte.
+        if requested >= capacity {
+            return format!(
+                "the code cache is too small: {requested} bytes would not fit even if all its {capacity} were free"
+            );
+        }
+        let in_the_way = match evictable {
+            0 => format!("{fixed} have not been retired, and {retained} are retired but in use"),
+            _ => format!(
+                "{fixed} are not evictable, {retained} are retired but in use, and evicting the other {evictable} \
+                 would not make the room"
+            ),
+        };
+        format!(
+            "the code cache is full: no room for {requested} bytes among its {capacity}, of which {free} are free, in \
+             pieces of at most {largest_free}; {in_the_way}"
+        )
+    }
+
     /// For `map_err`: names the call that failed.
     pub(crate) fn os(call: &'static str) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Os { call, cause }

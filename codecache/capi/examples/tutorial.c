@@ -1,6 +1,7 @@
 // The program of docs/tutorial-c.md. Each step has a function, which `main` calls in turn.
 
 #define _GNU_SOURCE
+#include <assert.h>
 #include <err.h>
 #include <exuvia.h>
 #include <inttypes.h>
@@ -26,7 +27,7 @@ static void compile(int version, uint8_t *bytes) {
 
 // Step 1: allocate and free.
 
-#define CHECK(call) if ((call) != EXUVIA_OK) errx(1, "%s", exuvia_last_error())
+#define CHECK(call) ((call) == EXUVIA_OK ? (void)0 : errx(1, "%s", exuvia_last_error()))
 
 // Compiled code calls the host function that it is given, and then returns its version.
 typedef int (*function)(void (*host)(void));
@@ -37,9 +38,9 @@ static uintptr_t install(int version) {
     exuvia_region *region;
     uint8_t *bytes;
     uintptr_t address;
-    CHECK(exuvia_allocate(cache, CODE_SIZE, &region, &bytes, &address));
+    CHECK(exuvia_allocate(cache, CODE_SIZE, &region, &bytes, &address)); // All our functions have that length.
     compile(version, bytes); // The code is written at `bytes`, and will run at `address`.
-    CHECK(exuvia_finish(region, &address));
+    CHECK(exuvia_finish(region, NULL));
     return address;
 }
 
@@ -56,6 +57,9 @@ static void allocate_and_free(void) {
         runs += ((function)address)(do_nothing) == version;
         CHECK(exuvia_free(cache, address));
     }
+    exuvia_stats stats;
+    CHECK(exuvia_cache_stats(cache, &stats, sizeof stats));
+    assert(stats.freed > 7900); // The rest wait for the next cycle.
     printf("%d functions have run in 64 KiB\n", runs);
 }
 

@@ -40,8 +40,6 @@ use std::sync::Arc;
 /// [`registry`](Self::registry). The cost of a cycle then follows the stacks that ran since the last one, not the stacks
 /// that exist.
 ///
-/// # The contract
-///
 /// [Publishing](Self::publish) is the one `unsafe` step, by which you promise to keep [the contract](crate::choosing#the-contract).
 #[derive(Clone)]
 pub struct CodeCache {

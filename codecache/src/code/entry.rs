@@ -201,7 +201,7 @@ impl<F> Entry<F> {
     }
 
     /// Points the cell at the current body again, if there is one, and gives its address. Like one
-    /// loaded from the cell, it is subject to item 3 of [the contract](crate::CodeCache#the-contract).
+    /// loaded from the cell, it is subject to item 3 of [the contract](crate::choosing#the-contract).
     #[inline]
     pub fn revive(&self) -> Option<CodeAddr> {
         self.expose();
@@ -265,7 +265,7 @@ impl EntryCell {
     }
 
     /// Where the word leads now: a body, the fallback, or else zero. While the entry lives, that is
-    /// good as far as item 3 of [the contract](crate::CodeCache#the-contract) says; [`Entry::hold`] keeps it for
+    /// good as far as item 3 of [the contract](crate::choosing#the-contract) says; [`Entry::hold`] keeps it for
     /// longer. Afterwards the word may lead to code that has been freed.
     #[inline]
     pub fn load(&self) -> CodeAddr {

@@ -1,5 +1,6 @@
 //! The types that an entry can have.
 
+use super::address::Address;
 use stackwalk::CodeAddr;
 
 /// The type of an entry that only other machine code calls, through its
@@ -28,6 +29,18 @@ mod sealed {
 macro_rules! function {
     ($abi:literal as $unwinding:literal; $($arg:ident)*) => {
         impl<R, $($arg),*> sealed::Sealed for extern $abi fn($($arg),*) -> R {}
+
+        impl<R, $($arg),*> Address for extern $abi fn($($arg),*) -> R {
+            fn into_code_addr(self) -> CodeAddr {
+                CodeAddr(self as usize)
+            }
+        }
+
+        impl<R, $($arg),*> Address for unsafe extern $abi fn($($arg),*) -> R {
+            fn into_code_addr(self) -> CodeAddr {
+                CodeAddr(self as usize)
+            }
+        }
 
         impl<R, $($arg),*> Function for extern $abi fn($($arg),*) -> R {
             type Args = ($($arg,)*);

@@ -35,7 +35,7 @@ impl<'a> Batch<'a> {
     /// Adds `region` as the next body of `entry`.
     ///
     /// # Safety
-    /// The code keeps [the contract](crate::CodeCache#the-contract).
+    /// The code keeps [the contract](crate::choosing#the-contract).
     ///
     /// # Panics
     /// If `entry` or `region` is of another cache.

@@ -172,7 +172,7 @@ impl CacheModule {
     ///
     /// # Safety
     ///
-    /// Every body defined for `id` keeps [the cache's contract](crate::CodeCache#the-contract) for `entry`.
+    /// Every body defined for `id` keeps [the cache's contract](crate::choosing#the-contract) for `entry`.
     ///
     /// # Errors
     ///

@@ -43,7 +43,7 @@ impl Patches<'_> {
     /// Changes `word`. The cache does not follow it: a body's address in it needs a [`Pin`](crate::Pin).
     ///
     /// # Safety
-    /// The code keeps [the contract](crate::CodeCache#the-contract) with that value, whichever of these changes it has seen.
+    /// The code keeps [the contract](crate::choosing#the-contract) with that value, whichever of these changes it has seen.
     pub unsafe fn set(&mut self, word: DataWord, value: u64) -> &mut Self {
         self.words.push((word, value));
         self

@@ -47,14 +47,30 @@ fn second_or_foreign_free_is_an_error() {
 fn function_is_freed_by_any_form_of_its_address() {
     let cache = cache();
     let function = || allocate(&cache).unwrap();
-    // SAFETY: it is never called.
-    let pointer = unsafe { cache.allocate(8).unwrap().finish::<extern "C" fn(u8)>() }.unwrap();
-    cache.free(pointer).unwrap();
+    fn finished<F: Copy>(cache: &CodeCache) -> F {
+        // SAFETY: it is never called.
+        unsafe { cache.allocate(8).unwrap().finish() }.unwrap()
+    }
+    cache.free(finished::<extern "C" fn(u8)>(&cache)).unwrap();
+    cache.free(finished::<unsafe extern "C" fn(i64) -> i64>(&cache)).unwrap();
+    cache.free(finished::<unsafe extern "C-unwind" fn(*mut u8, usize)>(&cache)).unwrap();
     cache.free(function()).unwrap();
     cache.free(function() as *const u8).unwrap();
     cache.free(function() as *mut u32).unwrap();
     cache.free(codecache::CodeAddr(function())).unwrap();
-    assert_eq!(cache.stats().retired, 5);
+    assert_eq!(cache.stats().retired, 7);
+}
+
+#[test]
+fn refusal_speaks_only_of_what_is_in_the_way() {
+    let cache = cache_with(|it| it.capacity = 4096);
+    let refusal = |len| cache.allocate(len).unwrap_err().to_string();
+    assert_eq!(
+        refusal(4096),
+        "the code cache is too small: 4096 bytes would not fit even if all its 4096 were free"
+    );
+    let _unfinished = cache.allocate(3000).unwrap();
+    assert!(refusal(2000).ends_with("3008 have not been retired, and 0 are retired but in use"));
 }
 
 #[test]

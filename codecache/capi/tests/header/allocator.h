@@ -1,5 +1,5 @@
 // Exuvia's allocator: executable memory in which a function can be freed at any time, even while it is running.
-// exuvia.h includes this file, and has the rest of the API. docs/c.md is the manual.
+// exuvia.h includes this file, and has the rest of the API. Begin with docs/tutorial-c.md.
 //
 //     exuvia_cache_new(NULL, &cache);
 //     exuvia_allocate(cache, length, &region, &bytes, NULL);
@@ -9,8 +9,8 @@
 //     exuvia_free(cache, function);
 //
 // You have three duties. Free a function only once no thread can newly read its address, and have a thread that has read it
-// make the call before it next sleeps or switches fibers. Add each fiber's stack before the code runs on it. Keep the cache
-// until the last call has returned.
+// make the call before it next sleeps, does input or output, or switches fibers. Add each fiber's stack before the code runs
+// on it. Keep the cache until the last call has returned.
 //
 // Any thread may call these functions. Each gives EXUVIA_OK, or a status that exuvia_last_error explains, and a result that
 // you do not want may be null. This file is made from codecache/capi/src by that package's tests.

@@ -261,7 +261,7 @@ static void full_cache_evicts_only_what_it_may(void) {
     OK(exuvia_admission_new(cache, &admission));
     define_host(cache, entry);
     OK(exuvia_admission_free(admission));
-    REFUSED(exuvia_reserve(cache, 1000, 16, &region), FULL, "not evictable");
+    REFUSED(exuvia_reserve(cache, 1000, 16, &region), FULL, "have not been retired");
     OK(exuvia_entry_set_evictable(entry, true));
     OK(exuvia_entry_revive(entry, &address));
     EXPECT(address != 0 && exuvia_cell_load(cell) == address);
