@@ -546,3 +546,141 @@ fn anchors_give_a_backtrace_as_they_change_until_they_are_cleared() {
     };
     Registry::new().attach(run).unwrap();
 }
+
+/// A thread that is blocked, holding the `n`th address, until this is dropped. It runs each errand in an upcall.
+struct Sleeper {
+    errands: Option<mpsc::Sender<Box<dyn FnOnce() + Send>>>,
+    is_blocked: mpsc::Receiver<()>,
+    thread: Option<thread::JoinHandle<()>>,
+}
+
+impl Sleeper {
+    fn new(registry: &Registry, n: usize) -> Self {
+        let (registry, (errands, inbox)) =
+            (registry.clone(), mpsc::channel::<Box<dyn FnOnce() + Send>>());
+        let (blocked, is_blocked) = mpsc::channel();
+        let thread = thread::spawn(move || {
+            let serve = || {
+                while let (_, Ok(errand)) = (blocked.send(()), inbox.recv()) {
+                    registry.attach(|_| errand()).unwrap();
+                }
+            };
+            registry.attach(|_| holding(n, || stackwalk::blocking(serve))).unwrap()
+        });
+        is_blocked.recv().unwrap();
+        Self { errands: Some(errands), is_blocked, thread: Some(thread) }
+    }
+
+    /// Enough for a walk to leave them dormant. Each address is held by two.
+    fn crowd(registry: &Registry) -> Vec<Self> {
+        Vec::from_iter((0..20).map(|n| Self::new(registry, 10 + n / 2)))
+    }
+
+    fn run(&self, errand: impl FnOnce() + Send + 'static) {
+        self.errands.as_ref().unwrap().send(Box::new(errand)).unwrap();
+        self.is_blocked.recv().unwrap();
+    }
+}
+
+impl Drop for Sleeper {
+    fn drop(&mut self) {
+        self.errands = None;
+        self.thread.take().unwrap().join().unwrap();
+    }
+}
+
+impl Seen {
+    fn carriers(&self) -> usize {
+        BTreeSet::from_iter(self.stacks.iter().filter_map(|(stack, _)| stack.carrier)).len()
+    }
+
+    fn addresses(&self) -> BTreeSet<usize> {
+        let frames = self.stacks.iter().flat_map(|(_, frames)| frames);
+        frames.filter_map(|frame| Some(frame.code()?.0 - CODE)).collect()
+    }
+}
+
+#[test]
+fn walk_passes_over_carriers_that_have_stayed_blocked_and_still_finds_their_addresses() {
+    let registry = Registry::new();
+    let (mut tracker, mut sleepers) = (DirtyStacks::new(&registry), Sleeper::crowd(&registry));
+    let mut walk = || {
+        let seen = Seen::by(tracker.begin(&options(Walker::Precise), None).unwrap().unwrap());
+        (seen.carriers(), seen.addresses())
+    };
+    assert_eq!(walk(), (20, (10..20).collect()));
+    assert_eq!(walk(), (0, (10..20).collect()));
+    sleepers[0].run(|| ());
+    assert_eq!(walk(), (1, (10..20).collect()));
+    sleepers.truncate(17);
+    assert_eq!(walk(), (0, (10..19).collect()));
+    assert_eq!(Seen::of_all(&registry, Walker::Precise).carriers(), 17);
+    assert_eq!(walk(), (17, (10..19).collect()));
+}
+
+#[test]
+fn dormant_carriers_are_read_again_for_another_search_and_after_a_walk_that_was_given_up() {
+    for is_given_up in [false, true] {
+        let registry = Registry::new();
+        let (mut tracker, _sleepers) = (DirtyStacks::new(&registry), Sleeper::crowd(&registry));
+        let mut first = options(Walker::Precise);
+        if is_given_up {
+            drop(tracker.begin(&first, None).unwrap().unwrap());
+        } else {
+            first.code.end = CodeAddr(CODE + 15);
+            Seen::by(tracker.begin(&first, None).unwrap().unwrap());
+        }
+        let seen = Seen::by(tracker.begin(&options(Walker::Precise), None).unwrap().unwrap());
+        assert_eq!((seen.carriers(), seen.addresses()), (20, (10..20).collect()));
+    }
+}
+
+#[test]
+fn walk_with_no_time_asks_a_few_carriers_in_each_call_and_misses_none() {
+    let registry = Registry::new();
+    let (mut tracker, mut sleepers) = (DirtyStacks::new(&registry), Sleeper::crowd(&registry));
+    let now = Some(Instant::now());
+    let mut walk = tracker.begin(&options(Walker::Precise), now).unwrap().unwrap();
+    sleepers.truncate(18);
+    sleepers[17].run(|| ());
+    assert_eq!(
+        [(); 2].map(|()| walk.await_handshakes(now).unwrap()),
+        [Progress::Paused, Progress::Finished]
+    );
+    let seen = Seen::by(walk);
+    assert_eq!((seen.carriers(), seen.addresses()), (18, (10..19).collect()));
+}
+
+/// The walk has met that stack already, so it does not report it with the carrier's.
+#[test]
+fn carrier_does_not_become_dormant_on_a_stack_that_it_took_over_during_the_walk() {
+    struct Migrant(Green);
+    // SAFETY: the coroutine uses no thread-local, and one thread at a time has it.
+    unsafe impl Send for Migrant {}
+
+    let registry = Registry::new();
+    let (mut tracker, sleepers) = (DirtyStacks::new(&registry), Sleeper::crowd(&registry));
+    let gate = Arc::new(std::sync::Barrier::new(2));
+    let (inside, is_first) = (gate.clone(), Cell::new(true));
+    let block_once_migrated = move || {
+        if !is_first.replace(false) {
+            stackwalk::blocking(|| _ = [inside.wait(), inside.wait()]);
+        }
+    };
+    let green = registry.attach(|_| parked(&registry, 1, block_once_migrated)).unwrap();
+    let migrant = Arc::new(Mutex::new(Migrant(green)));
+    let resume = || {
+        let migrant = migrant.clone();
+        Box::new(move || _ = migrant.lock().unwrap().0.resume())
+    };
+
+    let options = options(Walker::Precise);
+    let mut walk = tracker.begin(&options, Some(Instant::now())).unwrap().unwrap();
+    sleepers[0].run(resume());
+    sleepers[19].errands.as_ref().unwrap().send(resume()).unwrap();
+    gate.wait();
+    assert_eq!(walk.await_handshakes(None).unwrap(), Progress::Finished);
+    let seen = [Seen::by(walk), Seen::by(tracker.begin(&options, None).unwrap().unwrap())];
+    gate.wait();
+    assert!(seen.iter().all(|seen| seen.addresses().contains(&1)));
+}

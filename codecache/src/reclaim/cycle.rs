@@ -286,9 +286,10 @@ impl<'a> Run<'a> {
                 cycle.stage = Stage::Handshaking(walk);
                 return Ok(Progress::Finished);
             }
-            Stage::Handshaking(walk) => {
-                (PhaseKind::Handshake, walk.await_handshakes(waiting).inspect_err(failed)?)
-            }
+            Stage::Handshaking(walk) => (
+                PhaseKind::Handshake,
+                walk.await_handshakes_within(waiting, working).inspect_err(failed)?,
+            ),
             Stage::Marking(walk) => {
                 let marking = Marking::new(store, Some(summaries));
                 let progress = match working {

@@ -89,6 +89,14 @@ bugs! {
     AskTheHeapLate = "ask-the-heap-late",
     /// A carrier that has made way for a walk runs on while it still counts as blocked.
     MakeWayForGood = "make-way-for-good",
+    /// A walk passes over the dormant carriers, and does not report what they hold.
+    ForgetDormantFrames = "forget-dormant-frames",
+    /// A dormant carrier wakes with no word of the open walk, and so mounts without its barrier.
+    WakeUnawareOfTheWalk = "wake-unaware-of-the-walk",
+    /// Carriers stay dormant though their return addresses are to be replaced.
+    LeaveDormantUndiverted = "leave-dormant-undiverted",
+    /// A thread is read before the one that has started it, if its id is lower.
+    ReadThreadsInOrderOfIds = "read-threads-in-order-of-ids",
     /// The stacks that a helper took, and gave back, are never walked.
     ForgetWhatHelpersLeave = "forget-what-helpers-leave",
     /// A thread that ends while it is blocked gives up its stacks under a walker.

@@ -1,5 +1,7 @@
 //! The carriers of a registry, and the opening and closing of the one walk that may be under way.
 
+use super::FrameEditor;
+use super::dormant::{Door, Dormant, Terms};
 use super::make_way::MakeWay;
 use super::record::CarrierRecord;
 use super::report::Report;
@@ -9,8 +11,10 @@ use crate::addr::StackBounds;
 use crate::error::Error;
 use crate::id::{CarrierId, Epoch, StackId};
 use crate::plant;
-use crate::sync::{Arc, Backoff, Condvar, Mutex, MutexGuard, plain, wait_for};
+use crate::sync::{Arc, Backoff, Condvar, Mutex, MutexGuard, plain, scaled, wait_for};
+use crate::sys::keeping_errno;
 use crate::unwind::Search;
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 pub(crate) struct CarrierList {
@@ -19,6 +23,8 @@ pub(crate) struct CarrierList {
     closed: Condvar,
     /// A lock of its own, taken after `members`, so that answering never waits for `open`.
     inbox: Mutex<Option<Inbox>>,
+    /// Taken after `members`, and with no other.
+    door: Mutex<Door>,
     /// It guards no data, so loom does not see it.
     paused_since: plain::Mutex<Option<Instant>>,
     pub(crate) make_way: MakeWay,
@@ -27,8 +33,16 @@ pub(crate) struct CarrierList {
 /// Works on the open walk on its owner's behalf, until it ends or until then, and says which.
 pub(crate) type Finisher = Arc<dyn Fn(Option<Instant>) -> bool + Send + Sync>;
 
-/// A walk that has just been announced, and the carriers that owe it an answer.
-type Opened = (Epoch, Vec<Arc<CarrierRecord>>);
+/// How far the open walk has got with announcing itself.
+#[derive(Default)]
+pub(crate) struct Asking {
+    /// Those that were running when they were asked.
+    pub(crate) unanswered: Vec<Arc<CarrierRecord>>,
+    pub(crate) has_asked_all: bool,
+}
+
+/// So many carriers cost a walk little. It asks them whatever the time, and makes none dormant unless there are more.
+const FEW: usize = scaled(8, 2);
 
 /// A short deadline is meant for carriers. It must not blame a walker that is only descheduled.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
@@ -39,7 +53,11 @@ const GLANCE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 struct Members {
-    carriers: Vec<Arc<CarrierRecord>>,
+    /// All but those in the next two fields.
+    carriers: VecDeque<Arc<CarrierRecord>>,
+    /// Those to whom the open walk has yet to announce itself.
+    unasked: VecDeque<Arc<CarrierRecord>>,
+    dormant: Dormant,
     joined: u64,
     epoch: Epoch,
     /// What the open walk has told the carriers, or zero.
@@ -61,6 +79,7 @@ struct Inbox {
 pub(crate) struct FrozenList<'a> {
     members: MutexGuard<'a, Members>,
     _inbox: MutexGuard<'a, Option<Inbox>>,
+    _door: MutexGuard<'a, Door>,
     _paused: plain::MutexGuard<'a, Option<Instant>>,
 }
 
@@ -69,7 +88,7 @@ impl FrozenList<'_> {
     pub(crate) fn keep_only(&mut self, own: Option<&CarrierRecord>) {
         std::mem::forget(std::mem::replace(
             &mut self.members.carriers,
-            Vec::from_iter(own.map(CarrierRecord::share)),
+            VecDeque::from_iter(own.map(CarrierRecord::share)),
         ));
         self.members.stopped = 0;
     }
@@ -81,6 +100,7 @@ impl CarrierList {
             members: Mutex::new(Members::default()),
             closed: Condvar::new(),
             inbox: Mutex::new(None),
+            door: Mutex::new(Door::default()),
             paused_since: plain::Mutex::new(None),
             make_way: MakeWay::default(),
         }
@@ -95,25 +115,38 @@ impl CarrierList {
         let record = make(CarrierId(members.joined));
         members.joined += 1;
         record.word.join(members.announcement);
-        members.carriers.push(record.clone());
+        members.carriers.push_back(record.clone());
         record
     }
 
     /// Removes an idle carrier. That need not wait for a stopped world, which finds nothing on it.
     pub(crate) fn leave(&self, record: &Arc<CarrierRecord>) {
-        let carriers = &mut self.members.lock().carriers;
-        // Threads tend to leave in the reverse order of joining.
-        carriers.iter().rposition(|it| Arc::ptr_eq(it, record)).map(|place| carriers.remove(place));
+        let Members { carriers, unasked, dormant, announcement, .. } = &mut *self.members.lock();
+        // Or the door would still have its id when it has joined again.
+        dormant.relist_woken(&self.door, *announcement, carriers);
+        if dormant.remove(record.id).is_none() {
+            // Threads tend to leave in the reverse order of joining.
+            let place = |list: &VecDeque<_>| list.iter().rposition(|it| Arc::ptr_eq(it, record));
+            [carriers, unasked].into_iter().find_map(|list| list.remove(place(list)?));
+        }
     }
 
     /// Waits until no walker holds any blocked carrier, and unblocks `record` before one can again.
     pub(crate) fn unblock_when_released(&self, record: &CarrierRecord) {
         let _members = self.when_released();
+        // The walk that held it may have left it so.
+        if record.word.load().is_dormant() {
+            self.end_dormancy(record);
+        }
         record.word.unblock();
     }
 
+    pub(crate) fn end_dormancy(&self, record: &CarrierRecord) {
+        keeping_errno(|| self.door.lock().wake(record));
+    }
+
     fn when_released(&self) -> MutexGuard<'_, Members> {
-        // A carrier is `CLAIMED` only while `open` has the lock, so taking it is that whole wait.
+        // A carrier is `CLAIMED` only while `ask` has the lock, so taking it is that whole wait.
         let mut members = self.members.lock();
         if members.announcement.is_stopped() {
             members.stopped += 1;
@@ -140,14 +173,18 @@ impl CarrierList {
 
     /// Gives `None` if a walk is open.
     pub(crate) fn freeze(&self) -> Option<FrozenList<'_>> {
-        let members = Some(self.members.lock()).filter(|it| !it.announcement.is_walk_open())?;
-        Some(FrozenList { members, _inbox: self.inbox.lock(), _paused: self.paused_since.lock() })
+        let mut members = Some(self.members.lock()).filter(|it| !it.announcement.is_walk_open())?;
+        let Members { carriers, dormant, .. } = &mut *members;
+        dormant.relist_all(&self.door, carriers);
+        let (_inbox, _door) = (self.inbox.lock(), self.door.lock());
+        Some(FrozenList { members, _inbox, _door, _paused: self.paused_since.lock() })
     }
 
     /// The carriers, and how many have ever joined.
     pub(crate) fn snapshot(&self) -> (Vec<Arc<CarrierRecord>>, u64) {
         let members = self.members.lock();
-        (members.carriers.clone(), members.joined)
+        let all = members.carriers.iter().chain(&members.unasked).chain(members.dormant.records());
+        (all.cloned().collect(), members.joined)
     }
 
     /// The last walk to have opened.
@@ -210,40 +247,78 @@ impl CarrierList {
         self.closed.notify_all();
     }
 
-    /// Waits for any other walk to close, then announces a new one. Blocked carriers are walked at
-    /// once on their behalf. All are asked to make way only if they far outnumber the cores.
+    /// Waits for any other walk to close, then opens a new one, and [asks](Self::ask_more) carriers until `until`.
+    /// All are asked to make way only if they far outnumber the cores.
     pub(crate) fn open(
         &self,
         search: &Search,
+        editor: Option<&dyn FrameEditor>,
         mut demands: Demands,
         deadline: Duration,
         until: Option<Instant>,
-    ) -> Result<Option<Opened>, Error> {
+    ) -> Result<Option<(Epoch, Asking)>, Error> {
         let turn = self.await_turn(demands.stop, deadline.max(LEAST_PATIENCE), until)?;
         let Some(mut members) = turn else { return Ok(None) };
         // A stack that is clean may be in this walk's backlog, which the mount barrier cannot see.
         demands.all_stacks |= members.dirty_sets > 1;
         plant!(BarrierIgnoresBacklog => demands.all_stacks &= members.dirty_sets <= 1);
-        demands.make_way = demands.make_way && self.make_way.asks_all(&members.carriers);
+        demands.make_way =
+            demands.make_way && self.make_way.asks_all(members.carriers.make_contiguous());
         let epoch = Epoch(members.epoch.0 + 1);
         let announcement = CarrierState::announcing(epoch, demands);
         (members.epoch, members.announcement) = (epoch, announcement);
         *self.inbox.lock() = Some(Inbox { epoch, search: search.clone(), reports: Vec::new() });
 
-        let mut unanswered = Vec::new();
-        let mut reports = Vec::new();
-        for carrier in &members.carriers {
+        let Members { carriers, unasked, dormant, .. } = &mut *members;
+        let is_worthwhile = demands.passes_over_dormant && carriers.len() + dormant.len() > FEW;
+        let terms = is_worthwhile.then(|| Terms::of(search, editor)).flatten();
+        let reports = dormant.open(&self.door, terms, announcement, carriers);
+        std::mem::swap(carriers, unasked);
+        let mut asking = Asking::default();
+        self.ask(&mut members, search, until, &mut asking, reports);
+        Ok(Some((epoch, asking)))
+    }
+
+    /// Announces the open walk to more carriers, until `until`. Blocked ones are walked at once on their behalf.
+    pub(crate) fn ask_more(&self, search: &Search, until: Option<Instant>, asking: &mut Asking) {
+        self.ask(&mut self.members.lock(), search, until, asking, Vec::new());
+    }
+
+    fn ask(
+        &self,
+        &mut Members {
+            ref mut carriers,
+            ref mut unasked,
+            ref mut dormant,
+            epoch,
+            announcement,
+            ..
+        }: &mut Members,
+        search: &Search,
+        until: Option<Instant>,
+        asking: &mut Asking,
+        mut reports: Vec<Report>,
+    ) {
+        let has_time = |&asked: &usize| asked < FEW || until.is_none_or(|it| Instant::now() < it);
+        for carrier in (0..unasked.len()).take_while(has_time).filter_map(|_| unasked.pop_front()) {
             match carrier.word.announce(announcement) {
-                Announced::OwesAnswer => unanswered.push(carrier.clone()),
+                Announced::OwesAnswer => asking.unanswered.push(carrier.clone()),
                 Announced::Claimed => {
+                    let first = reports.len();
                     // SAFETY: the claim keeps it blocked, with its frames as it published them.
-                    unsafe { carrier.report_chain(epoch, search, &mut reports) };
+                    unsafe {
+                        carrier.report_chain(epoch, search, &mut reports);
+                        if dormant.admit(&carrier, epoch, &reports[first..]) {
+                            continue;
+                        }
+                    }
                     carrier.word.release_claim();
                 }
             }
+            carriers.push_back(carrier);
         }
+        asking.has_asked_all = unasked.is_empty();
         self.deliver(epoch, reports);
-        Ok(Some((epoch, unanswered)))
     }
 
     /// Lets the carriers that the open walk has stopped go on, behind its barrier.
@@ -262,8 +337,15 @@ impl CarrierList {
         let _finisher = members.finisher.take();
         self.set_paused(false);
         self.make_way.note_closing();
-        members.carriers.iter().for_each(|carrier| carrier.word.close());
-        *self.inbox.lock() = None;
+        let Members { carriers, unasked, dormant, .. } = &mut *members;
+        dormant.relist_woken(&self.door, CarrierState::default(), carriers);
+        carriers.iter().for_each(|carrier| carrier.word.close());
+        carriers.append(unasked);
+        // Only its report ends the summary that a mounted stack had, so a lost one must be made again.
+        let unvisited = self.inbox.lock().take().map_or(Vec::new(), |inbox| inbox.reports);
+        if unvisited.iter().filter_map(|it| it.stack.carrier).any(|id| dormant.contains(id)) {
+            dormant.relist_all(&self.door, carriers);
+        }
         drop(members);
         self.closed.notify_all();
     }

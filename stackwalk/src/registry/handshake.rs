@@ -115,8 +115,14 @@ impl CarrierRecord {
     }
 
     #[cold]
-    fn unblock_later(&self, word: CarrierState) {
-        let (carriers, began) = (&self.registry.shared.carriers, Instant::now());
+    fn unblock_later(&self, mut word: CarrierState) {
+        let carriers = &self.registry.shared.carriers;
+        while word.is_dormant() {
+            carriers.end_dormancy(self);
+            let Err(now) = self.word.try_unblock() else { return };
+            word = now;
+        }
+        let began = Instant::now();
         let kind = if word.is_stopped() {
             PauseKind::Stop
         } else if word.is_making_way() {

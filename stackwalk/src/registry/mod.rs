@@ -2,6 +2,7 @@
 
 mod carriers;
 mod current;
+mod dormant;
 mod editor;
 mod handshake;
 mod loaded;
@@ -13,7 +14,7 @@ mod shared_work;
 mod stopwatch;
 mod word;
 
-pub(crate) use carriers::FrozenList;
+pub(crate) use carriers::{Asking, FrozenList};
 pub(crate) use current::{
     current_record, memberships, own_stack, set_current_record, set_first_membership,
 };

@@ -6,7 +6,7 @@ use super::loaded::Loaded;
 use super::word::CarrierWord;
 use crate::addr::{StackAddr, StackBounds};
 use crate::arch;
-use crate::id::CarrierId;
+use crate::id::{CarrierId, Epoch};
 use crate::signal;
 use crate::stack::{Slot, Stack, StackTable};
 use crate::sync::Ordering::SeqCst;
@@ -48,6 +48,8 @@ pub(crate) struct CarrierRecord {
     stacks: *const StackTable,
     this: Weak<Self>,
     pub(crate) token: ThreadToken,
+    /// The first walk that may make it dormant. The lock of the list of carriers guards it.
+    pub(super) may_be_dormant_from: cell::Cell<Epoch>,
     // Only its thread uses the rest, or a walker that has frozen it, so loom need not see them.
     pub(crate) floor: cell::Cell<Floor>,
     pub(super) loaded: Loaded,
@@ -112,6 +114,7 @@ impl CarrierRecord {
             stacks: Arc::as_ptr(&registry.shared.stacks),
             this: this.clone(),
             token: ThreadToken::current(),
+            may_be_dormant_from: Epoch::default().into(),
             floor: Floor::on(ptr::null()).into(),
             calls_until_a_search: 0.into(),
             depth: 0.into(),
@@ -233,6 +236,10 @@ impl CarrierRecord {
         self.floor.set(Floor::on(self.top()));
         self.top().bounds.set(StackBounds::EMPTY);
         self.top().forget_frames();
+    }
+
+    pub(super) fn is_of_caller(&self) -> bool {
+        self.token == ThreadToken::current()
     }
 
     pub(crate) fn is_current(&self) -> bool {

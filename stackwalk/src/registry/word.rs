@@ -7,7 +7,8 @@
 //! | `YIELD` | `request_yield` | `take_yield_request` | the embedder wants a word at the next safepoint |
 //! | `BARRIER` | `announce` | `close` | a walk is open: claim a stack before mounting it |
 //! | `BLOCKED` | `join`, `answer` | `try_unblock`, `unblock` | its frames are published and will not change |
-//! | `CLAIMED` | `announce` | `release_claim` | the walker is reading them: stay blocked |
+//! | `CLAIMED` | `announce` | `release_claim`, `make_dormant` | the walker is reading them: stay blocked |
+//! | `DORMANT` | `make_dormant` | `end_dormancy` | it is blocked, and walks are not announced to it |
 //! | `MAKE_WAY` | `announce`, `ask_to_make_way` | `unblock` | somebody waits for this walk: sleep a little |
 //! | `ALL_STACKS`, `TIMED`, epoch | `announce` | `close` | which walk is open, and of what kind |
 //!
@@ -26,7 +27,8 @@ const CLAIMED: u64 = 1 << 5;
 const ALL_STACKS: u64 = 1 << 6;
 const TIMED: u64 = 1 << 7;
 const MAKE_WAY: u64 = 1 << 8;
-const EPOCH_SHIFT: u32 = 9;
+const DORMANT: u64 = 1 << 9;
+const EPOCH_SHIFT: u32 = 10;
 
 /// The bits that outlive a walk.
 const CARRIERS_OWN: u64 = YIELD | BLOCKED;
@@ -43,6 +45,8 @@ pub(crate) struct Demands {
     pub(crate) all_stacks: bool,
     pub(crate) report_pauses: bool,
     pub(crate) make_way: bool,
+    /// Its visitor needs only the addresses that blocked carriers hold, and not who holds them.
+    pub(crate) passes_over_dormant: bool,
 }
 
 /// The word at one moment. The default is that of a running carrier, with no walk open.
@@ -65,6 +69,7 @@ impl CarrierState {
         wants_safepoint: REQUESTED | STOP;
         is_walk_open: BARRIER;
         is_blocked: BLOCKED;
+        is_dormant: DORMANT;
         wants_all_stacks: ALL_STACKS;
         reports_pauses: TIMED;
         is_making_way: MAKE_WAY;
@@ -72,7 +77,7 @@ impl CarrierState {
 
     /// What every carrier's word says while walk `epoch` is open.
     pub(super) fn announcing(epoch: Epoch, demands: Demands) -> Self {
-        let Demands { stop, all_stacks, report_pauses, make_way } = demands;
+        let Demands { stop, all_stacks, report_pauses, make_way, .. } = demands;
         let bits =
             [(stop, STOP), (all_stacks, ALL_STACKS), (report_pauses, TIMED), (make_way, MAKE_WAY)];
         Self(
@@ -132,6 +137,19 @@ impl CarrierWord {
         self.0.fetch_and(!CLAIMED, Release);
     }
 
+    /// In place of `release_claim`.
+    pub(super) fn make_dormant(&self) {
+        // Release: as in `release_claim`.
+        let _ = self.0.fetch_update(Release, Relaxed, |word| Some(word & CARRIERS_OWN | DORMANT));
+    }
+
+    /// Leaves it blocked, and as having answered `announcement`. Says whether it was dormant.
+    pub(super) fn end_dormancy(&self, announcement: CarrierState) -> bool {
+        let end = |word| (word & DORMANT != 0).then_some(announcement.0 | word & CARRIERS_OWN);
+        // Relaxed: the caller holds the door's lock, through which it has seen every retirement before that walk.
+        self.0.fetch_update(Relaxed, Relaxed, end).is_ok()
+    }
+
     /// Answers and perhaps blocks, unless the word has changed since it was `seen`. It is one step, so that a walk
     /// waits for no blocked carrier, and an answer to an abandoned walk cannot pass for one to the next.
     pub(super) fn answer(&self, seen: CarrierState, blocks: bool) -> bool {
@@ -148,11 +166,12 @@ impl CarrierWord {
         self.0.fetch_and(!REQUESTED, Relaxed);
     }
 
-    /// Fails if a walk holds the carrier, or wants it to make way.
+    /// Fails if a walk holds the carrier, has made it dormant, or wants it to make way.
     #[inline]
     pub(super) fn try_unblock(&self) -> Result<(), CarrierState> {
-        let unblock = |word| (word & (CLAIMED | STOP | MAKE_WAY) == 0).then_some(word & !BLOCKED);
-        // Pairs with the Releases in `announce`, `release_claim`, `resume` and `close`: the walker's use of our stacks
+        const KEPT: u64 = CLAIMED | STOP | DORMANT | MAKE_WAY;
+        let unblock = |word| (word & KEPT == 0).then_some(word & !BLOCKED);
+        // Pairs with the Releases in `announce`, `release_claim`, `make_dormant`, `resume` and `close`: the walker's use of our stacks
         // is over, and we see every retirement before its walk.
         self.0.fetch_update(Acquire, Relaxed, unblock).map(drop).map_err(CarrierState)
     }

@@ -26,6 +26,9 @@ const LISTINGS: u32 = scaled(3, 2) as u32;
 /// After this many batches have been spoilt, threads that have woken are suspended, though they sleep again.
 const WAKINGS: u32 = 4;
 
+/// How many threads a slice reads between two looks at the clock.
+const THREADS_PER_STEP: usize = 4;
+
 const MASKED: &str =
     "it has blocked the signal that would suspend it, and does not sleep where it can be read";
 const UNANSWERED: &str = "it does not stop when it is asked to";
@@ -43,6 +46,8 @@ pub(super) struct Plan {
     pub(super) wakings: u32,
     /// How often the threads have had to be listed.
     pub(super) listings: u32,
+    /// When the caller's slice ends.
+    pub(super) until: Option<Instant>,
 }
 
 pub(super) enum Outcome {
@@ -50,6 +55,7 @@ pub(super) enum Outcome {
         next_fiber: Option<StackAddr>,
     },
     NeedsRoom,
+    OutOfTime,
     /// Threads start or end faster than they are read.
     Unsettled,
     Late {
@@ -181,40 +187,74 @@ impl<'a> Round<'a> {
     }
 
     /// Adds those that are new, and says whether there was room. The list may lack some, if others exit meanwhile.
+    ///
+    /// Each system lists threads in the order in which they were started, so each is read before those that it has
+    /// started (rule 25). Their ids may be in any order.
     fn list_threads(&mut self) -> Result<bool, Refused> {
         self.plan.listings += 1;
         let (process, threads, mut has_room) = (self.reader.process, &mut *self.threads, true);
+        let (mut next, mut highest) = (0, threads.iter().map(|it| it.id).max());
         process.for_each_thread(|id| {
-            // One that has gone may have left its id to this one, and makes room as the round ends.
-            match threads.binary_search_by_key(&id, |it| it.id) {
-                Ok(known) => has_room &= !threads[known].has_gone(),
-                Err(_) if threads.len() == threads.capacity() => has_room = false,
-                Err(place) => {
+            let is_it = |&index: &usize| threads[index].id == id;
+            let may_be_known = highest.is_some_and(|highest| id <= highest);
+            match may_be_known.then(|| (next..threads.len()).chain(0..next).find(is_it)).flatten() {
+                Some(known) => {
+                    // One that has gone may have left its id to this one, and makes room as the round ends.
+                    has_room &= !threads[known].has_gone();
+                    next = known + 1;
+                }
+                None if threads.len() == threads.capacity() => has_room = false,
+                None => {
                     let Some(handle) = process.open_thread(id)? else { return Ok(()) };
                     let (progress, own_stack) = (Progress::Unread(UNANSWERED), OwnStack::default());
                     let (slept_at, words, new_words) = Default::default();
-                    threads.insert(
-                        place,
-                        Thread { id, handle, progress, own_stack, slept_at, words, new_words },
-                    );
+                    threads.push(Thread {
+                        id,
+                        handle,
+                        progress,
+                        own_stack,
+                        slept_at,
+                        words,
+                        new_words,
+                    });
+                    highest = highest.max(Some(id));
                 }
             }
             Ok(())
         })?;
+        plant!(ReadThreadsInOrderOfIds => threads.sort_unstable_by_key(|it| it.id));
         Ok(has_room)
     }
 
     /// Gives an outcome unless all that are known have been read.
     fn read_threads(&mut self) -> Result<Option<Outcome>, Refused> {
+        // A round that holds threads cannot be left for later.
+        let (until, len) = (self.plan.until.filter(|_| !self.holds()), self.threads.len());
+        let Some(first) = self.threads.iter().position(|it| it.why_unread().is_some()) else {
+            return Ok(None);
+        };
+        let at_once = until.map_or(len, |_| THREADS_PER_STEP);
+        for from in (first..len).step_by(at_once) {
+            if from > first && until.is_some_and(|until| Instant::now() >= until) {
+                return Ok(Some(Outcome::OutOfTime));
+            } else if let Some(outcome) = self.read_some(from..len.min(from + at_once))? {
+                return Ok(Some(outcome));
+            }
+        }
+        Ok(None)
+    }
+
+    fn read_some(&mut self, indices: Range<usize>) -> Result<Option<Outcome>, Refused> {
         let mut backoff = Backoff::default();
         // Reading sleepers may take long, and nobody has been waited for yet.
         let mut is_first_pass = true;
         loop {
-            for index in 0..self.threads.len() {
+            for index in indices.clone() {
                 self.advance(index)?;
             }
-            let late = self.threads.iter().find_map(|it| Some((it.id, it.why_unread()?)));
-            let is_asking = self.threads.iter().any(|it| it.suspension().is_some());
+            let threads = &self.threads[indices.clone()];
+            let late = threads.iter().find_map(|it| Some((it.id, it.why_unread()?)));
+            let is_asking = threads.iter().any(|it| it.suspension().is_some());
             match late {
                 _ if !self.reader.sightings.is_whole() => return Ok(Some(Outcome::NeedsRoom)),
                 None => return Ok(None),
@@ -224,10 +264,7 @@ impl<'a> Round<'a> {
                     return Ok(Some(Outcome::Late { thread, why }));
                 }
                 Some(_) if is_asking => Suspension::await_stops(Instant::now() + POLL, || {
-                    self.threads
-                        .iter()
-                        .filter_map(Thread::suspension)
-                        .any(|it| it.stopped().is_some())
+                    threads.iter().filter_map(Thread::suspension).any(|it| it.stopped().is_some())
                 }),
                 Some(_) => backoff.snooze(),
             }
@@ -244,7 +281,8 @@ impl<'a> Round<'a> {
             thread.read_again();
         }
         if matches!(thread.progress, Progress::Unread(_)) {
-            self.threads[index].progress = self.approach(index)?;
+            self.threads[index].progress =
+                self.read_unless_running(index).map_or_else(|| self.ask(index), Ok)?;
         }
         let (holds, thread) = (self.holds(), &mut self.threads[index]);
         if thread.suspension().is_some_and(|it| it.stopped().is_some())
@@ -260,51 +298,66 @@ impl<'a> Round<'a> {
         Ok(())
     }
 
-    /// Reads a thread in its sleep, or else asks it to stop.
-    fn approach(&mut self, index: usize) -> Result<Progress, Refused> {
+    /// Reads a thread in its sleep. Gives `None` if it has to be asked to stop.
+    fn read_unless_running(&mut self, index: usize) -> Option<Progress> {
         let (process, thread) = (self.reader.process, &mut self.threads[index]);
-        let Some(run_time) = process.run_time(&thread.handle) else { return Ok(Progress::Gone) };
+        let Some(run_time) = process.run_time(&thread.handle) else { return Some(Progress::Gone) };
         plant!(TrustSleeperThatRan => if thread.slept_at.is_some() { thread.slept_at = Some(run_time) });
         if thread.id == self.caller {
-            return Ok(Progress::Read);
+            return Some(Progress::Read);
         } else if thread.slept_at.take() == Some(run_time) {
             thread.slept_at = Some(run_time);
-            return Ok(Progress::Asleep);
+            return Some(Progress::Asleep);
         }
-        let (is_masked, sleeper) = match process.state_of(&thread.handle, self.signal.0) {
-            ThreadState::Frameless => return Ok(Progress::Read),
-            ThreadState::Unknown => return Ok(Progress::Unread(UNANSWERED)),
-            ThreadState::Live { is_masked, sleeper } => (is_masked, sleeper),
-        };
         // One that waits for a mutex may have an address in a register that only a signal shows, and waits on.
         // So may any sleeper have a pointer to data.
         let seeks_data = self.reader.pointers.is_some_and(|it| it.may_be_data);
-        let may_sleep_on = |it: &Sleeper| {
-            is_masked || !it.awaits_mutex && !seeks_data && self.plan.wakings < WAKINGS
-        };
-        let mut why = MASKED;
-        if let Some(sleeper) = sleeper.filter(may_sleep_on) {
-            let (before, trespass) = (self.reader.sightings.len(), self.reader.sightings.trespass);
-            let reading = self.reader.read_sleeper(
-                &thread.handle,
-                &mut thread.own_stack,
-                &sleeper,
-                is_masked,
-            );
-            #[allow(unused_mut)]
-            let mut has_woken = process.run_time(&thread.handle) != Some(run_time);
-            plant!(ReadSleeperThatWakes => has_woken = false);
-            if reading == Reading::Whole && !has_woken {
-                (thread.slept_at, thread.new_words) =
-                    (Some(run_time), Some(before..self.reader.sightings.len()));
-                return Ok(Progress::Asleep);
-            }
-            self.reader.sightings.truncate(before);
-            self.reader.sightings.trespass = trespass;
-            why = if has_woken { MASKED } else { STACKLESS };
+        let spares_sleepers = !seeks_data && self.plan.wakings < WAKINGS;
+        if spares_sleepers
+            && let Some(sleeper) = process.waiter(&thread.handle).filter(|it| !it.awaits_mutex)
+            && self.read_in_its_sleep(index, &sleeper, false, run_time).is_ok()
+        {
+            return Some(Progress::Asleep);
         }
-        // A signal that is left pending could be taken for the host's own.
-        if is_masked { Ok(Progress::Unread(why)) } else { self.ask(index) }
+        let (is_masked, sleeper) =
+            match process.state_of(&self.threads[index].handle, self.signal.0) {
+                ThreadState::Frameless => return Some(Progress::Read),
+                ThreadState::Unknown => return Some(Progress::Unread(UNANSWERED)),
+                ThreadState::Live { is_masked, sleeper } => (is_masked, sleeper),
+            };
+        let sleeper = sleeper.filter(|it| is_masked || spares_sleepers && !it.awaits_mutex);
+        match sleeper
+            .map_or(Err(MASKED), |it| self.read_in_its_sleep(index, &it, is_masked, run_time))
+        {
+            Ok(()) => Some(Progress::Asleep),
+            // A signal that is left pending could be taken for the host's own.
+            Err(why) => is_masked.then_some(Progress::Unread(why)),
+        }
+    }
+
+    /// `run_time` is from before it was seen to sleep (rule 24). An error says why a masked thread stays unread.
+    fn read_in_its_sleep(
+        &mut self,
+        index: usize,
+        sleeper: &Sleeper,
+        is_masked: bool,
+        run_time: u64,
+    ) -> Result<(), &'static str> {
+        let (reader, thread) = (&mut self.reader, &mut self.threads[index]);
+        let (before, trespass) = (reader.sightings.len(), reader.sightings.trespass);
+        let reading =
+            reader.read_sleeper(&thread.handle, &mut thread.own_stack, sleeper, is_masked);
+        #[allow(unused_mut)]
+        let mut has_woken = reader.process.run_time(&thread.handle) != Some(run_time);
+        plant!(ReadSleeperThatWakes => has_woken = false);
+        if reading == Reading::Whole && !has_woken {
+            (thread.slept_at, thread.new_words) =
+                (Some(run_time), Some(before..reader.sightings.len()));
+            return Ok(());
+        }
+        reader.sightings.truncate(before);
+        reader.sightings.trespass = trespass;
+        Err(if has_woken { MASKED } else { STACKLESS })
     }
 
     fn ask(&mut self, index: usize) -> Result<Progress, Refused> {

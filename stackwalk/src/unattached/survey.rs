@@ -29,7 +29,7 @@ const FEWEST_ROUNDS: u32 = 4;
 /// What one walk leaves for the next.
 #[derive(Default)]
 pub(super) struct Memory {
-    /// In the order of their ids.
+    /// In the order in which they were started.
     threads: Vec<Thread>,
     sightings: Sightings,
     /// It never has frames. Every unattached stack is reported under its id.
@@ -61,21 +61,29 @@ impl Survey {
         signal: Signal,
         deadline: Duration,
     ) -> Self {
-        let plan = Plan { next_fiber: None, patience: FIRST_PATIENCE, wakings: 0, listings: 0 };
+        let plan = Plan {
+            next_fiber: None,
+            patience: FIRST_PATIENCE,
+            wakings: 0,
+            listings: 0,
+            until: None,
+        };
         let found = BTreeMap::new();
         Self { of, code, pointers, signal, deadline, has_begun: false, plan, stalled: None, found }
     }
 
-    /// Runs at least one round. Gives `None` if more are needed at `until`.
+    /// Gives `None` if more rounds are needed at `until`. A round that holds no thread is itself cut short at `working`.
     pub(crate) fn advance(
         &mut self,
         registry: &Registry,
         until: Option<Instant>,
+        working: Option<Instant>,
     ) -> Result<Option<Vec<Report>>, Error> {
         arch::with_registers_on_stack(|here| {
             let (of, sp) = (self.of.clone(), CALLERS_END.get().unwrap_or(here));
             let (mut memory, mut backoff) = (of.memory.lock(), Backoff::default());
             let process = Process::open()?;
+            self.plan.until = working;
             if !std::mem::replace(&mut self.has_begun, true) {
                 let sought = (self.code.clone(), self.pointers.as_ref().map(|it| it.may_be_data));
                 if memory.sought.replace(sought.clone()) != Some(sought) {
@@ -140,7 +148,7 @@ impl Survey {
                 self.stalled = None;
                 return Ok(self.plan.next_fiber.is_none());
             }
-            Outcome::NeedsRoom => {}
+            Outcome::NeedsRoom | Outcome::OutOfTime => {}
             // Once the threads that start others are held, the list stands still.
             Outcome::Unsettled => self.plan.next_fiber = Some(StackAddr(0)),
             Outcome::Late { thread, why } => self.note_late(thread, why)?,

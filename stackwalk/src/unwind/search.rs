@@ -101,6 +101,17 @@ impl Search {
         }
     }
 
+    /// Whether each of its findings means the same on any stack, and in any order.
+    pub(crate) fn finds_only_addresses(&self) -> bool {
+        self.roots.is_none() && !self.finds_unanchored
+    }
+
+    /// Whether it finds the same addresses as `other`.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        (&self.code, self.finds_pointers, self.walker)
+            == (&other.code, other.finds_pointers, other.walker)
+    }
+
     /// As [`collect`](Self::collect), with any roots too.
     ///
     /// # Safety

@@ -41,6 +41,9 @@ impl DirtyStacks {
     /// them, or gain only code entered since a later walk began, until it is visited again or
     /// [superseded](super::Visitor::superseded). One visited in any other state stays dirty (rule 3).
     ///
+    /// Where there are many carriers, the stacks of those that have stayed blocked since an earlier walk may be left
+    /// out. The addresses on them are then visited as the frames of a stack that has no carrier (rule 29).
+    ///
     /// It gives `None` if another walk is still open at `until`.
     pub fn begin(
         &mut self,
@@ -51,8 +54,11 @@ impl DirtyStacks {
         let Self { registry, backlog, .. } = self;
         // The barrier cannot see a backlog (rule 18).
         #[allow(unused_mut)]
-        let mut demands =
-            Demands { all_stacks: backlog.first_from(0).is_some(), ..Demands::default() };
+        let mut demands = Demands {
+            all_stacks: backlog.first_from(0).is_some(),
+            passes_over_dormant: true,
+            ..Demands::default()
+        };
         plant!(BarrierTrustsOldSummaries => demands.all_stacks = false);
         plant!(ReadDirtySetEarly => crate::planted::read_dirty_set(&registry.shared.stacks));
         let scope = Scope { takes_all: false, backlogs: vec![backlog.clone()] };

@@ -16,7 +16,7 @@ use super::pass::{Opening, Pass, Scope};
 use super::visit::{Visitor, WalkOptions};
 use crate::call::Watch;
 use crate::error::Error;
-use crate::registry::{CarrierRecord, Demands, Registry, StackInfo, Stopwatch};
+use crate::registry::{Asking, CarrierRecord, Demands, Registry, StackInfo, Stopwatch};
 use crate::registry::{refuses_walks, refusing_walks};
 use crate::sync::{Arc, Backoff, scaled, thread};
 use crate::thread::blocking_undisturbed;
@@ -92,7 +92,7 @@ pub struct Walk {
     reason = "there is one for each walk, and a box would cost it time"
 )]
 enum Stage {
-    Handshakes { unanswered: Vec<Arc<CarrierRecord>>, scope: Scope },
+    Handshakes { asking: Asking, scope: Scope },
     Visits(Part),
 }
 
@@ -126,7 +126,13 @@ impl Walk {
         }
         demands.report_pauses = options.report_pauses;
         demands.make_way = options.make_way_after.is_some() && !demands.stop && until.is_none();
-        let opened = registry.shared.carriers.open(&search, demands, options.deadline, until)?;
+        let opened = registry.shared.carriers.open(
+            &search,
+            registry.editor(),
+            demands,
+            options.deadline,
+            until,
+        )?;
         let signal = options.interrupts.map_or(signal::Signal::deferred(), |it| it.signal);
         let survey = |of| {
             Box::new(Survey::new(
@@ -138,13 +144,13 @@ impl Walk {
             ))
         };
         let survey = options.unattached.clone().map(survey);
-        Ok(opened.map(|(epoch, unanswered)| Self {
+        Ok(opened.map(|(epoch, asking)| Self {
             survey,
             opening: Arc::new(Opening { registry: registry.clone(), search, epoch }),
             options,
             opened: Instant::now(),
             age: Stopwatch::start(),
-            stage: Stage::Handshakes { unanswered, scope },
+            stage: Stage::Handshakes { asking, scope },
             capture: Default::default(),
             calls: None,
             refusal: None,
@@ -157,13 +163,33 @@ impl Walk {
         Some(part.pass.clone())
     }
 
+    /// Announces the walk to the carriers that have yet to hear of it, and reads the blocked ones, until `until`.
+    fn ask_carriers(&mut self, until: Option<Instant>) -> Progress {
+        let Stage::Handshakes { asking, .. } = &mut self.stage else { return Progress::Finished };
+        if !asking.has_asked_all {
+            self.opening.registry.shared.carriers.ask_more(&self.opening.search, until, asking);
+            // The last to be asked has as long to answer as the first.
+            (self.opened, self.age) = (Instant::now(), Stopwatch::start());
+        }
+        if asking.has_asked_all { Progress::Finished } else { Progress::Paused }
+    }
+
     /// Waits until every carrier has answered, or until `until`. An attempt to interrupt a carrier can
     /// overrun that by two milliseconds.
     ///
     /// [`walk_all_stack_frames`](Self::walk_all_stack_frames) begins with this; call it first only
     /// to time the stages apart.
     pub fn await_handshakes(&mut self, until: Option<Instant>) -> Result<Progress, Error> {
-        self.take_turn(|walk| walk.handshake(until))
+        self.await_handshakes_within(until, until)
+    }
+
+    /// The same, with one limit for waiting, and another for reading the threads that need no wait.
+    pub fn await_handshakes_within(
+        &mut self,
+        waiting: Option<Instant>,
+        working: Option<Instant>,
+    ) -> Result<Progress, Error> {
+        self.take_turn(|walk| walk.handshake_within(waiting, working))
     }
 
     /// Lets a walk that would wait for this one call `finish` instead, on its own thread and counted as
@@ -192,7 +218,18 @@ impl Walk {
 
     /// The caller is blocked.
     pub(crate) fn handshake(&mut self, until: Option<Instant>) -> Result<Progress, Error> {
-        let Stage::Handshakes { unanswered, scope } = &mut self.stage else {
+        self.handshake_within(until, until)
+    }
+
+    fn handshake_within(
+        &mut self,
+        until: Option<Instant>,
+        working: Option<Instant>,
+    ) -> Result<Progress, Error> {
+        if self.ask_carriers(working) == Progress::Paused {
+            return Ok(Progress::Paused);
+        }
+        let Stage::Handshakes { asking: Asking { unanswered, .. }, scope } = &mut self.stage else {
             return Ok(Progress::Finished);
         };
         // A call has no roots, and holds only code.
@@ -221,7 +258,8 @@ impl Walk {
                     return Ok(Progress::Paused);
                 }
                 if let Some(survey) = &mut self.survey {
-                    let Some(reports) = survey.advance(&self.opening.registry, until)? else {
+                    let Some(reports) = survey.advance(&self.opening.registry, until, working)?
+                    else {
                         return Ok(Progress::Paused);
                     };
                     self.opening.registry.shared.carriers.deliver(self.opening.epoch, reports);

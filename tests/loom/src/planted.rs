@@ -93,6 +93,14 @@ caught! {
         ForgetStoredAddress by roots::address_moves_from_a_stack_to_the_heap, FREED_UNDER_A_FRAME;
     asking_the_heap_late_is_caught:
         AskTheHeapLate by roots::address_moves_from_the_heap_to_a_stack, FREE_RACES_WITH_A_RETURN;
+    forgetting_what_dormant_carriers_hold_is_caught:
+        ForgetDormantFrames by dormant::sleeps_through_a_cycle, FREED_UNDER_A_FRAME;
+    waking_unaware_of_the_walk_is_caught:
+        WakeUnawareOfTheWalk by dormant::wakes_and_mounts, WALK_RACES_WITH_THE_OWNER;
+    leaving_dormant_carriers_undiverted_is_caught:
+        LeaveDormantUndiverted by dormant::is_invalidated, DID_NOT_LAND;
+    reading_threads_in_the_order_of_their_ids_is_caught:
+        ReadThreadsInOrderOfIds by unattached::address_is_handed_to_a_new_thread_with_a_lower_id, MISSED_AN_UNATTACHED_FRAME;
     making_way_for_good_is_caught:
         MakeWayForGood by cycles::late_carrier_makes_way, WALK_RACES_WITH_THE_CARRIER;
     forgetting_what_helpers_leave_is_caught:

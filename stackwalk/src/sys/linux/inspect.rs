@@ -16,9 +16,14 @@ const RETURN_ADDRESSES_ARE_ON_THE_STACK: bool = cfg!(target_arch = "x86_64");
 /// How many pages' entries are asked for at a time.
 const ENTRIES: usize = 512;
 
+/// The most bytes that one call is asked for.
+const READ_AT_ONCE: usize = 4 * PROBE_STEP;
+
 pub(crate) struct Process {
     pub(super) layout: super::own_stack::Layout,
     caller_stack: StackBounds,
+    /// The directory of its threads.
+    tasks: File,
     /// Whether the kernel shows where a thread sleeps, and lets its stack be read with no risk of a fault.
     can_read_sleepers: bool,
     /// Without it every page is taken to be in use.
@@ -38,18 +43,20 @@ impl Process {
         }
         // Under an emulator it is that which sleeps, on a stack of its own.
         let here = StackAddr::of_caller();
-        let is_truthful =
-            system_call_of(thread_id()).is_some_and(|it| it.1.sp.0.abs_diff(here.0) < 1 << 16);
+        let tasks = File::open(format_args!("/proc/self/task"))?;
+        let is_truthful = system_call_of(&tasks, thread_id())
+            .is_some_and(|it| it.1.sp.0.abs_diff(here.0) < 1 << 16);
         Ok(Self {
             layout: super::own_stack::Layout::find(),
             caller_stack: super::own_stack::of_caller()?,
+            tasks,
             can_read_sleepers: RETURN_ADDRESSES_ARE_ON_THE_STACK && is_truthful && has_safe_reads(),
             page_map: File::open(format_args!("/proc/thread-self/pagemap"))
                 .ok()
                 .filter(|_| is_truthful),
             // SAFETY: it only reads a constant of the process.
             page_size: unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize,
-            buffers: [(); 2].map(|()| RefCell::new(vec![0; PROBE_STEP / WORD].into())),
+            buffers: [(); 2].map(|()| RefCell::new(vec![0; READ_AT_ONCE / WORD].into())),
             entries: RefCell::new(vec![0; ENTRIES * 8].into()),
         })
     }
@@ -92,6 +99,18 @@ impl Process {
         (status == 0).then(|| time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
     }
 
+    /// The thread, if it sleeps in a call whose purpose is to wait. That spares [`state_of`](Self::state_of), which takes
+    /// the kernel several times as long.
+    pub(crate) fn waiter(&self, thread: &ThreadHandle) -> Option<Sleeper> {
+        let (number, sleeper) =
+            self.can_read_sleepers.then(|| self.system_call_of(thread.id()))??;
+        is_wait(number, sleeper.arguments).then_some(sleeper)
+    }
+
+    fn system_call_of(&self, id: i32) -> Option<(libc::c_long, Sleeper)> {
+        system_call_of(&self.tasks, id)
+    }
+
     pub(crate) fn state_of(&self, thread: &ThreadHandle, signal: Signal) -> ThreadState {
         let Ok(status) = Status::of(thread.id()) else { return ThreadState::Unknown };
         // Valgrind blocks signals for its own ends, and passes them on.
@@ -100,7 +119,7 @@ impl Process {
             return ThreadState::Frameless;
         }
         // In any other state it waits for the kernel, as for a page, where a program cannot know that it will.
-        let call = (status.state == 'S').then(|| system_call_of(thread.id())).flatten();
+        let call = (status.state == 'S').then(|| self.system_call_of(thread.id())).flatten();
         // A thread that waits for signals has those unblocked, and would take ours for one of them.
         let is_masked =
             is_masked || call.is_some_and(|(number, _)| number == libc::SYS_rt_sigtimedwait);
@@ -120,11 +139,16 @@ impl Process {
         let free = self.buffers.iter().find_map(|it| it.try_borrow_mut().ok());
         let mut buffer = free.expect("reads nest only once");
         let (mut start, end) = (memory.low.0.next_multiple_of(WORD), memory.high.0 & !(WORD - 1));
+        let mut step = READ_AT_ONCE;
         while start < end {
-            let len = (PROBE_STEP - start % PROBE_STEP).min(end - start);
+            let len = (step - start % PROBE_STEP).min(end - start);
             let words = &mut buffer[..len / WORD];
             if !try_read(start, words) {
-                return false;
+                // Some of those pages may be readable.
+                if std::mem::replace(&mut step, PROBE_STEP) == PROBE_STEP {
+                    return false;
+                }
+                continue;
             }
             super::mark_defined(words);
             visit(words);
@@ -157,9 +181,10 @@ impl Process {
 }
 
 /// The number of the call that a thread sleeps in, and its registers there.
-fn system_call_of(id: i32) -> Option<(libc::c_long, Sleeper)> {
+fn system_call_of(tasks: &File, id: i32) -> Option<(libc::c_long, Sleeper)> {
     let mut buffer = [0; 256];
-    let text = File::of_thread(id, "syscall").and_then(|it| it.read(&mut buffer)).ok()?;
+    let text =
+        tasks.open_within(format_args!("{id}/syscall")).and_then(|it| it.read(&mut buffer)).ok()?;
     // A thread that runs has a word here, and one that sleeps outside any call has no arguments.
     let mut fields = str::from_utf8(text).ok()?.split_ascii_whitespace();
     let (number, mut words) = (fields.next()?.parse().ok()?, [0; 8]);
@@ -171,9 +196,24 @@ fn system_call_of(id: i32) -> Option<(libc::c_long, Sleeper)> {
     Some((number, Sleeper { sp: StackAddr(sp), pc: CodeAddr(pc), arguments, awaits_mutex }))
 }
 
+fn is_wait(number: libc::c_long, [_, operation, ..]: [usize; 6]) -> bool {
+    match number {
+        libc::SYS_futex => {
+            matches!(futex_operation(operation), libc::FUTEX_WAIT | libc::FUTEX_WAIT_BITSET)
+        }
+        libc::SYS_clock_nanosleep | libc::SYS_nanosleep => true,
+        libc::SYS_epoll_pwait | libc::SYS_ppoll | libc::SYS_pselect6 => true,
+        _ => super::arch::OLDER_WAITS.contains(&number),
+    }
+}
+
+fn futex_operation(argument: usize) -> i32 {
+    argument as i32 & !(libc::FUTEX_PRIVATE_FLAG | libc::FUTEX_CLOCK_REALTIME)
+}
+
 /// glibc's plain mutexes and Rust's wait on the value 2. musl's, and robust ones, set the top bit of theirs.
 fn is_wait_for_a_mutex([_, operation, value, timeout, ..]: [usize; 6]) -> bool {
-    let operation = operation as i32 & !(libc::FUTEX_PRIVATE_FLAG | libc::FUTEX_CLOCK_REALTIME);
+    let operation = futex_operation(operation);
     let is_contended = value as i32 == 2 || (i32::MIN..i32::MIN / 2).contains(&(value as i32));
     timeout == 0
         && (operation == libc::FUTEX_LOCK_PI

@@ -29,6 +29,7 @@ const SHALLOW: usize = 256 << 10;
 #[derive(Default)]
 pub(crate) struct OwnStack {
     control_block: usize,
+    end: usize,
     /// Where the stack begins, once that has been needed.
     low: Option<StackAddr>,
 }
@@ -108,9 +109,9 @@ impl Process {
             .or_else(|| self.layout.by_robust_head(id))
             .or_else(|| self.find_control_block(sp?, id))?;
         if control_block != known.control_block {
-            *known = OwnStack { control_block, low: None };
+            *known = OwnStack { control_block, end: end_of(control_block), low: None };
         }
-        let high = StackAddr(control_block + CONTROL_BLOCK);
+        let high = StackAddr(known.end);
         if let Some(sp) = sp.filter(|sp| control_block.wrapping_sub(sp.0) < SHALLOW)
             && (sp.0..control_block)
                 .step_by(PROBE_STEP)
@@ -168,6 +169,13 @@ pub(super) fn of_caller() -> Result<StackBounds, Refused> {
     let bounds = super::grown_stack(bounds, StackAddr::of_caller()).unwrap_or(bounds);
     KNOWN.set(Some(bounds));
     Ok(bounds)
+}
+
+/// The mapping usually ends a little short of [`CONTROL_BLOCK`], and a read that fails is made again the slow way.
+fn end_of(control_block: usize) -> usize {
+    let (end, next_page) =
+        (control_block + CONTROL_BLOCK, (control_block + 1).next_multiple_of(PROBE_STEP));
+    if end <= next_page || super::is_readable(StackAddr(next_page)) { end } else { next_page }
 }
 
 fn robust_head(id: i32) -> Option<usize> {

@@ -13,11 +13,20 @@ pub(super) struct File(c_int);
 
 impl File {
     pub(super) fn open(path: fmt::Arguments<'_>) -> Result<Self, Refused> {
+        Self::open_at(libc::AT_FDCWD, path)
+    }
+
+    /// `path` leads on from this directory.
+    pub(super) fn open_within(&self, path: fmt::Arguments<'_>) -> Result<Self, Refused> {
+        Self::open_at(self.0, path)
+    }
+
+    fn open_at(directory: c_int, path: fmt::Arguments<'_>) -> Result<Self, Refused> {
         let mut name = [0_u8; 64];
         (&mut name[..63]).write_fmt(path).expect("the paths are short");
         let flags = libc::O_RDONLY | libc::O_CLOEXEC;
         // SAFETY: the name ends with a zero.
-        let opened = unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, &name, flags) };
+        let opened = unsafe { libc::syscall(libc::SYS_openat, directory, &name, flags) };
         check("opening a file in /proc", opened).map(|()| Self(opened as c_int))
     }
 

@@ -113,8 +113,7 @@ pub(crate) fn is_readable(addr: StackAddr) -> bool {
     error_of(wait) != Some(libc::EFAULT)
 }
 
-/// Fills `words` from the aligned `addr` on, unless that would fault. They span no more than two pages. It is
-/// async-signal-safe.
+/// Fills `words` from the aligned `addr` on, unless that would fault. It is async-signal-safe.
 pub(crate) fn try_read(addr: usize, words: &mut [usize]) -> bool {
     let len = size_of_val(words);
     let [to, from] = [words.as_mut_ptr().cast(), ptr::without_provenance_mut(addr)]
@@ -140,7 +139,10 @@ pub(crate) fn try_read(addr: usize, words: &mut [usize]) -> bool {
         return copied as usize == len;
     }
     // An emulator or a sandbox has refused the call.
-    let is_mapped = [addr, addr + len - WORD].into_iter().all(|it| is_readable(StackAddr(it)));
+    let is_mapped = (addr..addr + len)
+        .step_by(PROBE_STEP)
+        .chain([addr + len - WORD])
+        .all(|it| is_readable(StackAddr(it)));
     for (index, word) in words.iter_mut().enumerate().filter(|_| is_mapped) {
         // SAFETY: its page has just been probed.
         *word = unsafe { arch::read_word(addr + index * WORD) };

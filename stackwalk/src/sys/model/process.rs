@@ -24,6 +24,8 @@ pub struct PlayedThread {
     pub run_time: u64,
     /// If not, it sleeps on its own stack.
     pub is_awake: bool,
+    /// Threads are listed in this order, and then in that of their ids.
+    pub started_at: u64,
 }
 
 thread_local!(static PLAYED: RefCell<Option<Rc<Mutex<PlayedProcess>>>> = const { RefCell::new(None) });
@@ -67,9 +69,11 @@ impl Process {
         &self,
         visit: impl FnMut(i32) -> Result<(), Refused>,
     ) -> Result<(), Refused> {
-        PlayedProcess::with(|it| Vec::from_iter(it.threads.keys().copied()))
-            .into_iter()
-            .try_for_each(visit)
+        let mut threads = PlayedProcess::with(|it| {
+            Vec::from_iter(it.threads.iter().map(|(&id, thread)| (thread.started_at, id)))
+        });
+        threads.sort_unstable();
+        threads.into_iter().map(|(_, id)| id).try_for_each(visit)
     }
 
     pub(crate) fn open_thread(&self, id: i32) -> Result<Option<ThreadHandle>, Refused> {
@@ -78,6 +82,10 @@ impl Process {
 
     pub(crate) fn run_time(&self, thread: &ThreadHandle) -> Option<u64> {
         PlayedProcess::with(|it| Some(it.threads.get(&thread.id())?.run_time))
+    }
+
+    pub(crate) fn waiter(&self, _thread: &ThreadHandle) -> Option<Sleeper> {
+        None
     }
 
     pub(crate) fn state_of(&self, thread: &ThreadHandle, _signal: Signal) -> ThreadState {

@@ -120,6 +120,10 @@ impl Process {
         (!thread.has_exited()).then_some(0)
     }
 
+    pub(crate) fn waiter(&self, _thread: &ThreadHandle) -> Option<crate::sys::Sleeper> {
+        None
+    }
+
     pub(crate) fn state_of(&self, thread: &ThreadHandle, _signal: Signal) -> ThreadState {
         // Wine lists a thread before it can run. Its registers would never come while its creator is suspended.
         let live = |_| ThreadState::Live { is_masked: false, sleeper: None };

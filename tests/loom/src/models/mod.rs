@@ -4,6 +4,7 @@ mod calls;
 mod carriers;
 mod compact;
 mod cycles;
+mod dormant;
 mod evacuation;
 mod foreign;
 mod holders;

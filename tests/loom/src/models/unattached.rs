@@ -45,7 +45,7 @@ impl Scene {
 fn step(id: i32, is_awake: bool, change: impl FnOnce(&mut PlayedProcess)) {
     PlayedProcess::with(|process| {
         let thread = process.threads.get_mut(&id).unwrap();
-        *thread = PlayedThread { run_time: thread.run_time + 1, is_awake };
+        *thread = PlayedThread { run_time: thread.run_time + 1, is_awake, ..*thread };
         change(process);
     });
 }
@@ -129,6 +129,23 @@ fn address_is_handed_to_a_new_thread() {
                 push(own(2))(process);
             });
             step(1, false, pop(own(1)));
+        },
+    );
+}
+
+#[test]
+fn address_is_handed_to_a_new_thread_with_a_lower_id() {
+    check(
+        |_| {
+            step(1, false, |process| {
+                process.threads.insert(2, PlayedThread::default());
+                process.threads.get_mut(&1).unwrap().started_at = 1;
+                push(own(2))(process);
+            })
+        },
+        || {
+            step(1, false, push(own(1)));
+            step(2, false, pop(own(2)));
         },
     );
 }

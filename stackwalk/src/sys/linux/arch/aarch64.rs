@@ -52,3 +52,5 @@ pub(crate) unsafe fn first_nonzero_word(mut start: usize, end: usize) -> usize {
     }
     start
 }
+
+pub(crate) const OLDER_WAITS: &[libc::c_long] = &[];

@@ -71,3 +71,7 @@ pub(crate) unsafe extern "C" fn enter_handler() {
         handle = sym super::super::signal::handle,
     )
 }
+
+/// The calls that only wait, and that later architectures have replaced with others.
+pub(crate) const OLDER_WAITS: &[libc::c_long] =
+    &[libc::SYS_epoll_wait, libc::SYS_poll, libc::SYS_select];
