@@ -19,7 +19,7 @@ pub use crate::unwind::Pointers;
 
 // Calls with no carrier, and addresses that are loaded with one.
 pub use crate::call::Call;
-pub use crate::thread::{begin_call, note_loaded};
+pub use crate::thread::{ThisThread, ThreadLayout, call_table_number, note_loaded};
 pub use crate::walk::await_calls;
 
 // A thread's steps, for callers that have neither closures nor panics.

@@ -435,7 +435,7 @@ exuvia_status exuvia_attach_thread(exuvia_cache *cache);
 exuvia_status exuvia_detach_thread(exuvia_cache *cache);
 
 // Answers a cycle, if one is waiting for this thread. Machine code may call it as it would any C function; with
-// the precise walker, only through one that pushes an anchor.
+// the precise walker, only through one that pushes an anchor. In an executable for Linux, C tests for a cycle inline.
 exuvia_status exuvia_safepoint(void);
 
 // Gives the byte that machine code tests against EXUVIA_POLL_MASK. It is this thread's, so fetch it again after each
@@ -948,18 +948,26 @@ exuvia_status exuvia_find_symbol(exuvia_cache *cache, exuvia_body body, exuvia_s
 // Walks all stacks afresh, and then calls `visit` for each retired body that has not been freed, oldest first.
 exuvia_status exuvia_retained(exuvia_cache *cache, exuvia_retained_fn visit, void *data);
 
-// ==== The two halves of a call that asks nothing.
+#ifdef __cplusplus
+}
+#endif
 
-#if defined(__has_feature)
-#if __has_feature(thread_sanitizer)
-#define EXUVIA_UNDER_TSAN
+#include "exuvia_inline.h"
+
+#ifdef __cplusplus
+extern "C" {
 #endif
-#endif
+
+// ==== The two halves of a call that asks nothing.
 
 // Opens a call of the entry's current body. Call its address from this function, unless that is zero, and then end it.
 #ifdef __GNUC__
 __attribute__((always_inline)) static inline exuvia_call exuvia_call_begin(exuvia_entry *entry) {
+#ifdef EXUVIA_INLINES
+    return exuvia_inline_call_begin(entry, __builtin_frame_address(0));
+#else
     return exuvia_call_begin_at(entry, __builtin_frame_address(0));
+#endif
 }
 #else
 static inline exuvia_call exuvia_call_begin(exuvia_entry *entry) { return exuvia_call_begin_at(entry, NULL); }
@@ -968,7 +976,7 @@ static inline exuvia_call exuvia_call_begin(exuvia_entry *entry) { return exuvia
 // Ends the call, on any thread. One that is never ended, as after a longjmp, keeps its code until the thread exits on whose
 // own stack it began. It may still be ended after that.
 static inline void exuvia_call_end(exuvia_call call) {
-#if defined(__GNUC__) && !defined(__SANITIZE_THREAD__) && !defined(EXUVIA_UNDER_TSAN)
+#if defined(__GNUC__) && !defined(EXUVIA_IS_SANITIZED)
     if (call.opaque) __atomic_store_n(call.opaque, 0, __ATOMIC_RELEASE);
 #else
     exuvia_call_finish(call);

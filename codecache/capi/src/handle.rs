@@ -7,7 +7,7 @@
 //! +--------+-------------+--------+
 //! ```
 //!
-//! The table takes no lock, so a signal handler and a forked child can use it.
+//! The table takes no lock, so a signal handler and a forked child can use it. `exuvia_inline.h` looks up entries in it too.
 
 use crate::failure::{Failed, Result, fail};
 use crate::status::exuvia_status::{EXUVIA_BAD_HANDLE, EXUVIA_FULL};
@@ -46,6 +46,7 @@ pub(crate) trait Object: Send {
 #[repr(transparent)]
 pub struct Handle<T>(usize, PhantomData<*mut T>);
 
+#[repr(C)]
 struct Slot {
     /// The one that is valid, or zero.
     handle: AtomicUsize,
@@ -63,6 +64,15 @@ static USED: AtomicUsize = AtomicUsize::new(0);
 /// A list of slots, each named by its next handle less the kind. No link comes twice, so none can be mistaken for an
 /// earlier one.
 static VACANT: AtomicUsize = AtomicUsize::new(0);
+
+/// For `exuvia_inline.h`, which finds even the first chunk there.
+pub(crate) fn chunks() -> *const () {
+    const { assert!(Kind::Entry as usize == 2 && KIND_SHIFT == 60) };
+    const { assert!(SLOTS_PER_CHUNK == 0x1000 && SLOTS / SLOTS_PER_CHUNK == 0x8000) };
+    // Relaxed: that chunk is static, and each thread that reads this has stored it.
+    CHUNKS[0].store((&raw const FIRST).cast_mut(), Relaxed);
+    CHUNKS.as_ptr().cast()
+}
 
 impl Slot {
     const fn empty() -> Self {

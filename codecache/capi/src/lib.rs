@@ -9,6 +9,7 @@
 mod api;
 mod failure;
 mod handle;
+mod inlined;
 mod pointers;
 mod status;
 mod tools;

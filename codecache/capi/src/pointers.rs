@@ -39,7 +39,12 @@ pub(crate) fn required(is_given: bool, what: &str) -> Result {
 
 #[inline(always)]
 pub(crate) fn given<T>(value: Option<T>, what: &str) -> Result<T> {
-    value.ok_or_else(|| bad_argument(format_args!("{what} is null")))
+    #[cold]
+    #[inline(never)]
+    fn missing(what: &str) -> crate::failure::Failed {
+        bad_argument(format_args!("{what} is null"))
+    }
+    value.ok_or_else(|| missing(what))
 }
 
 /// # Safety

@@ -3,7 +3,7 @@
 use super::function::{Function, Untyped};
 use super::pin::Pin;
 use crate::body::BodyId;
-use crate::ledger::{EntryState, Ledger};
+use crate::ledger::{EntryState, Ledger, no_body};
 use crate::reclaim::Core;
 use crate::store::Store;
 use stackwalk::internal::{Misuse, Running, note_loaded};
@@ -43,15 +43,20 @@ impl<F: Function> Entry<F> {
     ///
     /// # Panics
     /// Unless the caller is [running in](Carrier::is_running_in) this cache's registry.
-    #[inline]
+    #[inline(always)]
     #[must_use = "`None` means that nothing was called"]
     pub fn call(&self, carrier: Carrier, args: F::Args) -> Option<F::Output> {
         if self.store().config.walker == Walker::Bracketed {
-            return self.hold(carrier, |held| held.call(args));
+            return self.call_in_a_hold(carrier, args);
         }
         // SAFETY: whoever published the body or set the fallback vouched for its type. This carrier
         // reaches no safepoint before the call, so no cycle can free it in between (rule 2).
         self.calling(carrier, || self.load().map(|target| unsafe { F::call(target, args) }))
+    }
+
+    #[inline(never)]
+    fn call_in_a_hold(&self, carrier: Carrier, args: F::Args) -> Option<F::Output> {
+        self.hold(carrier, |held| held.call(args))
     }
 }
 
@@ -123,12 +128,18 @@ impl<F> Entry<F> {
     /// Where a call goes.
     #[inline(always)]
     pub(super) fn load(&self) -> Option<CodeAddr> {
-        let target = self.owner.state.target();
-        // Zero is the fallback of a moment ago, if the first is being set just now.
-        if target.0 == 0 || target == self.owner.state.fallback() {
-            return self.revive_if_cold().or((target.0 != 0).then_some(target));
+        let (word, fallback) = (self.state().word(), self.state().fallback());
+        // Zero or `no_body` may be the fallback of a moment ago, if another is being set just now.
+        if word != fallback && word.0 != 0 && word != no_body::address() {
+            return Some(word);
         }
-        Some(target)
+        self.load_fallback_or_revive(word)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn load_fallback_or_revive(&self, word: CodeAddr) -> Option<CodeAddr> {
+        self.revive_if_cold().or((word.0 != 0 && word != no_body::address()).then_some(word))
     }
 
     #[cfg(feature = "cranelift")]

@@ -2,7 +2,7 @@
 
 use super::entry::Entry;
 use super::function::Function;
-use stackwalk::internal::{Call, Running, begin_call};
+use stackwalk::internal::{Call, Misuse, Running, ThisThread, call_table_number};
 use stackwalk::{Carrier, CodeAddr, StackAddr};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -31,31 +31,60 @@ impl<F: Function> Entry<F> {
     #[inline]
     #[must_use = "`None` means that nothing was called"]
     pub fn invoke(&self, args: F::Args) -> Option<F::Output> {
-        if let Some(carrier) = self.running_carrier() {
-            return self.call(carrier, args);
+        let thread = ThisThread::get();
+        if let Some(running) = thread.running_in(&self.store().registry) {
+            return self.call_as(running.carrier(), args);
         }
-        let (_call, target) = self.begin_call(StackAddr::of_caller()).expect(NO_ROOM)?;
+        let (_call, target) = self.begin_call(thread, StackAddr::of_caller()).expect(NO_ROOM)?;
         // SAFETY: whoever published the body or set the fallback vouched for its type, and the call keeps it.
         Some(unsafe { F::call(target, args) })
+    }
+
+    /// Keeps `invoke` small enough to be inlined.
+    #[inline(never)]
+    fn call_as(&self, carrier: Carrier, args: F::Args) -> Option<F::Output> {
+        self.call(carrier, args)
     }
 }
 
 const NO_ROOM: &str = "the call could not be recorded";
 
 impl<F> Entry<F> {
+    /// For the C API: where a call goes, which stays good until the caller's next safepoint.
+    #[doc(hidden)]
     #[inline(always)]
-    fn running_carrier(&self) -> Option<Carrier> {
-        Running::in_registry(&self.store().registry).ok().map(Running::carrier)
+    pub fn checked_load(&self) -> Result<Option<CodeAddr>, Misuse> {
+        let running = Running::in_registry(&self.store().registry)?;
+        let target = self.store().has_code.load(Relaxed).then(|| self.load()).flatten();
+        Ok(target.map(|it| running.note_loaded(it)))
+    }
+
+    /// For C's inline `exuvia_call_begin`: the addresses of the cell, the fallback and `has_code`, and the number of the
+    /// table of calls. They are good while the entry lives.
+    #[doc(hidden)]
+    pub fn route(&self) -> [usize; 4] {
+        let (state, store) = (self.state(), self.store());
+        [
+            state.address().expose_provenance(),
+            state.fallback_address().expose_provenance(),
+            store.has_code.as_ptr().expose_provenance(),
+            call_table_number(&store.registry) as usize,
+        ]
     }
 
     /// Opens a call on the stack that has `sp`, unless there is nothing to call. The cache outlives it.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn begin_call(&self, sp: StackAddr) -> Result<Option<(Call, CodeAddr)>, stackwalk::Error> {
+    pub fn begin_call(
+        &self,
+        thread: ThisThread,
+        sp: StackAddr,
+    ) -> Result<Option<(Call, CodeAddr)>, stackwalk::Error> {
         if !self.store().has_code.load(Relaxed) {
+            std::hint::cold_path();
             return Ok(None);
         }
-        begin_call(&self.store().registry, sp, || self.load())
+        thread.begin_call(&self.store().registry, sp, || self.load(), || self.state().word())
     }
 
     /// For `invoke!`.
@@ -63,11 +92,20 @@ impl<F> Entry<F> {
     #[inline(always)]
     pub fn with_function<R>(&self, work: impl FnOnce(Pending<F>) -> R) -> Option<R> {
         let run = |address| work(Pending(address, std::marker::PhantomData));
-        if let Some(carrier) = self.running_carrier() {
-            return self.hold(carrier, |held| run(held.address()));
+        let thread = ThisThread::get();
+        if let Some(running) = thread.running_in(&self.store().registry) {
+            return self.hold(running.carrier(), |held| run(held.address()));
         }
-        let (_call, target) = self.begin_call(StackAddr::of_caller()).expect(NO_ROOM)?;
+        let (_call, target) = self.begin_call(thread, StackAddr::of_caller()).expect(NO_ROOM)?;
         Some(run(target))
+    }
+}
+
+impl Entry {
+    /// For the same: what a cell may hold in place of zero.
+    #[doc(hidden)]
+    pub fn no_body() -> CodeAddr {
+        crate::ledger::no_body::address()
     }
 }
 

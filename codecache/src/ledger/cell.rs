@@ -62,6 +62,10 @@ impl EntryState {
         std::ptr::from_ref(&self.word).cast()
     }
 
+    pub(crate) fn fallback_address(&self) -> *const usize {
+        self.fallback.as_ptr()
+    }
+
     /// Stands for it in tables.
     pub(crate) fn key(&self) -> usize {
         std::ptr::from_ref(self).addr()

@@ -15,7 +15,7 @@ mod calls;
 mod cell;
 mod entries;
 mod holders;
-mod no_body;
+pub(crate) mod no_body;
 mod record;
 mod slots;
 mod sweep;

@@ -59,6 +59,16 @@ pub(crate) unsafe fn read_word(addr: usize) -> usize {
 }
 
 /// # Safety
+/// The words are readable and aligned, and `to` has room for them elsewhere.
+#[inline(always)]
+pub(crate) unsafe fn copy_words(from: usize, to: *mut usize, count: usize) {
+    for at in 0..count {
+        // SAFETY: both ranges are good.
+        unsafe { to.add(at).write(read_word(from + at * size_of::<usize>())) };
+    }
+}
+
+/// # Safety
 /// `addr` is mapped, writable and aligned, and the word is the caller's to change.
 #[inline(always)]
 pub(crate) unsafe fn write_word(addr: usize, word: usize) {

@@ -58,7 +58,7 @@ pub(crate) fn spilled_frame_pointer(
 
 /// Calls `function` where no optimisation can inline it, or merge the call with another.
 #[inline(always)]
-pub(crate) fn call_opaquely(mut function: extern "C" fn() -> *const ()) -> *const () {
+pub(crate) fn call_opaquely<R>(mut function: extern "C" fn() -> R) -> R {
     // SAFETY: it does nothing.
     unsafe { asm!("/* {} */", inout(reg) function, options(nostack, preserves_flags)) };
     function()
@@ -74,6 +74,23 @@ impl StackAddr {
 
 #[cfg(all(test, not(loom)))]
 mod tests {
+    #[test]
+    fn words_are_copied_and_no_others() {
+        let from: [usize; 40] = std::array::from_fn(|at| at + 1);
+        for count in 0..=38 {
+            let mut to = [0; 40];
+            // SAFETY: both have that many words after their first.
+            unsafe {
+                super::copy_words(
+                    from[1..].as_ptr().expose_provenance(),
+                    to[1..].as_mut_ptr(),
+                    count,
+                )
+            };
+            assert_eq!(to, from.map(|word| if (2..count + 2).contains(&word) { word } else { 0 }));
+        }
+    }
+
     /// Only Linux on x86-64 says so, and the tests are built for a shadow stack nowhere else.
     #[test]
     fn shadow_stack_is_found_if_the_system_says_that_there_is_one() {

@@ -62,6 +62,33 @@ pub(crate) unsafe fn read_word(addr: usize) -> usize {
     word
 }
 
+/// Copies `count` stack words, as `read_word` would one by one. A sanitizer would check a call of `memcpy`, and at some
+/// addresses `rep movsb` takes ten times as long.
+///
+/// # Safety
+/// They are readable and aligned, and `to` has room for them elsewhere.
+#[inline(always)]
+pub(crate) unsafe fn copy_words(from: usize, to: *mut usize, count: usize) {
+    const STEP: usize = 8;
+    if count < STEP || !std::arch::is_x86_feature_detected!("avx") {
+        // SAFETY: both ranges are good.
+        return (0..count).for_each(|at| unsafe { to.add(at).write(read_word(from + at * 8)) });
+    }
+    // SAFETY: as above. It goes backwards, and its last step, at offset zero, may overlap the one before.
+    unsafe {
+        asm!(
+            "2: vmovups ymm0, [rsi + rcx]", "vmovups ymm1, [rsi + rcx + 32]",
+            "vmovups [rdi + rcx], ymm0", "vmovups [rdi + rcx + 32], ymm1",
+            "sub rcx, 64", "ja 2b",
+            "vmovups ymm0, [rsi]", "vmovups ymm1, [rsi + 32]",
+            "vmovups [rdi], ymm0", "vmovups [rdi + 32], ymm1",
+            "vzeroupper",
+            in("rsi") from, in("rdi") to, in("rcx") (count - STEP) * 8,
+            clobber_abi("sysv64"), options(nostack),
+        );
+    }
+}
+
 /// Changes a stack word in one store, since its blocked owner's signal handler may be reading it.
 ///
 /// # Safety

@@ -5,7 +5,7 @@ use crate::addr::{CodeAddr, StackAddr, StackBounds};
 use crate::error::Error;
 use crate::sync::Ordering::SeqCst;
 use crate::sync::{Arc, CALLS, Cell, LAST_CALL, ThreadToken, fence};
-use crate::{arch, plant, sys};
+use crate::{plant, sys};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::compiler_fence;
 
@@ -15,37 +15,37 @@ use std::sync::atomic::compiler_fence;
 pub struct Call(NonNull<CallRecord>);
 
 impl Call {
-    /// Opens a call of what `load` gives, on the stack that has `sp`. It loads again once walks can see that
-    /// address, and goes on only if it is the same.
+    /// Opens a call of what `load` gives, on the stack that has `sp`. It reads the `cell` again once walks can see
+    /// that address, and goes on only if it is still there. `exuvia_inline.h` has the same steps in C.
+    ///
+    /// # Safety
+    /// `last` is what the calling thread has had in `LAST_CALL`.
     #[inline(always)]
-    pub(crate) fn begin(
+    pub(crate) unsafe fn begin(
         table: &CallTable,
+        last: *const (),
         sp: StackAddr,
         load: impl Fn() -> Option<CodeAddr>,
+        cell: impl Fn() -> CodeAddr,
     ) -> Result<Option<(Self, CodeAddr)>, Error> {
-        #[inline]
-        extern "C" fn last() -> *const () {
-            sys::using_thread_locals(|| LAST_CALL.with(Cell::get))
-        }
-        // SAFETY: the thread holds it. The call keeps the compiler from reusing a thread-local's address after a
-        // migration.
-        let last = unsafe { arch::call_opaquely(last).cast::<CallRecord>().as_ref() };
+        // SAFETY: the thread holds it.
+        let last = unsafe { last.cast::<CallRecord>().as_ref() };
         let record = match last.filter(|it| it.table == table.number && it.is_closed()) {
             Some(record) => record,
             None => another_record(table)?,
         };
-        let (call, mut target) = (Self(record.into()), load());
-        while let Some(code) = target {
+        let call = Self(record.into());
+        while let Some(code) = load() {
             record.open(code, sp);
             plant!(CallWithoutAFence => return Ok(Some((call, code))));
             // The partner of both is `sys::fence_others` in `CallTable::ask_all`.
             if record.needs_fence {
+                std::hint::cold_path();
                 fence(SeqCst)
             } else {
                 compiler_fence(SeqCst)
             }
-            target = load();
-            if target == Some(code) {
+            if cell() == code {
                 return Ok(Some((call, code)));
             }
         }

@@ -99,7 +99,7 @@ impl CallRecord {
 /// Each record has a stack with no frames, under whose name walks report its calls.
 pub(crate) struct CallTable {
     /// No other table of the process has had it.
-    pub(super) number: u64,
+    pub(crate) number: u64,
     stacks: Arc<StackTable>,
     records: Mutex<Vec<(Arc<CallRecord>, Stack)>>,
 }

@@ -19,6 +19,9 @@ pub(crate) struct Loaded {
 }
 
 impl CarrierRecord {
+    /// For C's inline `exuvia_cell_load`, which has the same hash.
+    pub(crate) const RECENTLY_LOADED_OFFSET: usize = std::mem::offset_of!(Self, loaded.recent);
+
     /// The caller is this carrier's thread. Until it returns, the address is in a register or on the stack.
     #[inline]
     pub(crate) fn note_loaded(&self, CodeAddr(code): CodeAddr) {

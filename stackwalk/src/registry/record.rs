@@ -242,6 +242,7 @@ impl CarrierRecord {
         self.token == ThreadToken::current()
     }
 
+    #[inline]
     pub(crate) fn is_current(&self) -> bool {
         current_record().is_some_and(|current| ptr::eq(current, self))
     }

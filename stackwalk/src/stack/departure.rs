@@ -85,13 +85,17 @@ impl Slot {
         self.sp.set(sp.0 + WITH_FRAMES + SUSPENDING);
     }
 
-    /// As `leave_with_copy`, for a thread that returns from its youngest frames while it is blocked.
+    /// As `leave_with_copy`, for a thread that returns from its youngest frames while it is blocked. The frame that
+    /// has the variable `lasting` does not return, so the copy need go no further than that.
     ///
     /// # Safety
     /// As for `suspend_from_hook`.
-    pub(crate) unsafe fn leave_returning(&self, sp: StackAddr) {
+    #[inline]
+    pub(crate) unsafe fn leave_returning(&self, sp: StackAddr, lasting: StackAddr) {
+        let frames = self.returning_frames(sp);
+        let end = if frames.contains(&lasting) { lasting } else { frames.end };
         // SAFETY: they are the caller's own frames.
-        unsafe { self.leave_with_copy(sp, self.returning_frames(sp)) };
+        unsafe { self.leave_with_copy(sp, sp..end) };
     }
 
     /// As `leave_at`, with a copy of `frames`. The thread may then even jump out of the frames that have its
@@ -232,7 +236,15 @@ impl Slot {
 
     /// # Safety
     /// The caller owns the slot, whose stack is at home.
+    #[inline]
     unsafe fn digest_of_anchors(&self) -> usize {
+        // SAFETY: the contracts are the same.
+        if self.anchor() == StackAddr(0) { 0 } else { unsafe { self.digest_of_some_anchors() } }
+    }
+
+    /// # Safety
+    /// As for `digest_of_anchors`.
+    unsafe fn digest_of_some_anchors(&self) -> usize {
         const ODD: usize = 0x9e37_79b9_7f4a_7c15;
         let live = crate::addr::StackBounds { low: self.sp(), ..self.bounds.get() };
         let (mut anchor, mut digest) = (self.anchor(), 0_usize);
@@ -254,6 +266,7 @@ impl Slot {
         digest
     }
 
+    #[inline]
     fn returning_frames(&self, sp: StackAddr) -> Range<StackAddr> {
         sp..StackAddr((sp.0 + RETURNING_FRAMES).min(self.bounds.get().high.0))
     }
@@ -262,11 +275,19 @@ impl Slot {
     /// As for `leave_with_copy`.
     #[inline]
     unsafe fn copy_frames(&self, frames: Range<StackAddr>) {
-        // SAFETY: the caller owns the slot, and the words can be read.
-        let (copy, words) =
-            unsafe { (&mut self.saved().frames, sys::words_in(frames.start.0..frames.end.0)) };
+        // SAFETY: the caller owns the slot.
+        let copy = unsafe { &mut self.saved().frames };
+        let start = frames.start.0.next_multiple_of(WORD);
+        let count = frames.end.0.saturating_sub(start) / WORD;
         copy.clear();
-        copy.extend(words);
+        if copy.capacity() < count {
+            sys::keeping_errno(|| copy.reserve(count));
+        }
+        // SAFETY: the words can be read, and there is room for them.
+        unsafe {
+            arch::copy_words(start, copy.as_mut_ptr(), count);
+            copy.set_len(count);
+        }
     }
 
     /// # Safety
@@ -276,12 +297,8 @@ impl Slot {
     unsafe fn saved(&self) -> &mut Saved {
         #[cold]
         fn new() -> Box<Saved> {
-            Box::new(Saved {
-                registers: MaybeUninit::uninit(),
-                frames: Vec::new(),
-                anchors: 0,
-                set_aside: Vec::new(),
-            })
+            let (registers, frames, set_aside) = (MaybeUninit::uninit(), Vec::new(), Vec::new());
+            sys::keeping_errno(|| Box::new(Saved { registers, frames, anchors: 0, set_aside }))
         }
         // SAFETY: the cells are the owner's.
         unsafe { &mut *self.saved.get() }.get_or_insert_with(new)

@@ -175,6 +175,7 @@ pub(super) fn attachment_depth() -> usize {
 
 impl CarrierRecord {
     /// Whether this thread, which is not running on the top of this chain, may begin to.
+    #[inline]
     pub(super) fn check_can_wake(&self) -> Result<(), Error> {
         let word = self.word.load();
         match self.activity() {
@@ -228,10 +229,16 @@ impl CarrierRecord {
 
     /// Has this thread run as this carrier again, at the end of a scope. A jump may have skipped the ends of younger
     /// ones, and so left it blocked, or in other registries: it had attached to `depth` as the scope began.
-    #[inline]
+    #[inline(always)]
     pub(super) fn rejoin(&self, depth: usize) -> Result<(), Error> {
-        if !(self.is_current() && self.is_running_here()) {
-            self.wake_after_jump()?;
+        let (is_current, sp) = (self.is_current(), arch::stack_pointer());
+        if !(is_current && self.is_running_at(sp)) {
+            if is_current && self.top().bounds.get().contains(sp) {
+                self.check_can_wake()?;
+                self.wake(Activity::Running);
+            } else {
+                self.wake_after_jump()?;
+            }
         }
         // Only on a thread's own stack can a jump cross from one registry to another.
         let is_later = |it: &'static Self| {
@@ -240,6 +247,7 @@ impl CarrierRecord {
                 .then_some((it, attachment))
         };
         while let Some((other, attachment)) = memberships().find_map(is_later) {
+            std::hint::cold_path();
             other.wake(Activity::Unmounting);
             other.detach(Attachment { outer: self, ..attachment });
         }

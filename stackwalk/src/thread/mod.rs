@@ -9,6 +9,7 @@ mod mount;
 mod running;
 mod scope;
 mod switch;
+mod this_thread;
 mod traces;
 
 pub use blocking::blocking;
@@ -20,24 +21,10 @@ pub use mount::Mounted;
 pub use running::Running;
 pub use scope::{Scope, Spilled};
 pub use switch::{Misuse, Outgoing, try_after_switch, try_before_switch};
-
-use crate::addr::{CodeAddr, StackAddr};
-use crate::call::Call;
-use crate::error::Error;
-use crate::registry::Registry;
-
-/// Opens a call that asks nothing, of what `load` gives, on the stack that has `sp`.
-#[inline(always)]
-pub fn begin_call(
-    registry: &Registry,
-    sp: StackAddr,
-    load: impl Fn() -> Option<CodeAddr>,
-) -> Result<Option<(Call, CodeAddr)>, Error> {
-    Call::begin(&registry.shared.calls, sp, load)
-}
+pub use this_thread::{ThisThread, ThreadLayout, call_table_number};
+pub use traces::{Erasable, Traces};
 
 #[cold]
 fn refuse<T>(misuse: Misuse) -> T {
     panic!("{misuse}")
 }
-pub use traces::{Erasable, Traces};

@@ -4,7 +4,7 @@ use super::carrier::Carrier;
 use super::foreign::ForeignFiber;
 use super::mount::{FLOOR_CANNOT_SUSPEND, Mounted};
 use super::switch::Misuse;
-use crate::addr::{StackAddr, StackBounds, WORD};
+use crate::addr::{CodeAddr, StackAddr, StackBounds, WORD};
 use crate::arch;
 use crate::registry::{Activity, CarrierRecord, Registry, current_record};
 use crate::stack::{Anchor, Anchors, Stack};
@@ -40,6 +40,13 @@ impl<'a> Running<'a> {
     #[inline(always)]
     pub fn carrier(self) -> Carrier {
         Carrier::assume_attached()
+    }
+
+    /// As [`note_loaded`](super::note_loaded).
+    #[inline(always)]
+    pub fn note_loaded(self, code: CodeAddr) -> CodeAddr {
+        self.0.note_loaded(code);
+        code
     }
 
     /// # Safety

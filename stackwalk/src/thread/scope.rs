@@ -38,6 +38,8 @@ pub struct Scope {
     seal: usize,
     /// Absent if it has done nothing.
     open: Option<Open>,
+    /// Absent for a blocked scope.
+    entry: Option<Entry>,
 }
 
 struct Open {
@@ -46,8 +48,6 @@ struct Open {
     anchor: *const Anchor,
     depth: usize,
     upcalls: usize,
-    /// Absent for a blocked scope.
-    _entry: Option<Entry>,
 }
 
 /// In the order in which they are undone. The last two are of the registry that the thread was running in.
@@ -76,7 +76,10 @@ impl Scope {
         let record = current_record().expect("it has just entered");
         Running(record).check_local(this, 1).map_err(Error::Misuse)?;
         // SAFETY: it can be written.
-        unsafe { Self::seal(this, Some(Open::on(record, Some(entry)))) };
+        unsafe {
+            Self::seal(this, Some(Open::on(record)));
+            (&raw mut (*this).entry).write(Some(entry));
+        }
         Ok(())
     }
 
@@ -88,6 +91,7 @@ impl Scope {
         let current = current_record();
         // One that is opened again has been jumped out of.
         if let Some(record) = current.filter(|it| it.blocked_scope.get().0 == this.addr()) {
+            std::hint::cold_path();
             record.rejoin(usize::MAX)?;
         }
         let Some(record) = current.filter(|it| it.runs_or_has_jumped_to(at.0)) else {
@@ -95,7 +99,7 @@ impl Scope {
             unsafe { Self::seal(this, None) };
             return Ok(());
         };
-        let open = Open::on(record, None);
+        let open = Open::on(record);
         let _left_by_rejoining = ManuallyDrop::new(Self::block_with_copy(this, record, at)?);
         // SAFETY: it can be written, and a walker reads it only as bare words.
         unsafe { Self::seal(this, Some(open)) };
@@ -116,22 +120,27 @@ impl Scope {
         // SAFETY: with the seal broken, nothing reads it again.
         unsafe {
             (*this).seal = 0;
-            (&raw mut (*this).open).drop_in_place();
+            if let Some(entry) = &mut (*this).entry {
+                ptr::drop_in_place(entry);
+            }
         }
         Ok(())
     }
 
     /// # Safety
     /// `this` can be written.
+    #[inline(always)]
     unsafe fn seal(this: *mut Self, open: Option<Open>) {
-        // SAFETY: both are within it.
+        // SAFETY: all are within it.
         unsafe {
+            (&raw mut (*this).entry).write(None);
             (&raw mut (*this).open).write(open);
             (&raw mut (*this).seal).write(!this.addr());
         }
     }
 
     /// The caller runs as `record`.
+    #[inline(always)]
     fn block_with_copy(
         this: *mut Self,
         record: &CarrierRecord,
@@ -139,7 +148,7 @@ impl Scope {
     ) -> Result<Blocked, Error> {
         Running(record).check_local(this, 1).map_err(Error::Misuse)?;
         // SAFETY: we run on that stack, in a younger frame.
-        crate::sys::keeping_errno(|| unsafe { record.top().leave_returning(at.0) });
+        unsafe { record.top().leave_returning(at.0, StackAddr(this.addr())) };
         if record.foreign_top().is_none() {
             record.blocked_scope.set(StackAddr(this.addr()));
         }
@@ -148,7 +157,8 @@ impl Scope {
 }
 
 impl Open {
-    fn on(record: &CarrierRecord, entry: Option<Entry>) -> Self {
+    #[inline(always)]
+    fn on(record: &CarrierRecord) -> Self {
         let top = record.top();
         Self {
             stack: (top, top.own_word().id()),
@@ -157,11 +167,11 @@ impl Open {
             depth: attachment_depth(),
             // SAFETY: the caller runs on it.
             upcalls: unsafe { top.upcalls() },
-            _entry: entry,
         }
     }
 
     /// Has the thread run on the scope's stack, with the anchors that it had.
+    #[inline(always)]
     fn rejoin(&self) -> Result<(), Error> {
         // SAFETY: it lies in the frame of the `attach` that this scope is inside of.
         self.fiber.map_or(Ok(()), |fiber| unsafe { &*fiber }.unpark())?;

@@ -98,7 +98,11 @@ impl Traces {
     ) -> R {
         let (plan, calls_left) = (self.0.load(Relaxed), running.0.calls_until_a_search.get());
         running.0.calls_until_a_search.set(calls_left.wrapping_sub(1));
-        if plan == 0 && calls_left != 0 { call() } else { self.call_and_erase(running, code, call) }
+        if plan == 0 && calls_left != 0 {
+            return call();
+        }
+        std::hint::cold_path();
+        self.call_and_erase(running, code, call)
     }
 
     /// Every copy of an address lies in a younger frame than this one, and the registers are put back as it returns.

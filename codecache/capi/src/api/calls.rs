@@ -6,7 +6,7 @@
 use super::entries::exuvia_entry;
 use super::prelude::*;
 use stackwalk::StackAddr;
-use stackwalk::internal::Call;
+use stackwalk::internal::{Call, ThisThread};
 use std::ptr;
 
 /// An open call. It may be copied, and is ended once, on any thread, before the cache has gone.
@@ -28,7 +28,8 @@ pub extern "C" fn exuvia_call_begin_at(
 ) -> exuvia_call {
     let (mut address, mut opaque) = (0, ptr::null_mut());
     let status = hot_guard(|| {
-        if let Some((open, code)) = entry.get()?.entry.begin_call(StackAddr(frame.addr()))? {
+        let (entry, frame) = (&entry.get()?.entry, StackAddr(frame.addr()));
+        if let Some((open, code)) = entry.begin_call(ThisThread::get(), frame)? {
             (address, opaque) = (code.0, Call::into_word(open));
         }
         Ok(())

@@ -10,6 +10,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Acquire};
 pub struct exuvia_entry {
     pub(super) entry: Entry,
     pub(super) owner: Owner,
+    route: [usize; 4],
+}
+
+impl exuvia_entry {
+    /// Only C reads that field.
+    pub(crate) const ROUTE_OFFSET: usize = std::mem::offset_of!(Self, route);
 }
 
 /// Keeps one body from being freed, retired or not. It belongs to no thread or stack.
@@ -29,8 +35,10 @@ pub extern "C" fn exuvia_entry_new(
     cache: Handle<exuvia_cache>,
     entry: Out<Handle<exuvia_entry>>,
 ) -> exuvia_status {
-    let make =
-        |it: &exuvia_cache| exuvia_entry { entry: it.cache.entry(), owner: Owner::of(&it.cache) };
+    let make = |it: &exuvia_cache| {
+        let entry = it.cache.entry();
+        exuvia_entry { route: entry.route(), entry, owner: Owner::of(&it.cache) }
+    };
     guard(|| entry.make(|| cache.get().map(make)))
 }
 
@@ -48,7 +56,7 @@ pub extern "C" fn exuvia_entry_load(
     address: Out<usize>,
 ) -> exuvia_status {
     hot_guard(|| {
-        address.set(entry.get()?.entry.checked_target()?.map_or(0, |it| note_loaded(it).0));
+        address.set(entry.get()?.entry.checked_load()?.map_or(0, |it| it.0));
         Ok(())
     })
 }

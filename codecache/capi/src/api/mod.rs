@@ -17,6 +17,8 @@ mod roots;
 mod stacks;
 mod threads;
 
+pub(crate) use entries::exuvia_entry;
+
 /// What every section uses.
 mod prelude {
     pub(super) use super::bodies::*;

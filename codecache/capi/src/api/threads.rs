@@ -127,7 +127,7 @@ fn carrier() -> std::result::Result<Carrier, Misuse> {
 }
 
 /// Answers a cycle, if one is waiting for this thread. Machine code may call it as it would any C function; with
-/// the precise walker, only through one that pushes an anchor.
+/// the precise walker, only through one that pushes an anchor. In an executable for Linux, C tests for a cycle inline.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_safepoint() -> exuvia_status {
     hot_guard(|| Ok(carrier().map(Carrier::safepoint)?))

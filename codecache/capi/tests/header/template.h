@@ -29,18 +29,26 @@ extern "C" {
 #endif
 
 @DECLARATIONS@
-// ==== The two halves of a call that asks nothing.
+#ifdef __cplusplus
+}
+#endif
 
-#if defined(__has_feature)
-#if __has_feature(thread_sanitizer)
-#define EXUVIA_UNDER_TSAN
+#include "exuvia_inline.h"
+
+#ifdef __cplusplus
+extern "C" {
 #endif
-#endif
+
+// ==== The two halves of a call that asks nothing.
 
 // Opens a call of the entry's current body. Call its address from this function, unless that is zero, and then end it.
 #ifdef __GNUC__
 __attribute__((always_inline)) static inline exuvia_call exuvia_call_begin(exuvia_entry *entry) {
+#ifdef EXUVIA_INLINES
+    return exuvia_inline_call_begin(entry, __builtin_frame_address(0));
+#else
     return exuvia_call_begin_at(entry, __builtin_frame_address(0));
+#endif
 }
 #else
 static inline exuvia_call exuvia_call_begin(exuvia_entry *entry) { return exuvia_call_begin_at(entry, NULL); }
@@ -49,7 +57,7 @@ static inline exuvia_call exuvia_call_begin(exuvia_entry *entry) { return exuvia
 // Ends the call, on any thread. One that is never ended, as after a longjmp, keeps its code until the thread exits on whose
 // own stack it began. It may still be ended after that.
 static inline void exuvia_call_end(exuvia_call call) {
-#if defined(__GNUC__) && !defined(__SANITIZE_THREAD__) && !defined(EXUVIA_UNDER_TSAN)
+#if defined(__GNUC__) && !defined(EXUVIA_IS_SANITIZED)
     if (call.opaque) __atomic_store_n(call.opaque, 0, __ATOMIC_RELEASE);
 #else
     exuvia_call_finish(call);

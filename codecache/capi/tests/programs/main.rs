@@ -122,6 +122,11 @@ fn freed_function_outlives_the_threads_and_fibers_inside_it() {
 }
 
 #[test]
+fn inline_functions_call_the_library_only_when_they_must() {
+    passes("tests/programs/inlined.c");
+}
+
+#[test]
 fn call_asks_nothing_of_its_thread_or_fiber() {
     passes("tests/programs/calls.c");
 }

@@ -124,7 +124,8 @@ impl Function {
 
     /// Runs `inside` in a call of its entry that asks nothing, unless that has no body.
     pub(crate) fn invoke(&self, inside: impl FnOnce()) {
-        if let Some((_call, address)) = self.entry.begin_call(stackwalk::StackAddr(0)).unwrap() {
+        let (thread, sp) = (stackwalk::internal::ThisThread::get(), stackwalk::StackAddr(0));
+        if let Some((_call, address)) = self.entry.begin_call(thread, sp).unwrap() {
             Model::current().run_body(address, inside);
         }
     }
