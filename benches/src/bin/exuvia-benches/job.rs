@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::memory::Memory;
 use crate::peers::Peer;
 use crate::sources::Source;
 
@@ -31,6 +32,9 @@ pub(crate) struct Job {
     pub(crate) answer: Option<u64>,
     /// A file that it must leave behind, not empty.
     pub(crate) writes: Option<&'static str>,
+    pub(crate) memory: Memory,
+    /// It is run this often, whatever its allowance.
+    pub(crate) fewest_runs: usize,
 }
 
 impl Job {
@@ -39,7 +43,16 @@ impl Job {
             Program::Peer(peer) => peer.to_string(),
             _ => "Exuvia".to_owned(),
         };
-        Self { label, program, args: Vec::new(), answer, writes: None }.with(args)
+        Self {
+            label,
+            program,
+            args: Vec::new(),
+            answer,
+            writes: None,
+            memory: Memory::JustUsed,
+            fewest_runs: 3,
+        }
+        .with(args)
     }
 
     /// The same job with more arguments, split at spaces.
@@ -55,6 +68,15 @@ impl Job {
 
     pub(crate) fn writing(self, file: &'static str) -> Self {
         Self { writes: Some(file), ..self }
+    }
+
+    /// For a job that is slow, and prints several values in each run.
+    pub(crate) fn once_is_enough(self) -> Self {
+        Self { fewest_runs: 1, ..self }
+    }
+
+    pub(crate) fn on_idle_memory(self) -> Self {
+        Self { memory: Memory::Idle, ..self }
     }
 
     pub(crate) fn peer(&self) -> Option<&'static Peer> {
@@ -170,14 +192,6 @@ impl Target {
             Self::CostBelow(bound) => ours / theirs < bound,
         }
     }
-
-    /// The bound, as theirs over ours.
-    pub(crate) fn advantage(self) -> f64 {
-        match self {
-            Self::SpeedupAtLeast(bound) => bound,
-            Self::CostAtMost(bound) | Self::CostBelow(bound) => bound.recip(),
-        }
-    }
 }
 
 pub(crate) struct Row {
@@ -255,13 +269,25 @@ impl Curve {
 pub(crate) struct Benchmark {
     /// About how much time each job gets for its runs.
     pub(crate) allowance: Duration,
+    /// How many bytes are touched before a job's first run. Its own peak is known after that.
+    pub(crate) memory: u64,
     pub(crate) rows: Vec<Row>,
     pub(crate) curve: Option<Curve>,
 }
 
 impl Benchmark {
     pub(crate) fn new(allowance_seconds: u64, rows: impl Into<Vec<Row>>) -> Self {
-        Self { allowance: Duration::from_secs(allowance_seconds), rows: rows.into(), curve: None }
+        Self {
+            allowance: Duration::from_secs(allowance_seconds),
+            memory: 0,
+            rows: rows.into(),
+            curve: None,
+        }
+    }
+
+    /// For jobs that need up to so many bytes.
+    pub(crate) fn needing(self, memory: u64) -> Self {
+        Self { memory, ..self }
     }
 
     pub(crate) fn with(self, curve: Curve) -> Self {

@@ -1,9 +1,10 @@
-//! Runs Exuvia beside its peers, and reports each ratio against its target.
+//! Runs Exuvia beside its peers, and reports each ratio.
 
 mod chart;
 mod format;
 mod job;
 mod markdown;
+mod memory;
 mod peers;
 mod process;
 mod report;
@@ -31,9 +32,9 @@ use crate::report::Report;
 use crate::runner::Programs;
 use crate::suites::{Probe, Scale};
 
-/// Runs Exuvia beside the peers that are installed, and reports each ratio against its target.
+/// Runs Exuvia beside the peers that are installed, and reports each ratio.
 ///
-/// A wrong answer or a failed run gives exit status 1. A missed target does not.
+/// A wrong answer or a failed run gives exit status 1. A ratio beyond its row's bound is only named.
 #[derive(Parser)]
 #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 struct Options {
@@ -41,11 +42,11 @@ struct Options {
     #[arg(value_name = "BENCHMARK", value_parser = benchmark_names())]
     names: Vec<String>,
 
-    /// Run every job this many times [default: 3 to 101, fewer for slow jobs]
+    /// Run every job this many times [default: as often as fits its allowance]
     #[arg(long, short, value_name = "N", default_value_if("smoke", "true", "1"))]
     repetitions: Option<NonZero<usize>>,
 
-    /// Only check the answers: small sizes, one run, no targets, and no cranelift-jit to build
+    /// Only check the answers: small sizes, one run, no bounds, and no cranelift-jit to build
     #[arg(long)]
     smoke: bool,
 
@@ -72,6 +73,9 @@ enum Command {
     /// Run one library measurement in this process, as the benchmarks do in a child
     #[command(subcommand)]
     Probe(Probe),
+    /// Touch so many bytes of memory, as the benchmarks do before a run
+    #[command(hide = true)]
+    Touch { bytes: usize },
 }
 
 fn benchmark_names() -> PossibleValuesParser {
@@ -93,6 +97,7 @@ fn main() -> ExitCode {
     let result = match &options.command {
         Some(Command::Redraw { results }) => redraw(results),
         Some(Command::Probe(probe)) => probe.run(),
+        Some(Command::Touch { bytes }) => memory::touch(*bytes),
         None => run(&options),
     };
     result.map_or_else(
@@ -146,6 +151,9 @@ fn run(options: &Options) -> Result<()> {
     progress.finish_and_clear();
 
     io::stdout().write_all(markdown::render(&report).as_bytes())?;
+    for row in report.rows.iter().filter(|row| row.met == Some(false)) {
+        eprintln!("Beyond its bound: {}", markdown::against_its_bound(row));
+    }
     eprintln!("\nThe table, the JSON and the charts are in {}", out.display());
     ensure!(report.failures.is_empty(), "{} of the jobs failed", report.failures.len());
     Ok(())

@@ -19,7 +19,7 @@ pub(crate) fn render(report: &Report) -> String {
         blocks.push(versions.collect());
     }
     blocks.push(LEGEND.to_owned());
-    let header = ["what", "Exuvia", "against", "ratio (target)"];
+    let header = ["what", "Exuvia", "against", "ratio"];
     let above = [None].into_iter().chain(report.rows.iter().map(Some));
     let rows = report.rows.iter().zip(above).map(|(this, above)| row(this, above, &report.curves));
     blocks.push(table(header.map(str::to_owned).into(), rows));
@@ -62,18 +62,19 @@ fn row(row: &RowResult, above: Option<&RowResult>, curves: &[CurveResult]) -> Ve
     let theirs = row.theirs.as_ref().map(|theirs| {
         format!("{}: {}", theirs.label, side(theirs, above.and_then(|above| above.theirs.as_ref())))
     });
-    let verdict: Vec<_> = [ratio(row), target(row)].into_iter().flatten().collect();
-    vec![what, ours, theirs.unwrap_or_default(), verdict.join(" ")]
+    vec![what, ours, theirs.unwrap_or_default(), ratio(row).unwrap_or_default()]
 }
 
-fn target(row: &RowResult) -> Option<String> {
-    let (sign, bound) = match row.target? {
-        Target::SpeedupAtLeast(bound) => ('≥', bound),
-        Target::CostAtMost(bound) => ('≤', bound),
-        Target::CostBelow(bound) => ('<', bound),
-    };
-    let missed = if row.met == Some(false) { ", **missed**" } else { "" };
-    Some(format!("({sign}{}×{missed})", exact(bound)))
+/// One line for whoever tunes the row.
+pub(crate) fn against_its_bound(row: &RowResult) -> String {
+    let bound = row.target.map_or(String::new(), |target| match target {
+        Target::SpeedupAtLeast(bound) => format!(" (≥{}×)", exact(bound)),
+        Target::CostAtMost(bound) => format!(" (≤{}×)", exact(bound)),
+        Target::CostBelow(bound) => format!(" (<{}×)", exact(bound)),
+    });
+    let theirs = row.theirs.as_ref().map_or("", |side| &side.label);
+    let ratio = ratio(row).unwrap_or_default();
+    format!("{}: {}, against {theirs}: {ratio}{bound}", row.benchmark, row.what)
 }
 
 /// The ratio, the same way up as its target.

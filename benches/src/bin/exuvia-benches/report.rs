@@ -200,13 +200,15 @@ mod tests {
         report.add("b", &Benchmark::new(1, rows), &[took(&ours, &[9, 10, 500]), took(&go, &[40])]);
 
         let verdicts: Vec<_> = report.rows.iter().map(|row| row.met).collect();
-        let [met, missed] = [Some(true), Some(false)];
-        assert_eq!(verdicts, [met, missed, met, missed, missed, None]);
+        let [met, unmet] = [Some(true), Some(false)];
+        assert_eq!(verdicts, [met, unmet, met, unmet, unmet, None]);
         assert!(report.failures.is_empty());
         let table = markdown::render(&report);
-        let lines = "| `b`: a < b | 10.0 ms (9.00–500, n=3) | Go: 40.0 ms (n=1) | 4.00× speed (≥4×) |\n\
-                     |  |  | Go: ditto | 4.00× speed (≥4.1×, **missed**) |";
+        let lines = "| `b`: a < b | 10.0 ms (9.00–500, n=3) | Go: 40.0 ms (n=1) | 4.00× speed |\n\
+                     |  |  | Go: ditto | 4.00× speed |";
         assert!(table.contains(lines), "{table}");
+        let line = markdown::against_its_bound(&report.rows[1]);
+        assert_eq!(line, "b: a < b, against Go: 4.00× speed (≥4.1×)");
         assert!(chart::ratios(&report.rows).unwrap().contains(">a &lt; b<"));
     }
 

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::BufWriter;
-use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -12,12 +11,13 @@ use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 
 use crate::job::{Benchmark, Job, Program, STATS_FILE};
+use crate::memory::{LEAST_TO_TOUCH, Memory, TIME_TO_GO_IDLE};
 use crate::peers::Peer;
 use crate::process;
 use crate::sample::Sample;
 
-/// Unless the user gives a number, a job is run this often, whatever its allowance.
-const REPETITIONS: RangeInclusive<usize> = 3..=101;
+/// Unless the user gives a number, a job is run no more often than this, whatever its allowance.
+const MOST_RUNS: usize = 101;
 const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The programs that jobs run.
@@ -41,8 +41,9 @@ impl Runs<'_> {
     pub(crate) fn progress(&self, allowance: Duration, repetitions: Option<usize>) -> f64 {
         let Ok(samples) = &self.samples else { return 1.0 };
         let of = |count: usize| samples.len() as f64 / count as f64;
-        let used: Duration = samples.iter().map(|sample| sample.wall_time).sum();
-        let (fewest, most) = REPETITIONS.into_inner();
+        let idle = if self.job.memory == Memory::Idle { TIME_TO_GO_IDLE } else { Duration::ZERO };
+        let used: Duration = samples.iter().map(|sample| idle + sample.wall_time).sum();
+        let (fewest, most) = (self.job.fewest_runs, MOST_RUNS);
         repetitions.map_or(used.div_duration_f64(allowance).clamp(of(most), of(fewest)), of)
     }
 }
@@ -111,7 +112,9 @@ impl Programs {
             .min_by(|a, b| progress_of(a).total_cmp(&progress_of(b)))
         {
             progress.set_message(format!("{:.0}%: {}", 100.0 * progress_of(runs), runs.job));
-            match self.run_once(runs.job) {
+            let last = runs.samples.as_ref().ok().and_then(|samples| samples.last());
+            let bytes = last.map_or(benchmark.memory, |sample| sample.peak_bytes);
+            match self.prepare(runs.job.memory, bytes).and_then(|()| self.run_once(runs.job)) {
                 Ok(sample) => runs.samples.as_mut().expect("a failed job is done").push(sample),
                 Err(error) => runs.samples = Err(error),
             }
@@ -119,6 +122,20 @@ impl Programs {
             all.reverse();
         }
         all
+    }
+
+    /// For a run that needs so many bytes.
+    fn prepare(&self, memory: Memory, bytes: u64) -> Result<()> {
+        match memory {
+            _ if bytes < LEAST_TO_TOUCH => {}
+            Memory::JustUsed => {
+                // With a margin, for the kernel's own tables.
+                let bytes = (bytes + bytes / 8).to_string();
+                process::output_of(Command::new(&self.this).args(["touch", &bytes]))?;
+            }
+            Memory::Idle => std::thread::sleep(TIME_TO_GO_IDLE),
+        }
+        Ok(())
     }
 
     fn run_once(&self, job: &Job) -> Result<Sample> {

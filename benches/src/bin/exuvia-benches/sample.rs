@@ -15,7 +15,7 @@ use crate::process::Finished;
 #[derive(Debug)]
 pub(crate) struct Sample {
     pub(crate) wall_time: Duration,
-    peak_bytes: u64,
+    pub(crate) peak_bytes: u64,
     readings: HashMap<String, Vec<f64>>,
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Axis, END, GREEN, INK, MARGIN, MIDDLE, RED, START, Svg, WIDTH};
 use crate::format::{exact, significant};
-use crate::job::{Target, Unit};
+use crate::job::Unit;
 use crate::report::RowResult;
 
 const LEFT: f64 = 372.0;
@@ -26,13 +26,11 @@ pub(crate) fn ratios(rows: &[RowResult]) -> Option<String> {
     if groups.is_empty() {
         return None;
     }
-    let targets = bars.iter().filter_map(|bar| bar.row.target.map(Target::advantage));
-    let values = bars.iter().map(|bar| bar.advantage).chain(targets).chain([1.0]);
+    let values = bars.iter().map(|bar| bar.advantage).chain([1.0]);
     let x = Axis::spanning(values, LEFT..RIGHT)?;
 
     let bottom = TOP + bars.len() as f64 * BAR_PITCH + (groups.len() + 1) as f64 * GROUP_GAP;
-    let subtitle =
-        "The peer's time or memory over ours, on a logarithmic axis. A tick marks a target.";
+    let subtitle = "The peer's time or memory over ours, on a logarithmic axis.";
     let mut svg = Svg::new(bottom + 32.0, "Exuvia beside its peers", subtitle);
     for tick in x.ticks() {
         svg.grid_line((x.at(tick), TOP), (x.at(tick), bottom));
@@ -76,13 +74,7 @@ impl<'a> Bar<'a> {
         svg.text((LEFT - 14.0, y), INK, END, self.peer);
         svg.line(&[(x.at(1.0), y), (x.at(self.advantage), y)], colour, r#"stroke-width="12""#);
 
-        let mut end = x.at(self.advantage.max(1.0));
-        if let Some(target) = self.row.target {
-            let at = x.at(target.advantage());
-            svg.line(&[(at, y - 10.0), (at, y + 10.0)], INK, r#"stroke-width="2.5""#);
-            end = end.max(at);
-        }
-        let missed = if self.row.met == Some(false) { " (missed)" } else { "" };
-        svg.text((end + 8.0, y), colour, START, &format!("{}× {how}{missed}", significant(times)));
+        let end = x.at(self.advantage.max(1.0));
+        svg.text((end + 8.0, y), colour, START, &format!("{}× {how}", significant(times)));
     }
 }

@@ -5,6 +5,9 @@ use crate::format::grouped;
 use crate::job::{Job, Program};
 use crate::peers::Peer;
 
+/// The most that any of the runtimes takes for a parked task.
+pub(super) const BYTES_PER_TASK: u64 = 3_200;
+
 pub(super) const STOP_THE_WORLD: &str = "--reclaim stop-the-world";
 
 #[rustfmt::skip]
