@@ -36,6 +36,8 @@ struct Function<'a> {
     len: usize,
     /// The language-specific data area, which only the personality reads.
     landing_pads: Address,
+    /// Whether the length of its augmentation takes more than the one byte that [`super::descriptions`] reads.
+    has_padded_length: bool,
     instructions: Reader<'a>,
 }
 
@@ -72,7 +74,10 @@ impl<'a> Section<'a> {
         if self.0.is_empty() {
             return Ok(None);
         }
-        let mut is_unchanged = self.0.iter().all(|it| it.common.encodings.are_absolute_words());
+        let mut is_unchanged = self
+            .0
+            .iter()
+            .all(|it| it.common.encodings.are_absolute_words() && !it.has_padded_length);
         let is_ours = |it: &Function<'_>, place| code.contains(&it.start.resolve(place));
         let fits = |&place: &usize| self.0.iter().any(|it| is_ours(it, place));
         let place = match self.0.iter().any(|it| it.common.encodings.are_relative()) {
@@ -151,6 +156,15 @@ impl<'a> Common<'a> {
         Ok(Self { head, letters, unit, personality, encodings, instructions: entry })
     }
 
+    fn units_between(&self, from: usize, to: usize) -> Result<u32> {
+        let bytes = to.checked_sub(from).and_then(|it| u32::try_from(it).ok());
+        let bytes = bytes.ok_or("the rows of its .eh_frame are out of order")? as usize;
+        let units = bytes.checked_div(self.unit).filter(|units| units * self.unit == bytes);
+        units
+            .map(|it| it as u32)
+            .ok_or("a row of its .eh_frame is not at a multiple of its code alignment")
+    }
+
     /// An indirect address stays so, and only the unwinder follows it.
     fn augmentation(&self, place: usize) -> Vec<u8> {
         let mut data = Vec::new();
@@ -178,7 +192,9 @@ impl<'a> Function<'a> {
     fn read(common: Common<'a>, mut entry: Reader<'a>) -> Result<Self> {
         let Encodings { code, landing_pads, .. } = common.encodings;
         let (start, len) = (entry.address(code)?, entry.number(code)?);
+        let length_at = entry.offset;
         let mut data = if common.letters.is_some() { entry.block() } else { entry.take(0) }?;
+        let has_padded_length = data.offset > length_at + 1;
         let landing_pads = match landing_pads {
             OMITTED => Address::default(),
             encoding => data.address(encoding)?,
@@ -186,7 +202,7 @@ impl<'a> Function<'a> {
         if !data.rest.is_empty() {
             return Err("a description in its .eh_frame has data that nothing explains");
         }
-        Ok(Self { common, start, len, landing_pads, instructions: entry })
+        Ok(Self { common, start, len, landing_pads, has_padded_length, instructions: entry })
     }
 
     /// Says whether it has replaced a `SET_LOC`, whose address LLVM's unwinder takes for an offset.
@@ -202,15 +218,8 @@ impl<'a> Function<'a> {
                 match opcode {
                     SET_LOC => {
                         let address = from.address(common.encodings.code)?.resolve(place);
-                        let units =
-                            address.checked_sub(here).and_then(|it| it.checked_div(common.unit));
-                        let units = units.and_then(|it| u32::try_from(it).ok());
                         to.push(ADVANCE_LOC4);
-                        to.extend(
-                            units
-                                .ok_or("the rows of its .eh_frame are out of order")?
-                                .to_ne_bytes(),
-                        );
+                        to.extend(common.units_between(here, address)?.to_ne_bytes());
                         (here, has_set_loc) = (address, true);
                         continue;
                     }
