@@ -1,10 +1,17 @@
 //! The soak: `cargo run --release --example soak`.
 //!
 //! One VM spawns, parks, recompiles and evicts for the whole time, and the process must not grow
-//! after the first tenth of it. Meanwhile child processes run the stress programs at full size.
+//! after the first tenth of it. Meanwhile child processes run the stress programs at full size, and
+//! the library's own rounds.
 
 mod census;
+#[path = "../../codecache/tests/model/code/mod.rs"]
+mod code;
+mod library;
 mod rounds;
+#[path = "../../codecache/tests/model/sequences/mod.rs"]
+mod sequences;
+mod stress;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -28,21 +35,31 @@ const HOMES: usize = 8;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
-/// Runs the stress programs under churn, and checks that a busy VM does not grow.
+/// Runs the stress programs and the library's rounds, and checks that a busy VM does not grow.
 #[derive(Parser)]
 struct Args {
     /// How long to go on, such as 90s or 8h; the round then under way is finished
     #[arg(long, default_value = "10m", value_parser = humantime::parse_duration)]
     time: Duration,
 
-    /// Run only this round of the stress programs
+    /// Run only the library's rounds, with no VM
+    #[arg(long)]
+    library: bool,
+
+    /// Run only this round of the stress programs, or with --library of the library
     #[arg(long, value_name = "N", conflicts_with = "time")]
     round: Option<usize>,
 }
 
 fn main() -> ExitCode {
-    let Args { time, round } = Args::parse();
-    match round.map_or_else(|| soak(time), |number| Round::new(number).run()) {
+    let Args { time, library, round } = Args::parse();
+    let outcome = match (library, round) {
+        (false, None) => soak(time),
+        (false, Some(number)) => Round::of_program(number).run(),
+        (true, None) => soak_the_library(time),
+        (true, Some(number)) => Round::Library(number).run(),
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             eprintln!("soak failed: {failure}");
@@ -71,7 +88,20 @@ fn soak(time: Duration) -> Result<(), Failure> {
             Err(error) => Err(error.into()),
         }
     })?;
-    println!("{}\npassed, with {rounds} rounds of the stress programs", vm.stats());
+    println!(
+        "{}\npassed, with {rounds} rounds each of the stress programs and the library",
+        vm.stats()
+    );
+    Ok(())
+}
+
+fn soak_the_library(time: Duration) -> Result<(), Failure> {
+    let began = Instant::now();
+    for round in (0..).map(Round::Library).take_while(|_| began.elapsed() < time) {
+        println!("{:>5} s  {}", began.elapsed().as_secs(), round.describe());
+        round.run_in_child()?;
+    }
+    println!("passed");
     Ok(())
 }
 
@@ -92,9 +122,10 @@ fn evicting_vm() -> Result<Vm, Failure> {
 fn run_rounds(progress: &ProgressBar) -> Result<usize, Failure> {
     let mut number = 0;
     while !progress.is_finished() {
-        let round = Round::new(number);
-        progress.set_message(round.describe());
-        round.run_in_child().inspect_err(|_| progress.finish_and_clear())?;
+        for round in [Round::of_program(number), Round::Library(number)] {
+            progress.set_message(round.describe());
+            round.run_in_child().inspect_err(|_| progress.finish_and_clear())?;
+        }
         number += 1;
     }
     Ok(number)
