@@ -22,8 +22,17 @@ pub(crate) struct Allocator {
 }
 
 impl Feature for Allocator {
-    fn adjust_walk(&self, _: &Store, options: &mut WalkOptions) {
+    fn adjust_walk(&self, store: &Store, options: &mut WalkOptions) {
         if self.has_functions.load(Relaxed) {
+            // Weakly, since the options may outlive the cache.
+            let (index, ledger) = (Arc::downgrade(&store.index), Arc::downgrade(&store.ledger));
+            // A body with an entry is kept by the call that has entered it, on whatever stack (rule 27).
+            self.unattached.excuse(move |frame| {
+                let body = index.upgrade().and_then(|it| it.lookup(frame)).map(|it| it.body);
+                body.zip(ledger.upgrade()).is_none_or(|(body, ledger)| {
+                    ledger.lock().find(body).is_none_or(|it| it.entry.is_some())
+                })
+            });
             self.unattached.include_in(options);
         }
     }

@@ -55,7 +55,7 @@ pub(crate) struct Store {
     pub(crate) ledger: Arc<Mutex<Ledger>>,
     /// The statistics that neither the ledger nor the space keeps.
     pub(crate) counters: plain::Mutex<Stats>,
-    pub(crate) index: Index,
+    pub(crate) index: Arc<Index>,
     /// Dropped before the memory.
     pub(crate) unwinder: Unwinder,
     pub(crate) memory: CodeMemory,
@@ -98,7 +98,7 @@ impl Store {
             space: Space::new(layout),
             ledger,
             counters: Default::default(),
-            index: Index::new(id, memory.range())?,
+            index: Arc::new(Index::new(id, memory.range())?),
             unwinder: Unwinder::new(memory.range()),
             memory,
             reuse: Reuse::default(),

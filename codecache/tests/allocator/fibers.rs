@@ -85,6 +85,29 @@ fn on_unknown_fiber(function: Option<Function>) -> Waiter {
 }
 
 #[test]
+fn call_through_an_entry_may_run_on_an_unknown_stack() {
+    in_own_process(|| {
+        let cache = cache();
+        let (idle, entry) = (Function::calling_back(&cache), cache.entry::<testkit::host::Host>());
+        elsewhere(|| {
+            let mut region = cache.allocate(calling_back().len()).unwrap();
+            region.write(0, &calling_back()).unwrap();
+            // SAFETY: it is a `Host`.
+            unsafe { cache.publish(&entry, region) }.unwrap();
+        });
+        let _waiter = Waiter::new(move |wait| {
+            // SAFETY: the fiber ends before `wait` does.
+            let wait = unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(wait) };
+            let call =
+                move |_: &dyn Fn()| testkit::host::bare(wait, |it| entry.invoke(it)).unwrap();
+            assert!(Fiber::new(None, call).resume());
+        });
+        idle.free(&cache);
+        on_clean_stack(|| cache.reclaim()).unwrap();
+    });
+}
+
+#[test]
 fn code_on_an_unknown_stack_stops_all_freeing_and_says_why() {
     in_own_process(|| {
         let cache = cache();

@@ -17,7 +17,7 @@ mod survey;
 
 pub(crate) use survey::Survey;
 
-use crate::addr::{StackAddr, StackBounds};
+use crate::addr::{CodeAddr, StackAddr, StackBounds};
 use crate::arch;
 use crate::error::Error;
 use crate::sync::plain::Mutex;
@@ -25,6 +25,7 @@ use crate::thread::in_younger_frame;
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::OnceLock;
 
 /// The stacks of a process that a registry does not know. A walk of that registry whose options have it visits those too.
 #[derive(Default)]
@@ -33,9 +34,20 @@ pub struct Unattached {
     fibers: Mutex<Fibers>,
     /// Only the open walk takes it.
     memory: Mutex<survey::Memory>,
+    is_excused: OnceLock<Box<dyn Fn(CodeAddr) -> bool + Send + Sync>>,
 }
 
 impl Unattached {
+    /// Says which code may run on a fiber that was never added, since something else keeps it. Any other fails the walk
+    /// that sees it there. `test` is called while no thread is suspended. Only the first call counts.
+    pub fn excuse(&self, test: impl Fn(CodeAddr) -> bool + Send + Sync + 'static) {
+        if self.is_excused.get().is_none() {
+            // A fork holds this lock, and so never finds the cell half set.
+            let _fibers = self.fibers.lock();
+            self.is_excused.get_or_init(|| Box::new(test));
+        }
+    }
+
     /// Has walks read all of `memory` from now on.
     ///
     /// # Safety

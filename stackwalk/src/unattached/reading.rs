@@ -16,18 +16,23 @@ use crate::sys::{self, Context, OwnStack, Process, Refused, Sleeper, Suspension,
 use crate::unwind::Pointers;
 use std::ops::Range;
 
+/// How many trespasses a round notes. One is enough, unless it is excused.
+const MOST_TRESPASSES: usize = 1024;
+
 /// What a round has found. Only `reserve` allocates.
 #[derive(Default)]
 pub(super) struct Sightings {
     words: Vec<(UnattachedStack, CodeAddr)>,
     has_overflowed: bool,
-    /// A thread that was running the code on an unknown stack, and its stack pointer.
-    pub(super) trespass: Option<(i32, StackAddr)>,
+    /// Each frame of the code that was on an unknown stack, after its thread and that thread's stack pointer.
+    pub(super) trespasses: Vec<(i32, StackAddr, CodeAddr)>,
 }
 
 impl Sightings {
     /// Empties it. If it was not whole, it makes more room.
     pub(super) fn reserve(&mut self) {
+        self.trespasses.clear();
+        self.trespasses.reserve(MOST_TRESPASSES);
         let wanted = self.words.capacity() * if self.has_overflowed { 4 } else { 1 };
         self.words.clear();
         self.words.reserve(wanted.max(1024));
@@ -219,12 +224,14 @@ impl Reader<'_> {
             let high = self.fibers.from(sp).next().map_or(end, |next| next.low.min(end));
             self.read_live(stack, StackBounds { low: sp, high });
             // That may have run on into the heap, where a function's address is no sign of a frame.
-            let words = &self.sightings.all()[before..];
-            if pc.is_some_and(|pc| self.is_wanted(pc))
-                || words.iter().any(|it| self.is_wanted(it.1) && self.follows_a_call(it.1))
-            {
-                self.sightings.trespass = Some((id, sp));
+            let mut trespasses = std::mem::take(&mut self.sightings.trespasses);
+            let words = self.sightings.all()[before..].iter().map(|it| it.1);
+            let returns = words.filter(|&it| self.is_wanted(it) && self.follows_a_call(it));
+            let frames = pc.filter(|&pc| self.is_wanted(pc)).into_iter().chain(returns);
+            for frame in frames.take(MOST_TRESPASSES - trespasses.len()) {
+                trespasses.push((id, sp, frame));
             }
+            self.sightings.trespasses = trespasses;
         }
     }
 

@@ -344,7 +344,7 @@ impl<'a> Round<'a> {
         run_time: u64,
     ) -> Result<(), &'static str> {
         let (reader, thread) = (&mut self.reader, &mut self.threads[index]);
-        let (before, trespass) = (reader.sightings.len(), reader.sightings.trespass);
+        let (before, trespasses) = (reader.sightings.len(), reader.sightings.trespasses.len());
         let reading =
             reader.read_sleeper(&thread.handle, &mut thread.own_stack, sleeper, is_masked);
         #[allow(unused_mut)]
@@ -356,7 +356,7 @@ impl<'a> Round<'a> {
             return Ok(());
         }
         reader.sightings.truncate(before);
-        reader.sightings.trespass = trespass;
+        reader.sightings.trespasses.truncate(trespasses);
         Err(if has_woken { MASKED } else { STACKLESS })
     }
 

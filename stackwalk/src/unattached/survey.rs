@@ -134,7 +134,9 @@ impl Survey {
 
         // A thread that has attached since the snapshot may have been on a stack that it has mounted.
         let is_certain = || registry.shared.carriers.snapshot().1 == joined;
-        if let Some((id, sp)) = sightings.trespass.take().filter(|_| is_certain()) {
+        let is_excused = |frame| self.of.is_excused.get().is_some_and(|it| it(frame));
+        let trespass = sightings.trespasses.iter().find(|&&(.., frame)| !is_excused(frame));
+        if let Some(&(id, sp, _)) = trespass.filter(|_| is_certain()) {
             memory.trespasser = Some((sys::thread_name(id), id, sp));
         }
         self.collect(memory);
