@@ -26,13 +26,22 @@ pub(super) struct Actor<'a> {
     pub(super) scene: &'static Scene,
     pub(super) random: Rng,
     pub(super) is_attached: bool,
+    /// Whether the allocator's walks read its stack.
+    pub(super) is_read: bool,
     pub(super) park: Option<&'a dyn Fn()>,
     pub(super) depth: usize,
 }
 
 impl Actor<'_> {
     pub(super) fn on_thread(scene: &'static Scene, seed: u64) -> Self {
-        Self { scene, random: Rng::with_seed(seed), is_attached: false, park: None, depth: 0 }
+        Self {
+            scene,
+            random: Rng::with_seed(seed),
+            is_attached: false,
+            is_read: true,
+            park: None,
+            depth: 0,
+        }
     }
 
     pub(super) fn fill_the_scene(&mut self) {
@@ -73,12 +82,16 @@ impl Actor<'_> {
         self.depth -= 1;
     }
 
+    fn may_keep_addresses(&self) -> bool {
+        self.scene.mode.allocates && (self.is_read || self.is_attached)
+    }
+
     fn step(&mut self) {
         let (scene, may_nest) = (self.scene, self.depth < MOST_DEPTH);
         match self.random.u16(..1000) {
             0..330 if may_nest => self.call(),
             330..350 if may_nest => self.attached(3),
-            350..380 if may_nest && scene.mode.allocates => self.read_table(),
+            350..380 if may_nest && self.may_keep_addresses() => self.read_table(),
             380..470 if self.depth == 1 || self.park.is_none() => self.resume(),
             470..620 => self.park.iter().for_each(|park| park()),
             620..740 => self.publish(),
@@ -98,7 +111,8 @@ impl Actor<'_> {
                     spin_loop();
                 }
             }
-            905..920 => blocking(thread::yield_now),
+            905..915 => blocking(thread::yield_now),
+            915..920 => blocking(|| thread::sleep(Duration::from_millis(2))),
             920..923 if scene.mode.unwinds => _ = black_box(Backtrace::force_capture()),
             923 if self.random.bool() => self.fork(),
             _ if self.is_attached => Carrier::current().unwrap().safepoint(),
@@ -110,9 +124,11 @@ impl Actor<'_> {
 /// Calls.
 impl Actor<'_> {
     fn call(&mut self) {
+        let may_call_function =
+            self.may_keep_addresses() && self.scene.mode.walker != Walker::Bracketed;
         let (scene, is_attached, random) = (self.scene, self.is_attached, &mut self.random);
         let (index, way) = (random.usize(..ENTRIES), random.u8(..8));
-        let is_function = way < 2 && scene.mode.allocates && scene.mode.walker != Walker::Bracketed;
+        let is_function = way < 2 && may_call_function;
         let (can_divert, reclaims) = (!is_attached || random.u8(..10) > 0, random.u8(..50) == 0);
         let throws = scene.mode.unwinds && random.u8(..8) == 0;
         let mut doors = Vec::from_iter((0..random.u8(..3)).map(|_| Door::LINKS[random.usize(..4)]));
@@ -141,7 +157,7 @@ impl Actor<'_> {
             }
         };
         let enter = |steps| match (&pin, way) {
-            // SAFETY: it is called at once, and every fiber's stack is known to the cache.
+            // SAFETY: it is called at once, and the cache's walks read this stack.
             _ if is_function => unsafe { code::call(scene.function.load(SeqCst), steps) },
             (Some(pin), _) => {
                 entry

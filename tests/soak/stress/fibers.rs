@@ -12,7 +12,7 @@ use super::scene::Scene;
 pub(super) enum Fiber {
     /// Its switches are reported.
     Registered(Green),
-    /// They are not. If there is an allocator, its stack has been added at that address.
+    /// They are not. With an address, its stack has been added to the cache.
     Plain(Coroutine<(), (), ()>, Option<usize>),
 }
 
@@ -30,14 +30,14 @@ impl Fiber {
         }
         let stack = DefaultStack::new(1 << 20).unwrap();
         let (low, high) = (stack.limit().get(), stack.base().get());
-        let added = scene.mode.allocates.then(|| {
+        let added = (scene.mode.allocates && seed % 4 == 1).then(|| {
             // SAFETY: it is removed before it is unmapped.
             unsafe { scene.cache.add_fiber_stack(low as *const u8, high - low) }.unwrap();
             low
         });
         let fiber = Coroutine::with_stack(stack, move |yielder, ()| {
             let park = || blocking(|| yielder.suspend(()));
-            Actor { park: Some(&park), ..actor() }.live();
+            Actor { is_read: added.is_some(), park: Some(&park), ..actor() }.live();
         });
         Self::Plain(fiber, added)
     }

@@ -20,14 +20,13 @@ use crate::Failure;
 use actor::Actor;
 use scene::Scene;
 
-/// How many threads there are at a time. Each is soon replaced.
-const THREADS: u64 = 5;
-
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Mode {
     pub(crate) reclaimer: Reclaimer,
     pub(crate) walker: Walker,
     pub(crate) seed: u64,
+    /// How many there are at a time. Each is soon replaced.
+    threads: u64,
     is_small: bool,
     allocates: bool,
     unwinds: bool,
@@ -38,7 +37,8 @@ impl Mode {
     pub(crate) fn new(reclaimer: Reclaimer, walker: Walker, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let [is_small, allocates, unwinds, has_background] = [(); 4].map(|()| random.bool());
-        Self { reclaimer, walker, seed, is_small, allocates, unwinds, has_background }
+        let threads = random.u64(3..=20);
+        Self { reclaimer, walker, seed, threads, is_small, allocates, unwinds, has_background }
     }
 }
 
@@ -65,9 +65,9 @@ pub(crate) fn run(mode: Mode, time: Duration) -> Result<Stats, Failure> {
     };
     on_new_thread(mode.seed, |mut actor| actor.fill_the_scene());
     thread::scope(|scope| {
-        for line in 0..THREADS {
+        for line in 0..mode.threads {
             scope.spawn(move || {
-                let mut random = fastrand::Rng::with_seed(mode.seed * THREADS + line);
+                let mut random = fastrand::Rng::with_seed(mode.seed << 8 | line);
                 while Instant::now() < end {
                     on_new_thread(random.u64(..), |actor| actor.live());
                 }

@@ -63,9 +63,16 @@ pub(super) fn case() -> impl Strategy<Value = (Setup, Vec<Op>)> {
 
 impl Features {
     fn setup(self) -> impl Strategy<Value = Setup> {
-        [0.2, 0.5, 0.5, 0.6, 0.3, 0.15].map(weighted).prop_map(move |flags| {
-            let [has_threshold, evicts_parked, checks_anchors, interrupts, unwinds, is_debuggable] =
-                flags;
+        [0.2, 0.5, 0.5, 0.6, 0.3, 0.15, 0.4].map(weighted).prop_map(move |flags| {
+            let [
+                has_threshold,
+                evicts_parked,
+                checks_anchors,
+                interrupts,
+                unwinds,
+                is_debuggable,
+                is_crowded,
+            ] = flags;
             Setup {
                 is_small: self.eviction,
                 has_threshold,
@@ -75,6 +82,7 @@ impl Features {
                 interrupts: interrupts || self.allocator,
                 // An emulator misses what is written through `/proc`.
                 is_debuggable: is_debuggable && cfg!(all(unix, target_arch = "x86_64")),
+                is_crowded: is_crowded && self.threads,
                 unwinds: unwinds && cfg!(unix),
                 allocates: self.allocator,
             }

@@ -23,7 +23,7 @@ unsafe impl Send for Outsider {}
 
 impl Outsider {
     /// Returns once `work` has called the function that it is given, and so waits.
-    fn thread(work: impl FnOnce(&dyn Fn()) + Send + 'static) -> Self {
+    pub(super) fn thread(work: impl FnOnce(&dyn Fn()) + Send + 'static) -> Self {
         let ((arrive, arrived), (dismiss, dismissed)) = (mpsc::channel(), mpsc::channel());
         let thread = thread::spawn(move || work(&|| _ = (arrive.send(()), dismissed.recv())));
         arrived.recv().unwrap();

@@ -3,6 +3,7 @@
 
 use super::Event;
 use super::calls::{call_leaf, pointing_into};
+use super::outsider::Outsider;
 use super::reference::{Level, Link, Place};
 use super::script::{Call, Change, Move, Nth, Op};
 use super::world::{POLL_INTERVAL, World};
@@ -17,6 +18,7 @@ use testkit::Green;
 const MOST_LEVELS: usize = 4;
 const MOST_FIBERS: usize = 6;
 const MOST_THREADS: usize = 3;
+const CROWD: usize = 9;
 
 /// As a turn, it is that of the thread which has begun the sequence, and waits for its end.
 const FINISHED: usize = 0;
@@ -32,6 +34,10 @@ struct Player {
 
 /// Panics at the first difference from the reference.
 pub(super) fn play(world: World, script: Vec<Op>) -> BTreeSet<Event> {
+    let crowd = Vec::from_iter((0..CROWD).filter(|_| world.setup.is_crowded).map(|_| {
+        let cache = world.cache.clone();
+        Outsider::thread(move |wait| cache.attach(|_| blocking(wait)).unwrap())
+    }));
     let (threads, turn, turn_has_changed) = Default::default();
     let (world, script) = (Mutex::new(world), Mutex::new(script.into()));
     // Not on this stack, which a forked child loses.
@@ -40,6 +46,7 @@ pub(super) fn play(world: World, script: Vec<Op>) -> BTreeSet<Event> {
     let shared: &'static Player = unsafe { &*std::ptr::from_ref(&*player) };
     shared.give_turn(shared.start_thread());
     shared.await_turn(FINISHED);
+    crowd.into_iter().for_each(Outsider::dismiss);
     player.threads.lock().unwrap().drain(..).for_each(|thread| thread.join().unwrap());
     let mut world = player.world();
     world.check_nothing_is_left(true);

@@ -43,6 +43,8 @@ pub(super) struct Setup {
     pub(super) checks_anchors: bool,
     pub(super) interrupts: bool,
     pub(super) is_debuggable: bool,
+    /// Whether so many other threads are attached that cycles pass over those which stay blocked.
+    pub(super) is_crowded: bool,
     /// Whether bodies have unwind information.
     pub(super) unwinds: bool,
     /// Whether there are functions with no entry, and foreign ranges.
