@@ -12,7 +12,6 @@
 
 use crate::sys::ThreadSanitizer;
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
@@ -20,8 +19,6 @@ enum Role {
     Managing,
 }
 
-/// Relaxed: whoever is given a handle has been ordered after the call that made it.
-static IS_ON: AtomicBool = AtomicBool::new(false);
 /// One for each role.
 static CLOCKS: [u64; 2] = [0; 2];
 
@@ -30,9 +27,7 @@ thread_local!(static ROLE: Cell<Option<Role>> = const { Cell::new(None) });
 /// Turns the rest on, if the sanitizer is there. Only the C API does: in a Rust program the library is instrumented too.
 #[inline]
 pub fn detect() {
-    if ThreadSanitizer::get().is_some() {
-        IS_ON.store(true, Relaxed);
-    }
+    ThreadSanitizer::get().inspect(|runtime| runtime.note_uninstrumented_library());
 }
 
 /// Orders what the host has stored so far before each later atomic load of `word`.
@@ -49,13 +44,13 @@ impl InLibrary {
     /// For a thread that may be running compiled code.
     #[inline(always)]
     pub fn running() -> Self {
-        Self(IS_ON.load(Relaxed) && enter(Role::Running))
+        Self(ThreadSanitizer::sees_only_the_host() && enter(Role::Running))
     }
 
     /// For one that may change or free code, or read other threads' stacks.
     #[inline(always)]
     pub fn managing() -> Self {
-        Self(IS_ON.load(Relaxed) && enter(Role::Managing))
+        Self(ThreadSanitizer::sees_only_the_host() && enter(Role::Managing))
     }
 }
 
@@ -78,8 +73,19 @@ pub fn in_host<R>(callback: impl FnOnce() -> R) -> R {
             self.0.map(enter);
         }
     }
-    let _away = Away(if IS_ON.load(Relaxed) { leave() } else { None });
+    let _away = Away(if ThreadSanitizer::sees_only_the_host() { leave() } else { None });
     callback()
+}
+
+/// Runs the host's function that releases a body's data. The threads that used the data may never have called the
+/// library, so the sanitizer cannot know that they have finished. It overlooks this function's own reads and writes.
+pub fn releasing(callback: impl FnOnce()) {
+    let runtime = ThreadSanitizer::get().filter(|_| ThreadSanitizer::sees_only_the_host());
+    in_host(|| {
+        runtime.inspect(|runtime| (runtime.begin_ignoring)());
+        callback();
+        runtime.inspect(|runtime| (runtime.end_ignoring)());
+    });
 }
 
 fn clock(role: Role) -> usize {

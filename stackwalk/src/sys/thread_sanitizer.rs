@@ -1,5 +1,10 @@
 //! ThreadSanitizer's runtime, in a program that has one.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// Relaxed: whoever is given a handle has been ordered after the call that made it.
+static SEES_ONLY_THE_HOST: AtomicBool = AtomicBool::new(false);
+
 /// Its functions. The first two take any address, which names a clock.
 #[repr(C)]
 pub(crate) struct ThreadSanitizer {
@@ -38,6 +43,16 @@ std::arch::global_asm!(
 static TABLE: &[usize; 4] = &[0; 4];
 
 impl ThreadSanitizer {
+    /// Whether the program is instrumented and this library is not.
+    #[inline(always)]
+    pub(crate) fn sees_only_the_host() -> bool {
+        SEES_ONLY_THE_HOST.load(Relaxed)
+    }
+
+    pub(crate) fn note_uninstrumented_library(&self) {
+        SEES_ONLY_THE_HOST.store(true, Relaxed);
+    }
+
     #[inline]
     pub(crate) fn get() -> Option<&'static Self> {
         // SAFETY: the table has these functions in this order, and none of them is null.

@@ -31,7 +31,7 @@ pub(super) struct Attachment(pub(super) Data, pub(super) exuvia_drop_fn);
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        self.1.inspect(|drop| in_host(|| drop(self.0.get())));
+        self.1.inspect(|drop| tsan::releasing(|| drop(self.0.get())));
     }
 }
 

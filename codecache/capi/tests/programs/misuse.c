@@ -90,7 +90,7 @@ static void regions(void) {
     exuvia_region *region, *foreign = region_with(other, host, host_end);
     exuvia_entry *entry = entry_of(cache), *foreign_entry = entry_of(other);
     REFUSED(exuvia_reserve(cache, 8, 3, &region), BAD_ARGUMENT, "power of two");
-    REFUSED(exuvia_reserve(cache, SIZE_MAX, 16, &region), FULL, "no room");
+    REFUSED(exuvia_reserve(cache, SIZE_MAX, 16, &region), FULL, "too small");
     region = region_with(cache, host, host_end);
     REFUSED(exuvia_region_write(region, 1, host, SPAN(host, host_end)), BAD_ARGUMENT, "do not fit");
     REFUSED(exuvia_region_write(region, SIZE_MAX, host, 2), BAD_ARGUMENT, "do not fit");

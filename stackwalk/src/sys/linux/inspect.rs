@@ -212,7 +212,7 @@ fn futex_operation(argument: usize) -> i32 {
 }
 
 /// glibc's plain mutexes and Rust's wait on the value 2. musl's, and robust ones, set the top bit of theirs.
-fn is_wait_for_a_mutex([_, operation, value, timeout, ..]: [usize; 6]) -> bool {
+pub(super) fn is_wait_for_a_mutex([_, operation, value, timeout, ..]: [usize; 6]) -> bool {
     let operation = futex_operation(operation);
     let is_contended = value as i32 == 2 || (i32::MIN..i32::MIN / 2).contains(&(value as i32));
     timeout == 0

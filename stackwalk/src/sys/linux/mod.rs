@@ -2,6 +2,7 @@
 
 mod arch;
 mod context;
+mod deferral;
 mod fake_stack;
 mod fence;
 mod host;

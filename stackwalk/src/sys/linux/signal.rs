@@ -151,7 +151,8 @@ fn install_handler(signal: Signal) -> Result<(), Refused> {
         }
     }
     // SAFETY: `handle` has the signature that `SA_SIGINFO` asks for and is async-signal-safe.
-    check("sigaction", unsafe { libc::sigaction(signal.0, &ours, ptr::null_mut()) })
+    check("sigaction", unsafe { libc::sigaction(signal.0, &ours, ptr::null_mut()) })?;
+    super::deferral::get_ahead_of_the_sanitizer(signal.0)
 }
 
 /// Signals the thread that made it, once per period of that thread's CPU time. The kernel would keep
@@ -274,6 +275,13 @@ impl Info {
         let periods = 1 + self.overrun.max(0) as u64;
         (self.code == libc::SI_TIMER).then_some(Tick { token: self.value as u32, periods })
     }
+}
+
+/// # Safety
+/// `info` is what the kernel has passed to a handler.
+pub(super) unsafe fn is_ours(info: *mut libc::siginfo_t) -> bool {
+    // SAFETY: it is a whole `siginfo_t`.
+    unsafe { &*info.cast::<Info>() }.is_ours()
 }
 
 pub(crate) extern "C" fn handle(number: c_int, info: *mut libc::siginfo_t, frame: *mut c_void) {

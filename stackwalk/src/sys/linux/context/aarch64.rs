@@ -23,6 +23,10 @@ pub(super) fn fp(machine: &mcontext_t) -> usize {
     machine.regs[29] as usize
 }
 
+pub(super) fn system_call(machine: &mcontext_t) -> (usize, [usize; 6]) {
+    (machine.regs[8] as usize, std::array::from_fn(|index| machine.regs[index] as usize))
+}
+
 /// # Safety
 ///
 /// The instruction at the PC must be readable.

@@ -61,6 +61,12 @@ impl<'a> Context<'a> {
         unsafe { arch::caller(self.0) }
     }
 
+    /// The number and arguments of the system call that the thread makes again as the handler returns. If it was in
+    /// none, these are whatever those registers hold.
+    pub(super) fn restarted_call(self) -> (usize, [usize; 6]) {
+        arch::system_call(self.0)
+    }
+
     /// The thread's alternate stack, if it was running a handler there.
     pub(crate) fn signal_stack(self) -> Option<SignalStack> {
         SignalStack::new(self.1, self.sp(), Self::RED_ZONE)

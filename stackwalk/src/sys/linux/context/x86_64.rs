@@ -25,6 +25,12 @@ pub(super) fn fp(machine: &mcontext_t) -> usize {
     machine.gregs[REG_RBP as usize] as usize
 }
 
+pub(super) fn system_call(machine: &mcontext_t) -> (usize, [usize; 6]) {
+    use libc::{REG_R8, REG_R9, REG_R10, REG_RAX, REG_RDI, REG_RDX, REG_RSI};
+    let read = |register| machine.gregs[register as usize] as usize;
+    (read(REG_RAX), [REG_RDI, REG_RSI, REG_RDX, REG_R10, REG_R8, REG_R9].map(read))
+}
+
 /// # Safety
 ///
 /// The instruction at the PC and the word at the stack pointer must be readable.
