@@ -37,7 +37,7 @@ impl Extent {
 pub(crate) struct Allocator {
     /// From each end of a hole to its other end. No two holes share one.
     ends: HashMap<u32, u32, FixedState>,
-    by_size: BTreeSet<Hole>,
+    by_size: BySize,
     /// Only to catch a double free.
     #[cfg(debug_assertions)]
     starts: BTreeSet<u32>,
@@ -58,6 +58,57 @@ impl Hole {
     }
 }
 
+/// Holes in order. Each small size has a tree of its own, so that the best fit is seldom searched for.
+struct BySize {
+    /// By granules. The last has all larger holes too.
+    classes: Box<[BTreeSet<Hole>; CLASSES]>,
+    /// A bit for each class that has a hole.
+    occupied: u64,
+}
+
+const CLASSES: usize = u64::BITS as usize;
+
+fn class_of(size: usize) -> usize {
+    (size / GRANULE).min(CLASSES - 1)
+}
+
+impl Default for BySize {
+    fn default() -> Self {
+        Self { classes: Box::new([const { BTreeSet::new() }; _]), occupied: 0 }
+    }
+}
+
+impl BySize {
+    fn insert(&mut self, hole: &Range<usize>) {
+        let class = class_of(hole.len());
+        self.classes[class].insert(Hole::of(hole));
+        self.occupied |= 1 << class;
+    }
+
+    fn remove(&mut self, hole: &Range<usize>) {
+        let class = class_of(hole.len());
+        self.classes[class].remove(&Hole::of(hole));
+        self.occupied &= !(u64::from(self.classes[class].is_empty()) << class);
+    }
+
+    /// Those of at least `size` bytes.
+    fn at_least(&self, size: usize) -> impl Iterator<Item = Range<usize>> {
+        let classes = self.classes[class_of(size)..].iter();
+        classes.flat_map(move |it| it.range(Hole::of(&(0..size))..)).map(|hole| hole.range())
+    }
+
+    /// The first of those.
+    fn best_fit(&self, size: usize) -> Option<Range<usize>> {
+        let class = (self.occupied & u64::MAX << class_of(size)).trailing_zeros() as usize;
+        let first = self.classes.get(class)?.first()?.range();
+        if first.len() >= size { Some(first) } else { self.at_least(size).next() }
+    }
+
+    fn largest(&self) -> Option<Range<usize>> {
+        Some(self.classes[self.occupied.checked_ilog2()? as usize].last()?.range())
+    }
+}
+
 impl Allocator {
     pub(crate) fn new(whole: Extent) -> Self {
         let mut allocator = Self::default();
@@ -68,11 +119,10 @@ impl Allocator {
     /// `size` is a multiple of the granule, and `align` a power of two.
     pub(crate) fn allocate(&mut self, size: usize, align: usize) -> Option<Extent> {
         let fits = |hole: &Range<usize>| hole.start.next_multiple_of(align) + size <= hole.end;
-        let holes_from = |size| self.by_size.range(Hole::of(&(0..size))..).map(|hole| hole.range());
         // The best fit, else one that fits however it is aligned; a search only as a last resort.
-        let hole = (holes_from(size).next().filter(fits))
-            .or_else(|| holes_from(size + align).next())
-            .or_else(|| holes_from(size).find(fits))?;
+        let hole = (self.by_size.best_fit(size).filter(fits))
+            .or_else(|| self.by_size.best_fit(size + align))
+            .or_else(|| self.by_size.at_least(size).find(fits))?;
         let extent = Extent { offset: hole.start.next_multiple_of(align), size };
         self.unlist(hole.clone());
         for (rest, end) in
@@ -109,14 +159,14 @@ impl Allocator {
     }
 
     pub(crate) fn largest_hole(&self) -> usize {
-        self.by_size.last().map_or(0, |hole| hole.range().len())
+        self.by_size.largest().map_or(0, |hole| hole.len())
     }
 
     fn insert(&mut self, hole: Range<usize>) {
         if !hole.is_empty() {
             self.ends.insert(hole.start as u32, hole.end as u32);
             self.ends.insert(hole.end as u32, hole.start as u32);
-            self.by_size.insert(Hole::of(&hole));
+            self.by_size.insert(&hole);
             #[cfg(debug_assertions)]
             self.starts.insert(hole.start as u32);
         }
@@ -125,7 +175,7 @@ impl Allocator {
     /// The caller removes its ends, or gives them to another hole.
     fn unlist(&mut self, hole: Range<usize>) {
         if !hole.is_empty() {
-            self.by_size.remove(&Hole::of(&hole));
+            self.by_size.remove(&hole);
             #[cfg(debug_assertions)]
             self.starts.remove(&(hole.start as u32));
         }
@@ -172,7 +222,8 @@ mod tests {
                     allocator.free(extent);
                     taken[granules(extent)].fill(false);
                 } else {
-                    let (count, step) = (random.usize(1..20), 1 << random.u8(..4));
+                    let (count, step) =
+                        (random.usize(1..[20, 90][seed as usize % 2]), 1 << random.u8(..4));
                     let possible = (0..=GRANULES - count)
                         .step_by(step)
                         .any(|start| !taken[start..start + count].contains(&true));
@@ -186,13 +237,15 @@ mod tests {
                     }
                 }
                 let (mut found, expected) = (Vec::new(), holes(&taken));
-                for Range { start, end } in allocator.by_size.iter().map(|hole| hole.range()) {
+                for Range { start, end } in allocator.by_size.at_least(0) {
                     let (start, end) = (start as u32, end as u32);
                     assert_eq!((allocator.ends[&start], allocator.ends[&end]), (end, start));
                     found.push((start, end - start));
                 }
                 found.sort_unstable();
                 assert_eq!(found, expected, "seed {seed}");
+                let largest = found.iter().map(|&(_, size)| size as usize).max();
+                assert_eq!(allocator.largest_hole(), largest.unwrap_or(0), "seed {seed}");
                 assert_eq!(allocator.ends.len(), 2 * found.len(), "seed {seed}");
             }
         }

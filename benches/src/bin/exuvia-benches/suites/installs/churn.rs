@@ -66,7 +66,11 @@ pub(super) fn live_bytes_after(bodies: u64) -> u64 {
 pub(super) fn run(&Options { bodies, batch, reclaim, busy }: &Options) -> Result<()> {
     let (cache, bodies) = (CodeCache::new(Config::default())?, bodies.get());
     if busy {
-        std::thread::spawn(|| (0_u64..).for_each(|count| _ = std::hint::black_box(count)));
+        std::thread::spawn(|| {
+            loop {
+                std::hint::black_box(())
+            }
+        });
     }
     let began = Instant::now();
     let entries = batch.map_or(0, |size| LIVE_BODIES + usize::from(size.get()));
