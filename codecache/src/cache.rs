@@ -7,11 +7,11 @@ use crate::config::Config;
 use crate::error::Error;
 use crate::reclaim::{Background, Core, Cycle, Slice};
 use crate::stats::Stats;
-use crate::store::{Feature, Store};
+use crate::store::{Listed, Store};
 use crate::symbol::Symbol;
 use crate::{allocator, data, eviction, foreign, fork, invalidate, patch, roots};
 use stackwalk::internal::undisturbed;
-use stackwalk::{Carrier, CodeAddr, Registry, WalkOptions};
+use stackwalk::{Carrier, CodeAddr, Registry, WalkOptions, Walker};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,15 +19,37 @@ use std::time::{Duration, Instant};
 impl CodeCache {
     /// Maps an empty cache, with a [`Registry`] of its own unless [`Config::registry`] gives one.
     pub fn new(config: Config) -> Result<Self, Error> {
-        let features: Vec<Box<dyn Feature>> = vec![
-            Box::<patch::Patching>::default(),
-            Box::<roots::Roots>::default(),
-            Box::<invalidate::Invalidation>::default(),
-            Box::<eviction::Eviction>::default(),
-            Box::<allocator::Allocator>::default(),
-            Box::<foreign::Foreign>::default(),
-            Box::<data::Data>::default(),
-            Box::<checking::Checking>::default(),
+        let cache = Self::with_no_feature_in_use(config)?;
+        let store @ Store { config, features, .. } = &cache.core.store;
+        if config.code_roots.is_some() {
+            features.get::<roots::Roots>();
+        }
+        // A body that has no landing may be called by one that has, and so matters too.
+        if config.walker == Walker::Precise {
+            features.get::<invalidate::Invalidation>();
+        }
+        if config.evict_parked {
+            eviction::start(store);
+        }
+        Ok(cache)
+    }
+
+    /// For the C API: `new` with the defaults, which links no feature that only a setting starts.
+    #[doc(hidden)]
+    pub fn with_default_config() -> Result<Self, Error> {
+        Self::with_no_feature_in_use(Config::default())
+    }
+
+    fn with_no_feature_in_use(config: Config) -> Result<Self, Error> {
+        let features = vec![
+            Listed::of::<patch::Patching>(),
+            Listed::of::<roots::Roots>(),
+            Listed::of::<invalidate::Invalidation>(),
+            Listed::of::<eviction::Eviction>(),
+            Listed::of::<allocator::Allocator>(),
+            Listed::of::<foreign::Foreign>(),
+            Listed::of::<data::Data>(),
+            Listed::of::<checking::Checking>(),
         ];
         let make = || Store::new(config, features).map(Core::new);
         undisturbed(|| fork::hand_on_at_forks(make)).map(|core| Self { core })

@@ -67,10 +67,6 @@ struct Findings {
 }
 
 impl Feature for Checking {
-    fn is_configured(&self, config: &Config) -> bool {
-        is_on(config)
-    }
-
     fn marking_ends(&self, _: &Store) {
         let unprinted = std::mem::take(&mut self.0.lock().unprinted);
         for call in unprinted {

@@ -8,7 +8,7 @@ pub use admission::Admission;
 
 use crate::body::BodySlot;
 use crate::code::Entry;
-use crate::config::{Config, Reclaimer};
+use crate::config::Reclaimer;
 use crate::error::Error;
 use crate::invalidate::invalidate;
 use crate::ledger::{Ledger, Life};
@@ -29,6 +29,28 @@ pub(crate) struct Eviction {
     /// From when room runs short until the cache is half empty. Relaxed: a stale value only admits or delays one compile.
     is_short: AtomicBool,
     compiles: Throttle,
+    /// Absent until a body may be evicted, so that a program in which none is does not link it. It is locked only under the
+    /// ledger's lock.
+    evict: Mutex<Option<Evict>>,
+}
+
+/// Says whether the next cycle may make the room.
+type Evict = fn(&Core, Request) -> Result<bool, Error>;
+
+/// Comes before any body may be evicted.
+pub(crate) fn start(store: &Store) {
+    let (eviction, _ledger) = (store.features.get::<Eviction>(), store.ledger.lock());
+    *eviction.evict.lock() = Some(evict);
+}
+
+fn evict(core: &Core, request: Request) -> Result<bool, Error> {
+    let evicted = search::evict(&core.store, request);
+    core.store.relink()?;
+    if let Some(parked) = evicted.as_ref().filter(|it| !it.is_empty()) {
+        // Those that get no pads stay, as they would have.
+        _ = invalidate(core, parked);
+    }
+    Ok(evicted.is_some())
 }
 
 impl<F> Entry<F> {
@@ -40,7 +62,7 @@ impl<F> Entry<F> {
     /// [`call`](Self::call) does that itself. An entry that a body calls through is not evicted until
     /// it has one.
     pub fn set_evictable(&self, evictable: bool) {
-        self.store().features.get::<Eviction>();
+        start(self.store());
         self.store().change(|ledger| ledger.set_evictable(self.state(), evictable));
     }
 }
@@ -59,10 +81,6 @@ fn warmth_of(store: &Store, ledger: &Ledger, slot: BodySlot) -> Option<Warmth> {
 }
 
 impl Feature for Eviction {
-    fn is_configured(&self, config: &Config) -> bool {
-        config.evict_parked
-    }
-
     fn changed(&self, store: &Store, ledger: &mut Ledger) {
         let mut recency = self.recency.lock();
         for &slot in ledger.changed() {
@@ -99,17 +117,15 @@ pub(crate) fn make_room(core: &Core, request: Request) -> Result<Extent, Error> 
             return Ok(extent);
         }
         cycle?;
-        store.features.get::<Eviction>().is_short.store(true, Relaxed);
+        let eviction = store.features.get::<Eviction>();
+        eviction.is_short.store(true, Relaxed);
+        let ledger = store.ledger.lock();
+        let (freed, evict) = (Some(ledger.counts.freed), *eviction.evict.lock());
+        drop(ledger);
         // If stacks have entered all that was just evicted, evicting more would only lose hot code.
-        let freed = Some(store.ledger.lock().counts.freed);
-        let evicted =
-            if freed == freed_before_evicting { None } else { search::evict(store, request) };
-        store.relink()?;
-        match evicted {
-            Some(parked) if parked.is_empty() => {}
-            // Those that get no pads stay, as they would have.
-            Some(parked) => _ = invalidate(core, &parked),
-            None => return Err(refuse(store, request.len)),
+        let evict = evict.filter(|_| freed != freed_before_evicting);
+        if !evict.map_or(Ok(false), |evict| evict(core, request))? {
+            return Err(refuse(store, request.len));
         }
         freed_before_evicting = freed;
     }

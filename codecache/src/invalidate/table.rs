@@ -2,14 +2,12 @@
 
 use super::pads;
 use crate::body::BodyId;
-use crate::config::Config;
 use crate::error::Error;
 use crate::ledger::Dead;
 use crate::sites::Sites;
 use crate::space::{Allocator, Extent};
 use crate::store::{Feature, Locks, Store, Written, code_at};
 use crate::unwinder::has_unwind_info;
-use stackwalk::Walker;
 use stackwalk::internal::{Diversion, expect_unwinders, note_code};
 use stackwalk::sync::Mutex;
 use std::collections::{BTreeMap, BTreeSet};
@@ -80,11 +78,6 @@ impl Table {
 }
 
 impl Feature for Invalidation {
-    /// A body that has no landing may be called by one that has, and so matters too.
-    fn is_configured(&self, config: &Config) -> bool {
-        config.walker == Walker::Precise
-    }
-
     fn publishing(&self, store: &Store, bodies: &[Written<'_>]) -> Result<(), Error> {
         for written in bodies {
             // SAFETY: it has been written, and nothing leads to it yet.

@@ -56,6 +56,11 @@ pub(super) struct Limits {
 
 impl Limits {
     pub(super) const NONE: Self = Self { waiting: None, working: None };
+
+    /// Whether these are the limits of a cycle that has come due in a `reserve`.
+    fn is_only_due(self) -> bool {
+        self.waiting.is_some() && self.working.is_none()
+    }
 }
 
 /// What only the thread at work on a cycle may touch.
@@ -273,7 +278,7 @@ impl<'a> Run<'a> {
         &mut self,
         cycle: &mut OpenCycle,
         CycleState { dirty_stacks, summaries, .. }: &mut CycleState,
-        Limits { waiting, working }: Limits,
+        limits @ Limits { waiting, working }: Limits,
         began: &mut Instant,
     ) -> Result<Progress, Error> {
         let store = self.store;
@@ -303,7 +308,7 @@ impl<'a> Run<'a> {
             }
             Stage::StoppingTheWorld => {
                 let (mut options, marking) = (self.walk_options(), Marking::new(store, None));
-                if waiting.is_some() && working.is_none() {
+                if limits.is_only_due() {
                     options.deadline = options.deadline.min(BRIEF_STOP);
                 }
                 let stopped = store.registry.stop_the_world(&options, |world| {
@@ -322,7 +327,7 @@ impl<'a> Run<'a> {
                 cycle.stage = Stage::Sweeping;
                 return Ok(Progress::Finished);
             }
-            Stage::Sweeping => (PhaseKind::Sweep, self.sweep(working, &mut cycle.tally)),
+            Stage::Sweeping => (PhaseKind::Sweep, self.sweep(limits, &mut cycle.tally)),
             Stage::Done => return Ok(Progress::Finished),
         };
         if progress == Progress::Finished {
@@ -364,12 +369,13 @@ impl<'a> Run<'a> {
         *began = end;
     }
 
-    fn sweep(&mut self, until: Option<Instant>, tally: &mut Cycle) -> Progress {
+    fn sweep(&mut self, limits: Limits, tally: &mut Cycle) -> Progress {
+        let until = limits.working;
         loop {
             let steps = until.map_or(usize::MAX, |_| SWEEP_STEPS);
             let (dead, has_ended) = self.store.change(|ledger| ledger.sweep(steps));
             if !dead.is_empty() {
-                tally.freed += self.free(&dead);
+                tally.freed += self.free(&dead, limits);
             }
             if has_ended {
                 return Progress::Finished;
@@ -380,7 +386,7 @@ impl<'a> Run<'a> {
     }
 
     /// Gives how many of `dead`, just condemned, had been published.
-    fn free(&mut self, dead: &[Dead]) -> usize {
+    fn free(&mut self, dead: &[Dead], limits: Limits) -> usize {
         let observers = &self.store.config.observers;
         if !observers.is_empty() {
             // SAFETY: they are condemned, so nobody but this function will touch them.
@@ -388,7 +394,7 @@ impl<'a> Run<'a> {
             self.telling(|panic| panic.tell(observers, |it| it.freeing(&bodies)));
         }
         // SAFETY: `sweep` has condemned them.
-        unsafe { self.store.free(dead, &mut self.attachments) }
+        unsafe { self.store.free(dead, &mut self.attachments, limits.is_only_due()) }
     }
 }
 

@@ -19,7 +19,6 @@ pub use crate::config::CodeRoots;
 pub use stackwalk::roots::*;
 pub(crate) use stored::in_heap;
 
-use crate::config::Config;
 use crate::error::Error;
 use crate::ledger::{Dead, Place};
 use crate::store::{Feature, Locks, Store, Written};
@@ -34,10 +33,6 @@ pub(crate) struct Roots {
 }
 
 impl Feature for Roots {
-    fn is_configured(&self, config: &Config) -> bool {
-        config.code_roots.is_some()
-    }
-
     fn publishing(&self, _: &Store, bodies: &[Written<'_>]) -> Result<(), Error> {
         for Written { location, .. } in bodies.iter().filter(|body| body.is_patchable) {
             self.words.lock().read(words::places_in(location.body.slot), || location.start);

@@ -66,7 +66,8 @@ impl Space {
         kept
     }
 
-    /// Lets `extents` be used again, and gives pages back to the system if many are empty.
+    /// Lets `extents` be used again, and gives pages back to the system if many are empty, and they come to
+    /// more than `wanted_soon` bytes.
     ///
     /// # Safety
     /// The caller owns them, and nothing reaches their bytes.
@@ -75,6 +76,7 @@ impl Space {
         extents: impl Iterator<Item = Extent>,
         memory: &CodeMemory,
         index: &Index,
+        wanted_soon: usize,
     ) {
         let Occupancy { allocator, pages, .. } = &mut *self.lock();
         for extent in extents {
@@ -85,7 +87,8 @@ impl Space {
             }
         }
         // SAFETY: no extent touches them, and none can be allocated while we hold the lock.
-        let released = pages.trim(|pages| unsafe { memory.release(pages.range()) }.is_ok());
+        let released =
+            pages.trim(wanted_soon, |pages| unsafe { memory.release(pages.range()) }.is_ok());
         if !released.is_empty() {
             memory.dump_only(pages.resident());
         }

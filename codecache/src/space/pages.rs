@@ -59,10 +59,15 @@ impl Pages {
     }
 
     /// If too many pages are empty, offers each run of them to `release`, which says whether the
-    /// system took it. Gives those that it took.
-    pub(crate) fn trim(&mut self, mut release: impl FnMut(Extent) -> bool) -> Vec<Extent> {
+    /// system took it. With `wanted_soon` bytes or fewer, there are not too many. Gives those that it took.
+    pub(crate) fn trim(
+        &mut self,
+        wanted_soon: usize,
+        mut release: impl FnMut(Extent) -> bool,
+    ) -> Vec<Extent> {
         let (mut offset, mut released) = (0, Vec::new());
-        if self.empty <= (KEPT_EMPTY_BYTES / self.page_size).max((self.resident - self.empty) / 8) {
+        let kept = KEPT_EMPTY_BYTES.max(wanted_soon) / self.page_size;
+        if self.empty <= kept.max((self.resident - self.empty) / 8) {
             return released;
         }
         for run in self.extents.chunk_by_mut(|a, b| a == b) {
@@ -103,7 +108,7 @@ mod tests {
     /// The pages that `trim` offers to a system which takes them, or refuses.
     fn offered(pages: &mut Pages, taken: bool) -> Vec<usize> {
         let mut offered = Vec::new();
-        pages.trim(|run| {
+        pages.trim(0, |run| {
             offered.extend(run.range().step_by(PAGE).map(|offset| offset / PAGE));
             taken
         });

@@ -1,25 +1,21 @@
 //! How the cache calls on its features, of which it knows nothing else.
 //!
-//! Each feature is a folder, and `CodeCache::new` lists them. One hears nothing until it is first used.
+//! Each feature is a folder, and `CodeCache::new` lists them. One hears nothing until it is first used, and a program that
+//! never uses it does not link its methods.
 
 use super::{Store, Written};
-use crate::config::Config;
 use crate::error::Error;
 use crate::ledger::{Dead, Ledger, Place};
 use stackwalk::StackId;
 use stackwalk::internal::fork::Locks;
 use std::any::{Any, TypeId};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 /// The part of a cache that belongs to one feature. Its methods are called with no lock of the store held, unless they
 /// say otherwise.
 #[allow(unused_variables)]
 pub(crate) trait Feature: Any + Send + Sync {
-    /// Whether these settings use it from the start.
-    fn is_configured(&self, config: &Config) -> bool {
-        false
-    }
-
     /// These have been written, and are about to be made runnable. After an error none is published.
     fn publishing(&self, store: &Store, bodies: &[Written<'_>]) -> Result<(), Error> {
         Ok(())
@@ -70,37 +66,67 @@ pub(crate) trait PointerMarker: Sync {
     fn supersede(&self, store: &Store, current: StackId);
 }
 
-/// Each with whether it is in use. Relaxed: whoever makes work for a feature then takes the ledger's lock, as whoever
-/// calls on it has.
-pub(crate) struct Features(Vec<(AtomicBool, TypeId, Box<dyn Feature>)>);
+type State = dyn Any + Send + Sync;
+type AsFeature = fn(&State) -> &dyn Feature;
+
+/// One feature of one cache.
+pub(crate) struct Listed {
+    kind: TypeId,
+    state: Box<State>,
+    freeze: fn(&State) -> Box<dyn Locks + '_>,
+    /// An `AsFeature`, once it is in use. Relaxed: whoever makes work for a feature then takes the ledger's lock, as whoever
+    /// calls on it has.
+    in_use: AtomicPtr<()>,
+}
+
+impl Listed {
+    pub(crate) fn of<F: Feature + Default>() -> Self {
+        Self {
+            kind: TypeId::of::<F>(),
+            state: Box::<F>::default(),
+            // SAFETY: it is given that state.
+            freeze: |state| unsafe { cast::<F>(state) }.freeze(),
+            in_use: AtomicPtr::default(),
+        }
+    }
+}
+
+/// # Safety
+/// `state` is an `F`.
+#[inline]
+unsafe fn cast<F>(state: &State) -> &F {
+    // SAFETY: the caller has said so.
+    unsafe { &*ptr::from_ref(state).cast() }
+}
+
+pub(crate) struct Features(pub(super) Vec<Listed>);
 
 impl Features {
-    pub(super) fn new(all: Vec<Box<dyn Feature>>, config: &Config) -> Self {
-        Self(
-            all.into_iter()
-                .map(|it| (it.is_configured(config).into(), (&*it as &dyn Any).type_id(), it))
-                .collect(),
-        )
-    }
-
     /// It counts as in use from now on.
     #[inline]
     pub(crate) fn get<F: Feature>(&self) -> &F {
-        let found = self.0.iter().find(|(_, kind, _)| *kind == TypeId::of::<F>());
-        let (is_used, _, feature) = found.expect("the cache was made with every feature");
-        if !is_used.load(Relaxed) {
-            is_used.store(true, Relaxed);
+        let found = self.0.iter().find(|it| it.kind == TypeId::of::<F>());
+        let Listed { state, in_use, .. } = found.expect("the cache was made with every feature");
+        if in_use.load(Relaxed).is_null() {
+            // SAFETY: it is given the state that it is stored beside.
+            let as_feature: AsFeature = |state| unsafe { cast::<F>(state) };
+            in_use.store(as_feature as *mut (), Relaxed);
         }
-        // SAFETY: that is its type.
-        unsafe { &*std::ptr::from_ref(&**feature).cast() }
+        // SAFETY: that is its kind.
+        unsafe { cast(&**state) }
     }
 
     #[inline]
     pub(crate) fn used(&self) -> impl Iterator<Item = &dyn Feature> {
-        self.0.iter().filter(|(is_used, ..)| is_used.load(Relaxed)).map(|(.., it)| &**it)
+        self.0.iter().filter_map(|Listed { state, in_use, .. }| {
+            // SAFETY: it is null, or what `get` has stored.
+            let as_feature =
+                unsafe { std::mem::transmute::<*mut (), Option<AsFeature>>(in_use.load(Relaxed)) };
+            Some(as_feature?(&**state))
+        })
     }
 
     pub(crate) fn freeze(&self) -> impl Sized {
-        Vec::from_iter(self.0.iter().map(|(.., it)| it.freeze()))
+        Vec::from_iter(self.0.iter().map(|it| (it.freeze)(&*it.state)))
     }
 }

@@ -3,7 +3,7 @@
 mod feature;
 mod reuse;
 
-pub(crate) use feature::{Feature, PointerMarker};
+pub(crate) use feature::{Feature, Listed, PointerMarker};
 pub(crate) use stackwalk::internal::fork::Locks;
 
 use crate::body::{BodyId, BodySlot, CacheId, Location};
@@ -27,6 +27,9 @@ use stackwalk::sync::{Mutex, ThreadSet, plain};
 use stackwalk::{Registry, WalkOptions};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+/// The most bytes of empty pages that stay for the installs to come.
+const MOST_WANTED_SOON: usize = 2 << 20;
 
 type PauseObserver = dyn Fn(stackwalk::Pause) + Send + Sync;
 
@@ -71,7 +74,7 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    pub(crate) fn new(mut config: Config, features: Vec<Box<dyn Feature>>) -> Result<Self, Error> {
+    pub(crate) fn new(mut config: Config, features: Vec<Listed>) -> Result<Self, Error> {
         if !(Config::MIN_CAPACITY..=Config::MAX_CAPACITY).contains(&config.capacity) {
             return Err(Error::Capacity(config.capacity));
         }
@@ -94,7 +97,7 @@ impl Store {
             has_code: true.into(),
             erasable: Erasable::new(memory.range())
                 .filter(|_| config.walker == Walker::Conservative),
-            features: Features::new(features, &config),
+            features: Features(features),
             space: Space::new(layout),
             ledger,
             counters: Default::default(),
@@ -248,15 +251,22 @@ impl Store {
     pub(crate) fn cancel(&self, body: BodyId) {
         if let Some(dead) = self.change(|ledger| ledger.cancel(body.slot)) {
             // SAFETY: the ledger has condemned it.
-            undisturbed(|| unsafe { self.free(&[dead], &mut Vec::new()) });
+            undisturbed(|| unsafe { self.free(&[dead], &mut Vec::new(), false) });
         }
     }
 
     /// Unindexes, fills with traps and only then reuses. Gives what [`Ledger::erase`] does.
     ///
+    /// A caller that `is_installing` code would soon fault in again the pages that one due cycle empties, so those stay.
+    ///
     /// # Safety
     /// The caller has just condemned `dead`.
-    pub(crate) unsafe fn free(&self, dead: &[Dead], attachments: &mut Vec<Attachment>) -> usize {
+    pub(crate) unsafe fn free(
+        &self,
+        dead: &[Dead],
+        attachments: &mut Vec<Attachment>,
+        is_installing: bool,
+    ) -> usize {
         self.features.used().for_each(|feature| feature.freeing(self, dead));
         let own = dead.iter().filter(|it| !it.extent.is_outside());
         self.unwinder.forget(own.clone().filter_map(|it| self.index.locate(it.id.slot)));
@@ -269,8 +279,11 @@ impl Store {
         if own.clone().any(Dead::may_have_run) {
             self.reuse.note_free();
         }
+        let threshold = self.config.threshold.filter(|_| is_installing);
+        let wanted_soon =
+            threshold.map_or(0, |bytes| MOST_WANTED_SOON.min(bytes.saturating_mul(2)));
         // SAFETY: condemning has made their extents ours.
-        unsafe { self.space.free(own.map(|it| it.extent), &self.memory, &self.index) };
+        unsafe { self.space.free(own.map(|it| it.extent), &self.memory, &self.index, wanted_soon) };
         let mut ledger = self.ledger.lock();
         let (freed, empty) = (ledger.erase(dead, attachments), ledger.withdraw_empty_slots());
         drop(ledger);

@@ -206,3 +206,18 @@ fn records_are_counted_and_go_back_while_the_bodies_beside_them_stay_intact() {
         }
     }
 }
+
+#[test]
+fn pages_that_a_due_cycle_empties_stay_for_the_next_installs_until_a_cycle_is_asked_for() {
+    const THRESHOLD: usize = 256 << 10;
+    let cache = cache_with(|config| config.threshold = Some(THRESHOLD));
+    let (entry, mut most) = (cache.entry(), 0);
+    while cache.stats().cycles < 3 {
+        publish(&cache, &entry, host_region(&cache, 1000).unwrap());
+        let resident = cache.stats().resident_bytes;
+        assert!((most..=2 * THRESHOLD).contains(&resident), "{resident} after {most}");
+        most = resident;
+    }
+    assert!(freed(&cache) > 0);
+    assert!(cache.stats().resident_bytes < THRESHOLD / 4);
+}

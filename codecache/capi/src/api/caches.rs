@@ -7,24 +7,51 @@ use crate::tools::Tools;
 use codecache::{CodeCache, Config, Reclaimer, Walker};
 use stackwalk::Interrupts;
 use stackwalk::signal::{self, Signal};
+use std::any::Any;
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::time::Duration;
 
 /// A bounded store of machine code.
 pub struct exuvia_cache {
     /// Shared with the threads that are inside it.
     pub(super) cache: Arc<CodeCache>,
-    tools: Tools,
+    /// Its `Tools`, if it had settings. With that type, freeing any cache would link their destructors.
+    tools: Box<dyn Any + Send + Sync>,
 }
+
+type WithSettings = unsafe fn(*const exuvia_config) -> Result<exuvia_cache>;
+
+/// Null until `exuvia_config_init` has been called. So a program that has no settings links none of the tools and features
+/// that they can ask for. Relaxed: whoever passes settings has seen them initialised.
+static WITH_SETTINGS: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
 
 impl exuvia_cache {
     /// # Safety
     /// `config` is null, or settings that have been initialised, with C strings in them.
     unsafe fn new(config: *const exuvia_config) -> Result<Self> {
+        if config.is_null() {
+            return Ok(Self {
+                cache: Arc::new(CodeCache::with_default_config()?),
+                tools: Box::new(()),
+            });
+        }
+        // SAFETY: it is null, or what `exuvia_config_init` has stored.
+        let make = unsafe {
+            std::mem::transmute::<*mut (), Option<WithSettings>>(WITH_SETTINGS.load(Relaxed))
+        };
+        let make =
+            make.ok_or_else(|| bad_argument("initialise settings with exuvia_config_init"))?;
+        // SAFETY: the contracts are the same.
+        unsafe { make(config) }
+    }
+
+    /// # Safety
+    /// As for `new`.
+    unsafe fn with_settings(config: *const exuvia_config) -> Result<Self> {
         // SAFETY: the caller has promised that.
         let (settings, directory, path) = unsafe {
             let settings = read_sized(config)?;
@@ -34,7 +61,11 @@ impl exuvia_cache {
         };
         let mut config = settings.translate()?;
         let tools = Tools::start(settings.gdb, directory, path, &mut config)?;
-        Ok(Self { cache: Arc::new(CodeCache::new(config)?), tools })
+        Ok(Self { cache: Arc::new(CodeCache::new(config)?), tools: Box::new(tools) })
+    }
+
+    fn with_tools(&self, work: impl FnOnce(&Tools) -> Result) -> Result {
+        work(self.tools.downcast_ref().unwrap_or(&Tools::default()))
     }
 }
 
@@ -221,6 +252,9 @@ pub unsafe extern "C" fn exuvia_config_init(
     config: *mut exuvia_config,
     size: size_t,
 ) -> exuvia_status {
+    // Or the optimiser sees that it is the only value, and has `new` call it by name.
+    let make = std::hint::black_box(exuvia_cache::with_settings as WithSettings);
+    WITH_SETTINGS.store(make as *mut (), Relaxed);
     // SAFETY: the header asks for that many bytes.
     guard(|| unsafe { write_sized(config, size, exuvia_config { size, ..Default::default() }) })
 }
@@ -282,13 +316,13 @@ pub extern "C" fn exuvia_cache_free(cache: Handle<exuvia_cache>) -> exuvia_statu
 /// Shows a debugger the bodies that are waiting for their batch, and fails if the jitdump file has lost any.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_tools_flush(cache: Handle<exuvia_cache>) -> exuvia_status {
-    guard(|| cache.get()?.tools.flush())
+    guard(|| cache.get()?.with_tools(Tools::flush))
 }
 
 /// Completes the trace's file, and says whether it was written. Later events are left out.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_trace_finish(cache: Handle<exuvia_cache>) -> exuvia_status {
-    guard(|| cache.get()?.tools.finish_trace())
+    guard(|| cache.get()?.with_tools(Tools::finish_trace))
 }
 
 /// Tells apart the caches that exist.
