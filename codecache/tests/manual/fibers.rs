@@ -50,8 +50,8 @@ fn no_cycle_waits_for_a_fiber_that_has_parked_inside_blocking() -> Outcome {
     let (function, elsewhere) = (constant(&cache, 7)?, cache.clone());
     let mut fiber = Coroutine::new(move |yielder, ()| {
         cache.attach(|carrier| {
-            let request = blocking(|| yielder.suspend(())); // Any thread may resume the fiber.
-            function.call(carrier, request)
+            blocking(|| yielder.suspend(())); // Any thread may resume the fiber.
+            function.call(carrier, ())
         })
     });
     assert!(fiber.resume(()).as_yield().is_some());
