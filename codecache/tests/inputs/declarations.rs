@@ -178,7 +178,7 @@ impl Subject {
 
     fn stack_map(&mut self, input: &mut Input<'_>) {
         let (offset, slots) =
-            (input.offset(), input.some(|it| (it.distance(), it.byte() % 2 == 0)));
+            (input.offset(), input.some(|it| (it.distance(), it.byte().is_multiple_of(2))));
         let is_slot = |&(at, is_word): &(i32, bool)| {
             at % if is_word { 8 } else { 4 } == 0 && !(0..16).contains(&at)
         };
@@ -193,7 +193,7 @@ impl Subject {
     }
 
     fn landing(&mut self, input: &mut Input<'_>) {
-        let mut landing = if input.byte() % 2 == 0 {
+        let mut landing = if input.byte().is_multiple_of(2) {
             Landing::calling(|_| ())
         } else {
             Landing::new(CodeAddr(1 << 40))
@@ -204,7 +204,7 @@ impl Subject {
             landing.site(offset, 0);
         }
         for (number, is_vector, at) in
-            input.some(|it| (it.byte() % 36, it.byte() % 2 == 0, it.distance()))
+            input.some(|it| (it.byte() % 36, it.byte().is_multiple_of(2), it.distance()))
         {
             is_valid &= number < machine::REGISTERS
                 && at < 0

@@ -12,6 +12,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::strategy::Union;
 use proptest::{bool::weighted, collection::vec, option};
+use std::time::Duration;
 
 /// Mostly one operation. A longer one reaches, in one draw, a state that would take a run of luck.
 type Phrase = BoxedStrategy<Vec<Op>>;
@@ -75,6 +76,7 @@ impl Features {
             ] = flags;
             Setup {
                 is_small: self.eviction,
+                poll_interval: Duration::from_millis(3),
                 has_threshold,
                 evicts_parked,
                 checks_anchors,

@@ -7,6 +7,8 @@ mod outsider;
 mod player;
 mod reference;
 mod scans;
+#[cfg(test)]
+mod scenes;
 mod script;
 mod world;
 

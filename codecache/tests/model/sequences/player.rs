@@ -6,7 +6,7 @@ use super::calls::{call_leaf, pointing_into};
 use super::outsider::Outsider;
 use super::reference::{Level, Link, Place};
 use super::script::{Call, Change, Move, Nth, Op};
-use super::world::{POLL_INTERVAL, World};
+use super::world::World;
 use codecache::stackwalk::blocking;
 use codecache::{Carrier, with_roots};
 use std::collections::{BTreeSet, VecDeque};
@@ -269,11 +269,12 @@ impl Player {
                 self.await_turn(own);
             });
         }
+        let interval = self.world().setup.poll_interval;
         self.world().polling.insert(own);
         self.give_turn(other);
         let has_turn = || {
             let (turn, changed) = (self.turn.lock().unwrap(), &self.turn_has_changed);
-            *changed.wait_timeout_while(turn, POLL_INTERVAL, |it| *it != Some(own)).unwrap().0
+            *changed.wait_timeout_while(turn, interval, |it| *it != Some(own)).unwrap().0
                 == Some(own)
         };
         while !has_turn() {

@@ -355,6 +355,7 @@ impl Reference {
     }
 
     /// As a forked child does.
+    #[cfg(unix)]
     pub(super) fn lose_other_threads(&mut self) {
         self.chains.retain(|&thread, _| thread == self.thread);
         self.stacks.retain(|_, stack| match stack.place {

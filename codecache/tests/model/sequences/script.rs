@@ -4,6 +4,7 @@
 //! stands does nothing.
 
 use crate::code::Door;
+use std::time::Duration;
 
 /// Few of each, so that operations meet.
 pub(super) const ENTRIES: usize = 3;
@@ -42,6 +43,8 @@ pub(super) struct Setup {
     pub(super) evicts_parked: bool,
     pub(super) checks_anchors: bool,
     pub(super) interrupts: bool,
+    /// How long a thread that polls goes without a safepoint. A cycle that may interrupt it does so much sooner.
+    pub(super) poll_interval: Duration,
     pub(super) is_debuggable: bool,
     /// Whether so many other threads are attached that cycles pass over those which stay blocked.
     pub(super) is_crowded: bool,

@@ -12,14 +12,10 @@ use codecache::{
 };
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, mpsc};
-use std::time::Duration;
 use testkit::Green;
 
 /// The values of roots. No other word of a stack is likely to be one.
 pub(super) const HEAP: std::ops::Range<usize> = 0x7e57 << 48..0x7e58 << 48;
-
-/// How long a thread that polls goes without a safepoint. A cycle that may interrupt it does so much sooner.
-pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Foreign memory. Nothing points into its first block but the references to the whole.
 static MEMORY: [[u8; 256]; RANGES + 1] = [[0; _]; _];
@@ -95,7 +91,7 @@ impl World {
         config.debuggable = setup.is_debuggable;
         config.deadline *= 6;
         config.interrupts = config.interrupts.filter(|_| setup.interrupts);
-        config.interrupts.iter_mut().for_each(|it| it.patience = POLL_INTERVAL / 10);
+        config.interrupts.iter_mut().for_each(|it| it.patience = setup.poll_interval / 20);
         let stored = heap.clone();
         config.code_roots = Some(Arc::new(move |keep| {
             stored.lock().unwrap().iter().for_each(|&address| keep(CodeAddr(address)));
