@@ -52,11 +52,11 @@ const ASMJIT: &Peer = &Peer {
 #[rustfmt::skip]
 const PCRE2: &Peer = &Peer {
     name: "PCRE2",
-    checks: &[&["./pcre2", "download", "{out}/pcre2"], &["c++", "-std=c++20", "--version"]],
+    checks: &[&["bash", "pcre2", "download", "{out}/pcre2"], &["c++", "-std=c++20", "--version"]],
     how_to_get: "install a C++20 compiler, and let `apt-get` fetch Debian's source of pcre2",
     build: &[
         &["cargo", "build", "--release", "--package", "exuvia-capi", "--target-dir", "{out}/.."],
-        &["./pcre2", "build", "{out}/pcre2", "{out}/../release/libexuvia_capi.a"],
+        &["bash", "pcre2", "build", "{out}/pcre2", "{out}/../release/libexuvia_capi.a"],
     ],
     run: &["sh", "-c", r#"exec "$0/$@""#, "{out}/pcre2"],
 };
