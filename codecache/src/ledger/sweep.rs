@@ -6,6 +6,7 @@
 //! subtract the calls made within it. A member with a call left over is reached from outside, and saves all that it
 //! calls. The work is bounded by the group, not by the cache.
 
+use super::unseen::WasStored;
 use super::{Attachment, CycleNumber, Ledger, Life};
 use crate::body::{BodyId, BodySlot};
 use crate::space::Extent;
@@ -99,23 +100,25 @@ impl Ledger {
     }
 
     /// Takes up to `steps` steps of the sweep. Gives the bodies that it has condemned, and whether it has ended.
-    pub(crate) fn sweep(&mut self, steps: usize) -> (Vec<Dead>, bool) {
+    pub(crate) fn sweep(&mut self, steps: usize, was_stored: WasStored<'_>) -> (Vec<Dead>, bool) {
         let steps = steps.min(MOST_STEPS);
         let mut dead = Vec::with_capacity(self.sweep.unexamined.len().min(steps));
-        let has_ended = (0..steps).any(|_| !self.step(&mut dead));
+        let has_ended = (0..steps).any(|_| !self.step(&mut dead, was_stored));
         (dead, has_ended)
     }
 
     /// Says whether there may be more to do.
-    fn step(&mut self, dead: &mut Vec<Dead>) -> bool {
+    fn step(&mut self, dead: &mut Vec<Dead>, was_stored: WasStored<'_>) -> bool {
         if let Some(id) = self.sweep.unexamined.pop() {
-            self.examine(id, dead);
+            self.examine(id, dead, was_stored);
         } else if let Some(id) = self.sweep.called.pop() {
-            self.find(id).is_some().then(|| self.join(id.slot));
+            self.find(id).is_some().then(|| self.join(id.slot, was_stored));
         } else if let Some(member) = self.sweep.ungathered.pop() {
             for callee in Vec::from_iter(self.callees(member)) {
                 // A call that was added since the callee joined has saved it.
-                self.join(callee).into_iter().for_each(|calls| *calls = calls.saturating_sub(1));
+                if let Some(calls) = self.join(callee, was_stored) {
+                    *calls = calls.saturating_sub(1);
+                }
             }
             self.sweep.uncounted.push(member);
         } else if let Some(member) = self.sweep.uncounted.pop() {
@@ -136,9 +139,10 @@ impl Ledger {
         true
     }
 
-    fn examine(&mut self, id: BodyId, dead: &mut Vec<Dead>) {
+    fn examine(&mut self, id: BodyId, dead: &mut Vec<Dead>, was_stored: WasStored<'_>) {
         if let Some(body) = self.bodies.get_mut(id.slot).filter(|body| body.id == id) {
             body.listed_on.take_if(|list| *list != self.sweep.list);
+            self.keep_if_entered(id.slot, was_stored);
         }
         match self.find(id) {
             None => {}
@@ -156,8 +160,9 @@ impl Ledger {
     }
 
     /// Gives the body's count in the group, unless it is plainly alive.
-    fn join(&mut self, slot: BodySlot) -> Option<&mut u32> {
+    fn join(&mut self, slot: BodySlot, was_stored: WasStored<'_>) -> Option<&mut u32> {
         if !self.sweep.group.contains_key(&slot) {
+            self.keep_if_entered(slot, was_stored);
             let is_unrooted = |slot| self.body(slot).is_unrooted(self.cycle);
             if !is_unrooted(slot) || !self.callers(slot).take(CALLERS_ASKED).all(is_unrooted) {
                 return None;

@@ -8,6 +8,9 @@ use crate::body::BodySlot;
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Release;
 
+/// Says whether a body's address has been stored in the heap since that was last asked.
+pub(super) type WasStored<'a> = &'a dyn Fn(BodySlot) -> bool;
+
 /// Calls are dated by walks, and bodies by cycles. A call's *horizon* ties those together: it is the last cycle in which
 /// the call had yet to open.
 #[derive(Default)]
@@ -18,6 +21,8 @@ pub(super) struct Unseen {
     earlier: BTreeMap<u64, CycleNumber>,
     /// That cycle, which is the horizon of any other call.
     last_marked: CycleNumber,
+    /// The oldest horizon of that cycle's calls, if it had any.
+    oldest_horizon: Option<CycleNumber>,
     /// Whether any body has ever been exposed.
     is_any_exposed: bool,
 }
@@ -38,18 +43,19 @@ impl Ledger {
 
     /// As `mark_used`, for a body whose address could be had until now.
     pub(crate) fn mark_exposed(&mut self, slot: BodySlot) {
+        self.expose_until_now(slot);
+        self.mark_used(slot);
+    }
+
+    fn expose_until_now(&mut self, slot: BodySlot) {
         self.unseen.is_any_exposed = true;
         self.extras_mut(slot).exposed_in = Some(self.cycle);
-        self.mark_used(slot);
     }
 
     /// Has the suspects that `was_exposed` picks count as exposed until now. Only an unseen call keeps them for that.
     pub(crate) fn expose_suspects(&mut self, was_exposed: impl Fn(BodySlot) -> bool) {
         let found = self.suspects().filter(|&id| self.find(id).is_some() && was_exposed(id.slot));
-        for id in Vec::from_iter(found) {
-            self.unseen.is_any_exposed = true;
-            self.extras_mut(id.slot).exposed_in = Some(self.cycle);
-        }
+        Vec::from_iter(found).into_iter().for_each(|id| self.expose_until_now(id.slot));
     }
 
     pub(crate) fn is_any_exposed(&self) -> bool {
@@ -71,13 +77,29 @@ impl Ledger {
 
     /// Comes once every stack has been accounted for. A body that it keeps stays a suspect, so the next looks again.
     pub(crate) fn keep_for_unseen_calls(&mut self) {
-        let Unseen { present, earlier, last_marked, .. } = &mut self.unseen;
+        let Unseen { present, earlier, last_marked, oldest_horizon, .. } = &mut self.unseen;
         (*earlier, *last_marked) = (std::mem::take(present), self.cycle);
-        let Some(&horizon) = earlier.values().min() else { return };
         stackwalk::plant!(ForgetUnseenCall => return);
+        *oldest_horizon = earlier.values().min().copied();
+        let Some(horizon) = *oldest_horizon else { return };
         let is_kept = |id| self.find(id).is_some_and(|body| body.was_exposed_since(horizon));
         for id in Vec::from_iter(self.suspects().filter(|&id| is_kept(id))) {
             self.mark_used(id.slot);
+        }
+    }
+
+    /// The same, for each body that the sweep comes to. One that only its callers have kept was no suspect as marking
+    /// ended, yet they may have stored its address in the heap.
+    #[inline]
+    pub(super) fn keep_if_entered(&mut self, slot: BodySlot, was_stored: WasStored<'_>) {
+        let Some(horizon) = self.unseen.oldest_horizon else { return };
+        if self.body(slot).is_unrooted(self.cycle) {
+            if was_stored(slot) {
+                self.expose_until_now(slot);
+            }
+            if self.body(slot).was_exposed_since(horizon) {
+                self.mark_used(slot);
+            }
         }
     }
 }

@@ -373,7 +373,8 @@ impl<'a> Run<'a> {
         let until = limits.working;
         loop {
             let steps = until.map_or(usize::MAX, |_| SWEEP_STEPS);
-            let (dead, has_ended) = self.store.change(|ledger| ledger.sweep(steps));
+            let was_stored = |slot| self.store.index.take_stored(slot);
+            let (dead, has_ended) = self.store.change(|ledger| ledger.sweep(steps, &was_stored));
             if !dead.is_empty() {
                 tally.freed += self.free(&dead, limits);
             }

@@ -122,6 +122,33 @@ fn unseen_call_keeps_a_body_that_was_in_the_heap_only_between_two_cycles() {
 }
 
 #[test]
+fn unseen_call_keeps_a_stored_body_that_only_a_caller_was_keeping() {
+    for is_ring in [false, true] {
+        let cache = cache_with(|config| config.code_roots = Some(std::sync::Arc::new(|_| ())));
+        let (entry, maker, closure) = (defined(&cache), cache.entry(), cache.entry());
+        let (mut of_maker, mut of_closure) = (region(&cache), region(&cache));
+        let address = of_maker.calls(of_closure.body()).unwrap();
+        if is_ring {
+            of_closure.calls(of_maker.body()).unwrap();
+        }
+        publish(&cache, &closure, of_closure);
+        publish(&cache, &maker, of_maker);
+        closure.retire();
+        assert_eq!(freed(&cache), 0);
+
+        // The maker stores the address, the call follows it, and the heap has lost it by the next cycle.
+        cache.note_stored(address);
+        let fiber = parked_unannounced(&entry);
+        maker.retire();
+        assert_eq!([freed(&cache), freed(&cache)], [usize::from(!is_ring), 0]);
+        assert_eq!(closure.versions(), 1);
+        finish_elsewhere(fiber);
+        freed(&cache);
+        assert_eq!([maker.versions(), closure.versions()], [0, 0]);
+    }
+}
+
+#[test]
 fn unseen_calls_that_overlap_without_end_keep_little() {
     let cache = cache();
     let (entry, linked) = (defined(&cache), defined(&cache));
