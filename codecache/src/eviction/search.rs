@@ -37,7 +37,7 @@ pub(super) fn evict(store: &Store, request: Request) -> Option<Vec<BodyId>> {
         let mut parked = Vec::new();
         for slot in victims? {
             let id = ledger.body(slot).id;
-            parked.extend(ledger.body(slot).has_landable_frames(ledger.cycle()).then_some(id));
+            parked.extend(ledger.has_landable_frames(slot).then_some(id));
             store.counters.lock().evicted += u64::from(ledger.retire(id));
         }
         Some(parked)
@@ -82,10 +82,12 @@ impl Search<'_> {
 
     /// Whether the next cycle would free it, if it and its callers were evicted.
     fn could_go(&self, slot: BodySlot) -> bool {
-        let (body, cycle) = (self.ledger.body(slot), self.ledger.cycle());
+        let (ledger, body) = (self.ledger, self.ledger.body(slot));
         let is_unlinked = self.recency.warmth(slot).is_some() || body.life.is_collectable();
         let frames_can_go = self.evicts_parked || body.life == Life::Invalidated;
-        is_unlinked && !body.is_in_use(cycle) && (frames_can_go || !body.has_landable_frames(cycle))
+        is_unlinked
+            && !ledger.is_in_use(slot)
+            && (frames_can_go || !ledger.has_landable_frames(slot))
     }
 
     /// Whether it and all that lead to it could go. No body is examined twice.

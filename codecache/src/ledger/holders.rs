@@ -60,3 +60,36 @@ impl Ledger {
         self.suspect(slot);
     }
 }
+
+/// What the last whole marking has found. Another thread may have begun a cycle since, which has yet to mark anything.
+impl Ledger {
+    pub(crate) fn has_landable_frames(&self, slot: BodySlot) -> bool {
+        self.body(slot).has_landable_frames(self.marked)
+    }
+
+    pub(crate) fn is_in_use(&self, slot: BodySlot) -> bool {
+        self.body(slot).is_in_use(self.marked)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::body::CacheId;
+    use crate::space::Extent;
+
+    #[test]
+    fn marks_stand_until_the_next_cycle_has_finished_marking() {
+        let mut ledger = Ledger::new(CacheId::fresh(), stackwalk::CodeAddr(0));
+        let [used, parked] = [0, 1].map(|place| ledger.add(Extent::outside(place)).slot);
+        let marks = |it: &Ledger| (it.is_in_use(used), it.has_landable_frames(parked));
+        ledger.begin_cycle(true);
+        ledger.mark_used(used);
+        ledger.mark_parked(parked);
+        ledger.begin_sweep();
+        ledger.begin_cycle(true);
+        assert_eq!(marks(&ledger), (true, true));
+        ledger.begin_sweep();
+        assert_eq!(marks(&ledger), (false, false));
+    }
+}

@@ -52,6 +52,8 @@ pub(crate) struct Ledger {
     unseen: unseen::Unseen,
     /// The last cycle to have begun.
     cycle: CycleNumber,
+    /// The last to have marked all that it found in use.
+    marked: CycleNumber,
     /// The bodies whose life or entry has changed since the features were last told.
     changed: Vec<BodySlot>,
     pub(crate) counts: Counts,
@@ -97,6 +99,7 @@ impl Ledger {
             sweep,
             unseen: Default::default(),
             cycle,
+            marked: CycleNumber(1),
             changed,
             counts,
         }

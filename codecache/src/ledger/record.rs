@@ -237,13 +237,13 @@ impl BodyRecord {
         self.is_candidate(cycle) && used_in.max(parked_in) < cycle && !self.is_held()
     }
 
-    /// Whether `cycle` has found it in a parked frame that could land.
-    pub(crate) fn has_landable_frames(&self, cycle: CycleNumber) -> bool {
-        self.extras().holders.landable_summaries > 0 || self.extras().parked_in == cycle
+    /// Whether a frame that could land has been found in it, by a summary or since `cycle` began.
+    pub(super) fn has_landable_frames(&self, cycle: CycleNumber) -> bool {
+        self.extras().holders.landable_summaries > 0 || self.extras().parked_in >= cycle
     }
 
-    /// Whether `cycle` has found any other use of it.
-    pub(crate) fn is_in_use(&self, cycle: CycleNumber) -> bool {
-        self.need() >= Need::Code || self.extras().used_in == cycle
+    /// Whether it has any other holder, or has been marked since `cycle` began.
+    pub(super) fn is_in_use(&self, cycle: CycleNumber) -> bool {
+        self.need() >= Need::Code || self.extras().used_in >= cycle
     }
 }

@@ -97,6 +97,7 @@ impl Ledger {
         let Sweep { suspects, unexamined, list, .. } = &mut self.sweep;
         *unexamined = mem::take(suspects);
         *list = List(!list.0);
+        self.marked = self.cycle;
     }
 
     /// Takes up to `steps` steps of the sweep. Gives the bodies that it has condemned, and whether it has ended.
