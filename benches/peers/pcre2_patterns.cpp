@@ -1,7 +1,7 @@
 // PCRE2's JIT, while its patterns come and go. The script `pcre2` builds it with each allocator.
 // Usage: PROGRAM WORK N, where the work is one of these:
 //   compile  N times, compile a pattern, match it once and free it.
-//   leak     Two threads match N times each, while a third replaces the pattern. It frees none.
+//   leak     One thread replaces a pattern N times, while two others match with it. It frees none.
 //   count    The same, with the pattern in a shared_ptr.
 //   replace  The same, and Exuvia frees each old pattern.
 #define PCRE2_CODE_UNIT_WIDTH 8
@@ -15,6 +15,7 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <future>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -36,35 +37,40 @@ static pcre2_code* compile(long version) {
   return code;
 }
 
-// Calls `step(match)` so many times. That calls `match` with a pattern.
+// Calls `step(match)` until it gives false, and counts the calls. It calls `match` with a pattern.
 template <class Step>
-static void matching(long times, Step step) {
+static long matching(Step step) {
   pcre2_match_data* data = pcre2_match_data_create(3, nullptr);
   const auto match = [data](const pcre2_code* code) {
     expect(pcre2_match(code, PCRE2_SPTR(SUBJECT.data()), SUBJECT.size(), 0, 0, data, nullptr) == 3, "matching");
   };
-  for (long i = 0; i < times; i++) step(match);
+  long steps = 1;
+  while (step(match)) steps++;
   pcre2_match_data_free(data);
+  return steps;
 }
 
-template <class Step, class Replace>
-static void matching_while_replacing(long times, Step step, Replace replace) {
-  std::atomic<int> running = 2;
-  const auto work = [&] { matching(times, step), running--; };
-  const std::jthread first(work), second(work);
-  for (long version = 1; running > 0; version++) {
+// Gives the matches of each thread, on average.
+template <class Use, class Replace>
+static long matching_while_replacing(long times, Use use, Replace replace) {
+  alignas(128) static std::atomic<bool> is_over;
+  const auto work = [use] { return matching([use](auto match) { return use(match), !is_over; }); };
+  auto first = std::async(std::launch::async, work), second = std::async(std::launch::async, work);
+  for (long version = 1; version <= times; version++) {
     replace(compile(version));
     std::this_thread::sleep_for(BETWEEN_REPLACEMENTS);
   }
+  is_over = true;
+  return (first.get() + second.get() + 1) / 2;
 }
 
 // Through a plain pointer, as a program does that has no count.
 template <class Free>
-static void matching_while_freeing(long times, Free free) {
+static long matching_while_freeing(long times, Free free) {
   alignas(128) static std::atomic<pcre2_code*> current;
   current = compile(0);
-  const auto step = [](auto match) { match(current.load(std::memory_order_acquire)); };
-  matching_while_replacing(times, step, [&](pcre2_code* next) { free(current.exchange(next)); });
+  const auto use = [](auto match) { match(current.load(std::memory_order_acquire)); };
+  return matching_while_replacing(times, use, [&](pcre2_code* next) { free(current.exchange(next)); });
 }
 
 int main(int argc, char** argv) {
@@ -73,24 +79,28 @@ int main(int argc, char** argv) {
   // An allocator that sets itself up does so now.
   pcre2_code_free(compile(0));
 
+  long steps;
   const auto start = std::chrono::steady_clock::now();
   if (work == "compile") {
     // No other thread has the pattern, so this is all that it takes with Exuvia too.
-    matching(times, [version = 0L](auto match) mutable {
+    steps = matching([times, version = 0L](auto match) mutable {
       pcre2_code* code = compile(version++);
       match(code);
       pcre2_code_free(code);
+      return version < times;
     });
   } else if (work == "leak") {
-    matching_while_freeing(times, [](pcre2_code*) {});
+    steps = matching_while_freeing(times, [](pcre2_code*) {});
   } else if (work == "count") {
     const auto counted = [](pcre2_code* code) { return std::shared_ptr<pcre2_code>(code, pcre2_code_free); };
     std::atomic<std::shared_ptr<pcre2_code>> current = counted(compile(0));
-    const auto step = [&](auto match) { match(current.load(std::memory_order_acquire).get()); };
-    matching_while_replacing(times, step, [&](pcre2_code* next) { current = counted(next); });
+    const auto use = [&](auto match) { match(current.load(std::memory_order_acquire).get()); };
+    steps = matching_while_replacing(times, use, [&](pcre2_code* next) { current = counted(next); });
 #ifdef WITH_EXUVIA
   } else if (work == "replace") {
-    matching_while_freeing(times, [](pcre2_code* old) { expect(exuvia_pcre2_code_free(old) == EXUVIA_OK, "freeing"); });
+    steps = matching_while_freeing(times, [](pcre2_code* old) {
+      expect(exuvia_pcre2_code_free(old) == EXUVIA_OK, "freeing");
+    });
 #endif
   } else {
     return fputs("usage: PROGRAM compile|leak|count|replace N\n", stderr), 2;
@@ -104,5 +114,5 @@ int main(int argc, char** argv) {
   expect(exuvia_cache_stats(cache, &stats, sizeof stats) == EXUVIA_OK && stats.failed_cycles == 0, "a cycle");
   printf("bodies_freed %llu\n", static_cast<unsigned long long>(stats.freed));
 #endif
-  printf("step_ns %.2f\n%ld\n", took.count() / times, times);
+  printf("step_ns %.2f\n%ld\n", took.count() / steps, times);
 }

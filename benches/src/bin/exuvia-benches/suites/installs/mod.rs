@@ -146,10 +146,11 @@ fn pcre2(million: u64) -> Benchmark {
         Job::new(Program::Peer(PCRE2), format!("{work} {times}"), Some(times)).called(label)
     };
     let time = |job: &Job| job.reading("step_ns", Nanoseconds);
-    // Long enough for cycles to come due.
-    let replacing = job("Exuvia", "exuvia replace", 20 * million);
-    let leaking = job("PCRE2 that never frees", "stock leak", 20 * million);
-    let counting = job("PCRE2 with `shared_ptr`", "stock count", 4 * million);
+    // Enough for cycles to come due.
+    let patterns = million / 125;
+    let replacing = job("Exuvia", "exuvia replace", patterns);
+    let leaking = job("PCRE2 that never frees", "stock leak", patterns);
+    let counting = job("PCRE2 with `shared_ptr`", "stock count", patterns);
     let compiling = |label, work| time(&job(label, work, million / 50));
     let what = "a short match on each of two threads, while a third replaces the pattern";
     let matched = || row(what, time(&replacing));
