@@ -142,6 +142,10 @@ fn range_that_is_one_named_function_wakes_no_sleeper() {
             (cache(), std::io::pipe().unwrap(), mpsc::channel());
         // SAFETY: the one descriptor is open.
         let sleeper = thread::spawn(move || unsafe {
+            // More pointers than a first round has room for.
+            let numbers = vec![0_u64; 5000];
+            let pointers: [&u64; 5000] = std::array::from_fn(|index| &numbers[index]);
+            std::hint::black_box(&pointers);
             tell.send(libc::gettid()).unwrap();
             libc::poll(
                 &mut libc::pollfd { fd: reader.as_raw_fd(), events: libc::POLLIN, revents: 0 },

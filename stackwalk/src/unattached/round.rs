@@ -330,6 +330,8 @@ impl<'a> Round<'a> {
             .map_or(Err(MASKED), |it| self.read_in_its_sleep(index, &it, is_masked, run_time))
         {
             Ok(()) => Some(Progress::Asleep),
+            // The next round has more room for its words.
+            Err(why) if !self.reader.sightings.is_whole() => Some(Progress::Unread(why)),
             // A signal that is left pending could be taken for the host's own.
             Err(why) => is_masked.then_some(Progress::Unread(why)),
         }

@@ -39,6 +39,8 @@ fn config(reclaimer: Reclaimer, walker: Walker) -> Config {
     let mut config = Config::default();
     (config.capacity, config.reclaimer, config.walker) = (1 << 12, reclaimer, walker);
     config.deadline = Duration::from_secs(240);
+    // A halted carrier is late on purpose.
+    config.interrupts = None;
     config
 }
 
