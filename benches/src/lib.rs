@@ -76,7 +76,7 @@ impl<T> Descent<T> {
     pub fn new(cache: &CodeCache, bottom: Bottom<T>) -> Result<Self> {
         let flags = [("preserve_frame_pointers", "true")];
         let mut builder = CacheBuilder::with_flags(cache, &flags, default_libcall_names())?;
-        builder.symbol("park", bottom as *const u8);
+        builder.unanchored_symbol("park", bottom as *const u8);
         let mut module = CacheModule::new(builder);
         let id = define_descend(&mut module)?;
         let code = module.get_finalized_function(id);

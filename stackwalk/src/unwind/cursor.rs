@@ -75,7 +75,7 @@ impl StackView {
         let offset = if self.bounds.holds(addr, N) {
             self.offset
         } else {
-            self.offset_of_stray(what, addr, N)?
+            Self::offset_of_stray(self.bounds, what, addr, N)?
         };
         // SAFETY: they lie in the bounds, of which `new` says the rest, or in a live fake frame.
         let word = |index: usize| unsafe {
@@ -87,12 +87,12 @@ impl StackView {
     /// A fake frame stays where it is when its stack is copied.
     #[cold]
     fn offset_of_stray(
-        self,
+        bounds: StackBounds,
         what: &'static str,
         addr: StackAddr,
         words: usize,
     ) -> Result<isize, BadLink> {
-        sys::is_fake_local(addr, words, self.bounds).then_some(0).ok_or(BadLink(what, addr))
+        sys::is_fake_local(addr, words, bounds).then_some(0).ok_or(BadLink(what, addr))
     }
 
     /// Every word from a stack pointer up to an address on the stack.
@@ -136,31 +136,37 @@ impl StackView {
 pub(crate) struct JitFrame {
     pub(crate) pc: ReturnAddr,
     pub(crate) fp: StackAddr,
-    /// Where `pc` is stored, for the callee to return through. An anchor or a register may give only a copy.
-    return_slot: Option<StackAddr>,
-    is_signed: bool,
+    /// Where `pc` is stored, for the callee to return through. An anchor or a register may give only a copy, and
+    /// then it is zero. `IS_SIGNED` is added to it: with a field of one byte, a cursor does not stay in registers.
+    place: usize,
 }
 
 impl JitFrame {
+    const IS_SIGNED: usize = 1;
+
     pub(crate) fn youngest(fp: StackAddr, word: usize) -> Self {
         let pc = arch::strip_signature(word);
-        Self { pc: ReturnAddr(pc), fp, return_slot: None, is_signed: pc != word }
+        Self { pc: ReturnAddr(pc), fp, place: usize::from(pc != word) * Self::IS_SIGNED }
     }
 
     fn returning_through(slot: StackAddr, fp: usize, word: usize, may_be_signed: bool) -> Self {
         let frame = Self::youngest(StackAddr(fp), word);
-        Self { return_slot: Some(slot), is_signed: frame.is_signed || may_be_signed, ..frame }
+        Self {
+            place: slot.0 | frame.place | (usize::from(may_be_signed) * Self::IS_SIGNED),
+            ..frame
+        }
     }
 
     /// The word that would make the callee return elsewhere. A signed one cannot be forged.
     pub(crate) fn return_slot(self) -> Option<StackAddr> {
-        self.return_slot.filter(|_| !self.is_signed)
+        (self.place != 0 && self.place & Self::IS_SIGNED == 0).then_some(StackAddr(self.place))
     }
 
     /// The first word past the return address. On x86-64, and wherever a callee saves its record
     /// first, that is the stack pointer at the call.
     pub(crate) fn sp(self) -> Option<StackAddr> {
-        self.return_slot.map(|slot| StackAddr(slot.0 + WORD))
+        let slot = self.place & !Self::IS_SIGNED;
+        (slot != 0).then(|| StackAddr(slot + WORD))
     }
 }
 

@@ -178,6 +178,7 @@ impl Search {
     ///
     /// # Safety
     /// As for `collect`.
+    #[inline]
     unsafe fn walk(&self, slot: &Slot, frames: &mut Vec<Frame>) -> bool {
         // SAFETY: the slot is ours.
         let stack = unsafe { StackView::of(slot) };

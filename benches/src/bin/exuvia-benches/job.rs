@@ -70,7 +70,7 @@ impl Job {
         Self { writes: Some(file), ..self }
     }
 
-    /// For a job that is slow, and prints several values in each run.
+    /// For a job that is so slow that its spread does not matter, or that prints many values in a run.
     pub(crate) fn once_is_enough(self) -> Self {
         Self { fewest_runs: 1, ..self }
     }

@@ -12,7 +12,7 @@ use exuvia_benches::{install, returning_code};
 const STACK_SIZE: usize = 128 << 10;
 /// What each thread has on its stack as it sleeps.
 const FRAME_BYTES: usize = 8 << 10;
-const CYCLES_ASLEEP: usize = 30;
+const CYCLES_ASLEEP: usize = 20;
 const WAKINGS: usize = 3;
 /// Long enough for every thread that was woken to be asleep again.
 const TIME_TO_SETTLE: Duration = Duration::from_millis(20);

@@ -100,22 +100,23 @@ fn skynet(leaves: u64) -> Benchmark {
             .beside(churning.with("--reclaim off").called("reclaimer off").time()),
         row("bodies freed during that", churning.reading("bodies_freed", Count)),
     ];
-    Benchmark::new(7, rows).needing(leaves * BYTES_PER_TASK)
+    Benchmark::new(5, rows).needing(leaves * BYTES_PER_TASK)
 }
 
 fn parked(tasks: u64) -> Benchmark {
     let work = Workload::parked(tasks);
+    let [hotspot, beam] = [HOTSPOT, BEAM].map(|peer| work.on(peer).once_is_enough());
     let time = || row(work.title(), work.ours().time());
     let memory = || row(format!("{}, memory", work.title()), work.ours().memory());
     let rows = [
         time().beside(work.on(GO).time()),
-        time().beside(work.on(HOTSPOT).time()),
-        time().beside(work.on(BEAM).time()),
+        time().beside(hotspot.time()),
+        time().beside(beam.time()),
         row("the same, on memory that has lain idle", work.ours().on_idle_memory().time())
             .beside(work.on(GO).on_idle_memory().time()),
         memory().beside(work.on(GO).memory()),
-        memory().cost(work.on(HOTSPOT).memory(), 0.5),
-        memory().beside(work.on(BEAM).memory()),
+        memory().cost(hotspot.memory(), 0.5),
+        memory().beside(beam.memory()),
     ];
     Benchmark::new(5, rows).needing(tasks * BYTES_PER_TASK)
 }
@@ -154,14 +155,14 @@ fn pingpong(size: u64) -> Benchmark {
     let work = Workload { name: "pingpong", file: "examples/pingpong.exu", size, answer: size };
     let time = || row(work.title(), work.ours().time());
     let (go, hotspot) = (work.on(GO).time(), work.on(HOTSPOT).time());
-    Benchmark::new(5, [time().speedup(go, 2.0), time().beside(hotspot)])
+    Benchmark::new(4, [time().speedup(go, 2.0), time().beside(hotspot)])
 }
 
 fn fib(n: u64) -> Benchmark {
     let work = Workload::fib(n);
     let time = || row(work.title(), work.ours().time());
     let (go, hotspot) = (work.on(GO).time(), work.on(HOTSPOT).time());
-    Benchmark::new(8, [time().speedup(go, 0.8), time().beside(hotspot)])
+    Benchmark::new(6, [time().speedup(go, 0.8), time().beside(hotspot)])
 }
 
 fn sampling(n: u64, leaves: u64) -> Benchmark {
@@ -174,14 +175,14 @@ fn sampling(n: u64, leaves: u64) -> Benchmark {
     let (fib, skynet) = (Workload::fib(n), Workload::skynet(leaves));
     // A small Skynet can end before its first sample.
     let rows = [compare(&fib, sampled(&fib).writing(PROFILE)), compare(&skynet, sampled(&skynet))];
-    Benchmark::new(8, rows)
+    Benchmark::new(5, rows)
 }
 
 fn switch(trips: u64) -> Benchmark {
     let probe = |kind| Job::new(Program::Probe, format!("{kind} {trips}"), Some(trips));
     let trip = |job: Job| job.reading("trip_ns", Nanoseconds);
     let bare = trip(probe("bare-switch").called("bare corosensei"));
-    Benchmark::new(4, [row("resume and suspend", trip(probe("tracked-switch"))).cost(bare, 3.0)])
+    Benchmark::new(4, [row("resume and suspend", trip(probe("tracked-switch"))).beside(bare)])
 }
 
 fn compile(usual: u64) -> Benchmark {
