@@ -5,7 +5,7 @@
 //! thread's own blocking, waking and leaving go on working there.
 
 use crate::plant;
-use crate::registry::{FrozenList, Registry, Shared, expect_forks};
+use crate::registry::{FrozenList, Registry, Shared, current_record, expect_forks};
 use crate::sync::Ordering::Relaxed;
 use crate::sync::{IS_MODEL, PerProcess, forks, plain};
 use crate::sys::{self, sleep, undisturbed};
@@ -118,7 +118,25 @@ struct Forking {
     heirs: plain::MutexGuard<'static, Heirs>,
     part: Option<Box<dyn Part>>,
     _turn: plain::MutexGuard<'static, ()>,
+    no_stops: Option<NoStops>,
     _all: Vec<Registry>,
+}
+
+/// Keeps the forking thread's own world from being stopped. That thread would wait to wake while it held the turn and the
+/// layer's locks, which the stopped world's visitor may want.
+struct NoStops(Registry);
+
+impl NoStops {
+    fn new(registry: Registry, let_go: impl FnOnce()) -> Self {
+        registry.shared.carriers.put_off_stops(let_go);
+        Self(registry)
+    }
+}
+
+impl Drop for NoStops {
+    fn drop(&mut self) {
+        self.0.shared.carriers.allow_stops();
+    }
 }
 
 extern "C" fn before() {
@@ -133,14 +151,23 @@ extern "C" fn before() {
 
 /// Gives `None`, having let go of everything, if it is worth trying again.
 fn freeze(patience: Duration) -> Option<Forking> {
+    let running =
+        current_record().filter(|it| it.is_running_here() && !it.registry.is_left_behind());
+    let own = running.map(|it| it.registry.clone());
+    let take_turn = || {
+        let (turn, until) = (TURN.get().lock(), Instant::now() + patience);
+        let pause = HEIRS.get().lock().pause;
+        (pause.map(|pause| pause(until)), turn, until)
+    };
     // The waits that may be long come first, while we count as blocked.
-    let (turn, mut part, until) = blocking(|| {
+    let ((mut part, turn, until), no_stops) = blocking(|| {
         if patience > FIRST_PATIENCE {
             sleep(FIRST_PATIENCE);
         }
-        let (turn, until) = (TURN.get().lock(), Instant::now() + patience);
-        let pause = HEIRS.get().lock().pause;
-        (turn, pause.map(|pause| pause(until)), until)
+        // The turn first, since a cycle that it waits for may have to stop the world.
+        let mut taken = Some(take_turn());
+        let no_stops = own.map(|registry| NoStops::new(registry, || taken = None));
+        (taken.unwrap_or_else(take_turn), no_stops)
     });
     loop {
         let heirs = HEIRS.get().lock();
@@ -156,7 +183,7 @@ fn freeze(patience: Duration) -> Option<Forking> {
         let (is_ready, is_late) =
             (is_part_ready && frozen.len() == all.len(), Instant::now() >= until);
         if is_ready || is_late {
-            let forking = Forking { frozen, heirs, part, _turn: turn, _all: all };
+            let forking = Forking { frozen, heirs, part, _turn: turn, no_stops, _all: all };
             return (is_ready || patience >= LAST_PATIENCE).then_some(forking);
         }
         drop((frozen, heirs));
@@ -172,6 +199,8 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     let Some(mut forking) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
+    // Taking a registry over allows stops again, and one that is left behind may be locked.
+    std::mem::forget(forking.no_stops.take());
     undisturbed(|| {
         // SAFETY: each was frozen before the fork, and this is the child's only thread.
         unsafe {

@@ -399,3 +399,32 @@ fn cache_that_is_made_while_a_fork_waits_for_a_stopped_world_is_handed_on() {
             .unwrap();
     });
 }
+
+/// The fork must not keep its turn, or any cache's cycles, while it waits to wake.
+#[test]
+fn stopped_world_can_fork_and_reclaim_while_a_fork_waits_for_it() {
+    in_own_process(|| {
+        let (first, second) = (cache(), cache());
+        let options = WalkOptions::new(CodeAddr(0)..CodeAddr(0), codecache::Walker::Precise);
+        let visit = |_: &mut _| {
+            // By now the other fork is waiting.
+            thread::sleep(Duration::from_millis(50));
+            drop(defined(&second));
+            assert_eq!(freed(&second), 1);
+            join(fork(), || drop(defined(&second)));
+        };
+        first
+            .attach(|carrier| {
+                thread::scope(|scope| {
+                    scope.spawn(|| first.registry().stop_the_world(&options, visit).unwrap());
+                    // SAFETY: the word lives as long as the carrier.
+                    let word = unsafe { AtomicU8::from_ptr(carrier.poll_word().cast_mut()) };
+                    while word.load(SeqCst) & codecache::stackwalk::POLL_MASK == 0 {
+                        thread::yield_now();
+                    }
+                    join(fork(), || drop(defined(&first)));
+                })
+            })
+            .unwrap();
+    });
+}

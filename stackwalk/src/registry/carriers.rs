@@ -62,7 +62,8 @@ struct Members {
     epoch: Epoch,
     /// What the open walk has told the carriers, or zero.
     announcement: CarrierState,
-    /// How many carriers wait for a stopped world to go on, or have yet to notice that it has.
+    /// How many carriers wait for a stopped world to go on, or have yet to notice that it has. No walk stops the world
+    /// meanwhile, so one that [puts off stops](CarrierList::put_off_stops) counts too.
     stopped: usize,
     finisher: Option<Finisher>,
     /// How many `DirtyStacks` there have ever been.
@@ -153,12 +154,32 @@ impl CarrierList {
             while members.announcement.is_stopped() {
                 members = wait_for(&self.closed, members, Duration::MAX);
             }
-            members.stopped -= 1;
-            if members.stopped == 0 {
-                self.closed.notify_all();
-            }
+            self.uncount_stopped(&mut members);
         }
         members
+    }
+
+    fn uncount_stopped(&self, members: &mut Members) {
+        members.stopped -= 1;
+        if members.stopped == 0 {
+            self.closed.notify_all();
+        }
+    }
+
+    /// Keeps the world from being stopped until [`allow_stops`](Self::allow_stops). If it is stopped now, this first calls
+    /// `let_go` and waits. The caller is blocked.
+    pub(crate) fn put_off_stops(&self, let_go: impl FnOnce()) {
+        let mut members = self.members.lock();
+        if members.announcement.is_stopped() {
+            drop(members);
+            let_go();
+            members = self.when_released();
+        }
+        members.stopped += 1;
+    }
+
+    pub(crate) fn allow_stops(&self) {
+        self.uncount_stopped(&mut self.members.lock());
     }
 
     /// The stacks on the chains of the carriers that have stopped, and whether each can have frames. One that can
