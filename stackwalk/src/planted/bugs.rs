@@ -97,6 +97,8 @@ bugs! {
     LeaveDormantUndiverted = "leave-dormant-undiverted",
     /// A thread is read before the one that has started it, if its id is lower.
     ReadThreadsInOrderOfIds = "read-threads-in-order-of-ids",
+    /// A thread that could not be read at once is read after those that it has started.
+    ReadLateThreadsOutOfOrder = "read-late-threads-out-of-order",
     /// The stacks that a helper took, and gave back, are never walked.
     ForgetWhatHelpersLeave = "forget-what-helpers-leave",
     /// A thread that ends while it is blocked gives up its stacks under a walker.

@@ -68,6 +68,7 @@ pub(super) struct Thread {
     pub(super) id: i32,
     handle: ThreadHandle,
     progress: Progress,
+    tries: Tries,
     own_stack: OwnStack,
     /// Its run time when it was last read asleep. Until that changes it holds `words`, in later walks too.
     slept_at: Option<u64>,
@@ -86,8 +87,22 @@ enum Progress {
     Gone,
 }
 
+/// What has come of a walk's earlier tries at a thread, after each of which it went on to younger ones.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Tries {
+    None,
+    /// It was asked to stop, and had this run time then.
+    Asked(Option<u64>),
+    Failed,
+}
+
 impl Thread {
-    pub(super) fn read_again(&mut self) {
+    pub(super) fn start_afresh(&mut self) {
+        self.read_again();
+        self.tries = Tries::None;
+    }
+
+    fn read_again(&mut self) {
         self.progress = Progress::Unread(UNANSWERED);
     }
 
@@ -212,6 +227,7 @@ impl<'a> Round<'a> {
                         id,
                         handle,
                         progress,
+                        tries: Tries::None,
                         own_stack,
                         slept_at,
                         words,
@@ -283,6 +299,7 @@ impl<'a> Round<'a> {
         if matches!(thread.progress, Progress::Unread(_)) {
             self.threads[index].progress =
                 self.read_unless_running(index).map_or_else(|| self.ask(index), Ok)?;
+            self.keep_order(index);
         }
         let (holds, thread) = (self.holds(), &mut self.threads[index]);
         if thread.suspension().is_some_and(|it| it.stopped().is_some())
@@ -292,10 +309,32 @@ impl<'a> Round<'a> {
             match self.reader.read_suspended(&thread.handle, &mut thread.own_stack, &suspension) {
                 Reading::Whole if holds => thread.progress = Progress::Held(suspension),
                 Reading::Whole => {}
-                Reading::Partial => thread.progress = Progress::Unread(STACKLESS),
+                Reading::Partial => {
+                    (thread.progress, thread.tries) = (Progress::Unread(STACKLESS), Tries::Failed)
+                }
             }
         }
         Ok(())
+    }
+
+    /// Follows each try at a thread. If that has run since the first, it may have handed an address to a younger one that
+    /// was read meanwhile, so those are read again (rule 25). A round that holds threads sees them all at one moment.
+    fn keep_order(&mut self, index: usize) {
+        plant!(ReadLateThreadsOutOfOrder => return);
+        if self.holds() {
+            return;
+        }
+        let process = self.reader.process;
+        let (thread, younger) = self.threads[index..].split_first_mut().expect("it is listed");
+        let now = match thread.progress {
+            Progress::Unread(_) => Tries::Failed,
+            Progress::Asked(..) => Tries::Asked(process.run_time(&thread.handle)),
+            _ => Tries::None,
+        };
+        let before = std::mem::replace(&mut thread.tries, now);
+        if before != Tries::None && before != now && now != Tries::Failed {
+            younger.iter_mut().filter(|it| !it.has_gone()).for_each(Thread::start_afresh);
+        }
     }
 
     /// Reads a thread in its sleep. Gives `None` if it has to be asked to stop.

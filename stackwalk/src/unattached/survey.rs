@@ -89,7 +89,7 @@ impl Survey {
                 if memory.sought.replace(sought.clone()) != Some(sought) {
                     memory.threads.clear();
                 }
-                memory.threads.iter_mut().for_each(Thread::read_again);
+                memory.threads.iter_mut().for_each(Thread::start_afresh);
             }
             loop {
                 let (began, has_held_threads) = (Instant::now(), self.plan.next_fiber.is_some());

@@ -101,6 +101,8 @@ caught! {
         LeaveDormantUndiverted by dormant::is_invalidated, DID_NOT_LAND;
     reading_threads_in_the_order_of_their_ids_is_caught:
         ReadThreadsInOrderOfIds by unattached::address_is_handed_to_a_new_thread_with_a_lower_id, MISSED_AN_UNATTACHED_FRAME;
+    reading_a_late_thread_out_of_order_is_caught:
+        ReadLateThreadsOutOfOrder by unattached::address_is_handed_on_by_a_thread_that_cannot_be_read_yet, MISSED_AN_UNATTACHED_FRAME;
     making_way_for_good_is_caught:
         MakeWayForGood by cycles::late_carrier_makes_way, WALK_RACES_WITH_THE_CARRIER;
     forgetting_what_helpers_leave_is_caught:

@@ -150,6 +150,18 @@ fn address_is_handed_to_a_new_thread_with_a_lower_id() {
     );
 }
 
+/// A thread blocks every signal while it starts another, so a walk may have to come back to it.
+#[test]
+fn address_is_handed_on_by_a_thread_that_cannot_be_read_yet() {
+    check(
+        |_| step(1, true, |process| _ = process.threads.insert(2, PlayedThread::default())),
+        || {
+            step(2, false, push(own(2)));
+            step(1, false, |_| ());
+        },
+    );
+}
+
 #[test]
 fn sleeper_wakes_to_run_a_fiber() {
     check(
