@@ -8,7 +8,7 @@ use crate::arch;
 use crate::error::Error;
 use crate::sys::Fetched;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 #[derive(Default)]
 pub(super) struct Reuse {
@@ -33,11 +33,11 @@ impl Reuse {
     ) -> Result<(), Error> {
         // Pairs with the Release in `note_free`.
         let frees = self.frees.load(Acquire);
-        // Relaxed: it is stored only once the other cores have been serialised.
-        if arch::FETCH_SEES_STORES && self.covered.load(Relaxed) >= frees {
+        // Pairs with the Release below: if that call fell back on a substitute, which reaches only its own pages, ours knows.
+        if arch::FETCH_SEES_STORES && self.covered.load(Acquire) >= frees {
             return make_visible(Fetched::Nothing);
         }
-        make_visible(Fetched::OldBytes).map(|()| _ = self.covered.fetch_max(frees, Relaxed))
+        make_visible(Fetched::OldBytes).map(|()| _ = self.covered.fetch_max(frees, Release))
     }
 }
 

@@ -146,8 +146,9 @@ impl CarrierWord {
     /// Leaves it blocked, and as having answered `announcement`. Says whether it was dormant.
     pub(super) fn end_dormancy(&self, announcement: CarrierState) -> bool {
         let end = |word| (word & DORMANT != 0).then_some(announcement.0 | word & CARRIERS_OWN);
-        // Relaxed: the caller holds the door's lock, through which it has seen every retirement before that walk.
-        self.0.fetch_update(Relaxed, Relaxed, end).is_ok()
+        // The carrier that does this itself has seen, through the door's lock, every retirement before that walk. When
+        // a walker does it, this pairs with the Acquire in `try_unblock`: it sees the walks that have passed over it.
+        self.0.fetch_update(Release, Relaxed, end).is_ok()
     }
 
     /// Answers and perhaps blocks, unless the word has changed since it was `seen`. It is one step, so that a walk
@@ -171,8 +172,8 @@ impl CarrierWord {
     pub(super) fn try_unblock(&self) -> Result<(), CarrierState> {
         const KEPT: u64 = CLAIMED | STOP | DORMANT | MAKE_WAY;
         let unblock = |word| (word & KEPT == 0).then_some(word & !BLOCKED);
-        // Pairs with the Releases in `announce`, `release_claim`, `make_dormant`, `resume` and `close`: the walker's use of our stacks
-        // is over, and we see every retirement before its walk.
+        // Pairs with the Releases in `announce`, `release_claim`, `make_dormant`, `end_dormancy`, `resume` and `close`: the
+        // walker's use of our stacks is over, and we see every retirement before its walk.
         self.0.fetch_update(Acquire, Relaxed, unblock).map(drop).map_err(CarrierState)
     }
 
