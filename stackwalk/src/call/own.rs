@@ -48,6 +48,7 @@ impl Call {
             if cell() == code {
                 return Ok(Some((call, code)));
             }
+            std::hint::cold_path();
         }
         Ok(None)
     }
@@ -109,7 +110,7 @@ impl Records {
     fn new() -> Box<Self> {
         static AT_EXIT: sys::ExitHook = sys::ExitHook::new(Records::give_up);
         // Without it, a call that the thread never ends stays open after its exit.
-        let stack = sys::thread_stack().unwrap_or(StackBounds::EMPTY);
+        let stack = sys::first_stack().unwrap_or(StackBounds::EMPTY);
         let owner = Owner { token: ThreadToken::current(), stack };
         AT_EXIT.arm();
         Box::new(Self { owner, tables: Vec::new() })

@@ -5,8 +5,8 @@ use crate::error::Error;
 use crate::id::StackId;
 use crate::stack::{Stack, StackTable};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sync::{Arc, AtomicUsize, IS_MODEL, Mutex, ThreadToken};
-use crate::sys;
+use crate::sync::{Arc, AtomicBool, AtomicUsize, IS_MODEL, Mutex, ThreadToken};
+use crate::{plant, sys};
 use std::sync::atomic::AtomicU64;
 
 const CLOSED: usize = 0;
@@ -25,6 +25,8 @@ pub(super) struct CallRecord {
     pub(super) table: u64,
     /// Whether opening it takes a fence, since the system cannot have a walker make that for it.
     pub(super) needs_fence: bool,
+    /// Set once no thread will open it again.
+    is_orphan: AtomicBool,
     /// The first walk that has asked the call. Relaxed: only the open walk uses it.
     pub(super) first_asked: AtomicU64,
     pub(super) owner: Owner,
@@ -88,11 +90,15 @@ impl CallRecord {
 
     /// Its thread has gone, and its own stack with it. A fiber may still go on elsewhere.
     pub(super) fn lose_thread(&self) {
-        if self.owner.stack.contains(StackAddr(self.sp.load(Relaxed))) {
+        plant!(AbandonCallOfAFiber => return self.close());
+        let sp = self.sp.load(Relaxed);
+        if sp != 0 && self.owner.stack.contains(StackAddr(sp)) {
             let abandon = |word| (word != CLOSED).then_some(ABANDONED);
             // Pairs with the Acquires of a walker, as the store in `close` does.
             let _has_ended = self.word.fetch_update(Release, Relaxed, abandon);
         }
+        // Pairs with the Acquire in `forget_ended_threads`, which must see the last call that the thread opened.
+        self.is_orphan.store(true, Release);
     }
 }
 
@@ -120,6 +126,7 @@ impl CallTable {
             sp: 0.into(),
             table: self.number,
             needs_fence: !sys::can_fence_others(),
+            is_orphan: AtomicBool::new(false),
             first_asked: 0.into(),
             owner,
         });
@@ -170,6 +177,6 @@ impl Drop for CallTable {
 }
 
 fn forget_ended_threads(records: &mut Vec<(Arc<CallRecord>, Stack)>) {
-    // `get_mut` orders what the thread did before it let go.
-    records.retain_mut(|(record, _)| !Arc::get_mut(record).is_some_and(|it| it.is_closed()));
+    // Pairs with the Release in `lose_thread`.
+    records.retain(|(record, _)| !(record.is_orphan.load(Acquire) && record.is_closed()));
 }

@@ -105,7 +105,9 @@ bugs! {
     ExitWithoutWaking = "exit-without-waking",
     /// A call enters the address that it loaded before walks could see its record.
     CallWithoutAFence = "call-without-a-fence",
-    /// A call whose frames could not be read keeps only the body that it entered.
+    /// A thread's exit ends the calls that its fibers have begun.
+    AbandonCallOfAFiber = "abandon-call-of-a-fiber",
+    /// A call that asks nothing keeps only the body that it entered.
     ForgetUnseenCall = "forget-unseen-call",
     /// A forked child gives up the forking thread's stacks along with the other threads'.
     GiveUpOwnChain = "give-up-own-chain",

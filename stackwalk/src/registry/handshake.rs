@@ -52,7 +52,11 @@ impl CarrierRecord {
     #[inline(never)]
     pub(crate) fn block(&self) {
         self.set_activity(Activity::Waiting);
-        self.answer(Then::Block);
+        self.forget_loaded();
+        let word = self.word.load();
+        if word.owes_answer() || !self.word.answer(word, true) {
+            self.answer(Then::Block);
+        }
     }
 
     #[inline(never)]
@@ -63,6 +67,7 @@ impl CarrierRecord {
     }
 
     /// Pays any handshake that is owed. A stopped world turns `RunOn` into `Block`, as does making way.
+    #[cold]
     fn answer(&self, wish: Then) -> Then {
         self.forget_loaded();
         loop {

@@ -54,7 +54,7 @@ pub(crate) struct CarrierRecord {
     pub(crate) floor: cell::Cell<Floor>,
     pub(super) loaded: Loaded,
     /// Counts down the calls whose traces are erased.
-    pub(crate) calls_until_a_search: cell::Cell<u16>,
+    pub(crate) calls_until_a_search: cell::Cell<u32>,
     /// How many stacks are mounted.
     pub(crate) depth: cell::Cell<usize>,
     pub(crate) attachment: cell::Cell<Option<Attachment>>,

@@ -103,7 +103,7 @@ impl Slot {
     ///
     /// # Safety
     /// The caller owns the slot, and `frames` are readable and aligned.
-    #[inline(never)]
+    #[inline]
     pub(crate) unsafe fn leave_with_copy(&self, sp: StackAddr, frames: Range<StackAddr>) {
         self.sp.set(sp.0 & !FLAGS | WITH_FRAMES | MAY_JUMP);
         // SAFETY: the contracts are the same.
@@ -144,7 +144,10 @@ impl Slot {
     #[inline]
     pub(crate) unsafe fn keep_upcalls(&self, count: usize) {
         // SAFETY: the cells are the owner's.
-        unsafe { &mut *self.saved.get() }.iter_mut().for_each(|it| it.set_aside.truncate(count));
+        let saved = unsafe { &mut *self.saved.get() };
+        if let Some(saved) = saved.as_mut().filter(|it| it.set_aside.len() > count) {
+            saved.set_aside.truncate(count);
+        }
     }
 
     /// Leaves the stack as it was left before.
@@ -281,6 +284,7 @@ impl Slot {
         let count = frames.end.0.saturating_sub(start) / WORD;
         copy.clear();
         if copy.capacity() < count {
+            std::hint::cold_path();
             sys::keeping_errno(|| copy.reserve(count));
         }
         // SAFETY: the words can be read, and there is room for them.

@@ -55,6 +55,7 @@ impl ForeignFiber {
     }
 
     /// The one that is the top of `record`'s chain, if that is the caller's.
+    #[inline]
     pub(super) fn on_top_of<'a>(record: &CarrierRecord) -> Option<&'a Self> {
         // SAFETY: it lies in the frame of an `attach` that the caller is inside of.
         record.foreign_top().map(|fiber| unsafe { &*fiber.cast() })

@@ -68,7 +68,8 @@ impl Scope {
         let mut entry = Entry::default();
         if let Some(other) = current_record().filter(|it| it.registry != *registry) {
             if other.runs_or_has_jumped_to(at.0) {
-                entry._blocked = Some(Self::block_with_copy(this, other, at)?);
+                Running(other).check_local(this, 1).map_err(Error::Misuse)?;
+                entry._blocked = Some(Self::block_with_copy(this, other, at));
             }
             entry._floor = RaisedFloor::if_on_this_stack();
         }
@@ -87,6 +88,7 @@ impl Scope {
     ///
     /// # Safety
     /// As for [`enter`](Self::enter).
+    #[inline(always)]
     pub unsafe fn block(this: *mut Self, at: Spilled) -> Result<(), Error> {
         let current = current_record();
         // One that is opened again has been jumped out of.
@@ -99,10 +101,10 @@ impl Scope {
             unsafe { Self::seal(this, None) };
             return Ok(());
         };
-        let open = Open::on(record);
-        let _left_by_rejoining = ManuallyDrop::new(Self::block_with_copy(this, record, at)?);
-        // SAFETY: it can be written, and a walker reads it only as bare words.
-        unsafe { Self::seal(this, Some(open)) };
+        Running(record).check_local(this, 1).map_err(Error::Misuse)?;
+        // SAFETY: it can be written.
+        unsafe { Self::seal(this, Some(Open::on(record))) };
+        let _left_by_rejoining = ManuallyDrop::new(Self::block_with_copy(this, record, at));
         Ok(())
     }
 
@@ -110,13 +112,16 @@ impl Scope {
     ///
     /// # Safety
     /// `this` can be read and written.
+    #[inline(always)]
     pub unsafe fn leave(this: *mut Self) -> Result<(), Error> {
         // SAFETY: until it has been opened it may be uninitialised, so the machine reads it.
         if unsafe { arch::read_word((&raw const (*this).seal).addr()) } != !this.addr() {
             return Err(Error::Misuse("the scope is not open, or has been moved"));
         }
         // SAFETY: the seal shows that it has been written.
-        unsafe { &(*this).open }.as_ref().map_or(Ok(()), Open::rejoin)?;
+        if let Some(open) = unsafe { &(*this).open } {
+            open.rejoin()?;
+        }
         // SAFETY: with the seal broken, nothing reads it again.
         unsafe {
             (*this).seal = 0;
@@ -139,20 +144,15 @@ impl Scope {
         }
     }
 
-    /// The caller runs as `record`.
+    /// The caller runs as `record`, on the stack that has `this`.
     #[inline(always)]
-    fn block_with_copy(
-        this: *mut Self,
-        record: &CarrierRecord,
-        at: Spilled,
-    ) -> Result<Blocked, Error> {
-        Running(record).check_local(this, 1).map_err(Error::Misuse)?;
+    fn block_with_copy(this: *mut Self, record: &CarrierRecord, at: Spilled) -> Blocked {
         // SAFETY: we run on that stack, in a younger frame.
         unsafe { record.top().leave_returning(at.0, StackAddr(this.addr())) };
         if record.foreign_top().is_none() {
             record.blocked_scope.set(StackAddr(this.addr()));
         }
-        Ok(Blocked::new(record))
+        Blocked::new(record)
     }
 }
 
@@ -173,8 +173,10 @@ impl Open {
     /// Has the thread run on the scope's stack, with the anchors that it had.
     #[inline(always)]
     fn rejoin(&self) -> Result<(), Error> {
-        // SAFETY: it lies in the frame of the `attach` that this scope is inside of.
-        self.fiber.map_or(Ok(()), |fiber| unsafe { &*fiber }.unpark())?;
+        if let Some(fiber) = self.fiber {
+            // SAFETY: it lies in the frame of the `attach` that this scope is inside of.
+            unsafe { &*fiber }.unpark()?;
+        }
         let is_ours = |it: &&CarrierRecord| {
             (ptr::from_ref(it.top()), it.top().own_word().id()) == self.stack && !it.is_idle()
         };

@@ -25,9 +25,9 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// How many of a function's first calls search.
 const FIRST_SEARCHES: u8 = 16;
-/// One in this many of a carrier's later calls does, for paths that those did not take. It is prime, so that a loop
-/// over several functions does not always pick the same one.
-const SEARCH_PERIOD: u16 = 2039;
+/// One in this many of a carrier's later calls does, for paths that those did not take. A search costs as much as
+/// some hundreds of short calls. It is prime, so that a loop over several functions does not always pick the same one.
+const SEARCH_PERIOD: u32 = 32_749;
 /// How many words a search reads past the last address that it has found.
 const SEARCH_GAP: usize = 512;
 /// The longest gap that other calls cross.
@@ -114,7 +114,7 @@ impl Traces {
         call: impl FnOnce() -> R,
     ) -> R {
         let (plan, sp) = (Plan::from_bits(self.0.load(Relaxed)), arch::stack_pointer());
-        let mut searches = plan.searches > 0 || running.0.calls_until_a_search.get() == u16::MAX;
+        let mut searches = plan.searches > 0 || running.0.calls_until_a_search.get() == u32::MAX;
         searches = searches && self.begin_search(running, code.is_some(), sp);
         // The stack may be on another carrier afterwards, but its bounds stay.
         let room = words_below(running, sp);

@@ -111,6 +111,8 @@ caught! {
         ExitWithoutWaking by hosts::thread_ends_inside_its_scopes, WALK_RACES_WITH_THE_CARRIER;
     calling_without_a_fence_is_caught:
         CallWithoutAFence by calls::call_against_a_retirement, FREED_UNDER_A_FRAME;
+    abandoning_the_call_of_a_fiber_is_caught:
+        AbandonCallOfAFiber by calls::fiber_outlives_the_thread_that_began_its_call, FREED_UNDER_A_FRAME;
     forgetting_an_unseen_call_is_caught:
         ForgetUnseenCall by calls::call_goes_on_through_a_cell, FREED_UNDER_A_FRAME;
     giving_up_the_forking_chain_is_caught:

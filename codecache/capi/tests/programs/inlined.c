@@ -110,6 +110,30 @@ static void entry_with_no_body_gives_zero_or_its_fallback(void) {
     OK(exuvia_entry_free(callee));
 }
 
+// ==== Beside a thread that replaces the body, in a cache so small that it is soon overwritten.
+
+static atomic_int is_replaced;
+
+static void *call_until_replaced(void *called) {
+    while (!is_replaced) call_with((exuvia_entry *)called, nothing, NULL);
+    return NULL;
+}
+
+static void callers_never_meet_freed_code(void) {
+    exuvia_config config = defaults(EXUVIA_WALKER_CONSERVATIVE);
+    config.capacity = 1 << 10;
+    exuvia_cache *small = cache_of(config);
+    exuvia_entry *called = entry_of(small);
+    define_host(small, called);
+    const pthread_t first = start(call_until_replaced, called), second = start(call_until_replaced, called);
+    for (int version = 0; version < 2000; version++) define_host(small, called);
+    is_replaced = 1;
+    join(first), join(second);
+    EXPECT(stats_of(small).freed > 1900);
+    OK(exuvia_entry_free(called));
+    OK(exuvia_cache_free(small));
+}
+
 // ==== On a fiber that moves between threads, each of which then ends.
 
 static void call_and_move(void *self) {
@@ -197,6 +221,7 @@ int main(void) {
     nested_call_has_a_record_of_its_own();
     record_of_another_cache_is_not_used();
     entry_with_no_body_gives_zero_or_its_fallback();
+    callers_never_meet_freed_code();
     fiber_uses_the_record_of_its_present_thread();
     safepoint_answers_a_cycle_that_may_not_interrupt();
     loaded_address_stays_though_its_thread_is_interrupted();

@@ -32,7 +32,7 @@ pub(crate) use procfs::thread_name;
 pub use signal::stack_room;
 pub(crate) use signal::{CpuTimer, Signal, serve_interrupts_with};
 #[allow(unused_imports)]
-pub(crate) use stack::{PROBE_STEP, grown_stack, is_readable, thread_stack, try_read};
+pub(crate) use stack::{PROBE_STEP, first_stack, grown_stack, is_readable, thread_stack, try_read};
 pub(crate) use suspend::Suspension;
 pub use thread::have_other_threads_been_killed;
 pub(crate) use thread::{ThreadHandle, ThreadKey, futex_wait, futex_wake, thread_id};

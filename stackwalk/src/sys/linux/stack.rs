@@ -27,6 +27,11 @@ pub(crate) fn thread_stack() -> Result<StackBounds, Refused> {
     Ok(pthread_stack(super::thread::pthread_self()).ok().filter(is_apart).unwrap_or(main))
 }
 
+/// The same, for a caller that must not take a fiber's for it. Here that cannot happen.
+pub(crate) fn first_stack() -> Option<StackBounds> {
+    thread_stack().ok()
+}
+
 /// `bounds` with a lower end that takes in `sp`, if they are of the main stack and its limit has been raised that far.
 /// It is async-signal-safe, and makes no system call unless `sp` is in the room that was left for that stack.
 pub(crate) fn grown_stack(bounds: StackBounds, sp: StackAddr) -> Option<StackBounds> {

@@ -19,6 +19,10 @@ pub(crate) fn thread_stack() -> Result<StackBounds, Refused> {
     Ok(if ON_FOREIGN_FIBERS.get() { StackBounds::EMPTY } else { StackBounds::ALL })
 }
 
+pub(crate) fn first_stack() -> Option<StackBounds> {
+    thread_stack().ok()
+}
+
 static EXIT_HOOKS: std::sync::Mutex<Vec<&'static ExitHook>> = std::sync::Mutex::new(Vec::new());
 
 pub(crate) struct ExitHook(fn());

@@ -22,7 +22,7 @@ pub use process::forks;
 pub use process::settle_in;
 #[allow(unused_imports)]
 pub(crate) use stack::{
-    PROBE_STEP, grown_stack, is_readable, running_stack, thread_stack, try_read,
+    PROBE_STEP, first_stack, grown_stack, is_readable, running_stack, thread_stack, try_read,
 };
 pub use suspend::stack_room;
 pub(crate) use suspend::{CpuTimer, Signal, Suspension, ThreadHandle, serve_interrupts_with};

@@ -41,12 +41,14 @@ pub(crate) fn running_stack() -> StackBounds {
 
 /// The calling thread's own stack. For a thread that is older than this library, the one that it is on.
 pub(crate) fn thread_stack() -> Result<StackBounds, Refused> {
+    Ok(first_stack().unwrap_or_else(running_stack))
+}
+
+/// The stack that the calling thread began on, unless it is older than this library.
+pub(crate) fn first_stack() -> Option<StackBounds> {
     // So that the linker keeps it.
     std::hint::black_box(&ON_THREAD_EVENT);
-    Ok(match FIRST_STACK.get().addr() {
-        0 => running_stack(),
-        high => stack_up_to(high),
-    })
+    Some(FIRST_STACK.get().addr()).filter(|&high| high != 0).map(stack_up_to)
 }
 
 fn stack_up_to(high: usize) -> StackBounds {

@@ -124,9 +124,15 @@ impl Function {
 
     /// Runs `inside` in a call of its entry that asks nothing, unless that has no body.
     pub(crate) fn invoke(&self, inside: impl FnOnce()) {
-        let (thread, sp) = (stackwalk::internal::ThisThread::get(), stackwalk::StackAddr(0));
+        self.invoke_and_then(inside, || ());
+    }
+
+    /// The same, and runs `before_ending` once the body has returned.
+    pub(crate) fn invoke_and_then(&self, inside: impl FnOnce(), before_ending: impl FnOnce()) {
+        let (thread, sp) = (stackwalk::internal::ThisThread::get(), stackwalk::StackAddr(8));
         if let Some((_call, address)) = self.entry.begin_call(thread, sp).unwrap() {
             Model::current().run_body(address, inside);
+            before_ending();
         }
     }
 

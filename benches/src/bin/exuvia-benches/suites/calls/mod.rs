@@ -134,7 +134,9 @@ fn from_c(million: u64) -> Benchmark {
         let c = Job::new(Program::Peer(C), format!("{in_c} {times}"), Some(times));
         let rust = Job::new(Program::Probe, format!("step {in_rust} {times}"), Some(times));
         let time = |job: Job| job.reading("step_ns", Nanoseconds);
-        row(format!("from C, {what}"), time(c)).cost(time(rust.called("Rust")), 1.3)
+        let (row, rust) = (row(format!("from C, {what}"), time(c)), time(rust.called("Rust")));
+        // Those two are calls of the library, which checks the handle and the thread.
+        if matches!(in_c, "call" | "mount") { row.beside(rust) } else { row.cost(rust, 1.3) }
     });
     Benchmark::new(3, rows)
 }
