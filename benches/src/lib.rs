@@ -60,7 +60,7 @@ pub fn bare_counter() -> Coroutine<u64, u64, u64> {
     })
 }
 
-/// What a [`Descent`] calls from beneath its frames: with its context, and the youngest one's frame pointer and
+/// What a [`Descent`] calls from its youngest frame: with its context, and the youngest one's frame pointer and
 /// return address.
 pub type Bottom<T> = extern "C" fn(&T, StackAddr, ReturnAddr) -> !;
 
@@ -88,7 +88,7 @@ impl<T> Descent<T> {
     }
 }
 
-/// Continuations parked beneath compiled frames, which both walkers can find.
+/// Continuations parked inside compiled code, which both walkers can find.
 pub struct ParkedStacks {
     // First, so that the frames go before their code.
     continuations: Vec<Continuation<(), ()>>,

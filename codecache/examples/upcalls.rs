@@ -71,7 +71,7 @@ extern "C" fn native_sort(numbers: &mut Numbers) {
     stackwalk::blocking(|| unsafe { qsort(start, len, size_of::<i32>(), upcall) });
 }
 
-/// Attaching again is all that an upcall takes. The frame of `sort` beneath it stays live.
+/// Attaching again is all that an upcall takes. The older frame of `sort` stays live.
 unsafe extern "C" fn upcall(left: *const c_void, right: *const c_void) -> c_int {
     // SAFETY: `qsort` passes two elements of the array.
     let compare = |carrier| unsafe { call!(RUNTIME.compare, carrier, left.cast(), right.cast()) };

@@ -210,7 +210,7 @@ fn body_whose_address_is_only_on_the_stack_is_kept() {
 }
 
 #[test]
-fn body_beneath_a_looping_callee_is_kept() {
+fn caller_of_a_looping_body_is_kept() {
     assert_kept_while_in(Place::ReturnAddress);
 }
 

@@ -1,4 +1,4 @@
-//! Cycles get past a carrier that is held in `spin` or `block`, and keep the body beneath it.
+//! Cycles get past a carrier that is held in `spin` or `block`, and keep the body that called it.
 
 use crate::support::{Finished, Script};
 
@@ -25,7 +25,7 @@ fn held_carrier_keeps_its_body_and_delays_no_cycle() {
 }
 
 #[test]
-fn reclaim_gets_past_a_spinning_task_and_keeps_the_body_beneath_it() {
+fn reclaim_gets_past_a_spinning_task_and_keeps_the_body_that_it_is_in() {
     // The program ends while the task still spins. Waiting for it would outlast the cycle's deadline.
     let script = Script::new(
         r#"
@@ -51,7 +51,7 @@ fn reclaim_gets_past_a_spinning_task_and_keeps_the_body_beneath_it() {
 }
 
 #[test]
-fn body_beneath_a_spin_runs_on_afterwards_and_is_then_freed() {
+fn caller_of_a_spin_runs_on_afterwards_and_is_then_freed() {
     let script = Script::new(
         r#"
         fn spinner(events) { send(events, 1); spin(2000); return 42; }

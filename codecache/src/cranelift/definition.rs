@@ -258,7 +258,7 @@ impl Definition {
     }
 }
 
-/// Cranelift counts from the stack pointer, which lies `span` bytes beneath the frame pointer. A value that is wider
+/// Cranelift counts from the stack pointer, which lies `span` bytes below the frame pointer. A value that is wider
 /// than a word is taken for several references, and one that is narrower than half for none.
 fn map_slots(map: &UserStackMap, span: u32) -> Vec<MapSlot> {
     let mut slots = Vec::new();

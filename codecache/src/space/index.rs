@@ -30,7 +30,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, fence};
 struct Record {
     /// Zero while the slot has no published body.
     serial: AtomicU64,
-    /// The two flags below. Unless the body has details, its length lies beneath them, and its offset in the low half.
+    /// The two flags below. Unless the body has details, its length is in the lower bits, and its offset in the low half.
     summary: AtomicU64,
 }
 

@@ -39,7 +39,7 @@ fn attach_inside_an_attach_is_the_same_carrier() {
 }
 
 #[test]
-fn upcalls_to_any_depth_keep_every_frame_beneath_them() {
+fn upcalls_to_any_depth_keep_every_older_frame() {
     fn descend(cache: &CodeCache, entry: &Entry<Host>, depth: usize) {
         define(cache, entry);
         inside(entry, || {
@@ -122,7 +122,7 @@ fn two_caches_call_each_other_and_neither_waits_for_the_other() {
 }
 
 #[test]
-fn coroutine_cannot_suspend_beneath_another_caches_frames_but_can_afterwards() {
+fn coroutine_cannot_suspend_inside_another_caches_code_but_can_afterwards() {
     let (ours, theirs) = (cache(), cache());
     let of_ours = ours.clone();
     let mut green = Green::new(ours.registry(), move |park| {
@@ -140,7 +140,7 @@ fn coroutine_cannot_suspend_beneath_another_caches_frames_but_can_afterwards() {
 
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "runs itself again, and CI emulates this target")]
-fn continuation_that_suspends_beneath_another_caches_frames_aborts_and_says_why() {
+fn continuation_that_suspends_inside_another_caches_code_aborts_and_says_why() {
     testkit::aborts("cannot suspend from inside an `attach` to another", || {
         let (ours, theirs) = (cache(), cache());
         // SAFETY: no continuation here borrows a thread-local.

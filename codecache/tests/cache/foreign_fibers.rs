@@ -85,19 +85,19 @@ fn fiber_that_is_unwound_while_parked_gives_up_what_it_held() {
 #[test]
 fn fibers_run_above_a_blocked_carriers_frames() {
     for cache in each_cache() {
-        let (beneath, above) = (defined(&cache), defined(&cache));
+        let (older, younger) = (defined(&cache), defined(&cache));
         let schedule = || {
-            let mut fibers = [(); 3].map(|()| Fiber::parked_in(&cache, &above));
-            beneath.retire();
-            above.retire();
+            let mut fibers = [(); 3].map(|()| Fiber::parked_in(&cache, &younger));
+            older.retire();
+            younger.retire();
             assert_eq!(freed(&cache), 0);
             let of_cache = cache.clone();
             assert!(Fiber::attached(&cache, move |_| assert_eq!(freed(&of_cache), 0)).resume());
             assert!(fibers.iter_mut().all(Fiber::resume));
         };
-        cache.attach(|_| inside(&beneath, || blocking(schedule))).unwrap();
+        cache.attach(|_| inside(&older, || blocking(schedule))).unwrap();
         freed(&cache);
-        assert_eq!((beneath.versions(), above.versions()), (0, 0));
+        assert_eq!((older.versions(), younger.versions()), (0, 0));
     }
 }
 
@@ -234,13 +234,13 @@ fn backtrace_is_taken_deep_in_a_fiber() {
     let code = cache.code_range();
     let mut fiber = Fiber::attached(&cache, move |_| {
         let anchors = carrier().anchors();
-        deep(|| assert_eq!(frames_beneath_a_marker(anchors, code), [Frame::Marker(7)]));
+        deep(|| assert_eq!(frames_inside_a_marker(anchors, code), [Frame::Marker(7)]));
     });
     assert!(fiber.resume());
 }
 
 #[inline(never)]
-fn frames_beneath_a_marker(anchors: Anchors, code: Range<CodeAddr>) -> Vec<Frame> {
+fn frames_inside_a_marker(anchors: Anchors, code: Range<CodeAddr>) -> Vec<Frame> {
     let marker = Anchor::marker(7);
     // SAFETY: they are this stack's anchors, and the marker stays put.
     unsafe {

@@ -40,7 +40,7 @@ fn with_landing(cache: &CodeCache, data: u64) -> (Entry<LandingHost>, BodyId) {
     (entry, body)
 }
 
-/// Runs `work` beneath the current body of `entry`, and lists the frames that land, youngest first.
+/// Runs `work` inside the current body of `entry`, and lists the frames that land, youngest first.
 fn landings(cache: &CodeCache, entry: &Entry<LandingHost>, work: impl FnOnce()) -> Vec<Landed> {
     let mut all = Vec::new();
     // SAFETY: the landing has just been called, and the body is a `LandingHost`.
@@ -168,7 +168,7 @@ fn each_stack_lands_as_the_body_that_lay_at_its_address_when_it_parked() {
 }
 
 #[test]
-fn frames_beneath_other_compiled_frames_and_beneath_a_coroutine_land() {
+fn frames_older_than_other_compiled_frames_or_a_coroutine_land() {
     with_each_reclaimer(|cache| {
         let ((inner, _), outer) = (with_landing(cache, 1), cache.entry());
         let (mut region, _) = forwarding(cache, &inner);

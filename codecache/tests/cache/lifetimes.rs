@@ -72,7 +72,7 @@ fn cycle_walks_only_the_stacks_that_ran() {
 }
 
 #[test]
-fn body_beneath_the_helper_that_runs_the_cycle_is_kept() {
+fn body_whose_helper_runs_the_cycle_is_kept() {
     with_each_reclaimer(|cache| {
         let entry = defined(cache);
         inside(&entry, || {
@@ -84,7 +84,7 @@ fn body_beneath_the_helper_that_runs_the_cycle_is_kept() {
 }
 
 #[test]
-fn frames_beneath_nested_continuations_are_kept() {
+fn frames_older_than_nested_continuations_are_kept() {
     with_each_reclaimer(|cache| {
         let (native, outer) = (defined(cache), defined(cache));
         let (of_cache, of_native, of_outer) = (cache.clone(), native.clone(), outer.clone());

@@ -18,7 +18,7 @@ use testkit::landing::{LandingHost, landing, with_arguments};
 /// No real word lies here.
 const HEAP: Range<usize> = 0x5eed_0000_0000_0000..0x5eee_0000_0000_0000;
 
-/// Runs `work` beneath a frame with a reference to `object`, and says which object that is afterwards.
+/// Runs `work` inside a frame with a reference to `object`, and says which object that is afterwards.
 #[inline(never)]
 fn holding(object: usize, work: impl FnOnce()) -> usize {
     let references = [Cell::new(HEAP.start + black_box(object + 1))];

@@ -4,7 +4,7 @@ use crate::support::*;
 use codecache::{CodeCache, Entry};
 use std::collections::BTreeSet;
 
-/// A coroutine that is parked beneath a frame of each of `entries`.
+/// A coroutine that is parked inside a frame of each of `entries`.
 fn parked_in_all(cache: &CodeCache, entries: Vec<Entry<Host>>) -> Green {
     fn descend(entries: &[Entry<Host>], park: &dyn Fn()) {
         match entries {

@@ -92,7 +92,7 @@ pub(crate) fn carrier() -> Carrier {
     Carrier::current().expect("the test has attached")
 }
 
-/// Runs `work` beneath a frame of the current body of `entry`.
+/// Runs `work` inside a frame of the current body of `entry`.
 pub(crate) fn inside(entry: &Entry<Host>, work: impl FnOnce()) {
     // SAFETY: every body of the entry is a `Host`.
     unsafe { host::with_arguments(work, |arguments| entry.call(carrier(), arguments)) }
@@ -164,7 +164,7 @@ pub(crate) fn assert_reused_addresses_run_new_code(cache: &CodeCache) {
     assert!(cache.stats().used_bytes <= peak);
 }
 
-/// Runs `work` many pages beneath the caller.
+/// Runs `work` many pages below the caller's stack pointer.
 #[inline(never)]
 pub(crate) fn deep(work: impl FnOnce()) {
     let mut frame = [0_u8; 100 << 10];

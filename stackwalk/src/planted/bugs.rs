@@ -38,7 +38,7 @@ bugs! {
     /// The stacks of a carrier that is in the middle of a mount are taken to be empty. OpenJ9's second.
     MissMountInProgress = "miss-mount-in-progress",
     /// A carrier's own stack is left out while a continuation is mounted on it.
-    SkipCarrierBeneath = "skip-carrier-beneath",
+    SkipCarriersOwnStack = "skip-carriers-own-stack",
     /// Only the stacks that were dirty before the handshakes are walked.
     ReadDirtySetEarly = "read-dirty-set-early",
     /// A stack that has a summary stays clean when it runs again.

@@ -200,7 +200,7 @@ impl CarrierRecord {
                     search.examine(slot, &mut found) && !editor.is_some_and(|it| it.is_signed());
             }
             plant!(MissMountInProgress => found.frames.retain(|_| self.activity() != Activity::Mounting));
-            plant!(SkipCarrierBeneath => if stack.depth == 0 && !std::ptr::eq(slot, self.top()) { continue });
+            plant!(SkipCarriersOwnStack => if stack.depth == 0 && !std::ptr::eq(slot, self.top()) { continue });
             out.push(Report { stack, found });
         }
     }

@@ -8,11 +8,11 @@ use crate::unwind::Findings;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum StackState {
-    /// It is a carrier's own stack, running or beneath a continuation.
+    /// It is a carrier's own stack, which is running or has resumed a continuation.
     Native,
     /// A carrier was about to switch to it.
     Mounting,
-    /// It was running, or beneath a nested continuation.
+    /// It was running, or had resumed a nested continuation.
     Mounted,
     /// A carrier had just switched away from it.
     Unmounting,
@@ -46,7 +46,7 @@ pub struct StackInfo {
     pub unattached: Option<UnattachedStack>,
     /// The carrier that had it, unless it was parked.
     pub carrier: Option<CarrierId>,
-    /// How many stacks lay beneath it on that carrier.
+    /// How many older stacks that carrier had.
     pub depth: usize,
     /// Whether a signal caught that carrier away from any safepoint, so that the frames were found
     /// conservatively.

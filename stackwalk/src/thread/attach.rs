@@ -46,7 +46,7 @@ impl Registry {
     pub fn attach<R>(&self, work: impl FnOnce(Carrier) -> R) -> Result<R, Error> {
         match current_record() {
             Some(record) if record.registry != *self => blocking(|| {
-                let _floor = RaisedFloor::if_on_this_stack();
+                let _floor = NoSuspend::if_on_this_stack();
                 self.enter(work)
             }),
             _ => self.enter(work),
@@ -274,9 +274,9 @@ impl CarrierRecord {
 }
 
 /// Keeps a registry's coroutine from suspending while another registry has frames on it.
-pub(super) struct RaisedFloor(*const CarrierRecord, Floor);
+pub(super) struct NoSuspend(*const CarrierRecord, Floor);
 
-impl RaisedFloor {
+impl NoSuspend {
     pub(super) fn if_on_this_stack() -> Option<Self> {
         let record =
             current_record().filter(|it| it.top().bounds.get().contains(arch::stack_pointer()))?;
@@ -284,7 +284,7 @@ impl RaisedFloor {
     }
 }
 
-impl Drop for RaisedFloor {
+impl Drop for NoSuspend {
     fn drop(&mut self) {
         memberships().find(|&it| ptr::eq(it, self.0)).inspect(|it| it.floor.set(self.1));
     }

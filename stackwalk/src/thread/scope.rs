@@ -6,7 +6,7 @@
 //! A jump may skip the second call, and the scope's memory is then lost. So leaving does not undo a step. It puts the
 //! thread back as it was when the scope began, whatever has been opened since.
 
-use super::attach::{Entered, RaisedFloor, Span, attachment_depth};
+use super::attach::{Entered, NoSuspend, Span, attachment_depth};
 use super::blocking::{Blocked, in_younger_frame};
 use super::foreign::ForeignFiber;
 use super::running::Running;
@@ -54,7 +54,7 @@ struct Open {
 #[derive(Default)]
 struct Entry {
     _entered: Option<Entered>,
-    _floor: Option<RaisedFloor>,
+    _floor: Option<NoSuspend>,
     _blocked: Option<Blocked>,
 }
 
@@ -71,7 +71,7 @@ impl Scope {
                 Running(other).check_local(this, 1).map_err(Error::Misuse)?;
                 entry._blocked = Some(Self::block_with_copy(this, other, at));
             }
-            entry._floor = RaisedFloor::if_on_this_stack();
+            entry._floor = NoSuspend::if_on_this_stack();
         }
         entry._entered = Some(Entered::new(registry, at.0, Span::Caller(StackAddr(this.addr())))?);
         let record = current_record().expect("it has just entered");

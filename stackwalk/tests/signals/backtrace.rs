@@ -68,7 +68,7 @@ fn code() -> Range<CodeAddr> {
     CodeAddr(label!(outer))..CodeAddr(label!(code_end))
 }
 
-fn beneath_jit_frame(work: Work<'_>) {
+fn inside_jit_frame(work: Work<'_>) {
     extern "C" fn callback(work: &Work<'_>, fp: usize) {
         anchored(Anchor::exit(StackAddr(fp), ReturnAddr(label!(after_bridge))), work);
     }
@@ -131,7 +131,7 @@ fn backtrace_is_exact_at_any_instruction_of_jit_code_in_nested_continuations() {
         };
         anchored(Anchor::marker(n), || match n {
             3 => outer(&findings.enough),
-            _ => beneath_jit_frame(&nested),
+            _ => inside_jit_frame(&nested),
         });
     }
     sample(judge, |registry, findings| level(1, registry, &findings));
@@ -189,7 +189,7 @@ fn handler_and_its_walk_fit_in_the_stack_room() {
     let interrupter = Interrupter::start(shared_signal(), MILLISECOND).unwrap();
     // SAFETY: the callback uses only `walk_frames` and atomics.
     let _registration = unsafe { interrupter.register(callback) }.unwrap();
-    Registry::new().attach(|_| beneath_jit_frame(&|| outer(&enough))).unwrap();
+    Registry::new().attach(|_| inside_jit_frame(&|| outer(&enough))).unwrap();
     let (used, room) = (deepest.load(SeqCst), stackwalk::signal::stack_room());
     assert!(used <= room, "{used} bytes used of {room}");
 }

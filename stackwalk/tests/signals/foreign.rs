@@ -123,7 +123,7 @@ fn callback_is_on_an_alternate_stack_of(size: usize) -> bool {
     set_handler(number, host as *const (), libc::SA_ONSTACK);
 
     let sampled = move || {
-        // The half beneath it shows an overflow.
+        // The lower half shows an overflow.
         let memory = vec![0xaa_u8; 2 * size].leak();
         let stack =
             libc::stack_t { ss_sp: memory[size..].as_mut_ptr().cast(), ss_flags: 0, ss_size: size };

@@ -43,7 +43,7 @@ pub mod code {
     /// The numbers of the registers that hold the first two arguments.
     pub const ARGUMENTS: [u8; 2] = if cfg!(windows) { [1, 2] } else { [7, 6] };
 
-    /// [`UP_TO_THE_CALL`], with `local` in each of the two words beneath the frame pointer.
+    /// [`UP_TO_THE_CALL`], with `local` in each of the two words below the frame pointer.
     pub fn up_to_the_call_with(local: u16) -> Vec<u8> {
         let push = [&[0x68][..], &u32::from(local).to_le_bytes()].concat();
         [&UP_TO_THE_CALL[..4], &push, &push, &UP_TO_THE_CALL[4..]].concat()
@@ -78,7 +78,7 @@ pub mod code {
     pub const LONG_EPILOGUE: &[u8] =
         &[0xbf, 0x03, 0x00, 0x91, 0xfd, 0x7b, 0xc1, 0xa8, 0xc0, 0x03, 0x5f, 0xd6];
 
-    /// [`UP_TO_THE_CALL`], with `local` in each of the two words beneath the frame pointer.
+    /// [`UP_TO_THE_CALL`], with `local` in each of the two words below the frame pointer.
     pub fn up_to_the_call_with(local: u16) -> Vec<u8> {
         // movz x9, local; stp x9, x9, [sp, -16]!
         let push = [0xd280_0009 | u32::from(local) << 5, 0xa9bf_27e9].map(u32::to_le_bytes);
@@ -91,7 +91,7 @@ pub mod code {
     pub const TRAP: [u8; 4] = [0x00, 0x00, 0x20, 0xd4];
 }
 
-/// Gives `call` the arguments with which a [`Host`] runs `work` beneath its frame.
+/// Gives `call` the arguments with which a [`Host`] runs `work` inside its frame.
 ///
 /// # Safety
 ///

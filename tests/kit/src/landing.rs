@@ -14,7 +14,7 @@ struct Call<'a> {
     on_landing: &'a mut dyn FnMut(ReturnAddr),
 }
 
-/// Gives `call` the arguments with which a [`LandingHost`] runs `work` beneath its frame. Each frame that arrives at
+/// Gives `call` the arguments with which a [`LandingHost`] runs `work` inside its frame. Each frame that arrives at
 /// [`landing`] then calls `on_landing` with the landing's return address.
 ///
 /// # Safety

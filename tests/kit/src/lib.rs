@@ -24,7 +24,7 @@ pub use process::{aborts, faults, in_own_process, in_own_process_with};
 /// Both of them.
 pub const WALKERS: [Walker; 2] = [Walker::Conservative, Walker::Precise];
 
-/// Runs `work` beneath a marker frame.
+/// Runs `work` inside a marker frame.
 pub fn marked<R>(marker: u64, work: impl FnOnce() -> R) -> R {
     anchored(Anchor::marker(marker), work)
 }

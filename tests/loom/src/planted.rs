@@ -44,9 +44,9 @@ caught! {
     skipping_unmounted_continuations_is_caught:
         SkipUnmounted by mounts::first_mount, FREED_UNDER_A_FRAME;
     missing_a_mount_in_progress_is_caught:
-        MissMountInProgress by mounts::frame_beneath_a_continuation, FREED_UNDER_A_FRAME;
-    skipping_the_carrier_beneath_is_caught:
-        SkipCarrierBeneath by mounts::frame_beneath_a_continuation, FREED_UNDER_A_FRAME;
+        MissMountInProgress by mounts::frame_older_than_a_continuation, FREED_UNDER_A_FRAME;
+    skipping_the_carriers_own_stack_is_caught:
+        SkipCarriersOwnStack by mounts::frame_older_than_a_continuation, FREED_UNDER_A_FRAME;
     reading_the_dirty_set_early_is_caught:
         ReadDirtySetEarly by mounts::first_mount, FREED_UNDER_A_FRAME;
     trusting_a_stale_summary_is_caught:

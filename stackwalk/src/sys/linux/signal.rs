@@ -239,7 +239,7 @@ fn with_room(frame: &libc::ucontext_t, context: Context<'_>, mut work: &mut dyn 
         return work();
     }
     let unused = StackAddr((context.sp().0 - Context::RED_ZONE) & !15);
-    // SAFETY: nothing lives beneath the red zone, and `stack_room` asks for room there.
+    // SAFETY: nothing lives below the red zone, and `stack_room` asks for room there.
     unsafe { super::context::call_on_stack(unused, call, (&raw mut work).cast()) };
 }
 

@@ -32,7 +32,7 @@ fn upcall_against_a_stop() {
 }
 
 #[test]
-fn frame_beneath_an_upcall() {
+fn frame_older_than_an_upcall() {
     check(|m| {
         let f = m.function();
         m.race()

@@ -94,7 +94,7 @@ fn nesting() {
 }
 
 #[test]
-fn frame_beneath_a_continuation() {
+fn frame_older_than_a_continuation() {
     check(|m| {
         let (f, mut task) = (m.function(), m.task());
         m.race()
