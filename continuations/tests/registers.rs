@@ -394,6 +394,8 @@ impl<S: Switch> Fiber<S> {
         // SAFETY: the switch is to this stack, whose body says that it is suspending as it leaves.
         unsafe {
             let mounted = carrier.mount(&mut self.stack);
+            // Whatever was spilled in a frame that has returned is lost.
+            clobber_stack();
             S::enter(&raw mut *self.switch);
             mounted.unmount();
         }

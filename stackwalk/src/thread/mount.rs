@@ -52,8 +52,10 @@ impl Carrier {
     /// Unless the caller is [running in](Self::is_running_in) the registry of `stack`.
     #[inline(always)]
     pub unsafe fn mount(self, stack: &mut Stack) -> Mounted<'_> {
+        let running = Running::here().unwrap_or_else(super::refuse);
+        // In no closure, whose frame would return with the registers that are spilled here (rule 15).
         // SAFETY: the contracts are the same.
-        Running::here().and_then(|it| unsafe { it.mount(stack) }).unwrap_or_else(super::refuse)
+        unsafe { running.mount(stack) }.unwrap_or_else(super::refuse)
     }
 }
 
