@@ -107,6 +107,8 @@ fn late_carrier_makes_way_only_for_a_cycle_that_somebody_waits_for() {
             let cache = cache_with(|config| {
                 (config.walker, config.reclaimer) = (walker, reclaimer);
                 config.make_way_after = config.make_way_after.filter(|_| is_allowed);
+                // Or a signal would answer for the carrier before it could make way.
+                config.interrupts = None;
                 config.observers.push(pauses.clone());
             });
             assert_eq!(late_carrier_makes_way(cache, &pauses, cycle), expected, "{reclaimer:?}");
