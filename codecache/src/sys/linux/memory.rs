@@ -224,6 +224,8 @@ impl Drop for CodeMemory {
             // SAFETY: this is the only drop of the field.
             unsafe { ManuallyDrop::drop(&mut self.views) };
         }
+        // Closing it is a cancellation point. In a child, a lost thread may have the lock.
+        undisturbed(|| drop(self.file.try_lock().and_then(|mut file| file.take())));
     }
 }
 
