@@ -53,7 +53,8 @@ impl Ballast {
 /// The check covers them all only if the compiled function uses them all.
 pub(crate) fn assert_all_are_saved(context: &Context) {
     let callee_saved = match (cfg!(target_arch = "aarch64"), cfg!(windows)) {
-        (true, _) => 10 + 8,
+        // Cranelift keeps no float in a register across a call there.
+        (true, _) => 10,
         (false, true) => 7 + 10,
         (false, false) => 5,
     };
