@@ -9,6 +9,8 @@ mod fibers;
 mod foreign;
 #[cfg(unix)]
 mod masks;
+#[cfg(unix)]
+mod neighbours;
 mod other_jits;
 #[cfg(unix)]
 mod own_stacks;

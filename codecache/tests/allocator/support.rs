@@ -191,7 +191,7 @@ impl Fiber {
         }
     }
 
-    fn on(stack: impl Stack + 'static, work: impl FnOnce(&dyn Fn()) + 'static) -> Self {
+    pub(crate) fn on(stack: impl Stack + 'static, work: impl FnOnce(&dyn Fn()) + 'static) -> Self {
         let mut fiber = Coroutine::with_stack(stack, |yielder, ()| work(&|| yielder.suspend(())));
         Self(Box::new(move || fiber.done() || fiber.resume(()).as_return().is_some()))
     }

@@ -6,6 +6,9 @@
 //! | an added fiber, or a stack that it has mounted | all of its own stack, since nobody knows where that was left |
 //! | its alternate signal stack | the handler's frames, and all of its own stack |
 //! | anything else | all of its own stack, and what may be the frames at the stack pointer |
+//!
+//! Code that is found on such an unknown stack is a *trespass*, which ends all freeing. Nobody knows where that stack ends,
+//! and the memory beyond it may hold other stacks' return addresses, so only the words that are surely its own are evidence.
 
 use super::Fibers;
 use crate::addr::{CodeAddr, StackAddr, StackBounds, WORD};
@@ -18,6 +21,8 @@ use std::ops::Range;
 
 /// How many trespasses a round notes. One is enough, unless it is excused.
 const MOST_TRESPASSES: usize = 1024;
+/// So many zeros in a row are taken for the unused end of the next stack.
+const WORDS_OF_A_GAP: usize = 256;
 
 /// What a round has found. Only `reserve` allocates.
 #[derive(Default)]
@@ -77,6 +82,8 @@ enum Place {
     Own,
     /// One that is read as a fiber or by the carriers' protocol, or that has been read already.
     Known,
+    /// One that a running carrier has not mounted, and so only visits. Boost.Context does that to make a fiber.
+    Visited,
     Unknown,
 }
 
@@ -96,7 +103,7 @@ impl Reader<'_> {
         let handler = sys::SignalStack::of_caller(sp).map(|it| it.frames);
         let is_known = self.read_handler(id, handler) || self.fibers.contain(sp);
         // SAFETY: the thread is this one.
-        let place = self.place(own, sp, is_known, || unsafe { self.has_mounted(id, sp) });
+        let place = Self::place(own, sp, is_known, || unsafe { self.place_of_carrier(id, sp) });
         self.read_stacks(id, own, place, sp, None);
         Ok(id)
     }
@@ -120,7 +127,7 @@ impl Reader<'_> {
             self.note(UnattachedStack::Thread(id), &word);
         }
         // SAFETY: the thread is suspended.
-        let place = self.place(own, sp, is_known, || unsafe { self.has_mounted(id, sp) });
+        let place = Self::place(own, sp, is_known, || unsafe { self.place_of_carrier(id, sp) });
         self.read_stacks(id, own, place, sp, Some(context.pc()));
         self.completeness()
     }
@@ -136,7 +143,7 @@ impl Reader<'_> {
         let (id, is_known) = (thread.id(), self.fibers.contain(sp));
         let own = self.process.own_stack(thread, None, known, (!is_known).then_some(sp));
         let Some(own) = own else { return Reading::Partial };
-        let place = self.place(own, sp, is_known, || self.carrier(id).is_some());
+        let place = Self::place(own, sp, is_known, || self.carrier(id).map(|_| Place::Known));
         // It may be an alternate stack, which only a signal shows.
         if place == Place::Unknown && !is_masked {
             return Reading::Partial;
@@ -158,18 +165,17 @@ impl Reader<'_> {
 
     /// An alternate stack or a fiber may lie within the thread's own stack, so those come first.
     fn place(
-        &self,
         own: StackBounds,
         sp: StackAddr,
         is_known: bool,
-        is_mounted: impl FnOnce() -> bool,
+        as_carrier: impl FnOnce() -> Option<Place>,
     ) -> Place {
-        if !is_known && own.contains(sp) {
-            Place::Own
-        } else if is_known || is_mounted() {
+        if is_known {
             Place::Known
+        } else if own.contains(sp) {
+            Place::Own
         } else {
-            Place::Unknown
+            as_carrier().unwrap_or(Place::Unknown)
         }
     }
 
@@ -178,17 +184,20 @@ impl Reader<'_> {
         self.carriers.iter().find(is_it).map(|it| &**it)
     }
 
-    /// Whether the thread is a carrier, and `sp` is on a stack that it reports or is switching to.
+    /// What the thread's record says of `sp`, if it is a carrier.
     ///
     /// # Safety
     /// The thread is the caller, or is suspended.
-    unsafe fn has_mounted(&self, id: i32, sp: StackAddr) -> bool {
-        self.carrier(id).is_some_and(|carrier| {
-            matches!(carrier.activity(), Activity::Mounting | Activity::Unmounting)
-                || carrier.foreign_top().is_some()
-                // SAFETY: the chain is whole outside a mount, and its thread does not change it meanwhile.
-                || unsafe { carrier.top().chain() }.any(|slot| slot.bounds.get().contains(sp))
-        })
+    unsafe fn place_of_carrier(&self, id: i32, sp: StackAddr) -> Option<Place> {
+        let carrier = self.carrier(id)?;
+        let reports_it = matches!(carrier.activity(), Activity::Mounting | Activity::Unmounting)
+            || carrier.foreign_top().is_some()
+            // SAFETY: the chain is whole outside a mount, and its thread does not change it meanwhile.
+            || unsafe { carrier.top().chain() }.any(|slot| slot.bounds.get().contains(sp));
+        match reports_it {
+            true => Some(Place::Known),
+            false => (carrier.activity() == Activity::Running).then_some(Place::Visited),
+        }
     }
 
     /// Says whether there is one.
@@ -219,20 +228,45 @@ impl Reader<'_> {
             return;
         }
         self.read_all(stack, own);
-        if place == Place::Unknown {
-            let (end, before) = (self.process.end_of_unknown_stack(id, sp), self.sightings.len());
-            let high = self.fibers.from(sp).next().map_or(end, |next| next.low.min(end));
-            self.read_live(stack, StackBounds { low: sp, high });
-            // That may have run on into the heap, where a function's address is no sign of a frame.
-            let mut trespasses = std::mem::take(&mut self.sightings.trespasses);
-            let words = self.sightings.all()[before..].iter().map(|it| it.1);
-            let returns = words.filter(|&it| self.is_wanted(it) && self.follows_a_call(it));
-            let frames = pc.filter(|&pc| self.is_wanted(pc)).into_iter().chain(returns);
-            for frame in frames.take(MOST_TRESPASSES - trespasses.len()) {
-                trespasses.push((id, sp, frame));
-            }
-            self.sightings.trespasses = trespasses;
+        if place != Place::Known {
+            let nearest = self.read_unknown_stack(id, sp);
+            self.note_trespasses(id, sp, pc, if place == Place::Unknown { nearest } else { 0..0 });
         }
+    }
+
+    /// Gives which of the sightings lay before the first gap.
+    fn read_unknown_stack(&mut self, id: i32, sp: StackAddr) -> Range<usize> {
+        let (process, end) = (self.process, self.process.end_of_unknown_stack(id, sp));
+        let high = self.fibers.from(sp).next().map_or(end, |next| next.low.min(end));
+        let (frames, first, mut gap) = (StackBounds { low: sp, high }, self.sightings.len(), None);
+        process.read(frames, |words| {
+            for words in words.chunks(WORDS_OF_A_GAP) {
+                if words == [0; WORDS_OF_A_GAP] {
+                    gap.get_or_insert(self.sightings.len());
+                }
+                self.note_with_locals(UnattachedStack::Thread(id), words, frames);
+            }
+        });
+        first..gap.unwrap_or(self.sightings.len())
+    }
+
+    /// Notes `pc` if it is in the code, and the return addresses among those of the sightings.
+    fn note_trespasses(
+        &mut self,
+        id: i32,
+        sp: StackAddr,
+        pc: Option<CodeAddr>,
+        among: Range<usize>,
+    ) {
+        let mut trespasses = std::mem::take(&mut self.sightings.trespasses);
+        let words = self.sightings.all()[among].iter().map(|it| it.1);
+        // A function's address is no sign of a frame.
+        let returns = words.filter(|&it| self.is_wanted(it) && self.follows_a_call(it));
+        let frames = pc.filter(|&pc| self.is_wanted(pc)).into_iter().chain(returns);
+        for frame in frames.take(MOST_TRESPASSES - trespasses.len()) {
+            trespasses.push((id, sp, frame));
+        }
+        self.sightings.trespasses = trespasses;
     }
 
     fn is_wanted(&self, word: CodeAddr) -> bool {
