@@ -87,7 +87,7 @@ impl fmt::Display for Holder {
             Self::Pins(pins) => write!(f, "{pins} pins"),
             Self::Caller(body) => write!(f, "a call in {body}"),
             Self::Heap => f.write_str("an address in the heap"),
-            Self::Call { .. } => f.write_str("an open call whose frames could not be read"),
+            Self::Call { .. } => f.write_str("an open call that may have reached it"),
         }
     }
 }

@@ -80,11 +80,16 @@ pub fn in_host<R>(callback: impl FnOnce() -> R) -> R {
 /// Runs the host's function that releases a body's data. The threads that used the data may never have called the
 /// library, so the sanitizer cannot know that they have finished. It overlooks this function's own reads and writes.
 pub fn releasing(callback: impl FnOnce()) {
+    struct Ignoring(&'static ThreadSanitizer);
+    impl Drop for Ignoring {
+        fn drop(&mut self) {
+            (self.0.end_ignoring)();
+        }
+    }
     let runtime = ThreadSanitizer::get().filter(|_| ThreadSanitizer::sees_only_the_host());
     in_host(|| {
-        runtime.inspect(|runtime| (runtime.begin_ignoring)());
+        let _ignoring = runtime.inspect(|runtime| (runtime.begin_ignoring)()).map(Ignoring);
         callback();
-        runtime.inspect(|runtime| (runtime.end_ignoring)());
     });
 }
 

@@ -10,7 +10,7 @@ use crate::code::{Address, CodeCache, Region};
 use crate::error::Error;
 use crate::store::{Feature, Locks, Store};
 use stackwalk::internal::{Unattached, keeping_errno};
-use stackwalk::{StackAddr, StackBounds, WalkOptions};
+use stackwalk::{CodeAddr, StackAddr, StackBounds, WalkOptions};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -24,21 +24,25 @@ pub(crate) struct Allocator {
 impl Feature for Allocator {
     fn adjust_walk(&self, store: &Store, options: &mut WalkOptions) {
         if self.has_functions.load(Relaxed) {
-            // Weakly, since the options may outlive the cache.
-            let (index, ledger) = (Arc::downgrade(&store.index), Arc::downgrade(&store.ledger));
-            // A body with an entry is kept by the call that has entered it, on whatever stack (rule 27).
-            self.unattached.excuse(move |frame| {
-                let body = index.upgrade().and_then(|it| it.lookup(frame)).map(|it| it.body);
-                body.zip(ledger.upgrade()).is_none_or(|(body, ledger)| {
-                    ledger.lock().find(body).is_none_or(|it| it.entry.is_some())
-                })
-            });
+            self.unattached.excuse(|| needs_no_known_stack(store));
             self.unattached.include_in(options);
         }
     }
 
     fn freeze(&self) -> Box<dyn Locks + '_> {
         Box::new(self.unattached.freeze())
+    }
+}
+
+/// A body with an entry is kept by the call that has entered it, on whatever stack (rule 27).
+fn needs_no_known_stack(store: &Store) -> impl Fn(CodeAddr) -> bool + use<> {
+    // Weakly, since a walk's options may outlive the cache.
+    let (index, ledger) = (Arc::downgrade(&store.index), Arc::downgrade(&store.ledger));
+    move |frame| {
+        let body = index.upgrade().and_then(|it| it.lookup(frame)).map(|it| it.body);
+        body.zip(ledger.upgrade()).is_none_or(|(body, ledger)| {
+            ledger.lock().find(body).is_none_or(|it| it.entry.is_some())
+        })
     }
 }
 

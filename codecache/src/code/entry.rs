@@ -117,12 +117,12 @@ impl<F> Entry<F> {
         pin.entry == self.state().key()
     }
 
-    /// For the C API: the same, with an error in place of the panic.
+    /// For the C API: the caller as a carrier that may run the code, and where a call goes.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn checked_target(&self) -> Result<Option<CodeAddr>, Misuse> {
-        Running::in_registry(&self.store().registry)?;
-        Ok(self.store().has_code.load(Relaxed).then(|| self.load()).flatten())
+    pub fn checked_target(&self) -> Result<(Running<'_>, Option<CodeAddr>), Misuse> {
+        let running = Running::in_registry(&self.store().registry)?;
+        Ok((running, self.store().has_code.load(Relaxed).then(|| self.load()).flatten()))
     }
 
     /// Where a call goes.

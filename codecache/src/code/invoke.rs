@@ -2,7 +2,7 @@
 
 use super::entry::Entry;
 use super::function::Function;
-use stackwalk::internal::{Call, Misuse, Running, ThisThread, call_table_number};
+use stackwalk::internal::{Call, ThisThread, call_table_number};
 use stackwalk::{Carrier, CodeAddr, StackAddr};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -50,15 +50,6 @@ impl<F: Function> Entry<F> {
 const NO_ROOM: &str = "the call could not be recorded";
 
 impl<F> Entry<F> {
-    /// For the C API: where a call goes, which stays good until the caller's next safepoint.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn checked_load(&self) -> Result<Option<CodeAddr>, Misuse> {
-        let running = Running::in_registry(&self.store().registry)?;
-        let target = self.store().has_code.load(Relaxed).then(|| self.load()).flatten();
-        Ok(target.map(|it| running.note_loaded(it)))
-    }
-
     /// For C's inline `exuvia_call_begin`: the addresses of the cell, the fallback and `has_code`, and the number of the
     /// table of calls. They are good while the entry lives.
     #[doc(hidden)]

@@ -157,7 +157,7 @@ impl Cache {
         let is_quiet = self.is_quiet() && !fork::is_left_behind(&store.registry);
         let Frozen { code, demand, .. } = self.frozen.as_mut().expect("it was frozen for the fork");
         **demand = DemandState::default();
-        ledger::watch(&store.ledger);
+        ledger::no_body::watch(&store.ledger);
         let refusal = (!is_quiet).then_some(NOT_QUIET);
         // SAFETY: this is the child's only thread, and the snapshot is of this memory.
         let has_code =

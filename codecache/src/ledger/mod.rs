@@ -23,7 +23,6 @@ mod unseen;
 
 pub(crate) use calls::{Callee, Place};
 pub(crate) use cell::EntryState;
-pub(crate) use no_body::{address as no_body, watch};
 pub(crate) use record::{Attachment, BodyRecord, CycleNumber, Life, Use, UseKind};
 pub(crate) use slots::EmptyGroup;
 pub(crate) use sweep::Dead;

@@ -58,7 +58,7 @@ impl Site {
         Some(match (&self.destination.callee, next) {
             (Some(Callee::Entry(_)), Some(next)) => ledger.start(next.slot),
             (Some(Callee::Entry(entry)), None) => {
-                Some(entry.word()).filter(|it| it.0 != 0).unwrap_or_else(no_body)
+                Some(entry.word()).filter(|it| it.0 != 0).unwrap_or_else(no_body::address)
             }
             _ => self.destination.address,
         })

@@ -91,7 +91,7 @@ impl Store {
         let tell_pauses: Arc<PauseObserver> = Arc::new(move |pause| tell_pause(&observers, pause));
         registry.add_pause_observer(Arc::downgrade(&tell_pauses));
         let ledger = Arc::new(Mutex::new(Ledger::new(id, memory.address(0))));
-        ledger::watch(&ledger);
+        ledger::no_body::watch(&ledger);
         Ok(Self {
             registry,
             has_code: true.into(),

@@ -119,8 +119,7 @@ impl CallTable {
     }
 
     pub(super) fn add(&self, owner: Owner) -> Result<Arc<CallRecord>, Error> {
-        // SAFETY: the bounds are empty.
-        let stack = unsafe { Stack::new(&self.stacks, StackBounds::EMPTY) }?;
+        let stack = Stack::empty(&self.stacks)?;
         let record = Arc::new(CallRecord {
             word: AtomicUsize::new(CLOSED),
             sp: 0.into(),

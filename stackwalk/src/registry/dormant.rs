@@ -10,7 +10,7 @@ use super::record::CarrierRecord;
 use super::report::{Report, StackInfo, StackState};
 use super::word::CarrierState;
 use super::{FrameEditor, Registry};
-use crate::addr::{CodeAddr, ReturnAddr, StackBounds};
+use crate::addr::{CodeAddr, ReturnAddr};
 use crate::id::{CarrierId, Epoch};
 use crate::plant;
 use crate::stack::Stack;
@@ -224,9 +224,7 @@ impl Dormant {
     }
 
     fn has_name(&mut self, registry: &Registry) -> bool {
-        // SAFETY: the bounds are empty.
-        let register = || unsafe { registry.register_stack(StackBounds::EMPTY) }.ok();
-        self.name = self.name.take().or_else(register);
+        self.name = self.name.take().or_else(|| Stack::empty(&registry.shared.stacks).ok());
         self.name.is_some()
     }
 

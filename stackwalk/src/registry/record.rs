@@ -238,7 +238,7 @@ impl CarrierRecord {
         self.top().forget_frames();
     }
 
-    pub(super) fn is_of_caller(&self) -> bool {
+    pub(crate) fn is_of_caller(&self) -> bool {
         self.token == ThreadToken::current()
     }
 

@@ -34,6 +34,12 @@ impl Stack {
         Ok(stack)
     }
 
+    /// One with no memory: a name to report frames under, or a thread's own stack before it has frames.
+    pub(crate) fn empty(table: &Arc<StackTable>) -> Result<Self, Error> {
+        // SAFETY: there is nothing to read.
+        unsafe { Self::new(table, StackBounds::EMPTY) }
+    }
+
     #[inline]
     pub(crate) fn slot(&self) -> &Slot {
         // SAFETY: slots live as long as the table, which `self` holds.

@@ -3,12 +3,12 @@
 //! A member that is inside no `attach` is *idle*: it counts as blocked, and has no frames.
 
 use super::switch::{Misuse, Outgoing};
-use crate::addr::StackBounds;
 use crate::error::{Error, corrupt};
 use crate::plant;
 use crate::registry::{Activity, CarrierRecord, Registry};
 use crate::registry::{memberships, set_current_record, set_first_membership};
-use crate::sync::{Arc, ThreadToken};
+use crate::stack::Stack;
+use crate::sync::Arc;
 use crate::sys::{ExitHook, undisturbed};
 use std::ops::Deref;
 use std::ptr::{self, NonNull};
@@ -83,14 +83,13 @@ impl Membership {
         if registry.is_stopped_by_caller() {
             return Err(Error::WorldStopped);
         }
-        // SAFETY: the bounds are empty.
-        let own = unsafe { registry.register_stack(StackBounds::EMPTY) }?;
+        let own = Stack::empty(&registry.shared.stacks)?;
         let mut claim = own.table.claim_own(own.slot());
         own.slot().set_parent(ptr::null());
         claim.word = claim.word.mounted();
         drop(claim);
 
-        let earlier = earlier.filter(|record| record.token == ThreadToken::current());
+        let earlier = earlier.filter(|record| record.is_of_caller());
         let record = Arc::into_raw(registry.shared.carriers.join(|id| {
             let record = earlier.unwrap_or_else(|| CarrierRecord::new(id, registry));
             record.start_on(own);

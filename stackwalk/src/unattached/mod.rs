@@ -39,12 +39,15 @@ pub struct Unattached {
 
 impl Unattached {
     /// Says which code may run on a fiber that was never added, since something else keeps it. Any other fails the walk
-    /// that sees it there. `test` is called while no thread is suspended. Only the first call counts.
-    pub fn excuse(&self, test: impl Fn(CodeAddr) -> bool + Send + Sync + 'static) {
+    /// that sees it there. The test is made by the first call alone, and is run while no thread is suspended.
+    pub fn excuse<T: Fn(CodeAddr) -> bool + Send + Sync + 'static>(
+        &self,
+        test: impl FnOnce() -> T,
+    ) {
         if self.is_excused.get().is_none() {
             // A fork holds this lock, and so never finds the cell half set.
             let _fibers = self.fibers.lock();
-            self.is_excused.get_or_init(|| Box::new(test));
+            self.is_excused.get_or_init(|| Box::new(test()));
         }
     }
 

@@ -6,7 +6,7 @@
 use super::reading::{Reader, Sightings};
 use super::round::{Outcome, Plan, Round, Thread};
 use super::{CALLERS_END, Unattached};
-use crate::addr::{CodeAddr, StackAddr, StackBounds};
+use crate::addr::{CodeAddr, StackAddr};
 use crate::error::Error;
 use crate::id::StackId;
 use crate::registry::{Registry, Report, StackInfo, StackState, UnattachedStack};
@@ -200,9 +200,7 @@ impl Survey {
 
 impl Memory {
     fn name(&mut self, registry: &Registry) -> Result<StackId, Error> {
-        // SAFETY: the bounds are empty.
-        let register = || unsafe { registry.register_stack(StackBounds::EMPTY) };
-        let name = self.name.take().map_or_else(register, Ok)?;
+        let name = self.name.take().map_or_else(|| Stack::empty(&registry.shared.stacks), Ok)?;
         Ok(self.name.insert(name).id())
     }
 

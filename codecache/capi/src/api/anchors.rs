@@ -49,7 +49,7 @@ pub unsafe extern "C" fn exuvia_hold(
     address: Out<usize>,
 ) -> exuvia_status {
     hot_guard(|| {
-        let target = entry.get()?.entry.checked_target()?.unwrap_or(CodeAddr(0));
+        let target = entry.get()?.entry.checked_target()?.1.unwrap_or(CodeAddr(0));
         // SAFETY: the header asks for such a place.
         unsafe { push(anchor, Anchor::holder(target)) }.map(|()| address.set(target.0))
     })
@@ -68,7 +68,7 @@ pub extern "C" fn exuvia_holding(
 ) -> exuvia_status {
     open_guard(|| {
         let (work, mut anchor) = (given(work, "the function")?, MaybeUninit::<Anchor>::uninit());
-        let target = entry.get()?.entry.checked_target()?.unwrap_or(CodeAddr(0));
+        let target = entry.get()?.entry.checked_target()?.1.unwrap_or(CodeAddr(0));
         // SAFETY: the anchor stays in this frame.
         let anchors =
             unsafe { Running::here()?.push(anchor.as_mut_ptr(), Anchor::holder(target)) }?;

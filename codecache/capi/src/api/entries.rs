@@ -56,7 +56,8 @@ pub extern "C" fn exuvia_entry_load(
     address: Out<usize>,
 ) -> exuvia_status {
     hot_guard(|| {
-        address.set(entry.get()?.entry.checked_load()?.map_or(0, |it| it.0));
+        let (running, target) = entry.get()?.entry.checked_target()?;
+        address.set(target.map_or(0, |it| running.note_loaded(it).0));
         Ok(())
     })
 }

@@ -71,7 +71,7 @@ pub enum exuvia_holder_kind {
     EXUVIA_HELD_BY_THREAD = 5,
     /// A stack from exuvia_add_fiber_stack. `stack_id` is its lowest address.
     EXUVIA_HELD_BY_FIBER = 6,
-    /// A call that asks nothing, whose frames could not be read, and which may have reached the body.
+    /// A call that asks nothing, whose frames are never read, and which may have reached the body.
     EXUVIA_HELD_BY_CALL = 7,
 }
 

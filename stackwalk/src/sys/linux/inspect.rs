@@ -103,12 +103,8 @@ impl Process {
     /// the kernel several times as long.
     pub(crate) fn waiter(&self, thread: &ThreadHandle) -> Option<Sleeper> {
         let (number, sleeper) =
-            self.can_read_sleepers.then(|| self.system_call_of(thread.id()))??;
+            self.can_read_sleepers.then(|| system_call_of(&self.tasks, thread.id()))??;
         is_wait(number, sleeper.arguments).then_some(sleeper)
-    }
-
-    fn system_call_of(&self, id: i32) -> Option<(libc::c_long, Sleeper)> {
-        system_call_of(&self.tasks, id)
     }
 
     pub(crate) fn state_of(&self, thread: &ThreadHandle, signal: Signal) -> ThreadState {
@@ -119,7 +115,8 @@ impl Process {
             return ThreadState::Frameless;
         }
         // In any other state it waits for the kernel, as for a page, where a program cannot know that it will.
-        let call = (status.state == 'S').then(|| self.system_call_of(thread.id())).flatten();
+        let call =
+            (status.state == 'S').then(|| system_call_of(&self.tasks, thread.id())).flatten();
         // A thread that waits for signals has those unblocked, and would take ours for one of them.
         let is_masked =
             is_masked || call.is_some_and(|(number, _)| number == libc::SYS_rt_sigtimedwait);
