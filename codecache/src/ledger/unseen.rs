@@ -92,6 +92,7 @@ impl Ledger {
     /// ended, yet they may have stored its address in the heap.
     #[inline]
     pub(super) fn keep_if_entered(&mut self, slot: BodySlot, was_stored: WasStored<'_>) {
+        stackwalk::plant!(SweepPastUnseenCall => return);
         let Some(horizon) = self.unseen.oldest_horizon else { return };
         if self.body(slot).is_unrooted(self.cycle) {
             if was_stored(slot) {

@@ -109,6 +109,8 @@ bugs! {
     AbandonCallOfAFiber = "abandon-call-of-a-fiber",
     /// A call that asks nothing keeps only the body that it entered.
     ForgetUnseenCall = "forget-unseen-call",
+    /// Such a call does not keep a body that becomes a suspect only during the sweep.
+    SweepPastUnseenCall = "sweep-past-unseen-call",
     /// A forked child gives up the forking thread's stacks along with the other threads'.
     GiveUpOwnChain = "give-up-own-chain",
     /// The threads that start while the unattached ones are read are not looked for.

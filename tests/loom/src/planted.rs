@@ -115,6 +115,8 @@ caught! {
         AbandonCallOfAFiber by calls::fiber_outlives_the_thread_that_began_its_call, FREED_UNDER_A_FRAME;
     forgetting_an_unseen_call_is_caught:
         ForgetUnseenCall by calls::call_goes_on_through_a_cell, FREED_UNDER_A_FRAME;
+    sweeping_past_an_unseen_call_is_caught:
+        SweepPastUnseenCall by roots::call_takes_a_callee_from_the_heap, FREED_UNDER_A_FRAME;
     giving_up_the_forking_chain_is_caught:
         GiveUpOwnChain by hosts::take_over_after_a_fork, FREED_UNDER_A_FRAME;
     reading_a_sleeper_that_wakes_is_caught:

@@ -59,6 +59,20 @@ fn address_moves_from_the_heap_to_a_stack() {
     });
 }
 
+/// Only its caller has kept the body, which is therefore no suspect until the sweep has condemned that.
+#[test]
+fn call_takes_a_callee_from_the_heap() {
+    check_with(with_a_heap, |m| {
+        let (callee, entered) = (m.function(), m.function());
+        let (caller, address) = (m.caller_of(&callee).unwrap(), callee.address());
+        m.unload(&callee);
+        heap().store(address.0, Relaxed);
+        m.cache.note_stored(address);
+        let follow = || m.run_body(CodeAddr(heap().swap(0, Relaxed)), loom::thread::yield_now);
+        m.race().thread(|| entered.invoke(follow)).thread(|| m.unload(&caller)).run();
+    });
+}
+
 /// A carrier never has a reference from before a move together with an object from after it.
 #[test]
 fn moving_scan_against_a_carrier() {
