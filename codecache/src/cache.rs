@@ -175,6 +175,9 @@ impl CodeCache {
     /// bodies. [`Reclaimer::StopTheWorld`](crate::Reclaimer::StopTheWorld) marks in one step. If another thread is at work on a
     /// cycle, this returns at once.
     ///
+    /// For the allocator, a step may also be reading one batch of added fibers, or checking each thread once, at about 1 µs
+    /// for a thread.
+    ///
     /// A cycle may be left unfinished. Another walk of the [`registry`](Self::registry) then does the
     /// rest of its marking first.
     pub fn advance(&self, budget: Duration) -> Result<Slice, Error> {

@@ -49,6 +49,9 @@ pub struct Config {
     /// ones, it is also due once this many have been reserved. A [`Background`](crate::Background) thread runs it, or else
     /// the next [`reserve`](crate::CodeCache::reserve), which does not wait for a slow carrier. 1 MiB by default. With
     /// `None`, only a cache that is short of room starts a cycle unasked.
+    ///
+    /// `reserve` waits 200 µs for the carriers, and until a later call ends that cycle, each mount costs one atomic
+    /// operation more. Under [`Reclaimer::StopTheWorld`] it waits 20 ms, and then gives up.
     pub threshold: Option<usize>,
     /// Lets a full cache [invalidate](crate::CodeCache::invalidate) the retired and evictable bodies that only
     /// parked frames hold, if those frames can [land](crate::Landing). Off by default.
@@ -62,6 +65,9 @@ pub struct Config {
     pub make_way_after: Option<Duration>,
     /// Lets a cycle reach, by signal, a carrier that comes to no safepoint. It is on by default, and the handler is
     /// installed when a thread first has to be interrupted. With `None` such a carrier fails the cycle at the deadline.
+    ///
+    /// An address that host code has loaded through the library is kept until the interrupted thread's next safepoint. One
+    /// that machine code has disguised, or has put on the heap, is not seen, and needs a hold or a pin.
     pub interrupts: Option<Interrupts>,
     /// Keeps code in private memory, written through `/proc/thread-self/mem`, so that a debugger can set
     /// breakpoints in it. Installing is slower, and needs `membarrier`. On Windows it is an error.
@@ -70,8 +76,16 @@ pub struct Config {
     /// on Windows a [function table](crate::Symbol::function_table). On by default, and free until such a body is
     /// published. The host functions on both sides must be `extern "C-unwind"`.
     ///
-    /// Turn it off if that information is only for debuggers. With libgcc, the tables take about three bytes for each
-    /// byte of the cache that has been used. LLVM's libunwind searches all bodies at each free.
+    /// Turn it off if that information is only for debuggers, and avoid these costs:
+    ///
+    /// | unwinder | an install or a free takes | each frame of a panic takes | memory |
+    /// | --- | --- | --- | --- |
+    /// | libgcc | time in proportion to the body's length | a search among about 100 ranges for 64 MiB of code, and then a binary search | about 3 bytes for each byte of the cache that has ever been used |
+    /// | LLVM's libunwind, which Rust links on musl | for a free, a search among all bodies | if the frame is compiled, a search among all bodies | a few words for each body |
+    ///
+    /// Before version 13, libgcc takes one lock for each frame that any thread unwinds, once it has been told of a body. If
+    /// another thread was unwinding at a `fork`, the child may wait for ever when it panics, or when it publishes a body
+    /// with an `.eh_frame`.
     pub unwindable: bool,
     /// Who hears of installs, frees, cycles and pauses.
     pub observers: Vec<Arc<dyn Observer>>,
@@ -82,6 +96,19 @@ pub struct Config {
     /// Whether a forked child gets the code, and goes on with this cache. On by default. From the fork on, neither
     /// process can change the other's code. A process that forks keeps a second copy of it, which each `fork` brings up
     /// to date. With `false` there is no such copy, and the child has none of the code.
+    ///
+    /// Children share the copy's pages, until one first publishes, patches or frees, and so makes its own. In the cases
+    /// below, a child can neither publish nor reclaim, and gets an error that says why. It can always drop what it has
+    /// inherited, call `exec`, or make a new cache.
+    ///
+    /// | the fork | the inherited code |
+    /// | --- | --- |
+    /// | came from an observer or a walk's visitor, or waited in vain for one or for a cycle to end | still runs |
+    /// | could not map the copy, or this setting is off | is gone: `Entry::call` gives `None`, and any other way in is a segmentation fault |
+    /// | did not go through the C library, whose `pthread_atfork` hooks do this work | must not be run |
+    ///
+    /// A [call](crate::Entry::invoke) that another thread's fiber had open stays open in the child, since it cannot be told
+    /// from a parked fiber's. Observers go on there, except that a timeline records nothing.
     pub inheritable: bool,
     /// For a runtime that keeps code addresses in its heap, and [says](crate::CodeCache::note_stored) when it stores
     /// one. Each body that the hook reports stays through that cycle.
@@ -89,6 +116,9 @@ pub struct Config {
     /// It runs as each cycle begins, before any stack is walked, on that cycle's thread and counted as blocked. That may
     /// be inside [`reserve`](crate::CodeCache::reserve), so it must not wait for a lock that is held there, or around
     /// anything else that waits for a cycle. It cannot start a cycle. If it panics, the cycle frees nothing.
+    ///
+    /// It may report dead objects too, which only keeps their code longer. An address in the heap is never diverted, so it
+    /// keeps an invalidated body.
     pub code_roots: Option<Arc<CodeRoots>>,
 }
 

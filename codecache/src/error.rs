@@ -54,12 +54,19 @@ pub enum Error {
 
     /// A body with a [landing](crate::Region::land_at) cannot be published, since no addresses are left for the pads
     /// that invalidating it would need.
+    ///
+    /// Pads have twice the capacity, from 64 MiB to 1 GiB. Under `ulimit -v`, `-d` or `-f` they have a 64th of the limit,
+    /// but at least an eighth of the capacity and 256 KiB.
     #[error(
         "no room for the pads that {0} may need: too many frames of invalidated bodies have yet to land"
     )]
     NoRoomForPads(BodyId),
 
     /// The unwinder cannot be given a body's [`eh_frame`](crate::Symbol::eh_frame) or function table.
+    ///
+    /// The information may be malformed, or may not describe the body. With libgcc there are two more causes. The section
+    /// may be over a megabyte and four times as long as the code. Or one of its several functions is shorter than 32 bytes,
+    /// and it or a neighbour has landing pads or another common entry. Pad such a function to 32 bytes.
     #[error("no panic could unwind through {body}: {reason}")]
     #[non_exhaustive]
     Unwinding {
@@ -123,6 +130,9 @@ pub enum Error {
     },
 
     /// There is no room for a body's [data](crate::Region::data), even after reclaiming.
+    ///
+    /// Data has as much room as the capacity, from 1 MiB to 512 MiB. Under `ulimit -v`, `-d` or `-f` it has at most a 64th
+    /// of the limit.
     #[error(
         "no room for {requested} bytes of data among the {capacity} that the code cache has within reach of its code"
     )]

@@ -31,6 +31,7 @@ impl CodeCache {
     ///
     /// No page stops being executable, so other code runs on meanwhile. For a change that threads may run through,
     /// [`patches`](Self::patches) knows which stores are safe, and keeps a call's old target for as long as it is needed.
+    /// An address that a rewrite stores keeps no body alive.
     ///
     /// # Errors
     /// [`Error::InvalidRange`] unless the bytes lie within one published body in the cache's own memory.

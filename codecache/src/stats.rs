@@ -1,4 +1,7 @@
 //! The cache's counters.
+//!
+//! To add one, give `Stats` a field, and count it where it happens: in the ledger, for `Ledger::fill_in`, in `Space`, or
+//! else in `Store::counters`. For `--stats`, add a key in `vm/src/inspect/stats.rs`.
 
 use std::fmt;
 
@@ -34,6 +37,8 @@ pub struct Stats {
     pub resident_bytes: usize,
     /// About how many bytes the cache takes to keep track of its bodies and their entries. That leaves out what they were
     /// given: symbols, attachments, and declared calls and sites.
+    ///
+    /// It comes to about 80 bytes for each body, 4 for each 32 bytes of code, and 96 for each entry.
     pub metadata_bytes: usize,
     /// What the code lies in.
     pub backing: Backing,
@@ -46,8 +51,10 @@ pub struct Stats {
 #[non_exhaustive]
 pub enum Backing {
     /// A memfd, mapped twice, since anonymous shared memory could not be.
+    /// `ulimit -f` must then be at least the capacity plus a page, and perf does not read a runtime's own map file for it.
     Memfd,
     /// Anonymous shared memory, mapped twice.
+    /// Under strict overcommit, the whole capacity counts as committed.
     #[default]
     SharedMemory,
     /// Private memory, for a [debugger](crate::Config::debuggable).

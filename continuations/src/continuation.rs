@@ -42,6 +42,10 @@ pub enum Resumed<Out> {
 /// ```
 ///
 /// It has floating-point settings of its own, such as the rounding mode, which begin as its maker's.
+/// It shares its resumer's `errno`.
+///
+/// On Linux a profiler may unwind from a signal at any instruction of a switch, and its backtrace goes on into the resumer.
+/// On Windows a backtrace is exact only between switches.
 pub struct Continuation<In, Out> {
     fiber: Fiber,
     /// The only owner: unlike a `Box`, it lets the body hold a reference meanwhile.

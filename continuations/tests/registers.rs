@@ -1,6 +1,9 @@
 //! An address in any callee-saved register is found, however its stack is left (rule 15).
 //!
 //! What the compiler spills depends on the build, so `.ci/run registers` runs this optimised too.
+//!
+//! The address is in that register and nowhere else. The switches are made by corosensei, by `swapcontext`, and by code
+//! that saves registers on the heap. The C API's `registers.c` does the same for C.
 
 use continuations::{Continuation, StackConfig, StackPool};
 use corosensei::stack::{DefaultStack, Stack as _};

@@ -1,4 +1,11 @@
 //! Any bytes are either a program, or an error that can be shown and names its file.
+//!
+//! Give it the examples to start from:
+//!
+//! ```sh
+//! mkdir -p tests/fuzz/corpus/front_end
+//! cargo fuzz run --fuzz-dir tests/fuzz --sanitizer none front_end tests/fuzz/corpus/front_end examples
+//! ```
 
 #![no_main]
 

@@ -1,5 +1,10 @@
 //! Random guest programs, and the check that the way a program is run does not change what it does.
 //! The property tests and the fuzzer share this.
+//!
+//! Each program must give the interpreter's output, value and runtime error with the eager JIT, with its yields removed,
+//! under constant recompilation, and under constant invalidation. `cargo test` tries 40 seeds, or 400 in a release build.
+//! All those modes share the front end, so a mistake there is left to the language's own tests. Coverage guides the fuzzer
+//! through the VM and Cranelift, but not through compiled guest code.
 
 mod choices;
 mod writer;

@@ -3,6 +3,13 @@
 //! One VM spawns, parks, recompiles and evicts for the whole time, and the process must not grow
 //! after the first tenth of it. Meanwhile child processes run the stress programs at full size, and
 //! the library's own rounds.
+//!
+//! Each pass over the stress programs changes the reclaimer, the homes or the number of carriers. After each program comes
+//! a round of the library alone: 200 new random sequences, and then the same operations from up to 20 threads at once.
+//! `--library` runs only those rounds. A failure names its round, and `--round N` repeats that one.
+//!
+//! The soak fails if a later tenth has more mappings or descriptors than the second, or over 2 MiB more memory, or passes
+//! without a spawn, a free and an eviction. A smaller leak goes unseen, so a longer soak finds a slower leak.
 
 mod census;
 #[path = "../../codecache/tests/model/code/mod.rs"]

@@ -1,4 +1,7 @@
 //! The programs in `examples/stress`, under constant recompilation with every free verified.
+//!
+//! Each runs under both reclaimers, with the default number of homes and with two. A run must print what its `// expect:`
+//! lines say, and must have freed code. A debug build runs some of them at smaller sizes.
 
 use exuvia::{Error, Options, Program, Vm};
 use testkit::Example;

@@ -1,4 +1,6 @@
 //! The most that a program may ask for. Past one of these it gets an error that names the limit.
+//!
+//! The length of a function, an expression or an `else if` chain is limited only by that of the source.
 
 /// Bytes in a source file.
 pub const SOURCE_BYTES: usize = 64 << 20;

@@ -12,8 +12,20 @@
 // - A new handle is yours. Free it once, on any thread, while no other call is using it. Freeing null does nothing.
 // - No exception or longjmp leaves a callback. The thread may exit or be cancelled only in those of exuvia_attach,
 //   exuvia_blocking and exuvia_holding.
+// - A request to cancel the thread waits while the cache calls an observer, a visitor or a destructor of yours.
+// - It may be called from the destructor of a thread-specific key.
 //
-// A handle is a number, not an address: a null, stale or mistaken one gives EXUVIA_BAD_HANDLE.
+// A handle is a number, not an address: a null, stale or mistaken one gives EXUVIA_BAD_HANDLE. No Rust panic reaches you.
+//
+// If you copy this header, copy exuvia_allocator.h and the private exuvia_inline.h too. In an executable for Linux, the
+// latter makes calls through entries and safepoints inline. Code that is built with -fPIC calls the library instead. A
+// shared library of yours that links libexuvia.a exports this API, and nothing of Rust's.
+//
+// The cache finds the locals that AddressSanitizer moves to its fake stacks. ThreadSanitizer cannot see what machine code
+// loads. So suppose that your code reaches a new body through a cell or a direct call, and that body calls back into C.
+// Call any function of the library there, such as exuvia_lookup, before you read the body's data, or ThreadSanitizer will
+// report a race. Nor does it check the reads and writes of the function that releases a body's data, since it cannot see
+// that the threads which used that data have finished.
 
 #ifndef EXUVIA_H
 #define EXUVIA_H
@@ -212,6 +224,7 @@ exuvia_status exuvia_config_init(exuvia_config *config, size_t size);
 
 // Gives the one cache that the adapters and their users share, which is never freed. The first call makes it, with `config`
 // or with null for the defaults. Settings in a later call give EXUVIA_BAD_STATE.
+// The cache belongs to one copy of Exuvia, so if several modules of a process use it, link them all to the shared library.
 exuvia_status exuvia_default_cache(const exuvia_config *config,
                                    exuvia_cache **cache);
 
@@ -240,6 +253,7 @@ exuvia_status exuvia_entry_free(exuvia_entry *entry);
 exuvia_status exuvia_entry_load(exuvia_entry *entry, uintptr_t *address);
 
 // Gives the word that machine code and exuvia_cell_load read. It is there while the entry lives.
+// On aarch64, load it with `ldar` if you rely on the order in which a batch changes its entries.
 exuvia_status exuvia_entry_cell(exuvia_entry *entry, const uintptr_t **cell);
 
 // Reads a cell as machine code does. Call what it gives as you would the result of exuvia_entry_load, which also checks
@@ -375,6 +389,7 @@ exuvia_status exuvia_adopt(exuvia_cache *cache,
 // Opens `length` bytes of a finished or published body for writing, at `bytes`. That is where they were first written,
 // and `address` is either that place or where they run. No thread may run them meanwhile, unless the change is one aligned
 // store of a kind that the processor allows in running code.
+// An address that you write there keeps no body alive.
 exuvia_status exuvia_rewrite_begin(exuvia_cache *cache,
                                    uintptr_t address,
                                    size_t length,
@@ -401,6 +416,12 @@ exuvia_status exuvia_region_data(exuvia_region *region,
 // What exuvia_leave undoes. It is a local variable of the function that leaves it, needs no initialiser, and is not
 // copied or moved. Scopes and anchors nest. Frames that return while it is open, such as a wrapper's or a
 // constructor's, take at most 1 KiB. A thread may exit, be cancelled or longjmp while it is open.
+// If it exits, the cache forgets it, and the frames of any fibers that it had mounted. A function that has a scope cannot
+// use SafeStack.
+//
+// Blocking copies the callee-saved registers into the scope, with up to about 1 KiB of the frames that lie between the
+// scope and the call. So it is cheapest in a function that has no other large local. A collector's conservative scan may
+// miss a reference that a blocked function moves about beyond that copy.
 typedef struct {
     uint64_t opaque[216];
 } exuvia_scope;
@@ -410,7 +431,10 @@ typedef void (*exuvia_work_fn)(void *data);
 
 // Attaches this thread until exuvia_leave. It nests, and inside exuvia_block it is an upcall. It fails on a fiber that
 // has not been registered: use exuvia_attach there.
-exuvia_status exuvia_enter(exuvia_cache *cache, exuvia_scope *scope);
+// It takes in the thread's whole stack, so a stale address in an older frame can keep a body. exuvia_attach takes in only
+// the frames of its callback.
+exuvia_status exuvia_enter(exuvia_cache *cache,
+                           exuvia_scope *scope);
 
 // Lets cycles go on without this thread until exuvia_leave: for a wait, or for native code that may take long. Until
 // then it runs no compiled code. On a thread that is not running in a cache, the pair does nothing.
@@ -579,7 +603,7 @@ exuvia_status exuvia_admission_new(exuvia_cache *cache, exuvia_admission **admis
 // Says that the compile is over, published or not.
 exuvia_status exuvia_admission_free(exuvia_admission *admission);
 
-// ==== Patching: changing published code while other cores run it. docs/calls.md has the rules for each machine.
+// ==== Patching: changing published code while other cores run it. docs/calls.md is the manual.
 
 // How many spare bytes a call site needs for its veneer.
 #define EXUVIA_VENEER_LENGTH 16
@@ -620,6 +644,8 @@ typedef struct {
 
 // Declares that the call or jump which has been written at `offset` leads to `target`, and can be changed. The spare
 // bytes at `veneer`, a multiple of 8, are the cache's.
+// On x86-64 the instruction is a `call` or `jmp` with a 32-bit displacement, and `(offset + 1) % 8` is at most 4. On
+// aarch64 it is a `bl` or a `b`.
 exuvia_status exuvia_region_call_site(exuvia_region *region,
                                       size_t offset,
                                       size_t veneer,
@@ -716,6 +742,8 @@ exuvia_status exuvia_entry_invalidate(exuvia_entry *entry, size_t *count);
 
 // Waits until every earlier invalidation holds on every stack. It gives the number of invalidated bodies that can run
 // all the same, and the first `capacity` of them.
+// Such a body has a frame in a call that its landing does not list or that cannot be diverted, or else a pin, a hold
+// or a direct caller has its address. It interrupts no thread.
 exuvia_status exuvia_await_invalidations(exuvia_cache *cache, exuvia_body *runnable, size_t capacity, size_t *count);
 
 // Tells a landing in machine code where its frame came from, given its own return address. Call it before the landing's first
@@ -798,6 +826,7 @@ exuvia_status exuvia_scan_visit_running(exuvia_scan *scan, exuvia_roots_fn visit
 
 // Calls `visit` for one parked stack, by its exuvia_stack_id, whether or not it has run. It does not if that stack has
 // ended, or is among those of exuvia_scan_visit_running. The result of `visit` is ignored.
+// A fiber that you have not visited must never run again, since its references were neither traced nor updated.
 exuvia_status exuvia_scan_visit_parked(exuvia_scan *scan, uint64_t stack_id, exuvia_roots_fn visit, void *data);
 
 // Has the next visits give each stack again that has been given so far, with its roots as they are now. The scan has

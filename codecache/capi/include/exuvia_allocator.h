@@ -105,8 +105,8 @@ exuvia_status exuvia_region_free(exuvia_region *region);
 // reused only once no thread or fiber is in it, or can return to it.
 exuvia_status exuvia_free(exuvia_cache *cache, uintptr_t function);
 
-// Says that the `size` bytes at `memory`, its lowest address, are a fiber's stack. They may include guard pages. The
-// fiber's switches need no call.
+// Says that the `size` bytes at `memory`, its lowest address, are a fiber's stack. They are private to the
+// process, and may include guard pages. The fiber's switches need no call.
 exuvia_status exuvia_add_fiber_stack(exuvia_cache *cache, const void *memory, size_t size) EXUVIA_MEMORY_IS_NOT_READ;
 
 // Undoes exuvia_add_fiber_stack. Call it once the fiber will not run again, and before freeing the memory.

@@ -1,5 +1,11 @@
 // A JitRuntime for AsmJit whose `release` frees a function only once no thread or fiber is in it, or can return to it.
 // docs/adapters.md is the manual.
+//
+// - A function that is called by its address, as in `call(imm(f))`, lives as long as its caller. An address that the caller
+//   moves into a register keeps nothing alive.
+// - Call `reset` on the exuvia::JitRuntime, and never through its base class. `allocator()` is unused.
+// - In gdb and perf, a function has the name that you give as the third argument of `add`, or else the name of its first
+//   named label.
 
 #ifndef EXUVIA_ASMJIT_HPP
 #define EXUVIA_ASMJIT_HPP

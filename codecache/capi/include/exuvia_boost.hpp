@@ -1,4 +1,4 @@
-// A stack allocator for Boost.Context, whose fibers may park inside functions that are then freed. docs/c.md is the manual.
+// A stack allocator for Boost.Context, whose fibers may park inside functions that are then freed. docs/fibers.md is the manual.
 //
 //     boost::context::fiber fiber(std::allocator_arg, exuvia::StackAllocator(cache), work);
 

@@ -1,5 +1,10 @@
 // Closes a shared library while threads and fibers may be inside it. It is for Linux, and needs _GNU_SOURCE to be defined
 // before the first system header. docs/adapters.md is the manual.
+//
+// - Load each version from a file with a name of its own. While the old copy is open, dlopen gives that copy again for the
+//   same name.
+// - If the library alone needs another one, open that one yourself and keep it open. Otherwise the two are unloaded
+//   together, and a tail call can leave a thread in the second with no frame in the first.
 
 #ifndef EXUVIA_DLFCN_H
 #define EXUVIA_DLFCN_H

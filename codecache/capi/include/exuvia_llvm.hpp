@@ -1,6 +1,16 @@
 // Lets LLVM's ORC remove code while threads and fibers are inside it. It is for ELF. docs/adapters.md is the manual.
 //
 //     auto jit = exuvia::LLJITBuilder().create();
+//
+// The builder links with JITLink, and compiles position-independent code for the small code model. If you set a target
+// machine of your own, choose the same. Without LLJIT, give an ObjectLinkingLayer the manager that
+// exuvia::JITLinkMemoryManager::Create() makes. Do not add an EHFrameRegistrationPlugin, since the manager registers frames
+// itself. The memory is LLVM's own, and does not count against the cache's capacity.
+//
+// - An exception object lies in the heap, where the cache does not look. If the removed code defines its type and you catch
+//   it outside, call `exuvia_keep_alive(function)` after the handler, since its destructor lies in that code.
+// - `deinitialize` runs static destructors at once, whoever is still inside.
+// - Only references that the linker has resolved keep an object. A lazy stub or a pointer in a global does not.
 
 #ifndef EXUVIA_LLVM_HPP
 #define EXUVIA_LLVM_HPP

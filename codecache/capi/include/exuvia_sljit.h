@@ -1,5 +1,11 @@
 // Makes sljit, and so PCRE2's JIT, keep its code in the default cache. sljit_free_code is then safe while threads and fibers
 // are in the code. Compile sljit with `-include exuvia_sljit.h`, and link Exuvia. docs/adapters.md is the manual.
+//
+// The code is never writable at the address where it runs, but sljit_set_const and sljit_set_jump_addr work as before.
+//
+// - A jump or call from one function to another keeps nothing alive, so free the target only once the caller can no longer
+//   be running.
+// - sljit has no way to report a failure to free or to rewrite, so a second free aborts with a message.
 
 #ifndef EXUVIA_SLJIT_H
 #define EXUVIA_SLJIT_H

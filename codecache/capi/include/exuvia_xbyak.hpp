@@ -1,6 +1,12 @@
 // A CodeGenerator for Xbyak that may be destroyed while threads and fibers are in its code. docs/adapters.md is the manual.
 //
 //     struct Kernel : exuvia::CodeGenerator { ... };
+//
+// The code stays in the memory that Xbyak maps, so label tables, AutoGrow and the reach of jumps are as before.
+//
+// - Only the code's buffer is kept, and not the generator's members. So give callers the pointer from `getCode`.
+// - A buffer that you pass to the constructor stays yours. Hand it to exuvia_free_later.
+// - `reset` writes over the code at once, so make a new generator for each version.
 
 #ifndef EXUVIA_XBYAK_HPP
 #define EXUVIA_XBYAK_HPP

@@ -126,6 +126,26 @@ impl Region {
     ///
     /// From the first call on, the cache's cycles find the process's threads for themselves.
     ///
+    /// # Threads that are signalled
+    /// A cycle signals each thread that is running or waits for a mutex, and on aarch64 every thread. On x86-64 Linux,
+    /// another sleeping thread costs it about 1 µs, or 30 to 100 µs if that thread has run since the last cycle. Such a
+    /// thread is signalled only in these cases:
+    ///
+    /// - It fell asleep just as the signal was sent, it sleeps on a stack that the cache does not know, or it keeps waking
+    ///   while fibers are read.
+    /// - The cache has been [handed](CodeCache::free_later) memory that may be data, since a pointer to that may lie in a
+    ///   register that `/proc` does not show.
+    /// - The process is not dumpable, as after `setuid`, or `process_vm_readv` is refused, or Valgrind is running it.
+    ///
+    /// # Limits
+    /// `docs/signals.md` has those that a program must heed. These concern where it runs:
+    ///
+    /// - A sleeping thread is taken not to have run while its CPU clock stands still. In a virtual machine, Linux subtracts
+    ///   stolen time from that clock, and so could in principle hide a brief run.
+    /// - qemu's user-mode emulator has a thread of its own that blocks every signal, so nothing is reclaimed under it.
+    /// - Under ThreadSanitizer, a running thread handles a signal only when it next calls the C library, so a cycle waits
+    ///   for that.
+    ///
     /// # Safety
     /// The code is sound to call as an `F`, and you keep [the three duties](crate#your-duties). In a cache with the
     /// precise walker, it also does what that asks.

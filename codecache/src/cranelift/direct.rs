@@ -22,6 +22,7 @@ use crate::arch::Branch;
 
 /// Emits a call that goes straight to the current body of `callee`, with no stub on the way. The cache patches it
 /// whenever `callee` is redefined, retired or evicted, which makes each of those dearer. An import is called as usual.
+/// It costs 16 bytes of code, and a system call for each redefinition.
 pub fn call_directly(builder: &mut FunctionBuilder<'_>, callee: FuncRef, args: &[Value]) -> Inst {
     let callee = match user_name(builder.func, callee) {
         Some(&UserExternalName { namespace: FUNCTIONS, index }) => {

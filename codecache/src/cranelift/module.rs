@@ -23,10 +23,21 @@ use crate::code::Entry;
 
 /// A Cranelift module whose code lives in a [`CodeCache`](crate::CodeCache).
 ///
-/// It differs from `JITModule` in three ways. Defining a function again redefines it. Single items
+/// It differs from `JITModule` in three main ways. Defining a function again redefines it. Single items
 /// can be freed. And dropping the module frees all that it holds, where `JITModule` leaks it.
 /// None of these disturbs a frame that is running or parked: old code stays, with every function
 /// and data object that it names, until the last such frame has gone.
+///
+/// These smaller things differ too:
+///
+/// - An unresolved symbol and thread-local data are errors, where `JITModule` panics.
+/// - [`get_finalized_function`](Self::get_finalized_function) panics if the cache has no room for a stub.
+///   [`try_get_address`](Self::try_get_address) returns the error.
+/// - Large frames get inline stack probes, so that they cannot step over a fiber's guard page.
+/// - Data lies on the heap, and read-only data is not write-protected. `define_function_bytes` must refer to it with
+///   absolute relocations.
+/// - A freed id serves the next declaration with the same signature, so the module does not grow under churn.
+/// - There is no `memory_provider`, and no exception table for Wasmtime.
 ///
 /// # Calling its functions
 ///

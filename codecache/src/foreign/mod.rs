@@ -2,6 +2,11 @@
 //!
 //! Each range is a body with no entry and no extent, and that function is its attachment. From the first one on, the
 //! cache's walks report every word that may be a pointer, and this feature marks by those.
+//!
+//! Ranges that are adopted together call each other in a ring, and so live and die together.
+//!
+//! Another way to hand over memory is a caller of `CodeCache::adopt`, as `free_later` is. Below this folder, such a body is
+//! called *outside*. `stackwalk`'s `thread/foreign.rs` is about foreign fibers, and has no part in this.
 
 mod parked;
 mod table;
@@ -35,12 +40,22 @@ impl CodeCache {
     /// them or just past them in its registers or on its stack. They may be code, data or a whole shared library.
     ///
     /// Call it in place of freeing the memory, once nothing in your heap leads there. The cache never touches the
-    /// bytes, so this is safe: it is `release` that relies on [your duties](crate#your-duties), and on the two that
+    /// bytes, so this is safe: it is `release` that relies on [your duties](crate#your-duties), and on those that
     /// `docs/data.md` adds for data. That runs on the thread
     /// of a later cycle, outside every lock of the cache, or else when the cache is dropped.
     ///
     /// Like [`allocate`](Self::allocate), this first works on a cycle if one is due. It is a safepoint, and may run the
     /// `release` of earlier calls.
+    /// Each range counts as at least 256 bytes towards the [threshold](crate::Config::threshold). In other ways it is a
+    /// body like any other: you can look it up, pin it, and ask why it is still alive.
+    ///
+    /// A cache that has never had such a range pays nothing. Once it has had one that may be data, its cycles signal
+    /// sleeping threads too. A single range that is [adopted](Self::adopt) with a symbol counts as a function, and wakes
+    /// nobody.
+    ///
+    /// The first range makes the next cycle read every registered stack once. From then on the cache remembers each word of
+    /// a parked stack that could be a pointer, which takes 8 bytes for the word and a tree entry for each distinct value.
+    /// It finds those words conservatively under every walker, so a stale one can keep a range until its stack runs again.
     ///
     /// ```
     /// # let cache = codecache::CodeCache::new(Default::default())?;

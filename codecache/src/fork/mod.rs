@@ -6,6 +6,10 @@
 //!
 //! The child can also publish and free if the cache was *quiet*: no cycle, walk or observer was under way. Otherwise
 //! its code memory refuses to be written, and `reserve` and cycles give that error.
+//!
+//! Forks take turns under one lock, which comes before all others. A fork then takes each cache's locks in their usual
+//! order, and each registry's last. It takes the lists of registries and caches only to freeze them, and never holds those
+//! while it waits.
 
 use crate::error::Error;
 use crate::ledger;

@@ -50,9 +50,18 @@ impl CodeCache {
     /// Waits until every earlier [invalidation](Self::invalidate) holds on every stack: parked, copied, nested,
     /// blocked or running. It costs what a cycle does, but frees nothing and interrupts no carrier.
     ///
-    /// It gives the invalidated bodies that can run all the same, which [`retained`](Self::retained) explains: a
-    /// frame is in a call that was not declared or [cannot be diverted](stackwalk::Anchor::exit), or a pin, a hold or
-    /// a direct caller has the body's address.
+    /// It gives the invalidated bodies that can run all the same, which [`retained`](Self::retained) explains. The
+    /// reason is one of these:
+    ///
+    /// - A frame is in a call that the landing does not list, or whose anchor has [only a copy](stackwalk::Anchor::exit) of
+    ///   the return address.
+    /// - A pin, a hold or a direct caller has the body's address. Point such a call at the entry, once that has a fallback
+    ///   or a new body.
+    /// - On aarch64, the return address may be signed.
+    ///
+    /// A blocked thread may be taking a backtrace, as a panic hook does. So once a cache has both a landing and unwind
+    /// information, the frames of a blocked thread or an unregistered fiber are diverted only as it leaves `blocking`. They
+    /// land like any others, but they keep their body's code until then.
     ///
     /// # Errors
     /// As for [`reclaim`](Self::reclaim).

@@ -2,6 +2,10 @@
 //!
 //! Each holder makes a suspect as it lets go. One whose address a carrier may have taken meanwhile, as from a pin,
 //! also marks the body used in this cycle (rule 5).
+//!
+//! A new kind of holder needs a count in `Holders`, in `record.rs`, and a line in `Holders::need`. It needs a pair of steps
+//! beside `pin` and `unpin`, of which the first calls `Sweep::save` and the second `mark_exposed` (rules 5 and 27). Add a
+//! `Holder` in `retained.rs`, and its kind in the C API's `inspection.rs`, which would compile without one.
 
 use super::{BodyRecord, Ledger, Life, Use, UseKind};
 use crate::body::{BodyId, BodySlot};

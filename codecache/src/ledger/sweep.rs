@@ -5,6 +5,8 @@
 //! call each other. So from the other suspects we gather a *group*, of every body that has no root of its own, and
 //! subtract the calls made within it. A member with a call left over is reached from outside, and saves all that it
 //! calls. The work is bounded by the group, not by the cache.
+//!
+//! The sweep can pause after any body. A pin or a call that is added meanwhile saves its part of the group.
 
 use super::unseen::WasStored;
 use super::{Attachment, CycleNumber, Ledger, Life};

@@ -14,6 +14,8 @@ impl CodeCache {
     /// as blocked, and the carriers go on before code is freed.
     ///
     /// The scan also has the stacks that only the cycle needs. Any that `collect` leaves come again in the next scan.
+    /// The [`code_roots`](crate::Config::code_roots) hook has run before `collect` does, so code that this collection finds
+    /// dead goes in the next cycle.
     ///
     /// # Errors
     /// As for [`reclaim`](Self::reclaim). `collect` has then not been called.

@@ -15,6 +15,8 @@ impl Region {
     /// stays in a register across the call.
     ///
     /// The map also serves a frame that has been [invalidated](crate::CodeCache::invalidate) in that call.
+    /// It does so until the handler returns. With a landing in machine code, it does so until the frame has landed, and
+    /// afterwards for as long as an anchor shows the landing's return address.
     ///
     /// # Errors
     /// [`Error::NotPrecise`] without [`Walker::Precise`], or [`Error::Declaration`] for a map that cannot be right.

@@ -58,6 +58,10 @@ impl Region {
 impl CodeCache {
     /// The [heap references](Region::heap_word) in every body that may yet run, retired ones too, with their values.
     /// Change them with [`patches`](Self::patches). Both work while a scan has the carriers stopped.
+    ///
+    /// A compacting collector lists them only once for both its passes, since a cycle may reclaim a body between those. A
+    /// word that leads to a closure which has its own body's address keeps both for ever. To collect those, trace a word
+    /// only once you have reached its body.
     pub fn heap_words(&self) -> Result<Vec<(DataWord, u64)>, Error> {
         let words = self.core.store.features.get::<Roots>().words.lock();
         let listed = words.by_place.iter().filter_map(|(&place, &value)| Some((value?, place)));

@@ -7,6 +7,8 @@
 //!
 //! These atomics are std's even under loom. They live in mapped memory, and the protocol relies
 //! only on the entry's store to publish them.
+//!
+//! Symbols are freed through crossbeam-epoch, which never decides the life of code.
 
 use super::growing::{Growing, Row};
 use super::outside::Outside;

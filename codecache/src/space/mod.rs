@@ -1,4 +1,7 @@
 //! Which bytes of the code memory are in use, and by which body.
+//!
+//! A best-fit allocator hands the memory out in 32-byte granules, and coalesces what comes back. Each body is followed by
+//! at least one trap byte, so a return address one past its end belongs to no other body.
 
 mod growing;
 mod index;

@@ -1,4 +1,7 @@
 //! Which code pages are in use, and when the empty ones go back to the system.
+//!
+//! A cycle that has come due inside `reserve` keeps empty pages for up to twice the threshold, and at most 2 MiB, since the
+//! next installs would fault them in again. A page that has gone back reads as zeros rather than traps.
 
 use crate::extent::Extent;
 use std::ops::Range;

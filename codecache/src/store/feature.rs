@@ -1,7 +1,11 @@
 //! How the cache calls on its features, of which it knows nothing else.
 //!
-//! Each feature is a folder, and `CodeCache::new` lists them. One hears nothing until it is first used, and a program that
+//! Each feature is a folder, and `cache.rs` lists them. One hears nothing until it is first used, and a program that
 //! never uses it does not link its methods.
+//!
+//! A new feature gets a folder above `code`, with its own `impl CodeCache`, `impl Entry` and `impl Region`. Its state is a
+//! [`Feature`], listed in `CodeCache::with_no_feature_in_use`. If a setting starts it, `CodeCache::new` calls
+//! `features.get` for it. Once it has been used, it hears of each publish, change, cycle, free and fork.
 
 use super::{Store, Written};
 use crate::error::Error;

@@ -1,8 +1,24 @@
 //! When new code needs every core to be serialised (rule 14).
 //!
-//! On x86-64 a store removes its bytes from every core's instruction cache, so what is left to guard against is a core
-//! that was running those bytes. None runs memory that is fresh, or that was freed before it last serialised. So the first
-//! publish after a free serialises for all the memory that has been freed, and the others need not.
+//! To *serialise* a core is to make it drop every instruction that it has fetched. A `membarrier` does that to all the
+//! process's cores, as `FlushProcessWriteBuffers` does on Windows.
+//!
+//! On x86-64 a store removes its line from every instruction cache, by physical address, so the second view changes
+//! nothing. Intel (volume 3, "Handling Self- and Cross-Modifying Code") and AMD (volume 2, section 7.6.1) ask for
+//! serialisation when one processor stores into code that another is executing. No core executes fresh memory. Freed memory
+//! is filled with traps, and the first publish after a free serialises every core, for all the memory that has been freed.
+//! So no core can still have an instruction of an old body, and the other publishes need not serialise.
+//!
+//! One step of this rests on the processors' behaviour, and not on their manuals. A branch predictor may lead a core to
+//! fetch unused memory just before a body is written there, and AMD's manual gives that as the reason to serialise whenever
+//! code is announced through a variable. The cache counts on the store to discard such a fetch. If a processor did not, it
+//! would run the traps or zeros that lay there, and never the old body. That step was tried once, outside the test suite,
+//! on an AMD EPYC of family 26. One core kept jumping to code that another replaced through a second view with no barrier,
+//! and none of about 830,000 versions was stale. No Intel processor was tried.
+//!
+//! On aarch64 a core may keep what it has fetched until it next synchronises itself, so each batch gets cache maintenance
+//! and is then serialised. Nor is anything left out with a substitute for `membarrier`, which reaches only the pages of the
+//! batch in hand. Windows always calls `FlushInstructionCache`, by which an emulator hears of new code.
 
 use crate::arch;
 use crate::error::Error;

@@ -1,6 +1,11 @@
 //! Every call to the operating system. Another system is one more folder with the items of `linux`: code
 //! memory, whose steps `code_memory` lists; `Reservation`; `UnwindTables`; `convention`;
 //! and a few functions for forks, threads and tools.
+//!
+//! Such a port needs a sibling of `sys/linux` and `sys/windows` in each library. Choose it in each `sys/mod.rs`, which
+//! otherwise takes Linux's. Then see to the VM's two `sys` folders, the target dependencies in each `Cargo.toml`,
+//! `stackwalk/build.rs`, which refuses other targets, and `codecache/capi/build.rs`, which names the shared library.
+//! `tools` writes only ELF, and `unwinder` describes pads only as `.eh_frame` or as Windows function tables.
 
 #[cfg_attr(loom, allow(dead_code))]
 mod code_memory;

@@ -29,6 +29,9 @@ enum Record {
 ///
 /// perf allows one such file per process and directory, so caches that run at the same time should
 /// share one `JitDump`. A forked child writes a file of its own, beside its parent's.
+///
+/// With `perf report --sort symbol`, each version of a function has a row of its own. `perf record -g` follows frame
+/// pointers through compiled frames.
 #[derive(Debug)]
 pub struct JitDump {
     path: PathBuf,

@@ -1,5 +1,7 @@
 //! Threads start, exit and block signals, and fibers switch and migrate, while a small cache is filled again and again.
 //! Freed code is filled with traps, so a body that goes too soon ends the process.
+//!
+//! Each call also checks that its function's memory has not been reused.
 
 use crate::support::*;
 use std::collections::VecDeque;

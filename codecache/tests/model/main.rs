@@ -1,4 +1,11 @@
 //! Random sequences of the cache's operations, run against a plain reference. The soak runs more of them.
+//!
+//! On Linux each sequence is played in a child process, so a crash or a hang shrinks to a short sequence too. A test also
+//! fails if none of its sequences has come to an event that it is meant to cover, such as an eviction.
+//!
+//! That a body has gone on time is checked only when every stack is read precisely. Otherwise a stale word may keep it, so
+//! the test checks that the cache is empty in the end. The sequences leave out Cranelift, observers, landings in machine
+//! code and compact stacks, which have tests of their own.
 
 #![cfg(not(loom))]
 

@@ -83,6 +83,13 @@ impl SchedulerConfig {
     /// No more tasks than homes can run at once, and a task waits while another runs in its home.
     /// Under `ulimit -v` or `ulimit -d` the pool shrinks to a quarter of the limit.
     ///
+    /// A parked task costs its live bytes, a 128-byte record and its slot in the registry. A task *reserves* its home once
+    /// it has parked with over 4 KiB of frames, or has used up two time slices. Later tasks then go elsewhere, to one of
+    /// the [spare homes](Self::spare_homes) if need be. But two tasks that got the same home while both were shallow and
+    /// idle cannot run at once, and each switch between them copies both. That befalls one pair in as many as there are
+    /// homes, and [`sharing`](super::Handle::sharing) shows it. Native code that never yields also delays the tasks that
+    /// share its home.
+    ///
     /// # Safety
     /// From the moment a task parks, yields or [blocks](super::Handle::block) until it runs again,
     /// nothing may use an address on its stack. So a task lends its locals to no other task or thread,

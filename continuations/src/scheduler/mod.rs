@@ -12,6 +12,7 @@
 //!
 //! Spawning, switching and finishing a task touch only the carrier's own data, the task's home and
 //! the channel in use. No lock is held across a switch or a safepoint.
+//! `Idle::sleepers` is taken before `Clock::timers`, and `Shared::outside` before `Slab::blocks`.
 
 mod backoff;
 mod channel;

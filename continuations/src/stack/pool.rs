@@ -33,6 +33,10 @@ const WARM_STACKS: usize = 512;
 /// - it parked while it was already unwinding, or a destructor suspends it again;
 /// - less than 24 KiB of it is free;
 /// - panics abort, or the dropping thread cannot attach to the registry.
+///
+/// So to have a stack reused under compiled code, give that code unwind information, and declare the functions on both
+/// sides of it `extern "C-unwind"`. A stack that is not unwound does not drop the continuations that it owns, so those keep
+/// their code for good.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct StackConfig {
@@ -50,6 +54,10 @@ impl Default for StackConfig {
 impl StackConfig {
     /// The address space of each stack, from 64 KiB to 1 GiB; 1 MiB by default. Only the pages that
     /// are touched take memory. A guard of 64 KiB stops an overflow.
+    ///
+    /// Pages that are deeper than 64 KiB go back to the system once the stack is unused, or within a second or so after a
+    /// task has returned from a deep call. On Linux 6.14 or later, their page tables go too. A suspended continuation keeps
+    /// them, and so does a task with its own stack on Windows.
     pub fn size(self, bytes: usize) -> Self {
         Self { size: bytes, ..self }
     }
@@ -91,7 +99,7 @@ pub(crate) struct DedicatedStack {
 /// Guarded stacks for the [`Continuation`](crate::Continuation)s of one registry.
 ///
 /// Clones share the stacks. Up to 512 unused ones are kept for the next continuations, and the others give back
-/// their pages and page tables.
+/// their pages and page tables. A forked child can go on using the pool and its continuations.
 #[derive(Clone)]
 pub struct StackPool(Arc<PoolState>);
 

@@ -1,4 +1,6 @@
 //! The bugs that can be planted. `tests/loom/src/planted.rs` says what catches each.
+//!
+//! Each is a `plant!` line at the place where the mistake would be made.
 
 use crate::registry::CarrierRecord;
 use crate::stack::StackTable;
@@ -149,6 +151,7 @@ impl Bug {
 /// Holds the window of [`Bug::MissMountInProgress`] open: a carrier that is resuming a stack stays in
 /// the mount until it has answered a few walks. Alone this is harmless. With the bug, the last stack
 /// to hold a retired body is sure to be missed.
+/// Left to chance, most runs would survive. Lingering is slow, so the test of this bug runs a small tree.
 pub(crate) fn linger(carrier: &CarrierRecord) {
     /// Enough to include a whole cycle and a check of its frees.
     const WALKS: usize = 4;

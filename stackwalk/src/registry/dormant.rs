@@ -5,6 +5,10 @@
 //!
 //! Nobody announces those walks to a dormant carrier. It wakes through the [`Door`], which tells it of the open one. It
 //! then counts as having answered, since that walk has its addresses.
+//!
+//! Waking takes one short lock. Carriers become dormant only where there are more than eight, and one that wakes before any
+//! walk has passed over it is left on the list by the next three. A walk of all stacks reads the dormant carriers again,
+//! and so does a cycle with `check_anchors` or after an invalidation.
 
 use super::record::CarrierRecord;
 use super::report::{Report, StackInfo, StackState};

@@ -6,6 +6,9 @@
 //!
 //! It sleeps, because a yield gives the core only to a thread that the kernel thinks is owed time. And it wakes by
 //! itself, because a thread that the walker woke would take the walker's core.
+//!
+//! The sleep has a limit, and no walk asks again for twice that long. So cycles that run back to back leave the program two
+//! thirds of the time.
 
 use super::record::CarrierRecord;
 use crate::sync::Ordering::Relaxed;

@@ -14,6 +14,7 @@ const BATCH: usize = 512;
 impl Scan<'_> {
     /// As [`visit`](Self::visit), for only the stacks that carriers have, or have mounted since the scan began. With
     /// [`visit_parked`](Self::visit_parked), a collector traces a fiber only if it finds that fiber reachable.
+    /// A fiber that it has not visited must never run again, since its references were neither traced nor updated.
     ///
     /// While the carriers run, more such stacks come. So call it again once nothing else is left to trace, until it
     /// gives nothing new.

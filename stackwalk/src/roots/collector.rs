@@ -19,6 +19,7 @@ use std::time::Duration;
 pub struct ScanOptions {
     /// Only a root whose value is in one of these is reported. By default that is any but 0 and `usize::MAX`. For
     /// a range that fits 32 bits, a conservative scan also tests each half of a word.
+    /// Values are compared as they are stored, so for tagged or compressed references, give the ranges of those values.
     pub heap: Vec<Range<usize>>,
     /// Whether to visit every stack, and not only those that have run since this collector saw them. Off by default.
     pub all: bool,

@@ -40,6 +40,9 @@ impl Registry {
     ///   inside that region registers a stack of its own, with another [id](Carrier::stack_id): the
     ///   [anchors](Carrier::anchors) of the outer one do not serve there.
     ///
+    /// Such a fiber needs a guard page. Its stack's end is found by probing for that page, with one system call for each 4
+    /// KiB. Without a guard, a neighbouring fiber may be taken for more of this one.
+    ///
     /// # Errors
     /// If the thread is running in this registry but has switched stacks without saying so; if it has
     /// stopped the world; or from a pause observer.

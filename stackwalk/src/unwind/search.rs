@@ -14,11 +14,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 /// How frames are found. On one stack, the precise walker finds no code that the conservative one does not.
+/// None depends on `RUSTFLAGS`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Walker {
-    /// Tests every live word of the stack. It needs nothing from the compiler, and may report stale
-    /// words.
+    /// Tests every live word of the stack. It needs nothing from the compiler, and may report stale words.
+    ///
+    /// A finished call leaves such words behind, so a code cache's `Entry::call`, `call!` and holds erase them as they
+    /// return. Each entry learns where its calls leave them, from the first 16 calls of each body and one in about 33,000
+    /// after that. An address may still be left by a call that takes an unusual path, by a frame of over 4 KiB, or by a
+    /// call that is made by address, as C's are.
     #[default]
     Conservative,
     /// Follows frame pointers from each [`Anchor`](crate::Anchor). JIT code must keep frame pointers, and each call

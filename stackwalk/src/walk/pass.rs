@@ -1,4 +1,6 @@
 //! A walk's one pass over the slots, which any number of threads can share.
+//!
+//! Each thread takes a *segment* of 512 slots at a time. A cycle's helpers do so, and may leave at any time.
 
 use crate::id::{Epoch, StackId};
 use crate::plant;

@@ -1,4 +1,11 @@
 //! Where MMTk meets Exuvia: stopping the carriers, and finding and changing the roots.
+//!
+//! It opens a stopped scan in `stop_all_mutators`, reports all roots in `scan_vm_specific_roots`, and ends the scan in
+//! `resume_mutators`.
+//!
+//! MMTk moves objects after the visit, so return `Revisit::NextTime` if your plan can leave a survivor in the nursery.
+//! These roots are precise. A conservative root must go to `create_process_pinning_roots_work`, which needs a plan that can
+//! pin.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};

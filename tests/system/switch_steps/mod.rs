@@ -2,6 +2,9 @@
 //!
 //! A walk has two moments that matter: when it opens, and when it passes over the parked stacks.
 //! Every pair of halts is tried for the two, and channels, not timing, decide the order.
+//!
+//! Each pair is tried with each walker. Each stack must be visited once, a dead body must go, and every body with a frame
+//! must stay. An interrupt and a `fork` are also tried at each halt.
 
 mod fork;
 mod scene;

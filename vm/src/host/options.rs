@@ -30,12 +30,16 @@ pub struct Options {
     /// Threads that run tasks. By default, one for each CPU.
     pub carriers: usize,
     /// When functions are compiled.
+    ///
+    /// While one task compiles, others that find a hot function interpret it rather than wait, up to its 2,000th call. Each
+    /// time that a full cache refuses a function, that function waits twice as many calls before it tries again.
     pub jit: Jit,
     /// How retired code is freed.
     pub reclaim: Reclaim,
     /// The size of the code cache in bytes.
     pub code_cache: usize,
     /// Recompile one function this often, taking those with bodies in turn, and then run a cycle.
+    /// A cycle that stops the world is followed by at least as long for the program to run.
     pub recompile_every: Option<Duration>,
     /// Invalidate one function this often, likewise, so that its frames go on in the interpreter.
     pub invalidate_every: Option<Duration>,
@@ -52,9 +56,11 @@ pub struct Options {
     /// fourfold if tasks are busy or deep.
     pub homes: Option<usize>,
     /// End the program with an error once the whole process holds this many bytes, its page tables included.
+    /// It is off by default, since the VM may be only a part of that process.
     pub max_memory: Option<usize>,
     /// Show compiled code to gdb and lldb. It is then not optimized, and since they see no
     /// interpreted frame, [`Jit::Auto`] means [`Jit::Eager`].
+    /// Cycles interrupt carriers with `SIGPROF`, wait two seconds before they do, and wait up to a day in all.
     pub debug_info: bool,
     /// Sample each carrier this many times per second of its CPU time, for
     /// [`Vm::profile`](crate::Vm::profile). It installs a handler for `SIGPROF`.

@@ -116,6 +116,7 @@ impl Vm {
     /// Calls `main` with `args` on a thread of its own, and gives its value. Each `print` is one
     /// call of `write_all` on `output`. When this returns, the tasks that are left have been told
     /// to stop, and print no more.
+    /// The end of a run waits for a write that is under way.
     ///
     /// # Errors
     ///
@@ -145,6 +146,9 @@ impl Vm {
     /// What `main` and every task are doing now, and which retired code they hold. The program
     /// stands still meanwhile, for a time that grows with the number of its tasks.
     ///
+    /// A carrier that gives no answer in 2 s is interrupted and marked as such, and its frames may be missing or stale. A
+    /// dump takes about 40 bytes for each task, and 230 more for each distinct stack.
+    ///
     /// # Errors
     ///
     /// If a carrier cannot be reached, or the dump would pass a limit on memory.
@@ -156,6 +160,11 @@ impl Vm {
     /// calls run the new code. Frames that exist finish in the old, which is then freed.
     ///
     /// A function that the new text leaves out stays for those frames to call.
+    /// Handles can still call it too, and it goes on counting towards the limit on functions.
+    ///
+    /// Backtraces mark an old frame with `before a reload`. Each reload that replaces a function walks every stack once,
+    /// while the program runs. Old machine code is freed soon after its last frame has gone, and old bytecode by the next
+    /// reload after that. One old frame keeps the bytecode of all the functions from its text.
     ///
     /// # Errors
     ///

@@ -45,8 +45,8 @@ pub extern "C" fn exuvia_free(cache: Handle<exuvia_cache>, function: usize) -> e
     })
 }
 
-/// Says that the `size` bytes at `memory`, its lowest address, are a fiber's stack. They may include guard pages. The
-/// fiber's switches need no call.
+/// Says that the `size` bytes at `memory`, its lowest address, are a fiber's stack. They are private to the
+/// process, and may include guard pages. The fiber's switches need no call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn exuvia_add_fiber_stack(
     cache: Handle<exuvia_cache>,

@@ -274,6 +274,7 @@ static DEFAULT: AtomicUsize = AtomicUsize::new(0);
 
 /// Gives the one cache that the adapters and their users share, which is never freed. The first call makes it, with `config`
 /// or with null for the defaults. Settings in a later call give EXUVIA_BAD_STATE.
+/// The cache belongs to one copy of Exuvia, so if several modules of a process use it, link them all to the shared library.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn exuvia_default_cache(
     config: *const exuvia_config,

@@ -63,6 +63,7 @@ pub extern "C" fn exuvia_entry_load(
 }
 
 /// Gives the word that machine code and exuvia_cell_load read. It is there while the entry lives.
+/// On aarch64, load it with `ldar` if you rely on the order in which a batch changes its entries.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_entry_cell(
     entry: Handle<exuvia_entry>,

@@ -181,6 +181,8 @@ pub extern "C" fn exuvia_entry_invalidate(
 
 /// Waits until every earlier invalidation holds on every stack. It gives the number of invalidated bodies that can run
 /// all the same, and the first `capacity` of them.
+/// Such a body has a frame in a call that its landing does not list or that cannot be diverted, or else a pin, a hold
+/// or a direct caller has its address. It interrupts no thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn exuvia_await_invalidations(
     cache: Handle<exuvia_cache>,

@@ -73,6 +73,7 @@ pub unsafe extern "C" fn exuvia_adopt(
 /// Opens `length` bytes of a finished or published body for writing, at `bytes`. That is where they were first written,
 /// and `address` is either that place or where they run. No thread may run them meanwhile, unless the change is one aligned
 /// store of a kind that the processor allows in running code.
+/// An address that you write there keeps no body alive.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_rewrite_begin(
     cache: Handle<exuvia_cache>,

@@ -1,4 +1,4 @@
-//! Patching: changing published code while other cores run it. docs/calls.md has the rules for each machine.
+//! Patching: changing published code while other cores run it. docs/calls.md is the manual.
 
 use super::caches::{Owner, exuvia_cache};
 use super::entries::exuvia_entry;
@@ -78,6 +78,8 @@ impl From<DataWord> for exuvia_data_word {
 
 /// Declares that the call or jump which has been written at `offset` leads to `target`, and can be changed. The spare
 /// bytes at `veneer`, a multiple of 8, are the cache's.
+/// On x86-64 the instruction is a `call` or `jmp` with a 32-bit displacement, and `(offset + 1) % 8` is at most 4. On
+/// aarch64 it is a `bl` or a `b`.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_region_call_site(
     region: Handle<exuvia_region>,

@@ -234,6 +234,7 @@ pub extern "C" fn exuvia_scan_visit_running(
 
 /// Calls `visit` for one parked stack, by its exuvia_stack_id, whether or not it has run. It does not if that stack has
 /// ended, or is among those of exuvia_scan_visit_running. The result of `visit` is ignored.
+/// A fiber that you have not visited must never run again, since its references were neither traced nor updated.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_scan_visit_parked(
     scan: Handle<exuvia_scan>,

@@ -11,6 +11,12 @@ use std::mem::MaybeUninit;
 /// What exuvia_leave undoes. It is a local variable of the function that leaves it, needs no initialiser, and is not
 /// copied or moved. Scopes and anchors nest. Frames that return while it is open, such as a wrapper's or a
 /// constructor's, take at most 1 KiB. A thread may exit, be cancelled or longjmp while it is open.
+/// If it exits, the cache forgets it, and the frames of any fibers that it had mounted. A function that has a scope cannot
+/// use SafeStack.
+///
+/// Blocking copies the callee-saved registers into the scope, with up to about 1 KiB of the frames that lie between the
+/// scope and the call. So it is cheapest in a function that has no other large local. A collector's conservative scan may
+/// miss a reference that a blocked function moves about beyond that copy.
 #[repr(C)]
 pub struct exuvia_scope {
     pub opaque: [u64; 216],
@@ -30,6 +36,8 @@ const _: () = assert!(EXUVIA_POLL_MASK == stackwalk::POLL_MASK);
 
 /// Attaches this thread until exuvia_leave. It nests, and inside exuvia_block it is an upcall. It fails on a fiber that
 /// has not been registered: use exuvia_attach there.
+/// It takes in the thread's whole stack, so a stale address in an older frame can keep a body. exuvia_attach takes in only
+/// the frames of its callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn exuvia_enter(
     cache: Handle<exuvia_cache>,

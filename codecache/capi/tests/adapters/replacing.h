@@ -1,4 +1,8 @@
 // The test that every adapter takes: code is replaced and freed while threads and fibers are inside it.
+//
+// The code is replaced 1,000 times while two threads call it and 16 fibers are parked inside it, and every version must be
+// freed in the end. Two controls free the code in the project's own way, and must crash or get a wrong result. .ci/adapters
+// also has PCRE2 pass its own tests.
 
 #ifndef REPLACING_H
 #define REPLACING_H

@@ -12,8 +12,20 @@
 // - A new handle is yours. Free it once, on any thread, while no other call is using it. Freeing null does nothing.
 // - No exception or longjmp leaves a callback. The thread may exit or be cancelled only in those of exuvia_attach,
 //   exuvia_blocking and exuvia_holding.
+// - A request to cancel the thread waits while the cache calls an observer, a visitor or a destructor of yours.
+// - It may be called from the destructor of a thread-specific key.
 //
-// A handle is a number, not an address: a null, stale or mistaken one gives EXUVIA_BAD_HANDLE.
+// A handle is a number, not an address: a null, stale or mistaken one gives EXUVIA_BAD_HANDLE. No Rust panic reaches you.
+//
+// If you copy this header, copy exuvia_allocator.h and the private exuvia_inline.h too. In an executable for Linux, the
+// latter makes calls through entries and safepoints inline. Code that is built with -fPIC calls the library instead. A
+// shared library of yours that links libexuvia.a exports this API, and nothing of Rust's.
+//
+// The cache finds the locals that AddressSanitizer moves to its fake stacks. ThreadSanitizer cannot see what machine code
+// loads. So suppose that your code reaches a new body through a cell or a direct call, and that body calls back into C.
+// Call any function of the library there, such as exuvia_lookup, before you read the body's data, or ThreadSanitizer will
+// report a race. Nor does it check the reads and writes of the function that releases a body's data, since it cannot see
+// that the threads which used that data have finished.
 
 #ifndef EXUVIA_H
 #define EXUVIA_H

@@ -1,4 +1,15 @@
 //! Keeping every core, and any emulator, from running what lay at an address before (rule 14).
+//!
+//! That is usually a `membarrier`. There are two substitutes:
+//!
+//! - If `membarrier` is refused, each new body's pages are dropped from the page tables, so that the kernel flushes the
+//!   cores that have used them.
+//! - A tool that translates code may miss writes through the second view. A new cache tests for that by replacing a
+//!   function and calling it. It then uses a memfd, and maps each new body's pages anew. With no memfd, it makes those
+//!   pages writable for a moment instead.
+//!
+//! That last case is one exception to rule 14's ban on writable code. The other is a patch or a rewrite in a `debuggable`
+//! cache, which has no second view.
 
 use super::check;
 use super::memory::{CodeMemory, page_size};

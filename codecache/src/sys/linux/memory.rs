@@ -5,6 +5,10 @@
 //! `/proc/thread-self/mem`. No page ever stops being executable, so code keeps running while its neighbours are written.
 //!
 //! No descriptor stays open, except under an emulator.
+//!
+//! The memory is anonymous and shared, and `mremap` makes its second view, because perf reads a runtime's own map file for
+//! such memory but not for a memfd. A memfd is used only if that memory cannot be mapped twice or made executable. The
+//! private view lends a copy at a fixed offset for writing, and writes that to the code afterwards.
 
 use super::explained;
 use super::fork::Inheritance;

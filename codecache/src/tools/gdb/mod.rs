@@ -27,12 +27,18 @@ const BATCH: usize = 256;
 ///
 /// For breakpoints to work, also set [`Config::debuggable`](crate::Config::debuggable).
 ///
-/// Breakpoints have two limits:
+/// Breakpoints have these limits:
 ///
 /// - When a body that shares an object is reclaimed, the object is written again. In between, another thread can pass
 ///   a breakpoint in one of the other bodies.
 /// - A line breakpoint may list further locations, just past the end of later functions. They never run. They stop gdb
 ///   from moving the breakpoint into such a function while the right one has no body.
+/// - If a cycle interrupts a thread as it leaves a breakpoint, gdb reports that breakpoint again.
+///
+/// Another JIT in the program may define the interface's two symbols too. Ours are weak, so both then share one list, but
+/// no lock: a debugger can miss a body if both register at the same instant. A definition in Rust does not link with ours
+/// under `lto = "fat"`. If you strip a library that contains Exuvia, keep those symbols, with `strip -K
+/// __jit_debug_descriptor -K __jit_debug_register_code`.
 #[derive(Debug)]
 pub struct GdbJit {
     at_once: usize,

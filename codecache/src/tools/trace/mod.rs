@@ -30,6 +30,7 @@ const BODIES_NAMED: usize = 16;
 ///
 /// Its memory is bounded. If the output falls 32,768 events behind, further ones are dropped, and the
 /// timeline says where and how many. A forked child adds nothing to it.
+/// If the process dies before the output is closed, append `]}` to it.
 #[derive(Debug)]
 pub struct Trace {
     queue: SyncSender<Event>,

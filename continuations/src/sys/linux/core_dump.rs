@@ -2,6 +2,8 @@
 //!
 //! The kernel dumps a mapping whole once any of it is written, and marking a part splits it. Stacks
 //! share one mapping and grow without telling us, so the parts can be chosen only at the crash.
+//!
+//! Marking them in advance would cost each stack two mappings.
 
 use std::fs::File;
 use std::io::Read;

@@ -9,6 +9,13 @@
 //!
 //! And over all executions, the race both frees and keeps the first body that the model compiled. If any
 //! has a landing, the last of those is instead both returned into and landed from.
+//!
+//! It is not enough that a free comes later than the last return: the memory model must order the two.
+//!
+//! `remount_of_a_clean_continuation`, in `models/mounts.rs`, is a short model to begin from. Keep to two threads where you
+//! can, since a third with work of its own turns seconds into many minutes. A carrier can run a cycle in slices around its
+//! own work, as the model `migration` does. Nothing may depend on the clock. For a data race, run the model again with
+//! `LOOM_LOCATION=1` to see both accesses.
 
 mod code;
 mod guest;

@@ -1,4 +1,6 @@
 //! What the command does on a signal from the user.
+//!
+//! Signals that the launcher has blocked or ignored work as usual.
 
 use std::io;
 use std::sync::{Arc, OnceLock};

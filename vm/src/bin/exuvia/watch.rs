@@ -2,6 +2,8 @@
 //!
 //! It polls the path, where a notification would follow an inode. So it needs no special case for a
 //! save by rename, a symlink that is pointed elsewhere, a replaced directory or a network mount.
+//!
+//! It reads the file only once that has stopped changing.
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -43,6 +43,10 @@ impl Site {
 pub(super) type SiteId = u32;
 
 /// The CPU time of one run, by guest stack.
+///
+/// Time in a built-in, or in compiling at a call, goes to the line that made the call. `[runtime]` is a carrier with no
+/// guest frame, `[older frames]` is whatever lay beyond the youngest 128, and `[lost]` counts the samples that found their
+/// buffer full. For pprof, the label `tier` says whether the youngest frame was compiled, interpreted or in the runtime.
 #[derive(Clone, Debug)]
 pub struct Profile {
     /// The name of the source file.
