@@ -24,7 +24,7 @@ pub(crate) struct Allocator {
 impl Feature for Allocator {
     fn adjust_walk(&self, store: &Store, options: &mut WalkOptions) {
         if self.has_functions.load(Relaxed) {
-            self.unattached.excuse(|| needs_no_known_stack(store));
+            self.unattached.allow_anywhere(|| needs_no_known_stack(store));
             self.unattached.include_in(options);
         }
     }

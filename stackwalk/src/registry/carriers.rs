@@ -1,7 +1,7 @@
 //! The carriers of a registry, and the opening and closing of the one walk that may be under way.
 
 use super::FrameEditor;
-use super::dormant::{Door, Dormant, Terms};
+use super::dormant::{Dormant, WakeList, WalkSettings};
 use super::make_way::MakeWay;
 use super::record::CarrierRecord;
 use super::report::Report;
@@ -24,7 +24,7 @@ pub(crate) struct CarrierList {
     /// A lock of its own, taken after `members`, so that answering never waits for `open`.
     inbox: Mutex<Option<Inbox>>,
     /// Taken after `members`, and with no other.
-    door: Mutex<Door>,
+    wake_list: Mutex<WakeList>,
     /// It guards no data, so loom does not see it.
     paused_since: plain::Mutex<Option<Instant>>,
     pub(crate) make_way: MakeWay,
@@ -80,7 +80,7 @@ struct Inbox {
 pub(crate) struct FrozenList<'a> {
     members: MutexGuard<'a, Members>,
     _inbox: MutexGuard<'a, Option<Inbox>>,
-    _door: MutexGuard<'a, Door>,
+    _wake_list: MutexGuard<'a, WakeList>,
     _paused: plain::MutexGuard<'a, Option<Instant>>,
 }
 
@@ -101,7 +101,7 @@ impl CarrierList {
             members: Mutex::new(Members::default()),
             closed: Condvar::new(),
             inbox: Mutex::new(None),
-            door: Mutex::new(Door::default()),
+            wake_list: Mutex::new(WakeList::default()),
             paused_since: plain::Mutex::new(None),
             make_way: MakeWay::default(),
         }
@@ -123,8 +123,8 @@ impl CarrierList {
     /// Removes an idle carrier. That need not wait for a stopped world, which finds nothing on it.
     pub(crate) fn leave(&self, record: &Arc<CarrierRecord>) {
         let Members { carriers, unasked, dormant, announcement, .. } = &mut *self.members.lock();
-        // Or the door would still have its id when it has joined again.
-        dormant.relist_woken(&self.door, *announcement, carriers);
+        // Or the wake list would still have its id when it has joined again.
+        dormant.relist_woken(&self.wake_list, *announcement, carriers);
         if dormant.remove(record.id).is_none() {
             // Threads tend to leave in the reverse order of joining.
             let place = |list: &VecDeque<_>| list.iter().rposition(|it| Arc::ptr_eq(it, record));
@@ -143,7 +143,7 @@ impl CarrierList {
     }
 
     pub(crate) fn end_dormancy(&self, record: &CarrierRecord) {
-        keeping_errno(|| self.door.lock().wake(record));
+        keeping_errno(|| self.wake_list.lock().wake(record));
     }
 
     fn when_released(&self) -> MutexGuard<'_, Members> {
@@ -196,9 +196,9 @@ impl CarrierList {
     pub(crate) fn freeze(&self) -> Option<FrozenList<'_>> {
         let mut members = Some(self.members.lock()).filter(|it| !it.announcement.is_walk_open())?;
         let Members { carriers, dormant, .. } = &mut *members;
-        dormant.relist_all(&self.door, carriers);
-        let (_inbox, _door) = (self.inbox.lock(), self.door.lock());
-        Some(FrozenList { members, _inbox, _door, _paused: self.paused_since.lock() })
+        dormant.relist_all(&self.wake_list, carriers);
+        let (_inbox, _wake_list) = (self.inbox.lock(), self.wake_list.lock());
+        Some(FrozenList { members, _inbox, _wake_list, _paused: self.paused_since.lock() })
     }
 
     /// The carriers, and how many have ever joined.
@@ -292,8 +292,8 @@ impl CarrierList {
 
         let Members { carriers, unasked, dormant, .. } = &mut *members;
         let is_worthwhile = demands.passes_over_dormant && carriers.len() + dormant.len() > FEW;
-        let terms = is_worthwhile.then(|| Terms::of(search, editor)).flatten();
-        let reports = dormant.open(&self.door, terms, announcement, carriers);
+        let settings = is_worthwhile.then(|| WalkSettings::of(search, editor)).flatten();
+        let reports = dormant.open(&self.wake_list, settings, announcement, carriers);
         std::mem::swap(carriers, unasked);
         let mut asking = Asking::default();
         self.ask(&mut members, search, until, &mut asking, reports);
@@ -359,13 +359,13 @@ impl CarrierList {
         self.set_paused(false);
         self.make_way.note_closing();
         let Members { carriers, unasked, dormant, .. } = &mut *members;
-        dormant.relist_woken(&self.door, CarrierState::default(), carriers);
+        dormant.relist_woken(&self.wake_list, CarrierState::default(), carriers);
         carriers.iter().for_each(|carrier| carrier.word.close());
         carriers.append(unasked);
         // Only its report ends the summary that a mounted stack had, so a lost one must be made again.
         let unvisited = self.inbox.lock().take().map_or(Vec::new(), |inbox| inbox.reports);
         if unvisited.iter().filter_map(|it| it.stack.carrier).any(|id| dormant.contains(id)) {
-            dormant.relist_all(&self.door, carriers);
+            dormant.relist_all(&self.wake_list, carriers);
         }
         drop(members);
         self.closed.notify_all();

@@ -3,7 +3,7 @@
 //! A blocked carrier's frames cannot change until it wakes. So a walk that has read them counts their addresses here,
 //! and takes the carrier off its list. Later walks report each distinct address once, whoever holds it.
 //!
-//! Nobody announces those walks to a dormant carrier. It wakes through the [`Door`], which tells it of the open one. It
+//! Nobody announces those walks to a dormant carrier. It wakes through the [`WakeList`], which tells it of the open one. It
 //! then counts as having answered, since that walk has its addresses.
 //!
 //! Waking takes one short lock. Carriers become dormant only where there are more than eight, and one that wakes before any
@@ -22,21 +22,21 @@ use crate::sync::{Arc, Mutex};
 use crate::unwind::{Findings, Frame, Search};
 use std::collections::{BTreeMap, VecDeque, btree_map};
 
-/// A carrier that no walk got to pass over stays on the list for this many, so that a busy one seldom pays for a stay.
-const WALKS_UNTIL_NEXT_STAY: u64 = 4;
+/// A carrier that no walk got to pass over stays on the list for this many, so that a busy one is seldom made dormant.
+const WALKS_UNTIL_DORMANT_AGAIN: u64 = 4;
 /// A walk can pause only between reports.
 const FRAMES_PER_REPORT: usize = 128;
 
 /// It has a lock of its own, so that waking never waits while a walk reads stacks.
 #[derive(Default)]
-pub(super) struct Door {
+pub(super) struct WakeList {
     /// What the open walk has told the carriers, or zero.
     announcement: CarrierState,
     /// Those that are dormant no more, and are not yet back on the list.
     woken: Vec<CarrierId>,
 }
 
-impl Door {
+impl WakeList {
     /// Makes `record` an ordinary blocked carrier, if it is dormant.
     pub(super) fn wake(&mut self, record: &CarrierRecord) {
         plant!(WakeUnawareOfTheWalk => self.announcement = CarrierState::default());
@@ -47,13 +47,13 @@ impl Door {
 }
 
 /// All that decides what a walk finds on a blocked carrier, and does to it.
-pub(super) struct Terms {
+pub(super) struct WalkSettings {
     search: Search,
     /// The editor's version, whether it defers, and whether code is signed.
     edits: Option<(u64, bool, bool)>,
 }
 
-impl Terms {
+impl WalkSettings {
     /// Gives `None` for a search whose findings mean nothing apart from their stack.
     pub(super) fn of(search: &Search, editor: Option<&dyn FrameEditor>) -> Option<Self> {
         let edits = editor.map(|it| (it.version(), it.defers(), it.is_signed()));
@@ -103,8 +103,8 @@ struct Sleeper {
 /// It lies under the lock of the list of carriers.
 #[derive(Default)]
 pub(super) struct Dormant {
-    /// Absent while no carrier may become dormant. The door is then left alone.
-    terms: Option<Terms>,
+    /// Absent while no carrier may become dormant. The wake list is then left alone.
+    settings: Option<WalkSettings>,
     sleepers: BTreeMap<CarrierId, Sleeper>,
     /// How many of them hold each.
     addresses: BTreeMap<Address, u32>,
@@ -132,16 +132,17 @@ impl Dormant {
     /// For a walk that opens: puts on `list` the carriers that it has to ask, and reports what the others hold.
     pub(super) fn open(
         &mut self,
-        door: &Mutex<Door>,
-        terms: Option<Terms>,
+        wake_list: &Mutex<WakeList>,
+        settings: Option<WalkSettings>,
         announcement: CarrierState,
         list: &mut List,
     ) -> Vec<Report> {
-        if !terms.as_ref().zip(self.terms.as_ref()).is_some_and(|(new, old)| new.are_as(old)) {
-            self.relist_all(door, list);
+        if !settings.as_ref().zip(self.settings.as_ref()).is_some_and(|(new, old)| new.are_as(old))
+        {
+            self.relist_all(wake_list, list);
         }
-        self.terms = terms;
-        self.relist_woken(door, announcement, list);
+        self.settings = settings;
+        self.relist_woken(wake_list, announcement, list);
         self.last_passed_over = announcement.epoch();
         plant!(ForgetDormantFrames => return Vec::new());
         self.reports()
@@ -150,24 +151,26 @@ impl Dormant {
     /// Puts on `list` those that have woken. Those that wake from now on are told of `announcement`.
     pub(super) fn relist_woken(
         &mut self,
-        door: &Mutex<Door>,
+        wake_list: &Mutex<WakeList>,
         announcement: CarrierState,
         list: &mut List,
     ) {
-        if self.terms.is_some() {
-            let Door { woken, .. } =
-                std::mem::replace(&mut *door.lock(), Door { announcement, woken: Vec::new() });
+        if self.settings.is_some() {
+            let WakeList { woken, .. } = std::mem::replace(
+                &mut *wake_list.lock(),
+                WakeList { announcement, woken: Vec::new() },
+            );
             list.extend(woken.into_iter().filter_map(|id| self.remove(id)));
         }
     }
 
     /// No walk is open.
-    pub(super) fn relist_all(&mut self, door: &Mutex<Door>, list: &mut List) {
-        if self.terms.take().is_some() {
-            let mut door = door.lock();
+    pub(super) fn relist_all(&mut self, wake_list: &Mutex<WakeList>, list: &mut List) {
+        if self.settings.take().is_some() {
+            let mut wake_list = wake_list.lock();
             self.records().for_each(|it| _ = it.word.end_dormancy(CarrierState::default()));
-            *door = Door::default();
-            drop(door);
+            *wake_list = WakeList::default();
+            drop(wake_list);
             self.addresses.clear();
             let sleepers = std::mem::take(&mut self.sleepers);
             list.extend(sleepers.into_values().map(|it| self.release(it)));
@@ -184,7 +187,7 @@ impl Dormant {
         epoch: Epoch,
         reports: &[Report],
     ) -> bool {
-        if self.terms.is_none() || epoch < record.may_be_dormant_from.get() {
+        if self.settings.is_none() || epoch < record.may_be_dormant_from.get() {
             return false;
         }
         // A stack that the walk has met on another carrier is not reported again.
@@ -222,7 +225,7 @@ impl Dormant {
 
     fn release(&self, Sleeper { record, since, .. }: Sleeper) -> Arc<CarrierRecord> {
         if since >= self.last_passed_over {
-            record.may_be_dormant_from.set(Epoch(since.0 + WALKS_UNTIL_NEXT_STAY));
+            record.may_be_dormant_from.set(Epoch(since.0 + WALKS_UNTIL_DORMANT_AGAIN));
         }
         record
     }

@@ -146,7 +146,7 @@ impl CarrierWord {
     /// Leaves it blocked, and as having answered `announcement`. Says whether it was dormant.
     pub(super) fn end_dormancy(&self, announcement: CarrierState) -> bool {
         let end = |word| (word & DORMANT != 0).then_some(announcement.0 | word & CARRIERS_OWN);
-        // The carrier that does this itself has seen, through the door's lock, every retirement before that walk. When
+        // The carrier that does this itself has seen, through the wake list's lock, every retirement before that walk. When
         // a walker does it, this pairs with the Acquire in `try_unblock`: it sees the walks that have passed over it.
         self.0.fetch_update(Release, Relaxed, end).is_ok()
     }

@@ -17,7 +17,7 @@ static DEPTH: AtomicU32 = AtomicU32::new(0);
 static WAITING: AtomicU32 = AtomicU32::new(0);
 
 /// How long a newcomer leaves a free turn to those that were waiting, who have yet to wake.
-const COURTESY: Duration = Duration::from_micros(200);
+const HEAD_START: Duration = Duration::from_micros(200);
 
 #[derive(Debug)]
 pub(crate) struct Turn(PhantomData<std::sync::MutexGuard<'static, ()>>);
@@ -27,7 +27,7 @@ impl Turn {
         let me = thread_id().cast_unsigned();
         if HOLDER.load(Relaxed) != me {
             if WAITING.fetch_add(1, Relaxed) > 0 {
-                futex_wait(&HOLDER, 0, Some(COURTESY));
+                futex_wait(&HOLDER, 0, Some(HEAD_START));
             }
             // Pairs with the Release in `drop`.
             while let Err(holder) = HOLDER.compare_exchange(0, me, Acquire, Relaxed)

@@ -34,20 +34,20 @@ pub struct Unattached {
     fibers: Mutex<Fibers>,
     /// Only the open walk takes it.
     memory: Mutex<survey::Memory>,
-    is_excused: OnceLock<Box<dyn Fn(CodeAddr) -> bool + Send + Sync>>,
+    may_run_anywhere: OnceLock<Box<dyn Fn(CodeAddr) -> bool + Send + Sync>>,
 }
 
 impl Unattached {
     /// Says which code may run on a fiber that was never added, since something else keeps it. Any other fails the walk
     /// that sees it there. The test is made by the first call alone, and is run while no thread is suspended.
-    pub fn excuse<T: Fn(CodeAddr) -> bool + Send + Sync + 'static>(
+    pub fn allow_anywhere<T: Fn(CodeAddr) -> bool + Send + Sync + 'static>(
         &self,
         test: impl FnOnce() -> T,
     ) {
-        if self.is_excused.get().is_none() {
+        if self.may_run_anywhere.get().is_none() {
             // A fork holds this lock, and so never finds the cell half set.
             let _fibers = self.fibers.lock();
-            self.is_excused.get_or_init(|| Box::new(test()));
+            self.may_run_anywhere.get_or_init(|| Box::new(test()));
         }
     }
 

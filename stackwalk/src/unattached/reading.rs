@@ -7,7 +7,7 @@
 //! | its alternate signal stack | the handler's frames, and all of its own stack |
 //! | anything else | all of its own stack, and what may be the frames at the stack pointer |
 //!
-//! Code that is found on such an unknown stack is a *trespass*, which ends all freeing. Nobody knows where that stack ends,
+//! A frame of the code on such an unknown stack ends all freeing. Nobody knows where that stack ends,
 //! and the memory beyond it may hold other stacks' return addresses, so only the words that are surely its own are evidence.
 
 use super::Fibers;
@@ -19,25 +19,25 @@ use crate::sys::{self, Context, OwnStack, Process, Refused, Sleeper, Suspension,
 use crate::unwind::Pointers;
 use std::ops::Range;
 
-/// How many trespasses a round notes. One is enough, unless it is excused.
-const MOST_TRESPASSES: usize = 1024;
+/// How many a round notes. One is enough, unless its code may run anywhere.
+const MOST_UNKNOWN_FRAMES: usize = 1024;
 /// So many zeros in a row are taken for the unused end of the next stack.
 const WORDS_OF_A_GAP: usize = 256;
 
 /// What a round has found. Only `reserve` allocates.
 #[derive(Default)]
-pub(super) struct Sightings {
+pub(super) struct FoundWords {
     words: Vec<(UnattachedStack, CodeAddr)>,
     has_overflowed: bool,
     /// Each frame of the code that was on an unknown stack, after its thread and that thread's stack pointer.
-    pub(super) trespasses: Vec<(i32, StackAddr, CodeAddr)>,
+    pub(super) unknown_frames: Vec<(i32, StackAddr, CodeAddr)>,
 }
 
-impl Sightings {
+impl FoundWords {
     /// Empties it. If it was not whole, it makes more room.
     pub(super) fn reserve(&mut self) {
-        self.trespasses.clear();
-        self.trespasses.reserve(MOST_TRESPASSES);
+        self.unknown_frames.clear();
+        self.unknown_frames.reserve(MOST_UNKNOWN_FRAMES);
         let wanted = self.words.capacity() * if self.has_overflowed { 4 } else { 1 };
         self.words.clear();
         self.words.reserve(wanted.max(1024));
@@ -93,7 +93,7 @@ pub(super) struct Reader<'a> {
     pub(super) pointers: Option<&'a Pointers>,
     pub(super) fibers: &'a Fibers,
     pub(super) carriers: &'a [Arc<CarrierRecord>],
-    pub(super) sightings: &'a mut Sightings,
+    pub(super) found_words: &'a mut FoundWords,
 }
 
 impl Reader<'_> {
@@ -160,7 +160,7 @@ impl Reader<'_> {
     }
 
     fn completeness(&self) -> Reading {
-        if self.sightings.is_whole() { Reading::Whole } else { Reading::Partial }
+        if self.found_words.is_whole() { Reading::Whole } else { Reading::Partial }
     }
 
     /// An alternate stack or a fiber may lie within the thread's own stack, so those come first.
@@ -230,43 +230,49 @@ impl Reader<'_> {
         self.read_all(stack, own);
         if place != Place::Known {
             let nearest = self.read_unknown_stack(id, sp);
-            self.note_trespasses(id, sp, pc, if place == Place::Unknown { nearest } else { 0..0 });
+            self.note_unknown_frames(
+                id,
+                sp,
+                pc,
+                if place == Place::Unknown { nearest } else { 0..0 },
+            );
         }
     }
 
-    /// Gives which of the sightings lay before the first gap.
+    /// Gives which of the words found lay before the first gap.
     fn read_unknown_stack(&mut self, id: i32, sp: StackAddr) -> Range<usize> {
         let (process, end) = (self.process, self.process.end_of_unknown_stack(id, sp));
         let high = self.fibers.from(sp).next().map_or(end, |next| next.low.min(end));
-        let (frames, first, mut gap) = (StackBounds { low: sp, high }, self.sightings.len(), None);
+        let (frames, first, mut gap) =
+            (StackBounds { low: sp, high }, self.found_words.len(), None);
         process.read(frames, |words| {
             for words in words.chunks(WORDS_OF_A_GAP) {
                 if words == [0; WORDS_OF_A_GAP] {
-                    gap.get_or_insert(self.sightings.len());
+                    gap.get_or_insert(self.found_words.len());
                 }
                 self.note_with_locals(UnattachedStack::Thread(id), words, frames);
             }
         });
-        first..gap.unwrap_or(self.sightings.len())
+        first..gap.unwrap_or(self.found_words.len())
     }
 
-    /// Notes `pc` if it is in the code, and the return addresses among those of the sightings.
-    fn note_trespasses(
+    /// Notes `pc` if it is in the code, and the return addresses among those of the words found.
+    fn note_unknown_frames(
         &mut self,
         id: i32,
         sp: StackAddr,
         pc: Option<CodeAddr>,
         among: Range<usize>,
     ) {
-        let mut trespasses = std::mem::take(&mut self.sightings.trespasses);
-        let words = self.sightings.all()[among].iter().map(|it| it.1);
+        let mut unknown_frames = std::mem::take(&mut self.found_words.unknown_frames);
+        let words = self.found_words.all()[among].iter().map(|it| it.1);
         // A function's address is no sign of a frame.
         let returns = words.filter(|&it| self.is_wanted(it) && self.follows_a_call(it));
         let frames = pc.filter(|&pc| self.is_wanted(pc)).into_iter().chain(returns);
-        for frame in frames.take(MOST_TRESPASSES - trespasses.len()) {
-            trespasses.push((id, sp, frame));
+        for frame in frames.take(MOST_UNKNOWN_FRAMES - unknown_frames.len()) {
+            unknown_frames.push((id, sp, frame));
         }
-        self.sightings.trespasses = trespasses;
+        self.found_words.unknown_frames = unknown_frames;
     }
 
     fn is_wanted(&self, word: CodeAddr) -> bool {
@@ -325,7 +331,7 @@ impl Reader<'_> {
                 && last.replace(word) != Some(word)
                 && (keeps_all || self.is_wanted(CodeAddr(word)))
             {
-                self.sightings.push(stack, CodeAddr(word));
+                self.found_words.push(stack, CodeAddr(word));
             }
         }
     }

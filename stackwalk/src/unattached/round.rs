@@ -8,7 +8,7 @@
 //!
 //! Some thread may be suspended at any point here, so nothing allocates, frees or locks (rule 11).
 
-use super::reading::{Reader, Reading, Sightings};
+use super::reading::{FoundWords, Reader, Reading};
 use crate::addr::{CodeAddr, StackAddr};
 use crate::plant;
 use crate::signal::{ATTEMPT, Signal};
@@ -73,7 +73,7 @@ pub(super) struct Thread {
     /// Its run time when it was last read asleep. Until that changes it holds `words`, in later walks too.
     slept_at: Option<u64>,
     words: Vec<CodeAddr>,
-    /// Where this round's sightings have the words that are to replace those.
+    /// Where this round's findings have the words that are to replace those.
     new_words: Option<Range<usize>>,
 }
 
@@ -111,9 +111,9 @@ impl Thread {
     }
 
     /// What it holds, if it was found asleep. It allocates.
-    pub(super) fn words_in_its_sleep(&mut self, sightings: &Sightings) -> &[CodeAddr] {
+    pub(super) fn words_in_its_sleep(&mut self, found_words: &FoundWords) -> &[CodeAddr] {
         if let Some(range) = self.new_words.take() {
-            self.words = sightings.all()[range].iter().map(|&(_, word)| word).collect();
+            self.words = found_words.all()[range].iter().map(|&(_, word)| word).collect();
         }
         if matches!(self.progress, Progress::Asleep) { &self.words } else { &[] }
     }
@@ -179,16 +179,16 @@ impl<'a> Round<'a> {
                 return Ok(outcome);
             }
             let (count, before) =
-                (self.reader.process.count_threads()?, self.reader.sightings.len());
+                (self.reader.process.count_threads()?, self.reader.found_words.len());
             let next_fiber = self.plan.next_fiber.and_then(|first| self.read_fibers(first));
             let (remaining, woken) = self.take_stock();
             plant!(SkipNewThreads => if self.plan.listings > 0 && woken.is_none() { return Ok(Outcome::Complete { next_fiber }) });
-            if !self.reader.sightings.is_whole() {
+            if !self.reader.found_words.is_whole() {
                 return Ok(Outcome::NeedsRoom);
             } else if remaining == count && woken.is_none() {
                 return Ok(Outcome::Complete { next_fiber });
             }
-            self.reader.sightings.truncate(before);
+            self.reader.found_words.truncate(before);
             self.plan.wakings += u32::from(woken.is_some());
             if !self.holds() && self.plan.listings >= LISTINGS {
                 return Ok(Outcome::Unsettled);
@@ -272,7 +272,7 @@ impl<'a> Round<'a> {
             let late = threads.iter().find_map(|it| Some((it.id, it.why_unread()?)));
             let is_asking = threads.iter().any(|it| it.suspension().is_some());
             match late {
-                _ if !self.reader.sightings.is_whole() => return Ok(Some(Outcome::NeedsRoom)),
+                _ if !self.reader.found_words.is_whole() => return Ok(Some(Outcome::NeedsRoom)),
                 None => return Ok(None),
                 Some((thread, why))
                     if !is_first_pass && self.is_overdue() || !is_asking && !self.holds() =>
@@ -370,7 +370,7 @@ impl<'a> Round<'a> {
         {
             Ok(()) => Some(Progress::Asleep),
             // The next round has more room for its words.
-            Err(why) if !self.reader.sightings.is_whole() => Some(Progress::Unread(why)),
+            Err(why) if !self.reader.found_words.is_whole() => Some(Progress::Unread(why)),
             // A signal that is left pending could be taken for the host's own.
             Err(why) => is_masked.then_some(Progress::Unread(why)),
         }
@@ -385,7 +385,8 @@ impl<'a> Round<'a> {
         run_time: u64,
     ) -> Result<(), &'static str> {
         let (reader, thread) = (&mut self.reader, &mut self.threads[index]);
-        let (before, trespasses) = (reader.sightings.len(), reader.sightings.trespasses.len());
+        let (before, unknown_frames) =
+            (reader.found_words.len(), reader.found_words.unknown_frames.len());
         let reading =
             reader.read_sleeper(&thread.handle, &mut thread.own_stack, sleeper, is_masked);
         #[allow(unused_mut)]
@@ -393,11 +394,11 @@ impl<'a> Round<'a> {
         plant!(ReadSleeperThatWakes => has_woken = false);
         if reading == Reading::Whole && !has_woken {
             (thread.slept_at, thread.new_words) =
-                (Some(run_time), Some(before..reader.sightings.len()));
+                (Some(run_time), Some(before..reader.found_words.len()));
             return Ok(());
         }
-        reader.sightings.truncate(before);
-        reader.sightings.trespasses.truncate(trespasses);
+        reader.found_words.truncate(before);
+        reader.found_words.unknown_frames.truncate(unknown_frames);
         Err(if has_woken { MASKED } else { STACKLESS })
     }
 

@@ -3,7 +3,7 @@
 //! First each thread is read by itself, and goes on at once. If there are fibers, further rounds then read them a batch
 //! at a time, while no thread runs.
 
-use super::reading::{Reader, Sightings};
+use super::reading::{FoundWords, Reader};
 use super::round::{Outcome, Plan, Round, Thread};
 use super::{CALLERS_END, Unattached};
 use crate::addr::{CodeAddr, StackAddr};
@@ -31,13 +31,13 @@ const FEWEST_ROUNDS: u32 = 4;
 pub(super) struct Memory {
     /// In the order in which they were started.
     threads: Vec<Thread>,
-    sightings: Sightings,
+    found_words: FoundWords,
     /// It never has frames. Every unattached stack is reported under its id.
     name: Option<Stack>,
     /// What the threads were read for: the code, and any pointers, with whether those may be to data.
     sought: Option<(Range<CodeAddr>, Option<bool>)>,
     /// The first thread that was seen running that code on a stack which nobody has added, and where.
-    trespasser: Option<(String, i32, StackAddr)>,
+    unknown_stack: Option<(String, i32, StackAddr)>,
 }
 
 pub(crate) struct Survey {
@@ -115,18 +115,18 @@ impl Survey {
         memory: &mut Memory,
         sp: StackAddr,
     ) -> Result<bool, Error> {
-        memory.check_trespass()?;
-        let Memory { threads, sightings, .. } = memory;
+        memory.check_no_unknown_stack()?;
+        let Memory { threads, found_words, .. } = memory;
         let (carriers, joined) = registry.shared.carriers.snapshot();
         let fibers = self.of.fibers.lock();
-        sightings.reserve();
+        found_words.reserve();
         let reader = Reader {
             process,
             code: &self.code,
             pointers: self.pointers.as_ref(),
             fibers: &fibers,
             carriers: &carriers,
-            sightings,
+            found_words,
         };
         let outcome = Round::run(reader, threads, &mut self.plan, self.signal, sp);
         let first_fiber = fibers.from(StackAddr(0)).next();
@@ -134,13 +134,14 @@ impl Survey {
 
         // A thread that has attached since the snapshot may have been on a stack that it has mounted.
         let is_certain = || registry.shared.carriers.snapshot().1 == joined;
-        let is_excused = |frame| self.of.is_excused.get().is_some_and(|it| it(frame));
-        let trespass = sightings.trespasses.iter().find(|&&(.., frame)| !is_excused(frame));
-        if let Some(&(id, sp, _)) = trespass.filter(|_| is_certain()) {
-            memory.trespasser = Some((sys::thread_name(id), id, sp));
+        let may_run_anywhere = |frame| self.of.may_run_anywhere.get().is_some_and(|it| it(frame));
+        let unknown_frame =
+            found_words.unknown_frames.iter().find(|&&(.., frame)| !may_run_anywhere(frame));
+        if let Some(&(id, sp, _)) = unknown_frame.filter(|_| is_certain()) {
+            memory.unknown_stack = Some((sys::thread_name(id), id, sp));
         }
         self.collect(memory);
-        memory.check_trespass()?;
+        memory.check_no_unknown_stack()?;
         match outcome? {
             Outcome::Complete { next_fiber } => {
                 plant!(SkipAddedFibers => return Ok(true));
@@ -159,14 +160,14 @@ impl Survey {
     }
 
     /// Takes over what a round has seen, now that every thread runs again.
-    fn collect(&mut self, Memory { threads, sightings, .. }: &mut Memory) {
-        for &(stack, word) in sightings.all() {
+    fn collect(&mut self, Memory { threads, found_words, .. }: &mut Memory) {
+        for &(stack, word) in found_words.all() {
             self.found.entry(stack).or_default().insert(word);
         }
         threads.retain(|thread| !thread.has_gone());
         for thread in threads {
             let stack = UnattachedStack::Thread(thread.id);
-            for &word in thread.words_in_its_sleep(sightings) {
+            for &word in thread.words_in_its_sleep(found_words) {
                 self.found.entry(stack).or_default().insert(word);
             }
         }
@@ -205,8 +206,8 @@ impl Memory {
     }
 
     /// Where there is one such stack there may be others, which are parked and so cannot be seen.
-    fn check_trespass(&self) -> Result<(), Error> {
+    fn check_no_unknown_stack(&self) -> Result<(), Error> {
         let error = |(thread, thread_id, sp)| Err(Error::UnknownStack { thread, thread_id, sp });
-        self.trespasser.clone().map_or(Ok(()), error)
+        self.unknown_stack.clone().map_or(Ok(()), error)
     }
 }

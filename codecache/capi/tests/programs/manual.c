@@ -1,4 +1,4 @@
-// The snippets of the how-to pages that no example shows. Each function runs what its page says.
+// The uses of the C API that no example shows. The how-to pages take their snippets from here.
 
 #include "support.h"
 
