@@ -64,7 +64,7 @@ impl Deoptimised<'_> {
         let bits = match place {
             Place::Register(Register::Integer(it)) => self.frame.integers[usize::from(it)],
             Place::Register(Register::Vector(it)) => self.frame.vectors[usize::from(it)] as u64,
-            Place::Constant(bits) => bits,
+            Place::Constant([low, high]) => u64::from(high) << 32 | u64::from(low),
             Place::Address(offset) => at(offset) as u64,
             // SAFETY: the frame is intact, and has a whole word there. It is read afresh, since a collector may
             // have changed it at any safepoint.
@@ -89,7 +89,7 @@ impl fmt::Debug for Deoptimised<'_> {
 pub(super) struct FrameLayout {
     /// As for [`Landing::saves`].
     pub(super) saved: Vec<(Register, i32)>,
-    descriptions: Vec<Description>,
+    descriptions: Box<[Description]>,
     /// As it returns.
     pops_arguments: bool,
 }

@@ -42,7 +42,8 @@ pub enum Recorded {
 #[derive(Clone, Copy)]
 pub(super) enum Place {
     Register(Register),
-    Constant(u64),
+    /// In halves, the low one first, so that a word takes 16 bytes and not 24.
+    Constant([u32; 2]),
     /// At this offset from the frame pointer.
     Frame(i32),
     /// The word is the frame pointer plus this.
@@ -192,7 +193,7 @@ impl Recorder<'_> {
 }
 
 /// Those of the calls that are left in `compiled`.
-pub(super) fn descriptions(compiled: &CompiledCode) -> Vec<Description> {
+pub(super) fn descriptions(compiled: &CompiledCode) -> Box<[Description]> {
     let buffer = &compiled.buffer;
     let mut returns = buffer.call_sites().map(|call| call.ret_addr).peekable();
     let calls = buffer.debug_tags().filter(|list| list.pos == MachDebugTagPos::Post);
@@ -223,9 +224,7 @@ fn decode(compiled: &CompiledCode, tags: &Tags) -> Option<Word> {
     let place = match (header >> 8, first) {
         (INTEGER, &DebugTag::User(number)) => Place::Register(Register::Integer(number as u8)),
         (VECTOR, &DebugTag::User(number)) => Place::Register(Register::Vector(number as u8)),
-        (CONSTANT, &DebugTag::User(low)) => {
-            Place::Constant(u64::from(second) << 32 | u64::from(low))
-        }
+        (CONSTANT, &DebugTag::User(low)) => Place::Constant([low, second]),
         (STORED, &DebugTag::StackSlot(slot)) => Place::Frame(in_frame(slot)?),
         (ADDRESS, &DebugTag::StackSlot(slot)) => Place::Address(in_frame(slot)?),
         _ => return None,
