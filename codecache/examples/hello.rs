@@ -6,13 +6,11 @@ fn main() -> Result<(), codecache::Error> {
     #[cfg(target_arch = "x86_64")]
     let code = [0xb8, 42, 0, 0, 0, 0xc3]; // From your compiler: `return 42` on x86-64.
 
-    let cache = codecache::CodeCache::new(Default::default())?;
-    let mut region = cache.allocate(code.len())?;
-    region.write(0, &code)?;
     // SAFETY: the code is a complete function of this type, and we keep the tutorial's three duties.
-    let answer: extern "C" fn() -> u32 = unsafe { region.finish() }?;
+    let owner = unsafe { codecache::OwnedFn::<extern "C" fn() -> u32>::new(&code) }?;
 
+    let answer = *owner; // A plain function pointer, whose calls need no guard.
     assert_eq!(answer(), 42);
-    cache.free(answer)?; // Safe even while other threads are still inside it.
+    drop(owner); // This frees it, and is safe even while other threads are still inside.
     Ok(())
 }

@@ -2,13 +2,13 @@
 
 use codecache::stackwalk::{Stack, StackAddr, StackBounds};
 use codecache::{Carrier, Entry, FiberStack, call};
-use codecache::{CodeCache, Config, Error};
+use codecache::{CodeCache, Config, Error, OwnedFn};
 use corosensei::stack::{DefaultStack, Stack as _};
 use corosensei::{Coroutine, Yielder};
 use dynasmrt::{DynasmApi, SimpleAssembler, dynasm};
 use std::cell::Cell;
 use std::sync::{Arc, Barrier, Mutex};
-use std::{mem, ptr, thread};
+use std::{ptr, thread};
 
 /// Stands in for your compiler.
 fn compile(version: u32) -> Vec<u8> {
@@ -36,12 +36,10 @@ pub(crate) fn main() -> Result<(), Error> {
 /// Compiled code calls the host function that it is given, and then returns its version.
 type Compiled = extern "C" fn(host: extern "C" fn()) -> u32;
 
-fn install(cache: &CodeCache, version: u32) -> Result<Compiled, Error> {
+fn install(cache: &CodeCache, version: u32) -> Result<OwnedFn<Compiled>, Error> {
     let code: Vec<u8> = compile(version);
-    let mut region = cache.allocate(code.len())?;
-    region.write(0, &code)?;
     // SAFETY: the code is a complete function of this type, and we keep the three duties.
-    unsafe { region.finish::<Compiled>() }
+    unsafe { OwnedFn::new_in(cache, &code) }
 }
 
 extern "C" fn do_nothing() {}
@@ -53,7 +51,7 @@ fn allocate_and_free() -> Result<CodeCache, Error> {
     for version in 1..=10_000 {
         let function = install(&cache, version)?;
         assert_eq!(function(do_nothing), version);
-        cache.free(function)?;
+        drop(function);
     }
     assert!(cache.stats().freed > 7_900); // The rest wait for the next cycle.
     println!("{} functions have run in 64 KiB", cache.stats().installed);
@@ -64,19 +62,19 @@ fn allocate_and_free() -> Result<CodeCache, Error> {
 
 struct Jit {
     cache: CodeCache,
-    current: Mutex<Compiled>,
+    current: Mutex<OwnedFn<Compiled>>,
 }
 
 impl Jit {
     fn call(&self, host: extern "C" fn()) -> u32 {
-        let function = *self.current.lock().unwrap();
+        let function: Compiled = **self.current.lock().unwrap();
         function(host)
     }
 
     fn replace(&self, version: u32) -> Result<(), Error> {
         let new = install(&self.cache, version)?;
-        let old = mem::replace(&mut *self.current.lock().unwrap(), new);
-        self.cache.free(old)
+        *self.current.lock().unwrap() = new; // This drops the old one.
+        Ok(())
     }
 }
 

@@ -34,7 +34,7 @@ impl CodeCache {
         Ok(cache)
     }
 
-    /// For the C API: `new` with the defaults, which links no feature that only a setting starts.
+    /// For the default caches: `new` with the defaults, which links no feature that only a setting starts.
     #[doc(hidden)]
     pub fn with_default_config() -> Result<Self, Error> {
         Self::with_no_feature_in_use(Config::default())

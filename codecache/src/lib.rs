@@ -2,6 +2,7 @@
 //!
 //! [`Entry`]: Entry
 //! [`Carrier`]: Carrier
+//! [owned]: Region::finish_owned
 //! [address]: Region::address
 //! [bytes]: Region::bytes_mut
 //! [calls]: Region::calls
@@ -55,6 +56,7 @@ mod unwinder;
 
 #[cfg(feature = "corosensei")]
 pub use allocator::fiber_stack::FiberStack;
+pub use allocator::owned::{OwnedFn, default_cache};
 pub use body::{BodyId, Location};
 pub use checking::MissingAnchor;
 pub use code::{Address, Batch, CodeCache, Entry, EntryCell, Function, Held, Pin, Region, Untyped};

@@ -14,13 +14,9 @@ static const uint8_t code[] = {0x40, 0x05, 0x80, 0x52, 0xc0, 0x03, 0x5f, 0xd6}; 
 
 int main(void) {
     exuvia_cache *cache;
-    exuvia_region *region;
-    uint8_t *bytes;
     uintptr_t function;
     CHECK(exuvia_cache_new(NULL, &cache));
-    CHECK(exuvia_allocate(cache, sizeof code, &region, &bytes, NULL));
-    for (size_t i = 0; i < sizeof code; i++) bytes[i] = code[i];
-    CHECK(exuvia_finish(region, &function));
+    CHECK(exuvia_add(cache, code, sizeof code, &function));
 
     const int answer = ((int (*)(void))function)();
     CHECK(exuvia_free(cache, function));

@@ -35,12 +35,10 @@ typedef int (*function)(void (*host)(void));
 static exuvia_cache *cache;
 
 static uintptr_t install(int version) {
-    exuvia_region *region;
-    uint8_t *bytes;
+    uint8_t code[CODE_SIZE];
+    compile(version, code);
     uintptr_t address;
-    CHECK(exuvia_allocate(cache, CODE_SIZE, &region, &bytes, &address)); // All our functions have that length.
-    compile(version, bytes); // The code is written at `bytes`, and will run at `address`.
-    CHECK(exuvia_finish(region, NULL));
+    CHECK(exuvia_add(cache, code, sizeof code, &address));
     return address;
 }
 

@@ -2,9 +2,7 @@
 // exuvia.h includes this file, and has the rest of the API. Begin with docs/tutorial-c.md.
 //
 //     exuvia_cache_new(NULL, &cache);
-//     exuvia_allocate(cache, length, &region, &bytes, NULL);
-//     memcpy(bytes, code, length);
-//     exuvia_finish(region, &function);
+//     exuvia_add(cache, code, length, &function);
 //     int answer = ((int (*)(void))function)();
 //     exuvia_free(cache, function);
 //
@@ -83,6 +81,13 @@ exuvia_status exuvia_cache_new(const exuvia_config *config, exuvia_cache **cache
 // attached thread has left it.
 exuvia_status exuvia_cache_free(exuvia_cache *cache);
 
+// Copies in `length` bytes of code that work at any multiple of 16, and gives the address to cast to a function pointer.
+// It is exuvia_allocate and exuvia_finish in one.
+exuvia_status exuvia_add(exuvia_cache *cache,
+                         const void *code,
+                         size_t length,
+                         uintptr_t *function);
+
 // Room for one body, at its final address.
 typedef struct exuvia_region exuvia_region;
 
@@ -101,9 +106,10 @@ exuvia_status exuvia_finish(exuvia_region *region, uintptr_t *function);
 // Gives back the room of a region that will not be finished or published.
 exuvia_status exuvia_region_free(exuvia_region *region);
 
-// Frees the function that exuvia_finish gave, or does nothing with zero. Calls that are under way go on: the memory is
+// Frees the function that exuvia_add or exuvia_finish gave, or does nothing with zero. Calls that are under way go on: the memory is
 // reused only once no thread or fiber is in it, or can return to it.
-exuvia_status exuvia_free(exuvia_cache *cache, uintptr_t function);
+exuvia_status exuvia_free(exuvia_cache *cache,
+                          uintptr_t function);
 
 // Says that the `size` bytes at `memory`, its lowest address, are a fiber's stack. They are private to the
 // process, and may include guard pages. The fiber's switches need no call.

@@ -5,6 +5,7 @@
 
 #[cfg(feature = "corosensei")]
 pub(crate) mod fiber_stack;
+pub(crate) mod owned;
 
 use crate::code::{Address, CodeCache, Region};
 use crate::error::Error;

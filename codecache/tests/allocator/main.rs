@@ -14,6 +14,7 @@ mod neighbours;
 mod other_jits;
 #[cfg(unix)]
 mod own_stacks;
+mod owned;
 #[cfg(unix)]
 mod processes;
 mod stacks;

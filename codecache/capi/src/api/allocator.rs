@@ -4,6 +4,25 @@ use super::caches::exuvia_cache;
 use super::prelude::*;
 use super::regions::exuvia_region;
 
+/// Copies in `length` bytes of code that work at any multiple of 16, and gives the address to cast to a function pointer.
+/// It is exuvia_allocate and exuvia_finish in one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn exuvia_add(
+    cache: Handle<exuvia_cache>,
+    code: *const c_void,
+    length: size_t,
+    function: Out<usize>,
+) -> exuvia_status {
+    guard(|| {
+        // SAFETY: the header asks for that many bytes.
+        let code = unsafe { list(code.cast(), length, "the code") }?;
+        let mut region = cache.get()?.cache.allocate(length)?;
+        region.write(0, code)?;
+        // SAFETY: the header asks for the same duties.
+        Ok(unsafe { region.finish() }.map(|address| function.set(address))?)
+    })
+}
+
 /// Makes room for `length` bytes of code. Write them at `bytes`, assembled to run at `address`. This may first free
 /// functions that nothing uses any more, and gives EXUVIA_FULL if there is still no room.
 #[unsafe(no_mangle)]
@@ -35,7 +54,7 @@ pub unsafe extern "C" fn exuvia_finish(
     guard(|| Ok(unsafe { region.take()?.region.finish() }.map(|address| function.set(address))?))
 }
 
-/// Frees the function that exuvia_finish gave, or does nothing with zero. Calls that are under way go on: the memory is
+/// Frees the function that exuvia_add or exuvia_finish gave, or does nothing with zero. Calls that are under way go on: the memory is
 /// reused only once no thread or fiber is in it, or can return to it.
 #[unsafe(no_mangle)]
 pub extern "C" fn exuvia_free(cache: Handle<exuvia_cache>, function: usize) -> exuvia_status {

@@ -2,9 +2,7 @@
 // exuvia.h includes this file, and has the rest of the API. Begin with docs/tutorial-c.md.
 //
 //     exuvia_cache_new(NULL, &cache);
-//     exuvia_allocate(cache, length, &region, &bytes, NULL);
-//     memcpy(bytes, code, length);
-//     exuvia_finish(region, &function);
+//     exuvia_add(cache, code, length, &function);
 //     int answer = ((int (*)(void))function)();
 //     exuvia_free(cache, function);
 //

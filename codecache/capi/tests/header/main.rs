@@ -26,12 +26,13 @@ const SECTIONS: &[&str] = &[
 ];
 
 /// The declarations that go in the short header instead, in its order.
-const SHORT: [&str; 12] = [
+const SHORT: [&str; 13] = [
     "} exuvia_status;",
     "exuvia_last_error(",
     "struct exuvia_cache ",
     "exuvia_cache_new(",
     "exuvia_cache_free(",
+    "exuvia_add(",
     "struct exuvia_region ",
     "exuvia_allocate(",
     "exuvia_finish(",

@@ -145,6 +145,7 @@ static void mistakes_are_refused(void) {
     REFUSED(exuvia_free(cache, function + 1), BAD_ARGUMENT, "0x");
     OK(exuvia_free(cache, function));
     REFUSED(exuvia_free(cache, function), BAD_ARGUMENT, "0x");
+    REFUSED(exuvia_add(cache, NULL, 1, NULL), BAD_ARGUMENT, "the code");
     REFUSED(exuvia_allocate(cache, SIZE_MAX, &region, NULL, NULL), FULL, "too small");
 
     REFUSED(exuvia_add_fiber_stack(cache, NULL, 1), BAD_ARGUMENT, "is null");
