@@ -27,8 +27,6 @@ static void compile(int version, uint8_t *bytes) {
 
 // Step 1: allocate and free.
 
-#define CHECK(call) ((call) == EXUVIA_OK ? (void)0 : errx(1, "%s", exuvia_last_error()))
-
 // Compiled code calls the host function that it is given, and then returns its version.
 typedef int (*function)(void (*host)(void));
 
@@ -38,7 +36,7 @@ static uintptr_t install(int version) {
     uint8_t code[CODE_SIZE];
     compile(version, code);
     uintptr_t address;
-    CHECK(exuvia_add(cache, code, sizeof code, &address));
+    exuvia_check(exuvia_add(cache, code, sizeof code, &address));
     return address;
 }
 
@@ -46,17 +44,17 @@ static void do_nothing(void) {}
 
 static void allocate_and_free(void) {
     exuvia_config config;
-    CHECK(exuvia_config_init(&config, sizeof config));
+    exuvia_check(exuvia_config_init(&config, sizeof config));
     config.capacity = 64 << 10; // Room for about 2,000 of our functions.
-    CHECK(exuvia_cache_new(&config, &cache));
+    exuvia_check(exuvia_cache_new(&config, &cache));
     int runs = 0;
     for (int version = 1; version <= 10000; version++) {
         uintptr_t address = install(version);
         runs += ((function)address)(do_nothing) == version;
-        CHECK(exuvia_free(cache, address));
+        exuvia_check(exuvia_free(cache, address));
     }
     exuvia_stats stats;
-    CHECK(exuvia_cache_stats(cache, &stats, sizeof stats));
+    exuvia_check(exuvia_cache_stats(cache, &stats, sizeof stats));
     assert(stats.freed > 7900); // The rest wait for the next cycle.
     printf("%d functions have run in 64 KiB\n", runs);
 }
@@ -69,7 +67,7 @@ static int call(void (*host)(void)) { return ((function)atomic_load(&current))(h
 
 static void replace(int version) {
     uintptr_t old = atomic_exchange(&current, install(version));
-    CHECK(exuvia_free(cache, old)); // Freeing zero does nothing.
+    exuvia_check(exuvia_free(cache, old)); // Freeing zero does nothing.
 }
 
 static pthread_barrier_t meeting;
@@ -135,7 +133,7 @@ static void park_fibers_inside(void) {
         replace(version);
         if (version % 2000 == 0) {
             fiber *made = fibers[count++] = new_fiber(call_and_park);
-            CHECK(exuvia_add_fiber_stack(cache, made, sizeof *made));
+            exuvia_check(exuvia_add_fiber_stack(cache, made, sizeof *made));
             resume(made); // It parks inside this version.
         }
     }
@@ -143,7 +141,7 @@ static void park_fibers_inside(void) {
     for (int index = 0; index < 5; index++) {
         resume(fibers[index]);
         printf(" %d", fibers[index]->result);
-        CHECK(exuvia_remove_fiber_stack(cache, fibers[index]));
+        exuvia_check(exuvia_remove_fiber_stack(cache, fibers[index]));
         free(fibers[index]);
     }
     printf("\n");
@@ -156,9 +154,9 @@ static exuvia_entry *entry;
 static void publish(int version) {
     exuvia_region *region;
     uint8_t *bytes;
-    CHECK(exuvia_allocate(cache, CODE_SIZE, &region, &bytes, NULL));
+    exuvia_check(exuvia_allocate(cache, CODE_SIZE, &region, &bytes, NULL));
     compile(version, bytes);
-    CHECK(exuvia_publish(cache, entry, region));
+    exuvia_check(exuvia_publish(cache, entry, region));
 }
 
 static void switch_away(void *unused) {
@@ -166,11 +164,11 @@ static void switch_away(void *unused) {
     park();
 }
 
-static void report_and_park(void) { CHECK(exuvia_suspend(switch_away, NULL)); }
+static void report_and_park(void) { exuvia_check(exuvia_suspend(switch_away, NULL)); }
 
 static void call_the_entry(void) {
     uintptr_t address;
-    CHECK(exuvia_entry_load(entry, &address));
+    exuvia_check(exuvia_entry_load(entry, &address));
     const int result = ((function)address)(report_and_park);
     running->result = result;
 }
@@ -184,27 +182,27 @@ static bool switch_to(void *next, void **stack_pointer) {
 
 static void report_and_resume(fiber *next) {
     exuvia_scope attached;
-    CHECK(exuvia_enter(cache, &attached));
-    CHECK(exuvia_mount(next->stack, switch_to, next));
-    CHECK(exuvia_leave(&attached));
+    exuvia_check(exuvia_enter(cache, &attached));
+    exuvia_check(exuvia_mount(next->stack, switch_to, next));
+    exuvia_check(exuvia_leave(&attached));
 }
 
 static fiber *fibers[1000];
 
 static void cooperate(void) {
-    CHECK(exuvia_cache_free(cache));
-    CHECK(exuvia_cache_new(NULL, &cache));
-    CHECK(exuvia_entry_new(cache, &entry));
+    exuvia_check(exuvia_cache_free(cache));
+    exuvia_check(exuvia_cache_new(NULL, &cache));
+    exuvia_check(exuvia_entry_new(cache, &entry));
     for (int index = 0; index < 1000; index++) {
         publish(index + 1);
         fiber *made = fibers[index] = new_fiber(call_the_entry);
-        CHECK(exuvia_stack_new(cache, made->memory, sizeof made->memory, &made->stack));
+        exuvia_check(exuvia_stack_new(cache, made->memory, sizeof made->memory, &made->stack));
         report_and_resume(made); // It parks inside this version.
     }
     exuvia_cycle cycle;
-    CHECK(exuvia_reclaim(cache, &cycle));
+    exuvia_check(exuvia_reclaim(cache, &cycle));
     printf("the first cycle read %zu stacks\n", cycle.stacks_walked);
-    CHECK(exuvia_reclaim(cache, &cycle));
+    exuvia_check(exuvia_reclaim(cache, &cycle));
     printf("the second cycle read %zu stacks\n", cycle.stacks_walked);
 }
 
@@ -225,10 +223,10 @@ static void ask_why(void) {
     fiber *forgotten = fibers[6];
     for (int index = 0; index < 1000; index++)
         if (fibers[index] != forgotten) report_and_resume(fibers[index]);
-    CHECK(exuvia_reclaim(cache, &cycle));
+    exuvia_check(exuvia_reclaim(cache, &cycle));
     printf("%zu versions were reclaimed\n", cycle.freed);
-    CHECK(exuvia_retained(cache, explain, NULL));
-    CHECK(exuvia_stack_id(forgotten->stack, &id));
+    exuvia_check(exuvia_retained(cache, explain, NULL));
+    exuvia_check(exuvia_stack_id(forgotten->stack, &id));
     printf("the forgotten fiber has stack %" PRIu64 "\n", id);
 }
 
@@ -240,9 +238,9 @@ int main(void) {
     ask_why();
 
     for (int index = 0; index < 1000; index++) {
-        CHECK(exuvia_stack_free(fibers[index]->stack));
+        exuvia_check(exuvia_stack_free(fibers[index]->stack));
         free(fibers[index]);
     }
-    CHECK(exuvia_entry_free(entry));
-    CHECK(exuvia_cache_free(cache));
+    exuvia_check(exuvia_entry_free(entry));
+    exuvia_check(exuvia_cache_free(cache));
 }

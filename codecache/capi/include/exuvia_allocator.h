@@ -1,14 +1,13 @@
 // Exuvia's allocator: executable memory in which a function can be freed at any time, even while it is running.
 // exuvia.h includes this file, and has the rest of the API. Begin with docs/tutorial-c.md.
 //
-//     exuvia_cache_new(NULL, &cache);
-//     exuvia_add(cache, code, length, &function);
+//     exuvia_check(exuvia_add(exuvia_default(), code, length, &function));
 //     int answer = ((int (*)(void))function)();
-//     exuvia_free(cache, function);
+//     exuvia_check(exuvia_free(exuvia_default(), function));
 //
 // You have three duties. Free a function only once no thread can newly read its address, and have a thread that has read it
 // make the call before it next sleeps, does input or output, or switches fibers. Add each fiber's stack before the code runs
-// on it. Keep the cache until the last call has returned.
+// on it. Keep a cache of your own until the last call has returned.
 //
 // Any thread may call these functions. Each gives EXUVIA_OK, or a status that exuvia_last_error explains, and a result that
 // you do not want may be null. This file is made from codecache/capi/src by that package's tests.
@@ -71,8 +70,15 @@ EXUVIA_CHECKED_ENUM {
 // a fiber reads it before it switches.
 const char *exuvia_last_error(void);
 
+// Prints exuvia_last_error and aborts, unless `status` is EXUVIA_OK.
+void exuvia_check(exuvia_status status);
+
 // A bounded store of machine code.
 typedef struct exuvia_cache exuvia_cache;
+
+// The process's default cache, which is made when it is first needed and is never freed. It aborts if the system refuses
+// the memory; exuvia_default_cache gives a status instead.
+exuvia_cache *exuvia_default(void);
 
 // Makes a cache. `config` may be null for the defaults, and is not kept.
 exuvia_status exuvia_cache_new(const exuvia_config *config, exuvia_cache **cache);

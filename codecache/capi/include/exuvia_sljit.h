@@ -11,8 +11,6 @@
 #define EXUVIA_SLJIT_H
 
 // No more than this: a build system's probes declare the functions of <stdlib.h> and <string.h> with other types.
-#include <stdio.h>
-
 #include "exuvia.h"
 
 // With these two, sljit has no allocator of its own, and writes at one address the code that runs at another.
@@ -38,25 +36,12 @@ static inline exuvia_sljit_writing *exuvia_sljit_thread(void) {
     return &writing;
 }
 
-// For the steps from which sljit takes no error. To go on would run code that is not there.
-static inline void exuvia_sljit_insist(exuvia_status status) {
-    if (status != EXUVIA_OK) {
-        (void)fprintf(stderr, "exuvia: %s\n", exuvia_last_error());
-        __builtin_abort();
-    }
-}
-
-static inline exuvia_cache *exuvia_sljit_cache(void) {
-    exuvia_cache *cache = NULL;
-    exuvia_sljit_insist(exuvia_default_cache(NULL, &cache));
-    return cache;
-}
-
+// sljit takes no error from most of these steps, and to go on would run code that is not there. So they abort.
 static inline void exuvia_sljit_finish(void) {
     exuvia_sljit_writing *writing = exuvia_sljit_thread();
     exuvia_region *region = writing->region;
     writing->region = NULL;
-    if (region) exuvia_sljit_insist(exuvia_finish(region, NULL));
+    if (region) exuvia_check(exuvia_finish(region, NULL));
 }
 
 static inline void *exuvia_sljit_allocate(size_t size) {
@@ -79,12 +64,12 @@ static inline void *exuvia_sljit_allocate(size_t size) {
 static inline void exuvia_sljit_free(uintptr_t code) {
     // PCRE2 tries the allocator by freeing a block that it has not written.
     exuvia_sljit_finish();
-    exuvia_sljit_insist(exuvia_free(exuvia_sljit_cache(), code));
+    exuvia_check(exuvia_free(exuvia_default(), code));
 }
 
 static inline void exuvia_sljit_begin_write(uintptr_t from, uintptr_t to) {
     exuvia_sljit_finish();
-    exuvia_sljit_insist(exuvia_rewrite_begin(exuvia_sljit_cache(), from, to - from, &exuvia_sljit_thread()->rewrite, NULL));
+    exuvia_check(exuvia_rewrite_begin(exuvia_default(), from, to - from, &exuvia_sljit_thread()->rewrite, NULL));
 }
 
 // Ends the change of a constant or a jump, or else the writing of new code.
@@ -93,9 +78,9 @@ static inline void exuvia_sljit_end_write(uintptr_t from, uintptr_t to) {
     exuvia_rewrite *rewrite = writing->rewrite;
     writing->rewrite = NULL;
     if (rewrite) {
-        exuvia_sljit_insist(exuvia_rewrite_end(rewrite));
+        exuvia_check(exuvia_rewrite_end(rewrite));
     } else if (writing->region) {
-        exuvia_sljit_insist(exuvia_region_truncate(writing->region, to - from));
+        exuvia_check(exuvia_region_truncate(writing->region, to - from));
         exuvia_sljit_finish();
     }
 }

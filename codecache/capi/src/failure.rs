@@ -6,8 +6,9 @@ use stackwalk::internal::Misuse;
 use stackwalk::internal::{tsan, undisturbed, using_thread_locals};
 use std::any::Any;
 use std::cell::Cell;
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 use std::fmt::Display;
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 const MESSAGE_BYTES: usize = 512;
@@ -23,6 +24,15 @@ pub(crate) type Result<T = ()> = std::result::Result<T, Failed>;
 
 pub(crate) fn message() -> *const c_char {
     using_thread_locals(|| MESSAGE.with(Cell::as_ptr).cast())
+}
+
+/// Prints the message of this thread's last failure.
+#[cold]
+pub(crate) fn abort() -> ! {
+    // SAFETY: the message ends in a zero.
+    let why = unsafe { CStr::from_ptr(message()) }.to_string_lossy();
+    let _ = undisturbed(|| writeln!(std::io::stderr(), "exuvia: {why}"));
+    std::process::abort()
 }
 
 // Never inlined: the caller may have been on another thread a moment ago.
@@ -127,7 +137,6 @@ impl From<Error> for Failed {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::ffi::CStr;
 
     fn last() -> String {
         // SAFETY: the message ends in a zero.

@@ -35,6 +35,14 @@ pub extern "C" fn exuvia_last_error() -> *const c_char {
     failure::message()
 }
 
+/// Prints exuvia_last_error and aborts, unless `status` is EXUVIA_OK.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_check(status: exuvia_status) {
+    if status != exuvia_status::EXUVIA_OK {
+        failure::abort()
+    }
+}
+
 /// That of this header, as major * 1000000 + minor * 1000 + patch.
 pub const EXUVIA_VERSION: u32 = 1000;
 

@@ -281,25 +281,38 @@ pub unsafe extern "C" fn exuvia_default_cache(
     cache: Out<Handle<exuvia_cache>>,
 ) -> exuvia_status {
     cache.set(Handle::NULL);
-    guard(|| {
-        // Both Acquires pair with the AcqRel, which publishes the cache.
-        let mut number = DEFAULT.load(Acquire);
-        if number == 0 {
-            // SAFETY: the header asks for such settings.
-            let made = Handle::new(unsafe { exuvia_cache::new(config) }?)?;
-            let Err(first) = DEFAULT.compare_exchange(0, made.number(), AcqRel, Acquire) else {
-                cache.set(made);
-                return Ok(());
-            };
-            made.free()?;
-            number = first;
-        }
-        if !config.is_null() {
-            return Err(fail(EXUVIA_BAD_STATE, "the default cache has been made already"));
-        }
-        cache.set(Handle::from_number(number));
-        Ok(())
-    })
+    // SAFETY: the header asks for such settings.
+    guard(|| unsafe { make_default(config) }.map(|it| cache.set(it)))
+}
+
+/// # Safety
+/// As for `exuvia_cache::new`.
+unsafe fn make_default(config: *const exuvia_config) -> Result<Handle<exuvia_cache>> {
+    // Both Acquires pair with the AcqRel, which publishes the cache.
+    let mut number = DEFAULT.load(Acquire);
+    if number == 0 {
+        // SAFETY: the contracts are the same.
+        let made = Handle::new(unsafe { exuvia_cache::new(config) }?)?;
+        let Err(first) = DEFAULT.compare_exchange(0, made.number(), AcqRel, Acquire) else {
+            return Ok(made);
+        };
+        made.free()?;
+        number = first;
+    }
+    if !config.is_null() {
+        return Err(fail(EXUVIA_BAD_STATE, "the default cache has been made already"));
+    }
+    Ok(Handle::from_number(number))
+}
+
+/// The process's default cache, which is made when it is first needed and is never freed. It aborts if the system refuses
+/// the memory; exuvia_default_cache gives a status instead.
+#[unsafe(no_mangle)]
+pub extern "C" fn exuvia_default() -> Handle<exuvia_cache> {
+    // SAFETY: there are no settings.
+    crate::status::exuvia_check(guard(|| unsafe { make_default(std::ptr::null()) }.map(drop)));
+    // Relaxed: `make_default` has acquired it.
+    Handle::from_number(DEFAULT.load(Relaxed))
 }
 
 /// Frees the handle. The code is unmapped once every other handle that was made from it has been freed too, and every

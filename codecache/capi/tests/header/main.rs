@@ -26,10 +26,12 @@ const SECTIONS: &[&str] = &[
 ];
 
 /// The declarations that go in the short header instead, in its order.
-const SHORT: [&str; 13] = [
+const SHORT: [&str; 15] = [
     "} exuvia_status;",
     "exuvia_last_error(",
+    "exuvia_check(",
     "struct exuvia_cache ",
+    "exuvia_default(",
     "exuvia_cache_new(",
     "exuvia_cache_free(",
     "exuvia_add(",

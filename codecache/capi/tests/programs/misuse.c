@@ -35,7 +35,7 @@ static void default_cache(void) {
     REFUSED(exuvia_cache_free(first), BAD_ARGUMENT, "never freed");
     OK(exuvia_default_cache(NULL, &again));
     OK(exuvia_cache_stats(again, &stats, sizeof stats));
-    EXPECT(again == first && stats.code.end - stats.code.start < 1 << 20);
+    EXPECT(again == first && exuvia_default() == first && stats.code.end - stats.code.start < 1 << 20);
 }
 
 static void settings(void) {
