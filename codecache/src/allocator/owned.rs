@@ -10,10 +10,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-/// A compiled function that is [freed](CodeCache::free) when this is dropped. It dereferences to the function pointer `F`.
+/// A compiled function that is [freed](CodeCache::free) when this and its clones have been dropped. It dereferences to the
+/// function pointer `F`.
 ///
-/// A call need not borrow it. Copy the pointer out and call that at once: whoever then drops the owner frees nothing
-/// under you. So it takes the place of an `Arc` around your code, with no count to keep.
+/// A call needs no clone. Copy the pointer out and call that at once: whoever then drops the owner frees nothing under
+/// you. Clone it only to keep the function for longer, as across a wait or in the heap.
 ///
 /// ```
 /// use codecache::OwnedFn;
@@ -32,8 +33,13 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 /// assert_eq!(function(), 42);
 /// # Ok::<(), codecache::Error>(())
 /// ```
+#[derive(Clone)]
 pub struct OwnedFn<F> {
     function: F,
+    owner: Arc<Owner>,
+}
+
+struct Owner {
     /// Unlike the address, it can never come to mean another function (rule 12).
     body: BodyId,
     core: Arc<Core>,
@@ -76,7 +82,7 @@ impl Region {
     pub unsafe fn finish_owned<F: Copy>(self) -> Result<OwnedFn<F>, Error> {
         let (body, core) = (self.body(), self.core.clone());
         // SAFETY: the contracts are the same.
-        Ok(OwnedFn { function: unsafe { self.finish() }?, body, core })
+        Ok(OwnedFn { function: unsafe { self.finish() }?, owner: Arc::new(Owner { body, core }) })
     }
 }
 
@@ -89,7 +95,7 @@ impl<F> Deref for OwnedFn<F> {
     }
 }
 
-impl<F> Drop for OwnedFn<F> {
+impl Drop for Owner {
     fn drop(&mut self) {
         // A child that has not inherited the cache may not be able to take its lock.
         if self.core.store.memory.ensure_not_forked().is_ok() {
@@ -100,7 +106,7 @@ impl<F> Drop for OwnedFn<F> {
 
 impl<F> fmt::Debug for OwnedFn<F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("OwnedFn").field(&self.body).finish()
+        f.debug_tuple("OwnedFn").field(&self.owner.body).finish()
     }
 }
 

@@ -30,6 +30,17 @@ fn dropped_function_stays_until_the_thread_inside_has_left() {
 }
 
 #[test]
+fn clone_keeps_the_function_current() {
+    let cache = cache();
+    let current = Mutex::new(owned(&cache));
+    let clone = current.lock().unwrap().clone();
+    drop(current);
+    assert_eq!(cache.stats().retired, 0);
+    drop::<OwnedFn<_>>(clone);
+    assert_eq!(cache.stats().retired, 1);
+}
+
+#[test]
 fn owner_of_a_function_that_was_freed_by_address_frees_no_later_one() {
     in_own_process(|| {
         let cache = cache();
