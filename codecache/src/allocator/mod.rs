@@ -148,8 +148,8 @@ impl Region {
     ///   for that.
     ///
     /// # Safety
-    /// The code is sound to call as an `F`, and you keep [the three duties](crate#your-duties). In a cache with the
-    /// precise walker, it also does what that asks.
+    /// The code is sound to call as an `F`, and you keep [the three duties](crate#your-duties). In a cache with
+    /// another [walker](crate::Walker) than the default, the code and its callers also do what that asks.
     pub unsafe fn finish<F: Copy>(self) -> Result<F, Error> {
         const { assert!(size_of::<F>() == size_of::<usize>(), "`F` must be a pointer") };
         let (core, address) = (self.core.clone(), self.address());

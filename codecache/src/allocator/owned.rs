@@ -4,6 +4,7 @@ use crate::body::BodyId;
 use crate::code::{CodeCache, Region};
 use crate::error::Error;
 use crate::reclaim::Core;
+use stackwalk::internal::have_other_threads_been_killed;
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -61,8 +62,7 @@ impl<F: Copy> OwnedFn<F> {
     /// Copies `code` into `cache`, at a multiple of 16 bytes.
     ///
     /// # Safety
-    /// As for [`Region::finish`], and the code works at any such address. For code that does not, use a region and
-    /// [`finish_owned`](Region::finish_owned).
+    /// As for [`Region::finish_owned`], and the code works at any such address. Code that does not needs a region.
     ///
     /// # Errors
     /// As for [`CodeCache::allocate`].
@@ -78,11 +78,12 @@ impl Region {
     /// As [`finish`](Self::finish), for a function that is freed when the result is dropped.
     ///
     /// # Safety
-    /// As for `finish`.
+    /// As for `finish`. Whoever frees it in another way, as by its address, calls it no more.
     pub unsafe fn finish_owned<F: Copy>(self) -> Result<OwnedFn<F>, Error> {
-        let (body, core) = (self.body(), self.core.clone());
+        // First, since an observer may panic once the function is installed.
+        let owner = Arc::new(Owner { body: self.body(), core: self.core.clone() });
         // SAFETY: the contracts are the same.
-        Ok(OwnedFn { function: unsafe { self.finish() }?, owner: Arc::new(Owner { body, core }) })
+        Ok(OwnedFn { function: unsafe { self.finish() }?, owner })
     }
 }
 
@@ -97,8 +98,10 @@ impl<F> Deref for OwnedFn<F> {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        // A child that has not inherited the cache may not be able to take its lock.
-        if self.core.store.memory.ensure_not_forked().is_ok() {
+        // Threads that an exit has killed, or that a fork has lost, may hold the cache's locks.
+        if have_other_threads_been_killed() {
+            std::mem::forget(self.core.clone());
+        } else if self.core.store.memory.ensure_not_forked().is_ok() {
             self.core.retiring(|ledger| ledger.retire(self.body));
         }
     }

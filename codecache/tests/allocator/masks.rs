@@ -32,6 +32,15 @@ fn busy_thread_that_blocks_signals_keeps_all_code_and_is_named() {
 
 #[test]
 fn thread_in_a_handler_on_its_alternate_stack_keeps_the_frames_of_both_stacks() {
+    handler_keeps_the_frames_of_both_stacks(|_| ());
+}
+
+#[test]
+fn idle_carrier_in_a_handler_on_its_alternate_stack_keeps_the_frames_of_both_stacks() {
+    handler_keeps_the_frames_of_both_stacks(|cache| cache.registry().attach_thread().unwrap());
+}
+
+fn handler_keeps_the_frames_of_both_stacks(prepare: fn(&CodeCache)) {
     type Errand<'a> = (&'a Function, &'a dyn Fn());
     static ERRAND: AtomicUsize = AtomicUsize::new(0);
     extern "C" fn handler(_: libc::c_int) {
@@ -42,9 +51,10 @@ fn thread_in_a_handler_on_its_alternate_stack_keeps_the_frames_of_both_stacks() 
     in_own_process(|| {
         let cache = cache();
         let all = [(); 3].map(|()| Function::calling_back(&cache));
-        let [outer, inner, _] = all.clone();
+        let ([outer, inner, _], shared) = (all.clone(), cache.clone());
         // SAFETY: the memory outlives the signal, and the handler has the right type.
         let _waiter = Waiter::new(move |wait| unsafe {
+            prepare(&shared);
             let (mut memory, errand): (_, Errand) = (vec![0_u8; 256 << 10], (&inner, wait));
             let stack = libc::stack_t {
                 ss_sp: memory.as_mut_ptr().cast(),

@@ -43,6 +43,27 @@ fn frames_beyond_the_unused_end_of_the_next_stack_stop_nothing() {
     });
 }
 
+#[test]
+fn any_thread_may_visit_a_registered_stack() {
+    in_own_process(|| {
+        let cache = cache();
+        let [neighbours, idle] = [(); 2].map(|()| Function::calling_back(&cache));
+        let registry = cache.registry().clone();
+        let _waiter = Waiter::new(move |wait| {
+            let memory = Crowded::new(&neighbours, 1, 1);
+            let [low, high] =
+                [memory.limit(), memory.base()].map(|it| stackwalk::StackAddr(it.get()));
+            // SAFETY: it is never mounted.
+            let _stack = unsafe { registry.register_stack(stackwalk::StackBounds { low, high }) };
+            // SAFETY: the fiber ends within this call.
+            let wait = unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(wait) };
+            assert!(Fiber::on(memory, |_| wait()).resume());
+        });
+        idle.free(&cache);
+        assert!(!idle.survives(&cache));
+    });
+}
+
 /// Boost.Context goes to a new fiber's stack for a moment, before anybody could have mounted it.
 #[test]
 fn attached_thread_may_visit_a_stack_that_it_has_not_mounted() {

@@ -149,3 +149,36 @@ fn carrier_may_call_a_function_on_a_stack_that_it_has_mounted() {
         assert!(!function.survives(&cache));
     });
 }
+
+#[test]
+fn blocked_carrier_keeps_a_function_that_it_calls_on_a_mounted_stack() {
+    in_own_process(|| {
+        let cache = cache();
+        let [spun, slept_in] = [Function::spinning(&cache), Function::calling_back(&cache)];
+        let (flag, shared, called) =
+            (Arc::new(AtomicU8::new(0)), cache.clone(), (spun.clone(), slept_in.clone()));
+        let seen = flag.clone();
+        let waiter = Waiter::new(move |wait| {
+            // SAFETY: the fiber ends within this call.
+            let wait = unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(wait) };
+            let work = move |_: &dyn Fn()| {
+                stackwalk::blocking(|| {
+                    called.1.inside(|| {
+                        wait();
+                        called.0.spin(&seen);
+                    })
+                })
+            };
+            assert!(
+                shared.attach(|_| testkit::Green::new(shared.registry(), work).resume()).unwrap()
+            );
+        });
+        slept_in.free(&cache);
+        let is_kept_asleep = slept_in.survives(&cache);
+        waiter.step();
+        wait_until(|| flag.load(SeqCst) == 1);
+        let is_kept_running = slept_in.survives(&cache);
+        flag.store(2, SeqCst);
+        assert_eq!((is_kept_asleep, is_kept_running), (true, true));
+    });
+}

@@ -7,9 +7,10 @@ use super::word::StackWord;
 use crate::addr::{StackAddr, StackBounds};
 use crate::id::{Epoch, StackId};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sync::{AtomicU64, Backoff, Cell};
+use crate::sync::{AtomicU64, Backoff, Cell, IS_MODEL};
 use crate::{arch, sys};
 use std::cell::UnsafeCell;
+use std::mem::offset_of;
 use std::ptr;
 
 /// The cells belong to the stack's present owner:
@@ -92,6 +93,20 @@ impl Slot {
             {
                 return Claim::Won(ClaimGuard { slot: self, word });
             }
+        }
+    }
+
+    /// Its bounds, for a thread that does not own it. They may be half changed.
+    pub(super) fn glimpse_bounds(&self) -> StackBounds {
+        if IS_MODEL {
+            return StackBounds::EMPTY;
+        }
+        let cell = (&raw const self.bounds).expose_provenance();
+        // SAFETY: outside a model the cell is just its two words, and a race with this read is the machine's.
+        let read = |offset| StackAddr(unsafe { arch::read_word(cell + offset) });
+        StackBounds {
+            low: read(offset_of!(StackBounds, low)),
+            high: read(offset_of!(StackBounds, high)),
         }
     }
 

@@ -6,6 +6,7 @@
 use super::segment::{SLOTS_PER_LEAF, SLOTS_PER_SEGMENT, SlotSet};
 use super::slot::{Claim, ClaimGuard, Slot};
 use super::word::StackWord;
+use crate::addr::StackAddr;
 use crate::error::{Error, corrupt};
 use crate::id::MAX_STACKS;
 use crate::sync::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -93,6 +94,11 @@ impl StackTable {
             Claim::Won(guard) => guard,
             Claim::Mounted(id) => corrupt(format_args!("{id} is still mounted")),
         }
+    }
+
+    /// Whether `addr` is on one of the stacks, or on one that has gone. It is a hint, and reads every slot.
+    pub(crate) fn seems_to_have(&self, addr: StackAddr) -> bool {
+        (0..self.len()).any(|index| self.slot(index).glimpse_bounds().contains(addr))
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -5,6 +5,7 @@
 //! | its own stack | that, from the stack pointer on |
 //! | an added fiber, or a stack that it has mounted | all of its own stack, since nobody knows where that was left |
 //! | its alternate signal stack | the handler's frames, and all of its own stack |
+//! | a stack that it has mounted, and it is blocked | that too, and the frames that are younger than its block |
 //! | anything else | all of its own stack, and what may be the frames at the stack pointer |
 //!
 //! A frame of the code on such an unknown stack ends all freeing. Nobody knows where that stack ends,
@@ -29,8 +30,17 @@ const WORDS_OF_A_GAP: usize = 256;
 pub(super) struct FoundWords {
     words: Vec<(UnattachedStack, CodeAddr)>,
     has_overflowed: bool,
-    /// Each frame of the code that was on an unknown stack, after its thread and that thread's stack pointer.
-    pub(super) unknown_frames: Vec<(i32, StackAddr, CodeAddr)>,
+    pub(super) unknown_frames: Vec<UnknownFrame>,
+}
+
+/// A frame of the code that was on an unknown stack.
+#[derive(Clone, Copy)]
+pub(super) struct UnknownFrame {
+    pub(super) thread: i32,
+    pub(super) sp: StackAddr,
+    pub(super) code: CodeAddr,
+    /// Whether the thread was running it. Otherwise it is a return address, which may be another stack's.
+    pub(super) is_running: bool,
 }
 
 impl FoundWords {
@@ -84,6 +94,8 @@ enum Place {
     Known,
     /// One that a running carrier has not mounted, and so only visits. Boost.Context does that to make a fiber.
     Visited,
+    /// That of a sleeping carrier, whose record cannot be read. It may be mounted, or a signal handler's.
+    Uncertain,
     Unknown,
 }
 
@@ -105,6 +117,8 @@ impl Reader<'_> {
         // SAFETY: the thread is this one.
         let place = Self::place(own, sp, is_known, || unsafe { self.place_of_carrier(id, sp) });
         self.read_stacks(id, own, place, sp, None);
+        // SAFETY: as above.
+        unsafe { self.read_since_blocking(id, sp) };
         Ok(id)
     }
 
@@ -129,6 +143,8 @@ impl Reader<'_> {
         // SAFETY: the thread is suspended.
         let place = Self::place(own, sp, is_known, || unsafe { self.place_of_carrier(id, sp) });
         self.read_stacks(id, own, place, sp, Some(context.pc()));
+        // SAFETY: as above.
+        unsafe { self.read_since_blocking(id, sp) };
         self.completeness()
     }
 
@@ -143,7 +159,7 @@ impl Reader<'_> {
         let (id, is_known) = (thread.id(), self.fibers.contain(sp));
         let own = self.process.own_stack(thread, None, known, (!is_known).then_some(sp));
         let Some(own) = own else { return Reading::Partial };
-        let place = Self::place(own, sp, is_known, || self.carrier(id).map(|_| Place::Known));
+        let place = Self::place(own, sp, is_known, || self.carrier(id).map(|_| Place::Uncertain));
         // It may be an alternate stack, which only a signal shows.
         if place == Place::Unknown && !is_masked {
             return Reading::Partial;
@@ -184,12 +200,39 @@ impl Reader<'_> {
         self.carriers.iter().find(is_it).map(|it| &**it)
     }
 
+    /// As `carrier`, unless it has left since the list was taken. Its slots may then be another thread's.
+    ///
+    /// # Safety
+    /// The thread is the caller, or is suspended.
+    unsafe fn member(&self, id: i32) -> Option<&CarrierRecord> {
+        self.carrier(id).filter(|it| it.memberships.get() > 0)
+    }
+
+    /// A blocked carrier reports the stack that it has mounted as that was when it blocked. It may have called a plain
+    /// function since.
+    ///
+    /// # Safety
+    /// The thread is the caller, or is suspended.
+    unsafe fn read_since_blocking(&mut self, id: i32, sp: StackAddr) {
+        // SAFETY: the contracts are the same.
+        let blocked = unsafe { self.member(id) }.filter(|it| it.activity() == Activity::Waiting);
+        let Some(top) = blocked.map(|it| it.top()).filter(|it| !it.parent().is_null()) else {
+            return;
+        };
+        let bounds = top.bounds.get();
+        let low = if bounds.contains(sp) { sp } else { bounds.low };
+        if low < top.sp() {
+            self.read_all(UnattachedStack::Thread(id), StackBounds { low, high: top.sp() });
+        }
+    }
+
     /// What the thread's record says of `sp`, if it is a carrier.
     ///
     /// # Safety
     /// The thread is the caller, or is suspended.
     unsafe fn place_of_carrier(&self, id: i32, sp: StackAddr) -> Option<Place> {
-        let carrier = self.carrier(id)?;
+        // SAFETY: the contracts are the same.
+        let carrier = unsafe { self.member(id) }?;
         let reports_it = matches!(carrier.activity(), Activity::Mounting | Activity::Unmounting)
             || carrier.foreign_top().is_some()
             // SAFETY: the chain is whole outside a mount, and its thread does not change it meanwhile.
@@ -230,12 +273,11 @@ impl Reader<'_> {
         self.read_all(stack, own);
         if place != Place::Known {
             let nearest = self.read_unknown_stack(id, sp);
-            self.note_unknown_frames(
-                id,
-                sp,
-                pc,
-                if place == Place::Unknown { nearest } else { 0..0 },
-            );
+            match place {
+                Place::Unknown => self.note_unknown_frames(id, sp, pc, nearest),
+                Place::Visited => self.note_unknown_frames(id, sp, pc, 0..0),
+                _ => {}
+            }
         }
     }
 
@@ -269,8 +311,13 @@ impl Reader<'_> {
         // A function's address is no sign of a frame.
         let returns = words.filter(|&it| self.is_wanted(it) && self.follows_a_call(it));
         let frames = pc.filter(|&pc| self.is_wanted(pc)).into_iter().chain(returns);
-        for frame in frames.take(MOST_UNKNOWN_FRAMES - unknown_frames.len()) {
-            unknown_frames.push((id, sp, frame));
+        for code in frames.take(MOST_UNKNOWN_FRAMES - unknown_frames.len()) {
+            unknown_frames.push(UnknownFrame {
+                thread: id,
+                sp,
+                code,
+                is_running: Some(code) == pc,
+            });
         }
         self.found_words.unknown_frames = unknown_frames;
     }

@@ -3,7 +3,7 @@
 //! First each thread is read by itself, and goes on at once. If there are fibers, further rounds then read them a batch
 //! at a time, while no thread runs.
 
-use super::reading::{FoundWords, Reader};
+use super::reading::{FoundWords, Reader, UnknownFrame};
 use super::round::{Outcome, Plan, Round, Thread};
 use super::{CALLERS_END, Unattached};
 use crate::addr::{CodeAddr, StackAddr};
@@ -84,6 +84,8 @@ impl Survey {
             let (mut memory, mut backoff) = (of.memory.lock(), Backoff::default());
             let process = Process::open()?;
             self.plan.until = working;
+            // A caller that will wait gets the whole deadline, however long ago a slice found a thread late.
+            self.stalled = self.stalled.filter(|_| until.is_some());
             if !std::mem::replace(&mut self.has_begun, true) {
                 let sought = (self.code.clone(), self.pointers.as_ref().map(|it| it.may_be_data));
                 if memory.sought.replace(sought.clone()) != Some(sought) {
@@ -135,10 +137,15 @@ impl Survey {
         // A thread that has attached since the snapshot may have been on a stack that it has mounted.
         let is_certain = || registry.shared.carriers.snapshot().1 == joined;
         let may_run_anywhere = |frame| self.of.may_run_anywhere.get().is_some_and(|it| it(frame));
-        let unknown_frame =
-            found_words.unknown_frames.iter().find(|&&(.., frame)| !may_run_anywhere(frame));
-        if let Some(&(id, sp, _)) = unknown_frame.filter(|_| is_certain()) {
-            memory.unknown_stack = Some((sys::thread_name(id), id, sp));
+        let mut frames = found_words.unknown_frames.clone();
+        frames.retain(|it| !may_run_anywhere(it.code));
+        // Only the first of each thread, since the search below is long.
+        frames.dedup_by_key(|it| it.thread);
+        // Any thread may go to a registered stack for a moment, to make a fiber there.
+        let is_evidence =
+            |it: &UnknownFrame| it.is_running || !registry.shared.stacks.seems_to_have(it.sp);
+        if let Some(frame) = frames.into_iter().find(is_evidence).filter(|_| is_certain()) {
+            memory.unknown_stack = Some((sys::thread_name(frame.thread), frame.thread, frame.sp));
         }
         self.collect(memory);
         memory.check_no_unknown_stack()?;

@@ -75,8 +75,9 @@ template <class Hooks> class Skynet {
 public:
     // Gives how many versions' worth of code is left at the end.
     size_t run(bool releases) {
-        current_ = compile(0);
-        const size_t one_version = hooks_.bytes_in_use();
+        // Not on this thread, where a stale copy of the address would keep a version from the last count.
+        const auto compile_first = [&] { return current_ = compile(0), hooks_.bytes_in_use(); };
+        const size_t one_version = std::async(std::launch::async, compile_first).get();
         auto compiler = std::async(std::launch::async, [&] { recompile(releases); });
         while (versions_ < least_versions) {
             // The address is called before this thread's next safepoint, so it needs no pin.
