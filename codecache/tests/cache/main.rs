@@ -17,8 +17,7 @@ mod eviction;
 #[cfg(unix)]
 mod failures;
 mod foreign_fibers;
-#[cfg(all(unix, target_arch = "x86_64"))]
-// CI emulates the other, where a test cannot run itself again.
+#[cfg(unix)]
 mod fork;
 mod graphs;
 mod hooks;

@@ -50,9 +50,9 @@ fn each_backing() -> Vec<CodeCache> {
     let mut caches = vec![cache()];
     #[cfg(unix)]
     caches.push(cache_with(|config| config.debuggable = true));
-    // CI emulates the other, where there is no seccomp and the first has a memfd.
-    #[cfg(all(unix, target_arch = "x86_64"))]
-    {
+    // An emulator may have no seccomp, and there the first has a memfd.
+    #[cfg(unix)]
+    if caches[0].stats().coherence != codecache::Coherence::Remapping {
         caches.push(testkit::seccomp::denying(&[libc::SYS_mremap], cache));
         let backings = Vec::from_iter(caches.iter().map(|it| it.stats().backing));
         assert_eq!(backings[1..], [codecache::Backing::Private, codecache::Backing::Memfd]);
@@ -124,7 +124,8 @@ fn rewrite_keeps_its_body_and_takes_only_bytes_of_a_published_one() {
 }
 
 #[test]
-#[cfg(all(unix, target_arch = "x86_64"))]
+#[cfg(unix)]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "runs itself again, and CI emulates this target")]
 fn child_inherits_each_rewrite_and_keeps_its_own_to_itself() {
     use testkit::fork::{fork, join};
     testkit::in_own_process(|| {

@@ -111,6 +111,7 @@ pub(crate) fn strip_signature(mut word: usize) -> usize {
     word
 }
 
+/// Starts to bring the line at `addr` into the cache.
 #[inline(always)]
 pub fn prefetch(addr: usize) {
     // SAFETY: it is only a hint, and faults at no address.

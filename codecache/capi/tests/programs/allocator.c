@@ -78,7 +78,13 @@ static void function_outlives_its_free_while_a_thread_is_inside(void) {
     EXPECT(freed(cache) == 1 && drops == 1);
 }
 
-static void park_inside(void *self) { call(switch_away, self); }
+// Not by a tail call: on aarch64 the return address would then be only in the saved context, which is on no added stack.
+static void switch_from_a_frame(void *self) {
+    switch_away(self);
+    __asm__ volatile("");
+}
+
+static void park_inside(void *self) { call(switch_from_a_frame, self); }
 
 static void *start_fiber(void *made) {
     fiber *next = *(fiber **)made = fiber_new(NULL, park_inside, NULL);
