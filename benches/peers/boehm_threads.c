@@ -39,7 +39,7 @@ static void time_a_collection(const char *name) {
 
 int main(int argc, char **argv) {
     if (argc != 2) return 2;
-    int count = atoi(argv[1]);
+    int count = (int)strtol(argv[1], NULL, 10);
     GC_INIT();
     pthread_barrier_init(&all_asleep, NULL, count + 1);
     pthread_barrier_init(&woken, NULL, count + 1);

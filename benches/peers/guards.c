@@ -92,6 +92,6 @@ int main(int count, char **arguments) {
     CHECK(exuvia_region_write(region, 0, &code, sizeof code));
     CHECK(exuvia_publish(cache, entry, region));
     for (size_t index = 0; count == 4 && index < sizeof guards / sizeof *guards; index++)
-        if (strcmp(arguments[1], guards[index].name) == 0) return measure(guards[index].steps, arguments[2], atol(arguments[3]));
+        if (strcmp(arguments[1], guards[index].name) == 0) return measure(guards[index].steps, arguments[2], strtol(arguments[3], NULL, 10));
     return fputs("usage: guards invoke|library|blocking|blocking-far|safepoint PLACE TIMES\n", stderr), 2;
 }

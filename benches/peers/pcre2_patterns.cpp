@@ -75,7 +75,7 @@ static long matching_while_freeing(long times, Free free) {
 
 int main(int argc, char** argv) {
   const std::string_view work = argc == 3 ? argv[1] : "";
-  const long times = argc == 3 ? atol(argv[2]) : 0;
+  const long times = argc == 3 ? strtol(argv[2], nullptr, 10) : 0;
   // An allocator that sets itself up does so now.
   pcre2_code_free(compile(0));
 
@@ -114,5 +114,5 @@ int main(int argc, char** argv) {
   expect(exuvia_cache_stats(cache, &stats, sizeof stats) == EXUVIA_OK && stats.failed_cycles == 0, "a cycle");
   printf("bodies_freed %llu\n", static_cast<unsigned long long>(stats.freed));
 #endif
-  printf("step_ns %.2f\n%ld\n", took.count() / steps, times);
+  printf("step_ns %.2f\n%ld\n", took.count() / static_cast<double>(steps), times);
 }

@@ -25,5 +25,5 @@ static long call(long times) {
 }
 
 int main(int count, char **arguments) {
-    return count == 3 ? measure(call, arguments[1], atol(arguments[2])) : (fputs("usage: urcu PLACE TIMES\n", stderr), 2);
+    return count == 3 ? measure(call, arguments[1], strtol(arguments[2], NULL, 10)) : (fputs("usage: urcu PLACE TIMES\n", stderr), 2);
 }

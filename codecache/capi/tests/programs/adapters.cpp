@@ -118,6 +118,7 @@ void stack_that_cannot_be_added_is_an_error() {
 
 } // namespace
 
+// NOLINTNEXTLINE(bugprone-exception-escape): one that escapes fails the test.
 int main() {
     released_function_stays_while_a_thread_waits_inside();
     function_keeps_those_that_it_calls();

@@ -83,6 +83,7 @@ void exceptions_pass_through_a_copy(const exuvia::Cache &cache, bool is_given_in
 
 } // namespace
 
+// NOLINTNEXTLINE(bugprone-exception-escape): one that escapes fails the test.
 int main() {
     for (const bool debuggable : {false, true}) {
         exuvia::Config config;

@@ -19,7 +19,7 @@
 #endif
 
 #define NOINLINE __attribute__((noinline, unused))
-#define COUNT(array) (sizeof(array) / sizeof *(array))
+#define COUNT(array) (sizeof(array) / sizeof *(array)) // NOLINT(bugprone-sizeof-expression): it may be of pointers.
 #define EXPECT(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition))
 #define OK(call) EXPECT((call) == EXUVIA_OK)
 #define REFUSED(call, status, words) EXPECT((call) == EXUVIA_##status && strstr(exuvia_last_error(), words))
