@@ -35,14 +35,17 @@ impl Feature for Allocator {
     }
 }
 
-/// A body with an entry is kept by the call that has entered it, on whatever stack (rule 27).
-fn needs_no_known_stack(store: &Store) -> impl Fn(CodeAddr) -> bool + use<> {
+/// A body with an entry is kept by the call that has entered it, on whatever stack (rule 27). Such a call leaves stale
+/// return addresses there, and any function may since have taken over the body's memory.
+fn needs_no_known_stack(store: &Store) -> impl Fn(CodeAddr, bool) -> bool + use<> {
     // Weakly, since a walk's options may outlive the cache.
     let (index, ledger) = (Arc::downgrade(&store.index), Arc::downgrade(&store.ledger));
-    move |frame| {
+    move |frame, is_running| {
         let body = index.upgrade().and_then(|it| it.lookup(frame)).map(|it| it.body);
         body.zip(ledger.upgrade()).is_none_or(|(body, ledger)| {
-            ledger.lock().find(body).is_none_or(|it| it.entry.is_some())
+            let ledger = ledger.lock();
+            (!is_running && ledger.counts.has_had_entry)
+                || ledger.find(body).is_none_or(|it| it.entry.is_some())
         })
     }
 }

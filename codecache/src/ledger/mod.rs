@@ -70,6 +70,8 @@ pub(crate) struct Counts {
     /// What the foreign bodies that wait to be freed count as, towards a cycle.
     pub(crate) retired_outside_bytes: usize,
     pub(crate) since_last_cycle: SinceLastCycle,
+    /// Whether any body has been published to an entry.
+    pub(crate) has_had_entry: bool,
     /// How many bodies have extras, and how many entries have a body.
     extras: usize,
     entries: usize,
@@ -229,6 +231,7 @@ impl Ledger {
         }
         self.counts.installed += 1;
         if let Some(entry) = entry {
+            self.counts.has_had_entry = true;
             let previous = entry.current();
             self.add_version(entry, slot);
             self.lead_to(entry, slot);

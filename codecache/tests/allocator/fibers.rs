@@ -107,6 +107,57 @@ fn call_through_an_entry_may_run_on_an_unknown_stack() {
     });
 }
 
+/// Runs `earlier` on a fiber that was never added. That then waits, with a return address into `function` that is
+/// stale, as one in an unused part of a frame would be.
+fn with_a_stale_word(function: &Function, earlier: impl FnOnce() + Send + 'static) -> Waiter {
+    let word = elsewhere(|| function.address() + testkit::host::code::UP_TO_THE_CALL.len());
+    Waiter::new(move |wait| {
+        // SAFETY: the fiber ends within this call.
+        let wait = unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(wait) };
+        let life = move |_: &dyn Fn()| {
+            let stale = [word; 2];
+            std::hint::black_box(&stale);
+            earlier();
+            wait();
+            std::hint::black_box(&stale);
+        };
+        assert!(Fiber::new(None, life).resume());
+    })
+}
+
+#[test]
+fn word_that_a_call_through_an_entry_may_have_left_on_an_unknown_stack_stops_nothing() {
+    in_own_process(|| {
+        let cache = cache();
+        let entry = cache.entry::<testkit::host::Host>();
+        elsewhere(|| {
+            let mut region = cache.allocate(calling_back().len()).unwrap();
+            region.write(0, &calling_back()).unwrap();
+            // SAFETY: it is a `Host`.
+            unsafe { cache.publish(&entry, region) }.unwrap();
+        });
+        // It stands for a function that has taken over the memory of the entry's body.
+        let [heir, idle] = [(); 2].map(|()| Function::calling_back(&cache));
+        let call = move || testkit::host::bare(|| (), |it| entry.invoke(it)).unwrap();
+        let _waiter = with_a_stale_word(&heir, call);
+        idle.free(&cache);
+        assert!(!idle.survives(&cache));
+    });
+}
+
+#[test]
+fn word_that_an_attach_may_have_left_on_an_unknown_stack_stops_nothing() {
+    in_own_process(|| {
+        let cache = cache();
+        let [called, idle] = [(); 2].map(|()| Function::calling_back(&cache));
+        let (shared, function) = (cache.clone(), called.clone());
+        let call = move || shared.attach(|_| function.inside(|| ())).unwrap();
+        let _waiter = with_a_stale_word(&called, call);
+        idle.free(&cache);
+        assert!(!idle.survives(&cache));
+    });
+}
+
 #[test]
 fn code_on_an_unknown_stack_stops_all_freeing_and_says_why() {
     in_own_process(|| {

@@ -67,6 +67,9 @@ pub(crate) struct Shared {
     /// In nanoseconds. Relaxed: it guards no data.
     deadline: std::sync::atomic::AtomicU64,
     pub(crate) helpers: WeakList<dyn Fn() + Send + Sync>,
+    /// Whether a thread has ever attached on a foreign fiber. Relaxed: it is set before any code runs there, and a
+    /// walk that has read that fiber's frames has since made a system call.
+    pub(crate) has_had_foreign_fiber: std::sync::atomic::AtomicBool,
     /// The process that it belongs to. It changes only in a child, while that has one thread.
     pub(crate) forks: std::sync::atomic::AtomicU32,
 }
@@ -119,6 +122,7 @@ impl Registry {
                 shared_work: SharedWork::new(),
                 deadline: (DEFAULT_DEADLINE.as_nanos() as u64).into(),
                 helpers: WeakList::new(),
+                has_had_foreign_fiber: false.into(),
                 forks: forks().into(),
             }),
         }

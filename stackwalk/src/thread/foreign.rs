@@ -15,6 +15,7 @@ use crate::{plant, sys};
 use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// It lies in the frame of the `attach`.
 #[derive(Default)]
@@ -50,6 +51,11 @@ impl ForeignFiber {
         let bounds = younger_part(StackAddr(sp.0 & !(sys::PROBE_STEP - 1)), sp);
         // SAFETY: the memory is that of our callers' callees, and the `attach` drops the handle.
         let stack = unsafe { record.registry.register_stack(bounds) }?;
+        let has_had_one = &record.registry.shared.has_had_foreign_fiber;
+        // Only once, since every thread shares the line.
+        if !has_had_one.load(Relaxed) {
+            has_had_one.store(true, Relaxed);
+        }
         place.insert(Self::default()).mount(record, stack);
         Ok(())
     }

@@ -34,13 +34,16 @@ pub struct Unattached {
     fibers: Mutex<Fibers>,
     /// Only the open walk takes it.
     memory: Mutex<survey::Memory>,
-    may_run_anywhere: OnceLock<Box<dyn Fn(CodeAddr) -> bool + Send + Sync>>,
+    may_run_anywhere: OnceLock<Box<CodeTest>>,
 }
+
+type CodeTest = dyn Fn(CodeAddr, bool) -> bool + Send + Sync;
 
 impl Unattached {
     /// Says which code may run on a fiber that was never added, since something else keeps it. Any other fails the walk
     /// that sees it there. The test is made by the first call alone, and is run while no thread is suspended.
-    pub fn allow_anywhere<T: Fn(CodeAddr) -> bool + Send + Sync + 'static>(
+    /// It is told whether the thread was running that address. Otherwise it was a word of the stack, which may be stale.
+    pub fn allow_anywhere<T: Fn(CodeAddr, bool) -> bool + Send + Sync + 'static>(
         &self,
         test: impl FnOnce() -> T,
     ) {

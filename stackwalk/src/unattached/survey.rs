@@ -18,6 +18,7 @@ use crate::unwind::{Findings, Frame, Pointers};
 use crate::{arch, plant};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// How long a round waits for threads to stop: about a time slice. It doubles whenever that was too little.
@@ -136,9 +137,13 @@ impl Survey {
 
         // A thread that has attached since the snapshot may have been on a stack that it has mounted.
         let is_certain = || registry.shared.carriers.snapshot().1 == joined;
-        let may_run_anywhere = |frame| self.of.may_run_anywhere.get().is_some_and(|it| it(frame));
+        let may_run_anywhere = |frame: &UnknownFrame| {
+            self.of.may_run_anywhere.get().is_some_and(|it| it(frame.code, frame.is_running))
+        };
+        // An `attach` on such a stack leaves stale return addresses there.
+        let has_stale_words = registry.shared.has_had_foreign_fiber.load(Relaxed);
         let mut frames = found_words.unknown_frames.clone();
-        frames.retain(|it| !may_run_anywhere(it.code));
+        frames.retain(|it| (it.is_running || !has_stale_words) && !may_run_anywhere(it));
         // Only the first of each thread, since the search below is long.
         frames.dedup_by_key(|it| it.thread);
         // Any thread may go to a registered stack for a moment, to make a fiber there.
