@@ -91,23 +91,18 @@ fn data_is_within_reach_however_large_or_many_the_caches_are() {
     }
 }
 
+// On aarch64 a cache of the default size is itself larger than a direct call's reach.
 #[test]
-#[cfg_attr(not(target_arch = "x86_64"), ignore = "runs itself again, and CI emulates this target")]
+#[cfg(target_arch = "x86_64")]
 fn first_few_caches_lie_within_a_direct_call_of_the_host() {
     testkit::in_own_process(|| {
         let host = (counting as *const ()).addr();
-        // On aarch64 only one cache of the default size fits within reach.
-        let (reach, capacity) = if cfg!(target_arch = "aarch64") {
-            (128 << 20, 8 << 20)
-        } else {
-            (2 << 30, codecache::Config::default().capacity)
-        };
-        for cache in [false, cfg!(unix), false]
-            .map(|it| cache_with(|config| (config.debuggable, config.capacity) = (it, capacity)))
+        for cache in
+            [false, cfg!(unix), false].map(|it| cache_with(|config| config.debuggable = it))
         {
             let code = cache.code_range();
             assert!(
-                [code.start, code.end].iter().all(|it| it.0.abs_diff(host) < reach),
+                [code.start, code.end].iter().all(|it| it.0.abs_diff(host) < 1 << 31),
                 "{code:?}, {host:#x}"
             );
         }
