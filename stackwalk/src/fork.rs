@@ -264,3 +264,55 @@ impl<'a> Frozen<'a> {
         shared.calls.lose_other_threads();
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::registry::refusing_walks;
+
+    #[test]
+    fn weak_list_drops_its_dead_only_as_it_would_grow() {
+        let (living, mut list) = (Arc::new(0), Vec::new());
+        push_weak(&mut list, &living);
+        for number in 1..100 {
+            let (len, has_room) = (list.len(), list.len() < list.capacity());
+            push_weak(&mut list, &Arc::new(number));
+            assert_eq!(list.len(), if has_room { len + 1 } else { 2 });
+        }
+        assert_eq!(Vec::from_iter(list.iter().filter_map(Weak::upgrade)), [living]);
+    }
+
+    #[test]
+    fn attempts_end_when_the_time_is_up() {
+        assert_eq!(try_until(Instant::now(), || None::<()>), None);
+    }
+
+    #[test]
+    fn fork_waits_neither_for_its_own_walk_nor_for_a_registry_of_another_process() {
+        let registry = Registry::new();
+        assert!(is_worth_waiting_for(&registry) && !is_left_behind(&registry));
+        assert!(!refusing_walks(&registry, || is_worth_waiting_for(&registry)));
+        registry.shared.forks.fetch_add(1, Relaxed);
+        assert!(!is_worth_waiting_for(&registry) && is_left_behind(&registry));
+    }
+
+    #[cfg(all(unix, target_arch = "x86_64"))]
+    #[test]
+    fn child_is_held_by_no_walk_that_was_open_as_it_was_forked() {
+        use crate::walk::DirtyStacks;
+        use crate::{CodeAddr, WalkOptions, Walker};
+
+        let fork = |registry: &Registry| {
+            let options = WalkOptions::new(CodeAddr(1)..CodeAddr(2), Walker::Precise);
+            let _walk = DirtyStacks::new(registry).begin(&options, None).unwrap();
+            let is_walk_open = || current_record().unwrap().word.load().is_walk_open();
+            assert!(is_walk_open());
+            let child = refusing_walks(registry, testkit::fork::fork);
+            testkit::fork::join(child, || assert!(!is_walk_open() && is_left_behind(registry)));
+        };
+        testkit::in_own_process(|| {
+            let registry = Registry::new();
+            registry.attach(|_| fork(&registry)).unwrap();
+        });
+    }
+}

@@ -2,7 +2,10 @@
 //! while another thread does the walker's part.
 
 use stackwalk::StackState::{Mounted, Mounting, Native, Parked, Unmounting};
-use stackwalk::internal::{DirtyStacks, Progress, Running, Visitor, Walk};
+use stackwalk::internal::{
+    self, Call, DirtyStacks, Pointers, Progress, Running, ThisThread, Visitor, Walk,
+};
+use stackwalk::roots::{Collector, Revisit, ScanOptions};
 use stackwalk::signal::Signal;
 use stackwalk::{
     Anchor, Carrier, CarrierId, CodeAddr, Error, Frame, Interrupts, Outgoing, POLL_MASK, PauseKind,
@@ -683,4 +686,209 @@ fn carrier_does_not_become_dormant_on_a_stack_that_it_took_over_during_the_walk(
     let seen = [Seen::by(walk), Seen::by(tracker.begin(&options, None).unwrap().unwrap())];
     gate.wait();
     assert!(seen.iter().all(|seen| seen.addresses().contains(&1)));
+}
+
+/// How many carriers each of so many walks reads.
+fn carriers_read<const WALKS: usize>(
+    tracker: &mut DirtyStacks,
+    options: &WalkOptions,
+) -> [usize; WALKS] {
+    let far_off = Some(Instant::now() + Duration::from_hours(1));
+    [(); WALKS].map(|()| Seen::by(tracker.begin(options, far_off).unwrap().unwrap()).carriers())
+}
+
+#[test]
+fn carrier_that_wakes_before_a_walk_has_passed_over_it_stays_listed_for_three_more() {
+    let (registry, options) = (Registry::new(), options(Walker::Precise));
+    let (mut tracker, sleepers) = (DirtyStacks::new(&registry), Sleeper::crowd(&registry));
+    assert_eq!(carriers_read(&mut tracker, &options), [20]);
+    sleepers[0].run(|| ());
+    assert_eq!(carriers_read(&mut tracker, &options), [1, 1, 1, 1, 0]);
+}
+
+#[test]
+fn no_carrier_is_dormant_among_eight_or_for_a_search_that_needs_whole_stacks() {
+    let (registry, mut options) = (Registry::new(), options(Walker::Precise));
+    let (mut tracker, mut sleepers) = (DirtyStacks::new(&registry), Sleeper::crowd(&registry));
+    let plain = options.clone();
+    internal::find_unanchored(&mut options);
+    assert_eq!(carriers_read(&mut tracker, &options), [20, 20]);
+    sleepers.truncate(8);
+    assert_eq!(carriers_read(&mut tracker, &plain), [8, 8]);
+}
+
+fn with_pointers(mut options: WalkOptions) -> WalkOptions {
+    Pointers { is_wanted: Arc::new(|_| true), may_be_data: true }.include_in(&mut options);
+    options
+}
+
+#[test]
+fn search_for_pointers_leaves_out_those_into_the_stack_itself_and_code_that_the_walker_denies() {
+    let registry = Registry::new();
+    let mut stack = Pretend::new(&registry, &[0; 7]);
+    let [low, high] = [stack.words.as_ptr(), stack.words.as_ptr_range().end].map(<*const _>::addr);
+    let outside = [low - 8, low, high, high + 8];
+    stack.words[1..3].copy_from_slice(&[CODE + 1, low + 8]);
+    stack.words[3..].copy_from_slice(&outside);
+    registry.attach(|_| stack.run()).unwrap();
+    let outside = outside.map(|it| Frame::Word(CodeAddr(it)));
+    for (walker, code) in [(Walker::Conservative, &[word(1)][..]), (Walker::Precise, &[])] {
+        let mut seen = Seen::default();
+        registry
+            .walk_all_stack_frames(&with_pointers(options(walker)), |s, f| seen.stack(s, f))
+            .unwrap();
+        assert_eq!(seen.stacks[0].1, [code, &outside].concat());
+    }
+}
+
+#[test]
+fn mount_barrier_reports_a_clean_stack_to_the_first_walk_that_wants_its_pointers() {
+    let (registry, options) = (Registry::new(), options(Walker::Precise));
+    let mut tracker = DirtyStacks::new(&registry);
+    let run = |_| {
+        let mut green = parked(&registry, 1, || ());
+        Seen::by(tracker.begin(&options, None).unwrap().unwrap());
+        let walk = tracker.begin(&with_pointers(options.clone()), None).unwrap().unwrap();
+        green.resume();
+        let seen = Seen::by(walk);
+        assert_eq!(seen.visits(green.id(), 1), [(Mounting, 1)]);
+        assert!(seen.stacks.iter().all(|(stack, _)| stack.divertible));
+    };
+    registry.attach(run).unwrap();
+}
+
+#[test]
+fn mount_barrier_reports_a_clean_stack_to_a_scan_of_all() {
+    let (registry, mut options) = (Registry::new(), ScanOptions::conservative());
+    let collector = Collector::new(&registry);
+    options.all = true;
+    let run = |_| {
+        let mut green = parked(&registry, 1, || ());
+        collector.scan(&options).unwrap().visit(|_, _| Revisit::IfItRuns);
+        let (scan, mut visits) = (collector.scan(&options).unwrap(), 0);
+        green.resume();
+        scan.visit(|stack, _| {
+            visits += usize::from(stack.id == green.id());
+            Revisit::IfItRuns
+        });
+        assert_eq!(visits, 1);
+    };
+    registry.attach(run).unwrap();
+}
+
+#[test]
+fn scan_reads_no_stack_under_an_id_that_has_ended_or_was_never_given() {
+    let registry = Registry::new();
+    let collector = Collector::new(&registry);
+    let is_read =
+        |id| collector.scan(&ScanOptions::conservative()).unwrap().visit_parked(id, |_| ());
+    assert!(!is_read(StackId::from_bits(0)));
+    let (earlier, green) = registry
+        .attach(|_| {
+            let earlier = parked(&registry, 1, || ()).id();
+            (earlier, parked(&registry, 2, || ()))
+        })
+        .unwrap();
+    assert_eq!(earlier.slot(), green.id().slot());
+    assert_eq!([earlier, green.id()].map(is_read), [false, true]);
+}
+
+#[test]
+fn stacks_that_one_tracker_has_cleaned_are_owed_to_another_in_every_segment() {
+    let (registry, options) = (Registry::new(), options(Walker::Conservative));
+    let mut trackers = [(); 2].map(|()| DirtyStacks::new(&registry));
+    let mut stacks = Vec::from_iter((0..1500).map(|_| Pretend::new(&registry, &[0, CODE])));
+    let mut visit = |index: usize| {
+        let seen = Seen::by(trackers[index].begin(&options, None).unwrap().unwrap());
+        BTreeSet::from_iter(seen.stacks.iter().map(|(stack, _)| stack.id.slot()))
+    };
+    for step in [1, 7] {
+        let run = |stack: &mut Pretend| {
+            stack.run();
+            stack.stack.id().slot()
+        };
+        let dirty = registry
+            .attach(|_| BTreeSet::from_iter(stacks.iter_mut().step_by(step).map(run)))
+            .unwrap();
+        assert_eq!([0, 1, 0, 1].map(&mut visit), [dirty.clone(), dirty, [].into(), [].into()]);
+    }
+}
+
+#[test]
+fn only_the_youngest_stack_of_a_chain_is_said_to_be_mounting() {
+    let registry = Registry::new();
+    let run = |_| {
+        let (of_registry, inner) = (registry.clone(), Mutex::new(parked(&registry, 2, || ())));
+        let step = move || {
+            let begin = || DirtyStacks::new(&of_registry).begin(&options(Walker::Precise), None);
+            let (walk, mut inner) = (elsewhere(begin).unwrap().unwrap(), inner.lock().unwrap());
+            inner.resume();
+            let (seen, outer) = (Seen::by(walk), Carrier::current().unwrap().stack_id());
+            assert_eq!(
+                [seen.visits(outer, 1), seen.visits(inner.id(), 2)],
+                [[(Mounted, 1)], [(Mounting, 2)]]
+            );
+        };
+        parked(&registry, 1, step).resume();
+    };
+    registry.attach(run).unwrap();
+}
+
+#[test]
+fn walk_gives_a_new_call_time_to_end_only_if_it_is_told_to() {
+    for awaits_calls in [false, true] {
+        let (registry, mut options) = (Registry::new(), options(Walker::Precise));
+        options.interrupts.insert(Interrupts::new(Signal::deferred())).patience =
+            Duration::from_hours(1);
+        if awaits_calls {
+            internal::await_calls(&mut options);
+        }
+        // It is on a fiber, and so outlives its thread.
+        let open = || {
+            ThisThread::get().begin_call(
+                &registry,
+                StackAddr(8),
+                || Some(CodeAddr(CODE)),
+                || CodeAddr(CODE),
+            )
+        };
+        let word = elsewhere(|| open().unwrap().unwrap().0.into_word().expose_provenance());
+        let mut walk = DirtyStacks::new(&registry).begin(&options, None).unwrap().unwrap();
+        for _slice in 0..2 {
+            let progress = walk.await_handshakes(awaits_calls.then(Instant::now)).unwrap();
+            assert_eq!(progress == Progress::Paused, awaits_calls);
+        }
+        // SAFETY: it came from `into_word`.
+        drop(unsafe { Call::from_word(std::ptr::with_exposed_provenance_mut(word)) });
+        assert_eq!(Seen::by(walk).addresses().is_empty(), awaits_calls);
+    }
+}
+
+#[test]
+fn slice_ends_with_the_interrupt_that_has_used_up_its_time() {
+    for time in [Duration::ZERO, Duration::from_hours(1)] {
+        let (registry, mut options) = (Registry::new(), options(Walker::default()));
+        options.interrupts.insert(Interrupts::new(Signal::for_interrupts().unwrap())).patience =
+            Duration::ZERO;
+        let slices = || {
+            let mut walk = DirtyStacks::new(&registry).begin(&options, None).unwrap().unwrap();
+            let mut slice = || walk.await_handshakes(Some(Instant::now() + time)).unwrap();
+            std::iter::repeat_with(&mut slice).take_while(|&it| it == Progress::Paused).count()
+        };
+        assert_eq!(registry.attach(|_| elsewhere(slices)).unwrap() > 0, time.is_zero());
+    }
+}
+
+#[test]
+fn short_walk_calls_for_no_help() {
+    let (registry, is_called) = (Registry::new(), Arc::new(AtomicBool::new(false)));
+    let flag = is_called.clone();
+    let wake = Arc::new(move || flag.store(true, SeqCst));
+    registry.add_helper(Arc::downgrade(&wake) as _);
+    let mut stacks = Vec::from_iter((0..300).map(|_| Pretend::new(&registry, &[0, CODE])));
+    registry.attach(|_| stacks.iter_mut().for_each(Pretend::run)).unwrap();
+    let mut walk =
+        DirtyStacks::new(&registry).begin(&options(Walker::default()), None).unwrap().unwrap();
+    walk.finish_with_helpers(Seen::default).unwrap();
+    assert!(!is_called.load(SeqCst));
 }

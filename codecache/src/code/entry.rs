@@ -289,3 +289,15 @@ impl fmt::Debug for EntryCell {
         f.debug_tuple("EntryCell").field(&self.load()).finish()
     }
 }
+
+#[cfg(all(test, not(loom), feature = "cranelift"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cell_that_machine_code_calls_never_leads_to_zero() {
+        let entry = crate::CodeCache::new(Default::default()).unwrap().entry::<extern "C" fn()>();
+        entry.expect_machine_calls();
+        assert_eq!((entry.state().word(), entry.load()), (no_body::address(), None));
+    }
+}

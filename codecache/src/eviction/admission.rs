@@ -43,3 +43,29 @@ impl Drop for Admission<'_> {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::Config;
+    use std::time::Duration;
+
+    #[test]
+    fn compiles_rest_five_times_their_length_while_over_half_of_the_cache_is_in_use() {
+        for (used, stays_short) in [(20 << 10, false), (40 << 10, true)] {
+            let cache = CodeCache::new(Config { capacity: 64 << 10, ..Config::default() }).unwrap();
+            let (_region, Eviction { is_short, .. }) =
+                (cache.reserve(used, 16).unwrap(), cache.core.store.features.get());
+            is_short.store(true, Relaxed);
+            let (admission, length) = (cache.admit().unwrap(), Duration::from_millis(2));
+            std::thread::sleep(length);
+            let ended = Instant::now();
+            drop(admission);
+            assert_eq!(is_short.load(Relaxed), stays_short);
+            while cache.admit().map(std::mem::forget).is_none() {
+                std::thread::sleep(length);
+            }
+            assert!(ended.elapsed() >= REST * length);
+        }
+    }
+}

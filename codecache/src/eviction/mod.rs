@@ -142,3 +142,25 @@ fn refuse(store: &Store, requested: usize) -> Error {
     let fixed = store.space.used_bytes().saturating_sub(retained + evictable);
     Error::Full { requested, capacity, free, largest_free, fixed, evictable, retained }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn body_waits_as_warm_then_as_cold_and_once_retired_not_at_all_if_it_cannot_land() {
+        let cache =
+            crate::CodeCache::new(crate::Config { evict_parked: true, ..Default::default() })
+                .unwrap();
+        let (store, entry) = (&cache.core.store, cache.entry::<extern "C" fn()>());
+        entry.set_evictable(true);
+        // SAFETY: it is never called.
+        let slot = unsafe { cache.publish(&entry, cache.reserve(16, 16).unwrap()) }.unwrap().slot;
+        let warmth = || warmth_of(store, &store.ledger.lock(), slot);
+        assert!(warmth() == Some(Warmth::Warm));
+        store.change(|ledger| ledger.cool(slot));
+        assert!(warmth() == Some(Warmth::Cold));
+        entry.retire();
+        assert!(warmth().is_none());
+    }
+}

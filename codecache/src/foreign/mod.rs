@@ -152,3 +152,40 @@ fn checked(ranges: &[Range<*const u8>]) -> Result<Vec<Range<usize>>, Error> {
     };
     ranges.iter().map(check).collect()
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::Config;
+
+    fn range(start: usize) -> Range<*const u8> {
+        std::ptr::without_provenance(start)..std::ptr::without_provenance(start + 64)
+    }
+
+    /// A pointer to data may lie only in a register of a sleeping thread, which must then be signalled.
+    #[test]
+    fn each_range_but_a_first_with_a_symbol_counts_as_data() {
+        let has_data = |ranges: &[_], symbol| {
+            let cache = CodeCache::new(Config::default()).unwrap();
+            // SAFETY: there is no observer to read them.
+            unsafe { cache.adopt(ranges, symbol, || ()) }.unwrap();
+            cache.core.store.features.get::<Foreign>().has_data.load(Relaxed)
+        };
+        let (ranges, code) = ([0x1_0000, 0x2_0000].map(range), || Some(Symbol::default()));
+        assert!(
+            !has_data(&ranges[..1], code())
+                && has_data(&ranges, code())
+                && has_data(&ranges[..1], None)
+        );
+    }
+
+    #[test]
+    fn range_may_end_where_another_begins_and_counts_as_retired_only_once_it_is() {
+        let cache = CodeCache::new(Config::default()).unwrap();
+        for start in [0x1_0040, 0x1_0000] {
+            // SAFETY: it has no symbol.
+            unsafe { cache.adopt(&[range(start)], None, || ()) }.unwrap();
+        }
+        assert_eq!(cache.core.store.ledger.lock().counts.retired_outside_bytes, 0);
+    }
+}

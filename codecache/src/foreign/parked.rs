@@ -101,4 +101,31 @@ mod tests {
             assert_eq!(parked.stacks.len(), model.iter().filter(|it| !it.is_empty()).count());
         }
     }
+
+    #[test]
+    fn only_a_later_stack_in_the_same_slot_supersedes_one() {
+        let mut parked = Parked::default();
+        parked.set(StackId::from_bits(3), &[8], |_, _| ());
+        let ids = [3, 4, 1 << 32 | 3].map(StackId::from_bits);
+        assert_eq!(ids.map(|it| parked.is_superseded_by(it)), [false, false, true]);
+    }
+
+    #[test]
+    fn table_shrinks_with_its_stacks_but_not_at_every_step() {
+        let (mut parked, mut shrinkings) = (Parked::default(), 0);
+        (0..1000).for_each(|slot| parked.set(StackId::from_bits(slot), &[8], |_, _| ()));
+        for slot in 0..990 {
+            let before = parked.stacks.capacity();
+            parked.set(StackId::from_bits(slot), &[], |_, _| ());
+            // A removal may leave a tombstone, which costs one place.
+            if parked.stacks.capacity() < before - 1 {
+                assert!(
+                    parked.stacks.len() < before / 8
+                        && parked.stacks.capacity() >= 2 * parked.stacks.len()
+                );
+                shrinkings += 1;
+            }
+        }
+        assert!((1..=4).contains(&shrinkings) && parked.stacks.capacity() < 100, "{shrinkings}");
+    }
 }

@@ -139,3 +139,31 @@ impl Feature for Foreign {
         Box::new(self.table.lock())
     }
 }
+
+mod tests {
+    #![cfg(all(test, not(loom), target_os = "linux", target_arch = "x86_64"))]
+
+    use super::*;
+    use crate::{CodeCache, Config};
+
+    #[test]
+    fn range_counts_towards_a_cycle_only_from_its_retirement_until_it_is_freed() {
+        testkit::in_own_process(|| {
+            let cache = CodeCache::new(Config { threshold: None, ..Config::default() }).unwrap();
+            let counted = || cache.core.store.ledger.lock().counts.retired_outside_bytes;
+            // On a thread of its own, so that this stack never has the address.
+            let hand_over = || {
+                let (entry, region) =
+                    (cache.entry::<extern "C" fn()>(), cache.reserve(16, 16).unwrap());
+                // SAFETY: it is never called.
+                unsafe { cache.publish(&entry, region) }.unwrap();
+                entry.retire();
+                cache.free_later(std::ptr::without_provenance(0x1234_5678_0000), 8, || ()).unwrap();
+            };
+            std::thread::scope(|scope| scope.spawn(hand_over).join().unwrap());
+            assert_eq!(counted(), LEAST_WEIGHT);
+            cache.reclaim().unwrap();
+            assert_eq!(counted(), 0);
+        });
+    }
+}

@@ -102,3 +102,45 @@ fn describe(symbol: &Symbol, body: Location, calls: &[usize]) -> Symbol {
         ..Symbol::default()
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::body::CacheId;
+    use crate::ledger::Ledger;
+    use crate::sites::Site;
+    use crate::space::Extent;
+    use crate::symbol::FunctionRow;
+
+    fn sites(count: u32, has_plan: bool) -> Sites {
+        let body = Ledger::new(CacheId::fresh(), CodeAddr(0)).add(Extent::outside(0));
+        let landable = (0..count).map(|offset| Site { offset, data: 0 }).collect();
+        Sites { landable, plan: has_plan.then(|| Box::new(()) as _), ..Sites::none(body) }
+    }
+
+    #[test]
+    fn room_has_each_pad_the_jump_the_rules_of_each_function_and_a_trap() {
+        let mut symbol = Symbol::default();
+        symbol.function_table.resize(3, FunctionRow::new(0..1, 0));
+        let symbol = Arc::new(symbol);
+        for count in 3..40 {
+            let pads = count as usize * PAD_LEN;
+            let sizes = [
+                size_for(&sites(count, false), None),
+                size_for(&sites(count, true), Some(&symbol)),
+            ];
+            let needs = [pads, pads + JUMP_WITH_LEN + 3 * LONGEST_UNWIND_INFO];
+            assert_eq!(sizes, needs.map(|it| (it / GRANULE + 1) * GRANULE));
+        }
+    }
+
+    #[test]
+    fn each_pad_has_the_file_and_the_line_of_its_call() {
+        let lines = vec![LineRow::new(0, 7), LineRow::new(10, 9)];
+        let symbol = Symbol { file: Some("f.exu".into()), lines, ..Symbol::default() };
+        let body = Location { body: sites(0, false).body, start: CodeAddr(100), len: 20, tag: 0 };
+        let pads = describe(&symbol, body, &[104, 114]);
+        assert_eq!(pads.file, symbol.file);
+        assert_eq!(pads.lines, [LineRow::new(0, 7), LineRow::new(PAD_LEN as u32, 9)]);
+    }
+}

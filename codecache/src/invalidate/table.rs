@@ -132,3 +132,35 @@ impl Feature for Invalidation {
         Box::new(self.0.lock())
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::body::CacheId;
+    use crate::ledger::Ledger;
+
+    #[test]
+    fn invalidation_that_was_given_up_can_begin_again() {
+        let (mut table, room) = (Table::default(), Extent::outside(0));
+        let body = Ledger::new(CacheId::fresh(), stackwalk::CodeAddr(0)).add(room);
+        table
+            .bodies
+            .insert(body, (Landable { sites: Arc::new(Sites::none(body)), room }, Stage::Valid));
+        assert!(table.begin(body).is_ok() && table.begin(body).is_err());
+        table.give_up(body);
+        assert!(table.begin(body).is_ok());
+    }
+
+    #[test]
+    fn symbol_with_no_unwind_information_brings_no_unwinder() {
+        let config = crate::Config { unwindable: true, ..Default::default() };
+        let cache = crate::CodeCache::new(config).unwrap();
+        let table = &cache.core.store.features.get::<Invalidation>().0;
+        let (entry, mut region) =
+            (cache.entry::<extern "C" fn()>(), cache.reserve(16, 16).unwrap());
+        region.describe(crate::Symbol::new("f"));
+        // SAFETY: it is never called.
+        unsafe { cache.publish(&entry, region) }.unwrap();
+        assert!(!table.lock().has_unwind_info);
+    }
+}

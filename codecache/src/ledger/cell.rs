@@ -157,3 +157,16 @@ impl fmt::Display for EntryState {
         }
     }
 }
+
+#[cfg(all(test, not(loom), target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn leaked_handles_abort_before_their_count_wraps() {
+        let entry = EntryState::new(false);
+        entry.handles.store(u32::MAX / 2, Relaxed);
+        entry.add_handle();
+        testkit::aborts("", || entry.add_handle());
+    }
+}

@@ -80,6 +80,7 @@ impl Ledger {
 mod tests {
     use super::*;
     use crate::body::CacheId;
+    use crate::ledger::record::Link;
     use crate::space::Extent;
 
     #[test]
@@ -95,5 +96,30 @@ mod tests {
         assert_eq!(marks(&ledger), (true, true));
         ledger.begin_sweep();
         assert_eq!(marks(&ledger), (false, false));
+    }
+
+    #[test]
+    fn summary_that_is_made_after_an_invalidation_holds_the_pads_only_if_it_will_land() {
+        for (kind, holders) in [(UseKind::Lands, 1), (UseKind::Runs, 0)] {
+            let mut ledger = Ledger::new(CacheId::fresh(), stackwalk::CodeAddr(0));
+            let [body, pads] = [0, 1].map(|place| ledger.add(Extent::outside(place)).slot);
+            ledger.extras_mut(body).pads = Link::to(Some(pads));
+            ledger.add_summary(&[Use { body, kind }]);
+            assert_eq!(ledger.body(pads).extras().holders.summaries, holders);
+            ledger.drop_summary(&[Use { body, kind }]);
+            assert_eq!(ledger.body(pads).extras().holders.summaries, 0);
+        }
+    }
+
+    #[test]
+    fn slot_of_an_evacuated_body_is_kept_until_its_last_summary_goes() {
+        let mut ledger = Ledger::new(CacheId::fresh(), stackwalk::CodeAddr(0));
+        let uses = [Use { body: ledger.add(Extent::outside(0)).slot, kind: UseKind::Lands }];
+        (0..2).for_each(|_| ledger.add_summary(&uses));
+        ledger.body_mut(uses[0].body).life = Life::Evacuated;
+        for records in [1, 0] {
+            ledger.drop_summary(&uses);
+            assert_eq!((ledger.bodies().count(), ledger.counts.extras), (records, records));
+        }
     }
 }

@@ -294,3 +294,45 @@ impl Ledger {
         self.make_candidate(slot, Life::Invalidated);
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn metadata_is_the_records_their_extras_and_the_entries() {
+        let mut ledger = Ledger::new(CacheId::fresh(), CodeAddr(0));
+        let bodies = [0; 7].map(|place| ledger.add(Extent::outside(place)).slot);
+        bodies[..3].iter().for_each(|&slot| ledger.mark_used(slot));
+        ledger.counts.entries = 5;
+        let mut stats = Stats::default();
+        assert_eq!(ledger.fill_in(&mut stats), 7);
+        let entry = size_of::<EntryState>() + 2 * size_of::<usize>();
+        assert_eq!(
+            stats.metadata_bytes,
+            7 * size_of::<BodyRecord>() + 3 * size_of::<Extras>() + 5 * entry
+        );
+    }
+
+    #[test]
+    fn only_a_body_that_was_published_may_have_run() {
+        let mut ledger = Ledger::new(CacheId::fresh(), CodeAddr(0));
+        let [cancelled, retired] = [0, 1].map(|place| ledger.add(Extent::outside(place)));
+        ledger.install(retired.slot, None, Vec::new());
+        ledger.retire(retired);
+        let dead = [ledger.cancel(cancelled.slot).unwrap(), ledger.condemn(retired.slot)];
+        assert_eq!(dead.map(|it| it.may_have_run()), [false, true]);
+    }
+
+    #[test]
+    fn body_that_is_held_is_no_suspect_until_it_is_let_go() {
+        let mut ledger = Ledger::new(CacheId::fresh(), CodeAddr(0));
+        let body = ledger.add(Extent::outside(0));
+        ledger.install(body.slot, None, Vec::new());
+        ledger.pin(body).unwrap();
+        ledger.retire(body);
+        assert_eq!((ledger.suspects().count(), ledger.has_stale_sites()), (0, false));
+        ledger.unpin(body.slot);
+        assert_eq!(Vec::from_iter(ledger.suspects()), [body]);
+    }
+}

@@ -198,4 +198,42 @@ mod tests {
         }
         assert!(discarded > 0);
     }
+
+    #[test]
+    fn empty_groups_stay_resident_up_to_an_eighth_of_those_in_use() {
+        let (mut slots, cache, serial) =
+            (Slots::default(), CacheId::fresh(), std::num::NonZeroU64::MIN);
+        for _ in 0..60 * GROUP {
+            slots.insert(|slot| {
+                BodyRecord::reserved(BodyId { serial, slot, cache }, Extent::outside(0))
+            });
+        }
+        let mut resident_after = |groups: Range<usize>| {
+            (groups.start * GROUP..groups.end * GROUP)
+                .for_each(|it| drop(slots.remove(BodySlot(it as u32))));
+            slots.withdraw_empty();
+            slots.resident() / GROUP
+        };
+        assert_eq!(resident_after(48..60), 48 + 6);
+        // The first never counts as empty.
+        assert_eq!(resident_after(0..48), 1 + KEPT_EMPTY);
+    }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn discarded_group_reads_as_zeros() {
+        let (mut slots, cache, serial) =
+            (Slots::default(), CacheId::fresh(), std::num::NonZeroU64::MIN);
+        let reserved =
+            |slot| BodyRecord::reserved(BodyId { serial, slot, cache }, Extent::outside(0));
+        let all = Vec::from_iter((0..16 * GROUP).map(|_| slots.insert(reserved).id.slot));
+        all.into_iter().for_each(|slot| drop(slots.remove(slot)));
+        let group = slots.withdraw_empty().swap_remove(0);
+        // SAFETY: the slots are alive, and the pages stay mapped.
+        unsafe {
+            group.discard();
+            let first = group.places.unwrap().start.cast::<[u8; size_of::<Place>()]>();
+            assert_eq!(first.read_volatile(), [0; _]);
+        }
+    }
 }

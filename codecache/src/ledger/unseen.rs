@@ -111,3 +111,47 @@ impl BodyRecord {
             || self.retired_in >= cycle && self.entry.as_ref().is_some_and(|it| it.is_exposed())
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::body::CacheId;
+    use crate::space::Extent;
+
+    fn with_a_suspect() -> (Ledger, BodySlot) {
+        let mut ledger = Ledger::new(CacheId::fresh(), stackwalk::CodeAddr(0));
+        let body = ledger.add(Extent { offset: 0, size: 64 });
+        ledger.install(body.slot, None, Vec::new());
+        assert!(ledger.retire(body));
+        assert_eq!(ledger.counts.since_last_cycle.retired_bytes, 64);
+        (ledger, body.slot)
+    }
+
+    #[test]
+    fn suspect_that_was_in_the_heap_may_have_been_entered_by_a_call_that_is_open() {
+        for was_stored in [false, true] {
+            let (mut ledger, slot) = with_a_suspect();
+            ledger.begin_cycle(true);
+            ledger.expose_suspects(|_| was_stored);
+            assert_eq!(
+                [ledger.is_any_exposed(), ledger.may_have_entered(1, ledger.body(slot))],
+                [was_stored; 2]
+            );
+        }
+    }
+
+    #[test]
+    fn call_that_only_an_abandoned_cycle_was_told_of_keeps_nothing() {
+        for is_abandoned in [false, true] {
+            let (mut ledger, slot) = with_a_suspect();
+            ledger.begin_cycle(true);
+            ledger.expose_suspects(|_| true);
+            ledger.note_unseen_call(1);
+            if is_abandoned {
+                ledger.begin_cycle(true);
+            }
+            ledger.keep_for_unseen_calls();
+            assert_eq!(ledger.body(slot).is_unrooted(ledger.cycle()), is_abandoned);
+        }
+    }
+}

@@ -166,3 +166,28 @@ impl Feature for Patching {
         Box::new(self.0.lock())
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::{CodeCache, Config, Target};
+    use testkit::host::code;
+
+    /// Those bytes are what the cores are then told of.
+    #[test]
+    fn site_says_which_bytes_it_has_changed_even_if_only_its_veneer_has() {
+        let cache = CodeCache::new(Config::default()).unwrap();
+        let (store, mut region) = (&cache.core.store, cache.reserve(24 + VENEER_LEN, 16).unwrap());
+        region.write(0, code::UP_TO_A_DIRECT_CALL).unwrap();
+        let far = region.address().0 ^ 1 << 40;
+        region.call_site(code::DIRECT_CALL, 24, Target::Host(CodeAddr(far))).unwrap();
+        let start = region.address().0 - store.memory.address(0).0;
+        let table = store.features.get::<Patching>().0.lock();
+        let site = table.sites.values().next().unwrap();
+        // SAFETY: we have the lock, and the code never runs.
+        let write = |target| unsafe { site.write(CodeAddr(target), &store.memory) }.unwrap();
+        let (word, end) = (start + 24 + VENEER_LEN, start + code::UP_TO_A_DIRECT_CALL.len());
+        let changed = Some([word - 8..word, end - 4..end]);
+        assert_eq!([far, far, far + 64].map(write), [changed.clone(), None, changed]);
+    }
+}

@@ -112,3 +112,14 @@ impl Drop for Background {
         shared.retiring(|_| ());
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn request_that_no_thread_can_serve_is_not_remembered() {
+        let demand = Demand::default();
+        assert!(!demand.request() && !demand.freeze().wanted);
+    }
+}

@@ -253,3 +253,43 @@ impl fmt::Debug for Core {
         f.debug_struct("CodeCache").field("config", &self.store.config).finish_non_exhaustive()
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::{CodeCache, Config};
+
+    fn cache() -> CodeCache {
+        let config = Config { threshold: Some(100), interrupts: None, ..Config::default() };
+        CodeCache::new(config).unwrap()
+    }
+
+    #[test]
+    fn retired_code_and_foreign_ranges_count_together_as_leftovers() {
+        let core = &cache().core;
+        let mut ledger = core.store.ledger.lock();
+        ledger.counts.retired_bytes = 60;
+        assert!(!core.has_leftovers(&ledger));
+        ledger.counts.retired_outside_bytes = 60;
+        assert!(core.has_leftovers(&ledger));
+    }
+
+    #[test]
+    fn stale_hint_starts_no_cycle() {
+        let cache = cache();
+        cache.core.may_be_due.store(true, Relaxed);
+        cache.core.work_if_due();
+        assert_eq!(cache.stats().cycles, 0);
+    }
+
+    #[test]
+    fn due_cycle_that_a_carrier_holds_up_is_taken_up_again() {
+        let cache = cache();
+        cache.core.retiring(|ledger| ledger.counts.since_last_cycle.is_cycle_wanted = true);
+        cache
+            .attach(|_| std::thread::scope(|scope| _ = scope.spawn(|| cache.core.work_if_due())))
+            .unwrap();
+        cache.core.work_if_due();
+        assert_eq!(cache.stats().cycles, 1);
+    }
+}

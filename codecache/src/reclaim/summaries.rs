@@ -252,4 +252,38 @@ mod tests {
             assert_eq!(summaries.sets.len() - summaries.vacant.len(), sets.len());
         }
     }
+
+    #[test]
+    fn sets_whose_digests_collide_are_kept_apart() {
+        let ledger = Mutex::new(Ledger::new(CacheId::fresh(), CodeAddr(0)));
+        let reserve =
+            |_| Use { body: ledger.lock().add(Extent::outside(0)).slot, kind: UseKind::Runs };
+        let bodies = Vec::from_iter((0..2000).map(reserve));
+        let mut pairs = (0..bodies.len()).flat_map(|high| (0..high).map(move |low| [low, high]));
+        let mut seen = std::collections::HashMap::new();
+        let collide = |pair: [usize; 2]| {
+            let pair = pair.map(|index| bodies[index]);
+            Some([seen.insert(Digest::of(&pair).0, pair)?, pair])
+        };
+        let (twins, mut summaries) = (pairs.find_map(collide).unwrap(), Summaries::default());
+        let [first, second] = twins.map(|it| summaries.find_or_create(&it, &ledger));
+        assert!(first != second);
+    }
+
+    #[test]
+    fn digest_reaches_both_ends_of_its_hash() {
+        assert_eq!(Digest(0x1234_5678).hash(), 0x1234_5678_1234_5678);
+    }
+
+    #[test]
+    fn changes_are_full_only_with_a_whole_batch() {
+        let mut changes = Changes::default();
+        for count in 0..=CHANGES_AT_ONCE {
+            assert_eq!(
+                (changes.is_empty(), changes.is_full()),
+                (count == 0, count == CHANGES_AT_ONCE)
+            );
+            changes.set(StackId::from_bits(count as u64), &[]);
+        }
+    }
 }

@@ -80,3 +80,17 @@ pub(crate) fn in_heap(store: &Store) -> BTreeSet<BodyId> {
     }
     bodies
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn barrier_is_down_again_once_a_cycle_has_marked() {
+        let config =
+            crate::Config { code_roots: Some(std::sync::Arc::new(|_| ())), ..Default::default() };
+        let cache = CodeCache::new(config).unwrap();
+        cache.reclaim().unwrap();
+        assert!(!cache.core.store.features.get::<Roots>().barrier.0.load(Relaxed));
+    }
+}

@@ -328,3 +328,19 @@ impl Drop for Store {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slots_whose_records_have_gone_back_to_the_system_are_used_again() {
+        let cache = crate::CodeCache::new(Config::default()).unwrap();
+        let highest_slot = || {
+            let regions =
+                Vec::from_iter((0..8 * crate::space::GROUP).map(|_| cache.reserve(1, 1).unwrap()));
+            regions.iter().map(|it| it.body().slot).max()
+        };
+        assert_eq!(highest_slot(), highest_slot());
+    }
+}

@@ -63,3 +63,10 @@ fn parked_tasks_keep_their_functions_wherever_their_frames_are() {
         }
     });
 }
+
+#[test]
+fn fiber_stack_is_removed_before_its_memory_goes() {
+    let cache = cache();
+    let low = FiberStack::new(&cache, 64 << 10).unwrap().limit().get();
+    assert!(cache.remove_fiber_stack(low as *const u8).is_err());
+}

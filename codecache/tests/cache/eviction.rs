@@ -197,3 +197,12 @@ fn body_that_a_search_found_in_use_is_evicted_once_it_is_not() {
     let _more = add(&cache, 40, true);
     assert!(!entries[0].has_body() && entries[63].has_body());
 }
+
+#[test]
+fn colder_body_that_lies_outside_the_room_is_spared() {
+    let cache = small_cache();
+    let entries = add(&cache, 64, false);
+    [60, 10, 11].into_iter().for_each(|index| entries[index].set_evictable(true));
+    cache.reserve(2 * SIZE - 1, 16).unwrap();
+    assert_eq!((cache.stats().evicted, entries[60].has_body()), (2, true));
+}

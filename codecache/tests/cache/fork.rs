@@ -428,3 +428,19 @@ fn stopped_world_can_fork_and_reclaim_while_a_fork_waits_for_it() {
             .unwrap();
     });
 }
+
+#[test]
+fn child_that_drops_a_cache_which_is_not_its_own_tells_no_observer() {
+    static HAS_HEARD: AtomicBool = AtomicBool::new(false);
+    in_own_process(|| {
+        let observer = Arc::new(Hearing(|is_free| HAS_HEARD.store(is_free, SeqCst)));
+        let cache = cache_with(|config| {
+            (config.observers, config.inheritable) = (vec![observer as _], false)
+        });
+        drop(defined(&cache));
+        let child = fork();
+        drop(cache);
+        join(child, || assert!(!HAS_HEARD.load(SeqCst)));
+        assert!(HAS_HEARD.load(SeqCst));
+    });
+}

@@ -297,3 +297,56 @@ fn site_that_is_published_with_its_entrys_body_follows_later_bodies_and_fallback
     unsafe { callee.set_fallback(spare.cell().load()) };
     assert_eq!(constant(&cache, &caller), Some(3));
 }
+
+/// A shared C library lies too far from the cache for a direct call.
+#[cfg(unix)]
+#[test]
+fn site_reaches_one_far_target_after_another() {
+    let far =
+        |function: unsafe extern "C" fn() -> libc::pid_t| Target::Host(CodeAddr(function as usize));
+    let cache = cache();
+    let _first = constant_entry(&cache, 0);
+    let (caller, site) = caller_of(&cache, far(libc::getpid));
+    assert_eq!(
+        (site.offset(), constant(&cache, &caller)),
+        (code::DIRECT_CALL, Some(std::process::id()))
+    );
+    point(&cache, site, far(libc::getppid)).unwrap();
+    assert_eq!(constant(&cache, &caller), Some(std::os::unix::process::parent_id()));
+}
+
+/// Another thread may call the first entry before the sites have been relinked.
+#[test]
+fn site_leads_to_its_own_batch_before_any_entry_does() {
+    struct CallsAtOnce(CodeAddr, AtomicU32);
+    static CALLER: std::sync::OnceLock<CallsAtOnce> = std::sync::OnceLock::new();
+    struct Listener;
+    impl codecache::Observer for Listener {
+        fn installed(&self, _: &codecache::Body<'_>) {
+            if let Some(CallsAtOnce(caller, result)) = CALLER.get() {
+                // SAFETY: it is a `Constant`, and an observer hears of it only once it can run.
+                result.store(unsafe { std::mem::transmute::<usize, Constant>(caller.0) }(), SeqCst);
+            }
+        }
+    }
+
+    let cache = cache_with(|config| config.observers.push(std::sync::Arc::new(Listener)));
+    let (caller, callee) = (cache.entry::<Constant>(), constant_entry(&cache, 1));
+    let (region, mut batch) = (forwarding(&cache, &callee).0, cache.batch());
+    let CallsAtOnce(_, result) =
+        CALLER.get_or_init(|| CallsAtOnce(region.address(), AtomicU32::new(0)));
+    // SAFETY: both are a `Constant`.
+    unsafe { (batch.add(&caller, region), batch.add(&callee, constant_region(&cache, 2))) };
+    batch.publish().unwrap();
+    assert_eq!(result.load(SeqCst), 2);
+}
+
+#[test]
+fn target_within_an_unpublished_body_cannot_be_its_trap_byte() {
+    let cache = cache();
+    let (mut region, callee) = (cache.reserve(64, 16).unwrap(), cache.reserve(31, 16).unwrap());
+    region.write(0, code::UP_TO_A_DIRECT_CALL).unwrap();
+    let refusal =
+        region.call_site(code::DIRECT_CALL, 24, Target::Within(callee.body(), 31)).unwrap_err();
+    assert!(refusal.to_string().contains("past the end"), "{refusal}");
+}

@@ -127,7 +127,7 @@ fn hook_that_panics_frees_nothing_and_one_cannot_start_a_cycle() {
 }
 
 #[test]
-fn scans_inherit_the_deadline_of_the_cache() {
+fn scans_inherit_the_deadline_of_the_cache_unless_they_have_their_own() {
     use codecache::roots::{Collector, ScanOptions};
     let deadline = Duration::from_millis(20);
     let cache = cache_with(|config| (config.deadline, config.interrupts) = (deadline, None));
@@ -147,4 +147,8 @@ fn scans_inherit_the_deadline_of_the_cache() {
         [collector.scan(&options).unwrap_err().into(), own, shared].map(waited)
     };
     assert_eq!(cache.attach(|_| elsewhere(scans)).unwrap(), [deadline, deadline, 2 * deadline]);
+
+    options.deadline = deadline / 2;
+    let scan = || waited(cache.reclaim_during(&collector, &options, |_| ()).unwrap_err());
+    assert_eq!(cache.attach(|_| elsewhere(scan)).unwrap(), deadline / 2);
 }

@@ -148,3 +148,42 @@ impl Records {
         Ok(own.spare.pop().expect("some were just added"))
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::stack::StackTable;
+
+    #[test]
+    fn thread_keeps_the_records_of_live_registries_and_drops_the_others() {
+        let owner = Owner { token: ThreadToken::current(), stack: StackBounds::EMPTY };
+        let mut records = Records { owner, tables: Vec::new() };
+        let [first, gone, last] =
+            [(); 3].map(|()| CallTable::new(&Arc::new(StackTable::new(|_, _| ()))));
+        records.closed_in(&first).unwrap();
+        records.closed_in(&gone).unwrap();
+        drop(gone);
+        records.closed_in(&last).unwrap();
+        assert_eq!(
+            Vec::from_iter(records.tables.iter().map(|it| it.all[0].table)),
+            [first.number, last.number]
+        );
+    }
+
+    #[test]
+    fn thread_that_has_no_closed_record_makes_a_quarter_more() {
+        let owner = Owner { token: ThreadToken::current(), stack: StackBounds::EMPTY };
+        let (mut records, table) = (
+            Records { owner, tables: Vec::new() },
+            CallTable::new(&Arc::new(StackTable::new(|_, _| ()))),
+        );
+        let mut sizes = Vec::from_iter((0..1000).map(|_| {
+            // SAFETY: the table holds it.
+            unsafe { &*records.closed_in(&table).unwrap() }.open(CodeAddr(8), StackAddr(0));
+            records.tables[0].all.len()
+        }));
+        sizes.dedup();
+        assert!(sizes.is_sorted_by(|before, after| after - before >= before / 4), "{sizes:?}");
+        records.tables[0].all.iter().for_each(|it| it.close());
+    }
+}

@@ -179,3 +179,87 @@ fn forget_ended_threads(records: &mut Vec<(Arc<CallRecord>, Stack)>) {
     // Pairs with the Release in `lose_thread`.
     records.retain(|(record, _)| !(record.is_orphan.load(Acquire) && record.is_closed()));
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::call::Watch;
+
+    const CODE: CodeAddr = CodeAddr(0x1000);
+    const ON_OWN_STACK: StackAddr = StackAddr(150);
+    const ON_A_FIBER: StackAddr = StackAddr(500);
+
+    fn table() -> CallTable {
+        CallTable::new(&Arc::new(StackTable::new(|_, _| ())))
+    }
+
+    fn other_thread() -> ThreadToken {
+        std::thread::spawn(ThreadToken::current).join().unwrap()
+    }
+
+    fn open(table: &CallTable, token: ThreadToken, sp: StackAddr) -> Arc<CallRecord> {
+        let stack = StackBounds { low: StackAddr(100), high: StackAddr(200) };
+        let record = table.add(Owner { token, stack }).unwrap();
+        record.open(CODE, sp);
+        record
+    }
+
+    #[test]
+    fn call_that_was_asked_is_over_once_it_ends_though_the_next_has_its_address() {
+        let table = table();
+        let record = open(&table, ThreadToken::current(), ON_OWN_STACK);
+        assert_eq!(record.needs_fence, !sys::can_fence_others());
+        assert!(matches!(record.ask(), Asked::JustNow(CODE)) && record.is_still_open());
+        record.close();
+        assert!(!record.is_still_open());
+        record.open(CODE, ON_OWN_STACK);
+        assert!(!record.is_still_open());
+    }
+
+    #[test]
+    fn walk_waits_only_for_new_calls_of_other_threads() {
+        for (token, is_worth_waiting) in [(ThreadToken::current(), false), (other_thread(), true)] {
+            let table = table();
+            let _record = open(&table, token, ON_A_FIBER);
+            let waits = || Watch::begin(&table, Default::default()).unwrap().is_worth_waiting();
+            assert_eq!([waits(), waits()], [is_worth_waiting, false]);
+        }
+    }
+
+    #[test]
+    fn forked_child_keeps_its_own_calls_and_those_of_fibers_and_forgets_ended_ones() {
+        let (table, other, mut is_open) = (table(), other_thread(), Vec::new());
+        open(&table, ThreadToken::current(), ON_OWN_STACK);
+        open(&table, other, ON_OWN_STACK);
+        open(&table, other, ON_A_FIBER);
+        open(&table, other, ON_A_FIBER).close();
+        table.lose_other_threads();
+        table.ask_all(|_, _, asked| is_open.push(!matches!(asked, Asked::Closed))).unwrap();
+        assert_eq!(is_open, [true, false, true]);
+    }
+
+    #[test]
+    fn record_outlives_its_table_only_if_its_call_has_yet_to_end() {
+        let table = table();
+        let records = [(); 2].map(|()| open(&table, ThreadToken::current(), ON_A_FIBER));
+        records[1].close();
+        let records = records.map(|it| Arc::downgrade(&it));
+        drop(table);
+        assert_eq!(records.map(|it| it.strong_count()), [1, 0]);
+    }
+
+    #[test]
+    fn records_of_ended_threads_go_as_the_table_would_grow() {
+        let (table, other) = (table(), other_thread());
+        let room = || {
+            let records = table.records.lock();
+            (records.len(), records.len() < records.capacity())
+        };
+        for _ in 0..20 {
+            let ((len, has_room), record) = (room(), open(&table, other, ON_A_FIBER));
+            assert_eq!(room().0, if has_room { len + 1 } else { 1 });
+            record.close();
+            record.lose_thread();
+        }
+    }
+}

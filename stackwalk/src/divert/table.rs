@@ -168,3 +168,122 @@ fn uncount<K: Ord>(counts: &mut BTreeMap<K, usize>, key: K) {
         counts.insert(key, count - 1);
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::divert::{Diversion, diversions, note_code};
+    use crate::registry::current_record;
+    use crate::stack::pretend::Pretend;
+    use crate::{Anchor, Registry, StackInfo, WalkOptions, Walker};
+    use std::ops::ControlFlow;
+
+    const CODE: Range<CodeAddr> = CodeAddr(1000)..CodeAddr(2000);
+    const OLD: usize = 1500;
+
+    fn to(new: usize) -> Vec<(ReturnAddr, ReturnAddr)> {
+        vec![(ReturnAddr(OLD), ReturnAddr(new))]
+    }
+
+    #[test]
+    fn diversion_is_open_until_the_last_is_dropped_and_leaves_nothing() {
+        let registry = Registry::new();
+        let editor = diversions(&registry);
+        // SAFETY: no stack has those addresses.
+        let mut open =
+            Vec::from_iter((0..3).map(|_| unsafe { Diversion::new(&registry, CODE, to(1600)) }));
+        assert_eq!((editor.version(), editor.defers()), (3, false));
+        while open.pop().is_some() {
+            assert_eq!(editor.is_any_open(), !open.is_empty());
+        }
+        let table = editor.freeze_table();
+        assert!(table.returns.is_empty() && table.seals.is_empty() && table.ranges.is_empty());
+    }
+
+    #[test]
+    fn clean_stack_follows_the_first_diversion_that_was_sealed_after_it_was_seen() {
+        let editor = Diversions::default();
+        for (seal, new) in [(5, 1605), (6, 1606)] {
+            editor.change(&Returns { code: CODE, pairs: to(new) }, None, Some(Epoch(seal)));
+        }
+        let returns_to = |seen| {
+            let stack = Pretend::new(8);
+            stack.write(3, &[OLD, 0, 0]);
+            stack.push_anchor(0, stack.at(4).0 | Anchor::BY_SLOT, stack.at(3).0);
+            stack.slot.first_sight(Epoch(seen));
+            // SAFETY: the slot is ours.
+            unsafe { editor.edit_incoming(&stack.slot) };
+            stack.words[3].get()
+        };
+        assert_eq!([4, 5, 6].map(returns_to), [1605, 1606, OLD]);
+    }
+
+    #[test]
+    fn only_a_blocked_stack_is_left_to_divert_itself_and_then_the_version_changes() {
+        let (editor, stack) = (Diversions::default(), Pretend::new(8));
+        editor.change(&Returns { code: CODE, pairs: to(1600) }, None, Some(OPEN));
+        editor.has_unwinders.store(true, Relaxed);
+        // SAFETY: the slot is ours.
+        let edit = || (unsafe { editor.edit_parked(&stack.slot) }, editor.version());
+        assert_eq!(edit(), (false, 1));
+        stack.slot.note_blocked();
+        assert_eq!(edit(), (true, 2));
+    }
+
+    #[test]
+    fn running_stack_is_not_divertible_once_any_code_signs_its_return_address() {
+        let (registry, options) = (Registry::new(), WalkOptions::new(CODE, Walker::Precise));
+        let divertible = || {
+            let mut all = Vec::new();
+            let visit = |stack: &StackInfo, _: &_| {
+                all.push((stack.divertible, stack.diverts_itself));
+                ControlFlow::Continue(())
+            };
+            // Blocked, so that another thread reads it.
+            let walk = || {
+                std::thread::scope(|scope| {
+                    scope.spawn(|| registry.walk_all_stack_frames(&options, visit)).join()
+                })
+            };
+            registry.attach(|carrier| carrier.blocking(walk)).unwrap().unwrap().unwrap();
+            all
+        };
+        note_code(&registry, &[0; 16]);
+        assert!(!diversions(&registry).is_signed());
+        assert_eq!(divertible(), [(true, false)]);
+        diversions(&registry).is_signed.store(true, Relaxed);
+        assert_eq!(divertible(), [(false, false)]);
+    }
+
+    /// The walk may have passed it before there was a diversion, or may have yet to come to it.
+    #[test]
+    fn stack_is_diverted_as_it_is_mounted_during_a_walk() {
+        for has_been_visited in [false, true] {
+            let (registry, memory) = (Registry::new(), Pretend::new(8));
+            memory.write(3, &[OLD, 0, 0]);
+            memory.push_anchor(0, memory.at(4).0 | Anchor::BY_SLOT, memory.at(3).0);
+            // SAFETY: the stack is only said to run, and has the one frame that was written above.
+            let run = |carrier: crate::Carrier| unsafe {
+                let mut stack = registry.register_stack(memory.slot.bounds.get()).unwrap();
+                stack.slot().youngest_anchor.set(memory.slot.youngest_anchor.get());
+                carrier.mount(&mut stack).unmount_at(memory.at(0));
+                let options = WalkOptions::new(CODE, Walker::Precise);
+                let mut walk = crate::walk::DirtyStacks::new(&registry)
+                    .begin(&options, None)
+                    .unwrap()
+                    .unwrap();
+                if has_been_visited {
+                    let _paused = walk.walk_all_stack_frames(None, &mut |_: &StackInfo, _: &_| {
+                        ControlFlow::Break(())
+                    });
+                }
+                assert_eq!(stack.slot().own_word().is_dirty(), !has_been_visited);
+                assert!(current_record().unwrap().word.load().is_walk_open());
+                let _diversion = Diversion::new(&registry, CODE, to(1600));
+                let _mounted = carrier.mount(&mut stack);
+                assert_eq!(memory.words[3].get(), 1600);
+            };
+            registry.attach(run).unwrap();
+        }
+    }
+}

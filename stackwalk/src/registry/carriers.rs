@@ -395,8 +395,10 @@ impl CarrierList {
 
 #[cfg(all(test, not(loom)))]
 mod tests {
+    use crate::roots::{Collector, Revisit, ScanOptions};
     use crate::sync::Ordering::SeqCst;
     use crate::sync::{AtomicBool, AtomicU64, Backoff};
+    use crate::walk::DirtyStacks;
     use crate::{CodeAddr, Registry, WalkOptions, Walker};
 
     fn wait_for(ready: impl Fn() -> bool) {
@@ -433,5 +435,76 @@ mod tests {
         });
         let seen: Vec<_> = seen.into_iter().map(Result::unwrap).collect();
         assert!(seen.is_sorted_by(|earlier, later| earlier < later), "{seen:?}");
+    }
+
+    fn any_options() -> WalkOptions {
+        WalkOptions::new(CodeAddr(1)..CodeAddr(2), Walker::Precise)
+    }
+
+    fn is_left_alone(registry: &Registry) -> bool {
+        registry.shared.carriers.paused_since.lock().is_some()
+    }
+
+    /// Another tracker's walk may fill the backlog just before this one opens.
+    #[test]
+    fn barrier_reports_every_stack_once_there_are_two_trackers() {
+        let registry = Registry::new();
+        let wants_all_stacks = |tracker: &mut DirtyStacks| {
+            let _walk = tracker.begin(&any_options(), None).unwrap();
+            registry.shared.carriers.members.lock().announcement.wants_all_stacks()
+        };
+        let mut first = DirtyStacks::new(&registry);
+        assert!(!wants_all_stacks(&mut first));
+        let _second = DirtyStacks::new(&registry);
+        assert!(wants_all_stacks(&mut first));
+    }
+
+    #[test]
+    fn walk_counts_as_left_alone_between_its_calls() {
+        let registry = Registry::new();
+        let mut walk = DirtyStacks::new(&registry).begin(&any_options(), None).unwrap().unwrap();
+        assert!(is_left_alone(&registry));
+        let _progress = walk.await_handshakes(None).unwrap();
+        assert!(is_left_alone(&registry));
+    }
+
+    #[test]
+    fn scan_counts_as_left_alone_only_while_nobody_visits_it_and_the_carriers_run() {
+        for stop in [false, true] {
+            let (registry, mut options, mut in_visits) =
+                (Registry::new(), ScanOptions::conservative(), Vec::new());
+            options.stop = stop;
+            let scan = || {
+                let scan = Collector::new(&registry).scan(&options).unwrap();
+                scan.visit(|_, _| {
+                    in_visits.push(is_left_alone(&registry));
+                    Revisit::IfItRuns
+                });
+                is_left_alone(&registry)
+            };
+            assert_eq!(registry.attach(|carrier| carrier.blocking(scan)).unwrap(), !stop);
+            assert_eq!(in_visits, [false]);
+        }
+    }
+
+    #[test]
+    fn walk_that_has_just_paused_is_waited_for_and_is_no_error() {
+        let registry = Registry::new();
+        let _walk = DirtyStacks::new(&registry).begin(&any_options(), None).unwrap();
+        let until = Some(std::time::Instant::now() + 3 * super::GLANCE);
+        let turn = registry.shared.carriers.await_turn(false, std::time::Duration::MAX, until);
+        assert!(matches!(turn, Ok(None)));
+    }
+
+    /// The whole process may have been stopped, and the walk's owner with it.
+    #[test]
+    fn walk_that_was_left_long_ago_is_an_error_only_after_two_glances() {
+        let registry = Registry::new();
+        let _walk = DirtyStacks::new(&registry).begin(&any_options(), None).unwrap();
+        let began = std::time::Instant::now();
+        assert!(
+            registry.shared.carriers.await_turn(false, std::time::Duration::ZERO, None).is_err()
+        );
+        assert!(began.elapsed() >= 2 * super::GLANCE);
     }
 }

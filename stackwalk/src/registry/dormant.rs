@@ -259,3 +259,36 @@ impl Dormant {
         reports
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_reported_in_short_runs_with_what_is_known_of_their_stacks() {
+        let mut dormant = Dormant::default();
+        assert!(dormant.has_name(&Registry::new()));
+        let kinds = [(false, false, FRAMES_PER_REPORT + 1), (false, true, 2), (true, false, 3)];
+        for (divertible, diverts_itself, count) in kinds {
+            let address =
+                |value| (Address { divertible, diverts_itself, is_return: true, value }, 1);
+            dormant.addresses.extend((0..count).map(address));
+        }
+        let run =
+            |Report { stack, found }| (stack.divertible, stack.diverts_itself, found.frames.len());
+        assert_eq!(
+            Vec::from_iter(dormant.reports().into_iter().map(run)),
+            [(false, false, FRAMES_PER_REPORT), (false, false, 1), kinds[1], kinds[2]]
+        );
+    }
+
+    #[test]
+    fn sleeper_is_listed_until_it_is_removed() {
+        let (mut dormant, id) = (Dormant::default(), CarrierId(1));
+        let record = CarrierRecord::new(id, &Registry::new());
+        dormant.sleepers.insert(id, Sleeper { record, since: Epoch(1), addresses: Vec::new() });
+        assert_eq!((dormant.contains(id), dormant.records().count()), (true, 1));
+        dormant.remove(id).unwrap();
+        assert_eq!((dormant.contains(id), dormant.records().count()), (false, 0));
+    }
+}

@@ -205,3 +205,22 @@ impl CarrierRecord {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::registry::current_record;
+
+    #[test]
+    fn safepoint_does_not_wake_a_blocked_carrier() {
+        let reach = || {
+            let record = current_record().unwrap();
+            record.reach_safepoint();
+            record.activity()
+        };
+        assert_eq!(
+            crate::Registry::new().attach(|carrier| carrier.blocking(reach)).unwrap(),
+            Activity::Waiting
+        );
+    }
+}

@@ -65,3 +65,46 @@ impl CarrierRecord {
         unsafe { &*self.loaded.all.get() }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::{CarrierId, Registry};
+
+    fn record_that_is(activity: Activity) -> std::sync::Arc<CarrierRecord> {
+        let record = CarrierRecord::new(CarrierId(0), &Registry::new());
+        record.set_activity(activity);
+        record
+    }
+
+    fn listed(record: &CarrierRecord) -> Vec<usize> {
+        // SAFETY: nothing changes it meanwhile.
+        unsafe { record.loaded() }.to_vec()
+    }
+
+    #[test]
+    fn address_is_listed_once_and_only_by_a_running_carrier() {
+        for (activity, expected) in [(Activity::Running, &[64][..]), (Activity::Waiting, &[])] {
+            let record = record_that_is(activity);
+            (0..3).for_each(|_| record.note_loaded(CodeAddr(64)));
+            assert_eq!((&listed(&record)[..], record.activity()), (expected, activity));
+        }
+    }
+
+    #[test]
+    fn address_is_remembered_where_the_c_header_looks_for_it() {
+        let record = record_that_is(Activity::Running);
+        let code = 0b00110_00011_00000;
+        record.note_loaded(CodeAddr(code));
+        assert_eq!(record.loaded.recent[0b00101].get(), code);
+    }
+
+    #[test]
+    fn addresses_that_keep_displacing_each_other_leave_the_list_short() {
+        let record = record_that_is(Activity::Running);
+        [1, 2, 1].into_iter().for_each(|code| record.note_loaded(CodeAddr(code)));
+        assert_eq!(listed(&record), [1, 2, 1], "it is sorted only as it would grow");
+        [1, 2].into_iter().cycle().take(1000).for_each(|code| record.note_loaded(CodeAddr(code)));
+        assert!(listed(&record).len() <= 8);
+    }
+}

@@ -119,7 +119,9 @@ fn cores() -> usize {
 mod tests {
     use super::*;
     use crate::registry::{CarrierState, Demands};
+    use crate::walk::DirtyStacks;
     use crate::{CarrierId, Registry};
+    use crate::{CodeAddr, WalkOptions, Walker};
 
     /// So many that their limit, and the rest after it, outlast any test.
     const MULTITUDE: usize = 100_000_000;
@@ -195,5 +197,76 @@ mod tests {
         let way = after_asking(MULTITUDE);
         way.sleep(&running());
         assert!(way.since(&way.asked_at) < way.limit());
+    }
+
+    #[test]
+    fn closing_is_noted_only_while_some_carrier_sleeps_and_a_forked_child_has_none() {
+        let way = after_asking(1);
+        let is_noted = || {
+            while way.throttle.now() == 0 {}
+            way.note_closing();
+            way.closed_at.swap(0, Relaxed) != 0
+        };
+        way.sleepers.store(1, Relaxed);
+        assert!(is_noted());
+        way.forget_sleepers();
+        assert!(!is_noted());
+    }
+
+    #[test]
+    fn only_a_walk_that_is_waited_for_and_stops_nobody_asks_all() {
+        let asks_all = |makes_way: bool, walk: fn(&Registry, &WalkOptions)| {
+            let (registry, gate) = (Registry::new(), std::sync::Barrier::new(4));
+            let mut options = WalkOptions::new(CodeAddr(1)..CodeAddr(2), Walker::Precise);
+            options.make_way_after = makes_way.then_some(Duration::MAX);
+            let way = &registry.shared.carriers.make_way;
+            way.sleepers.store(MULTITUDE, Relaxed);
+            std::thread::scope(|scope| {
+                for _ in 0..3 {
+                    scope.spawn(|| {
+                        (
+                            registry.attach_thread(),
+                            gate.wait(),
+                            gate.wait(),
+                            registry.detach_thread(),
+                        )
+                    });
+                }
+                gate.wait();
+                walk(&registry, &options);
+                gate.wait();
+            });
+            way.asked.load(Relaxed) > 0
+        };
+        let awaited = |registry: &_, options: &_| {
+            drop(DirtyStacks::new(registry).begin(options, None).unwrap())
+        };
+        assert!(asks_all(true, awaited) && !asks_all(false, awaited));
+        assert!(!asks_all(true, |registry, options| registry
+            .stop_the_world(options, |_| ())
+            .unwrap()));
+        assert!(!asks_all(true, |registry, options| {
+            drop(
+                DirtyStacks::new(registry).begin(options, Some(std::time::Instant::now())).unwrap(),
+            )
+        }));
+    }
+
+    #[test]
+    fn two_carriers_are_never_all_asked() {
+        let way = MakeWay::default();
+        way.sleepers.store(MULTITUDE, Relaxed);
+        assert!(!way.asks_all(&[running(), running()]));
+    }
+
+    #[test]
+    fn carrier_leaves_the_walker_time_to_sweep() {
+        let way = MakeWay::default();
+        let carrier = running();
+        for _ in 0..10 {
+            way.closed_at.store(way.throttle.now(), Relaxed);
+            way.sleep(&carrier);
+            assert!(way.since(&way.closed_at) >= SWEEP);
+        }
     }
 }

@@ -222,3 +222,31 @@ impl fmt::Debug for Registry {
         f.debug_struct("Registry").finish_non_exhaustive()
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::CodeAddr;
+
+    #[test]
+    fn weak_list_drops_the_dead_as_it_grows() {
+        let list = WeakList::new();
+        (0..3).for_each(|number| list.push(Arc::downgrade(&Arc::new(number))));
+        assert_eq!(list.0.lock().len(), 1);
+    }
+
+    #[test]
+    fn wait_for_a_claim_is_a_pause_of_the_carrier() {
+        let (registry, (sender, pauses)) = (Registry::new(), std::sync::mpsc::channel());
+        let observer = Arc::new(move |pause: Pause| sender.send(pause.kind).unwrap());
+        registry.add_pause_observer(Arc::downgrade(&observer) as _);
+        let mut options = crate::WalkOptions::new(CodeAddr(1)..CodeAddr(2), crate::Walker::Precise);
+        options.report_pauses = true;
+        let wait = |_| {
+            let _walk = crate::walk::DirtyStacks::new(&registry).begin(&options, None).unwrap();
+            waited_for_claim(&registry.shared.stacks, Instant::now());
+        };
+        registry.attach(wait).unwrap();
+        assert!(pauses.try_iter().any(|kind| kind == PauseKind::Claim));
+    }
+}

@@ -247,3 +247,23 @@ impl CarrierRecord {
         current_record().is_some_and(|current| ptr::eq(current, self))
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::stack::pretend::Pretend;
+
+    #[test]
+    fn registered_stack_never_grows_though_the_memory_beyond_it_can_be_read() {
+        let (registry, memory) = (Registry::new(), Pretend::new(sys::PROBE_STEP));
+        let bounds =
+            StackBounds { low: memory.at(sys::PROBE_STEP / 2), high: memory.at(sys::PROBE_STEP) };
+        // SAFETY: it is only said to run.
+        let run = |carrier: crate::Carrier| unsafe {
+            let mut stack = registry.register_stack(bounds).unwrap();
+            let _mounted = carrier.mount(&mut stack);
+            current_record().unwrap().top_bounds_towards(StackAddr(bounds.low.0 - 8))
+        };
+        assert_eq!(registry.attach(run).unwrap(), bounds);
+    }
+}

@@ -218,3 +218,32 @@ impl CarrierWord {
         self.0.fetch_or(BLOCKED, Release);
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_step_changes_only_its_own_bits() {
+        let announcement = CarrierState(7 << EPOCH_SHIFT | BARRIER);
+        for before in (0..2 << EPOCH_SHIFT).map(CarrierState) {
+            let after = |step: &dyn Fn(&CarrierWord)| {
+                let word = CarrierWord(AtomicU64::new(before.0));
+                step(&word);
+                word.load().0
+            };
+            let (all, own) = (before.0, before.0 & (YIELD | BLOCKED));
+            assert_eq!(after(&CarrierWord::resume), all & !STOP);
+            assert_eq!(after(&CarrierWord::make_dormant), own | DORMANT);
+            assert_eq!(
+                after(&|it| assert_eq!(it.end_dormancy(announcement), before.is_dormant())),
+                if before.is_dormant() { own | announcement.0 } else { all }
+            );
+            assert_eq!(
+                after(&CarrierWord::ask_to_make_way),
+                if before.owes_answer() { all | MAKE_WAY } else { all }
+            );
+            assert_eq!(after(&|it| assert!(it.answer(before, true))), all & !REQUESTED | BLOCKED);
+        }
+    }
+}

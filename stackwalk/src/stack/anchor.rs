@@ -196,3 +196,18 @@ impl Anchors {
         compiler_fence(SeqCst);
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_frame_pointer_turns_an_exit_into_another_kind_of_anchor() {
+        for fp in [0, 1, Anchor::ROOTS, Anchor::BY_SLOT, usize::MAX].map(StackAddr) {
+            assert!(
+                (Anchor::HOLDER + 1..Anchor::ROOTS).contains(&Anchor::exit(fp, ReturnAddr(0)).fp.0)
+            );
+            assert!(Anchor::exit_through(fp, StackAddr(0)).fp.0 >= Anchor::BY_SLOT);
+        }
+    }
+}

@@ -308,3 +308,97 @@ impl Slot {
         unsafe { &mut *self.saved.get() }.get_or_insert_with(new)
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::stack::pretend::Pretend;
+
+    fn copy_of(stack: &Pretend) -> Vec<usize> {
+        // SAFETY: the slot is ours.
+        unsafe { stack.slot.copied_frames() }.to_vec()
+    }
+
+    fn has_same_anchors(stack: &Pretend) -> bool {
+        // SAFETY: the slot is ours.
+        unsafe { stack.slot.has_same_anchors() }
+    }
+
+    #[test]
+    fn each_upcall_gives_back_the_copy_that_it_found_though_a_jump_skips_younger_ones() {
+        let stack = Pretend::new(64);
+        // SAFETY: the slot is ours, and each departure is restored at most once, youngest first.
+        unsafe {
+            let state = || (stack.slot.sp(), copy_of(&stack), stack.slot.upcalls());
+            let [outer, middle, _skipped] = [40, 30, 20].map(|index| {
+                stack.leave_with_copy(index);
+                stack.slot.take_departure()
+            });
+            stack.slot.leave_at(stack.at(10));
+            stack.slot.restore_departure(stack.slot.take_departure());
+            assert_eq!(state(), (stack.at(10), vec![], 3));
+            stack.slot.restore_departure(middle);
+            assert_eq!(state(), (stack.at(30), vec![30, 31], 1));
+            stack.slot.restore_departure(outer);
+            assert_eq!(state(), (stack.at(40), vec![40, 41], 0));
+
+            (0..3).for_each(|_| _ = stack.slot.take_departure());
+            stack.slot.keep_upcalls(1);
+            assert_eq!(stack.slot.upcalls(), 1);
+        }
+    }
+
+    #[test]
+    fn change_to_any_bit_of_a_live_anchor_is_noticed_and_no_other_is() {
+        let stack = Pretend::new(100);
+        let anchors = Vec::from_iter((20..97).step_by(4));
+        // The oldest is dead, and so ends the list.
+        [10].iter()
+            .chain(anchors.iter().rev())
+            .for_each(|&index| stack.push_anchor(index, 7, index));
+        stack.leave_with_copy(16);
+        assert!(stack.slot.may_jump());
+        for (index, word) in stack.words.iter().enumerate() {
+            let is_in_an_anchor =
+                anchors.iter().any(|&it| (it..it + Anchor::WORDS).contains(&index));
+            for bit in 0..usize::BITS {
+                word.update(|it| it ^ 1 << bit);
+                assert_eq!(has_same_anchors(&stack), !is_in_an_anchor, "bit {bit} of word {index}");
+                word.update(|it| it ^ 1 << bit);
+            }
+        }
+        stack.write(24, &[stack.at(20).0]);
+        assert!(!has_same_anchors(&stack), "a loop is a change, and ends");
+    }
+
+    #[test]
+    fn hook_leaves_a_copy_of_the_frames_that_may_return_and_a_mount_leaves_none() {
+        let stack = Pretend::new(400);
+        // SAFETY: the slot and the words are ours.
+        unsafe { stack.slot.suspend_from_hook(stack.at(8)) };
+        assert_eq!((stack.slot.sp(), stack.slot.may_jump()), (stack.at(8), false));
+        assert_eq!(copy_of(&stack), Vec::from_iter(8..8 + RETURNING_FRAMES / WORD));
+        assert_eq!([(); 2].map(|()| stack.slot.take_suspension()), [true, false]);
+
+        // SAFETY: as above.
+        unsafe { stack.slot.leave_here() };
+        assert_eq!(copy_of(&stack), []);
+    }
+
+    #[test]
+    fn notes_last_until_the_stack_is_next_left_and_do_not_move_its_pointer() {
+        let Pretend { slot, words } = &Pretend::new(8);
+        let high = StackAddr(words.as_ptr_range().end.addr());
+        let notes = || (slot.is_blocked(), slot.sp.get() & MAY_SIGN != 0, slot.sp());
+        slot.leave_empty();
+        assert_eq!((notes(), slot.may_sign()), ((false, false, high), false));
+        for _ in 0..2 {
+            slot.note_blocked();
+            slot.note_signing();
+            assert_eq!(
+                (notes(), slot.may_sign()),
+                ((true, true, high), arch::signing::is_possible())
+            );
+        }
+    }
+}

@@ -5,6 +5,8 @@ mod backlog;
 mod departure;
 mod handle;
 
+#[cfg(all(test, not(loom)))]
+pub(crate) mod pretend;
 mod segment;
 mod signing;
 mod slot;

@@ -208,9 +208,10 @@ mod tests {
     fn dirty_set_agrees_with_a_plain_set() {
         const SLOTS: usize = 3 * SLOTS_PER_CHUNK + 5;
         let table = StackTable::new(|_, _| ());
-        for _ in 0..SLOTS {
-            table.allocate().unwrap();
+        for index in 0..SLOTS {
+            assert_eq!(table.allocate().unwrap().own_word().id().slot(), index);
         }
+
         let mut random = fastrand::Rng::with_seed(1);
         let mut model = BTreeSet::new();
         for _ in 0..200 {
@@ -236,5 +237,21 @@ mod tests {
                 "an empty leaf costs nothing"
             );
         }
+    }
+
+    #[test]
+    fn search_for_a_dirty_slot_stops_short_of_its_end() {
+        let table = StackTable::new(|_, _| ());
+        table.allocate().unwrap();
+        table.mark_dirty(StackWord::unused(5));
+        assert_eq!([5, 6].map(|end| table.next_dirty(0, end)), [None, Some(5)]);
+        assert_eq!(table.next_dirty(MAX_STACKS, MAX_STACKS), None);
+    }
+
+    #[test]
+    fn chunk_is_made_only_for_its_first_slot() {
+        let table = StackTable::new(|_, _| ());
+        (0..3).for_each(|_| _ = table.allocate().unwrap());
+        assert_eq!(table.chunks.iter().filter(|it| it.get().is_some()).count(), 1);
     }
 }

@@ -97,6 +97,7 @@ mod tests {
             assert_eq!(flags(word), [1, 2, 4, 8].map(|bit| bits & bit != 0));
             for (next, expected, generation) in [
                 (word.claimed(), [frames, mounted, true, dirty], 7),
+                (word.unclaimed(), [frames, mounted, false, dirty], 7),
                 (word.mounted(), [true, true, claimed, dirty], 7),
                 (word.parked(), [frames, false, claimed, dirty], 7),
                 (word.dirtied(), [frames, mounted, claimed, true], 7),

@@ -102,3 +102,16 @@ impl BlockedAt {
         record.block();
     }
 }
+
+#[cfg(all(test, not(loom), target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn region_that_ends_on_a_stack_which_was_left_elsewhere_aborts() {
+        testkit::aborts("switched away inside `blocking`", || {
+            let switch = || current_record().unwrap().top().leave_at(StackAddr(64));
+            crate::Registry::new().attach(|_| blocking(switch)).unwrap();
+        });
+    }
+}

@@ -139,3 +139,21 @@ impl Drop for ForeignFiber {
         self.unmount(Outgoing::Ends);
     }
 }
+
+#[cfg(all(test, not(loom), target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+    use std::mem::ManuallyDrop;
+
+    #[test]
+    fn fiber_that_is_taken_off_the_chain_from_another_stack_aborts() {
+        testkit::aborts(SWITCHED_AWAY, || {
+            let mut fiber =
+                ManuallyDrop::new(corosensei::Coroutine::<(), (), ()>::new(|yielder, ()| {
+                    crate::Registry::new().attach(|_| yielder.suspend(())).unwrap();
+                }));
+            fiber.resume(());
+            ForeignFiber::on_top_of(current_record().unwrap()).unwrap().unmount(Outgoing::Ends);
+        });
+    }
+}

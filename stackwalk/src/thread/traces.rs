@@ -191,3 +191,117 @@ unsafe fn erase_trail(code: Erasable, depths: Range<usize>, gap: usize) -> Optio
     }
     if first == 0 { None } else { Some((first, longest)) }
 }
+
+mod tests {
+    #![cfg(all(test, not(loom), target_os = "linux", target_arch = "x86_64"))]
+
+    use super::*;
+    use crate::Registry;
+
+    /// An address that nothing else in the process holds.
+    const CODE: usize = 0x5eed_0000_0000;
+
+    fn code() -> Option<Erasable> {
+        Erasable::new(CodeAddr(CODE)..CodeAddr(CODE + 1))
+    }
+
+    fn running(work: impl FnOnce(Running<'_>)) {
+        Registry::new().attach(|_| work(Running::here().unwrap())).unwrap();
+    }
+
+    #[test]
+    fn plan_keeps_each_of_its_fields_in_its_bits() {
+        let plan = Plan { searches: 0x12, gap: 0x34, first: 0x5678 };
+        assert!(Plan::from_bits(plan.bits()) == plan);
+    }
+
+    #[test]
+    fn plan_that_covers_two_trails_reaches_the_later_from_the_earlier() {
+        let covering = |first, gap| {
+            let plan = Plan { searches: 0, gap: 5, first: 50 }.covering(first, gap);
+            (plan.first, plan.gap)
+        };
+        assert_eq!(
+            [covering(40, 1), covering(70, 1), covering(50, 9)],
+            [(40, 15), (50, 20), (50, 9)]
+        );
+    }
+
+    #[test]
+    fn first_calls_of_new_code_search_and_then_one_in_each_period() {
+        let (first, period) = (u32::from(FIRST_SEARCHES), SEARCH_PERIOD);
+        for has_trail in [false, true] {
+            running(|running| {
+                let traces = Traces::default();
+                traces.forget();
+                if has_trail {
+                    traces
+                        .0
+                        .update(Relaxed, Relaxed, |it| Plan::from_bits(it).covering(100, 1).bits());
+                }
+                let searches = |_: &u32| {
+                    traces.erased_after(running, &code(), || ());
+                    running.0.calls_until_a_search.get() == period - 1
+                };
+                let expected = Vec::from_iter((0..first).chain([first - 1 + period]));
+                assert_eq!(Vec::from_iter((0..period + 2 * first).filter(searches)), expected);
+            });
+        }
+    }
+
+    #[test]
+    fn nothing_is_searched_where_nothing_may_be_erased_nor_in_the_last_page() {
+        running(|running| {
+            let (traces, sp) = (Traces::default(), arch::stack_pointer());
+            traces.forget();
+            assert!(!traces.begin_search(running, false, sp));
+            assert_eq!(traces.0.load(Relaxed), 0);
+            let lowest = sp.0 - words_below(running, sp) * WORD;
+            assert_eq!(lowest, running.0.top().bounds.get().low.0 + sys::PROBE_STEP);
+        });
+    }
+
+    /// Puts an address at each of the depths that are `planted`, and gives the trail and the addresses that are left. All
+    /// depths count from far below the frames that this function's own calls make.
+    #[inline(never)]
+    fn erase(planted: &[usize], end: usize, gap: usize) -> (Option<(usize, usize)>, Vec<usize>) {
+        const FAR: usize = 4096;
+        let sp = arch::stack_pointer().0;
+        let place = |depth| sp - (FAR + depth) * WORD;
+        // SAFETY: those words are on this thread's stack, and dead.
+        unsafe {
+            (0..1000).for_each(|it| {
+                arch::write_word(place(it), CODE * usize::from(planted.contains(&it)))
+            });
+            let trail = erase_trail(code().unwrap(), FAR..FAR + end, gap);
+            let left = planted.iter().copied().filter(|&it| arch::read_word(place(it)) != 0);
+            (trail.map(|(first, gap)| (first - FAR, gap)), left.collect())
+        }
+    }
+
+    #[test]
+    fn trail_is_erased_as_far_as_its_first_long_gap_and_is_measured() {
+        assert_eq!(erase(&[], 900, 40), (None, vec![]));
+        assert_eq!(erase(&[5, 15, 45, 50], 900, 40), (Some((5, 30)), vec![]));
+        assert_eq!(erase(&[5, 15, 56], 900, 40), (Some((5, 10)), vec![56]));
+        assert_eq!(erase(&[5, 20], 20, 40), (Some((5, 0)), vec![20]));
+        assert_eq!(erase(&[5, 5 + LONGEST_GAP], 900, 300), (Some((5, LONGEST_GAP)), vec![]));
+        assert_eq!(erase(&[5, 15, 300, 400], 900, 300), (Some((5, 10)), vec![]));
+    }
+
+    #[test]
+    fn foreign_fiber_grows_by_whole_pages_as_far_as_a_search_may_read() {
+        let grow = |running: Running<'_>| {
+            let low = running.0.top().bounds.get().low;
+            assert!(low.0.is_multiple_of(sys::PROBE_STEP));
+            assert_eq!(running.0.top_bounds_towards(low).low, low);
+            assert!(Traces::default().begin_search(
+                running,
+                true,
+                StackAddr(low.0 + (SEARCH_GAP - 1) * WORD)
+            ));
+            assert!(running.0.top().bounds.get().low < low);
+        };
+        corosensei::Coroutine::<(), (), ()>::new(move |_, ()| running(grow)).resume(());
+    }
+}

@@ -119,3 +119,18 @@ impl fmt::Debug for Unattached {
         f.debug_struct("Unattached").finish_non_exhaustive()
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frames_are_left_out_only_until_the_work_returns() {
+        Unattached::leaving_out(|| {
+            let outer = CALLERS_END.get();
+            assert!(Unattached::leaving_out(|| CALLERS_END.get()) < outer);
+            assert_eq!(CALLERS_END.get(), outer);
+        });
+        assert_eq!(CALLERS_END.get(), None);
+    }
+}

@@ -383,3 +383,152 @@ impl Reader<'_> {
         }
     }
 }
+
+mod tests {
+    #![cfg(all(test, not(loom), target_os = "linux", target_arch = "x86_64"))]
+
+    use super::*;
+    use crate::stack::pretend::Pretend;
+
+    const CODE: Range<CodeAddr> = CodeAddr(0x5eed_0000)..CodeAddr(0x5eed_0100);
+    const FIBER: UnattachedStack = UnattachedStack::Fiber(StackAddr(0));
+
+    fn found_by(code: &Range<CodeAddr>, read: impl FnOnce(&mut Reader<'_>)) -> FoundWords {
+        let (process, fibers, mut found) =
+            (&Process::open().ok().unwrap(), &Fibers::default(), FoundWords::default());
+        found.reserve();
+        read(&mut Reader {
+            process,
+            code,
+            pointers: None,
+            fibers,
+            carriers: &[],
+            found_words: &mut found,
+        });
+        found
+    }
+
+    fn offsets(found: &FoundWords) -> Vec<usize> {
+        found.all().iter().map(|(_, word)| word.0 - CODE.start.0).collect()
+    }
+
+    #[test]
+    fn only_reserving_allocates() {
+        let mut found = FoundWords::default();
+        found.reserve();
+        let room = found.words.capacity();
+        (0..=room).for_each(|word| found.push(FIBER, CodeAddr(word)));
+        assert_eq!((found.is_whole(), found.len()), (false, room));
+        found.truncate(3);
+        assert_eq!(found.len(), 3);
+    }
+
+    #[test]
+    fn each_run_of_one_address_in_the_code_is_noted_once() {
+        let [start, end] = [CODE.start.0, CODE.end.0];
+        for stack in [FIBER, UnattachedStack::Thread(1)] {
+            let found =
+                found_by(&CODE, |it| it.note(stack, &[start - 1, start, start, end - 1, end]));
+            assert_eq!(offsets(&found), [0, 0xff]);
+        }
+    }
+
+    #[test]
+    fn thread_that_was_stopped_is_read_from_the_end_of_its_red_zone() {
+        let (stack, red_zone) = (Pretend::new(64), Context::RED_ZONE / WORD);
+        stack.write(31 - red_zone, &[CODE.start.0 + 1, CODE.start.0 + 2]);
+        stack.write(32, &[CODE.start.0 + 3]);
+        let read = |pc| {
+            offsets(&found_by(&CODE, |it| {
+                it.read_stacks(1, stack.slot.bounds.get(), Place::Own, stack.at(32), pc)
+            }))
+        };
+        assert_eq!((read(Some(CodeAddr(0))), read(None)), (vec![2, 3], vec![3]));
+    }
+
+    #[test]
+    fn only_an_address_of_the_code_that_follows_a_call_is_taken_for_a_frame() {
+        let memory = Pretend::new(8);
+        let call = usize::from_le_bytes([0x90, 0x90, 0x90, 0xe8, 0, 0, 0, 0]);
+        memory.write(0, &[0, call, 0, 0, 0, call]);
+        let at = |index| CodeAddr(memory.at(index).0);
+        let found = found_by(&(at(0)..at(5)), |reader| {
+            [2, 4, 6].into_iter().for_each(|index| reader.found_words.push(FIBER, at(index)));
+            reader.note_unknown_frames(1, StackAddr(0), Some(at(7)), 0..3);
+        });
+        assert_eq!(
+            Vec::from_iter(found.unknown_frames.iter().map(|it| (it.code, it.is_running))),
+            [(at(2), false)]
+        );
+    }
+
+    #[test]
+    fn frames_on_unknown_stacks_take_no_more_room_than_was_reserved() {
+        let note =
+            |it: &mut Reader<'_>| it.note_unknown_frames(1, StackAddr(0), Some(CODE.start), 0..0);
+        let found =
+            found_by(&CODE, |reader| (0..2 * MOST_UNKNOWN_FRAMES).for_each(|_| note(reader)));
+        assert_eq!(found.unknown_frames.len(), MOST_UNKNOWN_FRAMES);
+    }
+
+    #[test]
+    fn carrier_answers_for_any_stack_in_the_middle_of_a_switch() {
+        let places = |_| {
+            let carriers =
+                &*Box::leak(Box::new([crate::registry::current_record().unwrap().share()]));
+            found_by(&CODE, |reader| {
+                reader.carriers = carriers;
+                for (activity, place) in
+                    [(Activity::Mounting, Place::Known), (Activity::Running, Place::Visited)]
+                {
+                    carriers[0].set_activity(activity);
+                    // SAFETY: the thread is this one.
+                    let found = unsafe {
+                        reader
+                            .place_of_carrier(reader.process.caller().ok().unwrap().0, StackAddr(8))
+                    };
+                    assert!(found == Some(place));
+                }
+            });
+        };
+        crate::Registry::new().attach(places).unwrap();
+    }
+
+    #[test]
+    fn blocked_carrier_is_read_from_where_it_is_now_to_where_it_blocked() {
+        let (registry, memory) = (crate::Registry::new(), Pretend::new(64));
+        [10, 20, 40].into_iter().for_each(|index| memory.write(index, &[CODE.start.0 + index]));
+        // SAFETY: the stack is only said to run, and the thread is this one.
+        let run = |carrier: crate::Carrier| unsafe {
+            let mut stack = registry.register_stack(memory.slot.bounds.get()).unwrap();
+            let carriers =
+                &*Box::leak(Box::new([crate::registry::current_record().unwrap().share()]));
+            let (_mounted, record) = (carrier.mount(&mut stack), &carriers[0]);
+            let read = |sp| {
+                offsets(&found_by(&CODE, |reader| {
+                    reader.carriers = carriers;
+                    reader.read_since_blocking(reader.process.caller().ok().unwrap().0, sp);
+                }))
+            };
+            record.top().leave_at(memory.at(32));
+            let running = read(memory.at(16));
+            record.set_activity(Activity::Waiting);
+            let (near, elsewhere) = (read(memory.at(16)), read(StackAddr(8)));
+            let memberships = record.memberships.replace(0);
+            let after_leaving = read(memory.at(16));
+            record.memberships.set(memberships);
+            record.set_activity(Activity::Running);
+            [running, near, elsewhere, after_leaving]
+        };
+        assert_eq!(registry.attach(run).unwrap(), [vec![], vec![20], vec![10, 20], vec![]]);
+    }
+
+    #[test]
+    fn code_that_runs_on_a_stack_which_a_carrier_only_visits_is_noted() {
+        let (own, sp) = (Pretend::new(8), arch::stack_pointer());
+        let found = found_by(&CODE, |it| {
+            it.read_stacks(1, own.slot.bounds.get(), Place::Visited, sp, Some(CODE.start))
+        });
+        assert_eq!(Vec::from_iter(found.unknown_frames.iter().map(|it| it.is_running)), [true]);
+    }
+}

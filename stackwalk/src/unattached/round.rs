@@ -458,3 +458,232 @@ impl Drop for Round<'_> {
         }
     }
 }
+
+mod tests {
+    #![cfg(all(test, not(loom), target_os = "linux", target_arch = "x86_64"))]
+
+    use super::*;
+    use crate::stack::pretend::Pretend;
+    use crate::sys::Process;
+    use crate::unattached::Fibers;
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
+
+    /// Runs `test` on a round that has read nothing and has room for no thread. Gives the threads that it leaves.
+    fn with_round(holds: bool, test: impl FnOnce(&mut Round<'_>)) -> Vec<Thread> {
+        let mut threads = Vec::new();
+        let (process, code) = (&Process::open().ok().unwrap(), &(CodeAddr(1)..CodeAddr(2)));
+        let (fibers, found_words) = (&Default::default(), &mut FoundWords::default());
+        let (next_fiber, patience) = (holds.then_some(StackAddr(0)), Duration::from_hours(1));
+        test(&mut Round {
+            reader: Reader { process, code, pointers: None, fibers, carriers: &[], found_words },
+            threads: &mut threads,
+            plan: &mut Plan { next_fiber, patience, wakings: 0, listings: 0, until: None },
+            signal: Signal::deferred(),
+            turn: None,
+            began: Instant::now(),
+            caller: process.caller().ok().unwrap().0,
+        });
+        threads
+    }
+
+    /// Lists the calling thread once more.
+    fn add(round: &mut Round<'_>, progress: Progress, tries: Tries) {
+        let (id, (own_stack, slept_at, words, new_words)) = (round.caller, Default::default());
+        let handle = round.reader.process.open_thread(id).ok().flatten().unwrap();
+        round.threads.push(Thread {
+            id,
+            handle,
+            progress,
+            tries,
+            own_stack,
+            slept_at,
+            words,
+            new_words,
+        });
+    }
+
+    #[test]
+    fn younger_threads_are_read_again_once_a_late_one_has_been_read() {
+        let reads_again = |holds, tries, progress| {
+            let mut is_unread = false;
+            with_round(holds, |round| {
+                add(round, progress, tries);
+                add(round, Progress::Read, Tries::None);
+                add(round, Progress::Gone, Tries::None);
+                round.keep_order(0);
+                assert!(round.threads[2].has_gone());
+                is_unread = round.threads[1].why_unread().is_some();
+            });
+            is_unread
+        };
+        for tries in [Tries::Failed, Tries::Asked(Some(1))] {
+            assert!(reads_again(false, tries, Progress::Asleep));
+            assert!(!reads_again(false, tries, Progress::Unread(MASKED)));
+            assert!(!reads_again(true, tries, Progress::Asleep));
+        }
+        assert!(!reads_again(false, Tries::None, Progress::Asleep));
+    }
+
+    #[test]
+    fn listing_needs_room_for_each_new_thread_and_for_one_that_has_the_id_of_a_dead_one() {
+        with_round(false, |round| {
+            let has_room = |round: &mut Round<'_>| round.list_threads().ok().unwrap();
+            assert!(!has_room(round) && round.threads.capacity() == 0);
+            round.threads.reserve(10_000);
+            add(round, Progress::Gone, Tries::None);
+            assert!(!has_room(round));
+            round.threads[0].progress = Progress::Read;
+            assert!(has_room(round));
+            assert_eq!(round.plan.listings, 3);
+        });
+    }
+
+    #[test]
+    fn round_is_overdue_once_its_patience_has_passed() {
+        with_round(true, |round| {
+            assert!(!round.is_overdue());
+            round.plan.patience = Duration::ZERO;
+            assert!(round.is_overdue());
+        });
+    }
+
+    #[test]
+    fn slice_reads_a_few_threads_and_then_ends_unless_it_holds_them() {
+        for (holds, patience, is_whole) in [(false, 0, false), (false, 1, true), (true, 0, true)] {
+            with_round(holds, |round| {
+                (0..3 * THREADS_PER_STEP)
+                    .for_each(|_| add(round, Progress::Unread(UNANSWERED), Tries::None));
+                round.plan.until = Some(Instant::now() + Duration::from_hours(patience));
+                assert_eq!(round.read_threads().ok().unwrap().is_none(), is_whole);
+                let read = round.threads.iter().filter(|it| it.why_unread().is_none()).count();
+                assert_eq!(read, if is_whole { 3 * THREADS_PER_STEP } else { THREADS_PER_STEP });
+            });
+        }
+    }
+
+    /// Runs `test` on a round that lists first a thread which spins, and so cannot be read unless it is suspended.
+    fn beside_a_spinner(
+        holds: bool,
+        is_masked: bool,
+        test: impl FnOnce(&mut Round<'_>),
+    ) -> Vec<Thread> {
+        let (id, is_done) = (Arc::new(AtomicI32::new(0)), Arc::new(AtomicBool::new(false)));
+        let shared = (id.clone(), is_done.clone());
+        std::thread::spawn(move || {
+            // SAFETY: the set is valid for the calls.
+            unsafe {
+                let mut all = std::mem::zeroed();
+                libc::sigfillset(&mut all);
+                libc::pthread_sigmask(
+                    if is_masked { libc::SIG_BLOCK } else { libc::SIG_UNBLOCK },
+                    &all,
+                    std::ptr::null_mut(),
+                );
+            }
+            with_round(false, |round| shared.0.store(round.caller, SeqCst));
+            while !shared.1.load(SeqCst) {}
+        });
+        while id.load(SeqCst) == 0 {
+            std::thread::yield_now();
+        }
+        let threads = with_round(holds, |round| {
+            let caller = std::mem::replace(&mut round.caller, id.load(SeqCst));
+            add(round, Progress::Unread(UNANSWERED), Tries::None);
+            round.caller = caller;
+            add(round, Progress::Read, Tries::None);
+            round.reader.found_words.reserve();
+            test(round);
+        });
+        is_done.store(true, SeqCst);
+        threads
+    }
+
+    #[test]
+    fn suspended_thread_is_held_only_by_a_round_that_reads_fibers() {
+        testkit::in_own_process(|| {
+            for holds in [false, true] {
+                let mut is_held = None;
+                beside_a_spinner(holds, false, |round| {
+                    while round.threads[0].why_unread().is_some() && round.advance(0).is_ok() {}
+                    is_held = Some(matches!(round.threads[0].progress, Progress::Held(_)));
+                });
+                assert_eq!(is_held, Some(holds));
+            }
+        });
+    }
+
+    #[test]
+    fn first_request_to_stop_is_remembered_and_is_withdrawn_as_the_round_ends() {
+        testkit::in_own_process(|| {
+            let threads = beside_a_spinner(false, false, |round| {
+                round.threads[0].progress = round.ask(0).ok().unwrap();
+                round.keep_order(0);
+            });
+            assert!(matches!(
+                threads[0],
+                Thread { progress: Progress::Unread(_), tries: Tries::Asked(_), .. }
+            ));
+            assert!(matches!(threads[1].progress, Progress::Read));
+        });
+    }
+
+    #[test]
+    fn thread_that_cannot_be_asked_is_waited_for_only_by_a_round_that_holds_others() {
+        for (holds, patience) in
+            [(false, Duration::from_hours(1)), (true, Duration::from_millis(50))]
+        {
+            beside_a_spinner(holds, true, |round| {
+                (round.began, round.plan.patience) = (Instant::now(), patience);
+                assert!(matches!(
+                    round.read_some(0..1),
+                    Ok(Some(Outcome::Late { why: MASKED, .. }))
+                ));
+                assert_eq!(round.is_overdue(), holds);
+            });
+        }
+    }
+
+    #[test]
+    fn threads_are_unsettled_only_once_they_have_been_listed_a_few_times() {
+        for listings in [0, LISTINGS] {
+            with_round(false, |round| {
+                round.plan.listings = listings;
+                assert_eq!(matches!(round.finish(), Ok(Outcome::Unsettled)), listings == LISTINGS);
+            });
+        }
+    }
+
+    #[test]
+    fn sleeper_that_wakes_while_fibers_are_read_spoils_the_batch() {
+        with_round(true, |round| {
+            add(round, Progress::Asleep, Tries::None);
+            round.plan.patience = Duration::ZERO;
+            assert!(matches!(round.finish(), Ok(Outcome::Late { why: RESTLESS, .. })));
+            assert_eq!(round.plan.wakings, 1);
+        });
+    }
+
+    #[test]
+    fn round_ends_as_soon_as_its_words_do_not_fit() {
+        with_round(false, |round| {
+            round.reader.read_fiber(Pretend::new(4).slot.bounds.get());
+            assert!(matches!(round.read_some(0..0), Ok(Some(Outcome::NeedsRoom))));
+        });
+    }
+
+    #[test]
+    fn batch_of_fibers_takes_as_long_as_holding_the_threads_did_or_less_if_they_keep_waking() {
+        let memory = Pretend::new(20_000);
+        let fibers =
+            Fibers((0..memory.words.len()).map(|it| (memory.at(it), memory.at(it + 1))).collect());
+        let fibers = &*Box::leak(Box::new(fibers));
+        with_round(true, |round| {
+            round.reader.fibers = fibers;
+            (round.began, round.plan.wakings) = (Instant::now(), WAKINGS + 10);
+            assert!(round.read_fibers(memory.at(0)).is_some());
+            (round.began, round.plan.wakings) = (Instant::now() - Duration::from_hours(1), 0);
+            assert_eq!(round.read_fibers(memory.at(19_900)), None);
+        });
+    }
+}

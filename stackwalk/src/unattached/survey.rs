@@ -223,3 +223,18 @@ impl Memory {
         self.unknown_stack.clone().map_or(Ok(()), error)
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn late_thread_is_an_error_only_after_both_the_deadline_and_a_few_rounds() {
+        let first_error = |deadline| {
+            let code = CodeAddr(1)..CodeAddr(2);
+            let mut survey = Survey::new(Arc::default(), code, None, Signal::deferred(), deadline);
+            (1..100).find(|_| survey.note_late(0, "it is late").is_err())
+        };
+        assert_eq!([Duration::ZERO, Duration::MAX].map(first_error), [Some(FEWEST_ROUNDS), None]);
+    }
+}

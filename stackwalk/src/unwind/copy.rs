@@ -113,3 +113,29 @@ impl StackCopy {
         });
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::stack::pretend::Pretend;
+
+    #[test]
+    fn copy_has_every_live_word_however_many_there_are() {
+        let stack = Pretend::new(10_000);
+        stack.slot.leave_at(stack.at(3));
+        // SAFETY: the slot is ours.
+        let copy = unsafe { StackCopy::of(&stack.slot, stack.at(9_000)) };
+        assert_eq!(copy, Ok((3..9_000).collect()));
+    }
+
+    #[test]
+    fn only_reserving_allocates_and_then_for_twice_what_was_wanted() {
+        let mut copy = StackCopy::default();
+        copy.reserve();
+        let room = copy.words.capacity();
+        copy.push_all(0..3 * room);
+        assert_eq!((copy.is_whole(), copy.words.capacity()), (false, room));
+        copy.reserve();
+        assert!(copy.is_whole() && (6 * room..12 * room).contains(&copy.words.capacity()));
+    }
+}

@@ -322,4 +322,24 @@ mod tests {
         );
         assert_eq!(walk(&[at(1), 0, 0])[1..], [Err(BadLink("anchor", StackAddr(at(1))))]);
     }
+
+    #[test]
+    fn return_address_that_may_be_signed_has_no_slot_to_change() {
+        let slot_of =
+            |is_signed| JitFrame::returning_through(StackAddr(64), 0, 0, is_signed).return_slot();
+        assert_eq!([false, true].map(slot_of), [Some(StackAddr(64)), None]);
+    }
+
+    #[cfg(all(not(loom), target_arch = "x86_64"))]
+    #[test]
+    fn bad_link_is_forgiven_only_on_a_stack_whose_thread_may_have_jumped() {
+        let stack = crate::stack::pretend::Pretend::new(8);
+        // SAFETY: the slot is ours.
+        let is_trusted =
+            || unsafe { by_anchors(&stack.slot, || Err(BadLink("link", StackAddr(0)))) };
+        stack.leave_with_copy(0);
+        assert!(!is_trusted());
+        stack.slot.leave_empty();
+        testkit::aborts("bad link", || _ = is_trusted());
+    }
 }

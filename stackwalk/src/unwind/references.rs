@@ -263,4 +263,38 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn root_can_hold_only_what_fits_its_slot() {
+        let places = [Place::Unknown, Place::Half(StackAddr(8)), Place::Word(StackAddr(8))];
+        let roots = places.map(|place| Root { value: 1, stack: StackId::from_bits(0), place });
+        assert_eq!(roots.map(|it| it.can_hold(u32::MAX as usize)), [false, true, true]);
+        assert_eq!(roots.map(|it| it.can_hold(1 << 32)), [false, false, true]);
+    }
+
+    #[test]
+    fn each_half_of_a_word_may_be_a_compressed_reference_and_is_given_once() {
+        let (search, mut roots) = (RootSearch::new(&[100..200, 300..400], None), Vec::new());
+        search.among(
+            StackId::from_bits(0),
+            [150 << 32 | 160, 170, 400 << 32].into_iter(),
+            &mut roots,
+        );
+        assert_eq!(Vec::from_iter(roots.iter().map(Root::value)), [150, 160, 170]);
+    }
+
+    #[cfg(not(loom))]
+    #[test]
+    fn stack_map_can_name_either_half_of_a_word() {
+        let (memory, mut roots) = (crate::stack::pretend::Pretend::new(4), Vec::new());
+        memory.write(1, &[150 << 32 | 160]);
+        let search = &RootSearch::new(&[100..200, 300..400], None);
+        // SAFETY: the slot is ours.
+        let (view, stack) = (unsafe { StackView::of(&memory.slot) }, StackId::from_bits(0));
+        let mut precise = Precise { search, view, stack, anchor: StackAddr(0), roots: &mut roots };
+        [-8, -4]
+            .into_iter()
+            .for_each(|offset| precise.read(memory.at(2), MapSlot::Half(offset)).unwrap());
+        assert_eq!(Vec::from_iter(roots.iter().map(Root::value)), [160, 150]);
+    }
 }

@@ -129,3 +129,46 @@ impl Chains<'_> {
         }
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::stack::pretend::Pretend;
+
+    #[test]
+    fn chain_gives_the_return_addresses_in_its_records_and_between_those_of_the_host() {
+        let (memory, code) = (Pretend::new(16), CodeAddr(1000)..CodeAddr(1100));
+        memory.write(0, &[0, 1010, 0, 0]);
+        memory.write(4, &[memory.at(8).0, 1020, 1030, 1031]);
+        memory.write(8, &[memory.at(12).0, 2000, 1100, 1000]);
+        memory.write(12, &[0, 0]);
+        // SAFETY: the slot is ours.
+        let (stack, sp) = (unsafe { StackView::of(&memory.slot) }, memory.at(0));
+        // The youngest frames have returned since they were copied.
+        let (chains, mut frames) =
+            (Chains { stack, sp, copied: &[0, 1011], code: &code, anchored: &[] }, Vec::new());
+        assert_eq!(chains.follow(sp, memory.at(4), &mut frames), memory.at(14));
+        let frame = |(addr, depth, link)| Frame::Unanchored {
+            addr: ReturnAddr(addr),
+            depth: NonZeroU32::new(depth),
+            link,
+        };
+        assert_eq!(frames, [(1011, 24, 0), (1020, 0, 1), (1100, 16, 2)].map(frame));
+    }
+
+    #[test]
+    fn frame_pointer_is_found_in_a_copy_of_two_words_and_in_saved_registers() {
+        let memory = Pretend::new(8);
+        memory.write(2, &[640, !memory.at(2).0]);
+        memory.leave_with_copy(2);
+        // SAFETY: the slot is ours.
+        unsafe {
+            assert_eq!(last_frame_pointer(&memory.slot), Some(StackAddr(640)));
+            memory.slot.leave_here();
+            assert_eq!(
+                last_frame_pointer(&memory.slot),
+                Some(StackAddr(memory.slot.registers()[1]))
+            );
+        }
+    }
+}

@@ -196,3 +196,54 @@ impl Capture {
         self.unseen.iter().map(report).collect()
     }
 }
+
+mod tests {
+    #![cfg(all(test, not(loom), target_os = "linux", target_arch = "x86_64"))]
+
+    use super::*;
+    use crate::walk::{DirtyStacks, WalkOptions};
+    use crate::{CarrierId, CodeAddr, Registry, Walker};
+
+    #[test]
+    fn each_attempt_begins_with_carriers_that_the_last_did_not() {
+        let (registry, search) =
+            (Registry::new(), Search::new(CodeAddr(1)..CodeAddr(2), Walker::Precise));
+        let first_of = |count| {
+            // They are the caller's, so none is signalled.
+            let mut late = Vec::from_iter(
+                (0..count).map(|id| CarrierRecord::new(CarrierId(id as _), &registry)),
+            );
+            assert!(
+                !Capture::default()
+                    .interrupt_one(&mut late, Signal::deferred(), Epoch(1), &search)
+                    .unwrap()
+            );
+            late[0].id.0 as usize
+        };
+        let most = Capture::ASKED_AT_ONCE;
+        testkit::in_own_process(|| assert_eq!([most, most + 2].map(first_of), [1, most]));
+    }
+
+    #[test]
+    fn chain_that_does_not_fit_is_not_copied_into_new_memory() {
+        let (registry, options) =
+            (Registry::new(), WalkOptions::new(CodeAddr(1)..CodeAddr(2), Walker::Precise));
+        let capture = |record: &CarrierRecord| {
+            let _walk = DirtyStacks::new(&registry).begin(&options, None).unwrap();
+            let (mut capture, threads) = (Capture::default(), [record.thread.as_ref().unwrap()]);
+            let suspend = || {
+                signal::suspend_any(&threads, Signal::deferred(), Instant::now() + signal::ATTEMPT)
+                    .ok()
+            };
+            let (_, suspended) = std::iter::repeat_with(suspend).flatten().next().unwrap();
+            // SAFETY: its thread is suspended.
+            let outcome = unsafe { capture.copy(record, suspended.context(), Epoch(1)) };
+            (matches!(outcome, Outcome::TooSmall { stacks: 1 }), capture.parts.capacity())
+        };
+        let run = |_| {
+            let record = crate::registry::current_record().unwrap();
+            std::thread::scope(|scope| scope.spawn(|| capture(record)).join().unwrap())
+        };
+        testkit::in_own_process(|| assert_eq!(registry.attach(run).unwrap(), (true, 0)));
+    }
+}

@@ -103,3 +103,16 @@ impl Part {
         });
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn visitor_does_not_help_the_walk_that_it_is_in() {
+        let registry = Registry::new();
+        let help =
+            || [refusing_walks(&registry, || registry.help(|| true)), registry.help(|| true)];
+        assert_eq!(registry.shared.shared_work.during(&|_| (), help), [false, true]);
+    }
+}

@@ -193,3 +193,20 @@ fn handler_and_its_walk_fit_in_the_stack_room() {
     let (used, room) = (deepest.load(SeqCst), stackwalk::signal::stack_room());
     assert!(used <= room, "{used} bytes used of {room}");
 }
+
+#[cfg(unix)]
+#[test]
+fn backtrace_on_a_stack_that_was_never_mounted_is_empty() {
+    static IS_AWAY: AtomicBool = AtomicBool::new(false);
+    sample(
+        |frames| IS_AWAY.load(SeqCst).then_some(frames.is_empty()),
+        |_, findings| {
+            let mut fiber = corosensei::Coroutine::<(), (), ()>::new(move |_, ()| {
+                IS_AWAY.store(true, SeqCst);
+                spin_until(|| findings.enough.load(SeqCst));
+                IS_AWAY.store(false, SeqCst);
+            });
+            anchored(Anchor::marker(1), || _ = fiber.resume(()));
+        },
+    );
+}

@@ -100,4 +100,22 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn copy_takes_the_smallest_cell_that_it_fits() {
+        let coarse = (FINE_LIMIT + COARSE_STEP..=SLAB_LIMIT).step_by(COARSE_STEP);
+        let sizes = Vec::from_iter((FINE_STEP..=FINE_LIMIT).step_by(FINE_STEP).chain(coarse));
+        for len in 1..=SLAB_LIMIT {
+            assert_eq!(size_class(len), sizes.partition_point(|&size| size < len), "{len}");
+        }
+    }
+
+    #[test]
+    fn flushing_gives_every_spare_cell_back() {
+        let slab = Slab::new(Budget::new(usize::MAX));
+        let mut buffers = Buffers::new(&slab);
+        let _in_use = buffers.allocate(64).unwrap();
+        buffers.flush();
+        assert_eq!(slab.cells_lent(), 1);
+    }
 }

@@ -379,4 +379,50 @@ mod tests {
         assert_eq!(homes.release(permit), None);
         assert!(homes.try_acquire(id).is_some());
     }
+
+    /// Maps `usual` homes, of which each is left free, and reserved if `is_reserved` says so.
+    fn mapped(usual: u32, count: u32, is_reserved: impl Fn(u32) -> bool) -> Homes<()> {
+        let homes = Homes::new(usual, count, GRANULE);
+        for number in 0..usual {
+            assert!(!homes.may_be_shared());
+            let permit = homes.acquire_any(&mut HomeHints::default(), ()).unwrap().unwrap();
+            permit.add_reservations(is_reserved(number).into());
+            assert_eq!(homes.release(permit), None);
+        }
+        assert!(homes.may_be_shared());
+        homes
+    }
+
+    fn next_home(homes: &Homes<()>, hints: &mut HomeHints) -> u32 {
+        homes.acquire_any(hints, ()).unwrap().unwrap().id().0
+    }
+
+    #[test]
+    fn new_fiber_takes_a_vacated_home_unless_that_is_reserved() {
+        let (homes, mut hints) = (mapped(4, 4, |number| number == 2), HomeHints::default());
+        [3, 2].into_iter().for_each(|number| hints.note(HomeId(number)));
+        assert_eq!(next_home(&homes, &mut hints), 3);
+        (0..2 * REMEMBERED).for_each(|_| hints.note(HomeId(0)));
+        assert_eq!(hints.vacated.len(), REMEMBERED);
+    }
+
+    #[test]
+    fn new_fiber_shares_a_reserved_home_only_if_no_other_can_be_mapped() {
+        let usual = PASSED_OVER as u32 + 8;
+        let home_among =
+            |count| next_home(&mapped(usual, count, |_| true), &mut HomeHints::default());
+        assert_eq!([usual + 1, usual].map(home_among), [usual, PASSED_OVER as u32 + 1]);
+    }
+
+    #[test]
+    fn home_says_who_uses_it_and_whether_anybody_waits() {
+        let (homes, id) = (mapped(1, 1, |_| false), HomeId(0));
+        assert!(!homes.is_only_held(id));
+        let permit = homes.try_acquire(id).unwrap();
+        for user in [Some(3), None] {
+            permit.set_user(user);
+            assert_eq!((homes.user(id), homes.is_only_held(id)), (user, true));
+        }
+        assert!(homes.acquire(id, ()).is_none() && !homes.is_only_held(id));
+    }
 }

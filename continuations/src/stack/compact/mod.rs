@@ -204,3 +204,49 @@ fn unpoisoned(bytes: &Range<usize>) -> *mut u8 {
     unpoison(bytes);
     ptr::with_exposed_provenance_mut(bytes.start)
 }
+
+mod tests {
+    #![cfg(all(test, not(loom), unix))]
+
+    use super::*;
+    use crate::stack::slab::Budget;
+    use crate::sys::GRANULE;
+
+    #[test]
+    fn removed_fiber_leaves_its_home_unreserved_and_its_registration_for_the_next() {
+        let (registry, slab) = (Registry::new(), Slab::new(Budget::new(usize::MAX)));
+        let (homes, mut swapper) = (Homes::new(1, 2, 16 * GRANULE), Swapper::new(&slab));
+        let permit = homes.acquire_any(&mut HomeHints::default(), ()).unwrap().unwrap();
+        let mut run_one = |spares: usize| {
+            // An entry is one word.
+            let entry = move || _ = std::hint::black_box(spares);
+            // SAFETY: it is swapped in and removed under the one permit, and never runs.
+            unsafe {
+                let fiber =
+                    swapper.create(&permit, &registry, FloatControl::current(), entry).unwrap();
+                let spare = |_| registry.register_stack(permit.bounds()).unwrap();
+                swapper.spare_stacks = (0..spares).map(spare).collect();
+                swapper.swap_in(&permit, &fiber).unwrap();
+                fiber.has_reserved.set(true);
+                permit.add_reservations(1);
+                swapper.remove(&permit, &fiber);
+            }
+            swapper.spare_stacks.len()
+        };
+        assert_eq!([0, SPARE_STACKS].map(&mut run_one), [1, SPARE_STACKS]);
+        assert_eq!(homes.release(permit), None);
+        assert_eq!(
+            homes.acquire_any(&mut HomeHints::default(), ()).unwrap().unwrap().id(),
+            HomeId(0)
+        );
+    }
+
+    #[test]
+    fn flushing_leaves_the_carrier_no_spare_buffer() {
+        let slab = Slab::new(Budget::new(usize::MAX));
+        let mut swapper = Swapper::new(&slab);
+        let _in_use = swapper.buffers.allocate(64).unwrap();
+        swapper.flush();
+        assert_eq!(slab.cells_lent(), 1);
+    }
+}
