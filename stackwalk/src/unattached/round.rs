@@ -527,7 +527,7 @@ mod tests {
 
     #[test]
     fn listing_needs_room_for_each_new_thread_and_for_one_that_has_the_id_of_a_dead_one() {
-        with_round(false, |round| {
+        let list = |round: &mut Round<'_>| {
             let has_room = |round: &mut Round<'_>| round.list_threads().ok().unwrap();
             assert!(!has_room(round) && round.threads.capacity() == 0);
             round.threads.reserve(10_000);
@@ -536,7 +536,9 @@ mod tests {
             round.threads[0].progress = Progress::Read;
             assert!(has_room(round));
             assert_eq!(round.plan.listings, 3);
-        });
+        };
+        // A listing may pass over a thread while those of other tests exit.
+        testkit::in_own_process(|| _ = with_round(false, list));
     }
 
     #[test]
