@@ -402,6 +402,10 @@ fn cache_that_is_made_while_a_fork_waits_for_a_stopped_world_is_handed_on() {
 
 /// The fork must not keep its turn, or any cache's cycles, while it waits to wake.
 #[test]
+#[cfg_attr(
+    target_env = "musl",
+    ignore = "musl holds a lock of its own while a fork's handlers run"
+)]
 fn stopped_world_can_fork_and_reclaim_while_a_fork_waits_for_it() {
     in_own_process(|| {
         let (first, second) = (cache(), cache());
