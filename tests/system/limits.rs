@@ -176,7 +176,8 @@ fn data_limit_runs_programs_or_is_named() {
     under(&Script::example("parked"), "1000", 256).printed("502500\n");
     let sleeper = Script::new("fn main() { sleep(50); }");
     under(&sleeper, "", 48).printed("");
-    for mebibytes in [2, 5, 8, 12, 20] {
+    // Under a lower limit, the kernel cannot load a static debug build at all.
+    for mebibytes in [3, 5, 8, 12, 20] {
         is_named(under(&sleeper, "--code-cache 64KiB", mebibytes));
     }
     for source in RUNAWAYS {
