@@ -30,8 +30,6 @@ fn thread_on_a_fiber_keeps_what_its_own_stack_will_return_to() {
         let [outer, idle] = [(); 2].map(|()| Function::calling_back(&cache));
         let (shared, called) = (cache.clone(), outer.clone());
         let _waiter = Waiter::new(move |wait| {
-            // SAFETY: the fiber ends within this call.
-            let wait = unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(wait) };
             called.inside(|| assert!(Fiber::new(Some(&shared), |_| wait()).resume()));
         });
         [&outer, &idle].iter().for_each(|it| it.free(&cache));
@@ -76,28 +74,29 @@ fn fiber_may_run_the_cycle() {
 /// A thread that waits on a fiber which was never added, inside `function` if there is one.
 fn on_unknown_fiber(function: Option<Function>) -> Waiter {
     Waiter::new(move |wait| {
-        // SAFETY: the fiber ends within this call.
-        let wait = unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(wait) };
         assert!(
             Fiber::new(None, move |_| function.map_or_else(wait, |it| it.inside(wait))).resume()
         );
     })
 }
 
+fn entry_calling_back(cache: &CodeCache) -> codecache::Entry<testkit::host::Host> {
+    let entry = cache.entry();
+    elsewhere(|| {
+        let mut region = cache.allocate(calling_back().len()).unwrap();
+        region.write(0, &calling_back()).unwrap();
+        // SAFETY: it is a `Host`.
+        unsafe { cache.publish(&entry, region) }.unwrap();
+    });
+    entry
+}
+
 #[test]
 fn call_through_an_entry_may_run_on_an_unknown_stack() {
     in_own_process(|| {
         let cache = cache();
-        let (idle, entry) = (Function::calling_back(&cache), cache.entry::<testkit::host::Host>());
-        elsewhere(|| {
-            let mut region = cache.allocate(calling_back().len()).unwrap();
-            region.write(0, &calling_back()).unwrap();
-            // SAFETY: it is a `Host`.
-            unsafe { cache.publish(&entry, region) }.unwrap();
-        });
+        let (idle, entry) = (Function::calling_back(&cache), entry_calling_back(&cache));
         let _waiter = Waiter::new(move |wait| {
-            // SAFETY: the fiber ends before `wait` does.
-            let wait = unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(wait) };
             let call =
                 move |_: &dyn Fn()| testkit::host::bare(wait, |it| entry.invoke(it)).unwrap();
             assert!(Fiber::new(None, call).resume());
@@ -112,8 +111,6 @@ fn call_through_an_entry_may_run_on_an_unknown_stack() {
 fn with_a_stale_word(function: &Function, earlier: impl FnOnce() + Send + 'static) -> Waiter {
     let word = elsewhere(|| function.address() + testkit::host::code::UP_TO_THE_CALL.len());
     Waiter::new(move |wait| {
-        // SAFETY: the fiber ends within this call.
-        let wait = unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(wait) };
         let life = move |_: &dyn Fn()| {
             let stale = [word; 2];
             std::hint::black_box(&stale);
@@ -129,13 +126,7 @@ fn with_a_stale_word(function: &Function, earlier: impl FnOnce() + Send + 'stati
 fn word_that_a_call_through_an_entry_may_have_left_on_an_unknown_stack_stops_nothing() {
     in_own_process(|| {
         let cache = cache();
-        let entry = cache.entry::<testkit::host::Host>();
-        elsewhere(|| {
-            let mut region = cache.allocate(calling_back().len()).unwrap();
-            region.write(0, &calling_back()).unwrap();
-            // SAFETY: it is a `Host`.
-            unsafe { cache.publish(&entry, region) }.unwrap();
-        });
+        let entry = entry_calling_back(&cache);
         // It stands for a function that has taken over the memory of the entry's body.
         let [heir, idle] = [(); 2].map(|()| Function::calling_back(&cache));
         let call = move || testkit::host::bare(|| (), |it| entry.invoke(it)).unwrap();

@@ -34,8 +34,6 @@ fn frames_beyond_the_unused_end_of_the_next_stack_stop_nothing() {
         let cache = cache();
         let [neighbours, idle] = [(); 2].map(|()| Function::calling_back(&cache));
         let _waiter = Waiter::new(move |wait| {
-            // SAFETY: the fiber ends within this call.
-            let wait = unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(wait) };
             assert!(Fiber::on(Crowded::new(&neighbours, 0, 512), |_| wait()).resume());
         });
         idle.free(&cache);
@@ -55,8 +53,6 @@ fn any_thread_may_visit_a_registered_stack() {
                 [memory.limit(), memory.base()].map(|it| stackwalk::StackAddr(it.get()));
             // SAFETY: it is never mounted.
             let _stack = unsafe { registry.register_stack(stackwalk::StackBounds { low, high }) };
-            // SAFETY: the fiber ends within this call.
-            let wait = unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(wait) };
             assert!(Fiber::on(memory, |_| wait()).resume());
         });
         idle.free(&cache);

@@ -40,8 +40,6 @@ fn frame_that_is_younger_than_a_guard_page_keeps_its_function_while_the_thread_i
         let function = Function::calling_back(&cache);
         let (shared, called) = (cache.clone(), function.clone());
         let _waiter = Waiter::new(move |wait| {
-            // SAFETY: the fiber ends within this call.
-            let wait = unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(wait) };
             let mut fiber = Fiber::new(Some(&shared), move |_| wait());
             under_a_guard(|| called.inside(|| _ = fiber.resume()));
         });

@@ -147,11 +147,14 @@ impl Function {
 pub(crate) struct Waiter(Option<(mpsc::Sender<()>, thread::JoinHandle<()>)>);
 
 impl Waiter {
-    /// `work` is given the way to wait.
-    pub(crate) fn new(work: impl FnOnce(&dyn Fn()) + Send + 'static) -> Self {
+    /// `work` is given the way to wait. It may lend that to a fiber, which must end before `work` does.
+    pub(crate) fn new(work: impl FnOnce(&'static dyn Fn()) + Send + 'static) -> Self {
         let ((arrive, arrived), (release, released)) = (mpsc::channel(), mpsc::channel());
         let wait = move || _ = (arrive.send(()), released.recv());
-        let thread = thread::Builder::new().name("waiter".into()).spawn(move || work(&wait));
+        // SAFETY: no test keeps it beyond `work`.
+        let run =
+            move || work(unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(&wait) });
+        let thread = thread::Builder::new().name("waiter".into()).spawn(run);
         arrived.recv().unwrap();
         Self(Some((release, thread.unwrap())))
     }

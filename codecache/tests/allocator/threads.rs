@@ -159,8 +159,6 @@ fn blocked_carrier_keeps_a_function_that_it_calls_on_a_mounted_stack() {
             (Arc::new(AtomicU8::new(0)), cache.clone(), (spun.clone(), slept_in.clone()));
         let seen = flag.clone();
         let waiter = Waiter::new(move |wait| {
-            // SAFETY: the fiber ends within this call.
-            let wait = unsafe { std::mem::transmute::<&dyn Fn(), &'static dyn Fn()>(wait) };
             let work = move |_: &dyn Fn()| {
                 stackwalk::blocking(|| {
                     called.1.inside(|| {
