@@ -3,12 +3,14 @@
 #![cfg(all(target_os = "linux", not(loom)))]
 
 use stackwalk::internal::{self, Running, Scope, Spilled, ThisThread};
+use stackwalk::roots::{Collector, ScanOptions};
 use stackwalk::{
     Anchor, Carrier, CodeAddr, Error, Outgoing, Registry, StackAddr, WalkOptions, Walker, blocking,
 };
 use std::mem::MaybeUninit;
 use std::ops::ControlFlow;
 use std::time::Duration;
+use testkit::Green;
 
 /// It must stay in the frame of a test.
 type Place = MaybeUninit<Scope>;
@@ -75,6 +77,47 @@ fn thread_runs_again_in_the_registry_of_a_nested_scope_that_it_has_jumped_back_t
         assert_eq!([&own, &skipped].map(stacks_of), [None, Some(0)]);
     };
     own.attach(jump).unwrap();
+}
+
+#[test]
+fn registry_of_a_skipped_upcall_is_blocked_again() {
+    let [outer, own] = [(); 2].map(|()| Registry::new());
+    let mut scopes = [const { Place::uninit() }; 4];
+    for (scope, registry) in scopes.iter_mut().zip([&outer, &own, &own, &outer]) {
+        enter(scope, registry);
+    }
+    assert!(is_running_in(&outer));
+    leave(&mut scopes[2]).unwrap();
+    assert_eq!([&outer, &own].map(stacks_of), [Some(1), None]);
+    leave(&mut scopes[1]).unwrap();
+    assert_eq!([&outer, &own].map(stacks_of), [None, Some(0)]);
+    leave(&mut scopes[0]).unwrap();
+}
+
+/// It was opened under fewer registries than it is left under, as a scope that a jump has come back to would be.
+#[test]
+fn scope_on_a_coroutine_ends_no_attach_of_the_thread_that_has_resumed_it() {
+    for is_under_a_coroutine in [false, true] {
+        let [own, other] = [(); 2].map(|()| Registry::new());
+        let registry = own.clone();
+        let mut green = Green::new(&own, move |park| {
+            let mut scope = Place::uninit();
+            enter(&mut scope, &registry);
+            park();
+            leave(&mut scope).unwrap();
+        });
+        assert!(!own.attach(|_| green.resume()).unwrap());
+        let (registry, resumer) = (own.clone(), other.clone());
+        let mut finish = move |_: &dyn Fn()| {
+            assert!(registry.attach(|_| green.resume()).unwrap());
+            assert!(is_running_in(&resumer));
+        };
+        let in_other = |_| match is_under_a_coroutine {
+            true => assert!(Green::new(&other, finish).resume()),
+            false => finish(&|| ()),
+        };
+        own.attach(|_| other.attach(in_other).unwrap()).unwrap();
+    }
 }
 
 #[test]
@@ -184,4 +227,19 @@ fn attach_that_ends_under_a_mount_aborts() {
         };
         registry.attach(mount).unwrap();
     });
+}
+
+#[test]
+fn thread_may_exit_inside_a_scope_while_it_keeps_the_world_stopped() {
+    let stop_and_exit = || {
+        let (registry, mut options) = (Registry::new(), ScanOptions::conservative());
+        options.stop = true;
+        let mut scopes = [const { Place::uninit() }; 2];
+        enter(&mut scopes[0], &registry);
+        // SAFETY: as in `enter`.
+        Spilled::during(|at| unsafe { Scope::block(scopes[1].as_mut_ptr(), at) }).unwrap();
+        std::mem::forget(Collector::new(&registry).scan(&options).unwrap());
+        matches!(registry.attach(|_| ()), Err(Error::WorldStopped))
+    };
+    assert!(std::thread::spawn(stop_and_exit).join().unwrap());
 }

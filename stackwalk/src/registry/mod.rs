@@ -20,7 +20,7 @@ pub(crate) use current::{
 };
 pub(crate) use editor::{FrameEditor, Frozen};
 pub use pause::{Pause, PauseKind};
-pub(crate) use record::{Activity, Attachment, CarrierRecord, Floor};
+pub(crate) use record::{Activity, Attachment, BlockedAt, CarrierRecord, Floor, Reentry};
 pub(crate) use report::Report;
 pub use report::{StackInfo, StackState, UnattachedStack};
 pub(crate) use stopwatch::Stopwatch;

@@ -8,7 +8,7 @@ use crate::addr::{StackAddr, StackBounds};
 use crate::arch;
 use crate::id::{CarrierId, Epoch};
 use crate::signal;
-use crate::stack::{Slot, Stack, StackTable};
+use crate::stack::{Anchor, Departure, Slot, Stack, StackTable};
 use crate::sync::Ordering::SeqCst;
 use crate::sync::{Arc, Cell, ThreadToken};
 use crate::sys;
@@ -58,6 +58,8 @@ pub(crate) struct CarrierRecord {
     /// How many stacks are mounted.
     pub(crate) depth: cell::Cell<usize>,
     pub(crate) attachment: cell::Cell<Option<Attachment>>,
+    /// Oldest first.
+    pub(crate) reentries: RefCell<Vec<Reentry>>,
     /// Where the scope lies that has blocked it, if that is one that a jump may skip. Otherwise zero.
     pub(crate) blocked_scope: cell::Cell<StackAddr>,
     /// The foreign fibers of the chain, oldest first.
@@ -90,9 +92,26 @@ impl Floor {
 pub(crate) struct Attachment {
     /// The thread's current record before it.
     pub(crate) outer: *const CarrierRecord,
-    /// How many such the thread had before it, in other registries.
+    /// How many attachments and reentries the thread had before it.
     pub(crate) depth: usize,
     /// Where its scope lies, or zero for a closure.
+    pub(crate) scope: StackAddr,
+}
+
+/// An upcall from inside another registry.
+#[derive(Clone, Copy)]
+pub(crate) struct Reentry {
+    /// As for an [`Attachment`].
+    pub(crate) depth: usize,
+    /// The youngest that the stack had before it.
+    pub(crate) anchor: *const Anchor,
+    pub(crate) blocked: BlockedAt,
+}
+
+/// How a carrier was blocked before an upcall.
+#[derive(Clone, Copy)]
+pub(crate) struct BlockedAt {
+    pub(crate) departure: Departure,
     pub(crate) scope: StackAddr,
 }
 
@@ -120,6 +139,7 @@ impl CarrierRecord {
             depth: 0.into(),
             loaded: Loaded::default(),
             attachment: None.into(),
+            reentries: RefCell::default(),
             blocked_scope: StackAddr(0).into(),
             fibers: RefCell::default(),
             kept: RefCell::default(),
@@ -233,6 +253,7 @@ impl CarrierRecord {
     /// Makes it so. Its own stack is the top.
     pub(crate) fn clear_own_stack(&self) {
         self.attachment.set(None);
+        self.reentries.borrow_mut().clear();
         self.floor.set(Floor::on(self.top()));
         self.top().bounds.set(StackBounds::EMPTY);
         self.top().forget_frames();

@@ -8,17 +8,19 @@
 //! | otherwise not running in it | registers that part of the [foreign fiber](super::foreign) that it is on |
 //! | running in another registry | first blocks it there |
 
-use super::blocking::{BlockedAt, blocking, in_younger_frame};
+use super::blocking::{blocking, in_younger_frame};
 use super::carrier::Carrier;
 use super::foreign::ForeignFiber;
+use super::jump::entry_depth;
 use super::membership::Membership;
 use crate::addr::{StackAddr, StackBounds};
 use crate::error::{Error, corrupt};
 use crate::registry::refuses_walks;
-use crate::registry::{Activity, Attachment, CarrierRecord, Floor, Registry};
+use crate::registry::{Activity, Attachment, BlockedAt, CarrierRecord, Floor, Reentry, Registry};
 use crate::registry::{current_record, memberships, own_stack, set_current_record};
 use crate::stack::RETURNING_FRAMES;
 use crate::sync::IS_MODEL;
+use crate::sys::keeping_errno;
 use crate::{arch, plant};
 use std::ptr;
 
@@ -105,6 +107,11 @@ impl Entered {
             {
                 let outer = (!record.is_current()).then(|| record.make_current());
                 let blocked = BlockedAt::wake(record);
+                if outer.is_some() {
+                    let (depth, anchor) = (entry_depth(), record.top().youngest_anchor.get());
+                    let reentry = Reentry { depth, anchor, blocked };
+                    keeping_errno(|| record.reentries.borrow_mut().push(reentry));
+                }
                 plant!(UpcallStaysBlocked => record.word.block_unawares());
                 return Ok(Self::Upcall { blocked, outer });
             }
@@ -128,7 +135,7 @@ impl Entered {
             Span::Caller(scope) => (own, scope),
             Span::Closure(_) => (younger_part(own.low, sp), StackAddr(0)),
         };
-        let (depth, outer) = (attachment_depth(), record.start_running());
+        let (depth, outer) = (entry_depth(), record.start_running());
         record.attachment.set(Some(Attachment { outer, depth, scope }));
         record.top().bounds.set(bounds);
         record.top().forget_frames();
@@ -147,7 +154,10 @@ impl Drop for Entered {
                     corrupt(format_args!("an upcall ended on a thread that was not running it"))
                 };
                 blocked.block_again(record);
-                outer.inspect(|&outer| set_current_record(outer));
+                if let Some(outer) = *outer {
+                    record.reentries.borrow_mut().pop();
+                    set_current_record(outer);
+                }
             }
             &mut Self::OwnStack(record) => {
                 // Nothing of a record may be read from another thread.
@@ -169,11 +179,6 @@ pub(super) const SWITCHED_AWAY: &str =
 /// No JIT frame can lie in the older part. A model's anchors lie anywhere.
 pub(super) fn younger_part(low: StackAddr, sp: StackAddr) -> StackBounds {
     if IS_MODEL { StackBounds::ALL } else { StackBounds { low, high: sp } }
-}
-
-/// To how many registries this thread has attached on its own stack.
-pub(super) fn attachment_depth() -> usize {
-    memberships().filter(|it| it.attachment.get().is_some()).count()
 }
 
 impl CarrierRecord {
@@ -205,74 +210,13 @@ impl CarrierRecord {
     }
 
     /// Ends the `attach` that took it out of idleness. It is awake, with nothing mounted.
-    fn detach(&self, attachment: Attachment) {
+    pub(super) fn detach(&self, attachment: Attachment) {
         self.set_activity(Activity::Unmounting);
         self.clear_own_stack();
         self.block();
         set_current_record(attachment.outer);
         // SAFETY: `on_own_stack` has forgotten one, and the attachment has gone.
         drop(unsafe { Membership::forgotten(self) });
-    }
-
-    /// Whether its thread runs on the top of its chain, at `sp`. One that has jumped out of a blocked scope is woken.
-    #[inline]
-    pub(super) fn runs_or_has_jumped_to(&self, sp: StackAddr) -> bool {
-        self.is_running_at(sp) || self.wake_if_jumped_to(sp)
-    }
-
-    #[cold]
-    fn wake_if_jumped_to(&self, sp: StackAddr) -> bool {
-        let (scope, bounds) = (self.blocked_scope.get(), self.top().bounds.get());
-        scope != StackAddr(0)
-            && bounds.contains(scope)
-            && scope < sp
-            && bounds.contains(sp)
-            && self.rejoin(usize::MAX).is_ok()
-    }
-
-    /// Has this thread run as this carrier again, at the end of a scope. A jump may have skipped the ends of younger
-    /// ones, and so left it blocked, or in other registries: it had attached to `depth` as the scope began.
-    #[inline(always)]
-    pub(super) fn rejoin(&self, depth: usize) -> Result<(), Error> {
-        let (is_current, sp) = (self.is_current(), arch::stack_pointer());
-        if !(is_current && self.is_running_at(sp)) {
-            if is_current && self.top().bounds.get().contains(sp) {
-                self.check_can_wake()?;
-                self.wake(Activity::Running);
-            } else {
-                self.wake_after_jump()?;
-            }
-        }
-        // Only on a thread's own stack can a jump cross from one registry to another.
-        let is_later = |it: &'static Self| {
-            let attachment = it.attachment.get().filter(|it| it.depth >= depth)?;
-            (self.depth.get() + it.depth.get() == 0 && !ptr::eq(it, self))
-                .then_some((it, attachment))
-        };
-        while let Some((other, attachment)) = memberships().find_map(is_later) {
-            std::hint::cold_path();
-            other.wake(Activity::Unmounting);
-            other.detach(Attachment { outer: self, ..attachment });
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn wake_after_jump(&self) -> Result<(), Error> {
-        let sp = arch::stack_pointer();
-        let is_here = |it: &Self| it.top_bounds_towards(sp).contains(sp);
-        let other = current_record().filter(|&it| !ptr::eq(it, self));
-        if !is_here(self) || other.is_some_and(|it| self.depth.get() + it.depth.get() > 0) {
-            return Err(Error::Misuse("the scope is of another stack, or a mount is still open"));
-        }
-        self.check_can_wake()?;
-        if let Some(running) = other.filter(|it| it.activity() == Activity::Running) {
-            running.top().leave_at(sp.min(running.top().bounds.get().high));
-            running.block();
-        }
-        set_current_record(self);
-        self.wake(Activity::Running);
-        Ok(())
     }
 }
 

@@ -4,8 +4,7 @@ use super::foreign::ForeignFiber;
 use crate::addr::StackAddr;
 use crate::arch;
 use crate::error::corrupt;
-use crate::registry::{Activity, CarrierRecord, current_record};
-use crate::stack::Departure;
+use crate::registry::{Activity, BlockedAt, CarrierRecord, current_record};
 use crate::sys::{keeping_errno, undisturbed};
 
 /// Calls `f` so that its locals lie below the caller's stack pointer.
@@ -79,12 +78,6 @@ impl Drop for Blocked {
             )),
         }
     }
-}
-
-/// How a carrier was blocked before an upcall.
-pub(super) struct BlockedAt {
-    departure: Departure,
-    scope: StackAddr,
 }
 
 impl BlockedAt {

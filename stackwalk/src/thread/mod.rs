@@ -4,6 +4,7 @@ mod attach;
 mod blocking;
 mod carrier;
 mod foreign;
+mod jump;
 mod membership;
 mod mount;
 mod running;

@@ -6,9 +6,10 @@
 //! A jump may skip the second call, and the scope's memory is then lost. So leaving does not undo a step. It puts the
 //! thread back as it was when the scope began, whatever has been opened since.
 
-use super::attach::{Entered, NoSuspend, Span, attachment_depth};
+use super::attach::{Entered, NoSuspend, Span};
 use super::blocking::{Blocked, in_younger_frame};
 use super::foreign::ForeignFiber;
+use super::jump::entry_depth;
 use super::running::Running;
 use crate::addr::StackAddr;
 use crate::arch;
@@ -164,7 +165,7 @@ impl Open {
             stack: (top, top.own_word().id()),
             fiber: ForeignFiber::on_top_of(record).map(ptr::from_ref),
             anchor: top.youngest_anchor.get(),
-            depth: attachment_depth(),
+            depth: entry_depth(),
             // SAFETY: the caller runs on it.
             upcalls: unsafe { top.upcalls() },
         }

@@ -9,6 +9,7 @@
 static exuvia_cache *cache, *other;
 static exuvia_entry *entry;
 static atomic_int is_inside, is_over;
+static bool is_precise;
 
 static size_t stacks_of(exuvia_cache *of) {
     exuvia_cycle cycle;
@@ -182,6 +183,34 @@ static void leaving_a_scope_ends_those_that_a_jump_skipped(void (*raise_error)(v
     EXPECT(freed(cache) == 1 && stacks_of(cache) == 0);
 }
 
+// The jump lands in the other cache. This one is then blocked as it was, and keeps only the body that is older.
+static void catch_a_jump_in_another_cache(void *work) {
+    exuvia_scope outer, scope, upcall;
+    OK(exuvia_enter(other, &outer));
+    OK(exuvia_enter(other, &scope));
+    if (!setjmp(handler)) {
+        OK(exuvia_enter(cache, &upcall));
+        define_host(cache, entry);
+        in_a_body(work);
+    }
+    OK(exuvia_leave(&scope));
+    OK(exuvia_entry_retire(entry, NULL));
+    EXPECT(freed(cache) >= is_precise && stats_of(cache).retired > stats_of(cache).freed);
+    OK(exuvia_leave(&outer));
+    OK(exuvia_entry_load(entry, NULL));
+}
+
+static void leaving_a_scope_ends_a_skipped_upcall_into_an_older_cache(void (*raise_error)(void *)) {
+    exuvia_scope scope;
+    job work = {raise_error, NULL};
+    define_host(cache, entry);
+    OK(exuvia_enter(cache, &scope));
+    call_through(entry, catch_a_jump_in_another_cache, &work, 0);
+    OK(exuvia_leave(&scope));
+    EXPECT(freed(cache) >= 1 && stats_of(cache).retired == stats_of(cache).freed);
+    EXPECT(stacks_of(cache) == 0 && stacks_of(other) == 0);
+}
+
 NOINLINE static void serve(bool fails) {
     exuvia_scope scope;
     OK(exuvia_enter(cache, &scope));
@@ -268,10 +297,13 @@ int main(void) {
         OK(exuvia_cache_free(cache));
         OK(exuvia_cache_free(other));
         cache = cache_of(defaults(walkers[walker])), other = cache_of(defaults(walkers[walker]));
-        entry = entry_of(cache);
+        entry = entry_of(cache), is_precise = walkers[walker] == EXUVIA_WALKER_PRECISE;
         for (size_t way = 0; way < COUNT(ways_in); way++)
             for (size_t end = 0; end < COUNT(endings); end++) thread_that_ends_leaves_nothing(ways_in[way], endings[end]);
-        for (size_t way = 0; way < COUNT(jumps); way++) leaving_a_scope_ends_those_that_a_jump_skipped(jumps[way]);
+        for (size_t way = 0; way < COUNT(jumps); way++) {
+            leaving_a_scope_ends_those_that_a_jump_skipped(jumps[way]);
+            leaving_a_scope_ends_a_skipped_upcall_into_an_older_cache(jumps[way]);
+        }
     }
     cache_goes_with_the_last_thread_that_ended_in_it();
     destructor_of_a_key_may_attach();
