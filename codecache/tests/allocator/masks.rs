@@ -32,15 +32,26 @@ fn busy_thread_that_blocks_signals_keeps_all_code_and_is_named() {
 
 #[test]
 fn thread_in_a_handler_on_its_alternate_stack_keeps_the_frames_of_both_stacks() {
-    handler_keeps_the_frames_of_both_stacks(|_| ());
+    handler_keeps_the_frames_of_both_stacks(Memory::Heap, |_| ());
 }
 
 #[test]
 fn idle_carrier_in_a_handler_on_its_alternate_stack_keeps_the_frames_of_both_stacks() {
-    handler_keeps_the_frames_of_both_stacks(|cache| cache.registry().attach_thread().unwrap());
+    let attach = |cache: &CodeCache| cache.registry().attach_thread().unwrap();
+    handler_keeps_the_frames_of_both_stacks(Memory::Heap, attach);
 }
 
-fn handler_keeps_the_frames_of_both_stacks(prepare: fn(&CodeCache)) {
+#[test]
+fn handler_whose_alternate_stack_is_a_local_variable_keeps_the_frames_of_both_stacks() {
+    handler_keeps_the_frames_of_both_stacks(Memory::Local, |_| ());
+}
+
+enum Memory {
+    Heap,
+    Local,
+}
+
+fn handler_keeps_the_frames_of_both_stacks(place: Memory, prepare: fn(&CodeCache)) {
     type Errand<'a> = (&'a Function, &'a dyn Fn());
     static ERRAND: AtomicUsize = AtomicUsize::new(0);
     extern "C" fn handler(_: libc::c_int) {
@@ -55,7 +66,12 @@ fn handler_keeps_the_frames_of_both_stacks(prepare: fn(&CodeCache)) {
         // SAFETY: the memory outlives the signal, and the handler has the right type.
         let _waiter = Waiter::new(move |wait| unsafe {
             prepare(&shared);
-            let (mut memory, errand): (_, Errand) = (vec![0_u8; 256 << 10], (&inner, wait));
+            let (mut heap, mut local) = (vec![0_u8; 256 << 10], [0_u8; 96 << 10]);
+            let memory = match place {
+                Memory::Heap => &mut heap[..],
+                Memory::Local => &mut local,
+            };
+            let errand: Errand = (&inner, wait);
             let stack = libc::stack_t {
                 ss_sp: memory.as_mut_ptr().cast(),
                 ss_flags: 0,
@@ -112,6 +128,23 @@ mod asleep {
             });
             [&kept, &idle].iter().for_each(|it| it.free(&cache));
             assert_eq!((kept.survives(&cache), idle.is_reclaimed()), (true, true));
+        });
+    }
+
+    #[test]
+    fn sleeper_that_blocks_every_signal_is_read_although_it_waits_for_a_mutex() {
+        in_own_process(|| {
+            let (cache, mutex) = (cache(), Arc::new(std::sync::Mutex::new(())));
+            let (held, shared) = (mutex.lock(), mutex.clone());
+            let waiting = asleep_in(libc::SYS_futex, move || {
+                mask_all_signals(libc::SIG_BLOCK);
+                drop(shared.lock());
+            });
+            let function = Function::calling_back(&cache);
+            function.free(&cache);
+            assert!(!function.survives(&cache));
+            drop(held);
+            waiting.join().unwrap();
         });
     }
 

@@ -1,6 +1,7 @@
 //! Linux threads whose own stacks are not one plain mapping.
 
 use crate::support::*;
+use corosensei::stack::{Stack, StackPointer};
 use std::hint::black_box;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -45,5 +46,52 @@ fn frame_that_is_younger_than_a_guard_page_keeps_its_function_while_the_thread_i
         });
         function.free(&cache);
         assert!(function.survives(&cache));
+    });
+}
+
+/// The addresses of a local variable, as a fiber's stack.
+struct Local(std::ops::Range<usize>);
+
+// SAFETY: the test keeps the variable until the fiber has ended, and that needs little room.
+unsafe impl Stack for Local {
+    fn base(&self) -> StackPointer {
+        StackPointer::new(self.0.end & !15).unwrap()
+    }
+
+    fn limit(&self) -> StackPointer {
+        StackPointer::new(self.0.start.next_multiple_of(16)).unwrap()
+    }
+}
+
+#[test]
+fn frame_that_is_younger_than_a_fibers_stack_keeps_its_function_while_the_thread_is_on_that() {
+    in_own_process(|| {
+        for sleeps in [true, false] {
+            let (cache, flag) = (cache(), Arc::new(AtomicU8::new(0)));
+            let function = Function::calling_back(&cache);
+            let (shared, called, state) = (cache.clone(), function.clone(), flag.clone());
+            let waiter = Waiter::new(move |wait| {
+                let mut local = [0_u8; PAGE];
+                let (memory, len) = (black_box(&mut local).as_mut_ptr(), local.len());
+                // SAFETY: it is removed below.
+                unsafe { shared.add_fiber_stack(memory, len) }.unwrap();
+                let start = memory.expose_provenance();
+                let mut fiber = Fiber::on(Local(start..start + len), move |_| {
+                    wait();
+                    state.store(1, SeqCst);
+                    while !sleeps && state.load(SeqCst) == 1 {}
+                });
+                called.inside(|| assert!(fiber.resume()));
+                shared.remove_fiber_stack(memory).unwrap();
+            });
+            if !sleeps {
+                waiter.step();
+                wait_until(|| flag.load(SeqCst) == 1);
+            }
+            function.free(&cache);
+            let survives = function.survives(&cache);
+            flag.store(2, SeqCst);
+            assert!(survives, "sleeps: {sleeps}");
+        }
     });
 }

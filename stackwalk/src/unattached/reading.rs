@@ -156,8 +156,12 @@ impl Reader<'_> {
         &Sleeper { sp, pc, ref arguments, .. }: &Sleeper,
         is_masked: bool,
     ) -> Reading {
-        let (id, is_known) = (thread.id(), self.fibers.contain(sp));
-        let own = self.process.own_stack(thread, None, known, (!is_known).then_some(sp));
+        let (id, mut is_known) = (thread.id(), self.fibers.contain(sp));
+        let mut own = self.process.own_stack(thread, None, known, (!is_known).then_some(sp));
+        // An alternate stack may be a local variable, and the frames that its handler has interrupted then lie below `sp`.
+        if own.is_some_and(|it| it.contains(sp) && self.process.is_in_handler(sp, it.high)) {
+            (is_known, own) = (true, self.process.own_stack(thread, None, known, None));
+        }
         let Some(own) = own else { return Reading::Partial };
         let place = Self::place(own, sp, is_known, || self.carrier(id).map(|_| Place::Uncertain));
         // It may be an alternate stack, which only a signal shows.

@@ -109,6 +109,10 @@ impl Process {
         Some(PlayedProcess::stack_of(thread.id()))
     }
 
+    pub(crate) fn is_in_handler(&self, _sp: StackAddr, _end: StackAddr) -> bool {
+        false
+    }
+
     pub(crate) fn end_of_unknown_stack(&self, _thread: i32, sp: StackAddr) -> StackAddr {
         sp
     }

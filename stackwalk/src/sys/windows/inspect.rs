@@ -130,6 +130,10 @@ impl Process {
         information_block(thread).map_or(ThreadState::Unknown, live)
     }
 
+    pub(crate) fn is_in_handler(&self, _sp: StackAddr, _end: StackAddr) -> bool {
+        false
+    }
+
     pub(crate) fn own_stack(
         &self,
         thread: &ThreadHandle,

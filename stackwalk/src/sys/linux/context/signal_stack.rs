@@ -9,6 +9,7 @@
 use super::arch;
 use crate::addr::{StackAddr, StackBounds, WORD};
 use crate::arch::read_word;
+use crate::sys::native::Process;
 use crate::sys::{PROBE_STEP, is_readable, mark_defined, unreported};
 use libc::{mcontext_t, stack_t, ucontext_t};
 use std::mem::{self, offset_of};
@@ -71,6 +72,27 @@ impl SignalStack {
                 link == 0 && low == self.low && low.wrapping_add(size) & !(WORD - 1) == end;
             (is_frame && !(low..=end).contains(&sp)).then_some(StackAddr(sp))
         })
+    }
+}
+
+impl Process {
+    /// Whether a thread that sleeps at `sp` is on an alternate stack that ends by `end`. Nothing but the kernel's frame shows
+    /// that: it has no link, and then the start, the flags and the size of a stack that has both it and `sp`.
+    pub(crate) fn is_in_handler(&self, sp: StackAddr, end: StackAddr) -> bool {
+        const SS_AUTODISARM: libc::c_int = 1 << 31;
+
+        let (mut last, mut at, mut is_found) = ([usize::MAX; 4], sp.0, false);
+        self.read(StackBounds { low: sp, high: end }, |words| {
+            for &word in words {
+                (last, at) = ([last[1], last[2], last[3], word], at + WORD);
+                let [link, low, flags, size] = last;
+                is_found |= link == 0
+                    && (size..sp.0).contains(&low)
+                    && flags as libc::c_int & !(libc::SS_ONSTACK | SS_AUTODISARM) == 0
+                    && (at + size_of::<mcontext_t>()..=end.0).contains(&(low + size));
+            }
+        });
+        is_found
     }
 }
 
