@@ -269,6 +269,8 @@ impl<'a> Frozen<'a> {
 mod tests {
     use super::*;
     use crate::registry::refusing_walks;
+    #[cfg(all(unix, target_arch = "x86_64"))]
+    use crate::{CodeAddr, WalkOptions, Walker, walk::DirtyStacks};
 
     #[test]
     fn weak_list_drops_its_dead_only_as_it_would_grow() {
@@ -298,10 +300,20 @@ mod tests {
 
     #[cfg(all(unix, target_arch = "x86_64"))]
     #[test]
-    fn child_is_held_by_no_walk_that_was_open_as_it_was_forked() {
-        use crate::walk::DirtyStacks;
-        use crate::{CodeAddr, WalkOptions, Walker};
+    fn first_attempt_succeeds_unless_a_walk_is_open() {
+        testkit::in_own_process(|| {
+            let registry = Registry::new();
+            let is_ready = || freeze(FIRST_PATIENCE).is_some();
+            assert!(is_ready());
+            let options = WalkOptions::new(CodeAddr(1)..CodeAddr(2), Walker::Precise);
+            let _walk = DirtyStacks::new(&registry).begin(&options, None).unwrap();
+            assert!(!std::thread::spawn(is_ready).join().unwrap());
+        });
+    }
 
+    #[cfg(all(unix, target_arch = "x86_64"))]
+    #[test]
+    fn child_is_held_by_no_walk_that_was_open_as_it_was_forked() {
         let fork = |registry: &Registry| {
             let options = WalkOptions::new(CodeAddr(1)..CodeAddr(2), Walker::Precise);
             let _walk = DirtyStacks::new(registry).begin(&options, None).unwrap();

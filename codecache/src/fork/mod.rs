@@ -169,3 +169,44 @@ impl Cache {
         store.has_code.store(has_code, Relaxed);
     }
 }
+
+mod tests {
+    #![cfg(all(test, not(loom), unix, target_arch = "x86_64"))]
+
+    use super::*;
+    use crate::{Body, CodeCache, Config, Observer};
+    use std::sync::Mutex;
+
+    /// Whether a fork from here would go ahead at once, and whether it would wait for the one cache.
+    fn readiness() -> (bool, bool) {
+        let mut caches = Caches::default();
+        (caches.freeze(), caches.caches[0].is_worth_waiting_for)
+    }
+
+    #[test]
+    fn fork_waits_for_a_cycle_but_not_for_its_own_observer_or_walk() {
+        #[derive(Default)]
+        struct Forker(Mutex<Vec<(bool, bool)>>);
+        impl Observer for Forker {
+            fn installed(&self, _: &Body<'_>) {
+                self.0.lock().unwrap().push(readiness());
+            }
+        }
+        testkit::in_own_process(|| {
+            let forker = Arc::new(Forker::default());
+            let config = Config { observers: vec![forker.clone()], ..Config::default() };
+            let cache = CodeCache::new(config).unwrap();
+            assert_eq!(readiness(), (true, true));
+            let cycle = cache.core.cycles.lock();
+            assert_eq!(readiness(), (false, true));
+            drop(cycle);
+
+            let options = stackwalk::WalkOptions::new(cache.code_range(), crate::Walker::Precise);
+            let in_walk = cache.registry().stop_the_world(&options, |_| readiness());
+            assert_eq!(in_walk.unwrap(), (true, false));
+            // SAFETY: nothing calls it.
+            unsafe { cache.allocate(8).unwrap().finish::<usize>() }.unwrap();
+            assert_eq!(*forker.0.lock().unwrap(), [(true, false)]);
+        });
+    }
+}

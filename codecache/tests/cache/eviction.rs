@@ -206,3 +206,32 @@ fn colder_body_that_lies_outside_the_room_is_spared() {
     cache.reserve(2 * SIZE - 1, 16).unwrap();
     assert_eq!((cache.stats().evicted, entries[60].has_body()), (2, true));
 }
+
+#[test]
+fn colder_body_that_ends_where_an_aligned_room_begins_is_spared() {
+    let cache = small_cache();
+    // The rest follow it, and are aligned like it.
+    let _first = cache.reserve(SIZE - 1, SIZE).unwrap();
+    let entries = add(&cache, 62, false);
+    [7, 8, 9].into_iter().for_each(|index| entries[index].set_evictable(true));
+    cache.reserve(2 * SIZE - 1, 2 * SIZE).unwrap();
+    assert_eq!((cache.stats().evicted, entries[7].has_body()), (2, true));
+}
+
+#[test]
+fn caller_that_has_been_pointed_from_a_body_to_its_entry_does_not_keep_it_from_eviction() {
+    let cache = small_cache();
+    let (callee, caller) = (add(&cache, 1, false).remove(0), cache.entry::<Constant>());
+    let (region, site) = forwarding(&cache, callee.body().unwrap());
+    // SAFETY: nothing calls it.
+    unsafe {
+        cache.publish(&caller, region).unwrap();
+        cache.patches().point(site, &callee).apply().unwrap();
+    }
+    let fixed = add(&cache, 62, false);
+    // SAFETY: it is a `Host` that stays current.
+    unsafe { callee.set_fallback(fixed[0].cell().load()) };
+    callee.set_evictable(true);
+    cache.reserve(SIZE - 1, 16).unwrap();
+    assert!(!callee.has_body() && caller.has_body());
+}

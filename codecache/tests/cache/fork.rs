@@ -267,6 +267,33 @@ fn each_child_has_the_code_as_it_was_at_its_own_fork() {
     });
 }
 
+#[test]
+fn each_child_has_a_data_word_as_it_was_at_its_own_fork() {
+    in_own_process(|| {
+        let cache = cache_with(|config| config.capacity = 4 << 20);
+        let (_filler, entry) = (cache.reserve(3 << 20, 16).unwrap(), cache.entry());
+        let mut region = host_region(&cache, 64).unwrap();
+        let (word, at) = (region.data_word(56).unwrap(), region.address().0 + 56);
+        publish(&cache, &entry, region);
+        for value in 1..4 {
+            // SAFETY: the code never reads it.
+            unsafe { cache.patches().set(word, value).apply() }.unwrap();
+            // SAFETY: it lies in a current body.
+            join(fork(), || assert_eq!(unsafe { (at as *const u64).read_volatile() }, value));
+        }
+    });
+}
+
+#[test]
+fn attached_thread_can_fork_in_a_world_that_it_has_stopped() {
+    in_own_process(|| {
+        let (first, second) = (cache(), cache());
+        let options = WalkOptions::new(CodeAddr(0)..CodeAddr(0), codecache::Walker::Precise);
+        let visit = |_: &mut _| join(fork(), || drop(defined(&second)));
+        first.attach(|_| first.registry().stop_the_world(&options, visit)).unwrap().unwrap();
+    });
+}
+
 fn page_faults() -> libc::c_long {
     // SAFETY: all zeros is a `rusage`, which the call only fills in.
     unsafe {

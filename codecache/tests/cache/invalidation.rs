@@ -363,6 +363,16 @@ fn full_cache_evicts_bodies_that_only_parked_frames_hold_if_asked_to() {
 }
 
 #[test]
+fn body_that_a_parked_frame_is_in_is_not_evicted_unasked() {
+    let cache = cache_with(|config| config.capacity = 1 << 10);
+    let (entry, _) = with_landing(&cache, 1);
+    entry.set_evictable(true);
+    let sleeper = cache.attach(|_| Sleeper::new(&cache, &entry)).unwrap();
+    assert!(matches!(host_region(&cache, 1000), Err(Error::Full { .. })) && entry.has_body());
+    assert!(cache.attach(|_| sleeper.finish()).unwrap().is_empty());
+}
+
+#[test]
 fn misuse_is_named_and_changes_nothing() {
     let conservative = cache_with(|config| config.walker = Walker::Conservative);
     let entry = defined(&conservative);

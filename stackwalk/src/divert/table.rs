@@ -286,4 +286,30 @@ mod tests {
             registry.attach(run).unwrap();
         }
     }
+
+    #[test]
+    fn stack_that_has_run_since_code_began_to_sign_keeps_the_return_addresses_between_its_frames() {
+        const PACIASP: u32 = 0xd503_233f;
+        let returns_to = |code: u32, is_dirty: bool| {
+            let (registry, stack) = (Registry::new(), Pretend::new(8));
+            note_code(&registry, &code.to_le_bytes());
+            // SAFETY: no stack that runs has those addresses.
+            let _diversion = unsafe { Diversion::new(&registry, CODE, to(1600)) };
+            stack.write(4, &[stack.at(6).0, OLD, 0, 0]);
+            stack.push_anchor(0, stack.at(4).0, CODE.start.0 + 4);
+            if is_dirty {
+                stack.slot.publish(stack.slot.own_word().dirtied());
+            }
+            // SAFETY: the slot is ours.
+            unsafe { diversions(&registry).edit_incoming(&stack.slot) };
+            // SAFETY: as above.
+            assert_eq!(unsafe { StackView::of(&stack.slot) }.may_sign, stack.slot.may_sign());
+            stack.words[5].get()
+        };
+        assert_eq!([returns_to(0, true), returns_to(PACIASP, false)], [1600; 2]);
+        assert_eq!(
+            returns_to(PACIASP, true),
+            if arch::signing::is_possible() { OLD } else { 1600 }
+        );
+    }
 }

@@ -246,4 +246,14 @@ mod tests {
             assert_eq!(after(&|it| assert!(it.answer(before, true))), all & !REQUESTED | BLOCKED);
         }
     }
+
+    #[test]
+    fn each_flag_has_a_bit_of_its_own_and_any_that_holds_a_carrier_keeps_it_blocked() {
+        let holding = [CLAIMED, STOP, DORMANT, MAKE_WAY];
+        let others = [REQUESTED, YIELD, BARRIER, BLOCKED, ALL_STACKS, TIMED];
+        assert_eq!(holding.iter().chain(&others).sum::<u64>(), (1 << EPOCH_SHIFT) - 1);
+        assert_eq!(POLL_MASK, 0b111, "machine code tests these");
+        let wakes = |flag| CarrierWord(AtomicU64::new(BLOCKED | flag)).try_unblock().is_ok();
+        assert_eq!((holding.map(wakes), others.map(wakes)), ([false; 4], [true; 6]));
+    }
 }

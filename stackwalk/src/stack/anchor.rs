@@ -210,4 +210,19 @@ mod tests {
             assert!(Anchor::exit_through(fp, StackAddr(0)).fp.0 >= Anchor::BY_SLOT);
         }
     }
+
+    #[test]
+    fn push_notes_only_of_a_return_slot_that_it_may_be_signed() {
+        // No frame has this word, so nothing shows that it is not signed.
+        static RETURN_SLOT: usize = 4096;
+        let (slot, word) = (Slot::new(0), (&raw const RETURN_SLOT).expose_provenance());
+        let pushed_twice = |anchor: Anchor| {
+            // SAFETY: the slot is ours, and nothing walks it.
+            (0..2).for_each(|_| unsafe { Anchors::of(&slot).push(&anchor) });
+            anchor.word.get() as usize - word
+        };
+        let note = if arch::signing::is_possible() { Anchor::MAY_BE_SIGNED } else { 0 };
+        assert_eq!(pushed_twice(Anchor::exit_through(StackAddr(64), StackAddr(word))), note);
+        assert_eq!(pushed_twice(Anchor::exit(StackAddr(64), ReturnAddr(word))), 0);
+    }
 }
