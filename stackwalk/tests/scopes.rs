@@ -94,6 +94,25 @@ fn registry_of_a_skipped_upcall_is_blocked_again() {
     leave(&mut scopes[0]).unwrap();
 }
 
+#[test]
+fn scope_is_not_left_while_that_would_wait_for_the_threads_own_stop() {
+    let ([outer, own], mut options) =
+        ([(); 2].map(|()| Registry::new()), ScanOptions::conservative());
+    options.stop = true;
+    let mut scopes = [const { Place::uninit() }; 4];
+    for (scope, registry) in scopes.iter_mut().zip([&outer, &own, &outer]) {
+        enter(scope, registry);
+    }
+    // SAFETY: as in `enter`.
+    Spilled::during(|at| unsafe { Scope::block(scopes[3].as_mut_ptr(), at) }).unwrap();
+    let scan = Collector::new(&outer).scan(&options).unwrap();
+    assert!(matches!(leave(&mut scopes[1]), Err(Error::WorldStopped)));
+    drop(scan);
+    leave(&mut scopes[1]).unwrap();
+    assert!(is_running_in(&outer));
+    leave(&mut scopes[0]).unwrap();
+}
+
 /// It was opened under fewer registries than it is left under, as a scope that a jump has come back to would be.
 #[test]
 fn scope_on_a_coroutine_ends_no_attach_of_the_thread_that_has_resumed_it() {

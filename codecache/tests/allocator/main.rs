@@ -8,6 +8,8 @@ mod basics;
 mod fibers;
 mod foreign;
 #[cfg(unix)]
+mod handlers;
+#[cfg(unix)]
 mod masks;
 #[cfg(unix)]
 mod neighbours;

@@ -30,67 +30,6 @@ fn busy_thread_that_blocks_signals_keeps_all_code_and_is_named() {
     });
 }
 
-#[test]
-fn thread_in_a_handler_on_its_alternate_stack_keeps_the_frames_of_both_stacks() {
-    handler_keeps_the_frames_of_both_stacks(Memory::Heap, |_| ());
-}
-
-#[test]
-fn idle_carrier_in_a_handler_on_its_alternate_stack_keeps_the_frames_of_both_stacks() {
-    let attach = |cache: &CodeCache| cache.registry().attach_thread().unwrap();
-    handler_keeps_the_frames_of_both_stacks(Memory::Heap, attach);
-}
-
-#[test]
-fn handler_whose_alternate_stack_is_a_local_variable_keeps_the_frames_of_both_stacks() {
-    handler_keeps_the_frames_of_both_stacks(Memory::Local, |_| ());
-}
-
-enum Memory {
-    Heap,
-    Local,
-}
-
-fn handler_keeps_the_frames_of_both_stacks(place: Memory, prepare: fn(&CodeCache)) {
-    type Errand<'a> = (&'a Function, &'a dyn Fn());
-    static ERRAND: AtomicUsize = AtomicUsize::new(0);
-    extern "C" fn handler(_: libc::c_int) {
-        // SAFETY: the thread has just stored it, and raises the signal itself.
-        let (function, wait) = unsafe { &*(ERRAND.load(SeqCst) as *const Errand) };
-        function.inside(wait);
-    }
-    in_own_process(|| {
-        let cache = cache();
-        let all = [(); 3].map(|()| Function::calling_back(&cache));
-        let ([outer, inner, _], shared) = (all.clone(), cache.clone());
-        // SAFETY: the memory outlives the signal, and the handler has the right type.
-        let _waiter = Waiter::new(move |wait| unsafe {
-            prepare(&shared);
-            let (mut heap, mut local) = (vec![0_u8; 256 << 10], [0_u8; 96 << 10]);
-            let memory = match place {
-                Memory::Heap => &mut heap[..],
-                Memory::Local => &mut local,
-            };
-            let errand: Errand = (&inner, wait);
-            let stack = libc::stack_t {
-                ss_sp: memory.as_mut_ptr().cast(),
-                ss_flags: 0,
-                ss_size: memory.len(),
-            };
-            let (mut former, mut action) = (stack, std::mem::zeroed::<libc::sigaction>());
-            (action.sa_sigaction, action.sa_flags) =
-                (handler as *const () as usize, libc::SA_ONSTACK);
-            libc::sigaltstack(&stack, &mut former);
-            libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut());
-            ERRAND.store((&raw const errand).expose_provenance(), SeqCst);
-            outer.inside(|| _ = libc::raise(libc::SIGUSR1));
-            libc::sigaltstack(&former, std::ptr::null_mut());
-        });
-        all.iter().for_each(|it| it.free(&cache));
-        assert_eq!(all.map(|it| it.survives(&cache)), [true, true, false]);
-    });
-}
-
 /// Only there can a thread be read in its sleep.
 #[cfg(target_arch = "x86_64")]
 mod asleep {

@@ -153,7 +153,7 @@ impl Slot {
     /// Leaves the stack as it was left before.
     ///
     /// # Safety
-    /// The caller owns the slot, and `left` was taken from it in a frame that is still there.
+    /// The caller owns the slot, and `left` was taken from it in a blocked region that has not ended.
     #[inline]
     pub(crate) unsafe fn restore_departure(&self, left: Departure) {
         if left.sp & WITH_FRAMES != 0 {
@@ -161,6 +161,9 @@ impl Slot {
             let saved = unsafe { self.saved() };
             saved.set_aside.truncate(left.upcalls + 1);
             (saved.frames, saved.anchors) = saved.set_aside.pop().unwrap_or_default();
+        } else {
+            // SAFETY: as above.
+            unsafe { self.keep_upcalls(left.upcalls) };
         }
         self.sp.set(left.sp);
     }
@@ -342,6 +345,14 @@ mod tests {
             stack.slot.restore_departure(outer);
             assert_eq!(state(), (stack.at(40), vec![40, 41], 0));
 
+            stack.slot.leave_at(stack.at(10));
+            let without_a_copy = stack.slot.take_departure();
+            stack.leave_with_copy(8);
+            let _skipped = stack.slot.take_departure();
+            stack.slot.restore_departure(without_a_copy);
+            assert_eq!(state(), (stack.at(10), vec![], 0));
+
+            stack.leave_with_copy(40);
             (0..3).for_each(|_| _ = stack.slot.take_departure());
             stack.slot.keep_upcalls(1);
             assert_eq!(stack.slot.upcalls(), 1);

@@ -149,7 +149,7 @@ impl Drop for Entered {
         match self {
             Self::Nothing => {}
             Self::Upcall { blocked, outer } => {
-                let record = current_record().filter(|it| it.rejoin(usize::MAX).is_ok());
+                let record = current_record().filter(|it| it.rejoin().is_ok());
                 let Some(record) = record else {
                     corrupt(format_args!("an upcall ended on a thread that was not running it"))
                 };
@@ -163,7 +163,10 @@ impl Drop for Entered {
                 // Nothing of a record may be read from another thread.
                 let record = memberships().find(|&it| ptr::eq(it, record));
                 match record.and_then(|it| Some((it, it.attachment.get()?))) {
-                    Some((it, own)) if it.rejoin(own.depth + 1).is_ok() && it.is_on_floor() => {
+                    Some((it, own))
+                        if it.rejoin_scope(own.depth + 1, ptr::null()).is_ok()
+                            && it.is_on_floor() =>
+                    {
                         it.detach(own);
                     }
                     _ => corrupt(format_args!("{SWITCHED_AWAY}, or left a stack mounted")),

@@ -4,12 +4,16 @@
 //! [`Attachment`] that ends idleness, and each [`Reentry`] since. A thread's entries nest, so an entry's depth says
 //! whether it is younger than a scope. Only on a thread's own stack can a jump cross from one registry to another.
 
+use super::blocking::blocking;
 use crate::addr::StackAddr;
 use crate::arch;
 use crate::error::Error;
 use crate::registry::{Activity, Attachment, CarrierRecord, Reentry};
 use crate::registry::{current_record, memberships, set_current_record};
+use crate::stack::Anchor;
 use std::ptr;
+
+const ELSEWHERE: Error = Error::Misuse("the scope is of another stack, or a mount is still open");
 
 /// How many entries this thread has made, and not ended.
 pub(super) fn entry_depth() -> usize {
@@ -33,41 +37,64 @@ impl CarrierRecord {
             && bounds.contains(scope)
             && scope < sp
             && bounds.contains(sp)
-            && self.rejoin(usize::MAX).is_ok()
+            && self.rejoin().is_ok()
     }
 
-    /// Has this thread run as this carrier again, at the end of a scope. A jump may have skipped the ends of younger
-    /// ones, and so left it blocked, or in other registries: it had made `depth` entries as the scope began.
+    /// Has this thread run on the top of this chain again, though a jump has left it blocked there. It is the current record.
     #[inline(always)]
-    pub(super) fn rejoin(&self, depth: usize) -> Result<(), Error> {
-        let (is_current, sp) = (self.is_current(), arch::stack_pointer());
-        if !(is_current && self.is_running_at(sp)) {
-            if is_current && self.top().bounds.get().contains(sp) {
-                self.check_can_wake()?;
-            } else {
-                self.leave_current_registry(depth)?;
-            }
+    pub(super) fn rejoin(&self) -> Result<(), Error> {
+        let sp = arch::stack_pointer();
+        if !self.is_running_at(sp) {
+            self.check_can_rejoin(sp)?;
             self.wake(Activity::Running);
-        }
-        while let Some(skipped) = memberships().find(|it| self.has_jumped_out_of(it, depth)) {
-            self.undo_entries(skipped, depth);
         }
         Ok(())
     }
 
-    /// It comes before any wait. The thread may be running in that registry, with anchors whose frames have gone.
-    #[inline(never)]
-    fn leave_current_registry(&self, depth: usize) -> Result<(), Error> {
-        let sp = arch::stack_pointer();
-        let other = current_record().filter(|&it| !ptr::eq(it, self));
-        if !self.top_bounds_towards(sp).contains(sp)
-            || other.is_some_and(|it| !self.has_jumped_out_of(it, depth))
-        {
-            return Err(Error::Misuse("the scope is of another stack, or a mount is still open"));
+    /// The same at the end of a scope, though the jump may also have left it in other registries. As the scope began, the
+    /// thread had made `depth` entries, and `anchor` was the youngest.
+    #[inline(always)]
+    pub(super) fn rejoin_scope(&self, depth: usize, anchor: *const Anchor) -> Result<(), Error> {
+        if !self.is_current() || memberships().any(|it| self.has_jumped_out_of(it, depth)) {
+            return self.rejoin_after_entries(depth, anchor);
         }
-        self.check_can_wake()?;
-        other.inspect(|it| self.undo_entries(it, depth));
-        set_current_record(self);
+        self.rejoin()?;
+        self.top().youngest_anchor.set(anchor);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn check_can_rejoin(&self, sp: StackAddr) -> Result<(), Error> {
+        if !self.top().bounds.get().contains(sp) && !self.top_bounds_towards(sp).contains(sp) {
+            return Err(ELSEWHERE);
+        }
+        self.check_can_wake()
+    }
+
+    #[cold]
+    fn rejoin_after_entries(&self, depth: usize, anchor: *const Anchor) -> Result<(), Error> {
+        let is_skipped = |it: &&Self| self.has_jumped_out_of(it, depth);
+        let other = current_record().filter(|&it| !ptr::eq(it, self));
+        if other.is_some_and(|it| !is_skipped(&it)) {
+            return Err(ELSEWHERE);
+        }
+        (memberships().filter(is_skipped))
+            .filter(|it| it.activity() != Activity::Running)
+            .try_for_each(Self::check_can_wake)?;
+        if !self.is_current() {
+            self.check_can_rejoin(arch::stack_pointer())?;
+            // Before any wait, since the thread may be running there, with anchors whose frames have gone.
+            other.inspect(|it| self.undo_entries(it, depth));
+            set_current_record(self);
+        }
+        self.rejoin()?;
+        self.top().youngest_anchor.set(anchor);
+        // Each of the rest may wait for a stopped world (rule 7).
+        blocking(|| {
+            while let Some(skipped) = memberships().find(is_skipped) {
+                self.undo_entries(skipped, depth);
+            }
+        });
         Ok(())
     }
 
@@ -82,7 +109,6 @@ impl CarrierRecord {
     }
 
     /// Leaves another `record` idle, or blocked as it was before those entries. The scope itself restores this one.
-    #[cold]
     fn undo_entries(&self, record: &Self, depth: usize) {
         let reentry = record.take_reentries(depth);
         if ptr::eq(record, self) {
@@ -92,6 +118,8 @@ impl CarrierRecord {
             record.wake(Activity::Unmounting);
         }
         if let Some(attachment) = record.attachment.get().filter(|it| it.depth >= depth) {
+            // SAFETY: it is awake, on this thread's own stack.
+            unsafe { record.top().keep_upcalls(0) };
             record.detach(Attachment { outer: self, ..attachment });
         } else if let Some(Reentry { anchor, blocked, .. }) = reentry {
             record.top().youngest_anchor.set(anchor);

@@ -18,7 +18,7 @@ impl Registry {
     /// a pool's start hook. Calls nest.
     ///
     /// The thread is *idle* outside [`attach`](Self::attach), so no walk waits for it. But `attach` then
-    /// takes no lock and does not allocate, the thread keeps its [`CarrierId`](crate::CarrierId), and a
+    /// takes no lock and seldom allocates, the thread keeps its [`CarrierId`](crate::CarrierId), and a
     /// scheduler's hooks can [report its switches](Self::before_switch).
     pub fn attach_thread(&self) -> Result<(), Error> {
         let membership = Membership::of(self, None)?;

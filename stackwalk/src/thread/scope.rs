@@ -95,7 +95,7 @@ impl Scope {
         // One that is opened again has been jumped out of.
         if let Some(record) = current.filter(|it| it.blocked_scope.get().0 == this.addr()) {
             std::hint::cold_path();
-            record.rejoin(usize::MAX)?;
+            record.rejoin()?;
         }
         let Some(record) = current.filter(|it| it.runs_or_has_jumped_to(at.0)) else {
             // SAFETY: it can be written.
@@ -184,8 +184,7 @@ impl Open {
         let record = memberships().find(is_ours).ok_or(Error::Misuse(
             "the scope is of another stack, has ended with an older one, or has a mount open",
         ))?;
-        record.rejoin(self.depth)?;
-        record.top().youngest_anchor.set(self.anchor);
+        record.rejoin_scope(self.depth, self.anchor)?;
         // SAFETY: the caller runs on it.
         unsafe { record.top().keep_upcalls(self.upcalls) };
         Ok(())

@@ -114,6 +114,7 @@ impl Reader<'_> {
         let (id, own) = self.process.caller()?;
         let handler = sys::SignalStack::of_caller(sp).map(|it| it.frames);
         let is_known = self.read_handler(id, handler) || self.fibers.contain(sp);
+        let is_known = is_known || self.has_hidden_handler(own, sp);
         // SAFETY: the thread is this one.
         let place = Self::place(own, sp, is_known, || unsafe { self.place_of_carrier(id, sp) });
         self.read_stacks(id, own, place, sp, None);
@@ -132,9 +133,10 @@ impl Reader<'_> {
         let (id, sp) = (thread.id(), suspension.sp());
         let handler = context.signal_stack().map(|it| it.frames);
         let is_known = self.read_handler(id, handler) || self.fibers.contain(sp);
-        let own =
-            self.process.own_stack(thread, Some(suspension), known, (!is_known).then_some(sp));
-        let Some(own) = own else { return Reading::Partial };
+        let find = |sp| self.process.own_stack(thread, Some(suspension), known, sp);
+        let Some((own, is_known)) = self.own_stack(sp, is_known, find) else {
+            return Reading::Partial;
+        };
         for word in context.registers() {
             let mut word = [word];
             sys::mark_defined(&mut word);
@@ -156,13 +158,10 @@ impl Reader<'_> {
         &Sleeper { sp, pc, ref arguments, .. }: &Sleeper,
         is_masked: bool,
     ) -> Reading {
-        let (id, mut is_known) = (thread.id(), self.fibers.contain(sp));
-        let mut own = self.process.own_stack(thread, None, known, (!is_known).then_some(sp));
-        // An alternate stack may be a local variable, and the frames that its handler has interrupted then lie below `sp`.
-        if own.is_some_and(|it| it.contains(sp) && self.process.is_in_handler(sp, it.high)) {
-            (is_known, own) = (true, self.process.own_stack(thread, None, known, None));
-        }
-        let Some(own) = own else { return Reading::Partial };
+        let (id, is_known) = (thread.id(), self.fibers.contain(sp));
+        let own =
+            self.own_stack(sp, is_known, |sp| self.process.own_stack(thread, None, known, sp));
+        let Some((own, is_known)) = own else { return Reading::Partial };
         let place = Self::place(own, sp, is_known, || self.carrier(id).map(|_| Place::Uncertain));
         // It may be an alternate stack, which only a signal shows.
         if place == Place::Unknown && !is_masked {
@@ -181,6 +180,27 @@ impl Reader<'_> {
 
     fn completeness(&self) -> Reading {
         if self.found_words.is_whole() { Reading::Whole } else { Reading::Partial }
+    }
+
+    /// Gives as much of a thread's own stack as may be live, and whether `sp` is known to be on another. `find` may leave
+    /// out what lies below the address that it is given.
+    fn own_stack(
+        &self,
+        sp: StackAddr,
+        is_known: bool,
+        mut find: impl FnMut(Option<StackAddr>) -> Option<StackBounds>,
+    ) -> Option<(StackBounds, bool)> {
+        let own = find((!is_known).then_some(sp))?;
+        if is_known || !self.has_hidden_handler(own, sp) {
+            return Some((own, is_known));
+        }
+        Some((StackBounds { low: find(None)?.low.min(own.low), ..own }, true))
+    }
+
+    /// An alternate stack may be a local variable, and the frames that its handler has interrupted then lie below `sp`. The
+    /// system does not name that stack if the thread sleeps, or has disarmed it.
+    fn has_hidden_handler(&self, own: StackBounds, sp: StackAddr) -> bool {
+        own.contains(sp) && self.process.is_in_handler(sp, own.high)
     }
 
     /// An alternate stack or a fiber may lie within the thread's own stack, so those come first.

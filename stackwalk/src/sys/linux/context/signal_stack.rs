@@ -76,8 +76,8 @@ impl SignalStack {
 }
 
 impl Process {
-    /// Whether a thread that sleeps at `sp` is on an alternate stack that ends by `end`. Nothing but the kernel's frame shows
-    /// that: it has no link, and then the start, the flags and the size of a stack that has both it and `sp`.
+    /// Whether `sp` is on an alternate stack that ends by `end`, as the kernel's frame there shows. That
+    /// has no link, and then the start, the flags and the size of a stack that has both it and `sp`.
     pub(crate) fn is_in_handler(&self, sp: StackAddr, end: StackAddr) -> bool {
         const SS_AUTODISARM: libc::c_int = 1 << 31;
 
