@@ -9,6 +9,8 @@ use stackwalk::{
 };
 use std::mem::MaybeUninit;
 use std::ops::ControlFlow;
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 use testkit::Green;
 
@@ -92,6 +94,41 @@ fn registry_of_a_skipped_upcall_is_blocked_again() {
     leave(&mut scopes[1]).unwrap();
     assert_eq!([&outer, &own].map(stacks_of), [None, Some(0)]);
     leave(&mut scopes[0]).unwrap();
+}
+
+#[test]
+fn skipped_scopes_end_in_whatever_order_the_thread_has_joined_their_registries() {
+    let registries = [(); 4].map(|()| Registry::new());
+    registries.iter().rev().for_each(|it| it.attach_thread().unwrap());
+    let mut scopes = [const { Place::uninit() }; 4];
+    scopes.iter_mut().zip(&registries).for_each(|(scope, registry)| enter(scope, registry));
+    leave(&mut scopes[0]).unwrap();
+    assert!(Carrier::current().is_none() && registries.iter().all(Registry::detach_thread));
+    assert_eq!(registries.each_ref().map(stacks_of), [Some(0); 4]);
+}
+
+#[test]
+fn skipped_scope_does_not_end_while_its_registry_keeps_the_thread_stopped() {
+    let [own, skipped] = [(); 2].map(|()| Registry::new());
+    let mut scopes = [const { Place::uninit() }; 3];
+    enter(&mut scopes[0], &own);
+    enter(&mut scopes[1], &skipped);
+    // SAFETY: as in `enter`.
+    Spilled::during(|at| unsafe { Scope::block(scopes[2].as_mut_ptr(), at) }).unwrap();
+    let (has_stopped, has_left) = (Barrier::new(2), AtomicBool::new(false));
+    let hold = |_: &mut _| {
+        has_stopped.wait();
+        std::thread::sleep(Duration::from_millis(50));
+        has_left.load(SeqCst)
+    };
+    let options = WalkOptions::new(CodeAddr(1)..CodeAddr(2), Walker::Precise);
+    std::thread::scope(|threads| {
+        let stopper = threads.spawn(|| skipped.stop_the_world(&options, hold).unwrap());
+        has_stopped.wait();
+        leave(&mut scopes[0]).unwrap();
+        has_left.store(true, SeqCst);
+        assert!(!stopper.join().unwrap());
+    });
 }
 
 #[test]
@@ -192,6 +229,9 @@ fn local_must_lie_wholly_in_the_live_frames() {
         let StackAddr(high) = carrier.stack_bounds().high;
         assert!(is_local(high - 64, 4) && !is_local(high - 64, 5));
         assert!(!is_local(high - (64 << 10), 1));
+        let local = [0_u64; 2];
+        let start = std::hint::black_box(&local).as_ptr().addr();
+        assert!(is_local(start, 1) && !is_local(start, 1 << 20));
     };
     Registry::new().attach(check).unwrap();
 }

@@ -129,7 +129,8 @@ mod tests {
                 size_for(&sites(count, false), None),
                 size_for(&sites(count, true), Some(&symbol)),
             ];
-            let needs = [pads, pads + JUMP_WITH_LEN + 3 * LONGEST_UNWIND_INFO];
+            // Windows' longest `UNWIND_INFO` has 516 bytes.
+            let needs = [pads, pads + JUMP_WITH_LEN + 3 * 516];
             assert_eq!(sizes, needs.map(|it| (it / GRANULE + 1) * GRANULE));
         }
     }

@@ -19,7 +19,8 @@ fn in_handler(place: Memory, [outer, inner]: [&Function; 2], work: &dyn Fn()) {
         let (function, work) = unsafe { &*(ERRAND.load(SeqCst) as *const Errand) };
         function.inside(work);
     }
-    let (mut heap, mut local) = (vec![0_u8; 256 << 10], [0_u8; 192 << 10]);
+    let mut heap = vec![0_u8; 256 << 10];
+    let mut local = [0_u8; 128 << 10];
     let (memory, ss_flags) = match place {
         Memory::Heap => (&mut heap[..], 0),
         Memory::Local { flags } => (&mut local[..], flags),

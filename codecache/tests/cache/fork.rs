@@ -270,10 +270,11 @@ fn each_child_has_the_code_as_it_was_at_its_own_fork() {
 #[test]
 fn each_child_has_a_data_word_as_it_was_at_its_own_fork() {
     in_own_process(|| {
-        let cache = cache_with(|config| config.capacity = 4 << 20);
-        let (_filler, entry) = (cache.reserve(3 << 20, 16).unwrap(), cache.entry());
-        let mut region = host_region(&cache, 64).unwrap();
-        let (word, at) = (region.data_word(56).unwrap(), region.address().0 + 56);
+        let cache = cache();
+        let (entry, mut region) = (cache.entry(), host_region(&cache, 3 << 20).unwrap());
+        // The first of a part that is copied as one.
+        let at = cache.code_range().start.0 + (2 << 20);
+        let word = region.data_word(at - region.address().0).unwrap();
         publish(&cache, &entry, region);
         for value in 1..4 {
             // SAFETY: the code never reads it.

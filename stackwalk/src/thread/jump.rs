@@ -134,3 +134,19 @@ impl CarrierRecord {
         all.drain(first..).next()
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    /// As one in a sanitizer's fake frame is.
+    #[test]
+    fn scope_that_lies_off_the_stack_is_no_sign_of_a_jump() {
+        let has_jumped = || {
+            let record = current_record().unwrap();
+            record.blocked_scope.set(StackAddr(8));
+            record.runs_or_has_jumped_to(arch::stack_pointer())
+        };
+        assert!(!crate::Registry::new().attach(|_| blocking(has_jumped)).unwrap());
+    }
+}

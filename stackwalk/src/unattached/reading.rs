@@ -487,6 +487,16 @@ mod tests {
     }
 
     #[test]
+    fn call_may_straddle_two_words() {
+        let memory = Pretend::new(4);
+        memory.write(1, &[usize::from_le_bytes([0, 0, 0, 0, 0, 0, 0xe8, 0]), 0]);
+        found_by(&CODE, |reader| {
+            let follows_a_call = |offset| reader.follows_a_call(CodeAddr(memory.at(2).0 + offset));
+            assert_eq!([2, 3].map(follows_a_call), [false, true]);
+        });
+    }
+
+    #[test]
     fn frames_on_unknown_stacks_take_no_more_room_than_was_reserved() {
         let note =
             |it: &mut Reader<'_>| it.note_unknown_frames(1, StackAddr(0), Some(CODE.start), 0..0);

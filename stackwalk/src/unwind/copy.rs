@@ -118,6 +118,9 @@ impl StackCopy {
 mod tests {
     use super::*;
     use crate::stack::pretend::Pretend;
+    use crate::{CodeAddr, Frame, Registry, WalkOptions, Walker, arch};
+    use std::hint::black_box;
+    use std::ops::ControlFlow;
 
     #[test]
     fn copy_has_every_live_word_however_many_there_are() {
@@ -137,5 +140,60 @@ mod tests {
         assert_eq!((copy.is_whole(), copy.words.capacity()), (false, room));
         copy.reserve();
         assert!(copy.is_whole() && (6 * room..12 * room).contains(&copy.words.capacity()));
+    }
+
+    /// Runs `work` under a frame that has `!complement` in a local, and gives it that local's address.
+    #[inline(never)]
+    fn with_local(complement: usize, work: &mut dyn FnMut(usize)) {
+        // The sanitizer gives no fake frame to a function that has assembly, as `black_box` is.
+        #[inline(never)]
+        fn address_of(local: &[usize; 2]) -> usize {
+            black_box(local).as_ptr().expose_provenance()
+        }
+        let local = [!complement, 0];
+        work(address_of(&local));
+        address_of(&local);
+    }
+
+    #[test]
+    fn each_fake_frame_of_the_stack_is_copied_once_and_without_allocating() {
+        let check = |[older, younger]: [usize; 2]| {
+            let sp = arch::stack_pointer();
+            let own = StackBounds { low: sp, ..crate::registry::own_stack(sp).unwrap() };
+            let copies = |words: &[usize], live| {
+                let mut copy = StackCopy::default();
+                copy.reserve();
+                // The smallest fake frame has four words of locals.
+                let has_room = copy.fake_frames.capacity() > copy.words.capacity() / 4;
+                assert_eq!(has_room, sys::has_fake_stacks());
+                copy.append(words.iter().copied(), &[live]);
+                [!1, !2].map(|local| copy.words().iter().filter(|&&it| it == local).count())
+            };
+            // Without the sanitizer, the locals lie among the stack's own words.
+            let once = [usize::from(sys::has_fake_stacks()); 2];
+            for [first, second] in [[older, younger], [younger, older]] {
+                assert_eq!(copies(&[first, second, first, second, first - 16], own), once);
+            }
+            assert_eq!(copies(&[older, younger], Pretend::new(8).slot.bounds.get()), [0; 2]);
+        };
+        with_local(1, &mut |older| with_local(2, &mut |younger| check([older, younger])));
+    }
+
+    #[test]
+    fn conservative_walk_finds_a_local_wherever_the_sanitizer_has_put_it() {
+        const WORD: usize = 0x5eed_0010;
+        let (registry, mut is_found) = (Registry::new(), false);
+        let code = CodeAddr(WORD - 8)..CodeAddr(WORD + 8);
+        let options = Box::new(WalkOptions::new(code, Walker::Conservative));
+        let mut walk = || {
+            let visit = |_: &_, frames: &[Frame]| {
+                is_found |= frames.contains(&Frame::Word(CodeAddr(WORD)));
+                ControlFlow::Continue(())
+            };
+            let walk = || registry.walk_all_stack_frames(&options, visit).unwrap();
+            std::thread::scope(|scope| _ = scope.spawn(walk));
+        };
+        registry.attach(|it| with_local(!WORD, &mut |_| it.blocking(&mut walk))).unwrap();
+        assert!(is_found);
     }
 }

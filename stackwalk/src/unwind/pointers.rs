@@ -33,3 +33,17 @@ impl fmt::Debug for Pointers {
         f.debug_struct("Pointers").field("may_be_data", &self.may_be_data).finish_non_exhaustive()
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn search_for_pointers_takes_up_the_heap_and_the_stacks_but_no_small_number() {
+        let (heap, code) = (Box::new(0), CodeAddr(1 << 20)..CodeAddr(2 << 20));
+        let pointers = Pointers { is_wanted: Arc::new(|_| true), may_be_data: true };
+        let range = Pointers::widen(Some(&pointers), &code);
+        let words = [(&raw const *heap).addr(), (&raw const code).addr(), 7, usize::MAX];
+        assert_eq!(words.map(|it| range.contains(&CodeAddr(it))), [true, true, false, false]);
+    }
+}
