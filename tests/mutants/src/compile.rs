@@ -1,7 +1,8 @@
 //! Builds the tests of a copy that has every mutant, dropping those that the compiler refuses.
 
+use crate::flavour::Flavour;
 use crate::journal::{Event, Journal};
-use crate::mutant::{self, LIBRARIES, Mutant};
+use crate::mutant::{LIBRARIES, Mutant};
 use crate::schemata::{self, Places, Schema};
 use crate::tree::Tree;
 use anyhow::{Result, bail, ensure};
@@ -10,17 +11,12 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-#[derive(Clone, Copy)]
-pub(crate) enum Flavour {
-    Ordinary,
-    Loom,
-}
-
 /// A test binary.
 pub(crate) struct Program {
     pub(crate) name: String,
     pub(crate) path: PathBuf,
     pub(crate) package: PathBuf,
+    pub(crate) flavour: Flavour,
 }
 
 /// What Cargo prints.
@@ -69,31 +65,12 @@ pub(crate) fn programs(
     journal: &Journal,
     folder: &Path,
 ) -> Result<Vec<Program>> {
-    let copy = folder.join("switched");
     loop {
         let (switched, schemata) = switch(tree, mutants, journal)?;
-        switched.write(&copy)?;
-        let output = cargo(flavour, folder).current_dir(&copy).output()?;
-        let (mut programs, mut refused) = (Vec::new(), Vec::new());
-        for line in str::from_utf8(&output.stdout)?.lines() {
-            match serde_json::from_str(line)? {
-                Message::Diagnostic { message } if message.level == "error" => {
-                    refused.push(message)
-                }
-                Message::Artifact { mut manifest_path, target, executable: Some(path) } => {
-                    manifest_path.pop();
-                    let name =
-                        format!("{}/{}", manifest_path.strip_prefix(&copy)?.display(), target.name);
-                    programs.push(Program { name, path, package: manifest_path });
-                }
-                _ => {}
-            }
-        }
-        if output.status.success() {
-            programs.sort_by(|a, b| a.name.cmp(&b.name));
-            return Ok(programs);
-        }
-        ensure!(!refused.is_empty(), "{}", String::from_utf8_lossy(&output.stderr));
+        let refused = match build(flavour, flavour.cargo(), &switched, &folder.join("switched"))? {
+            Ok(programs) => return Ok(programs),
+            Err(refused) => refused,
+        };
         eprintln!("dropping the mutants of {} errors, and building again", refused.len());
         for (number, event) in blame(&refused, &schemata)? {
             journal.record(&mutants[number], event)?;
@@ -101,19 +78,51 @@ pub(crate) fn programs(
     }
 }
 
-fn cargo(flavour: Flavour, folder: &Path) -> Command {
+/// Gives those of one library, or the compiler's reason to refuse it.
+pub(crate) fn unit_tests(
+    tree: &Tree,
+    library: &str,
+    folder: &Path,
+) -> Result<Result<Program, String>> {
     let mut cargo = Command::new("cargo");
-    match flavour {
-        // Only the C programs jump out of scopes.
-        Flavour::Ordinary => {
-            cargo.args(["test", "--tests", "--package=exuvia-capi"]).args(mutant::packages())
-        }
-        Flavour::Loom => cargo.arg("loom"),
-    };
-    cargo.args(["--no-run", "--message-format=json", "--target-dir"]).arg(folder.join("build"));
+    cargo.args(["test", "--lib", &format!("--package=exuvia-{library}")]);
+    Ok(match build(Flavour::Ordinary, cargo, tree, &folder.join("alone"))? {
+        Ok(mut programs) => Ok(programs.remove(0)),
+        Err(mut refused) => Err(refused.remove(0).message),
+    })
+}
+
+fn build(
+    flavour: Flavour,
+    mut cargo: Command,
+    tree: &Tree,
+    copy: &Path,
+) -> Result<Result<Vec<Program>, Vec<Diagnostic>>> {
+    tree.write(copy)?;
+    cargo.args(["--no-run", "--message-format=json", "--target-dir"]);
+    cargo.arg(copy.with_file_name("build")).current_dir(copy);
     cargo.args(["--config", "profile.dev.debug = false"]);
     cargo.args(["--config", "profile.dev.package.exuvia-mutant-switch.opt-level = 3"]);
-    cargo
+    let output = cargo.output()?;
+    let (mut programs, mut refused) = (Vec::new(), Vec::new());
+    for line in str::from_utf8(&output.stdout)?.lines() {
+        match serde_json::from_str(line)? {
+            Message::Diagnostic { message } if message.level == "error" => refused.push(message),
+            Message::Artifact { mut manifest_path, target, executable: Some(path) } => {
+                manifest_path.pop();
+                let package = manifest_path.strip_prefix(copy)?.display();
+                let name = format!("{}{package}/{}", flavour.prefix(), target.name);
+                programs.push(Program { name, path, package: manifest_path, flavour });
+            }
+            _ => {}
+        }
+    }
+    if output.status.success() {
+        programs.sort_by(|a, b| a.name.cmp(&b.name));
+        return Ok(Ok(programs));
+    }
+    ensure!(!refused.is_empty(), "{}", String::from_utf8_lossy(&output.stderr));
+    Ok(Err(refused))
 }
 
 /// Gives the project with a switch for each mutant that has not been refused, and the files that have changed.
@@ -131,7 +140,7 @@ fn switch<'a>(
     }
     for of_file in mutants.chunk_by(|a, b| a.file == b.file) {
         let file = of_file[0].file.as_str();
-        let mut wanted = Vec::from_iter(of_file.iter().filter(|it| journal.of(it).is_built()));
+        let mut wanted = Vec::from_iter(of_file.iter().filter(|it| journal.of(it).has_switch()));
         for constant in wanted.extract_if(.., |it| it.function.is_none()) {
             journal.record(constant, Event::Unswitchable("it is in a constant".into()))?;
         }

@@ -34,12 +34,13 @@ pub(crate) enum Event {
 pub(crate) struct History {
     /// The last event, unless that has left it alive.
     pub(crate) verdict: Option<Event>,
+    pub(crate) is_unswitchable: bool,
     pub(crate) passed: Arc<HashSet<String>>,
 }
 
 impl History {
-    pub(crate) fn is_built(&self) -> bool {
-        !matches!(self.verdict, Some(Event::Unviable(_) | Event::Unswitchable(_)))
+    pub(crate) fn has_switch(&self) -> bool {
+        !self.is_unswitchable && !matches!(self.verdict, Some(Event::Unviable(_)))
     }
 
     /// The test that has failed or run out of time.
@@ -54,6 +55,10 @@ impl History {
         self.verdict = match event {
             Event::Passed(test) => {
                 Arc::make_mut(&mut self.passed).insert(test);
+                None
+            }
+            Event::Unswitchable(_) => {
+                self.is_unswitchable = true;
                 None
             }
             Event::Revived => None,

@@ -3,7 +3,9 @@
 //! cargo-mutants chooses the mutants, but would build each by itself, which takes many hours. Here a copy of the project is
 //! built once, with every mutant behind a switch. Each mutant then meets only the tests that reach it.
 
+mod alone;
 mod compile;
+mod flavour;
 mod journal;
 mod mutant;
 mod process;
@@ -15,8 +17,7 @@ mod trials;
 
 use anyhow::Result;
 use clap::Parser;
-use compile::Flavour;
-
+use flavour::Flavour;
 use journal::Journal;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -41,10 +42,9 @@ struct Options {
     /// Measure and try the chosen tests again, as you must if you have changed them
     #[arg(long, requires = "test")]
     again: bool,
-
-    /// Leave out the loom models
-    #[arg(long)]
-    without_loom: bool,
+    /// Leave out these builds of the tests
+    #[arg(long, value_name = "BUILD", value_delimiter = ',')]
+    without: Vec<Flavour>,
     /// How many tests run at a time
     #[arg(long, default_value_t = std::thread::available_parallelism().map_or(1, usize::from))]
     jobs: usize,
@@ -94,11 +94,12 @@ fn main() -> Result<()> {
     let tree = Tree::read(&project)?;
     let mutants = mutant::list(&tree, &folder)?;
     let journal = Journal::open(&folder.join("results.jsonl"))?;
-    let mut programs = compile::programs(Flavour::Ordinary, &tree, &mutants, &journal, &folder)?;
-    if !options.without_loom {
-        programs.extend(compile::programs(Flavour::Loom, &tree, &mutants, &journal, &folder)?);
+    let mut programs = Vec::new();
+    for flavour in Flavour::ALL.into_iter().filter(|it| !options.without.contains(it)) {
+        programs.extend(compile::programs(flavour, &tree, &mutants, &journal, &folder)?);
     }
     let tests = suite::measure(&programs, &mutants, &options, workers, &folder)?;
+    alone::try_all(&tree, &mutants, &tests, &journal, (&options, workers), &folder)?;
     let trials = Trials::new(&mutants, &tests, &journal, &options, workers);
     trials.run(&folder.join("sifted.jsonl"))?;
     report::write(&mutants, &tests, &journal, &folder.join("survivors.txt"))

@@ -58,6 +58,22 @@ pub(crate) struct Position {
     pub(crate) column: usize,
 }
 
+impl Mutant {
+    pub(crate) fn library(&self) -> &str {
+        self.file.split_once('/').map_or(&self.file, |(folder, _)| folder)
+    }
+
+    /// `source` is its file.
+    pub(crate) fn applied_to(&self, source: &str) -> String {
+        let offset = |Position { line, column }| {
+            let start: usize = source.split_inclusive('\n').take(line - 1).map(str::len).sum();
+            start + source[start..].chars().take(column - 1).map(char::len_utf8).sum::<usize>()
+        };
+        [&source[..offset(self.span.start)], &self.replacement, &source[offset(self.span.end)..]]
+            .concat()
+    }
+}
+
 pub(crate) fn list(tree: &Tree, folder: &Path) -> Result<Vec<Mutant>> {
     let mut mutants: Vec<Mutant> = serde_json::from_str(&listing(tree, folder)?)?;
     // cargo-mutants takes `cfg(all(test, ...))` for shipped code, and applies no filter to the deletion of a field.

@@ -13,7 +13,7 @@ pub(crate) fn write(
     journal: &Journal,
     path: &Path,
 ) -> Result<()> {
-    let [mut unviable, mut unswitchable, mut failed, mut hung, mut timed_out, mut alive] = [0; 6];
+    let [mut unviable, mut failed, mut hung, mut timed_out, mut alive] = [0; 5];
     let mut list = String::new();
     for mutant in mutants {
         let history = journal.of(mutant);
@@ -21,13 +21,13 @@ pub(crate) fn write(
             Some(Event::Unviable(_)) => (&mut unviable, None),
             Some(Event::Failed(_)) => (&mut failed, None),
             Some(Event::Hung(_)) => (&mut hung, None),
-            Some(Event::Unswitchable(why)) => {
-                (&mut unswitchable, Some(format!("not tried: {why}")))
-            }
             Some(Event::TimedOut { test, .. }) => {
                 (&mut timed_out, Some(format!("timed out in {test}")))
             }
-            Some(Event::Passed(_) | Event::Revived) | None => {
+            _ if history.is_unswitchable => {
+                (&mut alive, Some(format!("passed {} unit tests", history.passed.len())))
+            }
+            _ => {
                 let reaching =
                     tests.iter().filter(|it| it.baseline.reached.contains(&mutant.number));
                 let (passed, left): (Vec<_>, Vec<_>) =
@@ -54,7 +54,7 @@ pub(crate) fn write(
     println!("{hung:6} made a test hang on idle cores");
     println!("{timed_out:6} timed out, and await a run on idle cores");
     println!("{alive:6} are alive");
-    println!("Another {unviable} do not compile, and {unswitchable} cannot be switched.");
+    println!("Another {unviable} do not compile.");
     println!("{} lists those that are not killed.", path.display());
     Ok(())
 }

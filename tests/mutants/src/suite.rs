@@ -28,7 +28,7 @@ pub(crate) struct Test<'a> {
     pub(crate) baseline: Baseline,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Baseline {
     has_passed: bool,
     pub(crate) seconds: f64,
@@ -37,6 +37,17 @@ pub(crate) struct Baseline {
 }
 
 impl Test<'_> {
+    /// The same test in another build of its program, or `None` if `program` is no such build.
+    pub(crate) fn as_built_in<'a>(&self, program: &'a Program) -> Option<Test<'a>> {
+        (program.name == self.program.name).then(|| Test {
+            name: self.name.clone(),
+            program,
+            filter: self.filter.clone(),
+            switches: self.switches,
+            baseline: self.baseline.clone(),
+        })
+    }
+
     pub(crate) fn run_with(&self, mutants: &[&Mutant], grace: Time) -> Result<Ending> {
         let allowed = self.baseline.seconds * SLOWDOWN;
         let limit = Time { running: allowed + grace.running, asleep: allowed + grace.asleep };
@@ -70,9 +81,10 @@ impl Test<'_> {
 
 impl Program {
     fn command(&self) -> Command {
-        let mut command = Command::new(&self.path);
+        let mut command = self.flavour.running(&self.path);
         command.current_dir(&self.package).envs([
             ("RUST_BACKTRACE", "0"),
+            ("ASAN_OPTIONS", "detect_leaks=0"),
             ("PROPTEST_MAX_SHRINK_ITERS", "0"),
             ("LOOM_MAX_PREEMPTIONS", "2"),
         ]);

@@ -1,6 +1,7 @@
 //! Tries each mutant against the tests that reach it, until one of them fails.
 
-use crate::journal::{Event, Journal, Log};
+use crate::flavour::Flavour;
+use crate::journal::{Event, History, Journal, Log};
 use crate::mutant::Mutant;
 use crate::process::{self, Ending, Time};
 use crate::suite::Test;
@@ -17,8 +18,8 @@ const EFFORTS_AFTER_SIFTING: [f64; 4] = [2.0, 8.0, 30.0, f64::INFINITY];
 /// How many mutants are on at once while they are sifted.
 const CROWD: usize = 32;
 
-const FIRST_GRACE: Time = Time { running: 0.5, asleep: 0.5 };
-const GRACE_ON_IDLE_CORES: Time = Time { running: 1.5, asleep: 10.0 };
+pub(crate) const FIRST_GRACE: Time = Time { running: 0.5, asleep: 0.5 };
+pub(crate) const GRACE_ON_IDLE_CORES: Time = Time { running: 1.5, asleep: 10.0 };
 
 /// How many timeouts are confirmed between two looks at the cores. Tests that only sleep all run at once.
 const BATCH: usize = 40;
@@ -70,7 +71,7 @@ impl<'a> Trials<'a> {
 
     fn forget_missing_killers(&self) -> Result<()> {
         let names = HashSet::<&str>::from_iter(self.tests.iter().map(|it| it.name.as_str()));
-        let is_left_out = |test: &str| self.options.without_loom && test.starts_with("tests/loom/");
+        let is_left_out = |test: &str| self.options.without.contains(&Flavour::of(test));
         for mutant in self.mutants {
             if self
                 .journal
@@ -85,7 +86,8 @@ impl<'a> Trials<'a> {
     }
 
     fn alive(&self) -> Vec<&'a Mutant> {
-        self.chosen().filter(|it| self.journal.of(it).verdict.is_none()).collect()
+        let is_alive = |it: History| it.verdict.is_none() && !it.is_unswitchable;
+        self.chosen().filter(|it| is_alive(self.journal.of(it))).collect()
     }
 
     fn attack_all(&self, efforts: &[f64]) -> Result<()> {
@@ -222,7 +224,7 @@ impl<'a> Trials<'a> {
     }
 }
 
-fn try_test(test: &Test, mutant: &Mutant, grace: Time) -> Result<Event> {
+pub(crate) fn try_test(test: &Test, mutant: &Mutant, grace: Time) -> Result<Event> {
     let name = test.name.clone();
     match test.run_with(&[mutant], grace)? {
         Ending::Passed => {}
