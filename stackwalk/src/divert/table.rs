@@ -227,7 +227,10 @@ mod tests {
         let edit = || (unsafe { editor.edit_parked(&stack.slot) }, editor.version());
         assert_eq!(edit(), (false, 1));
         stack.slot.note_blocked();
-        assert_eq!(edit(), (true, 2));
+        stack.slot.publish(stack.slot.own_word().dirtied());
+        stack.write(3, &[OLD, 0, 0]);
+        stack.push_anchor(0, stack.at(4).0 | Anchor::BY_SLOT, stack.at(3).0);
+        assert_eq!((edit(), stack.words[3].get()), ((true, 2), OLD));
     }
 
     #[test]
