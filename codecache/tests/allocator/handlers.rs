@@ -53,14 +53,13 @@ fn waiting_handler_keeps_both(place: Memory, spins: bool, prepare: fn(&CodeCache
                 while flag.load(SeqCst) == 1 {}
             });
         });
+        let _ends = EndsSpinning(&state);
         if spins {
             waiter.step();
             wait_until(|| state.load(SeqCst) == 1);
         }
         all.iter().for_each(|it| it.free(&cache));
-        let survivors = all.map(|it| it.survives(&cache));
-        state.store(2, SeqCst);
-        assert_eq!(survivors, [true, true, false]);
+        assert_eq!(all.map(|it| it.survives(&cache)), [true, true, false]);
     });
 }
 

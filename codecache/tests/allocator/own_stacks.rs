@@ -78,20 +78,19 @@ fn frame_that_is_younger_than_a_fibers_stack_keeps_its_function_while_the_thread
                 let start = memory.expose_provenance();
                 let mut fiber = Fiber::on(Local(start..start + len), move |_| {
                     wait();
-                    state.store(1, SeqCst);
-                    while !sleeps && state.load(SeqCst) == 1 {}
+                    state.fetch_add(1, SeqCst);
+                    while state.load(SeqCst) == 1 {}
                 });
                 called.inside(|| assert!(fiber.resume()));
                 shared.remove_fiber_stack(memory).unwrap();
             });
+            let _ends = EndsSpinning(&flag);
             if !sleeps {
                 waiter.step();
                 wait_until(|| flag.load(SeqCst) == 1);
             }
             function.free(&cache);
-            let survives = function.survives(&cache);
-            flag.store(2, SeqCst);
-            assert!(survives, "sleeps: {sleeps}");
+            assert!(function.survives(&cache), "sleeps: {sleeps}");
         }
     });
 }

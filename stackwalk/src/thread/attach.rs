@@ -167,7 +167,7 @@ impl Drop for Entered {
                         if it.rejoin_scope(own.depth + 1, ptr::null()).is_ok()
                             && it.is_on_floor() =>
                     {
-                        it.detach(own);
+                        drop(it.detach(own));
                     }
                     _ => corrupt(format_args!("{SWITCHED_AWAY}, or left a stack mounted")),
                 }
@@ -212,14 +212,15 @@ impl CarrierRecord {
         outer
     }
 
-    /// Ends the `attach` that took it out of idleness. It is awake, with nothing mounted.
-    pub(super) fn detach(&self, attachment: Attachment) {
+    /// Ends the `attach` that took it out of idleness. It is awake, with nothing mounted. Dropping the result may run the
+    /// embedder's destructors.
+    pub(super) fn detach(&self, attachment: Attachment) -> Membership {
         self.set_activity(Activity::Unmounting);
         self.clear_own_stack();
         self.block();
         set_current_record(attachment.outer);
         // SAFETY: `on_own_stack` has forgotten one, and the attachment has gone.
-        drop(unsafe { Membership::forgotten(self) });
+        unsafe { Membership::forgotten(self) }
     }
 }
 

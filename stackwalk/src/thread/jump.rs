@@ -5,6 +5,7 @@
 //! whether it is younger than a scope. Only on a thread's own stack can a jump cross from one registry to another.
 
 use super::blocking::blocking;
+use super::membership::Membership;
 use crate::addr::StackAddr;
 use crate::arch;
 use crate::error::Error;
@@ -81,18 +82,21 @@ impl CarrierRecord {
         (memberships().filter(is_skipped))
             .filter(|it| it.activity() != Activity::Running)
             .try_for_each(Self::check_can_wake)?;
+        let mut ended = None;
         if !self.is_current() {
             self.check_can_rejoin(arch::stack_pointer())?;
             // Before any wait, since the thread may be running there, with anchors whose frames have gone.
-            other.inspect(|it| self.undo_entries(it, depth));
+            ended = other.and_then(|it| self.undo_entries(it, depth));
             set_current_record(self);
         }
         self.rejoin()?;
         self.top().youngest_anchor.set(anchor);
         // Each of the rest may wait for a stopped world (rule 7).
         blocking(|| {
+            // Only now, since a destructor may attach, and must find no dead anchor.
+            drop(ended);
             while let Some(skipped) = memberships().find(is_skipped) {
-                self.undo_entries(skipped, depth);
+                drop(self.undo_entries(skipped, depth));
             }
         });
         Ok(())
@@ -109,10 +113,10 @@ impl CarrierRecord {
     }
 
     /// Leaves another `record` idle, or blocked as it was before those entries. The scope itself restores this one.
-    fn undo_entries(&self, record: &Self, depth: usize) {
+    fn undo_entries(&self, record: &Self, depth: usize) -> Option<Membership> {
         let reentry = record.take_reentries(depth);
         if ptr::eq(record, self) {
-            return;
+            return None;
         }
         if record.activity() != Activity::Running {
             record.wake(Activity::Unmounting);
@@ -120,11 +124,12 @@ impl CarrierRecord {
         if let Some(attachment) = record.attachment.get().filter(|it| it.depth >= depth) {
             // SAFETY: it is awake, on this thread's own stack.
             unsafe { record.top().keep_upcalls(0) };
-            record.detach(Attachment { outer: self, ..attachment });
-        } else if let Some(Reentry { anchor, blocked, .. }) = reentry {
-            record.top().youngest_anchor.set(anchor);
-            blocked.block_again(record);
+            return Some(record.detach(Attachment { outer: self, ..attachment }));
         }
+        let Reentry { anchor, blocked, .. } = reentry?;
+        record.top().youngest_anchor.set(anchor);
+        blocked.block_again(record);
+        None
     }
 
     /// Gives the oldest of those that it removes.

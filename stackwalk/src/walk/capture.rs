@@ -140,7 +140,9 @@ impl Capture {
         if carrier.activity() != Activity::Running {
             return Outcome::Declined;
         }
-        let Some(live) = Self::live_parts(carrier, context) else { return Outcome::Declined };
+        // SAFETY: the contracts are the same.
+        let live = unsafe { Self::live_parts(carrier, context) };
+        let Some(live) = live else { return Outcome::Declined };
 
         // SAFETY: the thread is suspended outside any mount, and an unmount shortens the chain in one store.
         let chain = unsafe { carrier.top().chain() };
@@ -172,20 +174,31 @@ impl Capture {
 
     /// Those of the top of the chain, and of the alternate stack if a handler runs there. Gives `None` if the thread
     /// has switched to any other stack.
-    fn live_parts(carrier: &CarrierRecord, context: Context) -> Option<[StackBounds; 2]> {
+    ///
+    /// # Safety
+    /// As for `copy`.
+    unsafe fn live_parts(carrier: &CarrierRecord, context: Context) -> Option<[StackBounds; 2]> {
         let from = |youngest: StackAddr, bounds: StackBounds| StackBounds {
             low: youngest.max(bounds.low),
             ..bounds
         };
-        // First, since an alternate stack may be a local variable of the top.
-        if let Some(alternate) = context.signal_stack() {
+        let with_handler = |alternate: sys::SignalStack| {
             let sp = alternate.interrupted_at().next()?;
             let top = carrier.top_bounds_towards(StackAddr(sp.0.saturating_sub(Context::RED_ZONE)));
             let handler = StackBounds { low: alternate.frames.start, high: alternate.frames.end };
-            return Some([from(alternate.interrupted_in(top)?, top), handler]);
+            Some([from(alternate.interrupted_in(top)?, top), handler])
+        };
+        // First, since an alternate stack may be a local variable of the top.
+        if let Some(alternate) = context.signal_stack() {
+            return with_handler(alternate);
         }
         let top = carrier.top_bounds_towards(context.lowest_live());
-        top.contains(context.sp()).then(|| [from(context.lowest_live(), top), StackBounds::EMPTY])
+        let frames = top.contains(context.sp()).then(|| from(context.sp(), top))?;
+        // SAFETY: they are those of the suspended thread.
+        match unsafe { sys::SignalStack::disarmed_in(frames) } {
+            Some(alternate) => with_handler(alternate),
+            None => Some([from(context.lowest_live(), top), StackBounds::EMPTY]),
+        }
     }
 
     fn scan(&self, search: &Search) -> Vec<Report> {

@@ -348,13 +348,17 @@ mod alternate_stack {
 
     /// Waits at the gate in a handler that runs on `memory`. The caller holds address 1, and the handler 2.
     fn wait_in_a_handler(memory: &mut [u8], gate: Arc<Gate>) {
+        wait_in_a_handler_with(0, memory, gate);
+    }
+
+    fn wait_in_a_handler_with(ss_flags: i32, memory: &mut [u8], gate: Arc<Gate>) {
         extern "C" fn handler(_: i32) {
             holding(2, || GATE.take().unwrap().wait());
         }
         static NUMBER: std::sync::LazyLock<i32> = std::sync::LazyLock::new(unshared_number);
         GATE.set(Some(gate));
         let stack =
-            libc::stack_t { ss_sp: memory.as_mut_ptr().cast(), ss_flags: 0, ss_size: memory.len() };
+            libc::stack_t { ss_sp: memory.as_mut_ptr().cast(), ss_flags, ss_size: memory.len() };
         // SAFETY: the memory is this thread's alternate stack only while it is borrowed.
         unsafe {
             let (mut action, mut before): (libc::sigaction, libc::stack_t) = std::mem::zeroed();
@@ -392,6 +396,18 @@ mod alternate_stack {
     #[test]
     fn alternate_stack_may_be_a_local_variable() {
         youngest_stack_holds_both(&Registry::new(), |gate| wait_in_a_handler(&mut [0; SIZE], gate));
+    }
+
+    #[test]
+    #[cfg_attr(
+        not(target_arch = "x86_64"),
+        ignore = "needs a real kernel, and CI emulates this target"
+    )]
+    fn alternate_stack_may_be_a_local_variable_that_the_kernel_has_disarmed() {
+        const SS_AUTODISARM: i32 = 1 << 31;
+        youngest_stack_holds_both(&Registry::new(), |gate| {
+            wait_in_a_handler_with(SS_AUTODISARM, &mut [0; SIZE], gate)
+        });
     }
 
     #[test]

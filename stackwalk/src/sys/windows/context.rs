@@ -95,6 +95,12 @@ impl SignalStack {
         None
     }
 
+    /// # Safety
+    /// As on Linux.
+    pub(crate) unsafe fn disarmed_in(_frames: StackBounds) -> Option<Self> {
+        None
+    }
+
     pub(crate) fn interrupted_in(&self, _bounds: StackBounds) -> Option<StackAddr> {
         None
     }

@@ -10,10 +10,14 @@ use super::arch;
 use crate::addr::{StackAddr, StackBounds, WORD};
 use crate::arch::read_word;
 use crate::sys::native::Process;
-use crate::sys::{PROBE_STEP, is_readable, mark_defined, unreported};
+use crate::sys::{PROBE_STEP, is_readable, mark_defined, unreported, words_in};
 use libc::{mcontext_t, stack_t, ucontext_t};
 use std::mem::{self, offset_of};
 use std::ops::Range;
+use std::ptr;
+
+/// Has the kernel forget the stack while a handler runs on it.
+const SS_AUTODISARM: libc::c_int = 1 << 31;
 
 /// The alternate stack of a thread that is on it, and is the caller or is stopped.
 pub(crate) struct SignalStack {
@@ -28,10 +32,26 @@ impl SignalStack {
         // SAFETY: all zeros is a valid `stack_t`, and the call only fills it in.
         let stack = unsafe {
             let mut stack: stack_t = mem::zeroed();
-            libc::sigaltstack(std::ptr::null(), &mut stack);
+            libc::sigaltstack(ptr::null(), &mut stack);
             stack
         };
         Self::new(&stack, sp, 0)
+    }
+
+    /// One that the kernel has disarmed, and that is a local variable among `frames`. Those begin at the stack pointer.
+    ///
+    /// # Safety
+    /// They are readable, and do not change.
+    pub(crate) unsafe fn disarmed_in(frames: StackBounds) -> Option<Self> {
+        let mut search = frame_search(frames);
+        let look_at = |word| {
+            let mut word = [word];
+            mark_defined(&mut word);
+            search(word[0]).filter(|it| it.ss_flags & SS_AUTODISARM != 0)
+        };
+        // SAFETY: the contracts are the same.
+        let mut words = unsafe { words_in(frames.low.0..frames.high.0) };
+        Self::new(&unreported(|| words.find_map(look_at))?, frames.low, arch::RED_ZONE)
     }
 
     pub(super) fn new(stack: &stack_t, sp: StackAddr, red_zone: usize) -> Option<Self> {
@@ -76,23 +96,27 @@ impl SignalStack {
 }
 
 impl Process {
-    /// Whether `sp` is on an alternate stack that ends by `end`, as the kernel's frame there shows. That
-    /// has no link, and then the start, the flags and the size of a stack that has both it and `sp`.
+    /// Whether `sp` is on an alternate stack that ends by `end`.
     pub(crate) fn is_in_handler(&self, sp: StackAddr, end: StackAddr) -> bool {
-        const SS_AUTODISARM: libc::c_int = 1 << 31;
-
-        let (mut last, mut at, mut is_found) = ([usize::MAX; 4], sp.0, false);
-        self.read(StackBounds { low: sp, high: end }, |words| {
-            for &word in words {
-                (last, at) = ([last[1], last[2], last[3], word], at + WORD);
-                let [link, low, flags, size] = last;
-                is_found |= link == 0
-                    && (size..sp.0).contains(&low)
-                    && flags as libc::c_int & !(libc::SS_ONSTACK | SS_AUTODISARM) == 0
-                    && (at + size_of::<mcontext_t>()..=end.0).contains(&(low + size));
-            }
-        });
+        let frames = StackBounds { low: sp, high: end };
+        let (mut search, mut is_found) = (frame_search(frames), false);
+        self.read(frames, |words| is_found |= words.iter().any(|&word| search(word).is_some()));
         is_found
+    }
+}
+
+/// Is given each word of `frames` in turn, and finds an alternate stack that has the youngest of them. The kernel's frame
+/// there has no link, and then the start, the flags and the size of that stack.
+fn frame_search(frames: StackBounds) -> impl FnMut(usize) -> Option<stack_t> {
+    let (mut last, mut at) = ([usize::MAX; 4], frames.low.0);
+    move |word| {
+        (last, at) = ([last[1], last[2], last[3], word], at + WORD);
+        let ([link, low, _, ss_size], ss_flags) = (last, last[2] as libc::c_int);
+        let is_found = link == 0
+            && (ss_size..frames.low.0).contains(&low)
+            && ss_flags & !(libc::SS_ONSTACK | SS_AUTODISARM) == 0
+            && (at + size_of::<mcontext_t>()..=frames.high.0).contains(&(low + ss_size));
+        is_found.then(|| stack_t { ss_sp: ptr::without_provenance_mut(low), ss_flags, ss_size })
     }
 }
 
