@@ -378,22 +378,33 @@ fn fork_ends_a_walk_that_slices_have_left_open() {
 fn child_can_use_a_registry_that_has_no_cache_whatever_other_threads_were_doing() {
     in_own_process(|| {
         let (registry, done) = (codecache::stackwalk::Registry::new(), AtomicBool::new(false));
-        let use_it = || {
+        // Each thread runs only one. Under AddressSanitizer, corosensei leaks megabytes with each that has run, and so
+        // the kernel would soon refuse to fork.
+        let endless = || {
+            Green::new(&registry, |park| {
+                loop {
+                    park()
+                }
+            })
+        };
+        let use_it = |green: &mut Green| {
             let options = WalkOptions::new(CodeAddr(0)..CodeAddr(0), codecache::Walker::Precise);
-            registry.attach(|_| assert!(Green::new(&registry, |_| ()).resume())).unwrap();
+            drop(endless());
+            registry.attach(|_| assert!(!green.resume())).unwrap();
             registry.walk_all_stack_frames(&options, |_, _| ControlFlow::Continue(())).unwrap();
         };
         let started = std::sync::Barrier::new(2);
         thread::scope(|scope| {
             let _done = OnDrop(|| done.store(true, SeqCst));
             scope.spawn(|| {
+                let mut green = endless();
                 started.wait();
                 while !done.load(SeqCst) {
-                    use_it();
+                    use_it(&mut green);
                 }
             });
             started.wait();
-            (0..50).for_each(|_| join(fork(), use_it));
+            (0..50).for_each(|_| join(fork(), || use_it(&mut endless())));
         });
     });
 }

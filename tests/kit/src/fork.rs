@@ -7,6 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 pub fn fork() -> Option<libc::pid_t> {
     // SAFETY: the C library's allocator is usable in a child, and the rest is under test.
     match unsafe { libc::fork() } {
+        -1 => panic!("cannot fork: {}", std::io::Error::last_os_error()),
         0 => {
             // SAFETY: it only ends a child that hangs.
             unsafe { libc::alarm(100) };
