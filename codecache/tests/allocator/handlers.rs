@@ -53,7 +53,7 @@ fn waiting_handler_keeps_both(place: Memory, spins: bool, prepare: fn(&CodeCache
                 while flag.load(SeqCst) == 1 {}
             });
         });
-        let _ends = EndsSpinning(&state);
+        let _ends_spinning = testkit::OnDrop(|| state.store(2, SeqCst));
         if spins {
             waiter.step();
             wait_until(|| state.load(SeqCst) == 1);

@@ -84,7 +84,7 @@ fn frame_that_is_younger_than_a_fibers_stack_keeps_its_function_while_the_thread
                 called.inside(|| assert!(fiber.resume()));
                 shared.remove_fiber_stack(memory).unwrap();
             });
-            let _ends = EndsSpinning(&flag);
+            let _ends_spinning = testkit::OnDrop(|| flag.store(2, SeqCst));
             if !sleeps {
                 waiter.step();
                 wait_until(|| flag.load(SeqCst) == 1);

@@ -178,17 +178,6 @@ impl Drop for Waiter {
     }
 }
 
-/// Ends the loop of a thread that spins while the flag is 1, even if the test fails.
-#[cfg(unix)]
-pub(crate) struct EndsSpinning<'a>(pub(crate) &'a AtomicU8);
-
-#[cfg(unix)]
-impl Drop for EndsSpinning<'_> {
-    fn drop(&mut self) {
-        self.0.store(2, SeqCst);
-    }
-}
-
 /// A corosensei coroutine, of whose switches the cache hears nothing.
 pub(crate) struct Fiber(Box<dyn FnMut() -> bool>);
 

@@ -5,8 +5,8 @@ use codecache::{
 };
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-pub(crate) use testkit::Green;
 pub(crate) use testkit::host::{self, Host, code};
+pub(crate) use testkit::{Green, OnDrop};
 
 pub(crate) const RECLAIMERS: [Reclaimer; 2] = [Reclaimer::Concurrent, Reclaimer::StopTheWorld];
 
@@ -105,15 +105,6 @@ pub(crate) fn parked_in(cache: &CodeCache, entry: &Entry<Host>) -> Green {
     let mut green = Green::new(cache.registry(), move |park| inside(&entry, park));
     assert!(!green.resume());
     green
-}
-
-/// Runs a closure when dropped.
-pub(crate) struct OnDrop<F: FnMut()>(pub(crate) F);
-
-impl<F: FnMut()> Drop for OnDrop<F> {
-    fn drop(&mut self) {
-        self.0();
-    }
 }
 
 /// Gives a function that says whether the region's body has been freed.

@@ -327,15 +327,6 @@ fn churn_of_unique_names_leaves_ids_and_heap_flat() {
     assert_eq!(module.declarations().get_data_objects().count(), 1);
 }
 
-/// Lets a spinning thread end, also when an assertion fails.
-struct SetOnDrop<'a>(&'a AtomicBool);
-
-impl Drop for SetOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
-    }
-}
-
 #[test]
 fn running_threads_never_meet_a_half_linked_batch() {
     let world = World::with(|config| config.capacity = 64 << 10);
@@ -356,7 +347,7 @@ fn running_threads_never_meet_a_half_linked_batch() {
                 }
             })
         });
-        let _stop = SetOnDrop(&stop);
+        let _stop = testkit::OnDrop(|| stop.store(true, Relaxed));
         for version in 1..=100 {
             // Its id is higher than its caller's, and it is freed as soon as it is published.
             let helper = declare(&mut module, "helper");

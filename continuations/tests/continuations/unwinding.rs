@@ -11,14 +11,8 @@ use crate::support::{in_every_setting, new_pool};
 
 /// Calls `work` from a destructor, during a panic that it then catches.
 fn while_unwinding(work: impl FnMut()) {
-    struct OnDrop<F: FnMut()>(F);
-    impl<F: FnMut()> Drop for OnDrop<F> {
-        fn drop(&mut self) {
-            self.0();
-        }
-    }
     let caught = panic::catch_unwind(AssertUnwindSafe(|| {
-        let _guard = OnDrop(work);
+        let _guard = testkit::OnDrop(work);
         panic::resume_unwind(Box::new(7))
     }));
     assert_eq!(caught.unwrap_err().downcast_ref(), Some(&7));

@@ -24,6 +24,15 @@ pub use process::{aborts, faults, in_own_process, in_own_process_with};
 /// Both of them.
 pub const WALKERS: [Walker; 2] = [Walker::Conservative, Walker::Precise];
 
+/// Runs a closure when dropped.
+pub struct OnDrop<F: FnMut()>(pub F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
 /// Runs `work` inside a marker frame.
 pub fn marked<R>(marker: u64, work: impl FnOnce() -> R) -> R {
     anchored(Anchor::marker(marker), work)
